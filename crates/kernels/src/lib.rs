@@ -1,0 +1,1 @@
+//! Tutti's element types and reduction kernels.

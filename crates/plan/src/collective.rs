@@ -1,0 +1,173 @@
+//! The collectives, and which chunks of a rank's buffers each one reads and writes.
+
+use std::fmt;
+
+/// A process's or thread's place in a communicator, from zero.
+pub type Rank = u32;
+
+/// What all ranks compute together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Collective {
+    /// Every rank gets the reduction of all inputs.
+    Allreduce,
+    /// The root gets the reduction of all inputs.
+    Reduce,
+    /// Every rank gets the root's input.
+    Broadcast,
+    /// Every rank gets all inputs, in rank order.
+    Allgather,
+    /// Rank `r` gets block `r` of the reduction of all inputs.
+    ReduceScatter,
+    /// Block `j` of rank `i`'s input becomes block `i` of rank `j`'s output.
+    Alltoall,
+    /// The root gets all inputs, in rank order.
+    Gather,
+    /// Rank `r` gets block `r` of the root's input.
+    Scatter,
+    /// [`Self::Allgather`] with a count for each rank.
+    Allgatherv,
+    /// [`Self::ReduceScatter`] with a count for each rank.
+    ReduceScatterv,
+    /// [`Self::Alltoall`] with a count for each pair of ranks, known to that pair alone.
+    Alltoallv,
+    /// [`Self::Gather`] with a count for each rank.
+    Gatherv,
+    /// [`Self::Scatter`] with a count for each rank.
+    Scatterv,
+    /// Rank `r` gets the reduction of the inputs of ranks `0..=r`.
+    Scan,
+    /// Rank `r` gets the reduction of the inputs of ranks `0..r`; rank 0's output is left alone.
+    ExclusiveScan,
+    /// No rank leaves before all have entered.
+    Barrier,
+}
+
+/// The chunks that one of a rank's two buffers holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holding {
+    /// None: the rank does not use this buffer.
+    Nothing,
+    /// Only the chunk whose number is the rank's own.
+    Own,
+    /// All chunks.
+    All,
+}
+
+impl Collective {
+    /// Every collective, in the order of their discriminants.
+    pub const ALL: [Self; 16] = [
+        Self::Allreduce,
+        Self::Reduce,
+        Self::Broadcast,
+        Self::Allgather,
+        Self::ReduceScatter,
+        Self::Alltoall,
+        Self::Gather,
+        Self::Scatter,
+        Self::Allgatherv,
+        Self::ReduceScatterv,
+        Self::Alltoallv,
+        Self::Gatherv,
+        Self::Scatterv,
+        Self::Scan,
+        Self::ExclusiveScan,
+        Self::Barrier,
+    ];
+
+    /// The spelling used in commands, settings and messages.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Allreduce => "allreduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::Allgather => "allgather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Alltoall => "alltoall",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Allgatherv => "allgatherv",
+            Self::ReduceScatterv => "reduce_scatterv",
+            Self::Alltoallv => "alltoallv",
+            Self::Gatherv => "gatherv",
+            Self::Scatterv => "scatterv",
+            Self::Scan => "scan",
+            Self::ExclusiveScan => "exclusive_scan",
+            Self::Barrier => "barrier",
+        }
+    }
+
+    /// The form with one count for all ranks, which is `self` for most.
+    pub const fn uniform(self) -> Self {
+        match self {
+            Self::Allgatherv => Self::Allgather,
+            Self::ReduceScatterv => Self::ReduceScatter,
+            Self::Alltoallv => Self::Alltoall,
+            Self::Gatherv => Self::Gather,
+            Self::Scatterv => Self::Scatter,
+            other => other,
+        }
+    }
+
+    /// Whether it takes a count for each rank.
+    pub const fn has_counts(self) -> bool {
+        self.uniform() as u8 != self as u8
+    }
+
+    /// Whether it takes an operation.
+    pub const fn reduces(self) -> bool {
+        matches!(self.uniform(), Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::Scan | Self::ExclusiveScan)
+    }
+
+    /// Whether it takes a root.
+    pub const fn has_root(self) -> bool {
+        matches!(self.uniform(), Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether its chunks are the ranks' blocks. Otherwise the algorithm cuts one vector as it likes.
+    pub const fn has_blocks(self) -> bool {
+        matches!(self.uniform(), Self::Allgather | Self::ReduceScatter | Self::Alltoall | Self::Gather | Self::Scatter)
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(self.name())
+    }
+}
+
+/// One rank's part in one collective: all that an algorithm is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Task {
+    /// What is computed.
+    pub collective: Collective,
+    /// How many ranks take part; at least one.
+    pub ranks: u32,
+    /// Whose schedule is wanted.
+    pub rank: Rank,
+    /// The root, or zero where the collective has none.
+    pub root: Rank,
+}
+
+impl Task {
+    /// What this rank's input holds.
+    pub fn input(&self) -> Holding {
+        match self.collective.uniform() {
+            Collective::Broadcast | Collective::Scatter if self.rank != self.root => Holding::Nothing,
+            Collective::Barrier => Holding::Nothing,
+            Collective::Allgather | Collective::Gather => Holding::Own,
+            _ => Holding::All,
+        }
+    }
+
+    /// What this rank's output holds. In place, input and output are the same memory for the chunks that both hold.
+    pub fn output(&self) -> Holding {
+        match self.collective.uniform() {
+            Collective::Reduce | Collective::Gather if self.rank != self.root => Holding::Nothing,
+            Collective::ExclusiveScan if self.rank == 0 => Holding::Nothing,
+            Collective::Barrier => Holding::Nothing,
+            Collective::ReduceScatter | Collective::Scatter => Holding::Own,
+            _ => Holding::All,
+        }
+    }
+}

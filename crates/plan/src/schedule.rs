@@ -1,0 +1,182 @@
+//! One rank's part of a collective, free of bytes, types, pointers and transports.
+//!
+//! A *chunk* is a logical share of a buffer. A [`Step`] folds its sources into its destinations over a [`Span`] of
+//! chunks. A [`Round`] runs its steps concurrently, slice by slice; a [`Lane`] runs its rounds in order; a
+//! [`Schedule`] runs its lanes concurrently. The engine repeats the schedule for each *tile*: the same element range
+//! of every chunk.
+//!
+//! The rules, which the verifier enforces:
+//!
+//! 1. A link is a FIFO without tags from one rank to another in one lane. In one round at most one step sends on a
+//!    link and at most one receives from it. No rank links to itself.
+//! 2. A transfer moves only while both ends are in its round, and a link holds one slice.
+//! 3. A step may write the very chunks that it reads. It may also overwrite chunks that an earlier step of its round
+//!    reads, if both steps list the same chunks in the same order: the write trails the read. Any other overlap that
+//!    no wait orders is an error, with input and output taken to be the same memory as well as apart.
+//! 4. All links that a step sends on carry the same [`Form`], so it writes its result once for all to read.
+//! 5. A step over no chunks still sends and awaits a header.
+
+use crate::Rank;
+
+/// The most lanes in a schedule.
+pub const MAX_LANES: usize = 8;
+
+/// One rank's part of a collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// How many chunks a buffer has: the number of ranks for collectives with blocks. The same on all ranks.
+    pub chunks: u32,
+    /// How many scratch buffers the algorithm may use. The same on all ranks, since it sizes the tile.
+    pub scratch: u8,
+    /// The lanes. Lane `i` talks only to lane `i` of other ranks; all ranks have equally many.
+    pub lanes: Vec<Lane>,
+}
+
+/// Rounds that run in order.
+pub type Lane = Vec<Round>;
+
+/// Steps that run concurrently.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Round {
+    /// The steps. A write trails only reads that are listed before it.
+    pub steps: Vec<Step>,
+    /// How many times it runs, each step moving on by its [`Drift`]. At least one.
+    pub repeat: u32,
+    /// A round of another lane that must have finished this tile, all repeats included, before this one starts.
+    pub after: Option<RoundId>,
+}
+
+/// Names a round of a schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RoundId {
+    /// Index into [`Schedule::lanes`].
+    pub lane: usize,
+    /// Index into that lane.
+    pub round: usize,
+}
+
+/// Folds the sources from left to right and writes the result to every destination.
+///
+/// Send, receive, copy and reduce are all this. Only a step over no chunks may lack sources or destinations.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// The chunks worked on, which also gives the length of what links carry.
+    pub span: Span,
+    /// Where destinations in memory put those chunks, if not in the same places. Needs chunks of one length, so it is
+    /// for alltoall alone.
+    pub onto: Option<Span>,
+    /// What is folded.
+    pub sources: Vec<Operand>,
+    /// Where the result goes.
+    pub destinations: Vec<Operand>,
+    /// How the step changes from one repeat of its round to the next.
+    pub drift: Drift,
+}
+
+/// What each repeat adds to a step's chunk numbers and peers, modulo their number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drift {
+    /// Added to the start of the step's spans.
+    pub chunks: i32,
+    /// Added to every peer.
+    pub peers: i32,
+}
+
+/// Where a step reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    /// The caller's input, never written. Its form is [`Form::Raw`].
+    Input,
+    /// The caller's output. Its form is [`Form::Final`].
+    Output,
+    /// One of the scratch buffers, each with room for every chunk of a tile. A rank uses a buffer in one form only.
+    Scratch(u8, Form),
+    /// The link from or to a peer in this lane. Both ends name the same form.
+    Peer(Rank, Form),
+}
+
+/// How far data has come in a reduction, which decides how it is stored. Collectives that only move data ignore it.
+///
+/// A step's result is in the form of its source if it has just one, and partial otherwise. A destination may have
+/// that form or a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    /// One rank's input as it was given.
+    Raw,
+    /// A running result, held *wide*: as f32 for narrower floats.
+    Partial,
+    /// A finished result in the element type: rounded, and divided if it is an average. Never folded again.
+    Final,
+}
+
+/// A sequence of chunk numbers: runs of neighbours at a fixed stride, wrapping around the number of chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The first chunk.
+    pub start: u32,
+    /// How many chunks in all; the last run may be short.
+    pub len: u32,
+    /// How many chunks in a run; at least one.
+    pub run: u32,
+    /// From the start of one run to the start of the next.
+    pub stride: i32,
+}
+
+/// `value + by * times`, modulo `modulus`.
+fn shifted(value: u32, by: i32, times: u32, modulus: u32) -> u32 {
+    (i64::from(value) + i64::from(by) * i64::from(times)).rem_euclid(i64::from(modulus)) as u32
+}
+
+impl Span {
+    /// No chunks: a bare signal.
+    pub const EMPTY: Self = Self::range(0, 0);
+
+    /// A single chunk.
+    pub const fn one(chunk: u32) -> Self {
+        Self::range(chunk, 1)
+    }
+
+    /// `len` neighbours from `start` on.
+    pub const fn range(start: u32, len: u32) -> Self {
+        Self { start, len, run: 1, stride: 1 }
+    }
+
+    /// The chunk numbers in order, for a buffer of `chunks` chunks.
+    pub fn iter(self, chunks: u32) -> impl Iterator<Item = u32> + Clone {
+        (0..self.len).map(move |at| shifted(self.start + at % self.run, self.stride, at / self.run, chunks))
+    }
+}
+
+impl Operand {
+    /// The form of the data there.
+    pub fn form(self) -> Form {
+        match self {
+            Self::Input => Form::Raw,
+            Self::Output => Form::Final,
+            Self::Scratch(_, form) | Self::Peer(_, form) => form,
+        }
+    }
+}
+
+impl Step {
+    /// A step that keeps chunks in their places and does not drift.
+    pub fn new(
+        span: Span,
+        sources: impl IntoIterator<Item = Operand>,
+        destinations: impl IntoIterator<Item = Operand>,
+    ) -> Self {
+        let (sources, destinations) = (sources.into_iter().collect(), destinations.into_iter().collect());
+        Self { span, onto: None, sources, destinations, drift: Drift::default() }
+    }
+
+    /// The chunks read, and the chunks written, in repeat number `turn`.
+    pub fn spans(&self, turn: u32, chunks: u32) -> (Span, Span) {
+        let moved = |span: Span| Span { start: shifted(span.start, self.drift.chunks, turn, chunks), ..span };
+        (moved(self.span), moved(self.onto.unwrap_or(self.span)))
+    }
+
+    /// The rank that `peer` stands for in repeat number `turn`.
+    pub fn peer(&self, peer: Rank, turn: u32, ranks: u32) -> Rank {
+        shifted(peer, self.drift.peers, turn, ranks)
+    }
+}

@@ -1,0 +1,1 @@
+//! Tutti's host runtime: start-up, links and the engine.

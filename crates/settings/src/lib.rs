@@ -1,0 +1,1 @@
+//! Tutti's settings, each declared once.
