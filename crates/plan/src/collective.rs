@@ -54,6 +54,14 @@ pub enum Holding {
     All,
 }
 
+/// Whether two names differ only in letter case, `-` and `_`.
+pub(crate) fn same_name(left: &str, right: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| !b"-_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(left).eq(letters(right))
+}
+
 impl Collective {
     /// Every collective, in the order of their discriminants.
     pub const ALL: [Self; 16] = [
@@ -97,6 +105,11 @@ impl Collective {
         }
     }
 
+    /// Looks a collective up by name, ignoring letter case, `-` and `_`.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|collective| same_name(collective.name(), name))
+    }
+
     /// The form with one count for all ranks, which is `self` for most.
     pub const fn uniform(self) -> Self {
         match self {
@@ -116,7 +129,10 @@ impl Collective {
 
     /// Whether it takes an operation.
     pub const fn reduces(self) -> bool {
-        matches!(self.uniform(), Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::Scan | Self::ExclusiveScan)
+        matches!(
+            self.uniform(),
+            Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::Scan | Self::ExclusiveScan
+        )
     }
 
     /// Whether it takes a root.
@@ -169,5 +185,30 @@ impl Task {
             Collective::ReduceScatter | Collective::Scatter => Holding::Own,
             _ => Holding::All,
         }
+    }
+
+    /// The rank `distance` places further round the ring.
+    pub(crate) fn ahead(&self, distance: u32) -> Rank {
+        ((u64::from(self.rank) + u64::from(distance)) % u64::from(self.ranks)) as Rank
+    }
+
+    /// The rank `distance` places back round the ring.
+    pub(crate) fn behind(&self, distance: u32) -> Rank {
+        self.ahead(self.ranks - distance % self.ranks)
+    }
+
+    /// This rank's place when counting starts at the root, so that rooted algorithms need only handle root zero.
+    pub(crate) fn place(&self) -> u32 {
+        self.behind(self.root)
+    }
+
+    /// The rank in a given [place](Self::place).
+    pub(crate) fn rank_at(&self, place: u32) -> Rank {
+        Self { rank: self.root, ..*self }.ahead(place)
+    }
+
+    /// All other ranks, from the next one on, so that ranks which serve them in order do not all start with the same.
+    pub(crate) fn others(self) -> impl Iterator<Item = Rank> + Clone {
+        (1..self.ranks).map(move |distance| self.ahead(distance))
     }
 }

@@ -127,6 +127,25 @@ fn shifted(value: u32, by: i32, times: u32, modulus: u32) -> u32 {
     (i64::from(value) + i64::from(by) * i64::from(times)).rem_euclid(i64::from(modulus)) as u32
 }
 
+impl Schedule {
+    /// A schedule of one lane.
+    pub fn single(chunks: u32, scratch: u8, lane: Lane) -> Self {
+        Self { chunks, scratch, lanes: vec![lane] }
+    }
+}
+
+impl Round {
+    /// A round that runs once and waits for no other lane.
+    pub fn new(steps: impl IntoIterator<Item = Step>) -> Self {
+        Self::repeated(1, steps)
+    }
+
+    /// A round that runs `repeat` times and waits for no other lane.
+    pub fn repeated(repeat: u32, steps: impl IntoIterator<Item = Step>) -> Self {
+        Self { steps: steps.into_iter().collect(), repeat, after: None }
+    }
+}
+
 impl Span {
     /// No chunks: a bare signal.
     pub const EMPTY: Self = Self::range(0, 0);
@@ -156,6 +175,14 @@ impl Operand {
             Self::Scratch(_, form) | Self::Peer(_, form) => form,
         }
     }
+
+    /// The rank at the other end, if this is a link.
+    pub fn peer(self) -> Option<Rank> {
+        match self {
+            Self::Peer(peer, _) => Some(peer),
+            _ => None,
+        }
+    }
 }
 
 impl Step {
@@ -167,6 +194,16 @@ impl Step {
     ) -> Self {
         let (sources, destinations) = (sources.into_iter().collect(), destinations.into_iter().collect());
         Self { span, onto: None, sources, destinations, drift: Drift::default() }
+    }
+
+    /// A step with one source and one destination: a send, a receive or a local copy.
+    pub fn copy(span: Span, source: Operand, destination: Operand) -> Self {
+        Self::new(span, [source], [destination])
+    }
+
+    /// The same step, moving on by `chunks` and `peers` with each repeat.
+    pub fn drifting(self, chunks: i32, peers: i32) -> Self {
+        Self { drift: Drift { chunks, peers }, ..self }
     }
 
     /// The chunks read, and the chunks written, in repeat number `turn`.

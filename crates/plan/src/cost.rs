@@ -1,0 +1,237 @@
+//! The cost model: algorithms count their work, a [`Machine`] prices it, and [`select`] takes the cheapest.
+//!
+//! Ranks choose without talking to each other, so only integer and basic floating-point arithmetic is used: those
+//! give the same bits on every processor.
+
+use std::ops::{Add, Mul};
+
+use crate::{ALGORITHMS, Algorithm, Collective};
+
+/// A call to be priced. It holds only what all ranks know alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Query {
+    /// What is computed.
+    pub collective: Collective,
+    /// How many ranks take part.
+    pub ranks: u32,
+    /// The size of the larger buffer; the sum of the blocks for forms with counts.
+    pub bytes: u64,
+    /// Bytes of [`Form::Partial`](crate::Form::Partial) for each byte of element: 1, 2 or 4.
+    pub widening: u32,
+}
+
+/// The physical constants that turn counts into time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Machine {
+    /// Nanoseconds from publishing a message until a running peer sees it.
+    pub hop_ns: f64,
+    /// Nanoseconds that sending takes for each peer, apart from the bytes.
+    pub send_ns: f64,
+    /// Nanoseconds that receiving a message takes, apart from the bytes.
+    pub receive_ns: f64,
+    /// Bytes a nanosecond (GB/s) that one core writes to links.
+    pub write_rate: f64,
+    /// Bytes a nanosecond that one core reads from links.
+    pub read_rate: f64,
+    /// Bytes a nanosecond that one core folds or copies in its own memory.
+    pub local_rate: f64,
+    /// The bytes in a slice, which each stage of a pipeline handles before the next can start.
+    pub slice_bytes: u64,
+    /// Ranks for each CPU. Above one, ranks take turns.
+    pub crowding: f64,
+    /// Nanoseconds that a hop waits for each rank on a core, when ranks take turns.
+    pub switch_ns: f64,
+}
+
+impl Machine {
+    /// One host, whose `ranks` ranks share `cpus` CPUs and talk through shared memory. The constants are estimates.
+    pub fn shared_memory(ranks: u32, cpus: u32) -> Self {
+        Self {
+            hop_ns: 150.0,
+            send_ns: 30.0,
+            receive_ns: 40.0,
+            write_rate: 20.0,
+            read_rate: 20.0,
+            local_rate: 30.0,
+            slice_bytes: 32 << 10,
+            crowding: f64::from(ranks) / f64::from(cpus.max(1)),
+            switch_ns: 1500.0,
+        }
+    }
+
+    /// Nanoseconds that one core takes over `work`.
+    pub(crate) fn time(&self, work: Work) -> f64 {
+        work.sent * self.send_ns
+            + work.received * self.receive_ns
+            + work.written / self.write_rate
+            + work.read / self.read_rate
+            + work.local / self.local_rate
+    }
+
+    /// Nanoseconds for a call among `ranks` ranks.
+    pub(crate) fn price(&self, counts: Counts, ranks: u32) -> f64 {
+        let path = self.time(counts.path);
+        if self.crowding <= 1.0 {
+            return counts.hops * self.hop_ns + path;
+        }
+        let shared = self.time(counts.total) * self.crowding / f64::from(ranks);
+        counts.hops * self.switch_ns * self.crowding + path.max(shared)
+    }
+}
+
+/// The algorithm that should be fastest. Ties go to the earlier in [`ALGORITHMS`].
+pub fn select(query: &Query, machine: &Machine) -> &'static Algorithm {
+    let mut able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
+    let first = able.next().expect("every collective has an algorithm");
+    // Two ranks cannot do better than one direct exchange, whatever the constants and their rounding say.
+    if query.ranks <= 2 {
+        return first;
+    }
+    let priced = |algorithm: &'static Algorithm| (algorithm, algorithm.cost(query, machine));
+    able.map(priced).fold(priced(first), |best, next| if next.1 < best.1 { next } else { best }).0
+}
+
+/// A query in the terms that the algorithms' formulas use. There are at least two ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Load {
+    /// Always the form with one count: blocks are taken to be equal.
+    pub collective: Collective,
+    pub ranks: u32,
+    pub bytes: f64,
+    widening: f64,
+    slice_bytes: f64,
+}
+
+impl Load {
+    pub fn new(query: &Query, machine: &Machine) -> Self {
+        Self {
+            collective: query.collective.uniform(),
+            ranks: query.ranks,
+            bytes: query.bytes as f64,
+            widening: f64::from(query.widening),
+            slice_bytes: machine.slice_bytes as f64,
+        }
+    }
+
+    /// The same call on one of `parts` equal shares of the buffer.
+    pub fn share(self, parts: u32) -> Self {
+        Self { bytes: self.bytes / f64::from(parts), ..self }
+    }
+
+    /// The same call among another number of ranks.
+    pub fn among(self, ranks: u32) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// The number of ranks besides any one.
+    pub fn others(self) -> f64 {
+        f64::from(self.ranks - 1)
+    }
+
+    /// The bytes as partial results.
+    pub fn wide(self) -> f64 {
+        self.bytes * self.widening
+    }
+
+    /// The bytes in the first slice.
+    pub fn slice(self) -> f64 {
+        self.bytes.min(self.slice_bytes)
+    }
+}
+
+/// Messages and bytes that cores handle.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Work {
+    sent: f64,
+    received: f64,
+    written: f64,
+    read: f64,
+    local: f64,
+}
+
+impl Work {
+    pub const NONE: Self = Self { sent: 0.0, received: 0.0, written: 0.0, read: 0.0, local: 0.0 };
+
+    /// The same bytes to several peers, written once.
+    pub fn fan_out(peers: f64, bytes: f64) -> Self {
+        Self { sent: peers, written: bytes, ..Self::NONE }
+    }
+
+    pub fn send(bytes: f64) -> Self {
+        Self::fan_out(1.0, bytes)
+    }
+
+    pub fn receive(bytes: f64) -> Self {
+        Self { received: 1.0, read: bytes, ..Self::NONE }
+    }
+
+    /// Both ends of a message, or one rank's part in an exchange.
+    pub fn transfer(bytes: f64) -> Self {
+        Self::send(bytes) + Self::receive(bytes)
+    }
+
+    /// Both ends of `messages` messages that carry `bytes` between them.
+    pub fn transfers(messages: f64, bytes: f64) -> Self {
+        Self { sent: messages, received: messages, written: bytes, read: bytes, local: 0.0 }
+    }
+
+    /// The result of a step that folds, or stores in the rank's own memory, or both.
+    pub fn local(bytes: f64) -> Self {
+        Self { local: bytes, ..Self::NONE }
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            sent: self.sent + other.sent,
+            received: self.received + other.received,
+            written: self.written + other.written,
+            read: self.read + other.read,
+            local: self.local + other.local,
+        }
+    }
+}
+
+impl Mul<f64> for Work {
+    type Output = Self;
+
+    fn mul(self, times: f64) -> Self {
+        Self {
+            sent: self.sent * times,
+            received: self.received * times,
+            written: self.written * times,
+            read: self.read * times,
+            local: self.local * times,
+        }
+    }
+}
+
+/// What an algorithm, or one phase of it, does. Adding puts phases one after another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Counts {
+    /// Messages on the critical path, each waiting for the one before.
+    pub hops: f64,
+    /// The work on the critical path, with the filling of any pipeline.
+    pub path: Work,
+    /// The work of all ranks together.
+    pub total: Work,
+}
+
+impl Counts {
+    /// A phase in which `ranks` ranks do the same work side by side; with none, there is no such phase.
+    pub fn alike(ranks: u32, hops: f64, each: Work) -> Self {
+        let present = f64::from(ranks.min(1));
+        Self { hops: hops * present, path: each * present, total: each * f64::from(ranks) }
+    }
+}
+
+impl Add for Counts {
+    type Output = Self;
+
+    fn add(self, next: Self) -> Self {
+        Self { hops: self.hops + next.hops, path: self.path + next.path, total: self.total + next.total }
+    }
+}
