@@ -54,6 +54,13 @@ pub enum Holding {
     All,
 }
 
+impl Holding {
+    /// Whether a buffer of `rank` has room for `chunk`.
+    pub fn has(self, chunk: u32, rank: Rank) -> bool {
+        self == Self::All || (self == Self::Own && chunk == rank)
+    }
+}
+
 /// Whether two names differ only in letter case, `-` and `_`.
 pub(crate) fn same_name(left: &str, right: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {

@@ -1,0 +1,106 @@
+//! Schedules as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Drift, Form, Operand, Schedule, Span, Step};
+
+/// A span of more runs than this is cut short; by then its pattern is plain.
+const RUNS_SHOWN: usize = 6;
+
+/// `count` and `noun`, in the plural unless there is one.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The chunks of a span in order, such as `chunks 6-7,0-1`.
+pub(crate) fn chunk_list(span: Span, chunks: u32) -> String {
+    let numbers: Vec<u32> = span.iter(chunks).collect();
+    let mut runs = numbers.chunk_by(|before, after| before + 1 == *after).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let shown = runs.by_ref().take(RUNS_SHOWN).collect::<Vec<_>>().join(",");
+    match span.len {
+        0 => "no chunks".into(),
+        1 => format!("chunk {shown}"),
+        len if runs.next().is_some() => format!("chunks {shown},... ({len} in all)"),
+        _ => format!("chunks {shown}"),
+    }
+}
+
+/// The operands, with links to consecutive ranks taken together.
+fn operand_list(operands: &[Operand], separator: &str) -> String {
+    let consecutive = |before: &Operand, after: &Operand| match *before {
+        Operand::Peer(peer, form) => *after == Operand::Peer(peer.wrapping_add(1), form),
+        _ => false,
+    };
+    let groups = operands.chunk_by(consecutive).map(|group| match group {
+        [Operand::Peer(first, form), .., Operand::Peer(last, _)] => format!("ranks {first}-{last} ({form})"),
+        _ => group[0].to_string(),
+    });
+    if operands.is_empty() { "nothing".into() } else { groups.collect::<Vec<_>>().join(separator) }
+}
+
+fn write_step(out: &mut Formatter<'_>, step: &Step, chunks: u32) -> fmt::Result {
+    let (sources, destinations) = (operand_list(&step.sources, " + "), operand_list(&step.destinations, ", "));
+    write!(out, "{}: {sources} -> {destinations}", chunk_list(step.span, chunks))?;
+    if let Some(onto) = step.onto {
+        write!(out, " as {}", chunk_list(onto, chunks))?;
+    }
+    Ok(())
+}
+
+fn write_drift(out: &mut Formatter<'_>, drift: Drift) -> fmt::Result {
+    match (drift.chunks, drift.peers) {
+        (0, 0) => Ok(()),
+        (chunks, 0) => write!(out, "; then chunks {chunks:+}"),
+        (0, peers) => write!(out, "; then ranks {peers:+}"),
+        (chunks, peers) => write!(out, "; then chunks {chunks:+}, ranks {peers:+}"),
+    }
+}
+
+/// A line for each lane, round and step, with no newline at the end.
+impl Display for Schedule {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        write!(out, "{}, {}", counted(self.chunks.into(), "chunk"), counted(self.scratch.into(), "scratch buffer"))?;
+        for (index, lane) in self.lanes.iter().enumerate() {
+            write!(out, "\nlane {index}{}", if lane.is_empty() { ": idle" } else { "" })?;
+            for (index, round) in lane.iter().enumerate() {
+                write!(out, "\n  round {index}")?;
+                if round.repeat != 1 {
+                    write!(out, ", {} times", round.repeat)?;
+                }
+                if let Some(after) = round.after {
+                    write!(out, ", after round {} of lane {}", after.round, after.lane)?;
+                }
+                for step in &round.steps {
+                    out.write_str("\n    ")?;
+                    write_step(out, step, self.chunks)?;
+                    write_drift(out, if round.repeat > 1 { step.drift } else { Drift::default() })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for Operand {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Input => out.write_str("input"),
+            Self::Output => out.write_str("output"),
+            Self::Scratch(buffer, form) => write!(out, "scratch {buffer} ({form})"),
+            Self::Peer(peer, form) => write!(out, "rank {peer} ({form})"),
+        }
+    }
+}
+
+impl Display for Form {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Raw => "raw",
+            Self::Partial => "partial",
+            Self::Final => "final",
+        })
+    }
+}

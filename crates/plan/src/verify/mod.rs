@@ -1,0 +1,132 @@
+//! Proves that all ranks' schedules together compute a collective.
+//!
+//! Links are FIFOs without tags, so which send meets which receive does not depend on timing, and once races are
+//! ruled out neither do the values. One run on symbolic chunks therefore stands for every interleaving.
+//!
+//! The same run covers both placements. Overlaps, races and trailing writes are judged as if input and output were
+//! one memory, which only adds constraints. Values are tracked as if they were apart, and a read of the input that
+//! would see something else in place is a flaw.
+//!
+//! A proof is of one instance, not of an algorithm, and says nothing about byte offsets or atomics. It takes
+//! operations to be commutative, but not associative.
+
+mod causality;
+mod flaw;
+mod graph;
+mod memory;
+mod progress;
+mod rules;
+mod terms;
+mod values;
+
+use std::fmt;
+
+pub use flaw::{Flaw, FlawKind, Site};
+
+use crate::listing::counted;
+use crate::{Algorithm, Collective, Holding, Rank, Schedule, Task};
+use graph::Graph;
+
+/// Evidence that schedules are right, with some counts of one tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Proof {
+    /// Messages from one rank to another, over all ranks; a fan-out counts once for each reader.
+    pub transfers: u64,
+    /// The longest chain of messages in which each is sent after the one before has arrived.
+    pub hops: u32,
+    /// How often each element of a result is rounded: once in a reduction, and otherwise never.
+    pub roundings: u32,
+    /// The most scratch buffers that any rank touches.
+    pub scratch: u8,
+}
+
+impl fmt::Display for Proof {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            out,
+            "{}, longest chain {}, {}, {}",
+            counted(self.transfers, "transfer"),
+            counted(self.hops.into(), "hop"),
+            counted(self.roundings.into(), "rounding"),
+            counted(self.scratch.into(), "scratch buffer"),
+        )
+    }
+}
+
+/// Builds every rank's schedule and [verifies them](verify_schedules).
+///
+/// # Errors
+///
+/// The first flaw found, or [`FlawKind::Request`] if the algorithm cannot be asked this.
+pub fn verify(algorithm: &Algorithm, collective: Collective, ranks: u32, root: Rank) -> Result<Proof, Flaw> {
+    if !algorithm.supports(collective) {
+        return Err(FlawKind::Request.anywhere(format!("{algorithm} cannot compute {collective}")));
+    }
+    check_root(ranks, root)?;
+    let schedule = |rank| algorithm.schedule(&Task { collective, ranks, rank, root });
+    verify_schedules(collective, root, &(0..ranks).map(schedule).collect::<Vec<_>>())
+}
+
+/// Verifies the schedules of all ranks, given in rank order; [`FlawKind`] lists what is checked.
+///
+/// Time and memory grow with the chunks of all ranks and with all the steps that they run, repeats included: with the
+/// square of the ranks for most algorithms.
+///
+/// # Errors
+///
+/// The first flaw found.
+pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedule]) -> Result<Proof, Flaw> {
+    let job = Job { collective, root, schedules };
+    check_root(job.ranks(), root)?;
+    let mut scratch = 0;
+    for task in job.tasks() {
+        scratch = scratch.max(rules::check(&task, &schedules[task.rank as usize], &schedules[0])?);
+        memory::check_lanes(task.rank, &schedules[task.rank as usize])?;
+    }
+    let graph = Graph::build(job)?;
+    let events = progress::order(&graph)?;
+    values::check(&graph, &events)?;
+    let hops = causality::trace(&graph, &events)?;
+    // Forms only move forward, every output is final and nothing final is folded, which leaves exactly one rounding.
+    let rounds = collective.reduces() && job.tasks().any(|task| task.output() != Holding::Nothing);
+    Ok(Proof { transfers: graph.transfers, hops, roundings: rounds.into(), scratch })
+}
+
+fn check_root(ranks: u32, root: Rank) -> Result<(), Flaw> {
+    match ranks {
+        0 => Err(FlawKind::Request.anywhere("there must be at least one rank".into())),
+        _ if root >= ranks => Err(FlawKind::Request.anywhere(format!("root {root} is not in 0..{ranks}"))),
+        _ => Ok(()),
+    }
+}
+
+/// What is being verified.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    collective: Collective,
+    root: Rank,
+    schedules: &'a [Schedule],
+}
+
+impl Job<'_> {
+    fn ranks(self) -> u32 {
+        self.schedules.len() as u32
+    }
+
+    fn chunks(self) -> u32 {
+        self.schedules[0].chunks
+    }
+
+    fn lanes(self) -> usize {
+        self.schedules[0].lanes.len()
+    }
+
+    fn task(self, rank: Rank) -> Task {
+        Task { collective: self.collective, ranks: self.ranks(), rank, root: self.root }
+    }
+
+    fn tasks(self) -> impl Iterator<Item = Task> {
+        (0..self.ranks()).map(move |rank| self.task(rank))
+    }
+}

@@ -1,0 +1,188 @@
+//! The rules that one rank's schedule, or one step of it, can break by itself.
+
+use super::FlawKind::{self, Length, LinkMisuse, Malformed, OutOfBounds};
+use super::{Flaw, Site};
+use crate::Operand::{Input, Output, Peer, Scratch};
+use crate::{Collective, Form, MAX_LANES, Operand, Round, Schedule, Span, Step, Task};
+
+/// A flaw that has yet to be given its site.
+type Breach = (FlawKind, String);
+
+/// Checks a schedule, comparing its dimensions with rank 0's. Returns how many scratch buffers it touches.
+pub(super) fn check(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<u8, Flaw> {
+    dimensions(task, schedule, first).map_err(|cause| Malformed.anywhere(format!("rank {} {cause}", task.rank)))?;
+    let mut rules = Rules { task, schedule, scratch_forms: vec![None; schedule.scratch.into()] };
+    for (lane, rounds) in schedule.lanes.iter().enumerate() {
+        for (index, round) in rounds.iter().enumerate() {
+            let site = Site::of_round(task.rank, lane, index);
+            rules.round(lane, round).map_err(|cause| Malformed.at(site, cause))?;
+            for (index, step) in round.steps.iter().enumerate() {
+                let site = site.at_step(index);
+                rules.step(step).map_err(|(kind, cause)| kind.at(site, cause))?;
+                for turn in 0..round.repeat {
+                    rules.turn(step, turn).map_err(|(kind, cause)| kind.at(Site { turn, ..site }, cause))?;
+                }
+            }
+        }
+    }
+    Ok(rules.scratch_forms.iter().flatten().count() as u8)
+}
+
+fn dimensions(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<(), String> {
+    let sizes = |of: &Schedule| [of.chunks as usize, of.scratch.into(), of.lanes.len()];
+    let names = ["chunks", "scratch buffers", "lanes"];
+    for ((own, theirs), name) in sizes(schedule).into_iter().zip(sizes(first)).zip(names) {
+        if own != theirs {
+            return Err(format!("and rank 0 disagree on the number of {name}: {own} and {theirs}"));
+        }
+    }
+    if schedule.chunks == 0 {
+        Err("has no chunks".into())
+    } else if task.collective.has_blocks() && schedule.chunks != task.ranks {
+        Err(format!("must have a chunk for each of the {} ranks, not {}", task.ranks, schedule.chunks))
+    } else if schedule.lanes.len() > MAX_LANES {
+        Err(format!("has {} lanes, and {MAX_LANES} is the most", schedule.lanes.len()))
+    } else {
+        Ok(())
+    }
+}
+
+struct Rules<'a> {
+    task: &'a Task,
+    schedule: &'a Schedule,
+    /// The form in which each scratch buffer was first seen.
+    scratch_forms: Vec<Option<Form>>,
+}
+
+impl Rules<'_> {
+    fn round(&self, lane: usize, round: &Round) -> Result<(), String> {
+        match round.after {
+            _ if round.repeat == 0 => Err("runs zero times".into()),
+            Some(after) if after.lane == lane => Err("waits for a round of its own lane".into()),
+            Some(after) if self.schedule.lanes.get(after.lane).is_none_or(|rounds| after.round >= rounds.len()) => {
+                Err(format!("waits for round {} of lane {}, which does not exist", after.round, after.lane))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The rules that hold or fail alike on every repeat.
+    fn step(&mut self, step: &Step) -> Result<(), Breach> {
+        for span in [step.span].into_iter().chain(step.onto) {
+            self.span(span).map_err(|cause| (Malformed, cause))?;
+        }
+        for &operand in step.sources.iter().chain(&step.destinations) {
+            self.operand(operand)?;
+        }
+        if step.span.len > 0 && (step.sources.is_empty() || step.destinations.is_empty()) {
+            return Err((Malformed, "has chunks, so it needs both a source and a destination".into()));
+        }
+        if step.span.len > 0 && step.sources.len() > 1 && !self.task.collective.reduces() {
+            return Err((Malformed, format!("folds, but {} has no operation", self.task.collective)));
+        }
+        if step.destinations.contains(&Input) {
+            return Err((OutOfBounds, "writes the input".into()));
+        }
+        self.lengths(step).map_err(|cause| (Length, cause))?;
+        self.forms(step).map_err(|cause| (FlawKind::Form, cause))
+    }
+
+    fn span(&self, span: Span) -> Result<(), String> {
+        let chunks = self.schedule.chunks;
+        if span.run == 0 {
+            return Err("has a span whose runs are empty".into());
+        }
+        if span.start >= chunks || span.len > chunks {
+            return Err(format!("has a span of {} from chunk {}, in a buffer of {chunks}", span.len, span.start));
+        }
+        let mut numbers: Vec<u32> = span.iter(chunks).collect();
+        numbers.sort_unstable();
+        match numbers.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => Err(format!("lists chunk {} twice", pair[0])),
+            None => Ok(()),
+        }
+    }
+
+    fn operand(&mut self, operand: Operand) -> Result<(), Breach> {
+        match operand {
+            Peer(peer, _) if peer >= self.task.ranks => {
+                Err((Malformed, format!("links to rank {peer}, which does not exist")))
+            }
+            Scratch(buffer, form) => match self.scratch_forms.get_mut(usize::from(buffer)) {
+                None => Err((Malformed, format!("uses scratch {buffer}, which the schedule does not declare"))),
+                Some(Some(known)) if *known != form => {
+                    Err((FlawKind::Form, format!("uses scratch {buffer} as {form}, but it is {known} elsewhere")))
+                }
+                Some(known) => {
+                    *known = Some(form);
+                    Ok(())
+                }
+            },
+            _ => Ok(()),
+        }
+    }
+
+    fn lengths(&self, step: &Step) -> Result<(), String> {
+        let collective = self.task.collective;
+        let direct =
+            matches!((&*step.sources, &*step.destinations), ([Input], [Peer(..) | Output]) | ([Peer(..)], [Output]));
+        match step.onto {
+            Some(_) if collective != Collective::Alltoall => {
+                Err(format!("renumbers chunks, whose lengths may differ in {collective}"))
+            }
+            Some(onto) if onto.len != step.span.len => {
+                Err(format!("reads a span of {} and writes one of {}", step.span.len, onto.len))
+            }
+            _ if collective == Collective::Alltoallv && !(direct && step.span.len == 1) => {
+                Err("must move one chunk straight from an input to an output, as only they know its length".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn forms(&self, step: &Step) -> Result<(), String> {
+        let mut links = step.destinations.iter().filter(|destination| destination.peer().is_some());
+        if let Some(first) = links.next()
+            && let Some(other) = links.find(|link| link.form() != first.form())
+        {
+            return Err(format!("sends to both {first} and {other}, but its result is written once for all links"));
+        }
+        if !self.task.collective.reduces() || step.span.len == 0 {
+            return Ok(());
+        }
+        let result = match &*step.sources {
+            [only] => only.form(),
+            sources => match sources.iter().find(|source| source.form() == Form::Final) {
+                Some(rounded) => return Err(format!("folds {rounded}, which has already been rounded")),
+                None => Form::Partial,
+            },
+        };
+        match step.destinations.iter().find(|destination| destination.form() < result) {
+            Some(destination) => Err(format!("writes a {result} result to {destination}")),
+            None => Ok(()),
+        }
+    }
+
+    /// The rules that drift can break on any repeat.
+    fn turn(&self, step: &Step, turn: u32) -> Result<(), Breach> {
+        let (Task { rank, ranks, .. }, chunks) = (*self.task, self.schedule.chunks);
+        let mut peers = step.sources.iter().chain(&step.destinations).filter_map(|operand| operand.peer());
+        if peers.any(|peer| step.peer(peer, turn, ranks) == rank) {
+            return Err((LinkMisuse, "links to its own rank".into()));
+        }
+        let (read, written) = step.spans(turn, chunks);
+        for (operands, span) in [(&step.sources, read), (&step.destinations, written)] {
+            for (buffer, holding) in [(Input, self.task.input()), (Output, self.task.output())] {
+                if operands.contains(&buffer)
+                    && let Some(chunk) = span.iter(chunks).find(|&chunk| !holding.has(chunk, rank))
+                {
+                    return Err((
+                        OutOfBounds,
+                        format!("touches chunk {chunk}, which this rank's {buffer} does not hold"),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
