@@ -14,7 +14,7 @@ pub struct Query {
     pub collective: Collective,
     /// How many ranks take part.
     pub ranks: u32,
-    /// The size of the larger buffer; the sum of the blocks for forms with counts.
+    /// The size of the larger buffer; the sum of the blocks for forms with counts. A barrier ignores it.
     pub bytes: u64,
     /// Bytes of [`Form::Partial`](crate::Form::Partial) for each byte of element: 1, 2 or 4.
     pub widening: u32,
@@ -107,7 +107,7 @@ impl Load {
         Self {
             collective: query.collective.uniform(),
             ranks: query.ranks,
-            bytes: query.bytes as f64,
+            bytes: if query.collective == Collective::Barrier { 0.0 } else { query.bytes as f64 },
             widening: f64::from(query.widening),
             slice_bytes: machine.slice_bytes as f64,
         }

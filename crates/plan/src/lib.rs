@@ -1,7 +1,7 @@
 //! Tutti's schedules: the algorithms, their verifier and their cost.
 //!
 //! An [`Algorithm`] is a pure function from a [`Task`] to one rank's [`Schedule`]. [`select`] picks the algorithm
-//! that should be fastest, and [`verify`] proves that all ranks' schedules together compute the collective.
+//! that should be fastest, and [`verify()`] proves that all ranks' schedules together compute the collective.
 //!
 //! ```
 //! use tutti_plan::{Collective, Machine, Query, Task, select, verify};

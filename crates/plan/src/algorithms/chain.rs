@@ -53,8 +53,8 @@ fn scan(task: &Task, first: Rank, own: Operand) -> Round {
 fn counts(load: Load) -> Counts {
     let line = |ranks: u32| Shape { leaves: 1, depth: ranks - 1, widest: 1, branches: ranks - 2 };
     let scan = |load: Load| {
-        let reduce = line(load.ranks).reduce(load);
-        Counts { total: reduce.total + Work::local(load.bytes), ..reduce }
+        let links = Work::transfer(load.bytes) + Work::transfer(load.wide()) * (load.others() - 1.0);
+        Counts { total: links + Work::local(load.bytes) * f64::from(load.ranks), ..line(load.ranks).reduce(load) }
     };
     let shift = Counts::alike(load.ranks - 1, 1.0, Work::transfer(load.bytes) + Work::local(load.bytes));
     match load.collective {

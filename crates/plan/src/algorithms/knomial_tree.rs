@@ -23,7 +23,8 @@ use crate::{Lane, Round, Schedule, Span, Step, Task};
 
 pub(super) const ALGORITHM: Algorithm = Algorithm { name: "knomial_tree", supports, schedule, counts };
 
-/// A hop takes about as long as handling four messages, so a wider or narrower tree would be slower.
+/// A hop takes about as long as handling four messages, so a wider or narrower tree would be slower. It must
+/// be a power of two.
 const RADIX: u32 = 4;
 
 fn supports(collective: Collective) -> bool {

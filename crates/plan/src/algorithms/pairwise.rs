@@ -3,7 +3,7 @@
 //! On turn `i` of an alltoall, rank `r` swaps with rank `i - r`. That pairing is symmetric, so in place a block
 //! leaves just as its replacement arrives. A reduce-scatter sends to `r + i` and folds what `r - i` sends.
 //!
-//! **Cost:** `n - 1` turns of one message each way, moving under `B` in all. A schedule has at most three rounds.
+//! **Cost:** `n - 1` messages each way, one after another, with under `B` in all. A schedule has at most three rounds.
 //!
 //! **Restrictions:** alltoall and reduce-scatter. It alone can do alltoallv, where a step that reads the input has
 //! the length of the send count and one that writes the output that of the receive count.
@@ -57,5 +57,7 @@ fn reduce_scatter(task: &Task) -> Lane {
 fn counts(load: Load) -> Counts {
     let (turns, block) = (load.others(), load.share(load.ranks));
     let stored = if load.collective == Alltoall { load.bytes } else { block.wide() * (turns - 1.0) + block.bytes };
-    Counts::alike(load.ranks, turns, Work::transfer(block.bytes) * turns + Work::local(stored))
+    // Beyond two ranks, not all sit out the same turn of an alltoall, so that turn is a hop as well.
+    let hops = turns + f64::from(u8::from(load.collective == Alltoall && load.ranks > 2));
+    Counts::alike(load.ranks, hops, Work::transfer(block.bytes) * turns + Work::local(stored))
 }
