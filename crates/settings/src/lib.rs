@@ -1,1 +1,21 @@
 //! Tutti's settings, each declared once.
+//!
+//! One declaration gives a field of [`Settings`], a key of the TOML file, a `TUTTI_*` variable, a row of the listing
+//! and a section of the reference page. Code outranks the environment, which outranks the file.
+#![forbid(unsafe_code)]
+
+mod algorithms;
+mod declarations;
+mod error;
+mod file;
+mod reference;
+mod sources;
+mod syntax;
+mod values;
+
+pub use algorithms::Algorithms;
+pub use declarations::Settings;
+pub use error::{SettingsError, suggest};
+pub use reference::reference;
+pub use sources::{Entry, Origin};
+pub use values::{CopyChoice, Level, Secret, Transports, WaitChoice};

@@ -1,0 +1,106 @@
+//! The settings. A new one is one more entry in the list below.
+
+use std::time::Duration;
+
+use tutti_kernels::Isa;
+
+use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
+use crate::{Algorithms, CopyChoice, Level, Origin, Secret, Transports, WaitChoice};
+
+/// A setting with its type erased.
+pub(crate) struct Declaration {
+    pub name: &'static str,
+    /// The lines of its doc comment.
+    pub help: &'static [&'static str],
+    /// Its value may appear in no file and no message.
+    pub confidential: bool,
+    pub allowed: fn() -> String,
+    pub assign: fn(&mut Settings, &str) -> Result<(), Refusal>,
+    pub show: fn(&Settings) -> String,
+}
+
+macro_rules! declare {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty as $syntax:ty = $default:expr;)+) => {
+        /// The value of every setting.
+        #[derive(Clone, Debug)]
+        #[non_exhaustive]
+        pub struct Settings {
+            $($(#[doc = $help])+ pub $name: $type,)+
+            /// Where each value came from, in the order of `DECLARATIONS`.
+            pub(crate) origins: Vec<Origin>,
+        }
+
+        impl Default for Settings {
+            /// The defaults alone, whatever the environment says.
+            fn default() -> Self {
+                Self { $($name: $default,)+ origins: vec![Origin::Default; DECLARATIONS.len()] }
+            }
+        }
+
+        pub(crate) const DECLARATIONS: &[Declaration] = &[$(Declaration {
+            name: stringify!($name),
+            help: &[$($help),+],
+            confidential: <$syntax>::CONFIDENTIAL,
+            allowed: <$syntax>::allowed,
+            assign: |settings, text| <$syntax>::parse(text).map(|value| settings.$name = value),
+            show: |settings| <$syntax>::show(&settings.$name),
+        }),+];
+    };
+}
+
+declare! {
+    /// This process's place in the job, from 0. `tutti run` sets it.
+    rank: Option<u32> as Optional<Number<0>> = None;
+
+    /// How many ranks the job has. `tutti run` sets it.
+    world_size: Option<u32> as Optional<Number<1>> = None;
+
+    /// Names the job, so that its ranks find each other. All ranks are on one host, and no port is opened.
+    rendezvous: Option<String> as Optional<Address> = None;
+
+    /// What a process must know to join the job. `tutti run` makes a fresh one. It is never printed or logged, and a
+    /// file may not hold it.
+    secret: Option<Secret> as Optional<Secret> = None;
+
+    /// The network interfaces that may carry traffic. Ranks on one host use none.
+    interfaces: Vec<String> as Names = Vec::new();
+
+    /// The transports that may be used. Only `shm` exists, so a list without it is refused when a job starts.
+    transports: Transports as Transports = Transports::ALL;
+
+    /// Ranks with different values are treated as being on different hosts.
+    host_id: Option<String> as Optional<Text> = None;
+
+    /// How long a call or start-up may go without progress before it fails.
+    timeout: Duration as Seconds = Duration::from_secs(600);
+
+    /// How much is written to standard error. From `info` on, the library says what it chose and why.
+    log: Level as Choice<Level> = Level::Warn;
+
+    /// Forces algorithms in place of the cost model's choice. A bare name, such as `ring`, holds for every collective
+    /// that the algorithm supports. Pairs, such as `allreduce:ring,broadcast:chain`, hold for one collective each and
+    /// outrank a bare name. All ranks must agree.
+    algorithm: Algorithms as Algorithms = Algorithms::default();
+
+    /// How large messages cross between ranks: `cached` through shared slots with ordinary stores, `streamed` through
+    /// shared slots with non-temporal stores, `direct` by the receiver reading the sender's buffer where that is
+    /// possible, or `auto` by whichever measures fastest.
+    copy: CopyChoice as Choice<CopyChoice> = CopyChoice::Auto;
+
+    /// Whether a rank may read another process's buffer with `process_vm_readv`, where the kernel permits that.
+    single_copy: bool as Flag = true;
+
+    /// The instruction set of the reduction kernels. `auto` takes the widest that the processor has; naming one that
+    /// it lacks is an error.
+    kernels: Option<Isa> as Kernels = None;
+
+    /// How a rank waits before it sleeps: `spin` keeps its CPU, `yield` offers it to others, and `auto` yields only
+    /// when ranks outnumber CPUs.
+    wait: WaitChoice as Choice<WaitChoice> = WaitChoice::Auto;
+}
+
+impl Declaration {
+    pub fn variable(&self) -> String {
+        format!("TUTTI_{}", self.name.to_ascii_uppercase())
+    }
+}

@@ -1,0 +1,162 @@
+//! The small types that settings hold.
+
+use std::fmt;
+use std::io::Write;
+
+use crate::Settings;
+use crate::syntax::{Named, Refusal, Syntax, items, pick};
+
+macro_rules! choices {
+    ($(#[$about:meta])+ $type:ident { $($(#[$each:meta])+ $variant:ident = $name:literal,)+ }) => {
+        $(#[$about])+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $type {
+            $($(#[$each])+ $variant,)+
+        }
+
+        impl Named for $type {
+            const ALL: &[Self] = &[$(Self::$variant),+];
+
+            fn label(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                out.pad(self.label())
+            }
+        }
+    };
+}
+
+choices! {
+    /// How much is logged. Each level includes those before it.
+    Level {
+        /// Failures.
+        Error = "error",
+        /// What is probably a mistake.
+        Warn = "warn",
+        /// What was chosen, and why.
+        Info = "info",
+        /// Everything.
+        Debug = "debug",
+    }
+}
+
+choices! {
+    /// How large messages cross between the ranks of one host.
+    CopyChoice {
+        /// Whichever measures fastest.
+        Auto = "auto",
+        /// Through shared slots, with ordinary stores.
+        Cached = "cached",
+        /// Through shared slots, with non-temporal stores.
+        Streamed = "streamed",
+        /// The receiver reads the sender's buffer, where that is possible.
+        Direct = "direct",
+    }
+}
+
+choices! {
+    /// How a rank waits before it sleeps.
+    WaitChoice {
+        /// Yields when ranks outnumber CPUs, and spins otherwise.
+        Auto = "auto",
+        /// Keeps the CPU.
+        Spin = "spin",
+        /// Offers the CPU to other threads.
+        Yield = "yield",
+    }
+}
+
+impl Settings {
+    /// Writes one line to standard error, if the `log` setting asks for that level.
+    pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        if level <= self.log {
+            // One write keeps the lines of several ranks apart. A closed standard error must not fail a collective.
+            let _ = std::io::stderr().write_all(format!("tutti {level}: {message}\n").as_bytes());
+        }
+    }
+}
+
+/// What the ranks of a job share. It has no printed form.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    /// The secret as it was given.
+    pub fn bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&Self::show(self))
+    }
+}
+
+impl Syntax for Secret {
+    type Value = Self;
+    const CONFIDENTIAL: bool = true;
+
+    fn allowed() -> String {
+        "any text".into()
+    }
+
+    fn parse(text: &str) -> Result<Self, Refusal> {
+        Ok(Self(text.to_owned()))
+    }
+
+    fn show(_: &Self) -> String {
+        "(hidden)".into()
+    }
+}
+
+/// The transports that may be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transports {
+    /// Shared memory.
+    pub shm: bool,
+    /// TCP.
+    pub tcp: bool,
+    /// Libfabric.
+    pub ofi: bool,
+}
+
+impl Transports {
+    pub(crate) const ALL: Self = Self { shm: true, tcp: true, ofi: true };
+    const NAMES: [&str; 3] = ["shm", "tcp", "ofi"];
+}
+
+impl fmt::Display for Transports {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let flags = Self::NAMES.into_iter().zip([self.shm, self.tcp, self.ofi]);
+        out.pad(&flags.filter_map(|(name, on)| on.then_some(name)).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl Syntax for Transports {
+    type Value = Self;
+
+    fn allowed() -> String {
+        "a list of one or more of `shm`, `tcp` and `ofi`".into()
+    }
+
+    fn parse(text: &str) -> Result<Self, Refusal> {
+        let mut flags = [false; 3];
+        for item in items(text) {
+            flags[pick(item, "transport", Self::NAMES.into_iter().zip(0..))?] = true;
+        }
+        let [shm, tcp, ofi] = flags;
+        flags.contains(&true).then_some(Self { shm, tcp, ofi }).ok_or(Refusal::NotAllowed)
+    }
+
+    fn show(value: &Self) -> String {
+        value.to_string()
+    }
+}
