@@ -1,11 +1,12 @@
 //! The two 8-bit floats. Their conversions have no branches, so the same code serves one value and a vector's lanes.
 
 use std::fmt;
+use std::hint::select_unpredictable;
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-const SIGN: u8 = 0x80;
+const SIGN: u32 = 0x80;
 const F32_MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 const F32_EXPONENT: u32 = f32::INFINITY.to_bits();
 
@@ -35,8 +36,9 @@ pub(crate) trait Fp8: Pod {
         let anchor = binade + (dropped << F32_MANTISSA_BITS);
         let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits() - anchor;
         let finite = steps + ((binade - least) >> dropped);
-        let unsigned = if value.is_infinite() { Self::FROM_INFINITY.into() } else { finite };
-        if value.is_nan() { Self::NAN_BITS.into() } else { unsigned | (value.to_bits() >> 24 & u32::from(SIGN)) }
+        let unsigned = select_unpredictable(value.is_infinite(), Self::FROM_INFINITY.into(), finite);
+        let sign = value.to_bits() >> 24 & SIGN;
+        select_unpredictable(value.is_nan(), Self::NAN_BITS.into(), unsigned | sign)
     }
 }
 

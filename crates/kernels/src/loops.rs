@@ -6,10 +6,20 @@
 use std::marker::PhantomData;
 use std::num::NonZeroU32;
 
-use crate::block::{Block, read_prefix, write_prefix};
+use crate::block::{Block, Twice, read_prefix, write_prefix};
 use crate::format::Format;
 use crate::kernel::{Destination, Factors, Source};
 use crate::rule::{Lane, Rule};
+
+/// Four units: enough to hide the loop over sources, and at most eight accumulators, half of AVX2's registers.
+pub(crate) type Body<Unit> = Twice<Twice<Unit>>;
+
+/// Stops the compiler from unrolling the loop that calls it, at the cost of no instruction. A loop over operands has
+/// few rounds, so unrolling it only adds code to compile and branches to pass.
+#[inline(always)]
+fn keep_rolled() {
+    std::hint::black_box(());
+}
 
 /// For a window that is as long as its block.
 pub(crate) const WHOLE: usize = usize::MAX;
@@ -35,13 +45,13 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
     }
 
     #[inline(always)]
-    unsafe fn load(source: &Source, at: usize, scale: Lane<R>) -> B {
+    unsafe fn load(data: *const u8, wide: bool, at: usize, scale: Lane<R>) -> B {
         // SAFETY: the caller vouches for the instruction set and the elements.
         unsafe {
-            if source.wide {
-                B::from_wide(read_prefix(source.data.add(at * Self::WIDE), Self::COUNT * Self::WIDE))
+            if wide {
+                B::from_wide(read_prefix(data.add(at * Self::WIDE), Self::COUNT * Self::WIDE))
             } else {
-                Self::load_narrow(source.data, at).map(
+                Self::load_narrow(data, at).map(
                     #[inline(always)]
                     move |input| R::prepare(input, scale),
                 )
@@ -65,21 +75,27 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
         }
     }
 
-    /// Folds as many whole windows as fit between `at` and `end`, and says where it stopped.
+    /// Folds as many whole windows as fit between `at` and `end`, and says where it stopped. Without `MIXED`, it takes
+    /// every operand as narrow.
     #[inline(always)]
-    pub(crate) unsafe fn fold(job: &Fold<'_, R>, mut at: usize, end: usize) -> usize {
-        let Fold { first, rest, destinations, scale, divisor, any_wide, any_narrow } = *job;
+    pub(crate) unsafe fn fold<const MIXED: bool>(job: &Fold<'_, R>, mut at: usize, end: usize) -> usize {
+        let Fold { first, rest, destinations, scale, divisor } = *job;
+        let is_wide = |wide: bool| const { MIXED && Fold::<R>::WIDTH_MATTERS } && wide;
         while end - at >= Self::COUNT {
             // SAFETY: the window ends at or before `end`. All of it is loaded before any of it is stored.
             unsafe {
-                let mut block = Self::load(&first, at, scale);
+                let mut block = Self::load(first.data, is_wide(first.wide), at, scale);
                 for source in rest {
-                    block = block.zip(Self::load(source, at, scale), R::combine);
+                    keep_rolled();
+                    block = block.zip(Self::load(source.data, is_wide(source.wide), at, scale), R::combine);
                 }
-                if any_wide {
-                    let wide = block.to_wide();
-                    for destination in destinations.iter().filter(|destination| destination.wide) {
-                        write_prefix(destination.data.add(at * Self::WIDE), wide, Self::COUNT * Self::WIDE);
+                let mut any_narrow = !is_wide(true);
+                for destination in destinations {
+                    keep_rolled();
+                    if is_wide(destination.wide) {
+                        write_prefix(destination.data.add(at * Self::WIDE), block.to_wide(), Self::COUNT * Self::WIDE);
+                    } else {
+                        any_narrow = true;
                     }
                 }
                 if any_narrow {
@@ -87,7 +103,8 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
                         #[inline(always)]
                         move |result| R::finish(result, divisor),
                     ));
-                    for destination in destinations.iter().filter(|destination| !destination.wide) {
+                    for destination in destinations.iter().filter(|destination| !is_wide(destination.wide)) {
+                        keep_rolled();
                         Self::store_narrow(destination.data, at, narrow);
                     }
                 }
@@ -135,11 +152,12 @@ pub(crate) struct Fold<'a, R: Rule> {
     destinations: &'a [Destination],
     scale: Lane<R>,
     divisor: NonZeroU32,
-    any_wide: bool,
-    any_narrow: bool,
 }
 
 impl<'a, R: Rule> Fold<'a, R> {
+    /// Otherwise a finished result differs from a running one only in its NaNs, and can serve as one.
+    const WIDTH_MATTERS: bool = R::USES_FACTORS || size_of::<Lane<R>>() != size_of::<<R::Format as Format>::Narrow>();
+
     #[inline(always)]
     pub(crate) fn new(sources: &'a [Source], destinations: &'a [Destination], factors: &Factors) -> Self {
         let (&first, rest) = sources.split_first().expect("a fold needs a source");
@@ -152,8 +170,24 @@ impl<'a, R: Rule> Fold<'a, R> {
             destinations,
             scale: R::Format::widen(bytemuck::pod_read_unaligned(scale)),
             divisor: NonZeroU32::new(factors.divisor).unwrap_or(NonZeroU32::MIN),
-            any_wide: destinations.iter().any(|destination| destination.wide),
-            any_narrow: destinations.iter().any(|destination| !destination.wide),
+        }
+    }
+
+    /// Folds as many long blocks as fit between `at` and `end`, and says where it stopped.
+    #[inline(always)]
+    pub(crate) unsafe fn bulk<Unit: Block<Lane = Lane<R>>>(&self, at: usize, end: usize) -> usize {
+        if end - at < Body::<Unit>::COUNT {
+            return at;
+        }
+        let wide_source = || self.first.wide || self.rest.iter().any(|source| source.wide);
+        // SAFETY: the caller vouches for the instruction set and the elements.
+        unsafe {
+            if const { Self::WIDTH_MATTERS } && (wide_source() || self.destinations.iter().any(|it| it.wide)) {
+                // Choosing how to load holds a whole block beside the accumulators, so a full body would spill.
+                Window::<R, Twice<Unit>>::fold::<true>(self, at, end)
+            } else {
+                Window::<R, Body<Unit>>::fold::<false>(self, at, end)
+            }
         }
     }
 }
@@ -166,14 +200,10 @@ pub(crate) struct Pair {
     pub b: *const u8,
 }
 
-/// Combines any number of elements: in blocks of `Body` if there are many, and otherwise in the least part of `Unit`
+/// Combines any number of elements: in bodies if there are many, and otherwise in the least part of `Unit`
 /// that covers them from both ends.
 #[inline(always)]
-pub(crate) unsafe fn pair<R: Rule, Body, Unit>(pair: Pair, count: usize)
-where
-    Body: Block<Lane = Lane<R>>,
-    Unit: Block<Lane = Lane<R>>,
-{
+pub(crate) unsafe fn pair<R: Rule, Unit: Block<Lane = Lane<R>>>(pair: Pair, count: usize) {
     const { assert!(Unit::COUNT <= 32, "a longer unit needs a longer window below") };
     // SAFETY: each branch's condition keeps its windows within `count`.
     unsafe {
@@ -181,7 +211,7 @@ where
             // The last unit overlaps the others, so it is read before they are written.
             let last = count - Unit::COUNT;
             let tail = Window::<R, Unit>::combine(pair, last);
-            let at = Window::<R, Body>::pair(pair, 0, count);
+            let at = Window::<R, Body<Unit>>::pair(pair, 0, count);
             Window::<R, Unit>::pair(pair, at, count);
             Window::<R, Unit>::store_narrow(pair.out, last, tail);
         } else if count >= Unit::COUNT {

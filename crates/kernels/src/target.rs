@@ -1,9 +1,9 @@
 //! The entry points: the generic loops, compiled for each instruction set.
 
-use crate::block::{Single, Twice};
+use crate::block::Single;
 use crate::format::Format;
 use crate::kernel::{Destination, Factors, Source};
-use crate::loops::{Fold, Pair, Window};
+use crate::loops::{self, Fold, Pair, Window};
 use crate::rule::Rule;
 
 /// The methods need the instruction set, and operands as [`crate::Kernel`] describes them.
@@ -15,9 +15,6 @@ pub(crate) trait Target {
 
 type Unit<R, V> = <<R as Rule>::Format as Format>::Unit<V>;
 
-/// Four units: enough to hide the loop over sources, and at most eight accumulators, half of AVX2's registers.
-type Body<R, V> = Twice<Twice<Unit<R, V>>>;
-
 pub(crate) struct Scalar;
 
 impl Target for Scalar {
@@ -25,8 +22,8 @@ impl Target for Scalar {
         let job = Fold::<R>::new(sources, outputs, factors);
         // SAFETY: the caller vouches for the operands.
         unsafe {
-            let at = Window::<R, Twice<Twice<Single<R::Format>>>>::fold(&job, at, end);
-            Window::<R, Single<R::Format>>::fold(&job, at, end);
+            let at = job.bulk::<Single<R::Format>>(at, end);
+            Window::<R, Single<R::Format>>::fold::<true>(&job, at, end);
         }
     }
 
@@ -57,10 +54,10 @@ macro_rules! vector_target {
                 let job = Fold::<R>::new(sources, destinations, factors);
                 // SAFETY: the caller vouches for the instruction set and the operands.
                 unsafe {
-                    let at = Window::<R, Body<R, $vector>>::fold(&job, at, end);
-                    let at = Window::<R, Unit<R, $vector>>::fold(&job, at, end);
-                    let at = Window::<R, Unit<R, $vector>, 4>::fold(&job, at, end);
-                    Window::<R, Unit<R, $vector>, 1>::fold(&job, at, end);
+                    let at = job.bulk::<Unit<R, $vector>>(at, end);
+                    let at = Window::<R, Unit<R, $vector>>::fold::<true>(&job, at, end);
+                    let at = Window::<R, Unit<R, $vector>, 4>::fold::<true>(&job, at, end);
+                    Window::<R, Unit<R, $vector>, 1>::fold::<true>(&job, at, end);
                 }
             }
 
@@ -68,7 +65,7 @@ macro_rules! vector_target {
             #[target_feature(enable = $features)]
             unsafe fn pair<R: Rule>(out: *mut u8, a: *const u8, b: *const u8, count: usize) {
                 // SAFETY: the caller vouches for the instruction set and the operands.
-                unsafe { crate::loops::pair::<R, Body<R, $vector>, Unit<R, $vector>>(Pair { out, a, b }, count) }
+                unsafe { loops::pair::<R, Unit<R, $vector>>(Pair { out, a, b }, count) }
             }
         }
     };
@@ -99,7 +96,7 @@ impl Target for Avx512 {
         let job = Fold::<R>::new(sources, outputs, factors);
         // SAFETY: the caller vouches for the operands and the instruction set, which includes AVX2's.
         unsafe {
-            let at = Window::<R, Body<R, std::arch::x86_64::__m512i>>::fold(&job, at, end);
+            let at = job.bulk::<Unit<R, std::arch::x86_64::__m512i>>(at, end);
             if at != end {
                 Avx2::fold::<R>(sources, outputs, at, end, factors);
             }
@@ -110,7 +107,8 @@ impl Target for Avx512 {
     unsafe fn pair<R: Rule>(out: *mut u8, a: *const u8, b: *const u8, count: usize) {
         // SAFETY: the caller vouches for the operands and the instruction set, which includes AVX2's.
         unsafe {
-            let done = Window::<R, Body<R, std::arch::x86_64::__m512i>>::pair(Pair { out, a, b }, 0, count);
+            let done =
+                Window::<R, loops::Body<Unit<R, std::arch::x86_64::__m512i>>>::pair(Pair { out, a, b }, 0, count);
             let bytes = done * size_of::<<R::Format as Format>::Narrow>();
             Avx2::pair::<R>(out.add(bytes), a.add(bytes), b.add(bytes), count - done);
         }

@@ -21,10 +21,9 @@ unsafe impl Vector for __m256i {
             // Gathering the kept and the dropped halves first lets each later instruction round sixteen values.
             let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
             let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-            // Round up past the midpoint; an odd result tips a tie over it.
-            let tipped = _mm256_or_si256(dropped, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
-            let past_midpoint = _mm256_xor_si256(tipped, _mm256_set1_epi16(i16::MIN));
-            _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(past_midpoint, _mm256_setzero_si256()))
+            // Round up from the midpoint on, after moving an even result's tie just below it.
+            let tipped = _mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, _mm256_set1_epi16(1)));
+            _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(_mm256_setzero_si256(), tipped))
         }
 
         fn split([low, high]: [Self; 2]) -> [Self; 2] {

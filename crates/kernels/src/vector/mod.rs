@@ -117,10 +117,14 @@ impl<F: Fp8> Widen for F {
 
     #[inline(always)]
     unsafe fn round<V: Vector>([low, high]: [V; 2]) -> V::Half {
-        let encode = |bits, _| F::encode(f32::from_bits(bits));
         // SAFETY: the caller vouches for the instruction set.
-        unsafe { V::pack_bytes([low.zip(low, encode), high.zip(high, encode)]) }
+        unsafe { V::pack_bytes([low.zip(low, encode::<F>), high.zip(high, encode::<F>)]) }
     }
+}
+
+#[inline(always)]
+fn encode<F: Fp8>(bits: u32, _: u32) -> u32 {
+    F::encode(f32::from_bits(bits))
 }
 
 /// Writes the methods of [`Vector`], whose bodies all need the same attribute and have the same reason to be sound.
