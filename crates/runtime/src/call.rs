@@ -1,0 +1,109 @@
+//! Descriptions of work, as front ends hand them over.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tutti_kernels::{DataType, Operation};
+use tutti_plan::Collective;
+
+/// One rank's arguments to a collective.
+///
+/// In place, `input` equals `output`, or the buffer that holds one block lies at this rank's block of the other.
+/// A buffer that the rank does not use is ignored.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// What to compute.
+    pub collective: Collective,
+    /// The elements' type.
+    pub data_type: DataType,
+    /// The reduction; `Sum` where there is none.
+    pub operation: Operation,
+    /// For a pre-multiplied sum, the bits of this rank's factor.
+    pub scale: u64,
+    /// The root; zero where there is none.
+    pub root: usize,
+    /// The elements in the vector, or in one block where the collective has blocks; zero with `blocks`.
+    pub count: usize,
+    /// What is read.
+    pub input: *const u8,
+    /// What is written.
+    pub output: *mut u8,
+    /// For the forms with a count for each rank.
+    pub blocks: Option<Arc<Blocks>>,
+}
+
+/// Where each rank's block lies, in elements. A side that holds only one block is left empty.
+#[derive(Clone, Debug, Default)]
+pub struct Blocks {
+    /// For `reduce_scatterv`, `scatterv` and `alltoallv`.
+    pub input: Vec<Range<usize>>,
+    /// For `allgatherv`, `gatherv` and `alltoallv`.
+    pub output: Vec<Range<usize>>,
+}
+
+impl Blocks {
+    /// The input's blocks, or the output's if the input holds only one.
+    pub(crate) fn of_input(&self) -> &[Range<usize>] {
+        if self.input.is_empty() { &self.output } else { &self.input }
+    }
+
+    /// The output's blocks, or the input's if the output holds only one.
+    pub(crate) fn of_output(&self) -> &[Range<usize>] {
+        if self.output.is_empty() { &self.input } else { &self.output }
+    }
+}
+
+/// A message to send.
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing {
+    /// Its first element.
+    pub data: *const u8,
+    /// How many elements.
+    pub count: usize,
+    /// Their type, which the receiver must name too.
+    pub data_type: DataType,
+    /// The receiver, which may be the sender.
+    pub to: usize,
+    /// Messages with the same sender and tag arrive in order.
+    pub tag: u32,
+}
+
+/// Room for a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Incoming {
+    /// The first element.
+    pub data: *mut u8,
+    /// How many elements fit.
+    pub count: usize,
+    /// Their type.
+    pub data_type: DataType,
+    /// The sender, or any.
+    pub from: Option<usize>,
+    /// The tag, or any.
+    pub tag: Option<u32>,
+    /// Whether a shorter message is a mismatch.
+    pub exact: bool,
+}
+
+/// Anything that can be started.
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// A collective. Those of a communicator run in the order started.
+    Collective(Call),
+    /// A send.
+    Send(Outgoing),
+    /// A receive.
+    Receive(Incoming),
+}
+
+/// What a receive got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender.
+    pub source: usize,
+    /// The message's tag.
+    pub tag: u32,
+    /// How many elements came.
+    pub count: usize,
+}

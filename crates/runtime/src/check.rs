@@ -1,0 +1,169 @@
+//! Refuses bad arguments before anything is sent.
+
+use std::ops::Range;
+
+use tutti_kernels::{Isa, Kernel};
+use tutti_plan::{Collective, Holding, Rank, Task};
+
+use crate::call::{Blocks, Call, Work};
+use crate::error::{Error, Result};
+
+/// The caller's place in its communicator.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub rank: Rank,
+    pub ranks: u32,
+    pub isa: Isa,
+}
+
+/// All about a call that does not depend on its pointers, checked.
+pub struct Outline {
+    pub task: Task,
+    /// Present if the collective reduces.
+    pub kernel: Option<Kernel>,
+    pub element_size: usize,
+    /// The elements of the larger buffer, as every rank would count them; zero for alltoallv.
+    pub elements: usize,
+    pub footprint: Footprint,
+}
+
+/// The memory that a call uses, in bytes from its two pointers.
+pub struct Footprint {
+    input: Range<usize>,
+    output: Range<usize>,
+    /// `output - input` for a call in place, if its blocks allow that.
+    in_place: Option<usize>,
+}
+
+impl Footprint {
+    /// Checks the pointers, and says whether the call is in place.
+    #[inline(always)]
+    pub fn admit(&self, call: &Call) -> Result<bool> {
+        let (input, output) = (call.input.addr(), call.output.addr());
+        let (reads, writes) = (self.input.start < self.input.end, self.output.start < self.output.end);
+        if (reads && input == 0) || (writes && output == 0) {
+            return Err(refuse(call, format_args!("{} is null", if reads && input == 0 { "input" } else { "output" })));
+        }
+        let overlap = input.wrapping_add(self.input.start) < output.wrapping_add(self.output.end)
+            && output.wrapping_add(self.output.start) < input.wrapping_add(self.input.end);
+        let aliased = reads && writes && overlap;
+        if aliased && self.in_place != Some(output.wrapping_sub(input)) {
+            return Err(refuse(call, format_args!("input and output overlap, but not as a call in place has them")));
+        }
+        Ok(aliased)
+    }
+}
+
+#[cold]
+fn refuse(call: &Call, cause: std::fmt::Arguments<'_>) -> Error {
+    Error::argument(format!("{}: {cause}", call.collective))
+}
+
+/// The size of `count` elements, if an allocation can be that large.
+fn bytes(count: usize, size: usize) -> Option<usize> {
+    count.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok())
+}
+
+impl Seat {
+    pub fn check(self, work: &Work) -> Result<()> {
+        let (verb, role, peer, data, count, data_type) = match work {
+            Work::Collective(call) => return self.outline(call)?.footprint.admit(call).map(drop),
+            Work::Send(it) => ("send", "destination", Some(it.to), it.data, it.count, it.data_type),
+            Work::Receive(it) => ("receive", "source", it.from, it.data.cast_const(), it.count, it.data_type),
+        };
+        let cause = match peer {
+            Some(peer) if peer >= self.ranks as usize => {
+                format!("{role} is rank {peer}, but there are {} ranks", self.ranks)
+            }
+            _ if bytes(count, data_type.size()).is_none() => format!("count {count} is more than memory can hold"),
+            _ if count > 0 && data.is_null() => "buffer is null".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::argument(format!("{verb}: {cause}")))
+    }
+
+    pub fn outline(self, call: &Call) -> Result<Outline> {
+        let (collective, ranks) = (call.collective, self.ranks as usize);
+        if call.root >= ranks {
+            return Err(refuse(call, format_args!("root is {}, but there are {ranks} ranks", call.root)));
+        }
+        let task = Task { collective, ranks: self.ranks, rank: self.rank, root: call.root as Rank };
+        let kernel = collective.reduces().then(|| Kernel::new(call.data_type, call.operation, self.isa));
+        let kernel = kernel.transpose().map_err(|cause| refuse(call, format_args!("operation: {cause}")))?;
+        let size = kernel.map_or(call.data_type.size(), |kernel| kernel.element_size());
+        let too_large = || refuse(call, format_args!("count is more than memory can hold"));
+
+        // Each side's extent if it holds all blocks, and this rank's block in it.
+        let rank = self.rank as usize;
+        let (elements, sides, symmetric) = match &call.blocks {
+            Some(blocks) if collective.has_counts() => {
+                self.check_blocks(call, blocks)?;
+                let total = blocks.of_input().iter().try_fold(0usize, |sum, block| sum.checked_add(block.len()));
+                let sides = [blocks.of_input(), blocks.of_output()].map(|side| (extent(side), side[rank].clone()));
+                let same = |(a, b): (&Range<usize>, &Range<usize>)| a == b || a.len() + b.len() == 0;
+                let symmetric = blocks.of_input().iter().zip(blocks.of_output()).all(same);
+                (if collective == Collective::Alltoallv { 0 } else { total.ok_or_else(too_large)? }, sides, symmetric)
+            }
+            None if !collective.has_counts() => {
+                let (parts, own) = if collective.has_blocks() { (ranks, rank) } else { (1, 0) };
+                let total = call.count.checked_mul(parts).ok_or_else(too_large)?;
+                (total, [(); 2].map(|()| (0..total, own * call.count..(own + 1) * call.count)), true)
+            }
+            _ => {
+                return Err(refuse(call, format_args!("counts go with the forms whose names end in v, and only those")));
+            }
+        };
+        bytes(sides.iter().map(|(all, own)| all.end.max(own.end)).fold(elements, usize::max), size)
+            .ok_or_else(too_large)?;
+
+        let [input, output] =
+            [(task.input(), &sides[0]), (task.output(), &sides[1])].map(|(holding, (all, own))| match holding {
+                Holding::Nothing => (0..0, 0),
+                Holding::Own => (0..own.len() * size, own.start * size),
+                Holding::All => (all.start * size..all.end * size, 0),
+            });
+        let in_place = symmetric.then_some(output.1.wrapping_sub(input.1));
+        Ok(Outline {
+            task,
+            kernel,
+            element_size: size,
+            elements,
+            footprint: Footprint { input: input.0, output: output.0, in_place },
+        })
+    }
+
+    fn check_blocks(self, call: &Call, blocks: &Blocks) -> Result<()> {
+        let (ranks, rank, kind) = (self.ranks as usize, self.rank as usize, call.collective.uniform());
+        let gathers = matches!(kind, Collective::Allgather | Collective::Gather);
+        let sides =
+            [("input", &blocks.input, !gathers), ("output", &blocks.output, gathers || kind == Collective::Alltoall)];
+        for (name, side, wanted) in sides {
+            let wanted = if wanted { ranks } else { 0 };
+            if side.len() != wanted {
+                return Err(refuse(call, format_args!("{name} counts has {} entries, but needs {wanted}", side.len())));
+            }
+            if let Some(at) = side.iter().position(|block| block.start > block.end) {
+                return Err(refuse(call, format_args!("the {name} block of rank {at} ends before it starts")));
+            }
+        }
+        let mut written: Vec<_> = blocks.output.iter().zip(0..).filter(|(block, _)| block.start < block.end).collect();
+        written.sort_by_key(|(block, _)| block.start);
+        if let Some([(_, first), (_, second)]) = written.array_windows().find(|[a, b]| a.0.end > b.0.start) {
+            return Err(refuse(call, format_args!("the output blocks of rank {first} and rank {second} overlap")));
+        }
+        let (sent, received) = (blocks.of_input()[rank].len(), blocks.of_output()[rank].len());
+        if sent != received {
+            return Err(refuse(
+                call,
+                format_args!("by its counts rank {rank} sends itself {sent} elements but receives {received}"),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// From the first element of any block to the last.
+fn extent(blocks: &[Range<usize>]) -> Range<usize> {
+    let filled = blocks.iter().filter(|block| block.start < block.end).cloned();
+    filled.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+}

@@ -1,0 +1,157 @@
+//! Runs a communicator's collectives, one at a time.
+
+use tutti_kernels::{DataType, Operation};
+use tutti_plan::{Collective, Rank};
+use tutti_settings::Level;
+
+use super::links::Links;
+use super::plans::{Plans, Policy};
+use super::program::Pass;
+use super::scratch::Scratch;
+use crate::call::Call;
+use crate::error::Result;
+use crate::signature::mix;
+
+/// The collective under way, and what is kept from earlier ones.
+pub struct Collectives {
+    pub policy: Policy,
+    plans: Plans,
+    /// The number of the latest collective.
+    pub sequence: u64,
+    /// The plan that is running.
+    running: Option<usize>,
+    /// The trial whose readings the running plan combines, at the end of the caller's collective.
+    voting: Option<usize>,
+    scratch: Scratch,
+}
+
+impl Collectives {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, plans: Plans::default(), sequence: 0, running: None, voting: None, scratch: Scratch::default() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// Starts `call`, and takes it as far as it goes while waiting no more than `spins` for any peer.
+    /// An `InvalidArgument` error means that nothing has changed.
+    ///
+    /// # Safety
+    /// The call's buffers must stay valid until it has finished or the engine has stopped.
+    #[inline(always)]
+    pub unsafe fn begin(&mut self, call: &Call, links: &mut Links, spins: u32) -> Result<Pass> {
+        let at = self.bind(call, links)?;
+        let plan = &mut self.plans.plans[at];
+        self.sequence += 1;
+        plan.frame.stamp = mix(plan.fingerprint, self.sequence);
+        if let Some(roster) = &links.roster {
+            roster.board().begin(self.sequence, plan.signature);
+        }
+        if let Some(trial) = plan.trial {
+            plan.frame.method = self.plans.trials[trial].enter();
+        }
+        let program = &mut self.plans.programs[plan.program];
+        // SAFETY: passed on from the caller.
+        match plan.express.as_ref().map(|express| unsafe { express.run(&plan.frame, links, spins) }) {
+            Some(None) => return self.end(at, links),
+            Some(Some(next)) => program.resume(next, &plan.frame, &plan.tiling),
+            None => self.launch(at, links),
+        }
+        self.running = Some(at);
+        Ok(Pass::Moved)
+    }
+
+    /// Finds the call's plan and points it at the call's buffers.
+    #[inline(always)]
+    fn bind(&mut self, call: &Call, links: &mut Links) -> Result<usize> {
+        let at = self.plans.find(call, &self.policy, links)?;
+        let plan = &mut self.plans.plans[at];
+        plan.frame.aliased = plan.footprint.admit(call)?;
+        (plan.frame.input, plan.frame.output, plan.frame.factors.scale) = (call.input, call.output, call.scale);
+        Ok(at)
+    }
+
+    fn launch(&mut self, at: usize, links: &Links) {
+        let plan = &mut self.plans.plans[at];
+        let program = &mut self.plans.programs[plan.program];
+        if program.scratch > 0 {
+            let pool = links.roster.as_ref().map(|roster| &roster.hub.scratch);
+            plan.frame.scratch = self.scratch.reserve(usize::from(program.scratch) * plan.frame.scratch_stride, pool);
+        }
+        program.rewind(&plan.tiling);
+    }
+
+    /// Moves the running collective on.
+    ///
+    /// # Safety
+    /// As promised to `begin`.
+    pub unsafe fn advance(&mut self, links: &mut Links) -> Result<Pass> {
+        let Some(at) = self.running else { return Ok(Pass::Finished) };
+        let plan = &self.plans.plans[at];
+        // SAFETY: passed on from the caller; scratch and a trial's readings are held until the plan ends.
+        let pass = unsafe { self.plans.programs[plan.program].advance(&plan.frame, &plan.tiling, links) }?;
+        if pass != Pass::Finished {
+            return Ok(pass);
+        }
+        self.running = None;
+        self.scratch.release(links.roster.as_ref().map(|roster| &roster.hub.scratch));
+        if let Some(trial) = self.voting.take() {
+            self.conclude(trial);
+        }
+        self.end(at, links)
+    }
+
+    #[inline(always)]
+    fn end(&mut self, at: usize, links: &mut Links) -> Result<Pass> {
+        if let Some(trial) = self.plans.plans[at].trial
+            && let Some(readings) = self.plans.trials[trial].exit()
+        {
+            let (readings, count) = (readings.as_mut_ptr(), readings.len());
+            return self.vote(trial, readings, count, links);
+        }
+        if let Some(roster) = &links.roster {
+            roster.board().finish(self.sequence);
+        }
+        Ok(Pass::Finished)
+    }
+
+    /// Starts the allreduce that ends a trial. It is too small to be tried itself.
+    #[cold]
+    fn vote(&mut self, trial: usize, readings: *mut u64, count: usize, links: &mut Links) -> Result<Pass> {
+        let (collective, data_type, operation) = (Collective::Allreduce, DataType::U64, Operation::Max);
+        let (input, output) = (readings.cast_const().cast(), readings.cast());
+        let at = self.bind(
+            &Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None },
+            links,
+        )?;
+        let plan = &mut self.plans.plans[at];
+        plan.frame.stamp = mix(plan.fingerprint, !self.sequence);
+        self.launch(at, links);
+        (self.running, self.voting) = (Some(at), Some(trial));
+        Ok(Pass::Moved)
+    }
+
+    #[cold]
+    fn conclude(&mut self, trial: usize) {
+        let trial = &mut self.plans.trials[trial];
+        let scores = trial.conclude();
+        if self.policy.settings.log >= Level::Debug && self.policy.seat.rank == 0 {
+            let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
+            let (collective, bytes) = (trial.collective, 1u64 << trial.class);
+            let line = format!("{collective} from {bytes} bytes copies {:?}, by measure: {scores}", trial.best);
+            self.policy.settings.log(Level::Debug, format_args!("{}", line.to_lowercase()));
+        }
+    }
+
+    /// The peers with which the running collective has transfers under way.
+    pub fn awaited(&self, links: &Links) -> Vec<Rank> {
+        let program = self.running.map(|at| &self.plans.programs[self.plans.plans[at].program]);
+        program.into_iter().flat_map(|program| program.awaited()).map(|link| links.open[link].peer).collect()
+    }
+
+    /// Forgets the running collective and its buffers.
+    pub fn stop(&mut self) {
+        (self.running, self.voting, self.scratch) = (None, None, Scratch::default());
+    }
+}

@@ -1,0 +1,192 @@
+//! Small calls as straight-line code.
+//!
+//! When each transfer of a plan is one fragment, all offsets are known in advance and the moves can simply run in
+//! order. If anything unusual happens, from a full link to a late peer or a wrong stamp, the general loop takes over
+//! at the move that was reached.
+
+use std::ptr::copy_nonoverlapping;
+
+use tutti_kernels::{Destination, Source};
+
+use super::frame::{Frame, Method, Piece, Place, Port};
+use super::links::{LinkId, Links};
+use super::program::Program;
+use super::tiling::Tiling;
+use crate::shm::arena::SLOT_BYTES;
+use crate::shm::link::CELLS;
+use crate::shm::ring::PAYLOAD;
+use crate::signature::mix;
+
+/// A plan's moves, one for one.
+pub struct Express(Box<[Action]>);
+
+/// A place in the caller's buffers, or the next fragment on a link.
+#[derive(Clone, Copy)]
+enum Spot {
+    Input(usize),
+    Output(usize),
+    Link(LinkId),
+}
+
+struct Action {
+    count: usize,
+    bytes: usize,
+    kind: Kind,
+}
+
+enum Kind {
+    Send { from: Spot, links: Box<[LinkId]> },
+    Copy { from: Spot, to: usize },
+    Pair { from: [Spot; 2], to: usize, fold: unsafe fn(*mut u8, *const u8, *const u8, usize) },
+    Fold { from: Box<[Spot]>, to: usize },
+}
+
+impl Express {
+    pub fn compile(program: &Program, tiling: &Tiling, frame: &Frame) -> Option<Self> {
+        let ([lane], 1, 0) = (&*program.lanes, tiling.tiles, program.scratch) else { return None };
+        let (format, mut pieces) = (&frame.format, Vec::new());
+        let shift = format.shifts[Port::INPUT.class];
+        let mut actions = Vec::with_capacity(lane.moves.len());
+        for round in &lane.rounds {
+            let mut has_waited = false;
+            for it in &lane.moves[round.moves.clone()] {
+                tiling.cut(it.spans, &it.uses, 0, &mut pieces);
+                let piece = match *pieces {
+                    [] => Piece { len: 0, read: [0; 3], write: [0; 3] },
+                    [piece] if piece.len <= SLOT_BYTES >> shift => piece,
+                    _ => return None,
+                };
+                let spot = |port: &Port| match port.place {
+                    _ if format.is_wide(port.class) => None,
+                    Place::Input => Some(Spot::Input(piece.read[0] << shift)),
+                    Place::Output => Some(Spot::Output(piece.read[1] << shift)),
+                    Place::Link(link) => Some(Spot::Link(link)),
+                    Place::Scratch(_) => None,
+                };
+                let (transfer, to) = (&it.transfer, piece.write[1] << shift);
+                let from: Box<[Spot]> = transfer.sources.iter().map(spot).collect::<Option<_>>()?;
+                let copies =
+                    |class| matches!(*transfer.sources, [port] if format.forms[port.class] == format.forms[class]);
+                has_waited |= transfer.sources.iter().any(|port| port.link().is_some());
+                let kind = match (&*transfer.destinations, transfer.sends.is_empty()) {
+                    // A send that came after a wait in the same round could leave two ranks waiting for each other.
+                    ([], false) if !has_waited && (from.is_empty() || copies(transfer.sent_class)) => Kind::Send {
+                        from: from.first().copied().unwrap_or(Spot::Input(0)),
+                        links: transfer.sends.clone(),
+                    },
+                    ([Port::OUTPUT], true) if copies(Port::OUTPUT.class) => Kind::Copy { from: from[0], to },
+                    ([Port::OUTPUT], true) => match (&*from, format.kernel.and_then(|kernel| kernel.pair())) {
+                        (&[a, b], Some(fold)) => Kind::Pair { from: [a, b], to, fold },
+                        _ => Kind::Fold { from, to },
+                    },
+                    ([], true) => Kind::Fold { from, to },
+                    _ => return None,
+                };
+                actions.push(Action { count: piece.len, bytes: piece.len << shift, kind });
+            }
+        }
+        Some(Self(actions.into()))
+    }
+
+    /// Runs the call. Returns the index of the move at which it gave up, if it did.
+    ///
+    /// # Safety
+    /// The frame's buffers must be valid for the call that this was compiled for.
+    #[inline(always)]
+    pub unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<usize> {
+        // SAFETY: passed on from the caller.
+        self.0.iter().position(|action| unsafe { action.run(frame, links, spins) }.is_none())
+    }
+}
+
+impl Action {
+    /// Does all of the move, or nothing.
+    #[inline(always)]
+    unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<()> {
+        let Links { open, sources, roster, .. } = links;
+        let (stamp, bytes) = (mix(frame.stamp, self.count as u64), self.bytes);
+        let mut locate = |spot: Spot| match spot {
+            Spot::Input(offset) => Some(frame.input.wrapping_add(offset)),
+            Spot::Output(offset) => Some(frame.output.cast_const().wrapping_add(offset)),
+            Spot::Link(link) => open[link].await_whole(roster.as_deref()?, stamp, bytes, spins),
+        };
+        let used = match &self.kind {
+            Kind::Send { from, links } => {
+                let from = locate(*from)?;
+                if bytes <= PAYLOAD {
+                    links.iter().all(|&link| open[link].has_room(CELLS)).then_some(())?;
+                    for &link in links {
+                        // SAFETY: the source has these bytes, and so has a payload.
+                        unsafe { copy_small(from, open[link].payload(), bytes) };
+                        open[link].send_inline(bytes, stamp);
+                    }
+                } else {
+                    (frame.method == Method::Cached && links.iter().all(|&link| open[link].has_room(frame.depth)))
+                        .then_some(())?;
+                    let slot = open[links[0]].claim(roster.as_deref()?, links.len(), frame.depth, true)?;
+                    // SAFETY: the source has these bytes, and so has a slot.
+                    unsafe { copy_nonoverlapping(from, slot.data, bytes) };
+                    links.iter().for_each(|&link| open[link].send_slot(slot, links.len(), bytes, stamp));
+                }
+                return Some(());
+            }
+            Kind::Copy { from: spot, to } => {
+                let (from, to) = (locate(*spot)?, frame.output.wrapping_add(*to));
+                if from != to {
+                    // SAFETY: both have these bytes, and operands are either the same memory or apart.
+                    unsafe { copy_small(from, to, bytes) };
+                }
+                std::slice::from_ref(spot)
+            }
+            Kind::Pair { from, to, fold } => {
+                let (a, b) = (locate(from[0])?, locate(from[1])?);
+                // SAFETY: every operand has `count` elements.
+                unsafe { fold(frame.output.wrapping_add(*to), a, b, self.count) };
+                from
+            }
+            Kind::Fold { from, to } => {
+                sources.clear();
+                for &spot in from {
+                    sources.push(Source { data: locate(spot)?, wide: false });
+                }
+                if let (Some(kernel), 1..) = (&frame.format.kernel, self.count) {
+                    let out = Destination { data: frame.output.wrapping_add(*to), wide: false };
+                    // SAFETY: every operand has `count` elements.
+                    unsafe { kernel.fold(sources, &[out], self.count, &frame.factors) };
+                }
+                &from[..]
+            }
+        };
+        for spot in used {
+            if let Spot::Link(link) = *spot {
+                open[link].consume(bytes);
+            }
+        }
+        Some(())
+    }
+}
+
+/// A copy that spares the shortest messages a call.
+#[inline(always)]
+unsafe fn copy_small(from: *const u8, to: *mut u8, bytes: usize) {
+    /// Copies the first and the last `N` bytes.
+    #[inline(always)]
+    unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: there are at least `N` bytes.
+        unsafe {
+            copy_nonoverlapping(from, to, N);
+            copy_nonoverlapping(from.add(bytes - N), to.add(bytes - N), N);
+        }
+    }
+    // SAFETY: the caller vouches for `bytes` bytes at both, apart from each other.
+    unsafe {
+        match bytes {
+            0 => {}
+            4..=8 => ends::<4>(from, to, bytes),
+            9..=16 => ends::<8>(from, to, bytes),
+            17..=32 => ends::<16>(from, to, bytes),
+            33..=64 => ends::<32>(from, to, bytes),
+            _ => copy_nonoverlapping(from, to, bytes),
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! A schedule lowered for one communicator, and the loop that runs it.
+
+use std::ops::Range;
+
+use tutti_plan::{Algorithm, Operand, RoundId, Span, Step, Task};
+
+use super::frame::{Frame, Place, Port};
+use super::links::{LinkId, Links};
+use super::tiling::{TILES_IN_FLIGHT, Tiling, Uses};
+use super::transfer::Transfer;
+use crate::error::Result;
+
+/// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
+pub struct Program {
+    pub algorithm: &'static Algorithm,
+    pub task: Task,
+    pub chunks: u32,
+    pub scratch: u8,
+    pub lanes: Box<[Lane]>,
+}
+
+/// A lane, and how far it has come.
+pub struct Lane {
+    pub rounds: Box<[Round]>,
+    pub moves: Box<[Move]>,
+    tile: usize,
+    round: usize,
+    /// The moves of the current round that are not done; none before it has started.
+    open: usize,
+}
+
+pub struct Round {
+    pub moves: Range<usize>,
+    /// In written-out rounds.
+    after: Option<RoundId>,
+}
+
+/// A transfer, and its place in the schedule.
+pub struct Move {
+    pub transfer: Transfer,
+    pub spans: (Span, Span),
+    pub uses: Uses,
+    /// The earlier moves of the round that it must not overtake.
+    trails: Box<[(usize, When)]>,
+    /// When a later move of the round overwrites its source.
+    overwritten: When,
+    /// It copies the input to the output, which in place is nothing.
+    pub mirrors: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum When {
+    Never,
+    InPlace,
+    Always,
+}
+
+impl When {
+    #[inline(always)]
+    fn holds(self, frame: &Frame) -> bool {
+        self == Self::Always || (self == Self::InPlace && frame.aliased)
+    }
+}
+
+/// What a pass over a program achieved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    Stalled,
+    Moved,
+    Finished,
+}
+
+impl Program {
+    pub fn lower(algorithm: &'static Algorithm, task: Task, links: &mut Links) -> Result<Self> {
+        let schedule = algorithm.schedule(&task);
+        let written_out = |RoundId { lane, round }| {
+            let rounds = schedule.lanes[lane][..=round].iter().map(|round| round.repeat as usize).sum::<usize>();
+            RoundId { lane, round: rounds - 1 }
+        };
+        let mut lanes = Vec::with_capacity(schedule.lanes.len());
+        for (channel, lane) in schedule.lanes.iter().enumerate() {
+            let (mut rounds, mut moves) = (Vec::new(), Vec::new());
+            for (round, turn) in lane.iter().flat_map(|round| (0..round.repeat).map(move |turn| (round, turn))) {
+                let first = moves.len();
+                for step in &round.steps {
+                    let mut link = |peer| links.with(step.peer(peer, turn, task.ranks), channel);
+                    lower_step(step, step.spans(turn, schedule.chunks), &task, &mut link, first, &mut moves)?;
+                }
+                rounds.push(Round { moves: first..moves.len(), after: round.after.map(written_out) });
+            }
+            lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), tile: 0, round: 0, open: 0 });
+        }
+        Ok(Self { algorithm, task, chunks: schedule.chunks, scratch: schedule.scratch, lanes: lanes.into() })
+    }
+
+    /// Makes ready for a call.
+    #[inline]
+    pub fn rewind(&mut self, tiling: &Tiling) {
+        for lane in &mut self.lanes {
+            (lane.tile, lane.round, lane.open) = (if lane.rounds.is_empty() { tiling.tiles } else { 0 }, 0, 0);
+        }
+    }
+
+    /// Makes ready to go on with a call of one lane and one tile, all of whose moves before `next` are done.
+    pub fn resume(&mut self, next: usize, frame: &Frame, tiling: &Tiling) {
+        let lane = &mut self.lanes[0];
+        (lane.tile, lane.round) = (0, lane.rounds.partition_point(|round| round.moves.end <= next));
+        lane.start_round(frame, tiling);
+        let moves = lane.rounds[lane.round].moves.clone();
+        lane.moves[moves.start..next].iter_mut().for_each(|done| done.transfer.skip());
+        lane.open = lane.moves[moves].iter().filter(|it| !it.transfer.is_done()).count();
+    }
+
+    /// Gives every transfer that can move one turn.
+    ///
+    /// # Safety
+    /// The frame's buffers must be valid for the tiling.
+    #[inline]
+    pub unsafe fn advance(&mut self, frame: &Frame, tiling: &Tiling, links: &mut Links) -> Result<Pass> {
+        let (mut moved, mut finished) = (false, true);
+        for at in 0..self.lanes.len() {
+            if self.lanes[at].tile == tiling.tiles {
+                continue;
+            }
+            if self.lanes[at].open == 0 && self.may_start(&self.lanes[at]) {
+                let lane = &mut self.lanes[at];
+                lane.start_round(frame, tiling);
+                if lane.open == 0 {
+                    lane.end_round();
+                }
+                moved = true;
+            }
+            let lane = &mut self.lanes[at];
+            if lane.open > 0 {
+                // SAFETY: passed on from the caller.
+                moved |= unsafe { lane.advance(frame, links) }?;
+            }
+            finished &= lane.tile == tiling.tiles;
+        }
+        Ok(match (finished, moved) {
+            (true, _) => Pass::Finished,
+            (false, true) => Pass::Moved,
+            (false, false) => Pass::Stalled,
+        })
+    }
+
+    #[inline(always)]
+    fn may_start(&self, lane: &Lane) -> bool {
+        let passed = |id: RoundId| (self.lanes[id.lane].tile, self.lanes[id.lane].round) > (lane.tile, id.round);
+        lane.rounds[lane.round].after.is_none_or(passed)
+            && self.lanes.iter().all(|other| lane.tile < other.tile + TILES_IN_FLIGHT)
+    }
+
+    /// The links of the transfers that are under way.
+    pub fn awaited(&self) -> impl Iterator<Item = LinkId> {
+        let started = self.lanes.iter().filter(|lane| lane.open > 0);
+        let moves = started.flat_map(|lane| &lane.moves[lane.rounds[lane.round].moves.clone()]);
+        moves.filter(|it| !it.transfer.is_done()).flat_map(|it| it.transfer.links())
+    }
+}
+
+impl Lane {
+    #[inline]
+    fn start_round(&mut self, frame: &Frame, tiling: &Tiling) {
+        self.open = 0;
+        for it in &mut self.moves[self.rounds[self.round].moves.clone()] {
+            if it.mirrors && frame.aliased {
+                it.transfer.skip();
+            } else {
+                tiling.cut(it.spans, &it.uses, self.tile, &mut it.transfer.pieces);
+                it.transfer.start(frame, !it.overwritten.holds(frame));
+                self.open += 1;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn end_round(&mut self) {
+        self.round += 1;
+        if self.round == self.rounds.len() {
+            (self.tile, self.round) = (self.tile + 1, 0);
+        }
+    }
+
+    #[inline]
+    unsafe fn advance(&mut self, frame: &Frame, links: &mut Links) -> Result<bool> {
+        let mut moved = false;
+        for at in self.rounds[self.round].moves.clone() {
+            if self.moves[at].transfer.is_done() {
+                continue;
+            }
+            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(frame));
+            let limit = ahead.map(|&(other, _)| self.moves[other].transfer.done).min().unwrap_or(usize::MAX);
+            let transfer = &mut self.moves[at].transfer;
+            // SAFETY: passed on from the caller.
+            moved |= unsafe { transfer.advance(limit, frame, links) }?;
+            self.open -= usize::from(transfer.is_done());
+        }
+        if self.open == 0 {
+            self.end_round();
+        }
+        Ok(moved)
+    }
+}
+
+/// Appends the moves of one step to those of its round, which start at `first`.
+fn lower_step(
+    step: &Step,
+    spans: (Span, Span),
+    task: &Task,
+    link: &mut impl FnMut(u32) -> Result<LinkId>,
+    first: usize,
+    moves: &mut Vec<Move>,
+) -> Result<()> {
+    let mut resolve = |operands: &[Operand]| -> Result<Vec<Port>> {
+        let port = |&operand: &Operand| {
+            let place = match operand {
+                Operand::Input => return Ok(Port::INPUT),
+                Operand::Output => Place::Output,
+                Operand::Scratch(index, _) => Place::Scratch(index),
+                Operand::Peer(peer, _) => Place::Link(link(peer)?),
+            };
+            Ok(Port { place, class: Port::class_of(operand.form()) })
+        };
+        operands.iter().map(port).collect()
+    };
+    let sources = resolve(&step.sources)?;
+    let (sent, kept): (Vec<Port>, Vec<Port>) =
+        resolve(&step.destinations)?.iter().partition(|port| port.link().is_some());
+    let mut add = |kept: &[Port], sent: &[Port], leader: Option<usize>| {
+        let sent_class = sent.first().map_or(0, |port| port.class);
+        let transfer =
+            Transfer::new(sources[..].into(), kept.into(), sent.iter().filter_map(Port::link).collect(), sent_class);
+        let mirrors =
+            !task.collective.reduces() && sources == [Port::INPUT] && kept == [Port::OUTPUT] && spans.0 == spans.1;
+        let mut trails = Vec::from_iter(leader.map(|leader| (leader, When::Always)));
+        for (at, earlier) in moves.iter_mut().enumerate().skip(first) {
+            let when = if mirrors { When::Never } else { overwrites(kept, spans.1, earlier) };
+            earlier.overwritten = earlier.overwritten.max(when);
+            trails.extend((when != When::Never).then_some((at, when)));
+        }
+        let uses = [&sources[..], kept].map(|ports| {
+            let any = |test: fn(Place) -> bool| ports.iter().any(|port| test(port.place));
+            [any(|at| at == Place::Input), any(|at| at == Place::Output), any(|at| matches!(at, Place::Scratch(_)))]
+        });
+        moves.push(Move { transfer, spans, uses, trails: trails.into(), overwritten: When::Never, mirrors });
+        moves.len() - 1
+    };
+    // A copy from memory goes to the peers first, and to this rank's own memory while they read.
+    if matches!(*sources, [port] if port.link().is_none()) && !sent.is_empty() && !kept.is_empty() {
+        let leader = add(&[], &sent, None);
+        add(&kept, &[], Some(leader));
+    } else {
+        add(&kept, &sent, None);
+    }
+    Ok(())
+}
+
+/// When writing `span` of `destinations` destroys what `earlier` reads. Spans that overlap at all are the same.
+fn overwrites(destinations: &[Port], span: Span, earlier: &Move) -> When {
+    if span.len == 0 || (span.start, span.len) != (earlier.spans.0.start, earlier.spans.0.len) {
+        return When::Never;
+    }
+    let clash = |(written, read): (&Port, &Port)| match (written.place, read.place) {
+        (Place::Output, Place::Input) => When::InPlace,
+        (written, read) if written == read => When::Always,
+        _ => When::Never,
+    };
+    let pairs =
+        destinations.iter().flat_map(|written| earlier.transfer.sources.iter().map(move |read| (written, read)));
+    pairs.map(clash).max().unwrap_or(When::Never)
+}

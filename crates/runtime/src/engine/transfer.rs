@@ -1,0 +1,343 @@
+//! A step bound to memory and links, which moves one fragment at a time and never blocks.
+
+use std::ptr::copy_nonoverlapping;
+use std::sync::atomic::{Ordering, fence};
+
+use tutti_kernels::{Destination, Source, copy_streaming};
+
+use super::frame::{Frame, Method, Piece, Place, Port};
+use super::links::{LinkId, Links, present};
+use crate::diagnose;
+use crate::error::Result;
+use crate::shm::arena::SLOT_BYTES;
+use crate::shm::link::{DIRECT_BYTES, Home, Slot};
+use crate::shm::ring::PAYLOAD;
+use crate::signature::mix;
+
+/// Below this a direct read's acknowledgement costs more than the copy that it saves.
+const LEAST_DIRECT_BYTES: usize = 1 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Moving,
+    /// Peers are still reading the caller's buffer.
+    Lending,
+    Done,
+}
+
+/// A step at work.
+pub struct Transfer {
+    pub sources: Box<[Port]>,
+    /// The destinations in memory.
+    pub destinations: Box<[Port]>,
+    /// The links that are sent on, and the class of what they carry.
+    pub sends: Box<[LinkId]>,
+    pub sent_class: usize,
+    /// The contiguous stretches of the current tile.
+    pub pieces: Vec<Piece>,
+    /// Elements moved so far.
+    pub done: usize,
+    total: usize,
+    piece: usize,
+    within: usize,
+    phase: Phase,
+    may_lend: bool,
+    has_lent: bool,
+}
+
+impl Transfer {
+    pub fn new(sources: Box<[Port]>, destinations: Box<[Port]>, sends: Box<[LinkId]>, sent_class: usize) -> Self {
+        let (pieces, phase) = (Vec::with_capacity(1), Phase::Done);
+        Self {
+            sources,
+            destinations,
+            sends,
+            sent_class,
+            pieces,
+            done: 0,
+            total: 0,
+            piece: 0,
+            within: 0,
+            phase,
+            may_lend: false,
+            has_lent: false,
+        }
+    }
+
+    /// Starts on `pieces`. If `stable`, nothing overwrites the source before the transfer is done.
+    #[inline]
+    pub fn start(&mut self, frame: &Frame, stable: bool) {
+        self.total = self.pieces.iter().map(|piece| piece.len).sum();
+        (self.done, self.piece, self.within, self.phase, self.has_lent) = (0, 0, 0, Phase::Moving, false);
+        self.may_lend = frame.method == Method::Direct
+            && stable
+            && matches!(*self.sources, [Port { place: Place::Input | Place::Output, class }]
+                if frame.format.forms[class] == frame.format.forms[self.sent_class]);
+    }
+
+    /// Counts the transfer as done, for a copy onto itself or one that was carried out by other means.
+    pub fn skip(&mut self) {
+        (self.done, self.phase) = (usize::MAX, Phase::Done);
+    }
+
+    #[inline(always)]
+    pub fn is_done(&self) -> bool {
+        self.phase == Phase::Done
+    }
+
+    /// The links on which it may be waiting.
+    pub fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.sources.iter().filter_map(Port::link).chain(self.sends.iter().copied())
+    }
+
+    /// Moves one fragment, up to element `limit`, if all its links allow. Says whether anything happened.
+    ///
+    /// # Safety
+    /// The frame's buffers must be valid for all pieces.
+    #[inline]
+    pub unsafe fn advance(&mut self, limit: usize, frame: &Frame, links: &mut Links) -> Result<bool> {
+        if self.phase == Phase::Lending {
+            if self.sends.iter().all(|&link| links.open[link].is_drained()) {
+                self.phase = Phase::Done;
+            }
+            return Ok(self.is_done());
+        }
+        let mut count = limit.min(self.total) - self.done;
+        if count == 0 && self.total != 0 {
+            return Ok(false);
+        }
+        // The length is part of the stamp, since in alltoallv only the two ends know it.
+        let stamp = mix(frame.stamp, self.total as u64);
+        let mut borrowed = false;
+        for port in &self.sources {
+            let Some(link) = port.link() else { continue };
+            let (roster, link) = (present(&links.roster), &mut links.open[link]);
+            let Some(fragment) = link.front(roster)? else { return Ok(false) };
+            if fragment.stamp != stamp {
+                return Err(diagnose::stray_message(roster, link.peer, self.total));
+            }
+            count = count.min(fragment.bytes >> frame.format.shifts[port.class]);
+            borrowed |= fragment.is_borrowed();
+        }
+
+        if self.sends.is_empty() {
+            count = count.min(DIRECT_BYTES >> frame.format.shifts[Port::OUTPUT.class]);
+            // SAFETY: the caller vouches for the frame, and each source has `count` elements.
+            unsafe { self.fold_guarded(count, None, borrowed, frame, links) }?;
+        } else {
+            if !self.sends.iter().all(|&link| links.open[link].has_room(frame.depth)) {
+                return Ok(false);
+            }
+            if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
+                count = lent;
+            } else {
+                // SAFETY: as above.
+                let Some(sent) = (unsafe { self.send(count, stamp, borrowed, frame, links) })? else {
+                    return Ok(false);
+                };
+                count = sent;
+            }
+        }
+
+        for port in &self.sources {
+            if let Some(link) = port.link() {
+                links.open[link].consume(count << frame.format.shifts[port.class]);
+            }
+        }
+        self.done += count;
+        if self.done == self.total {
+            self.phase = if self.has_lent { Phase::Lending } else { Phase::Done };
+        }
+        Ok(true)
+    }
+
+    /// Offers the peers up to `count` elements where they lie, if they can read them there.
+    fn lend(&mut self, count: usize, stamp: u64, frame: &Frame, links: &mut Links) -> Option<usize> {
+        let (piece, port, roster) = (self.pieces.get(self.piece)?, self.sources[0], present(&links.roster));
+        let shift = frame.format.shifts[port.class];
+        let count = count.min(piece.len - self.within).min(DIRECT_BYTES >> shift);
+        if count << shift < LEAST_DIRECT_BYTES {
+            return None;
+        }
+        let data = frame.address(port, &piece.read, self.within);
+        let offset = if roster.one_process { None } else { roster.hub.heap.locate(data, count << shift) };
+        // A fold would need a second pass over what the kernel copied, which never measured faster than a slot.
+        if !(roster.one_process || offset.is_some() || (roster.single_copy && frame.format.kernel.is_none())) {
+            self.may_lend = false;
+            return None;
+        }
+        self.sends.iter().for_each(|&link| links.open[link].send_direct(data, offset, count << shift, stamp));
+        self.has_lent = true;
+        self.step_over(count);
+        Some(count)
+    }
+
+    /// Folds up to `count` elements into a cell or a slot and sends them, unless it is better to wait for a slot.
+    #[inline]
+    unsafe fn send(
+        &mut self,
+        count: usize,
+        stamp: u64,
+        borrowed: bool,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<Option<usize>> {
+        let (shift, readers) = (frame.format.shifts[self.sent_class], self.sends.len());
+        let first = &mut links.open[self.sends[0]];
+        let mut slot: Option<Slot> = None;
+        if count > PAYLOAD >> shift {
+            slot = first.claim(present(&links.roster), readers, frame.depth, frame.method != Method::Streamed);
+            // All slots may be held by calls that peers have not reached. Cells are slow, but always there.
+            if slot.is_none() && !first.is_drained() {
+                return Ok(None);
+            }
+        }
+        let (room, capacity) = slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, SLOT_BYTES));
+        let count = count.min(capacity >> shift);
+        let streamed = slot.is_some() && frame.method == Method::Streamed;
+        // SAFETY: the room holds `count` elements, and is ours until it is sent.
+        unsafe { self.fold_guarded(count, Some((room, streamed)), borrowed, frame, links) }?;
+        for (at, &link) in self.sends.iter().enumerate() {
+            let link = &mut links.open[link];
+            match slot {
+                Some(slot) => link.send_slot(slot, readers, count << shift, stamp),
+                None => {
+                    if at > 0 {
+                        // SAFETY: both are payloads, and only this rank ever writes the first.
+                        unsafe { copy_nonoverlapping(room, link.payload(), count << shift) };
+                    }
+                    link.send_inline(count << shift, stamp);
+                }
+            }
+        }
+        Ok(Some(count))
+    }
+
+    /// Folds, and if a source is `borrowed` from a peer's buffer, makes sure that its owner has not withdrawn it.
+    #[inline(always)]
+    unsafe fn fold_guarded(
+        &mut self,
+        count: usize,
+        room: Option<(*mut u8, bool)>,
+        borrowed: bool,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if borrowed { self.fold_borrowed(count, room, frame, links) } else { self.fold(count, room, frame, links) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn fold_borrowed(
+        &mut self,
+        count: usize,
+        room: Option<(*mut u8, bool)>,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<()> {
+        let in_thread = |links: &Links, link: LinkId| matches!(links.open[link].fragment().home, Home::Thread);
+        let threads = self.sources.iter().filter_map(Port::link).filter(|&link| in_thread(links, link));
+        let (wanted, pinned) =
+            (threads.clone().count(), threads.take_while(|&link| links.open[link].board.pin()).count());
+        // SAFETY: passed on from the caller; buffers of threads are pinned, and other processes' stay mapped.
+        let folded = if pinned == wanted { unsafe { self.fold(count, room, frame, links) } } else { Ok(()) };
+        let sources = self.sources.iter().filter_map(Port::link);
+        sources
+            .clone()
+            .filter(|&link| in_thread(links, link))
+            .take(pinned)
+            .for_each(|link| links.open[link].board.unpin());
+
+        // Pairs with the fence in `Board::fail`: if we read bytes from after the withdrawal, we see the withdrawal.
+        fence(Ordering::Acquire);
+        let lenders = sources.map(|link| &links.open[link]);
+        let mut lenders = lenders.filter(|link| link.fragment().is_borrowed());
+        match lenders.find(|link| link.board.has_failed()) {
+            Some(link) => Err(diagnose::lost(present(&links.roster), link.peer)),
+            None => folded,
+        }
+    }
+
+    /// Folds the next `count` elements into the destinations in memory, and into `room` if that is given.
+    #[inline]
+    unsafe fn fold(
+        &mut self,
+        count: usize,
+        room: Option<(*mut u8, bool)>,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<()> {
+        let (format, mut at) = (&frame.format, 0);
+        while at < count {
+            let (piece, within) = (&self.pieces[self.piece], self.within);
+            let len = (piece.len - within).min(count - at);
+            let locate = |port: &Port| match port.link() {
+                Some(link) => links.open[link].fragment().data.wrapping_add(at << format.shifts[port.class]),
+                None => frame.address(*port, &piece.read, within).cast_const(),
+            };
+            let sent = room.map(|(room, streamed)| {
+                (room.wrapping_add(at << format.shifts[self.sent_class]), self.sent_class, streamed)
+            });
+            let kept =
+                self.destinations.iter().map(|port| (frame.address(*port, &piece.write, within), port.class, false));
+            links.destinations.clear();
+
+            if let [port] = *self.sources {
+                let (mut from, bytes) = (locate(&port), len << format.shifts[port.class]);
+                let mut private = port
+                    .link()
+                    .map(|link| &links.open[link])
+                    .filter(|link| matches!(link.fragment().home, Home::Private));
+                for (to, class, streamed) in sent.into_iter().chain(kept) {
+                    if format.forms[class] != format.forms[port.class] {
+                        links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
+                    } else if let Some(link) = private.take() {
+                        // SAFETY: the destination has room for these bytes.
+                        let read = unsafe { link.process.read(to, from.addr(), bytes) };
+                        read.map_err(|error| diagnose::unreadable(present(&links.roster), link.peer, &error))?;
+                        from = to;
+                    } else if streamed {
+                        // SAFETY: both have these bytes, and a slot overlaps nothing else.
+                        unsafe { copy_streaming(to, from, bytes) };
+                    } else if from != to {
+                        // SAFETY: both have these bytes, and operands are either the same memory or apart.
+                        unsafe { copy_nonoverlapping(from, to, bytes) };
+                    }
+                }
+            } else {
+                let all = sent.into_iter().chain(kept);
+                all.for_each(|(data, class, _)| {
+                    links.destinations.push(Destination { data, wide: format.is_wide(class) })
+                });
+            }
+
+            if let (Some(kernel), false) = (&format.kernel, links.destinations.is_empty()) {
+                links.sources.clear();
+                for port in &self.sources {
+                    links.sources.push(Source { data: locate(port), wide: format.is_wide(port.class) });
+                }
+                match (&*links.sources, &*links.destinations, kernel.pair()) {
+                    // SAFETY: every operand has `len` elements of its width.
+                    ([a, b], [out], Some(pair)) if !(a.wide || b.wide || out.wide) => unsafe {
+                        pair(out.data, a.data, b.data, len)
+                    },
+                    // SAFETY: as above.
+                    (sources, destinations, _) => unsafe { kernel.fold(sources, destinations, len, &frame.factors) },
+                }
+            }
+            self.step_over(len);
+            at += len;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn step_over(&mut self, count: usize) {
+        self.within += count;
+        if self.within == self.pieces[self.piece].len {
+            (self.piece, self.within) = (self.piece + 1, 0);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Finds the fastest way to copy by trying each on the program's own calls.
+//!
+//! No one method wins on every machine, and a virtual machine's cores may move apart at any time. So for each
+//! collective and size class the ranks now and then run a few calls with each method. A call's time is from the last
+//! rank's entry to the last rank's exit, which leaves out the wait for late ranks; one small allreduce of the clock
+//! readings gives all ranks the same times, and so the same choice. All this depends only on what calls were made,
+//! which is the same everywhere.
+
+use rustix::time::{ClockId, clock_gettime};
+use tutti_plan::Collective;
+
+use super::frame::Method;
+
+/// Smaller calls always use `Cached`.
+const LEAST_BYTES: usize = 4 << 10;
+/// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
+const METHODS: [Method; 3] = [Method::Cached, Method::Direct, Method::Streamed];
+/// Calls a method. The first, which warms its memory, is not counted.
+const SAMPLES: std::ops::RangeInclusive<usize> = 3..=10;
+/// Small calls get more samples, about this many bytes' worth, since their times scatter more.
+const SAMPLED_BYTES: usize = 4 << 20;
+/// The calls between trials, in lengths of a trial. It doubles while the same method wins.
+const REST: std::ops::RangeInclusive<usize> = 16..=256;
+
+/// The trials of one collective at sizes within a factor of two.
+pub struct Trial {
+    pub collective: Collective,
+    pub class: u32,
+    pub best: Method,
+    samples: usize,
+    rest: usize,
+    /// Calls until the next trial.
+    resting: usize,
+    /// Entry and exit times of the calls of the trial under way.
+    readings: Vec<u64>,
+}
+
+fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl Trial {
+    /// The class of a call of `bytes`, if such calls are worth trying.
+    pub fn class_of(bytes: usize) -> Option<u32> {
+        (bytes >= LEAST_BYTES).then(|| bytes.ilog2())
+    }
+
+    pub fn new(collective: Collective, class: u32) -> Self {
+        let samples = (SAMPLED_BYTES >> class).clamp(*SAMPLES.start(), *SAMPLES.end());
+        Self { collective, class, best: METHODS[0], samples, rest: 0, resting: 0, readings: Vec::new() }
+    }
+
+    /// The method for the call that starts now.
+    #[inline]
+    pub fn enter(&mut self) -> Method {
+        if self.resting > 0 {
+            self.resting -= 1;
+            return self.best;
+        }
+        let method = METHODS[self.readings.len() / 2 / self.samples];
+        self.readings.push(now());
+        method
+    }
+
+    /// Ends the call. After a trial's last, returns the readings, for the ranks to replace each by its maximum.
+    #[inline]
+    pub fn exit(&mut self) -> Option<&mut [u64]> {
+        if self.readings.len().is_multiple_of(2) {
+            return None;
+        }
+        self.readings.push(now());
+        (self.readings.len() == 2 * self.samples * METHODS.len()).then_some(&mut self.readings)
+    }
+
+    /// Picks the winner. Returns each method's time in nanoseconds.
+    pub fn conclude(&mut self) -> [(Method, u64); METHODS.len()] {
+        let readings = std::mem::take(&mut self.readings);
+        let mut times: Vec<u64> =
+            readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();
+        let scores = std::array::from_fn(|at| {
+            let counted = &mut times[at * self.samples + 1..(at + 1) * self.samples];
+            (METHODS[at], *counted.select_nth_unstable((counted.len() - 1) / 2).1)
+        });
+        let winner = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| method);
+        self.rest = if winner == self.best { self.rest * 2 } else { 0 }.clamp(*REST.start(), *REST.end());
+        (self.best, self.resting) = (winner, self.rest * times.len());
+        scores
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs calls that take `cost(method)` until a trial ends, and returns how many there were.
+    fn run_until_verdict(trial: &mut Trial, cost: fn(Method) -> u64) -> usize {
+        let mut methods = Vec::new();
+        loop {
+            methods.push(trial.enter());
+            if let Some(readings) = trial.exit() {
+                let tried = &methods[methods.len() - readings.len() / 2..];
+                for (pair, &method) in readings.as_chunks_mut().0.iter_mut().zip(tried) {
+                    *pair = [1000, 1000 + cost(method)];
+                }
+                trial.conclude();
+                return methods.len();
+            }
+        }
+    }
+
+    #[test]
+    fn follows_the_fastest_method_and_tries_less_often_while_it_stays() {
+        let mut trial = Trial::new(Collective::Allreduce, 24);
+        let streaming_wins = |method| if method == Method::Streamed { 5 } else { 9 };
+        let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
+        assert_eq!((trial.best, calls), (Method::Streamed, [9, 17 * 9, 33 * 9]));
+        run_until_verdict(&mut trial, |method| if method == Method::Direct { 5 } else { 9 });
+        assert_eq!((trial.enter(), trial.rest), (Method::Direct, 16));
+    }
+}

@@ -1,0 +1,229 @@
+//! Send and receive: matching by sender and tag.
+//!
+//! A small message goes at once, and waits at the receiver in space that the sender's credit bounds. Any other is only
+//! offered; the receiver accepts it once it is matched, and it then moves like a step of a collective. Notes from one
+//! sender arrive in order and are matched in order, so messages with the same sender and tag never overtake.
+
+mod correspondent;
+
+use std::collections::VecDeque;
+
+use correspondent::{Correspondent, NOTES};
+use tutti_kernels::DataType;
+use tutti_plan::Rank;
+
+use crate::call::{Incoming, Outgoing, Status};
+use crate::diagnose::Awaited;
+use crate::engine::links::Links;
+use crate::engine::{Completion, Policy};
+use crate::error::{Error, ErrorKind, Result};
+use crate::roster::Roster;
+
+/// The most that all senders together may have waiting at one receiver.
+const CREDIT_BYTES: usize = 2 << 20;
+
+/// What a receive is matched against.
+#[derive(Clone, Copy)]
+struct Envelope {
+    from: Rank,
+    tag: u32,
+    data_type: DataType,
+    count: usize,
+}
+
+impl Envelope {
+    fn bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
+    fn status(&self) -> Status {
+        Status { source: self.from as usize, tag: self.tag, count: self.count }
+    }
+}
+
+/// A message's data, or the number under which its sender offers it.
+enum Contents<Bytes> {
+    Enclosed(Bytes),
+    Offered(u64),
+}
+
+/// A message that came before its receive.
+struct Letter {
+    envelope: Envelope,
+    contents: Contents<Box<[u8]>>,
+    /// Orders letters from different senders.
+    arrival: u64,
+}
+
+fn wants(room: &Incoming, envelope: &Envelope) -> bool {
+    room.from.is_none_or(|from| from == envelope.from as usize) && room.tag.is_none_or(|tag| tag == envelope.tag)
+}
+
+/// One rank's sends and receives in one communicator.
+pub struct Mail {
+    peers: Box<[Correspondent]>,
+    /// Receives that nothing has matched yet, in order.
+    posted: VecDeque<(Incoming, Completion)>,
+    arrivals: u64,
+}
+
+impl Mail {
+    /// A communicator's mail, which is made when first needed.
+    pub fn of<'m>(mail: &'m mut Option<Box<Self>>, policy: &Policy) -> &'m mut Self {
+        mail.get_or_insert_with(|| {
+            let credit = CREDIT_BYTES / (policy.seat.ranks as usize).max(8);
+            let peers = (0..policy.seat.ranks).map(|peer| Correspondent::new(peer, credit)).collect();
+            Box::new(Self { peers, posted: VecDeque::new(), arrivals: 0 })
+        })
+    }
+
+    /// Whether any peer has ever written to this rank.
+    pub fn has_come(roster: &Roster) -> bool {
+        roster.ranked().any(|(peer, _)| roster.find_ring(peer, NOTES).is_some())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.posted.is_empty() && self.peers.iter().all(Correspondent::is_idle)
+    }
+
+    pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
+        let posted = self
+            .posted
+            .iter()
+            .map(|(room, _)| Awaited::Receive { from: room.from.map(|it| it as Rank), tag: room.tag });
+        posted.chain(self.peers.iter().flat_map(Correspondent::awaited))
+    }
+
+    /// # Safety
+    /// The data must stay valid until the send is complete or the mail is dropped.
+    pub unsafe fn send(
+        &mut self,
+        message: Outgoing,
+        done: Completion,
+        policy: &Policy,
+        links: &mut Links,
+    ) -> Result<()> {
+        let rank = policy.seat.rank;
+        if message.to != rank as usize {
+            self.peers[message.to].enqueue(message, done);
+            return Ok(());
+        }
+        let envelope = Envelope { from: rank, tag: message.tag, data_type: message.data_type, count: message.count };
+        let contents = self.peers[message.to].post_to_self(message, &done);
+        let enclosed = matches!(contents, Contents::Enclosed(_));
+        // SAFETY: passed on from the caller.
+        unsafe { self.arrive(envelope, contents, policy, links) }?;
+        if enclosed {
+            done.get_or_init(Status::default);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The room must stay valid until the receive is complete or the mail is dropped.
+    pub unsafe fn receive(
+        &mut self,
+        room: Incoming,
+        done: Completion,
+        policy: &Policy,
+        links: &mut Links,
+    ) -> Result<()> {
+        let senders = room.from.map_or(0..self.peers.len(), |from| from..from + 1);
+        let firsts = senders.filter_map(|from| {
+            let (at, letter) =
+                self.peers[from].letters.iter().enumerate().find(|(_, it)| wants(&room, &it.envelope))?;
+            Some((letter.arrival, from, at))
+        });
+        let Some(letter) = firsts.min().and_then(|(_, from, at)| self.peers[from].letters.remove(at)) else {
+            self.posted.push_back((room, done));
+            return Ok(());
+        };
+        let contents = match &letter.contents {
+            Contents::Enclosed(bytes) => Contents::Enclosed(bytes.as_ptr()),
+            Contents::Offered(offer) => Contents::Offered(*offer),
+        };
+        // SAFETY: passed on from the caller; the letter holds the envelope's bytes.
+        unsafe { self.deliver(letter.envelope, contents, (room, done), policy, links) }
+    }
+
+    /// Gives a message to the first receive that wants it, or keeps it.
+    unsafe fn arrive(
+        &mut self,
+        envelope: Envelope,
+        contents: Contents<*const u8>,
+        policy: &Policy,
+        links: &mut Links,
+    ) -> Result<()> {
+        if let Some(receive) =
+            self.posted.iter().position(|(room, _)| wants(room, &envelope)).and_then(|at| self.posted.remove(at))
+        {
+            // SAFETY: the caller vouches for the contents, and `receive` was promised the room.
+            return unsafe { self.deliver(envelope, contents, receive, policy, links) };
+        }
+        let contents = match contents {
+            Contents::Enclosed(_) if envelope.count == 0 => Contents::Enclosed(Box::default()),
+            // SAFETY: the caller vouches for the contents.
+            Contents::Enclosed(data) => {
+                Contents::Enclosed(unsafe { std::slice::from_raw_parts(data, envelope.bytes()) }.into())
+            }
+            Contents::Offered(offer) => Contents::Offered(offer),
+        };
+        self.arrivals += 1;
+        self.peers[envelope.from as usize].letters.push_back(Letter { envelope, contents, arrival: self.arrivals });
+        Ok(())
+    }
+
+    unsafe fn deliver(
+        &mut self,
+        envelope: Envelope,
+        contents: Contents<*const u8>,
+        (room, done): (Incoming, Completion),
+        policy: &Policy,
+        links: &mut Links,
+    ) -> Result<()> {
+        let (Envelope { from, tag, data_type, count }, rank) = (envelope, policy.seat.rank);
+        if data_type != room.data_type || count > room.count || (room.exact && count < room.count) {
+            let message = format!(
+                "rank {from} sent {count} {data_type} with tag {tag}, but rank {rank} is receiving {} {}",
+                room.count, room.data_type
+            );
+            return Err(Error::blaming(from, ErrorKind::Mismatch, message));
+        }
+        let sender = &mut self.peers[from as usize];
+        let (data, sent) = match contents {
+            Contents::Enclosed(data) => {
+                sender.refund(envelope.bytes(), links);
+                (data, None)
+            }
+            Contents::Offered(offer) if from == rank => {
+                sender.withdraw(offer).map(|(it, sent)| (it.data, Some(sent)))?
+            }
+            Contents::Offered(offer) => return sender.accept(offer, envelope, room.data, done, policy, links),
+        };
+        if count > 0 {
+            // SAFETY: both have these bytes. A rank may send to itself from the very room, so they may overlap.
+            unsafe { std::ptr::copy(data, room.data, envelope.bytes()) };
+        }
+        sent.inspect(|sent| _ = sent.get_or_init(Status::default));
+        done.get_or_init(|| envelope.status());
+        Ok(())
+    }
+
+    /// Takes what has come and sends what can go. Says whether anything happened.
+    pub fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<bool> {
+        let mut moved = false;
+        for peer in (0..self.peers.len()).filter(|&peer| peer != policy.seat.rank as usize) {
+            // One note a turn, so that a receive that is about to be posted finds its message still on the link.
+            if let Some(note) = self.peers[peer].read_note(policy, links)? {
+                if let Some((envelope, contents)) = note {
+                    // SAFETY: enclosed bytes stay on the link until the note is discarded.
+                    unsafe { self.arrive(envelope, contents, policy, links) }?;
+                }
+                self.peers[peer].discard_note(links);
+                moved = true;
+            }
+            moved |= self.peers[peer].advance(links)?;
+        }
+        Ok(moved)
+    }
+}

@@ -1,0 +1,70 @@
+//! How a thread waits: it spins, then yields, and then says that it is time to sleep.
+
+use std::time::{Duration, Instant};
+
+/// Spins between readings of the clock, so that a short wait reads none.
+const SPINS: u32 = 64;
+/// Past this a peer is probably not running, perhaps because it wants this core.
+const SPINNING: Duration = Duration::from_micros(100);
+/// Waking takes tens of microseconds, which is nothing beside a wait of this length.
+const AWAKE: Duration = Duration::from_millis(2);
+/// The progress thread shares its core with the program's own work, so it gives up sooner.
+const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
+
+/// How eagerly a thread waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Every rank has a CPU.
+    Spin,
+    /// Ranks share CPUs, so spinning would only keep the awaited one from running.
+    Yield,
+    Background,
+}
+
+impl Pace {
+    /// How often a small call looks for a peer's message before it takes the general path.
+    #[inline(always)]
+    pub fn first_spins(self) -> u32 {
+        if self == Self::Spin { 512 } else { 0 }
+    }
+}
+
+/// One wait.
+pub struct Patience {
+    pace: Pace,
+    spins: u32,
+    since: Option<Instant>,
+}
+
+impl Patience {
+    pub fn new(pace: Pace) -> Self {
+        Self { pace, spins: 0, since: None }
+    }
+
+    /// Starts over, after progress.
+    #[inline(always)]
+    pub fn renew(&mut self) {
+        *self = Self::new(self.pace);
+    }
+
+    /// Lets a moment pass, or returns false if the thread should sleep. Calls `not_short` once the wait is not.
+    #[inline(always)]
+    pub fn pause(&mut self, not_short: impl FnOnce()) -> bool {
+        if self.pace == Pace::Spin && self.spins < SPINS {
+            self.spins += 1;
+            std::hint::spin_loop();
+            return true;
+        }
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert_with(|| (not_short(), now).1);
+        if waited > if self.pace == Pace::Background { AWAKE_IN_BACKGROUND } else { AWAKE } {
+            return false;
+        }
+        if self.pace == Pace::Spin && waited < SPINNING {
+            self.spins = 0;
+        } else {
+            std::thread::yield_now();
+        }
+        true
+    }
+}

@@ -1,0 +1,104 @@
+//! The resources that a process holds while it has a communicator of several ranks.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::control::Control;
+use super::progress::Progress;
+use super::{Process, random, unpoisoned};
+use crate::engine::ScratchPool;
+use crate::error::Result;
+use crate::roster::Member;
+use crate::shm::arena::{ARENA_BYTES, Allotment, Allotments, Arena, Purpose, SlotPool};
+use crate::shm::bell::Bell;
+use crate::shm::board::Board;
+use crate::shm::heap::Heap;
+use crate::shm::mapping::{create_file, resize_file};
+
+/// A process's arena, pools and threads.
+pub struct Hub {
+    /// Names this hub among those on the host.
+    pub id: u64,
+    pub own: Arc<Process>,
+    pub heap: Arc<Heap>,
+    pub slots: SlotPool,
+    pub scratch: ScratchPool,
+    pub progress: Progress,
+    control: Control,
+    boards_made: AtomicU32,
+    estate: Mutex<Estate>,
+}
+
+#[derive(Default)]
+struct Estate {
+    allotments: Allotments,
+    remains: Vec<Remains>,
+}
+
+/// The memory of a communicator that this rank has left, which slower members may still read.
+struct Remains {
+    members: Vec<Member>,
+    tag: u64,
+    records: Vec<Allotment>,
+}
+
+impl Hub {
+    pub(super) fn new() -> Result<Self> {
+        let id = u64::from_ne_bytes(random()?);
+        let file = create_file("tutti")?;
+        resize_file(&file, ARENA_BYTES)?;
+        let own = Arc::new(Process { arena: Arena::map(&file)?, remote: None });
+        own.arena.header().owner.store(id, Ordering::Relaxed);
+        let heap = super::heap()?;
+        Ok(Self {
+            id,
+            control: Control::start(id, own.clone(), file, heap.clone())?,
+            own,
+            heap,
+            slots: SlotPool::default(),
+            scratch: ScratchPool::default(),
+            progress: Progress::default(),
+            boards_made: AtomicU32::new(0),
+            estate: Mutex::default(),
+        })
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.own.arena.header().bell
+    }
+
+    /// The process whose hub is `id`, with its arena mapped.
+    pub fn process(&self, id: u64, deadline: Instant) -> Result<Arc<Process>> {
+        if id == self.id { Ok(self.own.clone()) } else { self.control.attach(id, deadline) }
+    }
+
+    /// A zeroed record of `bytes` bytes in the arena.
+    pub fn allot(&self, bytes: usize) -> Result<Allotment> {
+        unpoisoned(self.estate.lock()).allotments.allot(&self.own.arena, Purpose::Other { bytes: bytes as u32 })
+    }
+
+    /// A fresh board and its id.
+    pub fn new_board(&self) -> Result<(Allotment, u32)> {
+        let mut estate = unpoisoned(self.estate.lock());
+        self.sweep(&mut estate);
+        let board = estate.allotments.allot(&self.own.arena, Purpose::Board)?;
+        let id = self.boards_made.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
+        self.own.arena.record::<Board>(board.offset).id.store(id, Ordering::Release);
+        Ok((board, id))
+    }
+
+    /// Frees `records`, and the slots claimed under `tag`, once all `members` have left or died.
+    pub fn retire(&self, members: Vec<Member>, tag: u64, records: Vec<Allotment>) {
+        let mut estate = unpoisoned(self.estate.lock());
+        estate.remains.push(Remains { members, tag, records });
+        self.sweep(&mut estate);
+    }
+
+    fn sweep(&self, Estate { allotments, remains }: &mut Estate) {
+        for done in remains.extract_if(.., |remains| remains.members.iter().all(Member::is_out)) {
+            self.slots.reclaim(&self.own.arena, done.tag);
+            done.records.into_iter().for_each(|record| allotments.free(record));
+        }
+    }
+}

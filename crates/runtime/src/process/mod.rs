@@ -1,0 +1,107 @@
+//! What all of a process's communicators share, and what `fork` does to it.
+
+mod control;
+mod hub;
+mod peer;
+pub(crate) mod progress;
+pub(crate) mod socket;
+
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Arc, LockResult, Mutex, Once, PoisonError, Weak};
+use std::thread::JoinHandle;
+
+pub(crate) use hub::Hub;
+pub(crate) use peer::Process;
+
+use crate::error::{Context, Result};
+use crate::shm::heap::Heap;
+
+/// The singletons, which live only while something uses them.
+#[derive(Default)]
+struct Globals {
+    hub: Mutex<Weak<Hub>>,
+    heap: Mutex<Weak<Heap>>,
+}
+
+/// A forked child starts afresh, since its parent's locks may be held and its threads are gone.
+static GLOBALS: AtomicPtr<Globals> = AtomicPtr::new(std::ptr::null_mut());
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// The descriptor whose closing tells peers that this process is gone. A child must not keep it open.
+static LIFELINE: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    GLOBALS.store(std::ptr::null_mut(), Ordering::Relaxed);
+    let lifeline = LIFELINE.swap(-1, Ordering::Relaxed);
+    if lifeline >= 0 {
+        // SAFETY: the hub that owns the descriptor is never dropped in a child.
+        unsafe { libc::close(lifeline) };
+    }
+}
+
+fn globals() -> &'static Globals {
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the handler only uses atomics and `close`, which are safe after a fork.
+    REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    if GLOBALS.load(Ordering::Acquire).is_null() {
+        // The loser of a race leaks two empty locks.
+        let fresh = Box::into_raw(Box::default());
+        let _ = GLOBALS.compare_exchange(std::ptr::null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire);
+    }
+    // SAFETY: not null by now, and never freed.
+    unsafe { &*GLOBALS.load(Ordering::Acquire) }
+}
+
+fn singleton<T>(slot: &Mutex<Weak<T>>, create: fn() -> Result<T>) -> Result<Arc<T>> {
+    let mut slot = unpoisoned(slot.lock());
+    slot.upgrade().map_or_else(|| create().map(Arc::new).inspect(|fresh| *slot = Arc::downgrade(fresh)), Ok)
+}
+
+pub(crate) fn hub() -> Result<Arc<Hub>> {
+    singleton(&globals().hub, Hub::new)
+}
+
+pub(crate) fn heap() -> Result<Arc<Heap>> {
+    singleton(&globals().heap, Heap::new)
+}
+
+/// Tells the process that made something from its forked children.
+#[derive(Clone, Copy)]
+pub(crate) struct Generation(u32);
+
+impl Generation {
+    pub fn now() -> Self {
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self.0 == Self::now().0
+    }
+}
+
+/// A lock's guard, whether or not another thread panicked while it held the lock: the panic is that thread's to report.
+#[inline(always)]
+pub(crate) fn unpoisoned<T>(result: LockResult<T>) -> T {
+    result.unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a thread that takes none of the program's signals.
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    // SAFETY: all zeros is a valid signal set, and the calls only change this thread's mask, which the new one inherits.
+    let thread = unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    };
+    thread.to("start a thread")
+}
+
+pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string())).to("get random bytes")?;
+    Ok(bytes)
+}

@@ -1,0 +1,90 @@
+//! Work that has been started.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use crate::call::Status;
+use crate::driver::{Core, drive};
+use crate::engine::{Completion, Engine};
+use crate::error::Result;
+use crate::patience::Pace;
+
+/// Who moves a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drive {
+    /// The progress thread, until somebody waits for it.
+    Background,
+    /// Only the thread that waits for it or tests it.
+    Caller,
+}
+
+/// Work that has been started. Dropping it neither waits nor cancels.
+pub struct Request {
+    pub(crate) core: Arc<Core>,
+    pub(crate) completion: Completion,
+}
+
+impl Request {
+    /// Once this is something, the work's buffers are no longer touched.
+    fn outcome(&self) -> Option<Result<Status>> {
+        // In this order, so that work that succeeded before a failure is reported as a success.
+        let failure = self.core.failure();
+        self.completion.get().copied().map(Ok).or(failure.map(Err))
+    }
+
+    /// Moves the work a little, and returns its outcome if it has one.
+    pub fn test(&self) -> Option<Result<Status>> {
+        self.outcome().or_else(|| {
+            // A program may do nothing but test, so this must find faults too.
+            _ = self.core.step(Engine::poll) || self.core.step(Engine::watch);
+            self.outcome()
+        })
+    }
+
+    /// Waits for the outcome.
+    pub fn wait(&self) -> Result<Status> {
+        loop {
+            match self.outcome() {
+                Some(outcome) => return outcome,
+                None => attend(&[&self.core], || self.outcome().is_some()),
+            }
+        }
+    }
+}
+
+/// Drives all `requests` together until each has an outcome. Returns the first error among them.
+pub fn wait_all(requests: &[Request]) -> Result<()> {
+    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &it.core).collect();
+    cores.sort_unstable_by_key(|&core| Arc::as_ptr(core));
+    cores.dedup_by_key(|core| Arc::as_ptr(core));
+    let settled = std::cell::Cell::new(0);
+    attend(&cores, || {
+        settled.set(settled.get() + requests[settled.get()..].iter().take_while(|it| it.outcome().is_some()).count());
+        settled.get() == requests.len()
+    });
+    requests.iter().try_for_each(|request| request.wait().map(drop))
+}
+
+/// Drives `cores` on this thread, in the progress thread's stead, until `done`.
+fn attend(cores: &[&Arc<Core>], done: impl Fn() -> bool) {
+    let pace = if cores.iter().all(|core| core.pace == Pace::Spin) { Pace::Spin } else { Pace::Yield };
+    cores.iter().for_each(|core| _ = core.drivers.fetch_add(1, Ordering::AcqRel));
+    match cores {
+        [core] => drive(&[core], pace, done),
+        _ => drive(&cores.iter().map(|core| core.as_ref()).collect::<Vec<_>>(), pace, done),
+    }
+    for core in cores {
+        if core.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {
+            hand_over(core);
+        }
+    }
+}
+
+/// Gives the core's background work, if it has any, to the progress thread.
+pub(crate) fn hand_over(core: &Arc<Core>) {
+    if let Some(roster) = core.roster.as_ref().filter(|_| core.in_background.load(Ordering::Relaxed))
+        && let Err(error) = roster.hub.progress.adopt(core, roster.hub.bell())
+    {
+        core.step(|_| Err(error));
+    }
+}

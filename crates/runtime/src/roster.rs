@@ -1,0 +1,166 @@
+//! Who is in a communicator, and the shared memory through which this rank deals with them.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tutti_plan::{MAX_LANES, Rank};
+
+use crate::error::{Error, Report, Result};
+use crate::process::{Hub, Process, unpoisoned};
+use crate::shm::arena::Allotment;
+use crate::shm::bell::wake_where;
+use crate::shm::board::Board;
+use crate::shm::mapping::Pinned;
+
+/// The kinds of link between two ranks: one for each lane, and two for point to point.
+pub const CHANNELS: usize = MAX_LANES + 2;
+/// The room for a published error, whose text is cut to fit.
+const CAUSE_WORDS: usize = 256;
+
+/// A rank of a communicator.
+#[derive(Clone)]
+pub struct Member {
+    pub process: Arc<Process>,
+    /// Where its board is in that process's arena.
+    pub board: u32,
+    pub id: u32,
+}
+
+impl Member {
+    pub fn board(&self) -> &Board {
+        self.process.arena.record(self.board)
+    }
+
+    /// Whether it will never touch the communicator's memory again.
+    pub fn is_out(&self) -> bool {
+        self.board().has_left(self.id) || self.process.is_gone()
+    }
+
+    /// Why it failed, if it could say.
+    pub fn cause(&self) -> Option<Report> {
+        let offset = self.board().cause.load(Ordering::Acquire);
+        let words = (offset != 0).then(|| self.process.arena.records::<AtomicU32>(offset, CAUSE_WORDS))?;
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect();
+        postcard::from_bytes(&bytes).ok()
+    }
+}
+
+/// A rank's place in a communicator of several. Dropping it leaves the communicator.
+pub struct Roster {
+    pub hub: Arc<Hub>,
+    pub rank: Rank,
+    pub members: Vec<Member>,
+    /// The same on all members, and different for every communicator.
+    pub tag: u64,
+    /// Whether every member may read every other through the kernel.
+    pub single_copy: bool,
+    /// Whether all members are threads of this process.
+    pub one_process: bool,
+    own: Member,
+    board: Pinned<Board>,
+    records: Mutex<Vec<Allotment>>,
+}
+
+impl Roster {
+    /// A roster with a board for others to find, and no members until `seat` is called.
+    pub fn new(hub: Arc<Hub>) -> Result<Self> {
+        let (board, id) = hub.new_board()?;
+        let own = Member { process: hub.own.clone(), board: board.offset, id };
+        let records = Mutex::new(vec![board]);
+        // SAFETY: the hub keeps its arena mapped.
+        let board = unsafe { Pinned::new(own.board()) };
+        Ok(Self {
+            hub,
+            rank: 0,
+            members: Vec::new(),
+            tag: 0,
+            single_copy: false,
+            one_process: false,
+            own,
+            board,
+            records,
+        })
+    }
+
+    pub fn seat(&mut self, rank: Rank, members: Vec<Member>, tag: u64) {
+        let local = members.iter().filter(|member| member.process.is_local()).count();
+        self.hub.slots.allow(local);
+        (self.rank, self.tag, self.one_process) = (rank, tag, local == members.len());
+        self.members = members;
+    }
+
+    pub fn own(&self) -> &Member {
+        &self.own
+    }
+
+    /// This rank's board.
+    #[inline(always)]
+    pub fn board(&self) -> &Board {
+        &self.board
+    }
+
+    /// The members, each with its rank.
+    pub fn ranked(&self) -> impl Iterator<Item = (Rank, &Member)> {
+        (0..).zip(&self.members)
+    }
+
+    fn allot(&self, bytes: usize) -> Result<u32> {
+        let record = self.hub.allot(bytes)?;
+        unpoisoned(self.records.lock()).push(record);
+        Ok(record.offset)
+    }
+
+    /// The word in which `from` says where its ring to `to` is, once `from` has any ring.
+    fn entry(&self, from: Rank, to: Rank, channel: usize) -> Option<&AtomicU32> {
+        let from = &self.members[from as usize];
+        let directory = from.board().directory.load(Ordering::Acquire);
+        let entries = (directory != 0).then(|| from.process.arena.records(directory, self.members.len() * CHANNELS))?;
+        Some(&entries[channel * self.members.len() + to as usize])
+    }
+
+    /// Makes this rank's ring to `peer`. The peer finds it by looking, so there is no handshake.
+    pub fn open_ring(&self, peer: Rank, channel: usize, bytes: usize) -> Result<u32> {
+        let directory = &self.board.directory;
+        if directory.load(Ordering::Relaxed) == 0 {
+            directory.store(self.allot(self.members.len() * CHANNELS * 4)?, Ordering::Release);
+        }
+        let ring = self.allot(bytes)?;
+        self.entry(self.rank, peer, channel).expect("the directory exists").store(ring, Ordering::Release);
+        Ok(ring)
+    }
+
+    /// Where `peer`'s ring to this rank is in its arena, once it has made one.
+    pub fn find_ring(&self, peer: Rank, channel: usize) -> Option<u32> {
+        Some(self.entry(peer, self.rank, channel)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)
+    }
+
+    /// Tells all members that this rank has given up, and why.
+    pub fn announce(&self, error: &Error) {
+        let mut report = error.report();
+        report.message.truncate(report.message.floor_char_boundary(CAUSE_WORDS * 4 - 16));
+        if let (Ok(offset), Ok(mut bytes)) = (self.allot(CAUSE_WORDS * 4), postcard::to_stdvec(&report)) {
+            bytes.resize(CAUSE_WORDS * 4, 0);
+            let words = self.hub.own.arena.records::<AtomicU32>(offset, CAUSE_WORDS);
+            for (word, bytes) in words.iter().zip(bytes.as_chunks().0) {
+                word.store(u32::from_ne_bytes(*bytes), Ordering::Relaxed);
+            }
+            self.board.cause.store(offset, Ordering::Release);
+        }
+        self.board.fail();
+        self.wake_all();
+    }
+
+    fn wake_all(&self) {
+        wake_where(self.members.iter().map(|member| (&member.board().doze, &member.process.arena.header().bell)));
+    }
+}
+
+impl Drop for Roster {
+    fn drop(&mut self) {
+        // Once this rank has left, the others' boards may be reused; lowering a stranger's flag only wakes it early.
+        self.board.leave();
+        self.wake_all();
+        let records = std::mem::take(unpoisoned(self.records.get_mut()));
+        self.hub.retire(std::mem::take(&mut self.members), self.tag, records);
+    }
+}

@@ -1,0 +1,120 @@
+//! The library's allocator: memory that peers on this host map, and so read with no copy and no system call.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, RwLock};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::ProtFlags;
+
+use super::mapping::{Mapping, create_file, resize_file};
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::{self, Generation, unpoisoned};
+
+/// The one file that holds all of a process's shared buffers.
+pub struct Heap {
+    pub file: OwnedFd,
+    book: RwLock<Book>,
+}
+
+#[derive(Default)]
+struct Book {
+    file_bytes: usize,
+    /// Lengths by offset in the file.
+    taken: BTreeMap<usize, usize>,
+    /// Offset and length by address.
+    mapped: BTreeMap<usize, (usize, usize)>,
+}
+
+impl Heap {
+    pub fn new() -> Result<Self> {
+        Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default() })
+    }
+
+    /// Where in the file the `bytes` at `address` are, if they lie in one shared buffer.
+    pub fn locate(&self, address: *const u8, bytes: usize) -> Option<usize> {
+        let book = unpoisoned(self.book.read());
+        let (start, &(offset, len)) = book.mapped.range(..=address.addr()).next_back()?;
+        let inside = address.addr() - start;
+        (inside + bytes <= len).then_some(offset + inside)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Mapping> {
+        let mut book = unpoisoned(self.book.write());
+        let mut offset = 0;
+        for (&start, &len) in &book.taken {
+            if start - offset >= bytes {
+                break;
+            }
+            offset = start + len;
+        }
+        if offset + bytes > book.file_bytes {
+            resize_file(&self.file, offset + bytes)?;
+            book.file_bytes = offset + bytes;
+        }
+        let mapping = Mapping::new(&self.file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
+        book.taken.insert(offset, bytes);
+        book.mapped.insert(mapping.start().addr(), (offset, bytes));
+        Ok(mapping)
+    }
+
+    fn free(&self, mapping: &Mapping) {
+        let mut book = unpoisoned(self.book.write());
+        let Some((offset, len)) = book.mapped.remove(&mapping.start().addr()) else { return };
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // A range whose pages could not be returned is not zero, so it stays taken.
+        if fallocate(&self.file, hole, offset as u64, len as u64).is_ok() {
+            book.taken.remove(&offset);
+        }
+    }
+}
+
+/// Memory that other ranks on this host read directly. It starts zeroed and on a page boundary.
+pub struct SharedBuffer {
+    heap: ManuallyDrop<Arc<Heap>>,
+    mapping: Mapping,
+    len: usize,
+    generation: Generation,
+}
+
+impl SharedBuffer {
+    /// Allocates `bytes` bytes.
+    pub fn new(bytes: usize) -> Result<Self> {
+        // A sparse file would accept any size, and the kernel would end the process later.
+        let machine = rustix::system::sysinfo();
+        let most = (machine.totalram + machine.totalswap) as usize * machine.mem_unit as usize;
+        if bytes > most {
+            return Err(Error::new(ErrorKind::System, format!("cannot allocate {bytes} bytes: this host has {most}")));
+        }
+        let heap = process::heap()?;
+        let mapping = heap.allocate(bytes.max(1).next_multiple_of(rustix::param::page_size()))?;
+        Ok(Self { heap: ManuallyDrop::new(heap), mapping, len: bytes, generation: Generation::now() })
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.start()
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        // In a forked child the pages are still the parent's.
+        if self.generation.is_current() {
+            self.heap.free(&self.mapping);
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.heap) };
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! A stream of bytes each way between two ranks on one host, in fragments that travel inline, in a slot, or not at all.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tutti_plan::Rank;
+
+use super::bell::{Bell, Doze};
+use super::board::Board;
+use super::mapping::{Mapping, Pinned};
+use super::ring::{self, Cursor};
+use super::slot::Claim;
+use crate::error::Result;
+use crate::process::Process;
+use crate::roster::Roster;
+
+/// The most fragments in flight each way.
+pub const CELLS: usize = 8;
+/// The longest fragment that is read from the sender's own buffer. Each one that is consumed counts as progress.
+pub const DIRECT_BYTES: usize = 1 << 20;
+
+type Ring = ring::Ring<CELLS>;
+
+/// A label holds a fragment's kind below its length.
+const KIND_BITS: u32 = 3;
+const INLINE: u32 = 0;
+const SENDERS_SLOT: u32 = 1;
+const RECEIVERS_SLOT: u32 = 2;
+const FANOUT_SLOT: u32 = 3;
+const DIRECT: u32 = 4;
+const _: () = assert!(DIRECT_BYTES < 1 << (ring::LABEL_BITS - KIND_BITS));
+
+/// In place of an offset, for a buffer that is not from the library's allocator.
+const PRIVATE: u64 = u64::MAX;
+
+/// A slot in this rank's arena or the peer's.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    index: u16,
+    ours: bool,
+    claim: Pinned<Claim>,
+    pub data: *mut u8,
+}
+
+/// Where a fragment's bytes are.
+#[derive(Clone, Copy)]
+pub enum Home {
+    Cell,
+    Slot {
+        slot: Slot,
+        only_reader: bool,
+    },
+    /// In the buffer of a thread of this process.
+    Thread,
+    /// In the sender's shared buffer, which this process has mapped.
+    Mapped,
+    /// In the sender's private memory: the address is not ours.
+    Private,
+}
+
+/// The unread rest of the oldest fragment.
+#[derive(Clone, Copy)]
+pub struct Fragment {
+    pub stamp: u64,
+    pub data: *const u8,
+    pub bytes: usize,
+    pub home: Home,
+}
+
+impl Fragment {
+    /// Whether it is in a buffer of the sender's caller.
+    #[inline(always)]
+    pub fn is_borrowed(&self) -> bool {
+        !matches!(self.home, Home::Cell | Home::Slot { .. })
+    }
+}
+
+/// This rank's end of a link. It must not outlive the roster that it was opened from.
+pub struct Link {
+    cursor: Cursor,
+    outbound: Pinned<Ring>,
+    inbound: Option<Pinned<Ring>>,
+    front: Option<Fragment>,
+    /// The slots of the last fragments read: their lines are in this core's cache, so they are the cheapest to fill.
+    warm: [Option<Slot>; 2],
+    /// Slots of our own that this link has used, by position in the pipeline.
+    familiar: [Option<u16>; CELLS],
+    heap: Option<Arc<Mapping>>,
+    pub peer: Rank,
+    channel: usize,
+    pub board: Pinned<Board>,
+    pub process: Pinned<Process>,
+    bell: Pinned<Bell>,
+}
+
+impl Link {
+    pub fn open(roster: &Roster, peer: Rank, channel: usize) -> Result<Self> {
+        let ring = roster.hub.own.arena.record::<Ring>(roster.open_ring(peer, channel, size_of::<Ring>())?);
+        let member = &roster.members[peer as usize];
+        // SAFETY: the roster keeps these processes and their arenas alive.
+        let (outbound, board, process, bell) = unsafe {
+            let bell = &member.process.arena.header().bell;
+            (Pinned::new(ring), Pinned::new(member.board()), Pinned::new(&*member.process), Pinned::new(bell))
+        };
+        let (cursor, warm, familiar) = Default::default();
+        Ok(Self {
+            cursor,
+            outbound,
+            inbound: None,
+            front: None,
+            warm,
+            familiar,
+            heap: None,
+            peer,
+            channel,
+            board,
+            process,
+            bell,
+        })
+    }
+
+    #[inline(always)]
+    pub fn sleeper(&self) -> (&Doze, &Bell) {
+        (&self.board.doze, &self.bell)
+    }
+
+    /// Whether fewer than `depth` fragments are in flight. Each `send_` method needs this first.
+    #[inline(always)]
+    pub fn has_room(&mut self, depth: usize) -> bool {
+        self.cursor.has_room(&self.outbound, depth.min(CELLS) as u32)
+    }
+
+    /// Whether the peer has consumed everything sent.
+    pub fn is_drained(&mut self) -> bool {
+        self.has_room(1)
+    }
+
+    /// Where to put up to [`ring::PAYLOAD`] bytes for `send_inline`.
+    #[inline(always)]
+    pub fn payload(&self) -> *mut u8 {
+        // SAFETY: only computes the address of a field of the cell.
+        unsafe { (&raw mut (*self.cursor.back(&self.outbound).body.get()).payload).cast() }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, kind: u32, bytes: usize, stamp: u64) {
+        // SAFETY: the caller has checked for room, so the peer is not reading this cell.
+        unsafe { (*self.cursor.back(&self.outbound).body.get()).stamp = stamp };
+        self.cursor.push(&self.outbound, kind | (bytes as u32) << KIND_BITS);
+    }
+
+    #[inline(always)]
+    fn describe(&mut self, words: [u64; 2]) {
+        // SAFETY: as in `send`; a payload is aligned and has room for two words.
+        unsafe { self.payload().cast::<[u64; 2]>().write(words) };
+    }
+
+    #[inline(always)]
+    pub fn send_inline(&mut self, bytes: usize, stamp: u64) {
+        self.send(INLINE, bytes, stamp);
+    }
+
+    /// Sends a message of two words.
+    pub fn send_words(&mut self, words: [u64; 2], stamp: u64) {
+        self.describe(words);
+        self.send_inline(size_of_val(&words), stamp);
+    }
+
+    /// Sends the start of a slot that was claimed for `readers`.
+    #[inline]
+    pub fn send_slot(&mut self, slot: Slot, readers: usize, bytes: usize, stamp: u64) {
+        self.describe([slot.index.into(), 0]);
+        let kind = match slot.ours {
+            true if readers > 1 => FANOUT_SLOT,
+            true => SENDERS_SLOT,
+            false => RECEIVERS_SLOT,
+        };
+        self.send(kind, bytes, stamp);
+    }
+
+    /// Lets the peer read the caller's buffer, which must not change until the link is drained.
+    pub fn send_direct(&mut self, data: *const u8, heap_offset: Option<usize>, bytes: usize, stamp: u64) {
+        self.describe([data.expose_provenance() as u64, heap_offset.map_or(PRIVATE, |offset| offset as u64)]);
+        self.send(DIRECT, bytes, stamp);
+    }
+
+    #[inline(always)]
+    fn slot(&self, roster: &Roster, index: u16, ours: bool) -> Slot {
+        let (claim, data) = if ours { &roster.hub.own.arena } else { &self.process.arena }.slot(index);
+        // SAFETY: the roster keeps both arenas mapped.
+        Slot { index, ours, claim: unsafe { Pinned::new(claim) }, data }
+    }
+
+    /// Claims a slot for `readers`, of which this link's peer is one: a warm one if that is `wanted`.
+    #[inline]
+    pub fn claim(&mut self, roster: &Roster, readers: usize, depth: usize, wanted: bool) -> Option<Slot> {
+        let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
+        while wanted && readers == 1 && self.warm[0].is_some() {
+            let [latest, older] = self.warm;
+            self.warm = [older, None];
+            if let Some(slot) = latest.filter(take) {
+                return Some(slot);
+            }
+        }
+        let turn = self.cursor.sent() as usize & (depth.min(CELLS).next_power_of_two() - 1);
+        self.familiar[turn].map(|index| self.slot(roster, index, true)).filter(take).or_else(|| {
+            self.familiar[turn] = roster.hub.slots.take(&roster.hub.own.arena, roster.tag, readers as u16);
+            Some(self.slot(roster, self.familiar[turn]?, true))
+        })
+    }
+
+    #[cold]
+    fn find_inbound(&mut self, roster: &Roster) -> Option<Pinned<Ring>> {
+        let ring = self.process.arena.record(roster.find_ring(self.peer, self.channel)?);
+        // SAFETY: the roster keeps the peer's arena mapped.
+        self.inbound = Some(unsafe { Pinned::new(ring) });
+        self.inbound
+    }
+
+    /// What is left of the oldest fragment, if one has arrived.
+    #[inline(always)]
+    pub fn front(&mut self, roster: &Roster) -> Result<Option<&Fragment>> {
+        if self.front.is_none()
+            && let Some(inbound) = self.inbound.or_else(|| self.find_inbound(roster))
+            && let Some(label) = self.cursor.peek(&inbound)
+        {
+            // SAFETY: `peek` has seen the flag, and the peer leaves the cell alone until it is popped.
+            let body = unsafe { &*self.cursor.front(&inbound).body.get() };
+            let (kind, bytes) = (label & ((1 << KIND_BITS) - 1), (label >> KIND_BITS) as usize);
+            let (data, home) = match kind {
+                INLINE => (body.payload.as_ptr().cast(), Home::Cell),
+                DIRECT => self.locate(body.payload[0] as usize, body.payload[1], bytes)?,
+                _ => {
+                    let slot = self.slot(roster, body.payload[0] as u16, kind == RECEIVERS_SLOT);
+                    (slot.data.cast_const(), Home::Slot { slot, only_reader: kind != FANOUT_SLOT })
+                }
+            };
+            self.front = Some(Fragment { stamp: body.stamp, data, bytes, home });
+        }
+        Ok(self.front.as_ref())
+    }
+
+    /// Spins for the next fragment, and returns its data if it is the expected whole message in a cell or a slot.
+    #[inline(always)]
+    pub fn await_whole(&mut self, roster: &Roster, stamp: u64, bytes: usize, spins: u32) -> Option<*const u8> {
+        for _ in 0..=spins {
+            // An error comes back when the general loop asks.
+            if let Some(fragment) = self.front(roster).ok()? {
+                let whole = fragment.stamp == stamp && fragment.bytes == bytes && !fragment.is_borrowed();
+                return whole.then_some(fragment.data);
+            }
+            std::hint::spin_loop();
+        }
+        None
+    }
+
+    fn locate(&mut self, address: usize, offset: u64, bytes: usize) -> Result<(*const u8, Home)> {
+        if self.process.is_local() {
+            return Ok((std::ptr::with_exposed_provenance(address), Home::Thread));
+        }
+        if offset == PRIVATE {
+            return Ok((std::ptr::without_provenance(address), Home::Private));
+        }
+        let end = offset as usize + bytes;
+        let heap = match self.heap.take().filter(|heap| heap.len() >= end) {
+            Some(heap) => heap,
+            None => self.process.heap(end)?,
+        };
+        Ok((self.heap.insert(heap).start().wrapping_add(offset as usize), Home::Mapped))
+    }
+
+    /// The fragment that `front` last returned.
+    #[inline(always)]
+    pub fn fragment(&self) -> &Fragment {
+        self.front.as_ref().expect("a fragment has arrived")
+    }
+
+    /// Marks the first `bytes` of that fragment as read, and gives its room back once all are.
+    #[inline(always)]
+    pub fn consume(&mut self, bytes: usize) {
+        let (Some(front), Some(inbound)) = (&mut self.front, self.inbound) else { return };
+        front.data = front.data.wrapping_add(bytes);
+        front.bytes -= bytes;
+        if front.bytes == 0 {
+            if let Home::Slot { slot, only_reader } = front.home {
+                slot.claim.release(only_reader);
+                if only_reader {
+                    self.warm = [Some(slot), self.warm[0]];
+                }
+            }
+            self.front = None;
+            self.cursor.pop(&inbound);
+        }
+    }
+
+    /// The credit that the peer has given back so far, which wraps.
+    pub fn refunded(&self) -> u32 {
+        self.outbound.refunded.load(Ordering::Relaxed)
+    }
+
+    /// Tells the peer how much credit it has been given back in all.
+    pub fn refund(&self, total: u32) {
+        self.inbound.inspect(|inbound| inbound.refunded.store(total, Ordering::Relaxed));
+    }
+}

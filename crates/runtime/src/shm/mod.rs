@@ -1,0 +1,11 @@
+//! What lives in shared memory, and the protocols by which ranks use it.
+
+pub(crate) mod arena;
+pub(crate) mod bell;
+pub(crate) mod board;
+pub(crate) mod heap;
+pub(crate) mod link;
+pub(crate) mod mapping;
+pub(crate) mod ring;
+pub(crate) mod slot;
+mod sync;

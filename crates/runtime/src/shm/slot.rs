@@ -1,0 +1,45 @@
+//! Who may use a slot, the room for one slice in shared memory.
+//!
+//! A slot has no lasting owner. Whoever finds it idle may claim it, and it is idle again when its last reader is done.
+//! So a rank can answer in the slot that it has just read, whose lines are in its cache, and an idle communicator
+//! holds none.
+
+use super::sync::{AtomicU64, Ordering};
+
+const READER_BITS: u32 = 16;
+const READERS: u64 = (1 << READER_BITS) - 1;
+
+/// The claiming communicator's tag above the number of readers still to come. Zero readers is idle.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Claim(AtomicU64);
+
+impl Claim {
+    /// Takes the slot, if it is idle, for one message to `readers` ranks of the communicator `tag`.
+    #[inline]
+    pub fn take(&self, tag: u64, readers: u16) -> bool {
+        let seen = self.0.load(Ordering::Relaxed);
+        let claimed = tag << READER_BITS | u64::from(readers);
+        // Pairs with `release`: every read of the last message precedes our writes.
+        seen & READERS == 0 && self.0.compare_exchange(seen, claimed, Ordering::Acquire, Ordering::Relaxed).is_ok()
+    }
+
+    /// Says that one of the slot's readers has finished. The only reader needs no atomic subtraction.
+    #[inline]
+    pub fn release(&self, only_reader: bool) {
+        if only_reader {
+            self.0.store(0, Ordering::Release);
+        } else {
+            self.0.fetch_sub(1, Ordering::Release);
+        }
+    }
+
+    /// Frees the slot if it holds an unread message of the communicator `tag`, all of whose ranks have gone.
+    pub fn reclaim(&self, tag: u64) {
+        let seen = self.0.load(Ordering::Relaxed);
+        if seen & READERS != 0 && seen & !READERS == tag << READER_BITS {
+            // Failure means that another thread of this process has freed it.
+            let _ = self.0.compare_exchange(seen, 0, Ordering::Release, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! What ranks must agree on about a collective, packed for comparing, publishing and stamping on messages.
+
+use std::fmt;
+
+use tutti_kernels::{DataType, Operation};
+use tutti_plan::Collective;
+
+use crate::call::Call;
+
+/// A call's collective, type, operation, root and count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Signature {
+    /// A byte each for collective, type and operation, and the root in the high half.
+    pub kind: u64,
+    pub count: u64,
+}
+
+/// Folds `value` into a hash. For a given `hash` it is one to one, so a single differing value is always noticed.
+#[inline(always)]
+pub fn mix(hash: u64, value: u64) -> u64 {
+    (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+impl Signature {
+    #[inline(always)]
+    pub fn of(call: &Call) -> Self {
+        let root = call.root.min(u32::MAX as usize) as u64;
+        let kind = call.collective as u64 | (call.data_type as u64) << 8 | (call.operation as u64) << 16 | root << 32;
+        Self { kind, count: call.count as u64 }
+    }
+
+    pub fn hash(self) -> u64 {
+        mix(mix(1, self.kind), self.count)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [collective, data_type, operation, ..] = self.kind.to_le_bytes();
+        let (Some(collective), Some(data_type), Some(operation)) = (
+            Collective::ALL.into_iter().find(|&known| known as u8 == collective),
+            DataType::ALL.into_iter().find(|&known| known as u8 == data_type),
+            Operation::ALL.into_iter().find(|&known| known as u8 == operation),
+        ) else {
+            return out.write_str("an unknown call");
+        };
+        match collective {
+            Collective::Barrier => return out.write_str("barrier"),
+            Collective::Alltoallv => write!(out, "{collective}({data_type}")?,
+            _ if collective.has_counts() => write!(out, "{collective}({} {data_type} in all", self.count)?,
+            _ => write!(out, "{collective}({} {data_type}", self.count)?,
+        }
+        if collective.reduces() {
+            write!(out, ", {operation}")?;
+        }
+        if collective.has_root() {
+            write!(out, ", root {}", self.kind >> 32)?;
+        }
+        out.write_str(")")
+    }
+}
