@@ -24,7 +24,7 @@ pub(crate) trait Fp8: Pod {
     /// Moves the fields of a sign-extended byte to their places in an `f16`, which processors can widen.
     fn f16_bits(byte: i16) -> i16;
 
-    /// The bits of the nearest value, in the low byte.
+    /// The bits of the nearest value, in the low byte. Nothing wraps, but overflow checks would stop vectorisation.
     #[inline(always)]
     fn encode(value: f32) -> u32 {
         let dropped = F32_MANTISSA_BITS - Self::MANTISSA_BITS;
@@ -33,9 +33,9 @@ pub(crate) trait Fp8: Pod {
         let binade = (magnitude & F32_EXPONENT).max(least);
         // The last place of `anchor` is worth one step of this binade, so the addition rounds to a whole number of
         // steps. That number includes the leading one, which carries into the exponent field as it should.
-        let anchor = binade + (dropped << F32_MANTISSA_BITS);
-        let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits() - anchor;
-        let finite = steps + ((binade - least) >> dropped);
+        let anchor = binade.wrapping_add(dropped << F32_MANTISSA_BITS);
+        let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits().wrapping_sub(anchor);
+        let finite = steps.wrapping_add(binade.wrapping_sub(least) >> dropped);
         let unsigned = select_unpredictable(value.is_infinite(), Self::FROM_INFINITY.into(), finite);
         let sign = value.to_bits() >> 24 & SIGN;
         select_unpredictable(value.is_nan(), Self::NAN_BITS.into(), unsigned | sign)

@@ -97,7 +97,7 @@ plain_rules! {
     SaturatingProduct<F: Format<Wide = f32>> on F where [] |a, b| {
         let product = a * b;
         let overflowed = product.is_infinite() & a.is_finite() & b.is_finite();
-        f32::from_bits(product.to_bits() - u32::from(overflowed))
+        f32::from_bits(product.to_bits().wrapping_sub(overflowed.into()))
     };
     Min<F: Format> on F where [F::Wide: Ord] |a, b| a.min(b);
     Max<F: Format> on F where [F::Wide: Ord] |a, b| a.max(b);

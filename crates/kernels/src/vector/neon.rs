@@ -1,6 +1,7 @@
 //! 128-bit Arm registers. They widen and narrow in one instruction, so the split order is the order of memory.
 
 use std::arch::aarch64::*;
+use std::mem::transmute;
 
 use super::{Vector, methods};
 
@@ -35,12 +36,13 @@ unsafe impl Vector for uint32x4_t {
             pair
         }
 
+        // `vreinterpret` for f16 asks for the optional FP16 extension, and would stay a call without it.
         fn widen_f16(half: uint16x4_t) -> Self {
-            vreinterpretq_u32_f32(vcvt_f32_f16(vreinterpret_f16_u16(half)))
+            vreinterpretq_u32_f32(vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(half)))
         }
 
         fn round_f16(self) -> uint16x4_t {
-            vreinterpret_u16_f16(vcvt_f16_f32(vreinterpretq_f32_u32(self)))
+            transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(vreinterpretq_f32_u32(self)))
         }
 
         fn halves(self) -> [uint16x4_t; 2] {
