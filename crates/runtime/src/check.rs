@@ -110,7 +110,10 @@ impl Seat {
                 (total, [(); 2].map(|()| (0..total, own * call.count..(own + 1) * call.count)), true)
             }
             _ => {
-                return Err(refuse(call, format_args!("counts go with the forms whose names end in v, and only those")));
+                return Err(refuse(
+                    call,
+                    format_args!("counts go with the forms whose names end in v, and only those"),
+                ));
             }
         };
         bytes(sides.iter().map(|(all, own)| all.end.max(own.end)).fold(elements, usize::max), size)

@@ -107,12 +107,12 @@ impl Engine {
         let (policy, done) = (&self.collectives.policy, completion.clone());
         match work {
             Work::Collective(call) => self.queue.push_back((call, done)),
-            // SAFETY: passed on from the caller.
             Work::Send(message) => {
+                // SAFETY: passed on from the caller.
                 unsafe { Mail::of(&mut self.mail, policy).send(message, done, policy, &mut self.links) }?
             }
-            // SAFETY: passed on from the caller.
             Work::Receive(room) => {
+                // SAFETY: passed on from the caller.
                 unsafe { Mail::of(&mut self.mail, policy).receive(room, done, policy, &mut self.links) }?
             }
         }

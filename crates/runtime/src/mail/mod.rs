@@ -162,8 +162,8 @@ impl Mail {
         }
         let contents = match contents {
             Contents::Enclosed(_) if envelope.count == 0 => Contents::Enclosed(Box::default()),
-            // SAFETY: the caller vouches for the contents.
             Contents::Enclosed(data) => {
+                // SAFETY: the caller vouches for the contents.
                 Contents::Enclosed(unsafe { std::slice::from_raw_parts(data, envelope.bytes()) }.into())
             }
             Contents::Offered(offer) => Contents::Offered(offer),

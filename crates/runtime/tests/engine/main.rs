@@ -1,0 +1,8 @@
+//! The real engine, with ranks as threads and as processes.
+
+mod collectives;
+mod faults;
+mod job;
+mod messages;
+mod reference;
+mod resources;

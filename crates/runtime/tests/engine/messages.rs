@@ -1,0 +1,165 @@
+//! Send and receive.
+
+use tutti_runtime::{Communicator, DataType, Drive, ErrorKind, Incoming, Outgoing, Request, Result, Work, wait_all};
+
+use crate::job::{barrier, each, processes, settings, threads};
+
+/// Both callers wait before their buffers go.
+fn start(comm: &Communicator, work: Work) -> Request {
+    // SAFETY: as just said.
+    unsafe { comm.start(work, Drive::Caller) }.unwrap()
+}
+
+pub fn send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Request {
+    start(
+        comm,
+        Work::Send(Outgoing { data: data.as_ptr().cast(), count: data.len(), data_type: DataType::U32, to, tag }),
+    )
+}
+
+fn post(comm: &Communicator, room: &mut [u32], from: Option<usize>, tag: Option<u32>) -> Request {
+    let (data, count) = (room.as_mut_ptr().cast(), room.len());
+    start(comm, Work::Receive(Incoming { data, count, data_type: DataType::U32, from, tag, exact: false }))
+}
+
+/// The sender, tag and contents of a message of at most `most` elements.
+pub fn receive(
+    comm: &Communicator,
+    most: usize,
+    from: Option<usize>,
+    tag: Option<u32>,
+) -> Result<(usize, u32, Vec<u32>)> {
+    let mut room = vec![0; most];
+    let status = post(comm, &mut room, from, tag).wait()?;
+    room.truncate(status.count);
+    Ok((status.source, status.tag, room))
+}
+
+fn text(from: usize, count: usize) -> Vec<u32> {
+    (0..count).map(|at| (at * 31 + from * 7 + count) as u32).collect()
+}
+
+const COUNTS: [usize; 9] = [0, 1, 28, 29, 8192, 8193, 3, 700_001, 100];
+
+fn everybody_writes_to_everybody(comm: Communicator) {
+    let (texts, ranks) = (COUNTS.map(|count| text(comm.rank(), count)), 0..comm.size());
+    let sends: Vec<_> = ranks.clone().flat_map(|to| texts.each_ref().map(|text| send(&comm, text, to, 5))).collect();
+    for from in ranks {
+        for count in COUNTS {
+            assert!(receive(&comm, 700_001, Some(from), Some(5)).unwrap() == (from, 5, text(from, count)));
+        }
+    }
+    wait_all(&sends).unwrap();
+}
+
+#[test]
+fn messages_of_all_sizes_keep_their_order_between_threads_and_to_oneself() {
+    for ranks in [1, 2, 5] {
+        threads(ranks, &settings(&[]), everybody_writes_to_everybody);
+    }
+}
+
+#[test]
+fn messages_of_all_sizes_keep_their_order_between_processes() {
+    processes(3, &[], |mut settings| {
+        for single_copy in ["true", "false"] {
+            settings.set("single_copy", single_copy).unwrap();
+            everybody_writes_to_everybody(Communicator::from_env(&settings).unwrap());
+        }
+    });
+}
+
+#[test]
+fn tags_let_a_later_message_be_taken_first() {
+    threads(2, &settings(&[]), |comm| {
+        let texts = COUNTS.map(|count| text(0, count));
+        if comm.rank() == 0 {
+            return wait_all(&Vec::from_iter((0..).zip(&texts).map(|(tag, text)| send(&comm, text, 1, tag)))).unwrap();
+        }
+        for (tag, text) in texts.iter().enumerate().rev() {
+            assert!(receive(&comm, text.len(), Some(0), Some(tag as u32)).unwrap().2 == *text);
+        }
+    });
+}
+
+#[test]
+fn any_source_hears_everybody_once() {
+    threads(6, &settings(&[]), |comm| {
+        if comm.rank() > 0 {
+            return send(&comm, &text(comm.rank(), comm.rank() * 3000), 0, comm.rank() as u32 + 10)
+                .wait()
+                .map(drop)
+                .unwrap();
+        }
+        let mut heard: Vec<_> = (1..6).map(|_| receive(&comm, 20_000, None, None).unwrap()).collect();
+        heard.sort();
+        assert!(heard == Vec::from_iter((1..6).map(|from| (from, from as u32 + 10, text(from, from * 3000)))));
+    });
+}
+
+#[test]
+fn small_sends_do_not_wait_for_a_receiver_that_is_in_a_collective() {
+    threads(2, &settings(&[]), |comm| {
+        for at in (0..200).filter(|_| comm.rank() == 0) {
+            send(&comm, &[at], 1, 0).wait().unwrap();
+        }
+        barrier(&comm).unwrap();
+        for at in (0..200).filter(|_| comm.rank() == 1) {
+            assert_eq!(receive(&comm, 1, Some(0), None).unwrap().2, [at]);
+        }
+    });
+}
+
+#[test]
+fn a_flood_waits_for_the_receiver_rather_than_fill_its_memory() {
+    threads(2, &settings(&[]), |comm| {
+        let page = text(0, 1024);
+        let sends = Vec::from_iter((0..2000).filter(|_| comm.rank() == 0).map(|_| send(&comm, &page, 1, 0)));
+        if comm.rank() == 0 {
+            // This one follows the flood, so the receiver has seen all of it by the time that it answers.
+            send(&comm, &[], 1, 1).wait().unwrap();
+            receive(&comm, 0, Some(1), None).unwrap();
+            let gone = sends.iter().filter(|send| send.test().is_some()).count();
+            assert!((1..=64).contains(&gone), "{gone} pages went unasked");
+        } else {
+            receive(&comm, 0, Some(0), Some(1)).unwrap();
+            send(&comm, &[], 0, 0).wait().unwrap();
+        }
+        barrier(&comm).unwrap();
+        for _ in (0..2000).filter(|_| comm.rank() == 1) {
+            assert!(receive(&comm, 1024, Some(0), Some(0)).unwrap().2 == page);
+        }
+        wait_all(&sends).unwrap();
+    });
+}
+
+#[test]
+fn one_thread_sends_while_another_waits_to_receive() {
+    for ranks in [1, 2] {
+        threads(ranks, &settings(&[]), |comm| {
+            let peer = (comm.rank() + 1) % ranks;
+            each([false, true], |sends| {
+                for count in COUNTS {
+                    if sends {
+                        std::thread::sleep(std::time::Duration::from_millis(5));
+                        send(&comm, &text(comm.rank(), count), peer, 0).wait().unwrap();
+                    } else {
+                        assert!(receive(&comm, count, Some(peer), None).unwrap().2 == text(peer, count));
+                    }
+                }
+            });
+        });
+    }
+}
+
+#[test]
+fn a_message_that_does_not_fit_is_a_mismatch_on_both_sides() {
+    threads(2, &settings(&[]), |comm| {
+        let error = match comm.rank() {
+            0 => send(&comm, &text(0, 50_000), 1, 9).wait().unwrap_err(),
+            _ => receive(&comm, 10, Some(0), None).unwrap_err(),
+        };
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert_eq!(error.to_string(), "rank 0 sent 50000 u32 with tag 9, but rank 1 is receiving 10 u32");
+    });
+}
