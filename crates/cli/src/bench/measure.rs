@@ -1,0 +1,168 @@
+//! Checks and times one case on this rank.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tutti_kernels::{DataType, Operation};
+use tutti_plan::Collective;
+use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Outgoing, Work, wait_all};
+
+use super::Arguments;
+use super::case::{Case, Pattern};
+use super::memory::Memory;
+use super::values::{self, Values};
+use crate::Result;
+
+/// What all ranks found for one case.
+pub struct Row {
+    pub case: Case,
+    pub algorithm: Option<&'static str>,
+    pub iterations: u32,
+    pub apart: Figures,
+    pub in_place: Option<Figures>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Figures {
+    /// The mean over calls and ranks.
+    pub time_us: f64,
+    /// Wrong elements on all ranks, if any results were checked.
+    pub wrong: Option<u64>,
+}
+
+impl Row {
+    pub fn wrong(&self) -> u64 {
+        [Some(self.apart), self.in_place].iter().flatten().filter_map(|figures| figures.wrong).sum()
+    }
+}
+
+pub struct Bench<'a> {
+    comm: &'a Communicator,
+    arguments: &'a Arguments,
+    /// Each has room for the larger buffer of any case. A call in place uses only the second.
+    buffers: [Memory; 2],
+    /// Checked calls so far, so that none can pass on the results of another.
+    checks: u64,
+}
+
+/// A case bound to buffers.
+enum Bound {
+    Collective(Call),
+    SendRecv(Outgoing, Incoming),
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(comm: &'a Communicator, arguments: &'a Arguments, cases: &[Case]) -> Result<Self> {
+        let bytes = cases.iter().map(|case| case.extent(comm.rank()) * case.element_size()).max().unwrap_or(0);
+        let allocate = || Memory::new(bytes, arguments.library_buffers);
+        Ok(Self { comm, arguments, buffers: [allocate()?, allocate()?], checks: 0 })
+    }
+
+    /// `case` is one of those that the buffers were made for.
+    pub fn measure(&mut self, case: &Case) -> Result<Row> {
+        // About 32 MiB for each figure keeps small sizes steady and a whole table quick.
+        let iterations = self.arguments.iters.unwrap_or(((32 << 20) / case.bytes().max(1)).clamp(20, 1000) as u32);
+        let algorithm = match self.bind(case, false) {
+            Bound::Collective(call) => Some(self.comm.algorithm(&call)?),
+            Bound::SendRecv(..) => None,
+        };
+        let apart = self.figures(case, false, iterations)?;
+        let in_place = case.pattern.works_in_place().then(|| self.figures(case, true, iterations)).transpose()?;
+        Ok(Row { case: *case, algorithm, iterations, apart, in_place })
+    }
+
+    /// The sum of `value` over all ranks, which none gets before all have given theirs.
+    pub fn total(&self, mut value: f64) -> Result<f64> {
+        let data = (&raw mut value).cast::<u8>();
+        let (collective, data_type, operation) = (Collective::Allreduce, DataType::F64, Operation::Sum);
+        let call = Call {
+            collective,
+            data_type,
+            operation,
+            scale: 0,
+            root: 0,
+            count: 1,
+            input: data,
+            output: data,
+            blocks: None,
+        };
+        // SAFETY: the buffer is one f64, which outlives the call.
+        unsafe { self.comm.run(&call) }?;
+        Ok(value)
+    }
+
+    fn figures(&mut self, case: &Case, in_place: bool, iterations: u32) -> Result<Figures> {
+        let checks = if case.pattern.has_data() { self.arguments.check } else { 0 };
+        let wrong = (0..checks).map(|_| self.check(case, in_place)).sum::<Result<usize>>()?;
+        self.repeat(case, in_place, self.arguments.warmup_iters.unwrap_or(iterations / 2))?;
+        self.total(0.0)?;
+        let seconds = self.repeat(case, in_place, iterations)?;
+        let time_us = self.total(seconds)? * 1e6 / f64::from(iterations) / case.ranks as f64;
+        let wrong = self.total(wrong as f64)? as u64;
+        Ok(Figures { time_us, wrong: (checks > 0).then_some(wrong) })
+    }
+
+    /// Makes one call on fresh data, and counts this rank's wrong elements.
+    fn check(&mut self, case: &Case, in_place: bool) -> Result<usize> {
+        self.checks += 1;
+        let (rank, values) = (self.comm.rank(), Values { case: *case, seed: self.checks });
+        self.buffers[1].bytes()[..case.extent(rank) * case.element_size()].fill(0xa5);
+        values.fill(self.side(case, in_place, 0), &case.input(rank));
+        self.repeat(case, in_place, 1)?;
+        let output = self.side(case, in_place, 1);
+        Ok(case.output(rank).iter().map(|piece| values.count_wrong(output, piece)).sum())
+    }
+
+    /// The memory from the start of the input (side 0) or of the output (side 1).
+    fn side(&mut self, case: &Case, in_place: bool, side: usize) -> &mut [u8] {
+        if !in_place {
+            return self.buffers[side].bytes();
+        }
+        &mut self.buffers[1].bytes()[case.starts_in_place(self.comm.rank())[side] * case.element_size()..]
+    }
+
+    fn bind(&mut self, case: &Case, in_place: bool) -> Bound {
+        let &Case { data_type, operation, root, ranks, count, .. } = case;
+        let rank = self.comm.rank();
+        let [input, output] = match self.buffers.each_mut().map(|buffer| buffer.bytes().as_mut_ptr()) {
+            [_, data] if in_place => {
+                case.starts_in_place(rank).map(|start| data.wrapping_add(start * case.element_size()))
+            }
+            apart => apart,
+        };
+        let Pattern::Collective(collective) = case.pattern else {
+            let from = Some((rank + ranks - 1) % ranks);
+            return Bound::SendRecv(
+                Outgoing { data: input, count, data_type, to: (rank + 1) % ranks, tag: 0 },
+                Incoming { data: output, count, data_type, from, tag: Some(0), exact: true },
+            );
+        };
+        let scale = if operation == Operation::PremulSum { values::scale(data_type, rank) } else { 0 };
+        let blocks = collective.has_counts().then(|| {
+            let unless = |one_block| if one_block { Vec::new() } else { case.blocks(rank) };
+            Arc::new(Blocks { input: unless(case.gathers()), output: unless(case.scatters()) })
+        });
+        let count = if blocks.is_some() { 0 } else { count };
+        Bound::Collective(Call { collective, data_type, operation, scale, root, count, input, output, blocks })
+    }
+
+    /// Makes the call `times` times back to back, and returns the seconds that took.
+    fn repeat(&mut self, case: &Case, in_place: bool, times: u32) -> Result<f64> {
+        let bound = self.bind(case, in_place);
+        let start = Instant::now();
+        for _ in 0..times {
+            // SAFETY: the buffers have room for the case and stay borrowed. Work is waited for, unless starting some
+            // fails the communicator, which then touches nothing.
+            unsafe {
+                match bound {
+                    Bound::Collective(ref call) => self.comm.run(call)?,
+                    Bound::SendRecv(send, receive) => wait_all(&[
+                        self.comm.start(Work::Send(send), Drive::Caller)?,
+                        self.comm.start(Work::Receive(receive), Drive::Caller)?,
+                    ])?,
+                }
+            }
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+}

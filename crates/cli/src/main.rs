@@ -1,0 +1,51 @@
+//! The tutti command.
+
+mod bench;
+mod output;
+mod plan;
+mod run;
+mod settings;
+mod words;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// An error says why a command could not do its job.
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
+
+/// Collective communication: start ranks, measure collectives, and look inside them.
+#[derive(Parser)]
+#[command(name = "tutti", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  tutti bench allreduce -n 2     time and check allreduce between two processes
+  tutti run -n 4 ./solver        start four ranks of a program
+  tutti plan allreduce -n 8      print and prove the schedule that would run
+  tutti settings                 list every setting and where its value came from";
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Arguments),
+    Bench(bench::Arguments),
+    Plan(plan::Arguments),
+    Settings(settings::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::main(arguments),
+        Command::Bench(arguments) => bench::main(&arguments),
+        Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::tell(format_args!("{error}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,43 @@
+//! `tutti run`: starts the ranks of a job on this host and sees them to their end.
+
+mod job;
+mod unix;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+pub use job::Launch;
+pub use unix::allowed_cpus;
+
+use crate::{Result, words};
+
+/// Start the ranks of a program on this host
+///
+/// Each rank gets TUTTI_RANK, TUTTI_WORLD_SIZE and a fresh TUTTI_SECRET; rank 0 gets standard input. Signals are
+/// forwarded. When a rank fails the others are ended, and its status becomes this command's.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tutti run -n 4 ./solver --steps 100
+  tutti run -n 2 sh -c 'echo I am $TUTTI_RANK of $TUTTI_WORLD_SIZE'
+  tutti run -n 8 --keep-going ./survivor")]
+pub struct Arguments {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    ranks: u32,
+    /// Let the other ranks run on when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// Seconds between asking ranks to end (SIGTERM) and ending them (SIGKILL)
+    #[arg(long, value_name = "SECONDS", default_value_t = job::GRACE_SECONDS)]
+    grace: u32,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { ranks, keep_going, grace, command } = arguments;
+    Launch { keep_going, grace: Duration::from_secs(grace.into()), ..Launch::new(command, ranks) }.run()
+}

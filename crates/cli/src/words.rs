@@ -1,0 +1,79 @@
+//! The words of a command line: sizes, counts and names.
+
+use tutti_kernels::{DataType, Operation};
+use tutti_plan::{ALGORITHMS, Algorithm, Collective};
+
+/// The most ranks in a communicator.
+const MOST_LOCAL_RANKS: u32 = 4096;
+
+pub fn local_ranks(text: &str) -> Result<u32, String> {
+    let ranks = text.parse().ok().filter(|ranks| (1..=MOST_LOCAL_RANKS).contains(ranks));
+    ranks.ok_or(format!("give a number from 1 to {MOST_LOCAL_RANKS}"))
+}
+
+pub fn rank(text: &str) -> Result<usize, String> {
+    text.parse().map_err(|_| "a rank is a whole number from 0".into())
+}
+
+/// Bytes, such as `4096`, `64k`, `64 KiB` or `1.5M`. As in nccl-tests, every unit is a power of 1024.
+pub fn size(text: &str) -> Result<usize, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
+    let power = match unit.trim_start() {
+        "" | "b" => Some(0),
+        "k" | "kb" | "kib" => Some(1),
+        "m" | "mb" | "mib" => Some(2),
+        "g" | "gb" | "gib" => Some(3),
+        "t" | "tb" | "tib" => Some(4),
+        _ => None,
+    };
+    let (Ok(number), Some(power)) = (number.parse::<f64>(), power) else {
+        return Err("give a size such as 4096, 64k, 64 KiB or 16M".into());
+    };
+    match number * 1024_f64.powi(power) {
+        // Up to here an f64 is exact, and sums of a few sizes cannot overflow.
+        bytes if bytes > (1_u64 << 50) as f64 => Err("the largest size is 1024 TiB".into()),
+        bytes if bytes.fract() != 0.0 => Err(format!("that is {bytes} bytes, which is not a whole number")),
+        bytes => Ok(bytes as usize),
+    }
+}
+
+/// What to say about a name that is none of `names`.
+pub fn unknown<'a>(text: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+    let names: Vec<_> = names.into_iter().collect();
+    let closest = tutti_settings::suggest(&text.to_ascii_lowercase(), names.iter().copied());
+    let hint = closest.map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
+    format!("{hint}The choices are {}", names.join(", "))
+}
+
+pub fn collective(text: &str) -> Result<Collective, String> {
+    Collective::named(text).ok_or_else(|| unknown(text, Collective::ALL.map(Collective::name)))
+}
+
+pub fn algorithm(text: &str) -> Result<&'static Algorithm, String> {
+    Algorithm::named(text).ok_or_else(|| unknown(text, ALGORITHMS.iter().map(Algorithm::name)))
+}
+
+pub fn data_type(text: &str) -> Result<DataType, String> {
+    DataType::named(text).ok_or_else(|| unknown(text, DataType::ALL.map(DataType::name)))
+}
+
+pub fn operation(text: &str) -> Result<Operation, String> {
+    Operation::named(text).ok_or_else(|| unknown(text, Operation::ALL.map(Operation::name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelled() {
+        for text in ["65536", "65536B", "64k", "64K", "64 KiB", " 64kb ", "0.0625M"] {
+            assert_eq!(size(text), Ok(65536), "{text}");
+        }
+        assert_eq!(size("5G"), Ok(5 << 30));
+        for text in ["", "k", "-1", "1,024", "1.5", "1.2.3k", "8 bits", "1e3", "99999T", "８"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}
