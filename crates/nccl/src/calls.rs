@@ -1,0 +1,106 @@
+//! Collectives, sends and receives.
+
+use std::ffi::{c_int, c_void};
+
+use tutti_runtime::{Call, Collective, Incoming, Outgoing, Work};
+
+use crate::group::{self, Item};
+use crate::handle::Handle;
+use crate::operations::{data_type, operation};
+use crate::result::{Code, Result, export, natural, required};
+
+/// `ncclSum`, which also stands for no operation.
+const SUM: c_int = 0;
+
+/// Defines a collective from its parameters before `comm`, and what they mean:
+/// (input, output, count, type, operation, root).
+macro_rules! collectives {
+    ($($name:ident($($parameter:ident: $type:ty),+) = $collective:ident $meaning:tt;)+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($parameter: $type,)+ comm: Option<Handle>, _stream: *mut c_void) -> Code {
+            // SAFETY: the C caller vouches for the buffers, and uses the communicator from one thread at a time.
+            unsafe { collective(Collective::$collective, $meaning, comm) }
+        }
+    )+};
+}
+
+collectives! {
+    ncclAllReduce(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, op: c_int) =
+        Allreduce(send, receive, count, datatype, op, 0);
+    ncclReduce(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, op: c_int, root: c_int) =
+        Reduce(send, receive, count, datatype, op, root);
+    ncclBroadcast(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, root: c_int) =
+        Broadcast(send, receive, count, datatype, SUM, root);
+    ncclBcast(buffer: *mut u8, count: usize, datatype: c_int, root: c_int) =
+        Broadcast(buffer, buffer, count, datatype, SUM, root);
+    ncclAllGather(send: *const u8, receive: *mut u8, count: usize, datatype: c_int) =
+        Allgather(send, receive, count, datatype, SUM, 0);
+    ncclReduceScatter(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, op: c_int) =
+        ReduceScatter(send, receive, count, datatype, op, 0);
+    ncclAlltoAll(send: *const u8, receive: *mut u8, count: usize, datatype: c_int) =
+        Alltoall(send, receive, count, datatype, SUM, 0);
+    ncclGather(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, root: c_int) =
+        Gather(send, receive, count, datatype, SUM, root);
+    ncclScatter(send: *const u8, receive: *mut u8, count: usize, datatype: c_int, root: c_int) =
+        Scatter(send, receive, count, datatype, SUM, root);
+}
+
+/// # Safety
+/// As [`Handle::run`].
+#[inline(always)]
+unsafe fn collective(
+    collective: Collective,
+    (input, output, count, datatype, op, root): (*const u8, *mut u8, usize, c_int, c_int, c_int),
+    comm: Option<Handle>,
+) -> Code {
+    let describe = move || -> Result<Call> {
+        let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
+        let (operation, scale) = operation(op, data_type, comm)?;
+        Ok(Call { collective, data_type, operation, scale, root, count, input, output, blocks: None })
+    };
+    export(move || {
+        if group::is_open() {
+            return submit(comm, describe().map(Work::Collective));
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { required(comm, "comm")?.run(&describe()?) }
+    })
+}
+
+#[inline(never)]
+fn submit(comm: Option<Handle>, work: Result<Work>) -> Result<()> {
+    group::submit(Handle::share(comm).and_then(|comm| {
+        let work = work?;
+        comm.communicator()?.check(&work)?;
+        Ok([Item::Work(comm, work)])
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclSend(
+    data: *const u8,
+    count: usize,
+    datatype: c_int,
+    peer: c_int,
+    comm: Option<Handle>,
+    _stream: *mut c_void,
+) -> Code {
+    let message = || Ok(Outgoing { data, count, data_type: data_type(datatype)?, to: natural(peer, "peer")?, tag: 0 });
+    export(|| submit(comm, message().map(Work::Send)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclRecv(
+    data: *mut u8,
+    count: usize,
+    datatype: c_int,
+    peer: c_int,
+    comm: Option<Handle>,
+    _stream: *mut c_void,
+) -> Code {
+    let message = || {
+        let from = Some(natural(peer, "peer")?);
+        Ok(Incoming { data, count, data_type: data_type(datatype)?, from, tag: Some(0), exact: true })
+    };
+    export(|| submit(comm, message().map(Work::Receive)))
+}

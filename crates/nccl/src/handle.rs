@@ -1,0 +1,106 @@
+//! What an `ncclComm_t` points to, and how long that lives.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use tutti_runtime::{Call, Communicator, Error};
+
+use crate::operations::Scalars;
+use crate::result::{Result, misuse, required};
+
+/// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.
+#[derive(Default)]
+pub struct Comm {
+    joined: OnceLock<Result<Communicator>>,
+    /// A collective is running that holds no count on this value.
+    borrowed: AtomicBool,
+    pub device: c_int,
+    pub scalars: Scalars,
+}
+
+impl Comm {
+    pub fn new(device: c_int) -> Arc<Self> {
+        Arc::new(Self { device, ..Self::default() })
+    }
+
+    /// Records how joining went, and passes a failure on.
+    pub fn settle(&self, outcome: Result<Communicator>) -> Result<()> {
+        self.joined.get_or_init(|| outcome).as_ref().map(drop).map_err(Error::clone)
+    }
+
+    #[inline]
+    pub fn communicator(&self) -> Result<&Communicator> {
+        match self.joined.get() {
+            Some(Ok(communicator)) => Ok(communicator),
+            _ => Err(self.not_joined()),
+        }
+    }
+
+    #[cold]
+    fn not_joined(&self) -> Error {
+        self.error().unwrap_or_else(|| misuse("comm cannot be used before the group that creates it has ended"))
+    }
+
+    pub fn error(&self) -> Option<Error> {
+        self.joined.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error)
+    }
+}
+
+/// A non-null `ncclComm_t`, which stands for one count of an `Arc<Comm>`. Having one means that it is still live:
+/// they are made only by [`Handle::new`], or arrive from C under the contract at the top of this crate.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Handle(NonNull<Comm>);
+
+impl Handle {
+    pub fn new(comm: Arc<Comm>) -> Option<Self> {
+        NonNull::new(Arc::into_raw(comm).cast_mut()).map(Self)
+    }
+
+    /// The communicator, kept alive even if another thread aborts it.
+    pub fn share(handle: Option<Self>) -> Result<Arc<Comm>> {
+        let pointer = required(handle, "comm")?.0.as_ptr();
+        // SAFETY: the pointer is from `Arc::into_raw`, and the handle's own count keeps it alive.
+        unsafe {
+            Arc::increment_strong_count(pointer);
+            Ok(Arc::from_raw(pointer))
+        }
+    }
+
+    /// Runs a blocking collective. Two plain stores guard it against [`Self::release`], where counting would put two
+    /// locked instructions on the hottest path.
+    ///
+    /// # Safety
+    /// The call's buffers are valid, and no other thread is in this function with the same handle.
+    #[inline(always)]
+    pub unsafe fn run(self, call: &Call) -> Result<()> {
+        struct Borrow(NonNull<Comm>);
+        impl Drop for Borrow {
+            fn drop(&mut self) {
+                // SAFETY: `release` frees nothing before it sees this store, which pairs with its acquiring load.
+                unsafe { self.0.as_ref() }.borrowed.store(false, Ordering::Release);
+            }
+        }
+        // SAFETY: the handle is live on entry, and `borrowed` keeps it so from then on.
+        let comm = unsafe { self.0.as_ref() };
+        // `Communicator::abort` synchronises with the call that it interrupts, which publishes this store.
+        comm.borrowed.store(true, Ordering::Relaxed);
+        let _borrow = Borrow(self.0);
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { comm.communicator()?.run(call) }
+    }
+
+    /// Gives up the handle's count, once a collective that another thread is running has returned.
+    ///
+    /// # Safety
+    /// No copy of the handle is used afterwards.
+    pub unsafe fn release(self) {
+        // SAFETY: the pointer is from `Arc::into_raw`, and the caller gives up its count.
+        let comm = unsafe { Arc::from_raw(self.0.as_ptr()) };
+        while comm.borrowed.load(Ordering::Acquire) {
+            std::thread::yield_now();
+        }
+    }
+}
