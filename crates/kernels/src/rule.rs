@@ -74,7 +74,10 @@ arithmetic!(f32, f64: std::ops::Add::add, std::ops::Mul::mul, |sum, divisor| sum
 
 /// Declares rules that have nothing but `combine`.
 macro_rules! plain_rules {
-    ($($(#[$doc:meta])* $name:ident<F: $bound:path> on $format:ty where [$($lane:tt)*] |$a:ident, $b:ident| $combine:expr;)+) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $name:ident<F: $bound:path> on $format:ty where [$($lane:tt)*] |$a:ident, $b:ident| $combine:expr;
+    )+) => {$(
         $(#[$doc])*
         pub(crate) struct $name<F>(PhantomData<F>);
 

@@ -20,8 +20,8 @@ pub unsafe fn copy_streaming(to: *mut u8, from: *const u8, bytes: usize) {
     }
 }
 
-/// Copies whole lines to an aligned destination. The copy is in assembly because the bytes may be uninitialised padding,
-/// which a vector value must not hold.
+/// Copies whole lines to an aligned destination. The copy is in assembly because the bytes may be uninitialised
+/// padding, which a vector value must not hold.
 unsafe fn stream_lines(to: *mut u8, from: *const u8, bytes: usize) {
     if bytes == 0 {
         return;
