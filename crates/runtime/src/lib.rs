@@ -6,6 +6,7 @@ mod bootstrap;
 mod call;
 mod check;
 mod communicator;
+mod copy;
 mod diagnose;
 mod driver;
 mod engine;

@@ -49,7 +49,7 @@ impl Collectives {
             roster.board().begin(self.sequence, plan.signature);
         }
         if let Some(trial) = plan.trial {
-            plan.frame.method = self.plans.trials[trial].enter();
+            (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
         }
         let program = &mut self.plans.programs[plan.program];
         // SAFETY: passed on from the caller.
@@ -139,7 +139,8 @@ impl Collectives {
         if self.policy.settings.log >= Level::Debug && self.policy.seat.rank == 0 {
             let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
             let (collective, bytes) = (trial.collective, 1u64 << trial.class);
-            let line = format!("{collective} from {bytes} bytes copies {:?}, by measure: {scores}", trial.best);
+            let (method, output) = (trial.best.0, if trial.best.1 { " and streams its output" } else { "" });
+            let line = format!("{collective} from {bytes} bytes copies {method:?}{output}, by measure: {scores}");
             self.policy.settings.log(Level::Debug, format_args!("{}", line.to_lowercase()));
         }
     }

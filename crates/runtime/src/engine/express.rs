@@ -4,14 +4,13 @@
 //! order. If anything unusual happens, from a full link to a late peer or a wrong stamp, the general loop takes over
 //! at the move that was reached.
 
-use std::ptr::copy_nonoverlapping;
-
 use tutti_kernels::{Destination, Source};
 
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links};
 use super::program::Program;
 use super::tiling::Tiling;
+use crate::copy::copy;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::CELLS;
 use crate::shm::ring::PAYLOAD;
@@ -117,7 +116,7 @@ impl Action {
                     links.iter().all(|&link| open[link].has_room(CELLS)).then_some(())?;
                     for &link in links {
                         // SAFETY: the source has these bytes, and so has a payload.
-                        unsafe { copy_small(from, open[link].payload(), bytes) };
+                        unsafe { copy(from, open[link].payload(), bytes) };
                         open[link].send_inline(bytes, stamp);
                     }
                 } else {
@@ -125,7 +124,7 @@ impl Action {
                         .then_some(())?;
                     let slot = open[links[0]].claim(roster.as_deref()?, links.len(), frame.depth, true)?;
                     // SAFETY: the source has these bytes, and so has a slot.
-                    unsafe { copy_nonoverlapping(from, slot.data, bytes) };
+                    unsafe { copy(from, slot.data, bytes) };
                     links.iter().for_each(|&link| open[link].send_slot(slot, links.len(), bytes, stamp));
                 }
                 return Some(());
@@ -134,7 +133,7 @@ impl Action {
                 let (from, to) = (locate(*spot)?, frame.output.wrapping_add(*to));
                 if from != to {
                     // SAFETY: both have these bytes, and operands are either the same memory or apart.
-                    unsafe { copy_small(from, to, bytes) };
+                    unsafe { copy(from, to, bytes) };
                 }
                 std::slice::from_ref(spot)
             }
@@ -163,30 +162,5 @@ impl Action {
             }
         }
         Some(())
-    }
-}
-
-/// A copy that spares the shortest messages a call.
-#[inline(always)]
-unsafe fn copy_small(from: *const u8, to: *mut u8, bytes: usize) {
-    /// Copies the first and the last `N` bytes.
-    #[inline(always)]
-    unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
-        // SAFETY: there are at least `N` bytes.
-        unsafe {
-            copy_nonoverlapping(from, to, N);
-            copy_nonoverlapping(from.add(bytes - N), to.add(bytes - N), N);
-        }
-    }
-    // SAFETY: the caller vouches for `bytes` bytes at both, apart from each other.
-    unsafe {
-        match bytes {
-            0 => {}
-            4..=8 => ends::<4>(from, to, bytes),
-            9..=16 => ends::<8>(from, to, bytes),
-            17..=32 => ends::<16>(from, to, bytes),
-            33..=64 => ends::<32>(from, to, bytes),
-            _ => copy_nonoverlapping(from, to, bytes),
-        }
     }
 }

@@ -104,6 +104,8 @@ pub struct Frame {
     /// The call's fingerprint.
     pub stamp: u64,
     pub method: Method,
+    /// Whether the output is written with non-temporal stores, which do not first fetch what they overwrite.
+    pub streams_output: bool,
     /// The most fragments in flight on a link.
     pub depth: usize,
     /// Whether the call is in place.
@@ -122,6 +124,7 @@ impl Frame {
             scratch_stride: 0,
             stamp: 0,
             method: Method::Cached,
+            streams_output: false,
             depth,
             aliased: false,
         }

@@ -1,12 +1,13 @@
 //! A step bound to memory and links, which moves one fragment at a time and never blocks.
 
-use std::ptr::copy_nonoverlapping;
 use std::sync::atomic::{Ordering, fence};
 
 use tutti_kernels::{Destination, Source, copy_streaming};
 
+use super::folding::{reduce, reduce_streaming};
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links, present};
+use crate::copy::copy;
 use crate::diagnose;
 use crate::error::Result;
 use crate::shm::arena::SLOT_BYTES;
@@ -204,7 +205,7 @@ impl Transfer {
                 None => {
                     if at > 0 {
                         // SAFETY: both are payloads, and only this rank ever writes the first.
-                        unsafe { copy_nonoverlapping(room, link.payload(), count << shift) };
+                        unsafe { copy(room, link.payload(), count << shift) };
                     }
                     link.send_inline(count << shift, stamp);
                 }
@@ -270,6 +271,8 @@ impl Transfer {
         links: &mut Links,
     ) -> Result<()> {
         let (format, mut at) = (&frame.format, 0);
+        // A fold in place has just read the lines that it writes.
+        let streams_output = frame.streams_output && !(frame.aliased && format.kernel.is_some());
         while at < count {
             let (piece, within) = (&self.pieces[self.piece], self.within);
             let len = (piece.len - within).min(count - at);
@@ -280,8 +283,9 @@ impl Transfer {
             let sent = room.map(|(room, streamed)| {
                 (room.wrapping_add(at << format.shifts[self.sent_class]), self.sent_class, streamed)
             });
-            let kept =
-                self.destinations.iter().map(|port| (frame.address(*port, &piece.write, within), port.class, false));
+            let kept = self.destinations.iter().map(|port| {
+                (frame.address(*port, &piece.write, within), port.class, streams_output && *port == Port::OUTPUT)
+            });
             links.destinations.clear();
 
             if let [port] = *self.sources {
@@ -298,12 +302,12 @@ impl Transfer {
                         let read = unsafe { link.process.read(to, from.addr(), bytes) };
                         read.map_err(|error| diagnose::unreadable(present(&links.roster), link.peer, &error))?;
                         from = to;
-                    } else if streamed {
-                        // SAFETY: both have these bytes, and a slot overlaps nothing else.
+                    } else if streamed && from != to {
+                        // SAFETY: both have these bytes, and operands are either the same memory or apart.
                         unsafe { copy_streaming(to, from, bytes) };
                     } else if from != to {
-                        // SAFETY: both have these bytes, and operands are either the same memory or apart.
-                        unsafe { copy_nonoverlapping(from, to, bytes) };
+                        // SAFETY: as above.
+                        unsafe { copy(from, to, bytes) };
                     }
                 }
             } else {
@@ -318,13 +322,13 @@ impl Transfer {
                 for port in &self.sources {
                     links.sources.push(Source { data: locate(port), wide: format.is_wide(port.class) });
                 }
-                match (&*links.sources, &*links.destinations, kernel.pair()) {
-                    // SAFETY: every operand has `len` elements of its width.
-                    ([a, b], [out], Some(pair)) if !(a.wide || b.wide || out.wide) => unsafe {
-                        pair(out.data, a.data, b.data, len)
-                    },
-                    // SAFETY: as above.
-                    (sources, destinations, _) => unsafe { kernel.fold(sources, destinations, len, &frame.factors) },
+                // SAFETY: every operand has `len` elements of its width.
+                unsafe {
+                    if streams_output && room.is_none() && *self.destinations == [Port::OUTPUT] {
+                        reduce_streaming(kernel, &mut links.sources, links.destinations[0].data, len, frame);
+                    } else {
+                        reduce(kernel, &links.sources, &links.destinations, len, frame);
+                    }
                 }
             }
             self.step_over(len);

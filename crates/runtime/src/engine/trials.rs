@@ -19,6 +19,8 @@ const METHODS: [Method; 3] = [Method::Cached, Method::Direct, Method::Streamed];
 const SAMPLES: std::ops::RangeInclusive<usize> = 3..=10;
 /// Small calls get more samples, about this many bytes' worth, since their times scatter more.
 const SAMPLED_BYTES: usize = 4 << 20;
+/// From here on an output may not fit the cache, so each method's last sample streams it.
+const STREAMED_OUTPUT_BYTES: usize = 4 << 20;
 /// The calls between trials, in lengths of a trial. It doubles while the same method wins.
 const REST: std::ops::RangeInclusive<usize> = 16..=256;
 
@@ -26,7 +28,8 @@ const REST: std::ops::RangeInclusive<usize> = 16..=256;
 pub struct Trial {
     pub collective: Collective,
     pub class: u32,
-    pub best: Method,
+    /// The method, and whether to stream the output.
+    pub best: (Method, bool),
     samples: usize,
     rest: usize,
     /// Calls until the next trial.
@@ -48,19 +51,23 @@ impl Trial {
 
     pub fn new(collective: Collective, class: u32) -> Self {
         let samples = (SAMPLED_BYTES >> class).clamp(*SAMPLES.start(), *SAMPLES.end());
-        Self { collective, class, best: METHODS[0], samples, rest: 0, resting: 0, readings: Vec::new() }
+        Self { collective, class, best: (METHODS[0], false), samples, rest: 0, resting: 0, readings: Vec::new() }
     }
 
-    /// The method for the call that starts now.
+    /// The method for the call that starts now, and whether it streams its output.
     #[inline]
-    pub fn enter(&mut self) -> Method {
+    pub fn enter(&mut self) -> (Method, bool) {
         if self.resting > 0 {
             self.resting -= 1;
             return self.best;
         }
-        let method = METHODS[self.readings.len() / 2 / self.samples];
+        let call = self.readings.len() / 2;
         self.readings.push(now());
-        method
+        (METHODS[call / self.samples], self.tries_streaming() && (call + 1).is_multiple_of(self.samples))
+    }
+
+    fn tries_streaming(&self) -> bool {
+        1 << self.class >= STREAMED_OUTPUT_BYTES
     }
 
     /// Ends the call. After a trial's last, returns the readings, for the ranks to replace each by its maximum.
@@ -78,11 +85,14 @@ impl Trial {
         let readings = std::mem::take(&mut self.readings);
         let mut times: Vec<u64> =
             readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();
+        let gains =
+            times.chunks(self.samples).filter(|times| times[self.samples - 1] < times[self.samples - 2]).count();
+        let streams = self.tries_streaming() && 2 * gains > METHODS.len();
         let scores = std::array::from_fn(|at| {
             let counted = &mut times[at * self.samples + 1..(at + 1) * self.samples];
             (METHODS[at], *counted.select_nth_unstable((counted.len() - 1) / 2).1)
         });
-        let winner = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| method);
+        let winner = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| (method, streams));
         self.rest = if winner == self.best { self.rest * 2 } else { 0 }.clamp(*REST.start(), *REST.end());
         (self.best, self.resting) = (winner, self.rest * times.len());
         scores
@@ -94,7 +104,7 @@ mod tests {
     use super::*;
 
     /// Runs calls that take `cost(method)` until a trial ends, and returns how many there were.
-    fn run_until_verdict(trial: &mut Trial, cost: fn(Method) -> u64) -> usize {
+    fn run_until_verdict(trial: &mut Trial, cost: fn((Method, bool)) -> u64) -> usize {
         let mut methods = Vec::new();
         loop {
             methods.push(trial.enter());
@@ -112,10 +122,12 @@ mod tests {
     #[test]
     fn follows_the_fastest_method_and_tries_less_often_while_it_stays() {
         let mut trial = Trial::new(Collective::Allreduce, 24);
-        let streaming_wins = |method| if method == Method::Streamed { 5 } else { 9 };
+        let streaming_wins = |(method, streams)| u64::from(streams) + if method == Method::Streamed { 5 } else { 9 };
         let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
-        assert_eq!((trial.best, calls), (Method::Streamed, [9, 17 * 9, 33 * 9]));
-        run_until_verdict(&mut trial, |method| if method == Method::Direct { 5 } else { 9 });
-        assert_eq!((trial.enter(), trial.rest), (Method::Direct, 16));
+        assert_eq!((trial.best, calls), ((Method::Streamed, false), [9, 17 * 9, 33 * 9]));
+        run_until_verdict(&mut trial, |(method, streams)| {
+            u64::from(!streams) + if method == Method::Direct { 5 } else { 9 }
+        });
+        assert_eq!((trial.enter(), trial.rest), ((Method::Direct, true), 16));
     }
 }

@@ -7,6 +7,7 @@ use tutti_plan::{MAX_LANES, Rank};
 
 use super::{Contents, Envelope, Letter};
 use crate::call::{Outgoing, Status};
+use crate::copy::copy;
 use crate::diagnose::Awaited;
 use crate::engine::frame::{Frame, Piece, Place, Port};
 use crate::engine::links::{LinkId, Links, present};
@@ -246,9 +247,7 @@ impl Correspondent {
         }
         if bytes > 0 {
             // SAFETY: the data was promised to `Mail::send`, and the slot or cell has room.
-            unsafe {
-                std::ptr::copy_nonoverlapping(message.data, slot.map_or(link.payload(), |slot| slot.data), bytes)
-            };
+            unsafe { copy(message.data, slot.map_or(link.payload(), |slot| slot.data), bytes) };
         }
         match slot {
             Some(slot) => link.send_slot(slot, 1, bytes, stamp(ENCLOSED, message)),

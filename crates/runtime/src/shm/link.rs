@@ -10,6 +10,7 @@ use super::board::Board;
 use super::mapping::{Mapping, Pinned};
 use super::ring::{self, Cursor};
 use super::slot::Claim;
+use crate::copy::{prefetch_to_read, prefetch_to_write};
 use crate::error::Result;
 use crate::process::Process;
 use crate::roster::Roster;
@@ -20,6 +21,8 @@ pub const CELLS: usize = 8;
 pub const DIRECT_BYTES: usize = 1 << 20;
 
 type Ring = ring::Ring<CELLS>;
+/// The size of a cache line, half a cell.
+const LINE: usize = 64;
 
 /// A label holds a fragment's kind below its length.
 const KIND_BITS: u32 = 3;
@@ -75,6 +78,28 @@ impl Fragment {
     }
 }
 
+/// A stack of slots, by index and whether they are ours, that forgets its oldest.
+#[derive(Default)]
+struct Warm {
+    slots: [Option<(u16, bool)>; CELLS],
+    top: usize,
+}
+
+impl Warm {
+    #[inline(always)]
+    fn push(&mut self, slot: Slot) {
+        self.top = self.top.wrapping_add(1);
+        self.slots[self.top % CELLS] = Some((slot.index, slot.ours));
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<(u16, bool)> {
+        let slot = self.slots[self.top % CELLS].take()?;
+        self.top = self.top.wrapping_sub(1);
+        Some(slot)
+    }
+}
+
 /// This rank's end of a link. It must not outlive the roster that it was opened from.
 pub struct Link {
     cursor: Cursor,
@@ -82,9 +107,10 @@ pub struct Link {
     inbound: Option<Pinned<Ring>>,
     front: Option<Fragment>,
     /// The slots of the last fragments read: their lines are in this core's cache, so they are the cheapest to fill.
-    warm: [Option<Slot>; 2],
+    warm: Warm,
     /// Slots of our own that this link has used, by position in the pipeline.
     familiar: [Option<u16>; CELLS],
+    turn: usize,
     heap: Option<Arc<Mapping>>,
     pub peer: Rank,
     channel: usize,
@@ -110,6 +136,7 @@ impl Link {
             front: None,
             warm,
             familiar,
+            turn: 0,
             heap: None,
             peer,
             channel,
@@ -147,6 +174,12 @@ impl Link {
         // SAFETY: the caller has checked for room, so the peer is not reading this cell.
         unsafe { (*self.cursor.back(&self.outbound).body.get()).stamp = stamp };
         self.cursor.push(&self.outbound, kind | (bytes as u32) << KIND_BITS);
+        // With the next cell already in this core's cache, that message crosses between cores once instead of twice.
+        if self.cursor.in_flight() < CELLS as u32 {
+            let next = std::ptr::from_ref(self.cursor.back(&self.outbound));
+            prefetch_to_write(next);
+            prefetch_to_write(next.wrapping_byte_add(LINE));
+        }
     }
 
     #[inline(always)]
@@ -195,18 +228,23 @@ impl Link {
     #[inline]
     pub fn claim(&mut self, roster: &Roster, readers: usize, depth: usize, wanted: bool) -> Option<Slot> {
         let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
-        while wanted && readers == 1 && self.warm[0].is_some() {
-            let [latest, older] = self.warm;
-            self.warm = [older, None];
-            if let Some(slot) = latest.filter(take) {
+        while wanted
+            && readers == 1
+            && let Some((index, ours)) = self.warm.pop()
+        {
+            if let Some(slot) = Some(self.slot(roster, index, ours)).filter(take) {
                 return Some(slot);
             }
         }
-        let turn = self.cursor.sent() as usize & (depth.min(CELLS).next_power_of_two() - 1);
-        self.familiar[turn].map(|index| self.slot(roster, index, true)).filter(take).or_else(|| {
+        let turn = self.turn;
+        self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
+        let slot = self.familiar[turn].map(|index| self.slot(roster, index, true)).filter(take).or_else(|| {
             self.familiar[turn] = roster.hub.slots.take(&roster.hub.own.arena, roster.tag, readers as u16);
             Some(self.slot(roster, self.familiar[turn]?, true))
-        })
+        });
+        // Its reader wrote the next claim last, and an atomic operation would wait for the line.
+        self.familiar[self.turn].inspect(|&next| prefetch_to_write(roster.hub.own.arena.slot(next).0));
+        slot
     }
 
     #[cold]
@@ -232,6 +270,7 @@ impl Link {
                 DIRECT => self.locate(body.payload[0] as usize, body.payload[1], bytes)?,
                 _ => {
                     let slot = self.slot(roster, body.payload[0] as u16, kind == RECEIVERS_SLOT);
+                    prefetch_to_write(&*slot.claim);
                     (slot.data.cast_const(), Home::Slot { slot, only_reader: kind != FANOUT_SLOT })
                 }
             };
@@ -244,6 +283,11 @@ impl Link {
     #[inline(always)]
     pub fn await_whole(&mut self, roster: &Roster, stamp: u64, bytes: usize, spins: u32) -> Option<*const u8> {
         for _ in 0..=spins {
+            if let Some(inbound) =
+                self.inbound.as_ref().filter(|_| bytes > ring::PAYLOAD - LINE && bytes <= ring::PAYLOAD)
+            {
+                prefetch_to_read(std::ptr::from_ref(self.cursor.front(inbound)).wrapping_byte_add(LINE));
+            }
             // An error comes back when the general loop asks.
             if let Some(fragment) = self.front(roster).ok()? {
                 let whole = fragment.stamp == stamp && fragment.bytes == bytes && !fragment.is_borrowed();
@@ -285,7 +329,7 @@ impl Link {
             if let Home::Slot { slot, only_reader } = front.home {
                 slot.claim.release(only_reader);
                 if only_reader {
-                    self.warm = [Some(slot), self.warm[0]];
+                    self.warm.push(slot);
                 }
             }
             self.front = None;

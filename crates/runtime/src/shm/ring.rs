@@ -54,18 +54,19 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// How many messages this rank has sent.
-    pub fn sent(&self) -> u32 {
-        self.sent
+    /// How many messages the peer is not known to have consumed.
+    #[inline(always)]
+    pub fn in_flight(&self) -> u32 {
+        self.sent.wrapping_sub(self.acknowledged)
     }
 
     /// Whether fewer than `depth` messages are unconsumed. With `depth` at most `CELLS`, the next cell is then free.
     #[inline(always)]
     pub fn has_room<const CELLS: usize>(&mut self, outbound: &Ring<CELLS>, depth: u32) -> bool {
-        self.sent.wrapping_sub(self.acknowledged) < depth || {
+        self.in_flight() < depth || {
             // Pairs with the store in `pop`: the receiver's reads precede our next writes.
             self.acknowledged = outbound.consumed.load(Ordering::Acquire);
-            self.sent.wrapping_sub(self.acknowledged) < depth
+            self.in_flight() < depth
         }
     }
 
@@ -99,7 +100,7 @@ impl Cursor {
             return None;
         }
         let acknowledged = (flag >> (8 + LABEL_BITS)) as u32;
-        if self.sent.wrapping_sub(acknowledged) < self.sent.wrapping_sub(self.acknowledged) {
+        if self.sent.wrapping_sub(acknowledged) < self.in_flight() {
             self.acknowledged = acknowledged;
         }
         Some(flag as u32 >> 8)

@@ -1,0 +1,127 @@
+//! Copies and cache hints for data that crosses between cores.
+
+use std::ptr::copy_nonoverlapping;
+
+/// Copies between memory that is apart.
+///
+/// # Safety
+/// Both must be valid for `bytes` bytes.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    /// Copies the first and the last `N` bytes.
+    #[inline(always)]
+    unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: there are at least `N` bytes.
+        unsafe {
+            copy_nonoverlapping(from, to, N);
+            copy_nonoverlapping(from.add(bytes - N), to.add(bytes - N), N);
+        }
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match bytes {
+            4..=8 => ends::<4>(from, to, bytes),
+            9..=16 => ends::<8>(from, to, bytes),
+            17..=32 => ends::<16>(from, to, bytes),
+            33..=64 => ends::<32>(from, to, bytes),
+            0 => {}
+            #[cfg(target_arch = "x86_64")]
+            amd::LEAST_BYTES.. if amd::is_here() => amd::copy(from, to, bytes),
+            _ => copy_nonoverlapping(from, to, bytes),
+        }
+    }
+}
+
+/// Asks for a cache line in order to write it. Any address will do.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    // SAFETY: a prefetch neither faults nor changes memory; processors without this one ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Asks for a cache line in order to read it. Any address will do.
+#[inline(always)]
+pub fn prefetch_to_read<T>(address: *const T) {
+    // SAFETY: a prefetch neither faults nor changes memory.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// From 2 KiB or so glibc's `memcpy` uses `rep movsb`, which on Zen 3 runs ten times slower when the destination lies
+/// a few bytes past the source within a page. That is just how a heap buffer lies to a slot.
+#[cfg(target_arch = "x86_64")]
+mod amd {
+    use std::arch::x86_64::{__cpuid, __m256i};
+    use std::sync::LazyLock;
+
+    pub const LEAST_BYTES: usize = 1 << 10;
+    /// How far ahead lines are claimed; a fifth faster than not doing so when they are in a distant cache.
+    const AHEAD: usize = 1 << 10;
+
+    /// The bytes may be a struct's padding.
+    type Vector = std::mem::MaybeUninit<__m256i>;
+    type Block = [Vector; 4];
+    const BLOCK: usize = size_of::<Block>();
+
+    #[inline(always)]
+    pub fn is_here() -> bool {
+        static HERE: LazyLock<bool> =
+            LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2"));
+        *HERE
+    }
+
+    /// # Safety
+    /// As for [`super::copy`], with at least `LEAST_BYTES`, and only if `is_here`.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: every `at` below leaves a whole block inside both.
+        let block = |at: usize| unsafe {
+            let vectors: Block = std::array::from_fn(|i| from.add(at).cast::<Vector>().add(i).read_unaligned());
+            (0..4).for_each(|i| to.add(at).cast::<Vector>().add(i).write_unaligned(vectors[i]));
+        };
+        (0..AHEAD).step_by(64).for_each(|at| super::prefetch_to_write(to.wrapping_add(at)));
+        block(0);
+        let mut at = BLOCK - to.addr() % 64;
+        while at + BLOCK < bytes {
+            if at + AHEAD + 64 < bytes {
+                super::prefetch_to_write(to.wrapping_add(at + AHEAD));
+                super::prefetch_to_write(to.wrapping_add(at + AHEAD + 64));
+            }
+            block(at);
+            at += BLOCK;
+        }
+        block(bytes - BLOCK);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn copies_exactly_the_bytes_asked_for_at_any_alignment() {
+        let source: Vec<u8> = (0..3000).map(|at| (at % 251 + 1) as u8).collect();
+        for (bytes, shift) in
+            (0..140).chain(1000..1300).chain(2040..2200).flat_map(|bytes| [0, 1, 16, 63].map(|shift| (bytes, shift)))
+        {
+            let (mut room, mut expected) = (vec![0; 3000], vec![0; 3000]);
+            expected[shift..][..bytes].copy_from_slice(&source[3..][..bytes]);
+            // SAFETY: both are longer than any offset and length above.
+            unsafe { super::copy(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes) };
+            assert!(room == expected, "{bytes} bytes at {shift}");
+        }
+    }
+}
