@@ -47,7 +47,7 @@ impl Communicator {
             "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {size} ranks on {cpus} CPUs)"
         );
         settings.log(Level::Info, choices);
-        Ok(Self::new(Policy { seat, settings: Arc::new(settings.clone()), cpus }, roster, pace))
+        Ok(Self::new(Policy::new(seat, Arc::new(settings.clone()), cpus, &vec![0; size], 1), roster, pace))
     }
 
     /// Joins the job that the settings describe, which is a single rank if they describe none.
@@ -95,7 +95,7 @@ impl Communicator {
             let seat = Seat { rank: rank as Rank, ranks: ranks as u32, ..self.seat };
             // The other colours are taken to be at work too.
             let cpus = (cpus * seat.ranks).div_ceil(self.seat.ranks);
-            Self::new(Policy { seat, settings, cpus }, roster, self.core.pace)
+            Self::new(Policy::new(seat, settings, cpus, &vec![0; ranks], 1), roster, self.core.pace)
         };
         let Some(parent) = &self.core.roster else { return Ok(color.map(|_| child(0, 1, None))) };
 

@@ -32,6 +32,13 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// `hosts` has a label for each rank, and ranks with equal labels share memory. `cpus` are those that the ranks of
+    /// the most crowded host have between them.
+    pub fn new(seat: Seat, settings: Arc<Settings>, cpus: u32, hosts: &[u32], rails: u32) -> Self {
+        debug_assert!(hosts.len() == seat.ranks as usize && rails > 0);
+        Self { seat, settings, cpus }
+    }
+
     fn query(&self, outline: &Outline) -> (Query, Machine) {
         let widening = outline.kernel.map_or(1, |kernel| kernel.wide_size() / kernel.element_size()) as u32;
         let bytes = (outline.elements * outline.element_size) as u64;
