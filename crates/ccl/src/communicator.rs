@@ -1,0 +1,139 @@
+//! A rank's way into a job.
+
+use std::fmt;
+
+use tutti_runtime::{self as runtime, Drive, Work};
+
+use crate::call::Kind;
+use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
+
+/// One rank's membership in a set of ranks that communicate.
+///
+/// A clone is another handle to the same rank, for another thread. Collectives run in the order in which they were
+/// made or started. When the last handle is dropped the rank leaves, without waiting for the others.
+#[derive(Clone)]
+pub struct Communicator(pub(crate) runtime::Communicator);
+
+impl Communicator {
+    /// Joins the job that the environment describes, as `tutti run` sets it up, and waits for all its ranks. A program
+    /// that was started on its own becomes a job of one rank.
+    pub fn from_env() -> Result<Self> {
+        Self::from_settings(&Settings::load()?)
+    }
+
+    /// Like [`Self::from_env`], for a program that overrides some settings.
+    pub fn from_settings(settings: &Settings) -> Result<Self> {
+        runtime::Communicator::from_env(&settings.0).map(Self)
+    }
+
+    /// Joins as rank `rank` of `size`, and waits for all the others. One of them generates `id`, and hands it to the
+    /// rest by any means that outsiders cannot read.
+    ///
+    /// ```
+    /// use tutti_ccl::{Communicator, Settings, UniqueId};
+    ///
+    /// let (id, settings) = (UniqueId::generate()?, Settings::load()?);
+    /// let rank = |rank| Communicator::join(&id, rank, 2, &settings)?.barrier();
+    /// std::thread::scope(|threads| {
+    ///     threads.spawn(|| rank(1).unwrap());
+    ///     rank(0)
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        runtime::Communicator::join(id, rank, size, &settings.0).map(Self)
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by their rank here.
+    /// Every rank must call it; one that gives no colour gets no communicator.
+    ///
+    /// ```
+    /// tutti_ccl::threads(4, &tutti_ccl::Settings::load()?, |comm| {
+    ///     let row = comm.split(Some(comm.rank() as u32 / 2), 0)?.expect("a colour was given");
+    ///     assert_eq!((row.rank(), row.size()), (comm.rank() % 2, 2));
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        Ok(self.0.split(color, key)?.map(Self))
+    }
+
+    /// Fails this communicator's calls, present and future, and those of other ranks that need this one. Any thread
+    /// may call it.
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
+    /// Why this communicator has failed, if it has.
+    pub fn error(&self) -> Option<Error> {
+        self.0.error()
+    }
+
+    /// Sends `data` to rank `to`. Messages with the same sender and tag arrive in order.
+    ///
+    /// It may wait until the message is being received. So put the halves of an exchange, or of a message to oneself,
+    /// in one [`group`](crate::group).
+    pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
+        self.run(Call::send(data, to, tag)).map(drop)
+    }
+
+    /// Receives a message into the start of `data`, which must have room for it. `None` for `from` or `tag` takes any.
+    ///
+    /// ```
+    /// tutti_ccl::threads(2, &tutti_ccl::Settings::load()?, |comm| {
+    ///     if comm.rank() == 1 {
+    ///         return comm.send(b"hello", 0, 7);
+    ///     }
+    ///     let mut room = [0_u8; 64];
+    ///     let status = comm.receive(&mut room, None, None)?;
+    ///     assert_eq!((status.source, status.tag, &room[..status.count]), (1, 7, b"hello".as_slice()));
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn receive<T: Element>(
+        &self,
+        data: &mut [T],
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        self.run(Call::receive(data, from, tag))
+    }
+
+    /// Makes a call and waits until it is complete. The status says something only about a receive.
+    #[inline]
+    pub fn run(&self, call: Call<'_>) -> Result<Status> {
+        match call.kind {
+            Kind::Collective(shape) => {
+                let call = shape.bind(self.rank(), self.size())?;
+                // SAFETY: `bind` has checked the lengths, and the buffers are borrowed until this function returns.
+                unsafe { self.0.run(&call) }.map(|()| Status::default())
+            }
+            // SAFETY: the buffer is borrowed until this function returns, which is after the wait.
+            Kind::Message(work) => unsafe { self.0.start(work, Drive::Caller) }?.wait(),
+        }
+    }
+
+    pub(crate) fn work(&self, call: Call<'_>) -> Result<Work> {
+        call.work(self.rank(), self.size())
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
