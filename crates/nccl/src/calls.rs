@@ -12,14 +12,17 @@ use crate::result::{Code, Result, export, natural, required};
 /// `ncclSum`, which also stands for no operation.
 const SUM: c_int = 0;
 
-/// Defines a collective from its parameters before `comm`, and what they mean:
-/// (input, output, count, type, operation, root).
+/// A collective's input, output, count, type, operation and root.
+type Meaning = (*const u8, *mut u8, usize, c_int, c_int, c_int);
+
+/// Defines a collective from its parameters before `comm`, and their [`Meaning`]. Each gets its own closure, so that
+/// all up to the runtime's entry is inlined into the exported function.
 macro_rules! collectives {
     ($($name:ident($($parameter:ident: $type:ty),+) = $collective:ident $meaning:tt;)+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)+ comm: Option<Handle>, _stream: *mut c_void) -> Code {
             // SAFETY: the C caller vouches for the buffers, and uses the communicator from one thread at a time.
-            unsafe { collective(Collective::$collective, $meaning, comm) }
+            export(move || unsafe { collective(Collective::$collective, $meaning, comm) })
         }
     )+};
 }
@@ -48,23 +51,20 @@ collectives! {
 /// # Safety
 /// As [`Handle::run`].
 #[inline(always)]
-unsafe fn collective(
-    collective: Collective,
-    (input, output, count, datatype, op, root): (*const u8, *mut u8, usize, c_int, c_int, c_int),
-    comm: Option<Handle>,
-) -> Code {
-    let describe = move || -> Result<Call> {
-        let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
-        let (operation, scale) = operation(op, data_type, comm)?;
-        Ok(Call { collective, data_type, operation, scale, root, count, input, output, blocks: None })
-    };
-    export(move || {
-        if group::is_open() {
-            return submit(comm, describe().map(Work::Collective));
-        }
-        // SAFETY: passed on to the caller.
-        unsafe { required(comm, "comm")?.run(&describe()?) }
-    })
+unsafe fn collective(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<()> {
+    if group::is_open() {
+        return submit(comm, describe(collective, meaning, comm).map(Work::Collective));
+    }
+    // SAFETY: passed on to the caller.
+    unsafe { required(comm, "comm")?.run(&describe(collective, meaning, comm)?) }
+}
+
+#[inline(always)]
+fn describe(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<Call> {
+    let (input, output, count, datatype, op, root) = meaning;
+    let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
+    let (operation, scale) = operation(op, data_type, comm)?;
+    Ok(Call { collective, data_type, operation, scale, root, count, input, output, blocks: None })
 }
 
 #[inline(never)]

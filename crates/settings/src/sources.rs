@@ -121,6 +121,8 @@ impl Settings {
         (declaration.assign)(self, text).map_err(|refusal| {
             let reason = match refusal {
                 Refusal::NotAllowed => String::new(),
+                Refusal::Unknown { name, hint, .. } if name == text.trim() => hint,
+                Refusal::Unknown { what, name, hint } => format!(": there is no {what} {name:?}{hint}"),
                 Refusal::Because(reason) => format!(": {reason}"),
             };
             refuse(format!("setting `{name}` cannot be {text:?}{reason}; it takes {}", (declaration.allowed)()))

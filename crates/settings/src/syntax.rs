@@ -11,6 +11,12 @@ use crate::error::did_you_mean;
 pub(crate) enum Refusal {
     /// The description of what is allowed says it all.
     NotAllowed,
+    /// A name that is not among those of its kind, with a suggestion or nothing.
+    Unknown {
+        what: &'static str,
+        name: String,
+        hint: String,
+    },
     Because(String),
 }
 
@@ -48,14 +54,14 @@ pub(crate) fn alternatives<'a>(names: impl IntoIterator<Item = &'a str>) -> Stri
 /// The value that `text` names; `what` is the kind of thing, for the message.
 pub(crate) fn pick<T>(
     text: &str,
-    what: &str,
+    what: &'static str,
     named: impl IntoIterator<Item = (&'static str, T), IntoIter: Clone>,
 ) -> Result<T, Refusal> {
     let (wanted, named) = (canonical(text), named.into_iter());
     let letters = |name: &str| name.replace('_', "");
     named.clone().find(|(name, _)| letters(name) == letters(&wanted)).map(|(_, value)| value).ok_or_else(|| {
         let hint = did_you_mean(&wanted, named.map(|(name, _)| name));
-        Refusal::Because(format!("there is no {what} {:?}{hint}", text.trim()))
+        Refusal::Unknown { what, name: text.trim().into(), hint }
     })
 }
 

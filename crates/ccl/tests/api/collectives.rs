@@ -33,7 +33,8 @@ fn patched(mut buffer: Vec<i32>, range: Range<usize>, values: Vec<i32>) -> Vec<i
 
 /// Checks both forms of a collective, given what each leaves in the buffer that it may write.
 macro_rules! both {
-    ($run:expr, $apart:ident($input:expr $(, $argument:expr)*) => $due:expr, $in_place:ident($data:expr) => $after:expr) => {{
+    ($run:expr, $apart:ident($input:expr $(, $argument:expr)*) => $due:expr,
+        $in_place:ident($data:expr) => $after:expr) => {{
         let due: Vec<i32> = $due;
         let (mut output, mut data) = (vec![UNTOUCHED; due.len()], $data);
         $run(Call::$apart(&$input, &mut output $(, $argument)*))?;
@@ -59,17 +60,15 @@ fn on_vectors(comm: &Communicator, way: Way, len: usize) -> Result<()> {
 
 /// Checks the four collectives that have a one-block buffer, in a form that takes `$blocks`, if anything.
 macro_rules! on_blocks {
-    ($comm:expr, $way:expr, $ranges:expr, $len:expr, [$($name:ident $in_place:ident),+] $(, $blocks:expr)?) => {
-        on_blocks!(@ $comm, $way, $ranges, $len, $($name $in_place)+ $(, $blocks)?)
-    };
-    (@ $comm:expr, $way:expr, $ranges:expr, $len:expr,
-        $allgather:ident $a:ident $gather:ident $b:ident $reduce_scatter:ident $c:ident $scatter:ident $d:ident
+    ($comm:expr, $way:expr, $ranges:expr, $len:expr,
+        [$allgather:ident $a:ident, $gather:ident $b:ident, $reduce_scatter:ident $c:ident, $scatter:ident $d:ident]
         $(, $blocks:expr)?
     ) => {{
-        let (rank, size, root, run) = ($comm.rank(), $comm.size(), $comm.size() / 2, |call: Call<'_>| $way($comm, call));
+        let (rank, size, root) = ($comm.rank(), $comm.size(), $comm.size() / 2);
+        let run = |call: Call<'_>| $way($comm, call);
         let (mine, own) = (|| data(rank, 0..$len), || $ranges[rank].clone());
         let gathered = |into| {
-            let place = |buffer, (rank, range): (usize, Range<usize>)| patched(buffer, range.clone(), data(rank, range));
+            let place = |all, (rank, range): (usize, Range<usize>)| patched(all, range.clone(), data(rank, range));
             $ranges.iter().cloned().enumerate().fold(into, place)
         };
         let (due, after) = (gathered(vec![UNTOUCHED; $len]), gathered(mine()));
@@ -77,7 +76,8 @@ macro_rules! on_blocks {
         let (due, after) = if rank == root { (due, after) } else { (Vec::new(), mine()) };
         both!(run, $gather(data(rank, own()) $(, $blocks)?, root) => due, $b(mine()) => after);
         let due = sum(0..size, own());
-        both!(run, $reduce_scatter(mine() $(, $blocks)?, Op::Sum) => due.clone(), $c(mine()) => patched(mine(), own(), due));
+        let after = patched(mine(), own(), due.clone());
+        both!(run, $reduce_scatter(mine() $(, $blocks)?, Op::Sum) => due, $c(mine()) => after);
         let (input, due) = (if rank == root { mine() } else { Vec::new() }, data(root, own()));
         both!(run, $scatter(input $(, $blocks)?, root) => due.clone(), $d(mine()) => patched(mine(), own(), due));
     }};

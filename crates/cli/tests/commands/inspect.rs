@@ -1,0 +1,79 @@
+//! `tutti plan`, `tutti settings`, and what all commands share.
+
+use tutti_plan::Collective;
+
+use crate::{finish, json, printed, refused, tutti};
+
+#[test]
+fn plan_prints_candidates_a_schedule_and_its_proof() {
+    let text = printed(&mut tutti("plan allreduce -n 6 --algorithm Ring --rank 2"));
+    for part in ["two_shot", "<- chosen by --algorithm", "ring on rank 2: 6 chunks", "-> rank 3", "Verified for all 6"]
+    {
+        assert!(text.contains(part), "{part:?} is not in {text}");
+    }
+    for collective in Collective::ALL {
+        let plan = json(tutti(&format!("plan {collective} -n 5 --bytes")).arg("64 KiB"));
+        assert!(plan["verified"] == true && plan["algorithm"] == plan["candidates"][0]["algorithm"], "{plan}");
+    }
+    assert_eq!(json(tutti("plan broadcast -n 9 --root 8").env("TUTTI_ALGORITHM", "chain"))["proof"]["hops"], 8);
+}
+
+#[test]
+fn plan_says_when_it_skips_the_proof() {
+    assert!(printed(&mut tutti("plan allreduce -n 100000")).contains("skipped for more than 256 ranks"));
+    assert_eq!(json(&mut tutti("plan barrier -n 256"))["verified"], true);
+    assert_eq!(json(&mut tutti("plan barrier -n 257"))["verified"], false);
+}
+
+#[test]
+fn plan_refuses_what_cannot_be() {
+    refused(&mut tutti("plan barrier -n 4 --algorithm ring"), "ring cannot run barrier");
+    refused(&mut tutti("plan allreduce -n 4 --algorithm rnig"), "did you mean `ring`");
+    refused(&mut tutti("plan allreduce -n 4 --rank 4"), "--rank is 4");
+    refused(&mut tutti("plan reduce -n 4 --root 4"), "--root is 4");
+    refused(&mut tutti("plan allreduce -n 4 --root 1"), "has no root");
+    refused(&mut tutti("plan allreduce -n 0"), "--ranks");
+}
+
+#[test]
+fn settings_lists_values_with_their_origins_and_hides_the_secret() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\ncopy = 'direct'\ntimeout = 1\n").unwrap();
+    let mut command = tutti("settings");
+    let table = printed(command.env("TUTTI_CONFIG", file.path()).env("TUTTI_SECRET", "Hunter2"));
+    assert!(table.contains(", line 2") && table.contains("variable TUTTI_TIMEOUT") && !table.contains("Hunter2"));
+
+    let listing = json(&mut command);
+    let entry =
+        |name: &str| listing["settings"].as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap();
+    assert!(entry("copy")["value"] == "direct" && entry("copy")["origin"] == "file" && entry("copy")["line"] == 2);
+    assert!(entry("timeout")["value"] == "60" && entry("timeout")["origin"] == "environment");
+    assert!(entry("rank")["value"].is_null() && entry("rank")["origin"] == "default");
+    assert!(!listing.to_string().contains("Hunter2"));
+    assert_eq!(printed(&mut tutti("settings --reference")), tutti_settings::reference());
+}
+
+#[test]
+fn a_misspelt_variable_draws_a_warning_and_a_bad_value_an_error() {
+    let (code, _, errors) = finish(tutti("settings").env("TUTTI_TIMOUT", "3"));
+    assert!(code == Some(0) && errors.matches("did you mean TUTTI_TIMEOUT?").count() == 1, "{errors}");
+    refused(tutti("settings").env("TUTTI_LOG", "loud"), "\"loud\"");
+}
+
+#[test]
+fn every_command_has_examples_in_its_help() {
+    for command in ["", "run", "bench", "plan", "settings"] {
+        assert!(printed(tutti(command).arg("--help")).contains(&format!("Examples:\n  tutti {command}")));
+    }
+}
+
+#[test]
+fn a_closed_output_is_no_failure() {
+    for words in
+        ["settings", "plan allreduce -n 8", "bench allreduce -n 2 -e 64", "bench barrier -n 2 --json", "--help"]
+    {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert_eq!(printed(tutti(words).stdout(writer)), "");
+    }
+}
