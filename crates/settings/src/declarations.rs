@@ -71,6 +71,10 @@ declare! {
     /// Ranks with different values are treated as being on different hosts.
     host_id: Option<String> as Optional<Text> = None;
 
+    /// The libpmix to load under `mpirun` and `srun --mpi=pmix`. Without it, Tutti takes the one that the process has
+    /// already loaded, then `mpirun`'s own, then the system's `libpmix.so.2`.
+    pmix_library: Option<String> as Optional<Text> = None;
+
     /// How long a call or start-up may go without progress before it fails.
     timeout: Duration as Seconds = Duration::from_secs(600);
 

@@ -73,8 +73,9 @@ impl Settings {
             .map(|(name, value)| (name.into().to_string_lossy().into_owned(), value.into()))
             .filter(|(name, value)| name.starts_with("TUTTI_") && !value.is_empty())
             .collect();
-        // The project's tests find their data through this one.
+        // The project's tests find their data and the launchers through these.
         variables.remove("TUTTI_REFERENCE_DATA");
+        variables.remove("TUTTI_TEST_LAUNCHERS");
 
         let mut settings = Self::default();
         if let Some(path) = variables.remove("TUTTI_CONFIG") {

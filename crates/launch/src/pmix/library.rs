@@ -1,0 +1,164 @@
+//! The few calls of libpmix that Tutti makes. The layouts are those of the PMIx standard's ABI.
+
+use std::error::Error as _;
+use std::ffi::{CStr, c_char, c_int};
+use std::path::Path;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+
+use crate::MAX_TICKET;
+use crate::error::{Error, Result};
+
+const SUCCESS: c_int = 0;
+const TIMEOUT: c_int = -24;
+const NOT_FOUND: c_int = -46;
+
+const INT: u16 = 6;
+const BYTES: u16 = 27;
+
+const GLOBAL_SCOPE: u8 = 3;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Process {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Bytes {
+    start: *const u8,
+    length: usize,
+}
+
+#[repr(C)]
+union Data {
+    integer: c_int,
+    bytes: Bytes,
+    whole: [usize; 3],
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Info {
+    fn new(name: &str, kind: u16, data: Data) -> Self {
+        let mut key = [0; 512];
+        key[..name.len()].copy_from_slice(name.as_bytes());
+        Self { key, flags: 0, value: Value { kind, data } }
+    }
+}
+
+pub struct Pmix {
+    init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+impl Pmix {
+    pub fn load(path: &Path, only_if_loaded: bool) -> Result<Self> {
+        // Older releases have plug-ins that expect the library's symbols to be global. It is never unloaded, which
+        // keeps the function pointers valid.
+        let flags = RTLD_LAZY | RTLD_GLOBAL | libc::RTLD_NODELETE | if only_if_loaded { libc::RTLD_NOLOAD } else { 0 };
+        // SAFETY: the user or the launcher vouches that this is libpmix, whose functions have these signatures.
+        let load = || unsafe {
+            let library = Library::open(Some(path), flags)?;
+            Ok(Self {
+                init: *library.get(c"PMIx_Init")?,
+                put: *library.get(c"PMIx_Put")?,
+                commit: *library.get(c"PMIx_Commit")?,
+                get: *library.get(c"PMIx_Get")?,
+                finalize: *library.get(c"PMIx_Finalize")?,
+                describe: *library.get(c"PMIx_Error_string")?,
+            })
+        };
+        load().map_err(|error: libloading::Error| Error::new(error.source().unwrap_or(&error).to_string()))
+    }
+
+    pub fn init(&self) -> Result<Session<'_>> {
+        let mut own = Process { namespace: [0; 256], rank: 0 };
+        // SAFETY: `own` is writable, and the list is empty.
+        self.check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null(), 0) })?;
+        Ok(Session { pmix: self, own })
+    }
+
+    fn check(&self, call: &str, status: c_int) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: the function returns a static string for every number.
+        let name = unsafe { CStr::from_ptr((self.describe)(status)) };
+        Err(Error::new(format!("{call} failed with {} ({status})", name.to_string_lossy())))
+    }
+}
+
+/// One count of `PMIx_Init`.
+pub struct Session<'a> {
+    pmix: &'a Pmix,
+    own: Process,
+}
+
+impl Session<'_> {
+    pub fn commit(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
+        let mut value =
+            Value { kind: BYTES, data: Data { bytes: Bytes { start: bytes.as_ptr(), length: bytes.len() } } };
+        // SAFETY: the library is initialised, and copies the key and the bytes without changing them.
+        self.pmix.check("PMIx_Put", unsafe { (self.pmix.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })?;
+        // SAFETY: the library is initialised.
+        self.pmix.check("PMIx_Commit", unsafe { (self.pmix.commit)() })
+    }
+
+    /// Fetches a ticket that `rank` has committed. The server may or may not wait for it, up to about `patience`.
+    pub fn get(&self, rank: u32, key: &CStr, patience: Duration) -> Result<Option<Vec<u8>>> {
+        // To PMIx, zero seconds are forever.
+        let seconds = patience.as_secs().clamp(1, c_int::MAX as u64) as c_int;
+        let options = [Info::new("pmix.timeout", INT, Data { integer: seconds })];
+        let (process, mut value) = (Process { rank, ..self.own }, ptr::null_mut());
+        // SAFETY: the library is initialised, and every pointer is valid for the call.
+        match unsafe { (self.pmix.get)(&process, key.as_ptr(), options.as_ptr(), options.len(), &mut value) } {
+            TIMEOUT | NOT_FOUND => return Ok(None),
+            status => self.pmix.check("PMIx_Get", status)?,
+        }
+        // SAFETY: a successful call hands over a value.
+        let ticket = unsafe { take_ticket(value) };
+        ticket.map(Some).ok_or_else(|| Error::new(format!("what rank {rank} has under {key:?} is not a ticket")))
+    }
+}
+
+/// # Safety
+/// `value` is null, or a value from `malloc` that the caller owns together with the bytes that it points to.
+unsafe fn take_ticket(value: *mut Value) -> Option<Vec<u8>> {
+    // SAFETY: by the contract; the union is read as its kind says, and nothing is used after it is freed.
+    unsafe {
+        let bytes = value.as_ref().filter(|value| value.kind == BYTES).map(|value| value.data.bytes);
+        libc::free(value.cast());
+        let Bytes { start, length } = bytes?;
+        let fits = !start.is_null() && (1..=MAX_TICKET).contains(&length);
+        let ticket = fits.then(|| slice::from_raw_parts(start, length).to_vec());
+        libc::free(start.cast_mut().cast());
+        ticket
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the session's own `PMIx_Init`.
+        unsafe { (self.pmix.finalize)(ptr::null(), 0) };
+    }
+}
