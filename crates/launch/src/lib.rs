@@ -8,6 +8,10 @@ mod channel;
 mod deadline;
 mod detect;
 mod error;
+mod exit;
+#[cfg(test)]
+mod fuzz;
+mod libraries;
 mod pmi;
 mod pmix;
 mod torch;
@@ -96,27 +100,34 @@ impl Job {
         if ASKED.swap(true, Ordering::Relaxed) {
             return Err(named(Error::new("the launcher serves a process once, and this one has already asked it")));
         }
-        let (job, ticket, library) = (self.clone(), ticket.map(<[u8]>::to_vec), pmix_library.map(Path::to_owned));
-        let deadline = Deadline::after(timeout);
-        deadline.bound(move || job.exchange(ticket, library.as_deref(), deadline)).map_err(named)
-    }
-
-    fn exchange(&self, ticket: Option<Vec<u8>>, pmix_library: Option<&Path>, deadline: Deadline) -> Result<Vec<u8>> {
-        match &self.route {
-            Route::Torch { host, port } => torch::share(host, *port, ticket, self.size, deadline),
-            Route::Pmi(server) => pmi::share(server, ticket, self.size, deadline),
+        let (ticket, size, deadline) = (ticket.map(<[u8]>::to_vec), self.size, Deadline::after(timeout));
+        let shared = match self.route.clone() {
+            Route::Torch { host, port } => deadline.bound(move || torch::share(&host, port, ticket, size, deadline)),
+            Route::Pmi(server) => deadline.bound(move || pmi::share(&server, ticket, size, deadline)),
             Route::Pmix { launcher_libraries } => {
-                pmix::share(pmix_library, launcher_libraries.as_deref(), ticket, self.size, deadline)
+                pmix::share(pmix_library.map(Path::to_owned), launcher_libraries, ticket, size, deadline)
             }
             Route::OneHost { .. } => Err(Error::new("the launcher has no store that could carry a ticket")),
             Route::None { remedy } => Err(Error::new(remedy)),
-        }
+        };
+        shared.map_err(named)
     }
 }
 
-/// The same cases on every run, and no file of past failures.
 #[cfg(test)]
-fn fuzzing() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases: 2000, rng_seed, failure_persistence: None, ..Default::default() }
+mod tests {
+    use super::*;
+
+    #[test]
+    fn misuse_of_share_is_refused() {
+        let refusal = |rank, ticket| {
+            let job = Job { launcher: "srun", rank, size: 2, route: Route::None { remedy: "a remedy".into() } };
+            job.share(ticket, Duration::ZERO, None).unwrap_err().to_string()
+        };
+        for (rank, ticket) in [(0, None), (0, Some(&[][..])), (0, Some(&[0; MAX_TICKET + 1])), (1, Some(&[0]))] {
+            assert!(refusal(rank, ticket).contains("rank 0 alone must bring a ticket"));
+        }
+        assert_eq!(refusal(1, None), "rank 1 under srun: a remedy");
+        assert!(refusal(1, None).contains("already asked"));
+    }
 }

@@ -11,10 +11,10 @@ const MAX_LINE: usize = 1024;
 
 pub struct Client(pub Channel);
 
-struct Reply(String);
+pub struct Line(String);
 
-impl Reply {
-    fn field(&self, key: &str) -> Option<&str> {
+impl Line {
+    pub fn field(&self, key: &str) -> Option<&str> {
         self.0.split_ascii_whitespace().find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
     }
 
@@ -71,7 +71,7 @@ impl Client {
         number.map_err(|_| Error::new(format!("the launcher's `{key}` is not a number")))
     }
 
-    fn demand(&mut self, command: &str, fields: &str, expected: &str) -> Result<Reply> {
+    fn demand(&mut self, command: &str, fields: &str, expected: &str) -> Result<Line> {
         let reply = self.ask(command, fields, expected)?;
         if !reply.is_success() {
             let reason = ["msg", "info", "rc"].iter().find_map(|key| reply.field(key)).unwrap_or_default();
@@ -80,14 +80,14 @@ impl Client {
         Ok(reply)
     }
 
-    fn ask(&mut self, command: &str, fields: &str, expected: &str) -> Result<Reply> {
+    fn ask(&mut self, command: &str, fields: &str, expected: &str) -> Result<Line> {
         let sent = self.0.write_all(format!("cmd={command}{fields}\n").as_bytes()).map_err(Error::from);
         sent.and_then(|()| self.receive(expected)).map_err(|error| error.within(format_args!("`{command}` failed")))
     }
 
     /// Errors quote no more of a reply than its command, since it may hold the ticket.
-    fn receive(&mut self, expected: &str) -> Result<Reply> {
-        let reply = Reply(read_line(&mut self.0)?);
+    fn receive(&mut self, expected: &str) -> Result<Line> {
+        let reply = read_line(&mut self.0)?;
         match reply.need("cmd")? {
             command if command == expected => Ok(reply),
             command => Err(Error::new(format!("the launcher answered {command:?} in place of `{expected}`"))),
@@ -96,14 +96,92 @@ impl Client {
 }
 
 /// Reads a byte at a time, so as to take nothing that is meant for an MPI.
-pub fn read_line(source: &mut impl Read) -> Result<String> {
+pub fn read_line(source: &mut impl Read) -> Result<Line> {
     let (mut line, mut byte) = (Vec::new(), [0]);
     while line.len() < MAX_LINE {
         source.read_exact(&mut byte)?;
         if byte == *b"\n" {
-            return Ok(String::from_utf8_lossy(&line).into_owned());
+            return Ok(Line(String::from_utf8_lossy(&line).into_owned()));
         }
         line.extend(byte);
     }
     Err(Error::new(format!("a line is longer than PMI's {MAX_LINE} bytes")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzz::damaged;
+
+    fn hearing<T>(replies: impl AsRef<[u8]>, call: impl FnOnce(&mut Client) -> T) -> T {
+        let (channel, _server) = Channel::replaying(replies.as_ref());
+        call(&mut Client(channel))
+    }
+
+    fn look_up(replies: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        hearing(replies, |client| client.look_up("name"))
+    }
+
+    #[test]
+    fn a_name_is_absent_in_either_dialect() {
+        assert_eq!(look_up("cmd=lookup_result rc=1 msg=service_not_found\n"), Ok(None));
+        assert_eq!(look_up("cmd=lookup_result info=fail\n"), Ok(None));
+    }
+
+    #[test]
+    fn a_bad_reply_is_described_without_quoting_the_ticket() {
+        let cases = [
+            ("cmd=lookup_result port=abcd".into(), "closed the connection"),
+            ("cmd=barrier_out port=abcd\n".into(), "\"barrier_out\" in place of `lookup_result`"),
+            ("cmd=lookup_result sport=abcd\n".into(), "no `port`"),
+            ("cmd=lookup_result port=abcde\n".into(), "not a ticket"),
+            (format!("cmd=lookup_result port={}\n", "abcd".repeat(65)), "not a ticket"),
+            ("abcd".repeat(1000), "longer than"),
+        ];
+        for (reply, cause) in cases {
+            let error = look_up(reply).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("abcd"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_refusal_gives_the_launchers_reason() {
+        let error = hearing("cmd=publish_result rc=1 msg=key_already_present\n", |client| client.publish("name", &[1]));
+        assert!(error.unwrap_err().to_string().contains("refused `publish_name` with \"key_already_present\""));
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+
+        #[test]
+        fn fields_are_found_in_any_order(
+            ticket in prop::collection::vec(any::<u8>(), 1..=MAX_TICKET),
+            fields in Just(vec!["cmd=lookup_result", "rc=0", "info=ok", "portal=x", "", "port=@"]).prop_shuffle(),
+        ) {
+            let reply = fields.join(" ").replace('@', &hex::encode(&ticket)) + "\n";
+            prop_assert_eq!(look_up(reply), Ok(Some(ticket)));
+        }
+
+        #[test]
+        fn a_damaged_look_up_gives_a_bounded_ticket_or_an_error(
+            reply in damaged(format!("cmd=lookup_result rc=0 port={}\n", "5a".repeat(MAX_TICKET))),
+        ) {
+            match look_up(reply) {
+                Ok(ticket) => prop_assert!(ticket.is_none_or(|ticket| (1..=MAX_TICKET).contains(&ticket.len()))),
+                Err(error) => prop_assert!(!error.is_timeout()),
+            }
+        }
+
+        #[test]
+        fn a_damaged_introduction_gives_a_valid_place_or_an_error(
+            replies in damaged("cmd=initack\ncmd=set size=12\ncmd=set rank=11\ncmd=set debug=0\n"),
+        ) {
+            match hearing(replies, |client| client.introduce(0)) {
+                Ok((rank, size)) => prop_assert!(rank < size),
+                Err(error) => prop_assert!(!error.is_timeout()),
+            }
+        }
+    }
 }

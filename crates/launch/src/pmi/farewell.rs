@@ -4,24 +4,21 @@
 //! socket, which an MPI may yet want.
 
 use std::os::fd::OwnedFd;
-use std::process;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::client::Client;
 use super::mpi;
 use crate::channel::Channel;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::exit;
 
 /// How long an exit waits for the launcher's acknowledgement.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The socket, and the process that spoke on it. A forked child inherits both, and must keep silent.
-static SPEAKER: OnceLock<(OwnedFd, u32)> = OnceLock::new();
-/// Written and read by the exiting thread alone.
-static LEFT_TO_MPI: AtomicBool = AtomicBool::new(false);
+/// Set during the exit, if `finalize` is Tutti's to say.
+static SOCKET: OnceLock<OwnedFd> = OnceLock::new();
 
 /// Destructors run after all exit handlers, in one of which an MPI that `mpi` cannot see may still need the socket.
 #[used]
@@ -30,30 +27,19 @@ static LEFT_TO_MPI: AtomicBool = AtomicBool::new(false);
 static DESTRUCTOR: extern "C" fn() = finalize;
 
 pub fn arrange(socket: OwnedFd) -> Result<()> {
-    SPEAKER.get_or_init(|| (socket, process::id()));
     // A static library's destructor is linked only if something refers to it.
     std::hint::black_box(&DESTRUCTOR);
-    // SAFETY: the handler is safe to call at any time, and the C library runs it before this code is unloaded.
-    match unsafe { libc::atexit(look_for_mpi) } {
-        0 => Ok(()),
-        _ => Err(Error::new("cannot register an exit handler")),
-    }
-}
-
-fn own_socket() -> Option<&'static OwnedFd> {
-    SPEAKER.get().filter(|(_, speaker)| *speaker == process::id()).map(|(socket, _)| socket)
-}
-
-/// A rank that leaves without `MPI_Finalize` must count as a crash, or the others would wait for it in MPI forever.
-/// The question is asked here because libraries may already be torn down when the destructor runs.
-extern "C" fn look_for_mpi() {
-    LEFT_TO_MPI.store(own_socket().is_some() && mpi::has_started(), Ordering::Relaxed);
+    // A rank that leaves without `MPI_Finalize` must count as a crash, or the others would wait for it in MPI forever.
+    // The destructor cannot ask about MPI, since other libraries may be torn down by then.
+    exit::defer(move || {
+        if !mpi::has_started() {
+            _ = SOCKET.set(socket);
+        }
+    })
 }
 
 extern "C" fn finalize() {
-    if !LEFT_TO_MPI.load(Ordering::Relaxed)
-        && let Some(Ok(socket)) = own_socket().map(OwnedFd::try_clone)
-    {
+    if let Some(Ok(socket)) = SOCKET.get().map(OwnedFd::try_clone) {
         // This fails if somebody else has said it, which is as good.
         _ = Client(Channel { socket, deadline: Deadline::after(TIMEOUT) }).finalize();
     }

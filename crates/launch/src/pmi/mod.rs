@@ -9,6 +9,7 @@
 mod client;
 mod farewell;
 mod mpi;
+mod relay;
 mod socket;
 
 use std::time::Duration;
@@ -17,15 +18,18 @@ use client::Client;
 
 use crate::channel::Channel;
 use crate::deadline::Deadline;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// How long the launcher may take to tell a rank its place. It runs on the same host and waits for nobody.
 const PLACE_TIMEOUT: Duration = Duration::from_secs(30);
 
+const PMI_2_REMEDY: &str = "the MPI in this process speaks PMI-2, so Tutti cannot share its connection to Slurm: \
+    use srun --mpi=pmix, or set TUTTI_RENDEZVOUS (a host:port of rank 0) and TUTTI_SECRET on every rank";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Server {
     /// `PMI_FD`, which serves until its one `finalize`.
-    Inherited { descriptor: i32 },
+    Inherited { descriptor: i32, slurm: bool },
     /// `PMI_PORT` and `PMI_ID`, where a rank may connect again after `finalize`.
     Port { address: String, id: u32 },
 }
@@ -46,19 +50,24 @@ pub fn share(server: &Server, ticket: Option<Vec<u8>>, size: u32, deadline: Dead
     };
     match server {
         Server::Port { address, id } => visit(address, *id, deadline, |client, _| exchange(client)),
-        Server::Inherited { descriptor } => borrow(*descriptor, deadline)
+        Server::Inherited { descriptor, slurm } => borrow(*descriptor, *slurm, deadline)
             .and_then(|mut client| exchange(&mut client))
             .map_err(|error| error.within(format_args!("PMI_FD {descriptor}"))),
     }
 }
 
-fn borrow(descriptor: i32, deadline: Deadline) -> Result<Client> {
-    let socket = socket::inherited(descriptor)?;
-    let spare = socket.try_clone()?;
-    let mut client = Client(Channel { socket, deadline: deadline.with_grace() });
-    if !mpi::has_started() {
-        farewell::arrange(spare)?;
-        client.init()?;
+fn borrow(descriptor: i32, slurm: bool, deadline: Deadline) -> Result<Client> {
+    let mut client = Client(Channel { socket: socket::inherited(descriptor)?, deadline: deadline.with_grace() });
+    if mpi::has_started() {
+        return if slurm && mpi::uses_pmi_2() { Err(Error::new(PMI_2_REMEDY)) } else { Ok(client) };
+    }
+    farewell::arrange(client.0.socket.try_clone()?)?;
+    client.init().map_err(|error| match error.is_timeout() {
+        true => error,
+        false => error.within("the socket serves one program, and an earlier one of this rank may have used it"),
+    })?;
+    if slurm {
+        relay::interpose(descriptor, client.0.socket.try_clone()?)?;
     }
     Ok(client)
 }

@@ -2,7 +2,7 @@
 //! whatever an MPI does with the original.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::{fs, io};
 
@@ -39,6 +39,15 @@ pub fn inherited(descriptor: RawFd) -> Result<OwnedFd> {
     }
 }
 
+/// Makes `descriptor`, which [`inherited`] has accepted, refer to `socket`.
+pub fn replace(descriptor: RawFd, socket: OwnedFd) -> Result<()> {
+    // SAFETY: the number belongs to whoever speaks PMI in this process, and stays open as a socket that speaks it.
+    match unsafe { libc::dup2(socket.as_raw_fd(), descriptor) } {
+        -1 => Err(io::Error::last_os_error().into()),
+        _ => Ok(()),
+    }
+}
+
 /// A connection to `address` that the process already has.
 pub fn connected_to(address: &str) -> Result<Option<OwnedFd>> {
     let wanted: Vec<_> = address.to_socket_addrs()?.collect();
@@ -52,4 +61,17 @@ pub fn connected_to(address: &str) -> Result<Option<OwnedFd>> {
         |entry: &fs::DirEntry| fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().starts_with("socket:"));
     let numbers = entries.flatten().filter(is_socket).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     Ok(numbers.filter_map(|number| duplicate(number).ok()).find(is_wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_that_is_closed_or_the_programs_own_is_refused() {
+        let (file, (socket, _peer)) = (fs::File::open("/dev/null").unwrap(), UnixStream::pair().unwrap());
+        for descriptor in [-1, RawFd::MAX, file.as_raw_fd(), socket.as_raw_fd()] {
+            assert!(inherited(descriptor).unwrap_err().to_string().contains("has been closed"));
+        }
+    }
 }

@@ -12,9 +12,11 @@ use crate::MAX_TICKET;
 use crate::error::{Error, Result};
 
 const SUCCESS: c_int = 0;
+const NO_SUCH_PROCESS: c_int = -17;
 const TIMEOUT: c_int = -24;
 const NOT_FOUND: c_int = -46;
 
+const BOOL: u16 = 1;
 const INT: u16 = 6;
 const BYTES: u16 = 27;
 
@@ -36,6 +38,7 @@ struct Bytes {
 
 #[repr(C)]
 union Data {
+    flag: bool,
     integer: c_int,
     bytes: Bytes,
     whole: [usize; 3],
@@ -62,18 +65,21 @@ impl Info {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Pmix {
     init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    initialized: unsafe extern "C" fn() -> c_int,
+    version: unsafe extern "C" fn() -> *const c_char,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
 impl Pmix {
     pub fn load(path: &Path, only_if_loaded: bool) -> Result<Self> {
-        // Older releases have plug-ins that expect the library's symbols to be global. It is never unloaded, which
+        // Release 3 has plug-ins that expect the library's symbols to be global. It is never unloaded, which
         // keeps the function pointers valid.
         let flags = RTLD_LAZY | RTLD_GLOBAL | libc::RTLD_NODELETE | if only_if_loaded { libc::RTLD_NOLOAD } else { 0 };
         // SAFETY: the user or the launcher vouches that this is libpmix, whose functions have these signatures.
@@ -85,13 +91,27 @@ impl Pmix {
                 commit: *library.get(c"PMIx_Commit")?,
                 get: *library.get(c"PMIx_Get")?,
                 finalize: *library.get(c"PMIx_Finalize")?,
+                initialized: *library.get(c"PMIx_Initialized")?,
+                version: *library.get(c"PMIx_Get_version")?,
                 describe: *library.get(c"PMIx_Error_string")?,
             })
         };
         load().map_err(|error: libloading::Error| Error::new(error.source().unwrap_or(&error).to_string()))
     }
 
-    pub fn init(&self) -> Result<Session<'_>> {
+    pub fn is_in_use(&self) -> bool {
+        // SAFETY: this may be called at any time.
+        unsafe { (self.initialized)() != 0 }
+    }
+
+    /// The first number in a string such as `3.2.5a1` or `OpenPMIx 5.0.8 (...)`.
+    pub fn release(&self) -> Option<u32> {
+        // SAFETY: this may be called at any time, and returns a static string.
+        let version = unsafe { CStr::from_ptr((self.version)()) }.to_string_lossy();
+        version.split(|letter: char| !letter.is_ascii_digit()).find_map(|digits| digits.parse().ok())
+    }
+
+    pub fn init(self) -> Result<Session> {
         let mut own = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `own` is writable, and the list is empty.
         self.check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null(), 0) })?;
@@ -109,41 +129,52 @@ impl Pmix {
 }
 
 /// One count of `PMIx_Init`.
-pub struct Session<'a> {
-    pmix: &'a Pmix,
+pub struct Session {
+    pmix: Pmix,
     own: Process,
 }
 
-impl Session<'_> {
-    pub fn commit(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
+impl Session {
+    pub fn put(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
         let mut value =
             Value { kind: BYTES, data: Data { bytes: Bytes { start: bytes.as_ptr(), length: bytes.len() } } };
         // SAFETY: the library is initialised, and copies the key and the bytes without changing them.
-        self.pmix.check("PMIx_Put", unsafe { (self.pmix.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })?;
+        self.pmix.check("PMIx_Put", unsafe { (self.pmix.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })
+    }
+
+    pub fn commit(&self) -> Result<()> {
         // SAFETY: the library is initialised.
         self.pmix.check("PMIx_Commit", unsafe { (self.pmix.commit)() })
     }
 
-    /// Fetches a ticket that `rank` has committed. The server may or may not wait for it, up to about `patience`.
+    /// Fetches the bytes, no more than a ticket has, that `rank` has committed. The server may or may not wait for it, up to about `patience`.
     pub fn get(&self, rank: u32, key: &CStr, patience: Duration) -> Result<Option<Vec<u8>>> {
         // To PMIx, zero seconds are forever.
         let seconds = patience.as_secs().clamp(1, c_int::MAX as u64) as c_int;
-        let options = [Info::new("pmix.timeout", INT, Data { integer: seconds })];
+        self.fetch(rank, key, &[Info::new("pmix.timeout", INT, Data { integer: seconds })])
+    }
+
+    /// Fetches what an earlier process has committed as this rank, if the server tells. Slurm's does not.
+    pub fn get_own(&self, key: &CStr) -> Result<Option<Vec<u8>>> {
+        self.fetch(self.own.rank, key, &[Info::new("pmix.immediate", BOOL, Data { flag: true })])
+    }
+
+    fn fetch(&self, rank: u32, key: &CStr, options: &[Info]) -> Result<Option<Vec<u8>>> {
         let (process, mut value) = (Process { rank, ..self.own }, ptr::null_mut());
         // SAFETY: the library is initialised, and every pointer is valid for the call.
         match unsafe { (self.pmix.get)(&process, key.as_ptr(), options.as_ptr(), options.len(), &mut value) } {
-            TIMEOUT | NOT_FOUND => return Ok(None),
+            TIMEOUT | NOT_FOUND | NO_SUCH_PROCESS => return Ok(None),
             status => self.pmix.check("PMIx_Get", status)?,
         }
         // SAFETY: a successful call hands over a value.
-        let ticket = unsafe { take_ticket(value) };
+        let ticket = unsafe { take_bytes(value) };
         ticket.map(Some).ok_or_else(|| Error::new(format!("what rank {rank} has under {key:?} is not a ticket")))
     }
 }
 
 /// # Safety
 /// `value` is null, or a value from `malloc` that the caller owns together with the bytes that it points to.
-unsafe fn take_ticket(value: *mut Value) -> Option<Vec<u8>> {
+unsafe fn take_bytes(value: *mut Value) -> Option<Vec<u8>> {
     // SAFETY: by the contract; the union is read as its kind says, and nothing is used after it is freed.
     unsafe {
         let bytes = value.as_ref().filter(|value| value.kind == BYTES).map(|value| value.data.bytes);
@@ -156,7 +187,7 @@ unsafe fn take_ticket(value: *mut Value) -> Option<Vec<u8>> {
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for Session {
     fn drop(&mut self) {
         // SAFETY: this undoes the session's own `PMIx_Init`.
         unsafe { (self.pmix.finalize)(ptr::null(), 0) };

@@ -66,3 +66,56 @@ fn answer(mut store: Store, ticket: &[u8], goal: i64, deadline: Deadline) -> Res
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::MAX_TICKET;
+    use crate::fuzz::damaged;
+
+    /// What the store says to a rank that collects a ticket.
+    fn transcript(length: u64, ticket: &[u8]) -> Vec<u8> {
+        let one = 1i64.to_ne_bytes();
+        [&one[..], &[0], &length.to_ne_bytes(), ticket, &one, &one].concat()
+    }
+
+    fn collect_from(replies: &[u8]) -> Result<Vec<u8>> {
+        let (channel, _server) = Channel::replaying(replies);
+        let deadline = channel.deadline;
+        collect(&mut Store::open(channel)?, deadline)
+    }
+
+    #[test]
+    fn a_length_is_checked_before_it_is_believed() {
+        assert_eq!(collect_from(&transcript(3, b"abc")), Ok(b"abc".to_vec()));
+        for length in [0, MAX_TICKET as u64 + 1, u64::MAX] {
+            let error = collect_from(&transcript(length, b"abc")).unwrap_err().to_string();
+            assert!(error.contains(&format!("holds {length} bytes")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_silent_store_is_named_and_no_rank_is_blamed() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let error = share("127.0.0.1", port, None, 2, Deadline::after(Duration::from_millis(50))).unwrap_err();
+        assert!(error.is_timeout() && error.rank().is_none(), "{error}");
+        assert!(error.to_string().contains(&format!("MASTER_ADDR 127.0.0.1, port {port}")), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+
+        #[test]
+        fn damaged_replies_give_a_bounded_ticket_or_an_error(replies in damaged(transcript(9, b"a ticket."))) {
+            match collect_from(&replies) {
+                Ok(ticket) => prop_assert!((1..=MAX_TICKET).contains(&ticket.len())),
+                Err(error) => prop_assert!(!error.is_timeout()),
+            }
+        }
+    }
+}

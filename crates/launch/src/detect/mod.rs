@@ -3,6 +3,9 @@
 //! Launchers nest, and the outer one's variables leak through. So each is tried before those that may have started
 //! it, and the rank and the size always come from the same one.
 
+#[cfg(test)]
+mod tests;
+
 use std::ffi::OsString;
 use std::str::FromStr;
 
@@ -95,7 +98,7 @@ fn mpirun(environment: &Environment) -> Result<Job> {
 fn pmi_socket(environment: &Environment) -> Result<Job> {
     // Hydra may itself run in a step of Slurm's, and is told from it by a variable of its own.
     let slurm = environment.has("SLURM_STEP_ID") && !environment.has("MPI_LOCALNRANKS");
-    let server = pmi::Server::Inherited { descriptor: environment.number("PMI_FD")? };
+    let server = pmi::Server::Inherited { descriptor: environment.number("PMI_FD")?, slurm };
     environment.job(if slurm { "srun --mpi=pmi2" } else { "mpiexec" }, ["PMI_RANK", "PMI_SIZE"], Route::Pmi(server))
 }
 

@@ -1,0 +1,116 @@
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStringExt;
+
+use proptest::prelude::*;
+use proptest::sample::{Index, subsequence};
+
+use super::*;
+use crate::Carrier;
+
+const SRUN: &str = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID=17 SLURM_STEP_ID=3";
+const SRUN_PMIX: &str = "PMIX_NAMESPACE=slurm.pmix.17.3 PMIX_RANK=1";
+const SRUN_PMI2: &str = "PMI_FD=9 PMI_RANK=1 PMI_SIZE=2";
+const MPIEXEC: &str = "PMI_FD=9 PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=3";
+const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=prterun@1 PMIX_RANK=3";
+const TORCH: &str = "RANK=4 WORLD_SIZE=5 MASTER_ADDR=localhost MASTER_PORT=29500";
+const AGENT: &str =
+    "TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=1 LOCAL_WORLD_SIZE=5";
+
+fn assignments(layers: &[&'static str]) -> Vec<(&'static str, OsString)> {
+    let pairs = layers.iter().flat_map(|layer| layer.split(' ')).map(|pair| pair.split_once('=').unwrap());
+    pairs.map(|(name, value)| (name, value.into())).collect()
+}
+
+fn detect_in(assignments: Vec<(&str, OsString)>) -> Result<Option<Job>> {
+    let variables: HashMap<_, _> = assignments.into_iter().collect();
+    job(&|name| variables.get(name).cloned())
+}
+
+/// Later layers override earlier ones.
+fn detect(layers: &[&'static str]) -> Result<Option<Job>> {
+    detect_in(assignments(layers))
+}
+
+#[test]
+fn the_innermost_launcher_gives_both_rank_and_size() {
+    let cases: [(&[&str], _); 8] = [
+        (&[SRUN], ("srun", 1, 2)),
+        (&[SRUN, TORCH], ("srun", 1, 2)),
+        (&[SRUN, SRUN_PMIX], ("srun --mpi=pmix", 1, 2)),
+        (&[SRUN, SRUN_PMI2], ("srun --mpi=pmi2", 1, 2)),
+        (&[SRUN, SRUN_PMIX, MPIEXEC], ("mpiexec", 2, 3)),
+        (&[SRUN, SRUN_PMI2, MPIRUN], ("mpirun", 3, 4)),
+        (&[SRUN, MPIRUN, TORCH, AGENT], ("torchrun", 4, 5)),
+        (&[TORCH], ("RANK and WORLD_SIZE", 4, 5)),
+    ];
+    for (layers, expected) in cases {
+        let job = detect(layers).unwrap().unwrap();
+        assert_eq!((job.launcher, job.rank, job.size), expected);
+    }
+}
+
+#[test]
+fn a_batch_script_is_not_a_job_of_ranks() {
+    assert_eq!(detect(&["SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=17 PMI_FD="]), Ok(None));
+}
+
+#[test]
+fn each_launcher_offers_what_it_has() {
+    let carrier = |layers| detect(layers).unwrap().unwrap().carrier();
+    let no_store = "TORCHELASTIC_USE_AGENT_STORE=False";
+    assert_eq!(carrier(&[TORCH, AGENT]), Carrier::Store { open: true });
+    assert_eq!(carrier(&[MPIEXEC]), Carrier::Store { open: false });
+    assert_eq!(carrier(&[MPIRUN]), Carrier::Store { open: false });
+    assert_eq!(carrier(&[SRUN]), Carrier::OneHost { name: "slurm-17.3".into() });
+    let layers = [TORCH, AGENT, no_store];
+    assert_eq!(carrier(&layers), Carrier::OneHost { name: "torchrun-none-29500-1".into() });
+
+    let helpless: [(&[&str], _); 4] = [
+        (&[SRUN, "SLURM_STEP_NUM_NODES=2"], "--mpi=pmi2 or --mpi=pmix"),
+        (&[TORCH, AGENT, no_store, "LOCAL_WORLD_SIZE=1"], "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"),
+        (&[MPIRUN, "PMIX_RANK="], "PMIX_RANK"),
+        (&[TORCH], "use torchrun"),
+    ];
+    for (layers, hint) in helpless {
+        let Carrier::None { remedy } = carrier(layers) else { panic!("{layers:?} has a carrier") };
+        assert!([hint, "TUTTI_RENDEZVOUS", "TUTTI_SECRET"].iter().all(|part| remedy.contains(part)), "{remedy}");
+    }
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let cases: [(&[&str], _); 6] = [
+        (&[MPIEXEC, "PMI_RANK=3"], "PMI_RANK is 3, but PMI_SIZE is 3"),
+        (&[MPIEXEC, "PMI_FD=x"], "PMI_FD is \"x\""),
+        (&[MPIRUN, "OMPI_COMM_WORLD_SIZE="], "OMPI_COMM_WORLD_SIZE is not set"),
+        (&[TORCH, AGENT, "MASTER_PORT=65536"], "MASTER_PORT is \"65536\""),
+        (&[SRUN, "PMIX_NAMESPACE=other PMIX_RANK=0"], "neither mpirun nor srun"),
+        (&["PMI_PORT=no-port PMI_ID=0"], "PMI_PORT no-port"),
+    ];
+    for (layers, cause) in cases {
+        let error = detect(layers).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::fuzz::config())]
+
+    #[test]
+    fn a_damaged_environment_gives_a_valid_place_or_an_error(
+        layers in subsequence(&[SRUN, SRUN_PMIX, MPIEXEC, MPIRUN, TORCH, AGENT], 1..=6),
+        damage in prop::collection::vec(
+            (any::<Index>(), prop_oneof!["-?[0-9]{0,11}".prop_map(String::into_bytes), any::<Vec<u8>>()]),
+            0..6,
+        ),
+    ) {
+        let mut assignments = assignments(&layers);
+        for (index, value) in damage {
+            index.get_mut(&mut assignments).1 = OsString::from_vec(value);
+        }
+        match detect_in(assignments) {
+            Ok(job) => prop_assert!(job.is_none_or(|job| job.rank < job.size)),
+            Err(error) => prop_assert!(error.to_string().starts_with("a launcher has set "), "{error}"),
+        }
+    }
+}
