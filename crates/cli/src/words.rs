@@ -2,6 +2,7 @@
 
 use tutti_kernels::{DataType, Operation};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective};
+pub use tutti_settings::size;
 
 /// The most ranks in a communicator.
 const MOST_LOCAL_RANKS: u32 = 4096;
@@ -13,29 +14,6 @@ pub fn local_ranks(text: &str) -> Result<u32, String> {
 
 pub fn rank(text: &str) -> Result<usize, String> {
     text.parse().map_err(|_| "a rank is a whole number from 0".into())
-}
-
-/// Bytes, such as `4096`, `64k`, `64 KiB` or `1.5M`. As in nccl-tests, every unit is a power of 1024.
-pub fn size(text: &str) -> Result<usize, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (number, unit) = lower.split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
-    let power = match unit.trim_start() {
-        "" | "b" => Some(0),
-        "k" | "kb" | "kib" => Some(1),
-        "m" | "mb" | "mib" => Some(2),
-        "g" | "gb" | "gib" => Some(3),
-        "t" | "tb" | "tib" => Some(4),
-        _ => None,
-    };
-    let (Ok(number), Some(power)) = (number.parse::<f64>(), power) else {
-        return Err("give a size such as 4096, 64k, 64 KiB or 16M".into());
-    };
-    match number * 1024_f64.powi(power) {
-        // Up to here an f64 is exact, and sums of a few sizes cannot overflow.
-        bytes if bytes > (1_u64 << 50) as f64 => Err("the largest size is 1024 TiB".into()),
-        bytes if bytes.fract() != 0.0 => Err(format!("that is {bytes} bytes, which is not a whole number")),
-        bytes => Ok(bytes as usize),
-    }
 }
 
 /// What to say about a name that is none of `names`.

@@ -41,6 +41,10 @@ pub struct Machine {
     pub crowding: f64,
     /// Nanoseconds that a hop waits for each rank on a core, when ranks take turns.
     pub switch_ns: f64,
+    /// Bytes a nanosecond that a rank's share of the network carries each way, every reader of a fan-out taking a copy.
+    pub wire_rate: f64,
+    /// The messages that a rank can have under way at once. Beyond that, its work slows down in proportion.
+    pub concurrency: f64,
 }
 
 impl Machine {
@@ -56,6 +60,25 @@ impl Machine {
             slice_bytes: 32 << 10,
             crowding: f64::from(ranks) / f64::from(cpus.max(1)),
             switch_ns: 1500.0,
+            wire_rate: f64::INFINITY,
+            concurrency: f64::INFINITY,
+        }
+    }
+
+    /// TCP between hosts, on each of which `speakers` ranks use `rails` rails at once and share `cpus` CPUs. The
+    /// constants are estimates.
+    pub fn network(speakers: u32, cpus: u32, rails: u32) -> Self {
+        let speakers = f64::from(speakers.max(1));
+        // A system call, which waits for a CPU, and a turn at the adapter after each other speaker's message.
+        let message_ns = 3000.0 * (speakers / f64::from(cpus.max(1))).max(1.0) + 500.0 * (speakers - 1.0);
+        Self {
+            hop_ns: 25_000.0,
+            send_ns: message_ns,
+            receive_ns: message_ns,
+            wire_rate: 3.0 * f64::from(rails.max(1)) / speakers,
+            // Many flows into one port overrun the switch's buffer, and each costs a socket.
+            concurrency: 8.0,
+            ..Self::shared_memory(1, 1)
         }
     }
 
@@ -66,11 +89,13 @@ impl Machine {
             + work.written / self.write_rate
             + work.read / self.read_rate
             + work.local / self.local_rate
+            + work.copies.max(work.read) / self.wire_rate
     }
 
     /// Nanoseconds for a call among `ranks` ranks.
     pub(crate) fn price(&self, counts: Counts, ranks: u32) -> f64 {
-        let path = self.time(counts.path);
+        let at_once = counts.path.sent.max(counts.path.received) / counts.hops.max(1.0);
+        let path = self.time(counts.path) * (at_once / self.concurrency).max(1.0);
         if self.crowding <= 1.0 {
             return counts.hops * self.hop_ns + path;
         }
@@ -81,7 +106,14 @@ impl Machine {
 
 /// The algorithm that should be fastest. Ties go to the earlier in [`ALGORITHMS`].
 pub fn select(query: &Query, machine: &Machine) -> &'static Algorithm {
-    let mut able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
+    cheapest(ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective)), query, machine)
+}
+
+pub(crate) fn cheapest(
+    mut able: impl Iterator<Item = &'static Algorithm>,
+    query: &Query,
+    machine: &Machine,
+) -> &'static Algorithm {
     let first = able.next().expect("every collective has an algorithm");
     // Two ranks cannot do better than one direct exchange, whatever the constants and their rounding say.
     if query.ranks <= 2 {
@@ -145,16 +177,23 @@ pub(crate) struct Work {
     sent: f64,
     received: f64,
     written: f64,
+    /// What is written, counted once for each reader.
+    copies: f64,
     read: f64,
     local: f64,
 }
 
 impl Work {
-    pub const NONE: Self = Self { sent: 0.0, received: 0.0, written: 0.0, read: 0.0, local: 0.0 };
+    pub const NONE: Self = Self { sent: 0.0, received: 0.0, written: 0.0, copies: 0.0, read: 0.0, local: 0.0 };
 
     /// The same bytes to several peers, written once.
     pub fn fan_out(peers: f64, bytes: f64) -> Self {
-        Self { sent: peers, written: bytes, ..Self::NONE }
+        Self { sent: peers, written: bytes, copies: peers * bytes, ..Self::NONE }
+    }
+
+    /// The same work, where all readers together get `bytes`.
+    pub fn delivering(self, bytes: f64) -> Self {
+        Self { copies: bytes, ..self }
     }
 
     pub fn send(bytes: f64) -> Self {
@@ -172,7 +211,7 @@ impl Work {
 
     /// Both ends of `messages` messages that carry `bytes` between them.
     pub fn transfers(messages: f64, bytes: f64) -> Self {
-        Self { sent: messages, received: messages, written: bytes, read: bytes, local: 0.0 }
+        Self { sent: messages, received: messages, written: bytes, copies: bytes, read: bytes, local: 0.0 }
     }
 
     /// The result of a step that folds, or stores in the rank's own memory, or both.
@@ -189,6 +228,7 @@ impl Add for Work {
             sent: self.sent + other.sent,
             received: self.received + other.received,
             written: self.written + other.written,
+            copies: self.copies + other.copies,
             read: self.read + other.read,
             local: self.local + other.local,
         }
@@ -203,6 +243,7 @@ impl Mul<f64> for Work {
             sent: self.sent * times,
             received: self.received * times,
             written: self.written * times,
+            copies: self.copies * times,
             read: self.read * times,
             local: self.local * times,
         }

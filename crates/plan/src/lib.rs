@@ -2,6 +2,7 @@
 //!
 //! An [`Algorithm`] is a pure function from a [`Task`] to one rank's [`Schedule`]. [`select`] picks the algorithm
 //! that should be fastest, and [`verify()`] proves that all ranks' schedules together compute the collective.
+//! Across hosts, a [`Cluster`] chooses a [`Hierarchy`], which composes those algorithms over a [`Layout`].
 //!
 //! ```
 //! use tutti_plan::{Collective, Machine, Query, Task, select, verify};
@@ -19,6 +20,8 @@
 mod algorithms;
 mod collective;
 mod cost;
+mod hierarchy;
+mod layout;
 mod listing;
 mod patterns;
 mod schedule;
@@ -27,5 +30,7 @@ mod verify;
 pub use algorithms::{ALGORITHMS, Algorithm};
 pub use collective::{Collective, Holding, Rank, Task};
 pub use cost::{Machine, Query, select};
-pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step};
+pub use hierarchy::{Cluster, Hierarchy, Shape, Stage, Strategy, Wishes};
+pub use layout::{BadLayout, Layout};
+pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step, Window};
 pub use verify::{Flaw, FlawKind, Proof, Site, verify, verify_schedules};

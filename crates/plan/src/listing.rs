@@ -6,6 +6,7 @@ use crate::{Drift, Form, Operand, Schedule, Span, Step};
 
 /// A span of more runs than this is cut short; by then its pattern is plain.
 const RUNS_SHOWN: usize = 6;
+const BLOCKS_SHOWN: usize = 16;
 
 /// `count` and `noun`, in the plural unless there is one.
 pub(crate) fn counted(count: u64, noun: &str) -> String {
@@ -63,6 +64,14 @@ fn write_drift(out: &mut Formatter<'_>, drift: Drift) -> fmt::Result {
 impl Display for Schedule {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         write!(out, "{}, {}", counted(self.chunks.into(), "chunk"), counted(self.scratch.into(), "scratch buffer"))?;
+        if self.scratch > 0 && self.room != self.chunks {
+            write!(out, " of {}", counted(self.room.into(), "chunk"))?;
+        }
+        if let Some(order) = self.order.as_ref().filter(|order| !order.is_sorted()) {
+            let shown: Vec<_> = order.iter().take(BLOCKS_SHOWN).map(u32::to_string).collect();
+            let rest = if order.len() > BLOCKS_SHOWN { ",..." } else { "" };
+            write!(out, "; chunks are the blocks of ranks {}{rest}", shown.join(","))?;
+        }
         for (index, lane) in self.lanes.iter().enumerate() {
             write!(out, "\nlane {index}{}", if lane.is_empty() { ": idle" } else { "" })?;
             for (index, round) in lane.iter().enumerate() {
@@ -100,6 +109,7 @@ impl Display for Form {
         out.pad(match self {
             Self::Raw => "raw",
             Self::Partial => "partial",
+            Self::Rounded => "rounded",
             Self::Final => "final",
         })
     }

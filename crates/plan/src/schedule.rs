@@ -16,6 +16,8 @@
 //! 4. All links that a step sends on carry the same [`Form`], so it writes its result once for all to read.
 //! 5. A step over no chunks still sends and awaits a header.
 
+use std::sync::Arc;
+
 use crate::Rank;
 
 /// The most lanes in a schedule.
@@ -28,6 +30,12 @@ pub struct Schedule {
     pub chunks: u32,
     /// How many scratch buffers the algorithm may use. The same on all ranks, since it sizes the tile.
     pub scratch: u8,
+    /// How many chunks a scratch buffer holds. The chunks that a rank keeps in one lie among this many neighbours, so
+    /// they can be stored by their remainders. In an alltoall it may exceed `chunks`. The same on all ranks.
+    pub room: u32,
+    /// Whose block each chunk of the input and output is, if not that of the rank with its number. The same on all
+    /// ranks, and shared with the [`Layout`](crate::Layout).
+    pub order: Option<Arc<[Rank]>>,
     /// The lanes. Lane `i` talks only to lane `i` of other ranks; all ranks have equally many.
     pub lanes: Vec<Lane>,
 }
@@ -89,7 +97,7 @@ pub enum Operand {
     Input,
     /// The caller's output. Its form is [`Form::Final`].
     Output,
-    /// One of the scratch buffers, each with room for every chunk of a tile. A rank uses a buffer in one form only.
+    /// One of the scratch buffers, each with [room](Schedule::room) for chunks of a tile. A rank uses a buffer in one form only.
     Scratch(u8, Form),
     /// The link from or to a peer in this lane. Both ends name the same form.
     Peer(Rank, Form),
@@ -98,21 +106,24 @@ pub enum Operand {
 /// How far data has come in a reduction, which decides how it is stored. Collectives that only move data ignore it.
 ///
 /// A step's result is in the form of its source if it has just one, and partial otherwise. A destination may have
-/// that form or a later one.
+/// that form or a later one, and a rounded result may also be widened again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Form {
     /// One rank's input as it was given.
     Raw,
     /// A running result, held *wide*: as f32 for narrower floats.
     Partial,
+    /// One level's running result in a hierarchy, rounded to the element type so that it travels narrow. Under an
+    /// operation that scales or divides it is held wide instead.
+    Rounded,
     /// A finished result in the element type: rounded, and divided if it is an average. Never folded again.
     Final,
 }
 
-/// A sequence of chunk numbers: runs of neighbours at a fixed stride, wrapping around the number of chunks.
+/// A sequence of chunk numbers: runs of neighbours at a fixed stride, wrapping around its window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// The first chunk.
+    /// The first chunk, counted from the start of the window.
     pub start: u32,
     /// How many chunks in all; the last run may be short.
     pub len: u32,
@@ -120,6 +131,27 @@ pub struct Span {
     pub run: u32,
     /// From the start of one run to the start of the next.
     pub stride: i32,
+    /// The chunks among which it wraps and drifts.
+    pub window: Window,
+}
+
+/// Neighbouring chunks: the part of a buffer on which some ranks work together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// The first of them.
+    pub base: u32,
+    /// How many there are, or zero for as many as the buffer has.
+    pub size: u32,
+}
+
+impl Window {
+    /// The whole buffer.
+    pub const ALL: Self = Self { base: 0, size: 0 };
+
+    /// How many chunks it has, in a buffer of `chunks`.
+    pub fn len(self, chunks: u32) -> u32 {
+        if self.size == 0 { chunks } else { self.size }
+    }
 }
 
 /// `value + by * times`, modulo `modulus`.
@@ -130,7 +162,17 @@ fn shifted(value: u32, by: i32, times: u32, modulus: u32) -> u32 {
 impl Schedule {
     /// A schedule of one lane.
     pub fn single(chunks: u32, scratch: u8, lane: Lane) -> Self {
-        Self { chunks, scratch, lanes: vec![lane] }
+        Self::new(chunks, scratch, vec![lane])
+    }
+
+    /// A schedule with blocks in rank order and scratch for every chunk.
+    pub fn new(chunks: u32, scratch: u8, lanes: Vec<Lane>) -> Self {
+        Self { chunks, scratch, room: chunks, order: None, lanes }
+    }
+
+    /// The part of the input and the output that `chunk` is.
+    pub fn block(&self, chunk: u32) -> u32 {
+        self.order.as_ref().map_or(chunk, |order| order[chunk as usize])
     }
 }
 
@@ -157,12 +199,23 @@ impl Span {
 
     /// `len` neighbours from `start` on.
     pub const fn range(start: u32, len: u32) -> Self {
-        Self { start, len, run: 1, stride: 1 }
+        Self::strided(start, len, 1, 1)
+    }
+
+    /// `len` chunks from `start` on, in runs of `run` that start `stride` apart.
+    pub const fn strided(start: u32, len: u32, run: u32, stride: i32) -> Self {
+        Self { start, len, run, stride, window: Window::ALL }
+    }
+
+    /// The number of the first chunk.
+    pub const fn first(self) -> u32 {
+        self.window.base + self.start
     }
 
     /// The chunk numbers in order, for a buffer of `chunks` chunks.
     pub fn iter(self, chunks: u32) -> impl Iterator<Item = u32> + Clone {
-        (0..self.len).map(move |at| shifted(self.start + at % self.run, self.stride, at / self.run, chunks))
+        let (base, size) = (self.window.base, self.window.len(chunks));
+        (0..self.len).map(move |at| base + shifted(self.start + at % self.run, self.stride, at / self.run, size))
     }
 }
 
@@ -208,7 +261,8 @@ impl Step {
 
     /// The chunks read, and the chunks written, in repeat number `turn`.
     pub fn spans(&self, turn: u32, chunks: u32) -> (Span, Span) {
-        let moved = |span: Span| Span { start: shifted(span.start, self.drift.chunks, turn, chunks), ..span };
+        let moved =
+            |span: Span| Span { start: shifted(span.start, self.drift.chunks, turn, span.window.len(chunks)), ..span };
         (moved(self.span), moved(self.onto.unwrap_or(self.span)))
     }
 

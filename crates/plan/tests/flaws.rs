@@ -94,7 +94,7 @@ fn malformed_rounds_and_steps() {
     one_shot().step(fold, |step| step.destinations.clear()).fails(Malformed, "a source and a destination");
     one_shot().step(fold, |step| step.sources[0] = Peer(3, Raw)).fails(Malformed, "rank 3, which does not exist");
     one_shot().step(fold, |step| step.destinations.push(Scratch(0, Partial))).fails(Malformed, "does not declare");
-    let repeats = Span { start: 0, len: 3, run: 1, stride: 2 };
+    let repeats = Span::strided(0, 3, 1, 2);
     Case::of("ring", Allreduce, 4).step((0, 0, 0), |step| step.span = repeats).fails(Malformed, "chunk 0 twice");
     Case::of("chain", Broadcast, 2).step((0, 0, 0), |step| step.sources.push(Input)).fails(Malformed, "no operation");
 }
@@ -135,7 +135,7 @@ fn unmatched_transfers() {
 fn lengths_that_could_differ() {
     let halves = || Case::of("rabenseifner", Allreduce, 4);
     halves().step((0, 0, 0), |step| step.span.len = 1).fails(Length, "expects chunks 2-3, but rank 0");
-    let backwards = Span { start: 3, len: 2, run: 1, stride: -1 };
+    let backwards = Span::strided(3, 2, 1, -1);
     halves().step((0, 0, 0), |step| step.span = backwards).fails(Length, "sends chunks 3,2");
     one_shot().step((0, 0, 1), |step| step.onto = Some(WHOLE)).fails(Length, "renumbers chunks");
     let bruck = || Case::of("bruck", Alltoall, 4);
@@ -193,7 +193,7 @@ fn races_between_lanes() {
         let park = vec![Round::new([]), Round::new([copy(Input, Scratch(0, Raw))])];
         let relay = Round { after: after(0, awaited), ..Round::new([]) };
         let finish = Round { after: after(1, 0), ..Round::new([copy(Scratch(0, Raw), Output)]) };
-        Case(Allreduce, vec![Schedule { chunks: 1, scratch: 1, lanes: vec![park, vec![relay], vec![finish]] }])
+        Case(Allreduce, vec![Schedule::new(1, 1, vec![park, vec![relay], vec![finish]])])
     };
     relayed(1).holds();
     relayed(0).fails(Race, "no wait orders the two");

@@ -145,10 +145,10 @@ impl Communicator {
         self.seat.check(work)
     }
 
-    /// The name of the algorithm that `call` would get.
-    pub fn algorithm(&self, call: &Call) -> Result<&'static str> {
+    /// The name of the algorithm that `call` would get; for a hierarchy, its shape and each stage's algorithm.
+    pub fn algorithm(&self, call: &Call) -> Result<String> {
         let outline = self.seat.outline(call)?;
-        Ok(self.core.lock()?.policy().algorithm(&outline).name())
+        Ok(self.core.lock()?.policy().strategy(&outline).to_string())
     }
 
     /// Runs a collective, after those already started.

@@ -4,26 +4,47 @@ use std::fmt;
 
 use tutti_plan::{ALGORITHMS, Algorithm, Collective};
 
+use crate::Settings;
 use crate::syntax::{Refusal, Syntax, alternatives, items, pick};
 
 /// The algorithm that each collective must use, if any. By default the cost model picks them all.
 ///
 /// Two values that force the same algorithms print alike, however they were spelled.
 #[derive(Clone, Copy, Default)]
-pub struct Algorithms([Option<&'static Algorithm>; Collective::ALL.len()]);
+pub struct Algorithms<const LEVEL: usize = FLAT>([Option<&'static Algorithm>; Collective::ALL.len()]);
 
-impl Algorithms {
-    /// The algorithm forced on `collective`, which it is known to support.
+/// In place of a level of a hierarchy: the algorithm runs the whole collective.
+const FLAT: usize = usize::MAX;
+
+/// The algorithms of the stage between hosts.
+pub type NetworkAlgorithms = Algorithms<0>;
+
+/// The algorithms of the stages within a host.
+pub type HostAlgorithms = Algorithms<1>;
+
+impl<const LEVEL: usize> Algorithms<LEVEL> {
+    /// The algorithm forced on `collective`, which it is known to be able to run.
     pub fn forced(&self, collective: Collective) -> Option<&'static Algorithm> {
         self.0[collective as usize]
     }
 
+    fn can_run(algorithm: &Algorithm, collective: Collective) -> bool {
+        if LEVEL == FLAT { algorithm.supports(collective) } else { algorithm.serves(collective, LEVEL) }
+    }
+
     fn wherever_supported(algorithm: Option<&'static Algorithm>) -> Self {
-        Self(Collective::ALL.map(|collective| algorithm.filter(|algorithm| algorithm.supports(collective))))
+        Self(Collective::ALL.map(|collective| algorithm.filter(|algorithm| Self::can_run(algorithm, collective))))
     }
 
     fn names(&self) -> [Option<&'static str>; Collective::ALL.len()] {
         self.0.map(|forced| forced.map(|algorithm| algorithm.name()))
+    }
+}
+
+impl Settings {
+    /// What is forced on `collective` at each level of a hierarchy, outermost first.
+    pub fn level_algorithms(&self, collective: Collective) -> [Option<&'static Algorithm>; 2] {
+        [self.network_algorithm.forced(collective), self.host_algorithm.forced(collective)]
     }
 }
 
@@ -32,37 +53,30 @@ fn named() -> impl Iterator<Item = (&'static str, Option<&'static Algorithm>)> +
     [("auto", None)].into_iter().chain(ALGORITHMS.iter().map(|algorithm| (algorithm.name(), Some(algorithm))))
 }
 
-/// The names of the algorithms that can run `collective`.
-pub(crate) fn supporting(collective: Collective) -> impl Iterator<Item = &'static str> {
-    ALGORITHMS.iter().filter(move |algorithm| algorithm.supports(collective)).map(|algorithm| algorithm.name())
-}
-
-impl PartialEq for Algorithms {
+impl<const LEVEL: usize> PartialEq for Algorithms<LEVEL> {
     fn eq(&self, other: &Self) -> bool {
         self.names() == other.names()
     }
 }
 
-impl Eq for Algorithms {}
+impl<const LEVEL: usize> Eq for Algorithms<LEVEL> {}
 
-impl fmt::Display for Algorithms {
+impl<const LEVEL: usize> fmt::Display for Algorithms<LEVEL> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((name, _)) = named().find(|&(_, algorithm)| Self::wherever_supported(algorithm) == *self) {
             return out.pad(name);
         }
-        let pairs = Collective::ALL.into_iter().zip(self.names());
-        let pairs: Vec<_> = pairs.filter_map(|(collective, name)| Some(format!("{collective}:{}", name?))).collect();
-        out.pad(&pairs.join(","))
+        out.pad(&pairs(|collective| self.forced(collective)))
     }
 }
 
-impl fmt::Debug for Algorithms {
+impl<const LEVEL: usize> fmt::Debug for Algorithms<LEVEL> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, out)
     }
 }
 
-impl Syntax for Algorithms {
+impl<const LEVEL: usize> Syntax for Algorithms<LEVEL> {
     type Value = Self;
 
     fn allowed() -> String {
@@ -70,30 +84,53 @@ impl Syntax for Algorithms {
     }
 
     fn parse(text: &str) -> Result<Self, Refusal> {
-        let bare: Vec<_> = items(text).filter(|item| !item.contains(':')).collect();
-        let mut all = match bare[..] {
-            [] => Self::default(),
-            [name] => Self::wherever_supported(pick(name, "algorithm", named())?),
-            _ => return Err(Refusal::Because("only one algorithm can be named without a collective".into())),
+        let fits = |collective, forced: Option<&Algorithm>| match forced {
+            Some(algorithm) if !Self::can_run(algorithm, collective) => {
+                let able = ALGORITHMS.iter().filter(|algorithm| Self::can_run(algorithm, collective));
+                Err(match alternatives(able.map(Algorithm::name)) {
+                    able if able.is_empty() => format!("{collective} has no stage at this level"),
+                    able => format!("{algorithm} cannot run {collective}, which needs {able}"),
+                })
+            }
+            _ => Ok(()),
         };
-        let mut seen = Vec::new();
-        for (collective, name) in items(text).filter_map(|item| item.split_once(':')) {
-            let collective = pick(collective, "collective", Collective::ALL.map(|each| (each.name(), each)))?;
-            let forced = pick(name, "algorithm", named())?;
-            if seen.contains(&collective) {
-                return Err(Refusal::Because(format!("{collective} is named twice")));
-            }
-            if let Some(algorithm) = forced.filter(|algorithm| !algorithm.supports(collective)) {
-                let (name, able) = (algorithm.name(), alternatives(supporting(collective)));
-                return Err(Refusal::Because(format!("{name} cannot run {collective}, which needs {able}")));
-            }
-            seen.push(collective);
-            all.0[collective as usize] = forced;
-        }
-        Ok(all)
+        by_collective(text, "algorithm", |name| pick(name, "algorithm", named()), fits).map(Self)
     }
 
     fn show(value: &Self) -> String {
         value.to_string()
     }
+}
+
+/// Reads a value for each collective: a bare one wherever it `fits`, and `collective:value` pairs, which must fit.
+pub(crate) fn by_collective<T: Copy + Default>(
+    text: &str,
+    what: &str,
+    value: impl Fn(&str) -> Result<T, Refusal>,
+    fits: impl Fn(Collective, T) -> Result<(), String>,
+) -> Result<[T; Collective::ALL.len()], Refusal> {
+    let bare = match items(text).filter(|item| !item.contains(':')).collect::<Vec<_>>()[..] {
+        [] => T::default(),
+        [only] => value(only)?,
+        _ => return Err(Refusal::Because(format!("only one {what} can be named without a collective"))),
+    };
+    let mut all = Collective::ALL.map(|collective| fits(collective, bare).map_or(T::default(), |()| bare));
+    let mut seen = Vec::new();
+    for (collective, text) in items(text).filter_map(|item| item.split_once(':')) {
+        let collective = pick(collective, "collective", Collective::ALL.map(|each| (each.name(), each)))?;
+        let given = value(text)?;
+        if seen.contains(&collective) {
+            return Err(Refusal::Because(format!("{collective} is named twice")));
+        }
+        fits(collective, given).map_err(Refusal::Because)?;
+        seen.push(collective);
+        all[collective as usize] = given;
+    }
+    Ok(all)
+}
+
+/// The list of `collective:value` pairs for the collectives that have a value.
+pub(crate) fn pairs<T: fmt::Display>(value: impl Fn(Collective) -> Option<T>) -> String {
+    let pair = |collective| Some(format!("{collective}:{}", value(collective)?));
+    Collective::ALL.into_iter().filter_map(pair).collect::<Vec<_>>().join(",")
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use tutti_kernels::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
-use crate::{Algorithms, CopyChoice, Level, Origin, Secret, Transports, WaitChoice};
+use crate::{
+    Algorithms, CopyChoice, HostAlgorithms, Level, NetworkAlgorithms, Origin, Secret, Segments, Transports, WaitChoice,
+};
 
 /// A setting with its type erased.
 pub(crate) struct Declaration {
@@ -83,8 +85,27 @@ declare! {
 
     /// Forces algorithms in place of the cost model's choice. A bare name, such as `ring`, holds for every collective
     /// that the algorithm supports. Pairs, such as `allreduce:ring,broadcast:chain`, hold for one collective each and
-    /// outrank a bare name. All ranks must agree.
+    /// outrank a bare name. A forced algorithm runs flat, among all ranks wherever they are, and so outranks
+    /// `hierarchy`, `network_algorithm` and `host_algorithm`. All ranks must agree.
     algorithm: Algorithms as Algorithms = Algorithms::default();
+
+    /// Whether collectives across hosts run in [stages](hierarchy.md), within hosts and between them. Otherwise they
+    /// run flat. All ranks must agree.
+    hierarchy: bool as Flag = true;
+
+    /// Forces the algorithm between hosts, spelled as for `algorithm`. It also holds for a flat schedule that crosses
+    /// hosts. All ranks must agree.
+    network_algorithm: NetworkAlgorithms as NetworkAlgorithms = Algorithms::default();
+
+    /// Forces the algorithm within each host of a hierarchy, spelled as for `algorithm`. It takes every stage there
+    /// that it can run, and the cost model fills the others. A communicator on one host has no stages, and ignores
+    /// this. All ranks must agree.
+    host_algorithm: HostAlgorithms as HostAlgorithms = Algorithms::default();
+
+    /// How many bytes of a call's larger buffer pass through its schedule at a time. A bare size holds for every
+    /// collective but alltoallv, and pairs, such as `allreduce:1M`, outrank it. A segment has at least one element of
+    /// each chunk, and no more than fits the 2 MiB of scratch memory. All ranks must agree.
+    segment: Segments as Segments = Segments::default();
 
     /// How large messages cross between ranks: `cached` through shared slots with ordinary stores, `streamed` through
     /// shared slots with non-temporal stores, `direct` by the receiver reading the sender's buffer where that is

@@ -9,13 +9,15 @@ mod declarations;
 mod error;
 mod file;
 mod reference;
+mod segments;
 mod sources;
 mod syntax;
 mod values;
 
-pub use algorithms::Algorithms;
+pub use algorithms::{Algorithms, HostAlgorithms, NetworkAlgorithms};
 pub use declarations::Settings;
 pub use error::{SettingsError, suggest};
 pub use reference::reference;
+pub use segments::{Segments, size};
 pub use sources::{Entry, Origin};
 pub use values::{CopyChoice, Level, Secret, Transports, WaitChoice};

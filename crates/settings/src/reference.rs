@@ -1,8 +1,7 @@
 //! The reference page, made from the declarations.
 
-use tutti_plan::Collective;
+use tutti_plan::{ALGORITHMS, Collective};
 
-use crate::algorithms::supporting;
 use crate::declarations::DECLARATIONS;
 use crate::{Settings, file};
 
@@ -46,10 +45,18 @@ an array or a string with commas. In keys and in the names of choices, letter ca
         page += &format!("- Variable: `{}`\n", declaration.variable());
         page += &format!("- Takes: {}\n- Default: {default}\n", (declaration.allowed)());
     }
-    page += "\n## Algorithms for each collective\n\n| Collective | Algorithms |\n|---|---|\n";
+    page += "\n## Algorithms for each collective\n\n";
+    page += "| Collective | `algorithm` | `network_algorithm` | `host_algorithm` |\n|---|---|---|---|\n";
     for collective in Collective::ALL {
-        let names: Vec<_> = supporting(collective).map(|name| format!("`{name}`")).collect();
-        page += &format!("| `{collective}` | {} |\n", names.join(", "));
+        let names = |level: Option<usize>| {
+            let able =
+                ALGORITHMS.iter().filter(|it| level.map_or(it.supports(collective), |at| it.serves(collective, at)));
+            let names: Vec<_> = able.map(|algorithm| format!("`{algorithm}`")).collect();
+            if names.is_empty() { "none".into() } else { names.join(", ") }
+        };
+        let [flat, network, host] = [None, Some(0), Some(1)].map(names);
+        let network = if network == flat { "the same" } else { &network };
+        page += &format!("| `{collective}` | {flat} | {network} | {host} |\n");
     }
     page
 }

@@ -108,6 +108,13 @@ impl Settings {
         entries.collect()
     }
 
+    /// The names and values of the settings that all ranks must share. Equal values are spelled alike.
+    pub fn shared_terms(&self) -> Vec<(&'static str, String)> {
+        const SHARED: [&str; 6] = ["algorithm", "hierarchy", "network_algorithm", "host_algorithm", "segment", "copy"];
+        let shared = DECLARATIONS.iter().filter(|declaration| SHARED.contains(&declaration.name));
+        shared.map(|declaration| (declaration.name, (declaration.show)(self))).collect()
+    }
+
     fn assign(&mut self, name: &str, text: &str, origin: Origin) -> Result<(), SettingsError> {
         let place = if origin == Origin::Code { String::new() } else { format!("{origin}: ") };
         let refuse = |why: String| SettingsError(place.clone() + &why);

@@ -172,3 +172,35 @@ fn the_reference_page_is_current_and_its_example_loads() {
     let example = page.split("```toml").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
     assert_eq!(load(example, &[]).unwrap().log, Level::Info);
 }
+
+#[test]
+fn shared_terms_are_spelled_one_way() {
+    let terms = |pairs: [(&str, &str); 4]| {
+        let mut settings = Settings::default();
+        pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
+        settings.shared_terms().into_iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+    };
+    let one = terms([("hierarchy", "0"), ("segment", "1M"), ("host_algorithm", "allreduce:chain"), ("log", "info")]);
+    let other = [("hierarchy", "no"), ("segment", "scan:1024k,1048576"), ("host_algorithm", "auto,AllReduce:Chain")];
+    assert_eq!(one, terms([other[0], other[1], other[2], ("timeout", "5")]));
+    assert_eq!(
+        one,
+        "algorithm=auto hierarchy=false network_algorithm=auto host_algorithm=allreduce:chain segment=1048576 copy=auto"
+    );
+}
+
+#[test]
+fn levels_and_segments_refuse_what_cannot_run() {
+    for (name, value, cause) in [
+        ("network_algorithm", "allreduce:chain", "chain cannot run allreduce"),
+        ("network_algorithm", "alltoall:bruck", "which needs `one_shot` or `pairwise`"),
+        ("host_algorithm", "alltoallv:pairwise", "alltoallv has no stage"),
+        ("segment", "alltoallv:1M", "never cut into segments"),
+        ("segment", "1M,2M", "only one size"),
+        ("segment", "0", "from 1 byte to 1 GiB"),
+        ("segment", "reduce:2G", "from 1 byte to 1 GiB"),
+    ] {
+        let message = Settings::default().set(name, value).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}

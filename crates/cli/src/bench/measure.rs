@@ -16,7 +16,7 @@ use crate::Result;
 /// What all ranks found for one case.
 pub struct Row {
     pub case: Case,
-    pub algorithm: Option<&'static str>,
+    pub algorithm: Option<String>,
     pub iterations: u32,
     pub apart: Figures,
     pub in_place: Option<Figures>,

@@ -95,7 +95,7 @@ fn to_line(row: &Row) -> String {
             line += &format!(" {:>width$}", cell.as_deref().unwrap_or("N/A"));
         }
     }
-    format!("{line}  {}\n", row.algorithm.unwrap_or("none"))
+    format!("{line}  {}\n", row.algorithm.as_deref().unwrap_or("none"))
 }
 
 fn to_json(row: &Row) -> Value {

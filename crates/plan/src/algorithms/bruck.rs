@@ -51,10 +51,10 @@ fn alltoall(task: &Task, jump: u32) -> Round {
     let to = if jump >= task.ranks - jump { Output } else { PARKED };
     // The output is touched only by the longest jump, whose slots are a single run.
     let slots = |buffer, first, len| match buffer {
-        Input => Span { start: task.ahead(first), len, run: 1, stride: 2 },
-        Output => Span { start: task.behind(first), len, run: 1, stride: -1 },
+        Input => Span::strided(task.ahead(first), len, 1, 2),
+        Output => Span::strided(task.behind(first), len, 1, -1),
         _ if len <= jump => Span::range(first, len),
-        _ => Span { start: first, len, run: jump, stride: 2 * jump as i32 },
+        _ => Span::strided(first, len, jump, 2 * jump as i32),
     };
     let moving = jumpers(task.ranks, jump);
     let send = Step::copy(slots(from, jump, moving), from, Peer(task.ahead(jump), Final));

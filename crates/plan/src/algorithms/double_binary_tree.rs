@@ -37,7 +37,7 @@ fn schedule(task: &Task) -> Schedule {
             lanes.push(vec![Round { after, ..Round::new([node.broadcast(half, Output)]) }]);
         }
     }
-    Schedule { chunks: 2, scratch: 0, lanes }
+    Schedule::new(2, 0, lanes)
 }
 
 fn node(task: &Task, tree: u32) -> Node {

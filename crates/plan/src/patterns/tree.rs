@@ -59,9 +59,10 @@ impl Shape {
         let fill = Work::send(slice)
             + Work::receive(slice) * f64::from(self.branches)
             + (Work::local(slice) + Work::send(slice)) * relays;
+        let rest = Work::fan_out(0.0, wide - slice).delivering(wide - slice);
         let busiest = match self.depth {
             1 => Work::receive(bytes) * f64::from(self.widest) + Work::local(bytes),
-            _ => Work::receive(wide) * f64::from(self.widest) + Work::local(wide) + Work::fan_out(0.0, wide - slice),
+            _ => Work::receive(wide) * f64::from(self.widest) + Work::local(wide) + rest,
         };
         let inner = (Work::transfer(wide) + Work::local(wide)) * (load.others() - leaves);
         let total = Work::transfer(bytes) * leaves + inner + Work::local(bytes);
@@ -72,8 +73,10 @@ impl Shape {
     pub fn broadcast(&self, load: Load) -> Counts {
         let (bytes, slice, relays) = (load.bytes, load.slice(), f64::from(self.depth - 1));
         let keep = |bytes| Work::receive(bytes) + Work::local(bytes);
-        let fill = Work::fan_out(f64::from(self.widest + self.branches), slice * (relays + 1.0)) + keep(slice) * relays;
-        let busiest = keep(bytes) + Work::fan_out(0.0, (bytes - slice) * relays.min(1.0));
+        let (widest, messages) = (f64::from(self.widest), f64::from(self.widest + self.branches));
+        let fill = Work::fan_out(messages, slice * (relays + 1.0)).delivering(messages * slice) + keep(slice) * relays;
+        let rest = Work::fan_out(0.0, (bytes - slice) * relays.min(1.0)).delivering(widest * (bytes - slice));
+        let busiest = keep(bytes) + rest;
         let sends = Work::fan_out(load.others(), bytes * f64::from(load.ranks - self.leaves));
         let total = sends + keep(bytes) * load.others() + Work::local(bytes);
         Counts { hops: f64::from(self.depth), path: fill + busiest, total }

@@ -23,7 +23,7 @@ pub enum FlawKind {
     Request,
     /// A number is out of range, a part is missing, or ranks disagree on the chunks, scratch buffers or lanes.
     Malformed,
-    /// A step writes the input, or touches a chunk that the rank's input or output does not hold.
+    /// A step writes the input, or touches a chunk that the rank's input, output or scratch does not hold.
     OutOfBounds,
     /// A rank links to itself, or uses a link twice in a round.
     LinkMisuse,

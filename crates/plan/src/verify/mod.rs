@@ -24,7 +24,7 @@ use std::fmt;
 pub use flaw::{Flaw, FlawKind, Site};
 
 use crate::listing::counted;
-use crate::{Algorithm, Collective, Holding, Rank, Schedule, Task};
+use crate::{Algorithm, Collective, Rank, Schedule, Task};
 use graph::Graph;
 
 /// Evidence that schedules are right, with some counts of one tile.
@@ -35,7 +35,7 @@ pub struct Proof {
     pub transfers: u64,
     /// The longest chain of messages in which each is sent after the one before has arrived.
     pub hops: u32,
-    /// How often each element of a result is rounded: once in a reduction, and otherwise never.
+    /// The most roundings between any input and any result: one in a flat reduction, and none where data only moves.
     pub roundings: u32,
     /// The most scratch buffers that any rank touches.
     pub scratch: u8,
@@ -86,11 +86,9 @@ pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedul
     }
     let graph = Graph::build(job)?;
     let events = progress::order(&graph)?;
-    values::check(&graph, &events)?;
+    let roundings = values::check(&graph, &events)?;
     let hops = causality::trace(&graph, &events)?;
-    // Forms only move forward, every output is final and nothing final is folded, which leaves exactly one rounding.
-    let rounds = collective.reduces() && job.tasks().any(|task| task.output() != Holding::Nothing);
-    Ok(Proof { transfers: graph.transfers, hops, roundings: rounds.into(), scratch })
+    Ok(Proof { transfers: graph.transfers, hops, roundings, scratch })
 }
 
 fn check_root(ranks: u32, root: Rank) -> Result<(), Flaw> {

@@ -11,7 +11,8 @@ type Breach = (FlawKind, String);
 /// Checks a schedule, comparing its dimensions with rank 0's. Returns how many scratch buffers it touches.
 pub(super) fn check(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<u8, Flaw> {
     dimensions(task, schedule, first).map_err(|cause| Malformed.anywhere(format!("rank {} {cause}", task.rank)))?;
-    let mut rules = Rules { task, schedule, scratch_forms: vec![None; schedule.scratch.into()] };
+    let buffers = schedule.scratch.into();
+    let mut rules = Rules { task, schedule, scratch_forms: vec![None; buffers], extents: vec![(u32::MAX, 0); buffers] };
     for (lane, rounds) in schedule.lanes.iter().enumerate() {
         for (index, round) in rounds.iter().enumerate() {
             let site = Site::of_round(task.rank, lane, index);
@@ -29,15 +30,24 @@ pub(super) fn check(task: &Task, schedule: &Schedule, first: &Schedule) -> Resul
 }
 
 fn dimensions(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<(), String> {
-    let sizes = |of: &Schedule| [of.chunks as usize, of.scratch.into(), of.lanes.len()];
-    let names = ["chunks", "scratch buffers", "lanes"];
+    let sizes = |of: &Schedule| [of.chunks as usize, of.scratch.into(), of.room as usize, of.lanes.len()];
+    let names = ["chunks", "scratch buffers", "chunks in a scratch buffer", "lanes"];
     for ((own, theirs), name) in sizes(schedule).into_iter().zip(sizes(first)).zip(names) {
         if own != theirs {
             return Err(format!("and rank 0 disagree on the number of {name}: {own} and {theirs}"));
         }
     }
+    let is_permutation = |order: &[u32]| {
+        let mut sorted = order.to_vec();
+        sorted.sort_unstable();
+        task.collective.has_blocks() && sorted.into_iter().eq(0..task.ranks)
+    };
     if schedule.chunks == 0 {
         Err("has no chunks".into())
+    } else if schedule.order != first.order {
+        Err("and rank 0 disagree on the order of the blocks".into())
+    } else if task.rank == 0 && !schedule.order.as_deref().is_none_or(is_permutation) {
+        Err("has an order that does not name each rank's block once".into())
     } else if task.collective.has_blocks() && schedule.chunks != task.ranks {
         Err(format!("must have a chunk for each of the {} ranks, not {}", task.ranks, schedule.chunks))
     } else if schedule.lanes.len() > MAX_LANES {
@@ -52,6 +62,8 @@ struct Rules<'a> {
     schedule: &'a Schedule,
     /// The form in which each scratch buffer was first seen.
     scratch_forms: Vec<Option<Form>>,
+    /// The lowest and the highest chunk seen in each.
+    extents: Vec<(u32, u32)>,
 }
 
 impl Rules<'_> {
@@ -92,8 +104,14 @@ impl Rules<'_> {
         if span.run == 0 {
             return Err("has a span whose runs are empty".into());
         }
-        if span.start >= chunks || span.len > chunks {
-            return Err(format!("has a span of {} from chunk {}, in a buffer of {chunks}", span.len, span.start));
+        let size = span.window.len(chunks);
+        if span.start >= size || span.len > size {
+            return Err(format!("has a span of {} from chunk {}, in a buffer of {size}", span.len, span.start));
+        }
+        // Only where all chunks have one length can scratch hold more of them than the input.
+        let limit = if self.task.collective == Collective::Alltoall { chunks.max(self.schedule.room) } else { chunks };
+        if span.window.base.checked_add(size).is_none_or(|end| end > limit) {
+            return Err(format!("has a window of {size} from chunk {}, in a buffer of {limit}", span.window.base));
         }
         let mut numbers: Vec<u32> = span.iter(chunks).collect();
         numbers.sort_unstable();
@@ -157,14 +175,15 @@ impl Rules<'_> {
                 None => Form::Partial,
             },
         };
-        match step.destinations.iter().find(|destination| destination.form() < result) {
+        let earliest = if result == Form::Rounded { Form::Partial } else { result };
+        match step.destinations.iter().find(|destination| destination.form() < earliest) {
             Some(destination) => Err(format!("writes a {result} result to {destination}")),
             None => Ok(()),
         }
     }
 
     /// The rules that drift can break on any repeat.
-    fn turn(&self, step: &Step, turn: u32) -> Result<(), Breach> {
+    fn turn(&mut self, step: &Step, turn: u32) -> Result<(), Breach> {
         let (Task { rank, ranks, .. }, chunks) = (*self.task, self.schedule.chunks);
         let mut peers = step.sources.iter().chain(&step.destinations).filter_map(|operand| operand.peer());
         if peers.any(|peer| step.peer(peer, turn, ranks) == rank) {
@@ -174,12 +193,25 @@ impl Rules<'_> {
         for (operands, span) in [(&step.sources, read), (&step.destinations, written)] {
             for (buffer, holding) in [(Input, self.task.input()), (Output, self.task.output())] {
                 if operands.contains(&buffer)
-                    && let Some(chunk) = span.iter(chunks).find(|&chunk| !holding.has(chunk, rank))
+                    && let Some(chunk) = span
+                        .iter(chunks)
+                        .find(|&chunk| chunk >= chunks || !holding.has(self.schedule.block(chunk), rank))
                 {
                     return Err((
                         OutOfBounds,
                         format!("touches chunk {chunk}, which this rank's {buffer} does not hold"),
                     ));
+                }
+            }
+            for operand in operands {
+                let Scratch(buffer, _) = *operand else { continue };
+                let (extent, room) = (&mut self.extents[usize::from(buffer)], self.schedule.room);
+                *extent = span.iter(chunks).fold(*extent, |(low, high), chunk| (low.min(chunk), high.max(chunk)));
+                if let (low, high) = *extent
+                    && high.checked_sub(low).is_some_and(|apart| apart >= room)
+                {
+                    let cause = format!("keeps chunks {low} and {high} in scratch {buffer}, which has room for {room}");
+                    return Err((OutOfBounds, cause));
                 }
             }
         }

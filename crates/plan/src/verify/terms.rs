@@ -11,14 +11,18 @@ pub(super) struct Term(usize);
 pub(super) struct Terms {
     chunks: usize,
     leaves: usize,
-    folds: Vec<(Term, Term)>,
-    known: HashMap<(Term, Term), Term>,
+    /// The inner nodes, each with the most roundings between it and a leaf.
+    nodes: Vec<(Node, u32)>,
+    known: HashMap<Node, Term>,
 }
+
+/// The fold of two trees, or the rounding of one.
+type Node = (Term, Option<Term>);
 
 impl Terms {
     pub fn new(ranks: u32, chunks: u32) -> Self {
         let chunks = chunks as usize;
-        Self { chunks, leaves: ranks as usize * chunks, folds: Vec::new(), known: HashMap::new() }
+        Self { chunks, leaves: ranks as usize * chunks, nodes: Vec::new(), known: HashMap::new() }
     }
 
     /// One chunk of one rank's input.
@@ -28,9 +32,29 @@ impl Terms {
 
     /// Order matters even for operations that commute: it decides which NaN or which zero comes out.
     pub fn fold(&mut self, left: Term, right: Term) -> Term {
-        *self.known.entry((left, right)).or_insert_with(|| {
-            self.folds.push((left, right));
-            Term(self.leaves + self.folds.len() - 1)
+        self.intern((left, Some(right)), self.roundings(left).max(self.roundings(right)))
+    }
+
+    /// Rounding what has just been rounded changes nothing.
+    pub fn round(&mut self, term: Term) -> Term {
+        match self.node(term) {
+            Some(((_, None), _)) => term,
+            _ => self.intern((term, None), self.roundings(term) + 1),
+        }
+    }
+
+    pub fn roundings(&self, term: Term) -> u32 {
+        self.node(term).map_or(0, |(_, roundings)| roundings)
+    }
+
+    fn node(&self, term: Term) -> Option<(Node, u32)> {
+        Some(self.nodes[term.0.checked_sub(self.leaves)?])
+    }
+
+    fn intern(&mut self, node: Node, roundings: u32) -> Term {
+        *self.known.entry(node).or_insert_with(|| {
+            self.nodes.push((node, roundings));
+            Term(self.leaves + self.nodes.len() - 1)
         })
     }
 
@@ -39,9 +63,9 @@ impl Terms {
         let (mut next, mut rights) = (Some(term), Vec::new());
         std::iter::from_fn(move || {
             let mut term = next.take().or_else(|| rights.pop())?;
-            while let Some(fold) = term.0.checked_sub(self.leaves) {
-                rights.push(self.folds[fold].1);
-                term = self.folds[fold].0;
+            while let Some(((left, right), _)) = self.node(term) {
+                rights.extend(right);
+                term = left;
             }
             Some(((term.0 / self.chunks) as Rank, (term.0 % self.chunks) as u32))
         })

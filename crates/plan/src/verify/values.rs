@@ -8,9 +8,10 @@ use super::graph::Graph;
 use super::progress::Event;
 use super::terms::{Term, Terms};
 use crate::Operand::{Input, Output, Peer, Scratch};
-use crate::{Collective, Operand, Rank, Task};
+use crate::{Collective, Form, Operand, Rank, Step, Task};
 
-pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<(), Flaw> {
+/// Returns the most roundings between an input and a result.
+pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<u32, Flaw> {
     let job = graph.job;
     let mut state = State {
         graph,
@@ -75,7 +76,9 @@ impl State<'_> {
             let (mut senders, mut result) = (senders.iter(), None);
             for &source in &step.sources {
                 let term = match source.peer().and_then(|_| senders.next()) {
-                    Some(&sender) => self.results[self.result_starts[sender] + position],
+                    Some(&sender) => {
+                        self.stored(self.results[self.result_starts[sender] + position], graph.step(sender), source)
+                    }
                     None => self.load(site.rank, source, chunk).map_err(|(kind, cause)| kind.at(site, cause))?,
                 };
                 result = Some(result.map_or(term, |sum| self.terms.fold(sum, term)));
@@ -84,36 +87,46 @@ impl State<'_> {
         }
         for &destination in step.destinations.iter().filter(|destination| !matches!(destination, Peer(..))) {
             let buffer = self.buffer(site.rank, destination);
-            self.buffers[buffer].resize(chunks as usize, None);
-            for (chunk, &term) in written.iter(chunks).zip(&self.results[start..]) {
+            self.buffers[buffer].resize(chunks.max(graph.job.schedules[0].room) as usize, None);
+            for (chunk, result) in written.iter(chunks).zip(start..) {
+                let term = self.stored(self.results[result], step, destination);
                 self.buffers[buffer][chunk as usize] = Some(Cell { term, writer: node });
             }
         }
         Ok(())
     }
 
+    /// A result of `step` once it is in the form of `operand`. What is narrow already loses nothing until it is final.
+    fn stored(&mut self, result: Term, step: &Step, operand: Operand) -> Term {
+        let is_narrow = matches!(*step.sources, [only] if only.form() != Form::Partial);
+        let rounds = operand.form() == Form::Final || (operand.form() == Form::Rounded && !is_narrow);
+        if rounds && self.graph.job.collective.reduces() { self.terms.round(result) } else { result }
+    }
+
     fn load(&self, rank: Rank, source: Operand, chunk: u32) -> Result<Term, (FlawKind, String)> {
-        let input = self.terms.input(rank, chunk);
+        let input = || self.terms.input(rank, self.graph.job.schedules[0].block(chunk));
         // The input has no cells of its own, so for it this finds the output's, which in place is the same memory.
         match (source, self.cell(rank, source, chunk)) {
             // A reduction may scale even a lone input when it finishes it.
-            (Input, Some(cell)) if cell.term != input || self.graph.job.collective.reduces() => {
+            (Input, Some(cell)) if cell.term != input() || self.graph.job.collective.reduces() => {
                 let writer = self.graph.site(cell.writer);
                 Err((Clobbered, format!("reads chunk {chunk} of the input, which in place {writer} has overwritten")))
             }
-            (Input, _) => Ok(input),
+            (Input, _) => Ok(input()),
             (_, Some(cell)) => Ok(cell.term),
             (_, None) => Err((Unwritten, format!("reads chunk {chunk} of {source} before anything has written it"))),
         }
     }
 
-    fn check_outputs(&self) -> Result<(), Flaw> {
-        let job = self.graph.job;
+    fn check_outputs(&self) -> Result<u32, Flaw> {
+        let (job, mut roundings) = (self.graph.job, 0);
+        let block = |chunk| job.schedules[0].block(chunk);
         for task in job.tasks() {
-            for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(chunk, task.rank)) {
+            for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(block(chunk), task.rank)) {
                 let Some(Cell { term, writer }) = self.cell(task.rank, Output, chunk) else {
                     return Err(Lost.anywhere(format!("rank {} never writes chunk {chunk} of its output", task.rank)));
                 };
+                roundings = roundings.max(self.terms.roundings(term));
                 let blame = |kind: FlawKind, fault| {
                     kind.at(self.graph.site(writer), format!("leaves chunk {chunk} of the output {fault}"))
                 };
@@ -123,13 +136,16 @@ impl State<'_> {
                 if model.is_some_and(|model| model.term == term) {
                     continue;
                 }
-                self.check_term(term, promise(&task, chunk)).map_err(|(kind, fault)| blame(kind, fault))?;
+                self.check_term(term, promise(&task, block(chunk))).map_err(|(kind, fault)| blame(kind, fault))?;
                 if model.is_some() {
-                    return Err(blame(Divergent, "folded in another order than on rank 0".into()));
+                    return Err(blame(
+                        Divergent,
+                        "folded in another order than on rank 0, or rounded elsewhere".into(),
+                    ));
                 }
             }
         }
-        Ok(())
+        Ok(roundings)
     }
 
     fn check_term(&self, term: Term, (ranks, chunk): (Range<Rank>, u32)) -> Result<(), (FlawKind, String)> {

@@ -1,6 +1,6 @@
 //! What a schedule is bound to at call time: buffers, element widths and the way to copy.
 
-use tutti_kernels::{Factors, Kernel};
+use tutti_kernels::{Factors, Kernel, Operation};
 use tutti_plan::Form;
 
 use super::links::LinkId;
@@ -47,25 +47,31 @@ impl Port {
     }
 }
 
+const CLASSES: usize = Port::OUTPUT.class + 1;
+
 /// How each class of operand is stored in one call.
 #[derive(Clone, Copy)]
 pub struct Format {
     /// Absent where data only moves.
     pub kernel: Option<Kernel>,
     /// Data passes between operands of the same form as bytes.
-    pub forms: [Form; 4],
+    pub forms: [Form; CLASSES],
     /// The logarithms of the element sizes.
-    pub shifts: [u8; 4],
+    pub shifts: [u8; CLASSES],
 }
 
 impl Format {
     pub fn moving(element_size: usize) -> Self {
-        Self { kernel: None, forms: [Form::Final; 4], shifts: [element_size.ilog2() as u8; 4] }
+        Self { kernel: None, forms: [Form::Final; CLASSES], shifts: [element_size.ilog2() as u8; CLASSES] }
     }
 
-    /// If inputs are `scaled`, only their own rank can do it, so they travel as running results.
-    pub fn reducing(kernel: Kernel, scaled: bool) -> Self {
-        let forms = [Form::Raw, if scaled { Form::Partial } else { Form::Raw }, Form::Partial, Form::Final];
+    pub fn reducing(kernel: Kernel, operation: Operation) -> Self {
+        let wide_if = |wide| if wide { Form::Partial } else { Form::Raw };
+        // Only an input's own rank can scale it. The kernels scale whatever they read narrow and divide whatever they
+        // write narrow, neither of which may happen to a level's result.
+        let scales = operation == Operation::PremulSum;
+        let rounded = wide_if(scales || operation == Operation::Average);
+        let forms = [Form::Raw, wide_if(scales), Form::Partial, rounded, Form::Final];
         let size = |form| if form == Form::Partial { kernel.wide_size() } else { kernel.element_size() };
         Self { kernel: Some(kernel), forms, shifts: forms.map(|form| size(form).ilog2() as u8) }
     }

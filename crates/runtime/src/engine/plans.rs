@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_kernels::Operation;
-use tutti_plan::{Algorithm, Collective, Machine, Query, select};
+use tutti_plan::{Cluster, Collective, Layout, Machine, Query, Strategy, Wishes, select};
 use tutti_settings::{CopyChoice, Level, Settings};
 
 use super::express::Express;
@@ -29,6 +28,8 @@ pub struct Policy {
     pub settings: Arc<Settings>,
     /// The CPUs that the ranks have between them.
     pub cpus: u32,
+    /// Absent on one host.
+    cluster: Option<Box<Cluster>>,
 }
 
 impl Policy {
@@ -36,7 +37,11 @@ impl Policy {
     /// the most crowded host have between them.
     pub fn new(seat: Seat, settings: Arc<Settings>, cpus: u32, hosts: &[u32], rails: u32) -> Self {
         debug_assert!(hosts.len() == seat.ranks as usize && rails > 0);
-        Self { seat, settings, cpus }
+        let cluster = hosts.iter().any(|&host| host != hosts[0]).then(|| {
+            let layout = Layout::new(&[hosts]).expect("one level with a label for each rank is a layout");
+            Box::new(Cluster { layout, cpus, rails })
+        });
+        Self { seat, settings, cpus, cluster }
     }
 
     fn query(&self, outline: &Outline) -> (Query, Machine) {
@@ -46,9 +51,16 @@ impl Policy {
         (query, Machine::shared_memory(self.seat.ranks, self.cpus))
     }
 
-    pub fn algorithm(&self, outline: &Outline) -> &'static Algorithm {
-        let (query, machine) = self.query(outline);
-        self.settings.algorithm.forced(query.collective).unwrap_or_else(|| select(&query, &machine))
+    pub fn strategy(&self, outline: &Outline) -> Strategy {
+        let ((query, machine), settings) = (self.query(outline), &self.settings);
+        match (settings.algorithm.forced(query.collective), &self.cluster) {
+            (Some(forced), _) => Strategy::Flat(forced),
+            (None, None) => Strategy::Flat(select(&query, &machine)),
+            (None, Some(cluster)) => {
+                let levels = settings.level_algorithms(query.collective);
+                cluster.choose(&query, &Wishes { flat: !settings.hierarchy, levels: &levels })
+            }
+        }
     }
 
     /// The method for a transfer of `bytes` that no trial decides.
@@ -66,15 +78,23 @@ impl Policy {
         if self.seat.ranks as usize * 4 <= SLOTS_A_RANK { 4 } else { 2 }
     }
 
-    fn log_choice(&self, signature: Signature, algorithm: &Algorithm, outline: &Outline) {
+    fn log_choice(&self, signature: Signature, strategy: &Strategy, outline: &Outline, tiles: usize) {
         if self.settings.log >= Level::Debug && self.seat.rank == 0 {
             let (query, machine) = self.query(outline);
-            let reason = match self.settings.algorithm.forced(query.collective) {
-                Some(_) => "the `algorithm` setting forces it".into(),
-                None => format!("the cost model's {:.2} us is the least", algorithm.cost(&query, &machine) / 1e3),
+            let least = |nanoseconds: f64| format!("the cost model's {:.2} us is the least", nanoseconds / 1e3);
+            let reason = match (&self.cluster, strategy) {
+                _ if self.settings.algorithm.forced(query.collective).is_some() => {
+                    "the `algorithm` setting forces it".into()
+                }
+                (Some(cluster), _) => {
+                    let segments = format!("{tiles} segment{}", if tiles == 1 { "" } else { "s" });
+                    format!("{} that the settings allow; {segments}", least(cluster.cost(strategy, &query)))
+                }
+                (None, Strategy::Flat(algorithm)) => least(algorithm.cost(&query, &machine)),
+                (None, Strategy::Layered(_)) => unreachable!("one host has no hierarchy"),
             };
             self.settings
-                .log(Level::Debug, format_args!("{signature} on {} ranks runs {algorithm}: {reason}", query.ranks));
+                .log(Level::Debug, format_args!("{signature} on {} ranks runs {strategy:#}: {reason}", query.ranks));
         }
     }
 }
@@ -120,8 +140,7 @@ impl Plans {
     #[inline(never)]
     fn make(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<usize> {
         let outline = policy.seat.outline(call)?;
-        let algorithm = policy.algorithm(&outline);
-        let program = self.program(algorithm, &outline, links)?;
+        let program = self.program(policy, &outline, links)?;
         let (collective, ranks, rank) = (call.collective, policy.seat.ranks, policy.seat.rank);
 
         let (mut key, mut signature) = (Signature::of(call), Signature::of(call));
@@ -132,7 +151,6 @@ impl Plans {
                 fingerprint = blocks.of_input().iter().fold(fingerprint, |hash, block| mix(hash, block.len() as u64));
             }
         }
-        policy.log_choice(signature, algorithm, &outline);
 
         let tried = policy.settings.copy == CopyChoice::Auto && ranks > 1;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
@@ -145,14 +163,16 @@ impl Plans {
 
         let mut frame = Frame::moving(outline.element_size, policy.depth());
         if let Some(kernel) = outline.kernel {
-            frame.format = Format::reducing(kernel, call.operation == Operation::PremulSum);
+            frame.format = Format::reducing(kernel, call.operation);
         }
         frame.factors.divisor = match collective {
             Collective::Scan => rank + 1,
             Collective::ExclusiveScan => rank.max(1),
             _ => ranks,
         };
-        let tiling = Tiling::new(call, &outline, &self.programs[program], frame.format.widest());
+        let segment = policy.settings.segment.bytes(collective);
+        let tiling = Tiling::new(call, &outline, &self.programs[program], frame.format.widest(), segment);
+        policy.log_choice(signature, &self.programs[program].strategy, &outline, tiling.tiles);
         (frame.method, frame.scratch_stride) = (policy.method(bytes), tiling.scratch_stride);
         let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
         let plan =
@@ -160,14 +180,15 @@ impl Plans {
         Ok(self.store(key, plan))
     }
 
-    fn program(&mut self, algorithm: &'static Algorithm, outline: &Outline, links: &mut Links) -> Result<usize> {
-        if let Some(known) = self.programs.iter().position(|it| it.task == outline.task && it.algorithm == algorithm) {
+    fn program(&mut self, policy: &Policy, outline: &Outline, links: &mut Links) -> Result<usize> {
+        let (strategy, layout) = (policy.strategy(outline), policy.cluster.as_ref().map(|cluster| &cluster.layout));
+        if let Some(known) = self.programs.iter().position(|it| it.task == outline.task && it.strategy == strategy) {
             return Ok(known);
         }
         if self.programs.len() == MAX_PROGRAMS {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
-        Ok(append(&mut self.programs, Program::lower(algorithm, outline.task, links)?))
+        Ok(append(&mut self.programs, Program::lower(strategy, layout, outline.task, links)?))
     }
 
     fn store(&mut self, key: Signature, plan: Plan) -> usize {

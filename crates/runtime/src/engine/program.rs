@@ -1,21 +1,24 @@
 //! A schedule lowered for one communicator, and the loop that runs it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use tutti_plan::{Algorithm, Operand, RoundId, Span, Step, Task};
+use tutti_plan::{Layout, Operand, Rank, RoundId, Schedule, Span, Step, Strategy, Task};
 
 use super::frame::{Frame, Place, Port};
 use super::links::{LinkId, Links};
-use super::tiling::{TILES_IN_FLIGHT, Tiling, Uses};
+use super::tiling::{Tiling, Uses};
 use super::transfer::Transfer;
 use crate::error::Result;
 
 /// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
 pub struct Program {
-    pub algorithm: &'static Algorithm,
+    pub strategy: Strategy,
     pub task: Task,
     pub chunks: u32,
     pub scratch: u8,
+    pub room: u32,
+    pub order: Option<Arc<[Rank]>>,
     pub lanes: Box<[Lane]>,
 }
 
@@ -71,8 +74,8 @@ pub enum Pass {
 }
 
 impl Program {
-    pub fn lower(algorithm: &'static Algorithm, task: Task, links: &mut Links) -> Result<Self> {
-        let schedule = algorithm.schedule(&task);
+    pub fn lower(strategy: Strategy, layout: Option<&Layout>, task: Task, links: &mut Links) -> Result<Self> {
+        let schedule = strategy.schedule(&task, layout);
         let written_out = |RoundId { lane, round }| {
             let rounds = schedule.lanes[lane][..=round].iter().map(|round| round.repeat as usize).sum::<usize>();
             RoundId { lane, round: rounds - 1 }
@@ -90,7 +93,8 @@ impl Program {
             }
             lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), tile: 0, round: 0, open: 0 });
         }
-        Ok(Self { algorithm, task, chunks: schedule.chunks, scratch: schedule.scratch, lanes: lanes.into() })
+        let Schedule { chunks, scratch, room, order, .. } = schedule;
+        Ok(Self { strategy, task, chunks, scratch, room, order, lanes: lanes.into() })
     }
 
     /// Makes ready for a call.
@@ -122,7 +126,7 @@ impl Program {
             if self.lanes[at].tile == tiling.tiles {
                 continue;
             }
-            if self.lanes[at].open == 0 && self.may_start(&self.lanes[at]) {
+            if self.lanes[at].open == 0 && self.may_start(&self.lanes[at], tiling) {
                 let lane = &mut self.lanes[at];
                 lane.start_round(frame, tiling);
                 if lane.open == 0 {
@@ -145,10 +149,10 @@ impl Program {
     }
 
     #[inline(always)]
-    fn may_start(&self, lane: &Lane) -> bool {
+    fn may_start(&self, lane: &Lane, tiling: &Tiling) -> bool {
         let passed = |id: RoundId| (self.lanes[id.lane].tile, self.lanes[id.lane].round) > (lane.tile, id.round);
         lane.rounds[lane.round].after.is_none_or(passed)
-            && self.lanes.iter().all(|other| lane.tile < other.tile + TILES_IN_FLIGHT)
+            && self.lanes.iter().all(|other| lane.tile < other.tile + tiling.in_flight)
     }
 
     /// The links of the transfers that are under way.
@@ -258,7 +262,7 @@ fn lower_step(
 
 /// When writing `span` of `destinations` destroys what `earlier` reads. Spans that overlap at all are the same.
 fn overwrites(destinations: &[Port], span: Span, earlier: &Move) -> When {
-    if span.len == 0 || (span.start, span.len) != (earlier.spans.0.start, earlier.spans.0.len) {
+    if span.len == 0 || (span.first(), span.len) != (earlier.spans.0.first(), earlier.spans.0.len) {
         return When::Never;
     }
     let clash = |(written, read): (&Port, &Port)| match (written.place, read.place) {

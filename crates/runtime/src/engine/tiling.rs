@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_plan::{Holding, Span};
+use tutti_plan::{Holding, Rank, Span, Strategy};
 
 use super::frame::{Offsets, Piece};
 use super::program::Program;
@@ -14,12 +14,20 @@ pub const SCRATCH_BYTES: usize = 2 << 20;
 /// A chunk's share of a tile: a few slices, so that what one round wrote is still in cache for the next.
 const CHUNK_TILE_BYTES: usize = 256 << 10;
 /// How many tiles the lanes of a schedule may be spread over.
-pub const TILES_IN_FLIGHT: usize = 2;
+const TILES_IN_FLIGHT: usize = 2;
+/// The same for a hierarchy: a tile for each of the three stages, and one that waits so that the network never does.
+const STAGED_TILES_IN_FLIGHT: usize = 4;
+/// A hierarchy gives up tiles in flight before it lets a chunk's share, its shortest message, fall below this.
+const LEAST_STAGED_BYTES: usize = 64 << 10;
 
 /// The cut of one call.
 #[derive(Clone)]
 pub struct Tiling {
     chunks: u32,
+    /// The chunks in a scratch buffer, for one tile.
+    room: u32,
+    /// The block that each chunk is, if not the one with its number.
+    order: Option<Arc<[Rank]>>,
     /// Without `blocks`, every chunk has `least` elements and the first `longer` have one more.
     least: usize,
     longer: usize,
@@ -29,8 +37,8 @@ pub struct Tiling {
     /// The elements of each chunk in one tile.
     tile: usize,
     pub tiles: usize,
-    /// How many tiles have scratch memory of their own.
-    in_flight: usize,
+    /// How many tiles may be under way, each with scratch memory of its own; a power of two.
+    pub in_flight: usize,
     pub scratch_stride: usize,
 }
 
@@ -38,25 +46,35 @@ pub struct Tiling {
 pub type Uses = [[bool; 3]; 2];
 
 impl Tiling {
-    /// `widest` is the size in bytes of an element of scratch.
-    pub fn new(call: &Call, outline: &Outline, program: &Program, widest: usize) -> Self {
+    /// `widest` is the size in bytes of an element of scratch, and `segment` the bytes that the user wants in a tile.
+    pub fn new(call: &Call, outline: &Outline, program: &Program, widest: usize, segment: Option<usize>) -> Self {
         let (chunks, scratch) = (program.chunks as usize, usize::from(program.scratch));
         let (least, longer) = (outline.elements / chunks, outline.elements % chunks);
         let longest = match &call.blocks {
             Some(blocks) => blocks.input.iter().chain(&blocks.output).map(ExactSizeIterator::len).max().unwrap_or(0),
             None => least + usize::from(longer > 0),
         };
-        let in_flight = program.lanes.len().min(TILES_IN_FLIGHT);
+        let room = program.room as usize;
+        let affordable = |in_flight: usize| SCRATCH_BYTES.checked_div(scratch * in_flight * room).unwrap_or(usize::MAX);
+        let asked = segment.map(|bytes| bytes / outline.element_size / chunks);
+        let roomy = affordable(STAGED_TILES_IN_FLIGHT) >= asked.map_or(LEAST_STAGED_BYTES, |tile| tile * widest);
+        let in_flight = match program.strategy {
+            Strategy::Layered(_) if roomy => STAGED_TILES_IN_FLIGHT,
+            _ => program.lanes.len().min(TILES_IN_FLIGHT),
+        };
         // Nothing is gained by tiling a schedule that keeps nothing between rounds. For alltoallv this also means that
         // ranks need not agree on the longest block.
         let whole = scratch == 0 && in_flight == 1 && (chunks == 1 || call.collective.has_blocks());
-        let bytes = CHUNK_TILE_BYTES.min(SCRATCH_BYTES / (scratch * in_flight * chunks).max(1));
-        let tile = if whole { longest } else { longest.min(bytes / widest) }.max(1);
+        let wanted = asked.unwrap_or(if whole { longest } else { CHUNK_TILE_BYTES / widest });
+        let tile = longest.min(wanted).min(affordable(in_flight) / widest).max(1);
         let own = [outline.task.input(), outline.task.output()].map(|holding| holding == Holding::Own);
-        let scratch_stride = if scratch == 0 { 0 } else { in_flight * chunks * tile * widest };
         let tiles = longest.div_ceil(tile).max(1);
+        let in_flight = if tiles == 1 { 1 } else { in_flight };
+        let scratch_stride = if scratch == 0 { 0 } else { in_flight * room * tile * widest };
         Self {
             chunks: program.chunks,
+            room: program.room,
+            order: program.order.clone(),
             least,
             longer,
             blocks: call.blocks.clone(),
@@ -71,7 +89,9 @@ impl Tiling {
     /// Where a chunk's share of a tile is, and its length: in the input if `by_input`, else in the output.
     #[inline(always)]
     fn locate(&self, chunk: u32, tile: usize, by_input: bool) -> (Offsets, usize) {
-        let chunk = chunk as usize;
+        let kept = if chunk < self.room { chunk } else { chunk % self.room } as usize;
+        // An alltoall's scratch may have chunks that are no rank's block, but are as long as any.
+        let chunk = self.order.as_ref().map_or(chunk, |order| order.get(chunk as usize).copied().unwrap_or(0)) as usize;
         let (input, output, len) = match &self.blocks {
             Some(blocks) => {
                 let (input, output) = (&blocks.of_input()[chunk], &blocks.of_output()[chunk]);
@@ -84,7 +104,7 @@ impl Tiling {
         };
         let skipped = tile * self.tile;
         let held = |own: bool, start: usize| if own { skipped } else { start + skipped };
-        let scratch = ((tile & (self.in_flight - 1)) * self.chunks as usize + chunk) * self.tile;
+        let scratch = ((tile & (self.in_flight - 1)) * self.room as usize + kept) * self.tile;
         ([held(self.own[0], input), held(self.own[1], output), scratch], len.saturating_sub(skipped).min(self.tile))
     }
 
@@ -107,7 +127,7 @@ impl Tiling {
         };
         // The usual case, without the divisions that walking a span takes. Lowering has reduced the starts.
         if read.len == 1 {
-            add(read.start, write.start);
+            add(read.first(), write.first());
         } else {
             read.iter(self.chunks).zip(write.iter(self.chunks)).for_each(|(from, onto)| add(from, onto));
         }

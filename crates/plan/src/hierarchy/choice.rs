@@ -1,0 +1,105 @@
+//! Picks the shape of a hierarchy and the algorithm of each stage.
+
+use super::{Hierarchy, Shape, Stage, Strategy};
+use crate::cost::cheapest;
+use crate::{Algorithm, Collective, Layout, Machine, Query, select};
+
+/// Ranks on several hosts, which are the outermost groups of the layout.
+#[derive(Debug)]
+pub struct Cluster {
+    /// Where the ranks are.
+    pub layout: Layout,
+    /// The CPUs that the ranks of the most crowded host have between them.
+    pub cpus: u32,
+    /// The network paths of a host.
+    pub rails: u32,
+}
+
+/// What the user has decided about one collective.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wishes<'a> {
+    /// Whether to ignore the groups.
+    pub flat: bool,
+    /// For each level, an algorithm for every stage there that it can run. The last entry holds for deeper levels too.
+    pub levels: &'a [Option<&'static Algorithm>],
+}
+
+impl Wishes<'_> {
+    fn at(&self, level: usize) -> Option<&'static Algorithm> {
+        *self.levels.get(level).or(self.levels.last())?
+    }
+}
+
+impl Cluster {
+    /// The strategy that should be fastest among those that grant the wishes.
+    pub fn choose(&self, query: &Query, wishes: &Wishes) -> Strategy {
+        let denied = |hierarchy: &Hierarchy| {
+            let wished =
+                hierarchy.stages.iter().filter_map(|(stage, used)| Some((stage, wishes.at(stage.level)?, used)));
+            let inner = wished.filter(|(stage, ..)| stage.tier > 0).map(|(_, wish, used)| wish != *used);
+            (inner.clone().all(|denied| denied) && inner.clone().next().is_some(), inner.filter(|&it| it).count())
+        };
+        let candidates = self.hierarchies(query, wishes).map(|it| ((denied(&it), self.price(&it, query)), it));
+        if let Some((_, best)) = candidates.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
+            return Strategy::Layered(best);
+        }
+        let wished = wishes.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
+        Strategy::Flat(wished.unwrap_or_else(|| select(query, &self.flat_machine(query))))
+    }
+
+    /// The best hierarchy of each shape that the collective can take here.
+    pub fn hierarchies(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Hierarchy> {
+        Shape::of(query.collective).iter().filter(|_| !wishes.flat).filter_map(move |&shape| {
+            Hierarchy::new(query.collective, &self.layout, shape, |stage| {
+                let (query, machine) = self.load(stage, shape, query);
+                let wished = stage.algorithms().find(|&able| Some(able) == wishes.at(stage.level));
+                wished.unwrap_or_else(|| cheapest(stage.algorithms(), &query, &machine))
+            })
+        })
+    }
+
+    /// The nanoseconds that a call should take.
+    pub fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
+        match strategy {
+            Strategy::Flat(algorithm) => algorithm.cost(query, &self.flat_machine(query)),
+            Strategy::Layered(hierarchy) => self.price(hierarchy, query),
+        }
+    }
+
+    /// One thread drives all stages of a rank, so their times add up even though they overlap.
+    fn price(&self, hierarchy: &Hierarchy, query: &Query) -> f64 {
+        let price = |(stage, algorithm): &(Stage, &Algorithm)| {
+            let (query, machine) = self.load(stage, hierarchy.shape, query);
+            algorithm.cost(&query, &machine)
+        };
+        hierarchy.stages.iter().map(price).sum()
+    }
+
+    fn load(&self, stage: &Stage, shape: Shape, query: &Query) -> (Query, Machine) {
+        let (parts, of) = stage.share;
+        let bytes = (u128::from(query.bytes) * u128::from(parts)).div_ceil(of.into()).try_into().unwrap_or(u64::MAX);
+        let bytes = if query.collective == Collective::Barrier { 0 } else { bytes };
+        let widening = if stage.collective.reduces() { query.widening } else { 1 };
+        let speakers = if shape == Shape::Columns { self.layout.tree(query.collective).columns.count() } else { 1 };
+        (
+            Query { collective: stage.collective, ranks: stage.ranks, bytes, widening },
+            self.machine(stage.level, speakers),
+        )
+    }
+
+    /// The outermost level that a flat schedule crosses.
+    fn flat_level(&self, query: &Query) -> usize {
+        self.layout.tree(query.collective).tiers.first().map_or(1, |tier| tier.level)
+    }
+
+    fn flat_machine(&self, query: &Query) -> Machine {
+        self.machine(self.flat_level(query), self.layout.most_on_a_host())
+    }
+
+    fn machine(&self, level: usize, speakers: u32) -> Machine {
+        match level {
+            0 => Machine::network(speakers, self.cpus, self.rails),
+            _ => Machine::shared_memory(self.layout.most_on_a_host(), self.cpus),
+        }
+    }
+}

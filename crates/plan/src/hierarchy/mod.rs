@@ -1,0 +1,116 @@
+//! Collectives over a [`Layout`], put together from flat algorithms that run among a few ranks each.
+//!
+//! A collective is a list of [`Stage`]s: up through the inner levels, across the outermost, and down again. In a
+//! stage, disjoint *teams* of ranks each run one flat algorithm on their part of the buffer. Every stage has lanes of
+//! its own while there are enough, so the stages of successive tiles overlap. A rank runs the stages of a tile in
+//! the one order that all ranks use, which is why no mixture of algorithms can deadlock.
+
+mod alltoall;
+mod choice;
+mod composer;
+mod nested;
+mod scan;
+mod stages;
+
+use std::fmt;
+
+pub use choice::{Cluster, Wishes};
+pub use stages::{Shape, Stage};
+
+use crate::{Algorithm, Collective, Layout, Schedule, Task};
+use composer::Composer;
+
+/// How one collective runs over one layout.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hierarchy {
+    collective: Collective,
+    shape: Shape,
+    stages: Vec<(Stage, &'static Algorithm)>,
+}
+
+/// A flat algorithm among all ranks, or a hierarchy of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    /// The algorithm runs among all ranks, wherever they are.
+    Flat(&'static Algorithm),
+    /// The stages follow the layout.
+    Layered(Hierarchy),
+}
+
+impl Hierarchy {
+    /// Has `pick` choose an algorithm for each stage; the first that [can run it](Stage::algorithms) replaces one that
+    /// cannot. Returns nothing if the collective has no such shape, or the layout leaves it a single level.
+    pub fn new(
+        collective: Collective,
+        layout: &Layout,
+        shape: Shape,
+        mut pick: impl FnMut(&Stage) -> &'static Algorithm,
+    ) -> Option<Self> {
+        let tree = layout.tree(collective);
+        if tree.tiers.len() < 2 || !Shape::of(collective).contains(&shape) {
+            return None;
+        }
+        let assign = |stage: Stage| {
+            let wanted = pick(&stage);
+            Some((stage, stage.algorithms().find(|&able| able == wanted).or(stage.algorithms().next())?))
+        };
+        let stages = stages::list(collective, tree, shape).into_iter().map(assign).collect::<Option<_>>()?;
+        Some(Self { collective, shape, stages })
+    }
+
+    /// The stages in the order that a tile passes them, each with its algorithm.
+    pub fn stages(&self) -> &[(Stage, &'static Algorithm)] {
+        &self.stages
+    }
+
+    /// One rank's schedule.
+    ///
+    /// # Panics
+    ///
+    /// If the collective or the layout is not the one that this was made for, or the rank or root is out of range.
+    pub fn schedule(&self, task: &Task, layout: &Layout) -> Schedule {
+        assert!(task.collective == self.collective && task.ranks == layout.ranks(), "{task:?} does not fit {self}");
+        assert!(task.rank < task.ranks && task.root < task.ranks, "rank or root out of range in {task:?}");
+        let (tree, composer) = (layout.tree(self.collective), Composer::new(self));
+        match self.collective {
+            Collective::Alltoall => alltoall::schedule(composer, task, tree),
+            Collective::Scan | Collective::ExclusiveScan => scan::schedule(composer, task, tree),
+            _ => nested::schedule(composer, task, tree, self.shape),
+        }
+    }
+}
+
+impl Strategy {
+    /// One rank's schedule. Only a hierarchy needs the layout.
+    ///
+    /// # Panics
+    ///
+    /// As [`Algorithm::schedule`] and [`Hierarchy::schedule`] do, or if a hierarchy is given no layout.
+    pub fn schedule(&self, task: &Task, layout: Option<&Layout>) -> Schedule {
+        match self {
+            Self::Flat(algorithm) => algorithm.schedule(task),
+            Self::Layered(hierarchy) => hierarchy.schedule(task, layout.expect("a hierarchy comes from a layout")),
+        }
+    }
+}
+
+/// One word, such as `columns(one_shot,ring,one_shot)`. The alternate form also says what each stage does.
+impl fmt::Display for Hierarchy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (long, shape) = (out.alternate(), self.shape);
+        let name = |(stage, algorithm): &(Stage, &Algorithm)| {
+            if long { format!("{stage} by {algorithm}") } else { algorithm.to_string() }
+        };
+        let names: Vec<_> = self.stages.iter().map(name).collect();
+        out.pad(&if long { format!("{shape} ({})", names.join(", ")) } else { format!("{shape}({})", names.join(",")) })
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Flat(algorithm) => fmt::Display::fmt(algorithm, out),
+            Self::Layered(hierarchy) => fmt::Display::fmt(hierarchy, out),
+        }
+    }
+}
