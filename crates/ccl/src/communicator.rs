@@ -32,7 +32,8 @@ impl Communicator {
     /// ```
     /// use tutti_ccl::{Communicator, Settings, UniqueId};
     ///
-    /// let (id, settings) = (UniqueId::generate()?, Settings::load()?);
+    /// let mut settings = Settings::load()?;
+    /// let id = UniqueId::generate(settings.set("interfaces", "lo")?)?;
     /// let rank = |rank| Communicator::join(&id, rank, 2, &settings)?.barrier();
     /// std::thread::scope(|threads| {
     ///     threads.spawn(|| rank(1).unwrap());
@@ -41,7 +42,7 @@ impl Communicator {
     /// # Ok::<(), tutti_ccl::Error>(())
     /// ```
     pub fn join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        runtime::Communicator::join(id, rank, size, &settings.0).map(Self)
+        runtime::Communicator::join(&id.0, rank, size, &settings.0).map(Self)
     }
 
     /// This rank's number, from 0.

@@ -38,6 +38,7 @@ mod calls;
 mod communicator;
 mod element;
 mod flight;
+mod id;
 mod layout;
 mod settings;
 mod threads;
@@ -47,11 +48,12 @@ pub use call::Call;
 pub use communicator::Communicator;
 pub use element::{Element, Op, Reducible};
 pub use flight::{Pending, Request, Scope, group, scope};
+pub use id::UniqueId;
 pub use layout::Block;
 pub use settings::Settings;
 pub use threads::threads;
 pub use tutti_kernels::{F8E4M3, F8E5M2, Located, bf16, f16};
-pub use tutti_runtime::{Error, ErrorKind, Status, UniqueId};
+pub use tutti_runtime::{Error, ErrorKind, Status};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

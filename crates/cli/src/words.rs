@@ -5,7 +5,7 @@ use tutti_plan::{ALGORITHMS, Algorithm, Collective};
 pub use tutti_settings::size;
 
 /// The most ranks in a communicator.
-const MOST_LOCAL_RANKS: u32 = 4096;
+const MOST_LOCAL_RANKS: u32 = tutti_runtime::MAX_RANKS_A_HOST as u32;
 
 pub fn local_ranks(text: &str) -> Result<u32, String> {
     let ranks = text.parse().ok().filter(|ranks| (1..=MOST_LOCAL_RANKS).contains(ranks));

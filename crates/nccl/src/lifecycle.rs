@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
@@ -115,7 +116,7 @@ extern "C" fn ncclGetVersion(version: Out<'_, c_int>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: Out<'_, Id>) -> Code {
-    answer(id, "uniqueId", || Ok(Id(UniqueId::generate()?.to_bytes())))
+    answer(id, "uniqueId", || Ok(Id(UniqueId::generate(&Settings::load()?)?.to_bytes())))
 }
 
 #[unsafe(no_mangle)]
@@ -134,18 +135,23 @@ extern "C" fn ncclCommInitRankConfig(
     export(|| init(comm, nranks, Ok(id), rank, config))
 }
 
-/// All ranks pass the same ids, and on one host the first is meeting point enough.
+/// All ranks pass the same ids, and meet at the first.
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommInitRankScalable(
+unsafe extern "C" fn ncclCommInitRankScalable(
     comm: Out<'_, Option<Handle>>,
     nranks: c_int,
     rank: c_int,
     id_count: c_int,
-    ids: Option<&Id>,
+    ids: Option<NonNull<Id>>,
     config: Option<&Config>,
 ) -> Code {
     export(|| {
-        let id = positive(id_count, "nId").and_then(|_| required(ids, "commIds").copied());
+        let id = positive(id_count, "nId").and_then(|count| {
+            // SAFETY: the C caller vouches for that many ids.
+            let ids = unsafe { slice::from_raw_parts(required(ids, "commIds")?.as_ptr(), count) };
+            ids[1..].iter().flat_map(|id| UniqueId::from_bytes(id.0)).for_each(|unused| unused.discard());
+            Ok(ids[0])
+        });
         init(comm, nranks, id, rank, config)
     })
 }
@@ -170,7 +176,7 @@ unsafe extern "C" fn ncclCommInitAll(
             Ok(unsafe { slice::from_raw_parts_mut(first.as_ptr(), size) })
         });
         create(slots, || {
-            let (id, settings) = (UniqueId::generate()?, Settings::load()?);
+            let (id, settings) = (UniqueId::generate_local()?, Settings::load()?);
             let plan = |rank: c_int| {
                 // SAFETY: `devlist`, if given, has `ndev` entries.
                 let device = if devlist.is_null() { rank } else { unsafe { devlist.add(rank as usize).read() } };

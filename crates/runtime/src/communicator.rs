@@ -7,22 +7,25 @@ use tutti_kernels::{DataType, Isa, Operation};
 use tutti_plan::{Collective, Rank};
 use tutti_settings::{Level, Settings, WaitChoice};
 
-use crate::bootstrap::{self, MAX_RANKS, UniqueId};
+use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
 use crate::call::{Call, Work};
 use crate::check::Seat;
 use crate::driver::Core;
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::network::Reach;
 use crate::patience::Pace;
-use crate::process::random;
+
 use crate::request::{Drive, Request, hand_over};
-use crate::roster::{Member, Roster};
+use crate::roster::Roster;
+use crate::split::Split;
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request leaves the group without waiting.
 #[derive(Clone)]
 pub struct Communicator {
     core: Arc<Core>,
     seat: Seat,
+    crowding: Crowding,
 }
 
 impl Communicator {
@@ -34,46 +37,55 @@ impl Communicator {
         if rank >= size {
             return Err(Error::argument(format!("rank is {rank}, but there are {size} ranks")));
         }
-        let seat = Seat { rank: rank as Rank, ranks: size as u32, isa: settings.kernels.unwrap_or_else(Isa::best) };
-        let joined = (size > 1).then(|| bootstrap::join(id, seat.rank, seat.ranks, settings)).transpose()?;
-        let (roster, cpus) = joined.map_or((None, 1), |(roster, cpus)| (Some(roster), cpus));
-        let (pace, verb) = match settings.wait {
-            WaitChoice::Auto if seat.ranks <= cpus => (Pace::Spin, "spins"),
-            WaitChoice::Spin => (Pace::Spin, "spins"),
-            _ => (Pace::Yield, "yields"),
-        };
-        let (isa, wait) = (seat.isa, settings.wait);
+        if size == 1 {
+            id.discard();
+            return Ok(Self::alone(Arc::new(settings.clone())));
+        }
+        Ok(Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings)?, settings))
+    }
+
+    /// Joins the job that the settings or a launcher describe, which is a single rank if they describe none.
+    pub fn from_env(settings: &Settings) -> Result<Self> {
+        let membership = Membership::find(settings)?;
+        match membership.size as usize {
+            1 => Ok(Self::alone(Arc::new(settings.clone()))),
+            2..=MAX_RANKS => Ok(Self::joined(membership.join(settings)?, settings)),
+            size => {
+                Err(Error::new(ErrorKind::Setting, format!("the world size is {size}, but may be at most {MAX_RANKS}")))
+            }
+        }
+    }
+
+    fn joined(Joined { roster, crowding }: Joined, settings: &Settings) -> Self {
+        let this = Self::new(Arc::new(settings.clone()), Some(roster), crowding);
+        let (Seat { rank, isa, .. }, Crowding { cpus, ranks }, wait) = (this.seat, crowding, settings.wait);
+        let verb = if this.core.pace == Pace::Spin { "spins" } else { "yields" };
         let choices = format_args!(
-            "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {size} ranks on {cpus} CPUs)"
+            "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {ranks} ranks on {cpus} CPUs)"
         );
         settings.log(Level::Info, choices);
-        Ok(Self::new(Policy::new(seat, Arc::new(settings.clone()), cpus, &vec![0; size], 1), roster, pace))
+        this
     }
 
-    /// Joins the job that the settings describe, which is a single rank if they describe none.
-    pub fn from_env(settings: &Settings) -> Result<Self> {
-        let refuse = |message: &str| Err(Error::new(ErrorKind::Setting, message));
-        let (rank, size) = match (settings.rank, settings.world_size) {
-            (Some(rank), Some(size)) if rank >= size => {
-                return refuse(&format!("TUTTI_RANK is {rank}, but TUTTI_WORLD_SIZE is {size}"));
-            }
-            (Some(rank), Some(size)) => (rank, size),
-            (None, None | Some(1)) => (0, 1),
-            (None, Some(_)) => return refuse("TUTTI_WORLD_SIZE is set, but TUTTI_RANK is not"),
-            (Some(_), None) => return refuse("TUTTI_RANK is set, but TUTTI_WORLD_SIZE is not"),
+    fn alone(settings: Arc<Settings>) -> Self {
+        Self::new(settings, None, Crowding { cpus: 1, ranks: 1 })
+    }
+
+    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding) -> Self {
+        let hosts = roster.as_ref().map_or(vec![0], Roster::hosts);
+        let rank = roster.as_ref().map_or(0, |roster| roster.rank);
+        let seat = Seat { rank, ranks: hosts.len() as u32, isa: settings.kernels.unwrap_or_else(Isa::best) };
+        let pace = match settings.wait {
+            WaitChoice::Auto if crowding.ranks <= crowding.cpus => Pace::Spin,
+            WaitChoice::Spin => Pace::Spin,
+            _ => Pace::Yield,
         };
-        let (secret, name) = (settings.secret.as_ref(), settings.rendezvous.as_deref());
-        if size > 1 && secret.is_none() && name.is_none() {
-            return refuse(
-                "the ranks of a job find each other by TUTTI_SECRET: set it, or start them with `tutti run`",
-            );
-        }
-        let id = UniqueId::of_job(secret.map_or(&[], |secret| secret.bytes()), name.unwrap_or(""));
-        Self::join(&id, rank as usize, size as usize, settings)
-    }
-
-    fn new(policy: Policy, roster: Option<Roster>, pace: Pace) -> Self {
-        Self { seat: policy.seat, core: Arc::new(Core::new(policy, roster, pace)) }
+        let mut sorted = hosts.clone();
+        sorted.sort_unstable();
+        let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
+        let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
+        let policy = Policy::new(seat, settings, crowding.cpus_of(fullest as u32), &hosts, rails as u32);
+        Self { seat, crowding, core: Arc::new(Core::new(policy, roster, pace)) }
     }
 
     /// This rank's place, from zero.
@@ -89,45 +101,19 @@ impl Communicator {
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
     /// All ranks must call it; those without a colour get nothing.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let (settings, cpus) =
-            self.core.lock().map(|engine| (engine.policy().settings.clone(), engine.policy().cpus))?;
-        let child = |rank: usize, ranks: usize, roster| {
-            let seat = Seat { rank: rank as Rank, ranks: ranks as u32, ..self.seat };
-            // The other colours are taken to be at work too.
-            let cpus = (cpus * seat.ranks).div_ceil(self.seat.ranks);
-            Self::new(Policy::new(seat, settings, cpus, &vec![0; ranks], 1), roster, self.core.pace)
-        };
-        let Some(parent) = &self.core.roster else { return Ok(color.map(|_| child(0, 1, None))) };
-
+        let settings = self.core.lock()?.policy().settings.clone();
+        let Some(parent) = &self.core.roster else { return Ok(color.map(|_| Self::alone(settings))) };
         // A rank that cannot go on must fail the parent, or the others would wait for it.
-        let prepared = Roster::new(parent.hub.clone()).and_then(|roster| Ok((roster, u64::from_ne_bytes(random()?))));
-        let (mut roster, nonce) = prepared.inspect_err(|error| _ = self.core.step(|_| Err(error.clone())))?;
-        let color = color.map_or(u64::MAX, u64::from);
-        let own = [color, key as u64, roster.own().board.into(), roster.own().id.into(), nonce];
-        let mut cards = vec![own; self.size()];
+        let split = Split::begin(parent, color, key, settings.endpoints as usize)
+            .inspect_err(|error| _ = self.core.step(|_| Err(error.clone())))?;
+        let mut cards = vec![split.card; self.size()];
         let (collective, data_type, operation) = (Collective::Allgather, DataType::U64, Operation::Sum);
-        let (input, output) = (own.as_ptr().cast(), cards.as_mut_ptr().cast());
-        let call =
-            Call { collective, data_type, operation, scale: 0, root: 0, count: own.len(), input, output, blocks: None };
+        let (input, output, count) = (split.card.as_ptr().cast(), cards.as_mut_ptr().cast(), split.card.len());
         // SAFETY: both buffers have the call's size and outlive it.
-        unsafe { self.run(&call) }?;
-        if color == u64::MAX {
-            return Ok(None);
-        }
-
-        let mut chosen: Vec<_> = (0..self.size()).filter(|&rank| cards[rank][0] == color).collect();
-        chosen.sort_by_key(|&rank| cards[rank][1] as i64);
-        if chosen.len() == 1 {
-            return Ok(Some(child(0, 1, None)));
-        }
-        let rank = chosen.iter().take_while(|&&rank| rank != self.rank()).count();
-        let member = |&rank: &usize| {
-            let [_, _, board, id, _] = cards[rank];
-            Member { process: parent.members[rank].process.clone(), board: board as u32, id: id as u32 }
-        };
-        roster.seat(rank as Rank, chosen.iter().map(member).collect(), cards[chosen[0]][4]);
-        roster.single_copy = parent.single_copy;
-        Ok(Some(child(rank, chosen.len(), Some(roster))))
+        unsafe {
+            self.run(&Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None })
+        }?;
+        Ok(color.map(|_| Self::new(settings, split.finish(parent, &cards), self.crowding)))
     }
 
     /// Fails all work, here and on the ranks that need this one. On return nothing touches any caller's buffers.

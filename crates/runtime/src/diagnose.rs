@@ -1,4 +1,6 @@
-//! Works out from the ranks' boards why a wait cannot end, and whose fault that is.
+//! Works out why a wait cannot end, and whose fault that is, from the boards of the ranks on this host.
+//!
+//! Of a rank on another host only its links tell.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -47,34 +49,33 @@ fn is_lost(member: &Member) -> bool {
 
 /// The reason why `wait` can never end, if there is one.
 pub fn fault(roster: &Roster, wait: &Wait) -> Option<Error> {
-    let others = || roster.ranked().filter(|&(rank, _)| rank != roster.rank);
     if let Some((sequence, _)) = wait.collective {
         // A rank that went after it had done its part is no fault.
-        let missed = || others().find(|(_, member)| is_lost(member) && !member.board().has_finished(sequence));
+        let missed = || roster.neighbours().find(|member| is_lost(member) && !member.board().has_finished(sequence));
         let fault =
-            others().find_map(|(rank, _)| differing_call(roster, rank)).or_else(|| Some(lost(roster, missed()?.0)));
+            roster.neighbours().find_map(|member| differing_call(roster, member)).or_else(|| missed().map(lost));
         if fault.is_some() {
             return fault;
         }
     }
     let culprit = |message: &Awaited| match message.peer() {
-        Some(peer) => Some(peer).filter(|&peer| is_lost(&roster.members[peer as usize])),
+        Some(peer) => roster.member(peer).filter(|member| is_lost(member)),
         None => {
             let broken = |member: &Member| {
                 member.board().has_failed() || (member.is_out() && !member.board().has_left(member.id))
             };
-            let deserted = others().all(|(_, member)| is_lost(member));
-            others().find(|(_, member)| deserted || broken(member)).map(|(rank, _)| rank)
+            let deserted = roster.reach.is_none() && roster.neighbours().all(is_lost);
+            roster.neighbours().find(|member| deserted || broken(member))
         }
     };
-    wait.messages.iter().find_map(culprit).map(|rank| lost(roster, rank))
+    wait.messages.iter().find_map(culprit).map(lost)
 }
 
-/// The earliest remembered collective on which this rank and `peer` disagree.
-fn differing_call(roster: &Roster, peer: Rank) -> Option<Error> {
-    let (ours, theirs) = (roster.board(), roster.members[peer as usize].board());
+/// The earliest remembered collective on which this rank and `member` disagree.
+fn differing_call(roster: &Roster, member: &Member) -> Option<Error> {
+    let (ours, theirs, rank, peer) = (roster.board(), member.board(), roster.rank, member.rank);
     Board::recent(ours.begun()).find_map(|sequence| {
-        let (own, other, rank) = (ours.call(sequence)?, theirs.call(sequence)?, roster.rank);
+        let (own, other) = (ours.call(sequence)?, theirs.call(sequence)?);
         let message = || {
             format!("collective number {sequence} differs: rank {rank} called {own}, but rank {peer} called {other}")
         };
@@ -85,20 +86,20 @@ fn differing_call(roster: &Roster, peer: Rank) -> Option<Error> {
 /// The error for a message from `peer` that is not the `count` elements that this call expects.
 #[cold]
 pub fn stray_message(roster: &Roster, peer: Rank, count: usize) -> Error {
-    differing_call(roster, peer).unwrap_or_else(|| {
+    roster.member(peer).and_then(|member| differing_call(roster, member)).unwrap_or_else(|| {
         let (rank, call) = (roster.rank, last_call(roster.board()));
         let message = format!(
             "rank {rank} expected {count} elements from rank {peer} in {call}, but got another message: \
-             their counts differ, or one of their earlier calls did"
+             their calls or counts differ, here or earlier"
         );
         Error::blaming(peer, ErrorKind::Mismatch, message)
     })
 }
 
-/// The error for needing `peer`, which has failed, left or died.
+/// The error for needing `member`, which has failed, left or died.
 #[cold]
-pub fn lost(roster: &Roster, peer: Rank) -> Error {
-    let member = &roster.members[peer as usize];
+pub fn lost(member: &Member) -> Error {
+    let peer = member.rank;
     let fate = match member.cause() {
         // It gave up because of somebody else, who is the one to name.
         Some(cause) if cause.rank.is_some() && cause.kind != ErrorKind::Aborted => return cause.into(),
@@ -118,12 +119,12 @@ pub fn lost(roster: &Roster, peer: Rank) -> Error {
 #[cold]
 pub fn unreadable(roster: &Roster, peer: Rank, error: &io::Error) -> Error {
     // A dying process loses its memory a little before its descriptors close.
-    let (member, deadline) = (&roster.members[peer as usize], Instant::now() + Duration::from_millis(500));
+    let (member, deadline) = (roster.lender(peer), Instant::now() + Duration::from_millis(500));
     while !is_lost(member) && error.raw_os_error() != Some(libc::EPERM) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
     if is_lost(member) {
-        return lost(roster, peer);
+        return lost(member);
     }
     let rank = roster.rank;
     let message = format!(
@@ -143,13 +144,14 @@ pub fn timeout(roster: Option<&Roster>, rank: Rank, wait: &Wait, timeout: Durati
     let (culprit, awaited) = match (roster, &wait.collective) {
         (Some(roster), Some((sequence, peers))) => {
             let mut late: Vec<_> =
-                roster.ranked().filter(|(_, it)| it.board().begun() < *sequence).map(|(rank, _)| rank).collect();
+                roster.members.iter().filter(|it| it.board().begun() < *sequence).map(|it| it.rank).collect();
             let verb = if late.is_empty() { "go on with" } else { "reach" };
             if late.is_empty() {
                 late.extend(peers.iter().copied().collect::<std::collections::BTreeSet<_>>());
             }
-            let named = |&peer: &Rank| {
-                format!("rank {peer} (its last collective: {})", last_call(roster.members[peer as usize].board()))
+            let named = |&peer: &Rank| match roster.member(peer) {
+                Some(member) => format!("rank {peer} (its last collective: {})", last_call(member.board())),
+                None => format!("rank {peer} (at {})", roster.reach().address(peer, 0)),
             };
             (late.first().copied(), format!("{} to {verb} {}", list(late.iter().map(named)), last_call(roster.board())))
         }

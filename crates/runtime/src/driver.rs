@@ -118,7 +118,9 @@ impl Drop for Core {
         if !self.is_ours() {
             // The communicator is the parent's, and so are the threads and descriptors behind it.
             std::mem::forget(self.roster.take());
-        } else if !unpoisoned(self.engine.get_mut()).is_idle() {
+        } else if let Some(engine) = Some(unpoisoned(self.engine.get_mut())).filter(|engine| engine.is_idle()) {
+            engine.leave();
+        } else {
             self.abort();
         }
     }

@@ -12,14 +12,16 @@ mod driver;
 mod engine;
 mod error;
 mod mail;
+mod net;
 mod patience;
 mod process;
 mod request;
 mod roster;
 mod shm;
 mod signature;
+mod split;
 
-pub use bootstrap::UniqueId;
+pub use bootstrap::{MAX_RANKS_A_HOST, UniqueId};
 pub use call::{Blocks, Call, Incoming, Outgoing, Status, Work};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};

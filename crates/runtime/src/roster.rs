@@ -1,11 +1,13 @@
 //! Who is in a communicator, and the shared memory through which this rank deals with them.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tutti_plan::{MAX_LANES, Rank};
 
+use crate::engine::ScratchPool;
 use crate::error::{Error, Report, Result};
+use crate::net::network::Reach;
 use crate::process::{Hub, Process, unpoisoned};
 use crate::shm::arena::Allotment;
 use crate::shm::bell::wake_where;
@@ -17,9 +19,10 @@ pub const CHANNELS: usize = MAX_LANES + 2;
 /// The room for a published error, whose text is cut to fit.
 const CAUSE_WORDS: usize = 256;
 
-/// A rank of a communicator.
+/// A rank of a communicator on this host.
 #[derive(Clone)]
 pub struct Member {
+    pub rank: Rank,
     pub process: Arc<Process>,
     /// Where its board is in that process's arena.
     pub board: u32,
@@ -49,12 +52,21 @@ impl Member {
 pub struct Roster {
     pub hub: Arc<Hub>,
     pub rank: Rank,
+    pub size: u32,
+    /// The ranks on this host, in order, this one included.
     pub members: Vec<Member>,
+    /// Present if there are others.
+    pub reach: Option<Reach>,
+    /// Which of the rank's sets of listeners and scratch memory the communicator uses.
+    pub endpoint: usize,
+    pub scratch: Arc<ScratchPool>,
+    /// How many times the communicator has been split.
+    pub splits: AtomicU64,
     /// The same on all members, and different for every communicator.
     pub tag: u64,
-    /// Whether every member may read every other through the kernel.
+    /// Whether every member on this host may read every other through the kernel.
     pub single_copy: bool,
-    /// Whether all members are threads of this process.
+    /// Whether all members on this host are threads of this process.
     pub one_process: bool,
     own: Member,
     board: Pinned<Board>,
@@ -65,13 +77,18 @@ impl Roster {
     /// A roster with a board for others to find, and no members until `seat` is called.
     pub fn new(hub: Arc<Hub>) -> Result<Self> {
         let (board, id) = hub.new_board()?;
-        let own = Member { process: hub.own.clone(), board: board.offset, id };
+        let own = Member { rank: 0, process: hub.own.clone(), board: board.offset, id };
         let records = Mutex::new(vec![board]);
         // SAFETY: the hub keeps its arena mapped.
         let board = unsafe { Pinned::new(own.board()) };
         Ok(Self {
+            scratch: hub.scratch(0),
             hub,
             rank: 0,
+            size: 0,
+            endpoint: 0,
+            reach: None,
+            splits: AtomicU64::new(0),
             members: Vec::new(),
             tag: 0,
             single_copy: false,
@@ -82,11 +99,11 @@ impl Roster {
         })
     }
 
-    pub fn seat(&mut self, rank: Rank, members: Vec<Member>, tag: u64) {
+    pub fn seat(&mut self, rank: Rank, size: u32, members: Vec<Member>, tag: u64) {
         let local = members.iter().filter(|member| member.process.is_local()).count();
         self.hub.slots.allow(local);
         (self.rank, self.tag, self.one_process) = (rank, tag, local == members.len());
-        self.members = members;
+        (self.size, self.members) = (size, members);
     }
 
     pub fn own(&self) -> &Member {
@@ -99,9 +116,38 @@ impl Roster {
         &self.board
     }
 
-    /// The members, each with its rank.
-    pub fn ranked(&self) -> impl Iterator<Item = (Rank, &Member)> {
-        (0..).zip(&self.members)
+    fn place(&self, rank: Rank) -> Option<usize> {
+        match self.reach {
+            None => Some(rank as usize),
+            Some(_) => self.members.binary_search_by_key(&rank, |member| member.rank).ok(),
+        }
+    }
+
+    /// The member `rank`, if it is on this host.
+    pub fn member(&self, rank: Rank) -> Option<&Member> {
+        self.members.get(self.place(rank)?)
+    }
+
+    /// The member `rank`, whose buffer this rank is reading.
+    pub fn lender(&self, rank: Rank) -> &Member {
+        self.member(rank).expect("only ranks on this host lend their buffers")
+    }
+
+    /// The other members on this host.
+    pub fn neighbours(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.rank != self.rank)
+    }
+
+    /// The way to other hosts, for a communicator that is known to span them.
+    pub fn reach(&self) -> &Reach {
+        self.reach.as_ref().expect("a rank that is not on this host is on another")
+    }
+
+    /// A label for each rank; ranks with equal labels share memory.
+    pub fn hosts(&self) -> Vec<u32> {
+        (0..self.size)
+            .map(|rank| self.reach.as_ref().map_or(0, |reach| reach.network.table.hosts()[reach.place(rank) as usize]))
+            .collect()
     }
 
     fn allot(&self, bytes: usize) -> Result<u32> {
@@ -112,10 +158,10 @@ impl Roster {
 
     /// The word in which `from` says where its ring to `to` is, once `from` has any ring.
     fn entry(&self, from: Rank, to: Rank, channel: usize) -> Option<&AtomicU32> {
-        let from = &self.members[from as usize];
+        let from = self.member(from)?;
         let directory = from.board().directory.load(Ordering::Acquire);
         let entries = (directory != 0).then(|| from.process.arena.records(directory, self.members.len() * CHANNELS))?;
-        Some(&entries[channel * self.members.len() + to as usize])
+        Some(&entries[channel * self.members.len() + self.place(to)?])
     }
 
     /// Makes this rank's ring to `peer`. The peer finds it by looking, so there is no handshake.
@@ -134,7 +180,7 @@ impl Roster {
         Some(self.entry(peer, self.rank, channel)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)
     }
 
-    /// Tells all members that this rank has given up, and why.
+    /// Tells the members on this host that this rank has given up, and why.
     pub fn announce(&self, error: &Error) {
         let mut report = error.report();
         report.message.truncate(report.message.floor_char_boundary(CAUSE_WORDS * 4 - 16));

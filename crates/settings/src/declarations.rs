@@ -57,17 +57,24 @@ declare! {
     /// How many ranks the job has. `tutti run` sets it.
     world_size: Option<u32> as Optional<Number<1>> = None;
 
-    /// Names the job, so that its ranks find each other. All ranks are on one host, and no port is opened.
+    /// Where rank 0 listens while the job starts. With a `secret` it lets a job span hosts, whatever started it.
     rendezvous: Option<String> as Optional<Address> = None;
 
     /// What a process must know to join the job. `tutti run` makes a fresh one. It is never printed or logged, and a
     /// file may not hold it.
     secret: Option<Secret> as Optional<Secret> = None;
 
-    /// The network interfaces that may carry traffic. Ranks on one host use none.
+    /// The network interfaces, by name or by address, that carry traffic between hosts. Each is a rail, and large
+    /// messages are striped over all of them; all hosts list the same networks in the same order. Without it a rank
+    /// takes the one by which it met the others.
     interfaces: Vec<String> as Names = Vec::new();
 
-    /// The transports that may be used. Only `shm` exists, so a list without it is refused when a job starts.
+    /// How many sets of listeners and scratch memory a rank has. Successive splits of a communicator take successive
+    /// endpoints, and communicators on different endpoints share no lock. All ranks must agree.
+    endpoints: u32 as Number<1> = 1;
+
+    /// The transports that may be used: `shm` within a host and `tcp` between hosts. Without `shm`, all ranks use TCP.
+    /// This version has no `ofi`. All ranks must agree.
     transports: Transports as Transports = Transports::ALL;
 
     /// Ranks with different values are treated as being on different hosts.

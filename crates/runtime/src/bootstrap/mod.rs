@@ -1,112 +1,268 @@
-//! Start-up: from a shared id to a roster whose members' memory is all mapped.
+//! Start-up: from a meeting place to a roster whose members on this host are mapped, and whose others have addresses.
 
 mod cpus;
+mod environment;
 mod id;
-mod meeting;
+mod messages;
+mod root;
+mod venue;
+mod wire;
 
-use std::collections::HashSet;
-use std::time::Instant;
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+pub(crate) use environment::{Launched, Membership};
 pub use id::UniqueId;
-use meeting::Meeting;
-use serde::{Deserialize, Serialize};
+pub(crate) use messages::Crowding;
+use messages::{Card, Door, GRACE, Hello, Table};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::Socket;
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
+use venue::Venue;
+use wire::{SMALL, Wire};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Report, Result};
+use crate::net::address::{Address, AddressTable};
+use crate::net::network::{Listeners, Network};
+use crate::net::rail::Rail;
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
 
-/// The most ranks on one host.
-pub const MAX_RANKS: usize = 4096;
+/// The most ranks in a job.
+pub const MAX_RANKS: usize = 1 << 20;
+/// The most ranks that share one host's memory.
+pub const MAX_RANKS_A_HOST: usize = 4096;
+/// The most listeners a rank, which is rails times endpoints, that fit its message to the root.
+const MAX_LISTENERS: usize = SMALL / 20;
 
-/// Where to find a rank.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Address {
-    hub: u64,
-    board: u32,
-    id: u32,
+/// A rank that has met its job.
+pub struct Joined {
+    pub roster: Roster,
+    pub crowding: Crowding,
 }
 
-/// What a rank brings to the meeting.
-#[derive(Serialize, Deserialize)]
-struct Card {
-    address: Address,
-    cpus: Vec<u16>,
-    quota: Option<u32>,
-    nonce: u64,
+/// Joins the ranks that share `id`, of which there are several.
+pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<Joined> {
+    let venue = id.venue();
+    let meeting = Meeting { wire: venue.enter(rank, settings.timeout, || Ok(()))?, rank, size, settings };
+    let joined = meeting.attend(&venue, Ok(()));
+    // If the root is here, this process must not end before it has answered everybody.
+    let root = process::roots().remove(&id.key);
+    root.map(|root| root.join());
+    joined
 }
 
-/// What every rank takes away.
-#[derive(Serialize, Deserialize)]
-struct Table {
-    addresses: Vec<Address>,
-    cpus: u32,
-    tag: u64,
+/// Joins at a venue that rank 0 opens, with the listener for other hosts that `listen` gives it.
+fn meet(
+    venue: &Venue,
+    rank: Rank,
+    size: u32,
+    settings: &Settings,
+    mut listen: Option<impl FnMut() -> Result<Option<Arc<Socket>>>>,
+) -> Result<Joined> {
+    // Without its port the root still runs, to tell the ranks on this host why the job ends. A second rank 0 finds the
+    // place taken, enters like any other, and is told that it is one too many.
+    let (mut root, mut listening) = (None, Ok(()));
+    let wire = venue.enter(rank, settings.timeout, || {
+        if let (Some(listen), None) = (&mut listen, &root) {
+            root =
+                venue.open(settings.timeout, || listen().unwrap_or_else(|error| (listening = Err(error), None).1))?;
+        }
+        Ok(())
+    })?;
+    let joined = Meeting { wire, rank, size, settings }.attend(venue, listening);
+    root.map(|root| root.join());
+    joined
 }
 
-fn tabulate(cards: Vec<Card>) -> Table {
-    let cpus = cards.iter().flat_map(|card| &card.cpus).collect::<HashSet<_>>().len() as u32;
-    let cpus = cards.iter().filter_map(|card| card.quota).fold(cpus, u32::min);
-    Table { addresses: cards.iter().map(|card| card.address).collect(), cpus, tag: cards[0].nonce }
+/// What must be equal on all ranks, because it decides the layout of shared memory, the links or the algorithms.
+fn terms(settings: &Settings) -> Vec<(String, String)> {
+    let own = [("transports", settings.transports.to_string()), ("endpoints", settings.endpoints.to_string())];
+    let named =
+        settings.shared_terms().into_iter().chain(own).map(|(name, value)| (format!("`{name}` setting"), value));
+    [("version of Tutti".into(), env!("CARGO_PKG_VERSION").into())].into_iter().chain(named).collect()
 }
 
-/// What must be equal on all ranks, because it decides the layout of shared memory or the choice of algorithm.
-fn terms(size: u32, settings: &Settings) -> Vec<(String, String)> {
-    let host = settings.host_id.as_ref().map_or("none".into(), |id| format!("{id:?}"));
-    let terms = [
-        ("version of Tutti", env!("CARGO_PKG_VERSION").into()),
-        ("world size", size.to_string()),
-        ("`algorithm` setting", settings.algorithm.to_string()),
-        ("`copy` setting", format!("{:?}", settings.copy).to_lowercase()),
-        ("`host_id` setting, as a job runs on one host", host),
-    ];
-    terms.map(|(name, value)| (name.into(), value)).into()
+/// One rank's side of the meeting.
+struct Meeting<'s> {
+    wire: Wire,
+    rank: Rank,
+    size: u32,
+    settings: &'s Settings,
 }
 
-/// Meets the other ranks. Returns the roster, and how many CPUs the ranks have between them.
-pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<(Roster, u32)> {
-    let meeting = Meeting::attend(id, rank, size, terms(size, settings), settings.timeout)?;
-    let named = |error: Error| Error::new(error.kind(), format!("rank {rank}: {error}"));
-
-    let roster = open(settings).map_err(named);
-    let card = roster.as_ref().map_err(Error::clone).and_then(|roster| {
-        let address = Address { hub: roster.hub.id, board: roster.own().board, id: roster.own().id };
-        Ok(Card { address, cpus: cpus::allowed(), quota: cpus::quota(), nonce: u64::from_ne_bytes(random()?) })
-    });
-    let table = meeting.agree(card, tabulate)?;
-    let mut roster = roster?;
-
-    let deadline = Instant::now() + settings.timeout;
-    let members = (0..).zip(&table.addresses).map(|(peer, address)| match roster.hub.process(address.hub, deadline) {
-        Ok(process) => Ok(Member { process, board: address.board, id: address.id }),
-        Err(error) => Err(Error::blaming(peer, error.kind(), format!("rank {rank} cannot reach rank {peer}: {error}"))),
-    });
-    let obstacle = members.collect::<Result<Vec<_>>>().map(|members| {
-        roster.seat(rank, members, table.tag);
-        single_copy_obstacle(&roster, settings)
-    });
-    // This exchange also keeps every rank here until all have mapped its memory.
-    let obstacle: Option<String> = meeting.agree(obstacle, |all| all.into_iter().flatten().next())?;
-    roster.single_copy = obstacle.is_none();
-    let single_copy = obstacle.map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
-    settings.log(Level::Info, format_args!("rank {rank} of {size} uses shared memory; single copy is {single_copy}"));
-    Ok((roster, table.cpus))
-}
-
-fn open(settings: &Settings) -> Result<Roster> {
-    if !settings.transports.shm {
-        return Err(Error::new(ErrorKind::Setting, "`transports` must allow shm, the only transport in this version"));
+impl Meeting<'_> {
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.settings.timeout + GRACE
     }
-    Roster::new(process::hub()?)
+
+    /// Sends this rank's part, or its error, and returns the root's answer of up to `bytes_a_rank` for each rank.
+    fn ask<Answer: DeserializeOwned>(&self, part: Result<impl Serialize>, bytes_a_rank: usize) -> Result<Answer> {
+        let rank = self.rank;
+        let part = part.map_err(|error| match error.report() {
+            Report { kind, rank: None, message } => {
+                Report { kind, rank: Some(rank), message: format!("rank {rank}: {message}") }
+            }
+            blaming => blaming,
+        });
+        // If the root has answered and gone, the answer says more than the failure to send.
+        let _ = self.wire.send(&part, self.deadline());
+        let answer =
+            self.wire.receive::<Result<Answer, Report>>(SMALL + self.size as usize * bytes_a_rank, self.deadline());
+        Ok(answer.map_err(|error| {
+            let kind = if error.kind() == io::ErrorKind::TimedOut { ErrorKind::Timeout } else { ErrorKind::PeerLost };
+            Error::blaming(
+                0,
+                kind,
+                format!("rank {rank} lost rank 0, or the maker of its unique id, during start-up: {error}"),
+            )
+        })??)
+    }
+
+    fn attend(self, venue: &Venue, ready: Result<()>) -> Result<Joined> {
+        let (rank, settings) = (self.rank, self.settings);
+        let _ = self.wire.send(&Hello { rank, size: self.size, terms: terms(settings) }, self.deadline());
+        let roster =
+            ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(process::hub()?));
+        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 32)?;
+        let mut roster = roster?;
+        let is_sound = table.hosts.len() == self.size as usize && table.near.iter().any(|&(near, _)| near == rank);
+        is_sound.then_some(()).ok_or_else(garbled)?;
+
+        let mut network = None;
+        if table.near.len() < table.hosts.len() {
+            let listeners = self.listen(venue, &table, &roster);
+            let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
+            let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
+            let listeners = listeners?;
+            let addresses =
+                AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
+            network = Some(Arc::new(Network { listeners, table: addresses.ok_or_else(garbled)? }));
+        }
+
+        let obstacle = self.attach(&roster, &table.near).and_then(|near| {
+            roster.seat(rank, self.size, near, table.tag);
+            if let Some(network) = network {
+                // Half the time, so that the root hears why before it gives up on this rank.
+                let deadline = Instant::now() + (settings.timeout / 2).min(Duration::from_secs(60));
+                network.probe(rank, neighbour(network.table.hosts(), rank), deadline)?;
+                roster.reach = Some(network.admit(table.tag, 0));
+            }
+            Ok(single_copy_obstacle(&roster, settings))
+        });
+        // This exchange also keeps every rank here until all have mapped its memory.
+        let obstacle: Option<String> = self.ask(obstacle, 0)?;
+        roster.single_copy = obstacle.is_none();
+        log_links(&roster, obstacle, settings);
+        Ok(Joined { roster, crowding: table.crowding })
+    }
+
+    fn card(&self, roster: &Roster) -> Result<Card> {
+        let settings = self.settings;
+        if !(settings.transports.shm || settings.transports.tcp) {
+            return Err(Error::new(
+                ErrorKind::Setting,
+                "`transports` must allow shm or tcp; this version has no other",
+            ));
+        }
+        // Ranks can pass each other descriptors if they are one user's, under one kernel, in one network namespace.
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
+        let (names, user) = (rustix::system::uname(), rustix::process::geteuid());
+        let digest = |text: String| u64::from_le_bytes(blake3::hash(text.as_bytes()).as_bytes().as_chunks().0[0]);
+        let host = digest(format!("{:?}", (&boot, names.nodename(), namespace, user, &settings.host_id)));
+        Ok(Card {
+            door: Door { hub: roster.hub.id, board: roster.own().board, id: roster.own().id },
+            machine: digest(format!("{boot:?}")),
+            host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
+            cpus: cpus::allowed(),
+            quota: cpus::quota(),
+            timeout: settings.timeout,
+        })
+    }
+
+    fn listen(&self, venue: &Venue, table: &Table, roster: &Roster) -> Result<Listeners> {
+        let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank));
+        let refuse =
+            |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
+        if !settings.transports.tcp {
+            return refuse("which is on another host, and TUTTI_TRANSPORTS does not allow tcp");
+        }
+        if !venue.is_secret {
+            return refuse("and a job across hosts needs TUTTI_SECRET");
+        }
+        // The address that reached the root, or at which the root's host was reached, is one that works.
+        let route = self.wire.route().filter(|&(_, crosses)| crosses).map(|(ip, _)| ip);
+        let ip = route.or(table.root_ip).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let mut rails = Rail::named(&settings.interfaces, ip.is_ipv6())?;
+        if rails.is_empty() {
+            rails.push(Rail::at(ip));
+        }
+        if rails.len() * settings.endpoints as usize > MAX_LISTENERS {
+            return Err(Error::new(
+                ErrorKind::Setting,
+                format!("`endpoints` times `interfaces` may be at most {MAX_LISTENERS}"),
+            ));
+        }
+        let key = blake3::keyed_hash(&venue.key, &table.tag.to_le_bytes()).into();
+        Listeners::open(roster.hub.control.switchboard()?, key, rails, settings.endpoints as usize)
+    }
+
+    fn attach(&self, roster: &Roster, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
+        let (own, deadline) = (self.rank, Instant::now() + self.settings.timeout);
+        let member = |&(rank, door): &(Rank, Door)| match roster.hub.process(door.hub, deadline) {
+            Ok(process) => Ok(Member { rank, process, board: door.board, id: door.id }),
+            Err(error) => Err(Error::blaming(
+                rank,
+                error.kind(),
+                format!("rank {own} cannot share memory with rank {rank}: {error}"),
+            )),
+        };
+        near.iter().map(member).collect()
+    }
 }
 
-/// Why this rank cannot read the others through the kernel, if it cannot.
+fn garbled() -> Error {
+    Error::new(ErrorKind::System, "the meeting's root sent a table that does not fit the job")
+}
+
+/// The rank that has the same place on the next host, so that every host and most ranks are somebody's neighbour.
+fn neighbour(hosts: &[u32], rank: Rank) -> Rank {
+    let on = |host: u32| (0..).zip(hosts).filter(move |&(_, &label)| label == host).map(|(rank, _)| rank);
+    let own = hosts[rank as usize];
+    let next: Vec<Rank> = on(if hosts.contains(&(own + 1)) { own + 1 } else { 0 }).collect();
+    next.get(on(own).take_while(|&other| other != rank).count() % next.len().max(1)).copied().unwrap_or(0)
+}
+
+/// Why this rank cannot read the others on its host through the kernel, if it cannot.
 fn single_copy_obstacle(roster: &Roster, settings: &Settings) -> Option<String> {
     let rank = roster.rank;
     if !settings.single_copy {
         return Some(format!("rank {rank} has `single_copy` off"));
     }
-    let (peer, error) = roster.ranked().find_map(|(peer, member)| Some((peer, member.process.probe().err()?)))?;
+    let (peer, error) = roster.members.iter().find_map(|member| Some((member.rank, member.process.probe().err()?)))?;
     Some(format!("rank {rank} cannot read rank {peer} with process_vm_readv: {error}"))
+}
+
+fn log_links(roster: &Roster, obstacle: Option<String>, settings: &Settings) {
+    let (rank, size, near) = (roster.rank, roster.size, roster.members.len() - 1);
+    let single_copy = obstacle.map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
+    settings.log(
+        Level::Info,
+        format_args!("rank {rank} of {size} uses shared memory with {near} others; single copy is {single_copy}"),
+    );
+    if let Some(reach) = &roster.reach {
+        let rails =
+            (0..reach.rails()).map(|rail| reach.address(rank, rail).to_string()).collect::<Vec<_>>().join(" and ");
+        let why = if settings.interfaces.is_empty() {
+            "the address that reached the meeting"
+        } else {
+            "as `interfaces` says"
+        };
+        settings.log(Level::Info, format_args!("rank {rank} uses TCP with the rest, at {rails}: {why}"));
+    }
 }

@@ -76,7 +76,7 @@ impl Collectives {
         let plan = &mut self.plans.plans[at];
         let program = &mut self.plans.programs[plan.program];
         if program.scratch > 0 {
-            let pool = links.roster.as_ref().map(|roster| &roster.hub.scratch);
+            let pool = links.roster.as_ref().map(|roster| &*roster.scratch);
             plan.frame.scratch = self.scratch.reserve(usize::from(program.scratch) * plan.frame.scratch_stride, pool);
         }
         program.rewind(&plan.tiling);
@@ -95,7 +95,7 @@ impl Collectives {
             return Ok(pass);
         }
         self.running = None;
-        self.scratch.release(links.roster.as_ref().map(|roster| &roster.hub.scratch));
+        self.scratch.release(links.roster.as_ref().map(|roster| &*roster.scratch));
         if let Some(trial) = self.voting.take() {
             self.conclude(trial);
         }
@@ -148,7 +148,7 @@ impl Collectives {
     /// The peers with which the running collective has transfers under way.
     pub fn awaited(&self, links: &Links) -> Vec<Rank> {
         let program = self.running.map(|at| &self.plans.programs[self.plans.plans[at].program]);
-        program.into_iter().flat_map(|program| program.awaited()).map(|link| links.open[link].peer).collect()
+        program.into_iter().flat_map(|program| program.awaited()).map(|link| links.peer(link)).collect()
     }
 
     /// Forgets the running collective and its buffers.

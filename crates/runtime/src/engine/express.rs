@@ -102,30 +102,35 @@ impl Action {
     /// Does all of the move, or nothing.
     #[inline(always)]
     unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<()> {
-        let Links { open, sources, roster, .. } = links;
+        // A far link is not among these, and so is left to the general loop.
+        let Links { near, sources, roster, .. } = links;
         let (stamp, bytes) = (mix(frame.stamp, self.count as u64), self.bytes);
         let mut locate = |spot: Spot| match spot {
             Spot::Input(offset) => Some(frame.input.wrapping_add(offset)),
             Spot::Output(offset) => Some(frame.output.cast_const().wrapping_add(offset)),
-            Spot::Link(link) => open[link].await_whole(roster.as_deref()?, stamp, bytes, spins),
+            Spot::Link(link) => near.get_mut(link)?.await_whole(roster.as_deref()?, stamp, bytes, spins),
         };
         let used = match &self.kind {
             Kind::Send { from, links } => {
                 let from = locate(*from)?;
                 if bytes <= PAYLOAD {
-                    links.iter().all(|&link| open[link].has_room(CELLS)).then_some(())?;
+                    links
+                        .iter()
+                        .all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(CELLS)))
+                        .then_some(())?;
                     for &link in links {
                         // SAFETY: the source has these bytes, and so has a payload.
-                        unsafe { copy(from, open[link].payload(), bytes) };
-                        open[link].send_inline(bytes, stamp);
+                        unsafe { copy(from, near[link].payload(), bytes) };
+                        near[link].send_inline(bytes, stamp);
                     }
                 } else {
-                    (frame.method == Method::Cached && links.iter().all(|&link| open[link].has_room(frame.depth)))
-                        .then_some(())?;
-                    let slot = open[links[0]].claim(roster.as_deref()?, links.len(), frame.depth, true)?;
+                    (frame.method == Method::Cached
+                        && links.iter().all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(frame.depth))))
+                    .then_some(())?;
+                    let slot = near[links[0]].claim(roster.as_deref()?, links.len(), frame.depth, true)?;
                     // SAFETY: the source has these bytes, and so has a slot.
                     unsafe { copy(from, slot.data, bytes) };
-                    links.iter().for_each(|&link| open[link].send_slot(slot, links.len(), bytes, stamp));
+                    links.iter().for_each(|&link| near[link].send_slot(slot, links.len(), bytes, stamp));
                 }
                 return Some(());
             }
@@ -158,7 +163,7 @@ impl Action {
         };
         for spot in used {
             if let Spot::Link(link) = *spot {
-                open[link].consume(bytes);
+                near[link].consume(bytes);
             }
         }
         Some(())

@@ -1,23 +1,36 @@
-//! A communicator's links, each opened when first needed.
+//! A communicator's links, through shared memory or over the network, each opened when first needed.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use rustix::event::epoll::EventFlags;
 use tutti_kernels::{Destination, Source};
 use tutti_plan::Rank;
 
 use super::plans::append;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
-use crate::shm::link::Link;
+use crate::{net, shm};
 
-/// An index into [`Links::open`].
+/// An index into [`Links::near`], or [`FAR`] more than an index into [`Links::far`].
 pub type LinkId = usize;
+const FAR: LinkId = 1 << 31;
+
+/// How long a rank that leaves waits for its last messages to reach the other hosts.
+const LINGER: Duration = Duration::from_millis(500);
+
+#[inline(always)]
+pub fn is_far(link: LinkId) -> bool {
+    link >= FAR
+}
 
 /// The links, and the room that a transfer needs to list its operands without allocating.
 pub struct Links {
-    pub open: Vec<Link>,
+    pub near: Vec<shm::link::Link>,
+    far: Vec<net::link::Link>,
     ids: BTreeMap<(Rank, u8), u32>,
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
@@ -27,24 +40,94 @@ pub struct Links {
 
 impl Links {
     pub fn new(roster: Option<Arc<Roster>>) -> Self {
-        Self { open: Vec::new(), ids: BTreeMap::new(), sources: Vec::new(), destinations: Vec::new(), roster }
+        let (near, far, ids, sources, destinations) = Default::default();
+        Self { near, far, ids, sources, destinations, roster }
     }
 
     /// The link with `peer` on `channel`.
     pub fn with(&mut self, peer: Rank, channel: usize) -> Result<LinkId> {
-        let key = (peer, channel as u8);
+        let (key, roster) = ((peer, channel as u8), present(&self.roster));
         if let Some(&id) = self.ids.get(&key) {
             return Ok(id as usize);
         }
-        let link = Link::open(present(&self.roster), peer, channel)?;
-        self.ids.insert(key, self.open.len() as u32);
-        Ok(append(&mut self.open, link))
+        let id = match roster.member(peer) {
+            Some(member) => append(&mut self.near, shm::link::Link::open(roster, member, channel)?),
+            None => FAR + append(&mut self.far, net::link::Link::open(roster, peer, channel)),
+        };
+        self.ids.insert(key, id as u32);
+        Ok(id)
+    }
+
+    pub fn peer(&self, link: LinkId) -> Rank {
+        self.near.get(link).map_or_else(|| self.far[link - FAR].peer, |link| link.peer)
+    }
+
+    /// A far link that is known to be connected.
+    pub fn far(&mut self, link: LinkId) -> &mut net::link::Link {
+        &mut self.far[link - FAR]
+    }
+
+    /// Does something on a far link, or gives the default while it is still connecting.
+    pub fn across<T: Default>(
+        &mut self,
+        link: LinkId,
+        act: impl FnOnce(&mut net::link::Link) -> io::Result<T>,
+    ) -> Result<T> {
+        let (roster, link) = (present(&self.roster), &mut self.far[link - FAR]);
+        let done = link
+            .is_connected(roster.reach())
+            .and_then(|connected| if connected { act(link) } else { Ok(T::default()) });
+        done.map_err(|error| link.lost(roster, &error))
+    }
+
+    /// Whether a link can take another fragment, with fewer than `depth` in flight if it is near.
+    #[inline(always)]
+    pub fn has_room(&mut self, link: LinkId, depth: usize) -> Result<bool> {
+        match self.near.get_mut(link) {
+            Some(link) => Ok(link.has_room(depth)),
+            None => self.across(link, net::link::Link::flush),
+        }
+    }
+
+    /// Where the unread bytes that have come on a link start.
+    #[inline(always)]
+    pub fn data(&self, link: LinkId) -> *const u8 {
+        self.near.get(link).map_or_else(|| self.far[link - FAR].staged().as_ptr(), |link| link.fragment().data)
+    }
+
+    /// Marks the first `bytes` of those as read.
+    #[inline(always)]
+    pub fn consume(&mut self, link: LinkId, bytes: usize) {
+        match self.near.get_mut(link) {
+            Some(link) => link.consume(bytes),
+            None => self.far(link).consume(bytes),
+        }
     }
 
     /// Wakes the peers that sleep. It must follow any movement before this rank stops driving or waits for long.
     #[inline(always)]
     pub fn wake_peers(&self) {
-        wake_where(self.open.iter().map(Link::sleeper));
+        wake_where(self.near.iter().map(shm::link::Link::sleeper));
+    }
+
+    /// Forgets which sockets would have blocked, so that the next poll finds those that still matter.
+    pub fn forget_blocked(&mut self) {
+        self.far.iter_mut().for_each(|link| link.stream.blocked = EventFlags::empty());
+    }
+
+    /// Has the bell rung when any socket that would have blocked no longer would.
+    pub fn watch_blocked(&self) -> Result<()> {
+        let mut awaited = self.far.iter().flat_map(|link| link.stream.awaited());
+        awaited
+            .try_for_each(|(socket, events)| present(&self.roster).hub.control.ring_when(socket, events))
+            .to("watch a socket")
+    }
+
+    /// Ends the far links, which is how their peers learn that this rank has gone. If `gently`, what was sent arrives.
+    pub fn hang_up(&mut self, gently: bool) {
+        let deadline = Instant::now() + if gently { LINGER } else { Duration::ZERO };
+        self.far.drain(..).for_each(|link| link.stream.close(deadline));
+        self.roster.iter().flat_map(|roster| &roster.reach).for_each(|reach| reach.close());
     }
 }
 

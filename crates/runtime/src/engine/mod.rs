@@ -110,11 +110,11 @@ impl Engine {
             Work::Collective(call) => self.queue.push_back((call, done)),
             Work::Send(message) => {
                 // SAFETY: passed on from the caller.
-                unsafe { Mail::of(&mut self.mail, policy).send(message, done, policy, &mut self.links) }?
+                unsafe { self.mail.get_or_insert_default().send(message, done, policy, &mut self.links) }?
             }
             Work::Receive(room) => {
                 // SAFETY: passed on from the caller.
-                unsafe { Mail::of(&mut self.mail, policy).receive(room, done, policy, &mut self.links) }?
+                unsafe { self.mail.get_or_insert_default().receive(room, done, policy, &mut self.links) }?
             }
         }
         Ok(completion)
@@ -161,15 +161,17 @@ impl Engine {
         let roster = self.links.roster.clone();
         if roster.as_deref().is_some_and(Mail::has_come) {
             // Take small messages off the links, or their senders may never reach the call that we wait in.
-            Mail::of(&mut self.mail, policy);
+            self.mail.get_or_insert_default();
         }
         // Look before the poll: what a peer sent before it went must be taken first.
         let fault = roster.as_deref().and_then(|roster| diagnose::fault(roster, &wait));
         let (rank, timeout) = (policy.seat.rank, policy.settings.timeout);
+        self.links.forget_blocked();
         if self.poll()? {
             return Ok(true);
         }
-        fault.map_or(Ok(()), Err)?;
+        fault.or_else(|| self.mail.as_ref()?.fault()).map_or(Ok(()), Err)?;
+        self.links.watch_blocked()?;
         if self.stalled_since.get_or_insert_with(Instant::now).elapsed() >= timeout {
             return Err(diagnose::timeout(roster.as_deref(), rank, &wait, timeout));
         }
@@ -181,5 +183,11 @@ impl Engine {
         self.collectives.stop();
         self.queue.clear();
         (self.completion, self.mail) = (None, None);
+        self.links.hang_up(false);
+    }
+
+    /// Ends an idle engine.
+    pub fn leave(&mut self) {
+        self.links.hang_up(true);
     }
 }

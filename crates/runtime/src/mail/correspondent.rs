@@ -3,24 +3,22 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tutti_kernels::DataType;
-use tutti_plan::{MAX_LANES, Rank};
+use tutti_plan::Rank;
 
+use super::notes::{self, MAX_NOTE_BYTES, NOTES};
 use super::{Contents, Envelope, Letter};
 use crate::call::{Outgoing, Status};
-use crate::copy::copy;
 use crate::diagnose::Awaited;
 use crate::engine::frame::{Frame, Piece, Place, Port};
-use crate::engine::links::{LinkId, Links, present};
+use crate::engine::links::{LinkId, Links, is_far};
 use crate::engine::transfer::Transfer;
 use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
-use crate::shm::arena::SLOT_BYTES;
+use crate::net::link::Header;
 use crate::shm::link::CELLS;
-use crate::shm::ring::PAYLOAD;
 
-/// The channels, after those of the lanes.
-pub const NOTES: usize = MAX_LANES;
-const BULK: usize = MAX_LANES + 1;
+/// The channel of accepted messages.
+const BULK: usize = NOTES + 1;
 
 /// A note's stamp holds the tag, then a byte each for the type and for one of these.
 const ENCLOSED: u8 = 0;
@@ -28,11 +26,13 @@ const ENCLOSED: u8 = 0;
 const OFFER: u8 = 1;
 /// The payload is the number of the offer that the peer is now to send.
 const ACCEPT: u8 = 2;
+/// The payload is the credit given back in all. On one host a word in shared memory says that.
+const REFUND: u8 = 3;
 
 /// What keeping a letter costs beyond its bytes.
 const LETTER_BYTES: usize = 96;
 
-/// A note that has come: a message, or nothing if it was an acceptance.
+/// A note that has come: a message, or nothing if it was about one.
 pub type Note = Option<(Envelope, Contents<*const u8>)>;
 
 /// An accepted message on its way.
@@ -46,8 +46,15 @@ struct Stream {
 /// All that is under way with one peer.
 #[derive(Default)]
 pub struct Correspondent {
-    peer: Rank,
+    pub peer: Rank,
+    /// Absent for the rank itself.
     notes: Option<LinkId>,
+    /// The length of the note that was last read.
+    note_bytes: usize,
+    /// Why no more notes can come or go. That is a fault only if one is needed.
+    pub broken: Option<Error>,
+    /// The send whose note the kernel has yet to take whole.
+    flushing: Option<(u32, Completion)>,
     pub letters: VecDeque<Letter>,
     unsent: VecDeque<(Outgoing, Completion)>,
     offered: BTreeMap<u64, (Outgoing, Completion)>,
@@ -61,6 +68,7 @@ pub struct Correspondent {
     spent: u32,
     refunded: u32,
     refund_seen: u32,
+    refund_told: u32,
 }
 
 fn stamp(kind: u8, message: &Outgoing) -> u64 {
@@ -68,16 +76,28 @@ fn stamp(kind: u8, message: &Outgoing) -> u64 {
 }
 
 impl Correspondent {
-    pub fn new(peer: Rank, credit: usize) -> Self {
-        Self { peer, credit, ..Self::default() }
+    pub fn new(peer: Rank, notes: Option<LinkId>, credit: usize) -> Self {
+        Self { peer, notes, credit, ..Self::default() }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.unsent.is_empty() && self.offered.is_empty() && self.sending.is_empty() && self.receiving.is_empty()
+        !self.needs_notes() && self.sending.is_empty() && self.receiving.is_empty()
+    }
+
+    pub fn needs_notes(&self) -> bool {
+        !(self.unsent.is_empty()
+            && self.offered.is_empty()
+            && self.unsent_acceptances.is_empty()
+            && self.flushing.is_none())
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
-        let waiting = self.unsent.iter().chain(self.offered.values()).map(|(message, _)| message.tag);
+        let waiting = self
+            .unsent
+            .iter()
+            .chain(self.offered.values())
+            .map(|(message, _)| message.tag)
+            .chain(self.flushing.iter().map(|&(tag, _)| tag));
         let sends =
             waiting.chain(self.sending.iter().map(|it| it.status.tag)).map(|tag| Awaited::Send { to: self.peer, tag });
         sends
@@ -89,7 +109,8 @@ impl Correspondent {
     }
 
     fn can_afford(&self, bytes: usize) -> bool {
-        bytes <= SLOT_BYTES && self.spent.wrapping_sub(self.refund_seen) as usize + bytes + LETTER_BYTES <= self.credit
+        bytes <= MAX_NOTE_BYTES
+            && self.spent.wrapping_sub(self.refund_seen) as usize + bytes + LETTER_BYTES <= self.credit
     }
 
     fn spend(&mut self, bytes: usize) {
@@ -100,7 +121,7 @@ impl Correspondent {
     pub fn refund(&mut self, bytes: usize, links: &Links) {
         self.refunded = self.refunded.wrapping_add((bytes + LETTER_BYTES) as u32);
         match self.notes {
-            Some(link) => links.open[link].refund(self.refunded),
+            Some(link) => _ = links.near.get(link).inspect(|link| link.refund(self.refunded)),
             None => self.refund_seen = self.refunded,
         }
     }
@@ -128,11 +149,7 @@ impl Correspondent {
     }
 
     fn garbled(&self) -> Error {
-        Error::blaming(
-            self.peer,
-            ErrorKind::System,
-            format!("a message from rank {} was overwritten in shared memory", self.peer),
-        )
+        Error::blaming(self.peer, ErrorKind::System, format!("a message from rank {} is garbled", self.peer))
     }
 
     /// Asks for an offered message, to be written to `room`.
@@ -173,52 +190,46 @@ impl Correspondent {
         Ok(())
     }
 
+    /// Keeps the failure of a far link for whoever needs it.
+    fn unless_broken<T: Default>(&mut self, link: LinkId, outcome: Result<T>) -> Result<T> {
+        outcome.or_else(|error| if is_far(link) { Ok((self.broken = Some(error), T::default()).1) } else { Err(error) })
+    }
+
     /// The oldest note from the peer. It stays on the link until it is discarded.
     pub fn read_note(&mut self, policy: &Policy, links: &mut Links) -> Result<Option<Note>> {
-        if self.notes.is_none()
-            && (!self.unsent.is_empty() || present(&links.roster).find_ring(self.peer, NOTES).is_some())
-        {
-            self.notes = Some(links.with(self.peer, NOTES)?);
-        }
-        let Some(link) = self.notes else { return Ok(None) };
-        let Some(&note) = links.open[link].front(present(&links.roster))? else { return Ok(None) };
-        let [.., data_type, kind, _, _] = note.stamp.to_le_bytes();
-        // SAFETY: every note is in a cell or a slot, both of which are aligned and hold at least two words.
-        let [offer, count] = unsafe { note.data.cast::<[u64; 2]>().read() };
-        if kind == ACCEPT {
-            return self.start_sending(offer, policy, links).map(|()| Some(None));
-        }
+        let Some(link) = self.notes.filter(|_| self.broken.is_none()) else { return Ok(None) };
+        let Some((Header { stamp, bytes }, data)) = self.unless_broken(link, notes::read(link, links))? else {
+            return Ok(None);
+        };
+        self.note_bytes = bytes;
+        let [.., data_type, kind, _, _] = stamp.to_le_bytes();
         let data_type =
             DataType::ALL.into_iter().find(|&known| known as u8 == data_type).ok_or_else(|| self.garbled())?;
-        let (count, contents) = match kind {
-            OFFER => (count as usize, Contents::Offered(offer)),
-            _ => (note.bytes / data_type.size(), Contents::Enclosed(note.data)),
+        // SAFETY: the note has these bytes.
+        let words = (kind != ENCLOSED && bytes == 16)
+            .then(|| unsafe { data.cast::<[[u8; 8]; 2]>().read() }.map(u64::from_le_bytes));
+        let (count, contents) = match (kind, words) {
+            (ENCLOSED, _) => (bytes / data_type.size(), Contents::Enclosed(data)),
+            (OFFER, Some([offer, count])) => (count as usize, Contents::Offered(offer)),
+            (ACCEPT, Some([offer, _])) => return self.start_sending(offer, policy, links).map(|()| Some(None)),
+            (REFUND, Some([total, _])) => {
+                self.refund_seen = total as u32;
+                return Ok(Some(None));
+            }
+            _ => return Err(self.garbled()),
         };
-        Ok(Some(Some((Envelope { from: self.peer, tag: note.stamp as u32, data_type, count }, contents))))
+        Ok(Some(Some((Envelope { from: self.peer, tag: stamp as u32, data_type, count }, contents))))
     }
 
     pub fn discard_note(&self, links: &mut Links) {
-        if let Some(link) = self.notes.map(|link| &mut links.open[link]) {
-            link.consume(link.fragment().bytes);
-        }
+        self.notes.inspect(|&link| links.consume(link, self.note_bytes));
     }
 
     /// Sends the notes that fit, and moves the oldest stream each way. Says whether anything happened.
     pub fn advance(&mut self, links: &mut Links) -> Result<bool> {
-        let Some(notes) = self.notes else { return Ok(false) };
         let mut moved = false;
-        while !(self.unsent_acceptances.is_empty() && self.unsent.is_empty()) && links.open[notes].has_room(CELLS) {
-            if let Some(offer) = self.unsent_acceptances.pop_front() {
-                links.open[notes].send_words([offer, 0], u64::from(ACCEPT) << 40);
-            } else if let Some((message, done)) = self.unsent.pop_front() {
-                if self.enclose(&message, notes, links) {
-                    done.get_or_init(Status::default);
-                } else {
-                    links.open[notes]
-                        .send_words([self.offer(message, done), message.count as u64], stamp(OFFER, &message));
-                }
-            }
-            moved = true;
+        if let Some(link) = self.notes.filter(|_| self.broken.is_none()) {
+            moved = self.write_notes(link, links)?;
         }
         for streams in [&mut self.sending, &mut self.receiving] {
             if let Some(stream) = streams.front_mut() {
@@ -232,29 +243,52 @@ impl Correspondent {
         Ok(moved)
     }
 
-    /// Sends a message in a note, if it is small and there are credit and a slot for it.
-    fn enclose(&mut self, message: &Outgoing, notes: LinkId, links: &mut Links) -> bool {
-        let (link, bytes) = (&mut links.open[notes], message.count * message.data_type.size());
-        if !self.can_afford(bytes) {
-            self.refund_seen = link.refunded();
+    fn write_notes(&mut self, link: LinkId, links: &mut Links) -> Result<bool> {
+        let owes = is_far(link) && self.refunded.wrapping_sub(self.refund_told) as usize > self.credit / 4;
+        // A peer that has left needs no refund, and what it sent before may still be unread, so failure is no fault.
+        if owes && matches!(links.has_room(link, CELLS), Ok(true)) {
+            self.refund_told = self.refunded;
+            let _ = notes::write_words(link, u64::from(REFUND) << 40, [self.refunded.into(), 0], links);
         }
-        if !self.can_afford(bytes) {
-            return false;
+        let mut moved = false;
+        while (self.needs_notes() || !self.receiving.is_empty()) && links.has_room(link, CELLS)? {
+            if let Some((_, done)) = self.flushing.take() {
+                done.get_or_init(Status::default);
+            } else if let Some(offer) = self.unsent_acceptances.pop_front() {
+                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, 0], links)?;
+            } else if let Some((message, done)) = self.unsent.pop_front() {
+                if !self.enclose(&message, link, links)? {
+                    notes::write_words(
+                        link,
+                        stamp(OFFER, &message),
+                        [self.offer(message, done), message.count as u64],
+                        links,
+                    )?;
+                } else if is_far(link) {
+                    self.flushing = Some((message.tag, done));
+                } else {
+                    done.get_or_init(Status::default);
+                }
+            } else {
+                break;
+            }
+            moved = true;
         }
-        let slot = if bytes > PAYLOAD { link.claim(present(&links.roster), 1, CELLS, true) } else { None };
-        if bytes > PAYLOAD && slot.is_none() {
-            return false;
+        Ok(moved)
+    }
+
+    /// Sends a message in a note, if it is small and there are credit and room for it.
+    fn enclose(&mut self, message: &Outgoing, link: LinkId, links: &mut Links) -> Result<bool> {
+        let header = Header { stamp: stamp(ENCLOSED, message), bytes: message.count * message.data_type.size() };
+        if let Some(near) = links.near.get(link).filter(|_| !self.can_afford(header.bytes)) {
+            self.refund_seen = near.refunded();
         }
-        if bytes > 0 {
-            // SAFETY: the data was promised to `Mail::send`, and the slot or cell has room.
-            unsafe { copy(message.data, slot.map_or(link.payload(), |slot| slot.data), bytes) };
+        // SAFETY: the data was promised to `Mail::send`.
+        let is_sent = self.can_afford(header.bytes) && unsafe { notes::write(link, header, message.data, links) }?;
+        if is_sent {
+            self.spend(header.bytes);
         }
-        match slot {
-            Some(slot) => link.send_slot(slot, 1, bytes, stamp(ENCLOSED, message)),
-            None => link.send_inline(bytes, stamp(ENCLOSED, message)),
-        }
-        self.spend(bytes);
-        true
+        Ok(is_sent)
     }
 }
 

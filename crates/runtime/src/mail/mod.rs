@@ -5,10 +5,12 @@
 //! sender arrive in order and are matched in order, so messages with the same sender and tag never overtake.
 
 mod correspondent;
+mod notes;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use correspondent::{Correspondent, NOTES};
+use correspondent::Correspondent;
+use notes::NOTES;
 use tutti_kernels::DataType;
 use tutti_plan::Rank;
 
@@ -60,26 +62,38 @@ fn wants(room: &Incoming, envelope: &Envelope) -> bool {
 }
 
 /// One rank's sends and receives in one communicator.
+#[derive(Default)]
 pub struct Mail {
-    peers: Box<[Correspondent]>,
+    /// The ranks that it has had to do with.
+    peers: Vec<Correspondent>,
+    places: BTreeMap<Rank, usize>,
     /// Receives that nothing has matched yet, in order.
     posted: VecDeque<(Incoming, Completion)>,
     arrivals: u64,
 }
 
 impl Mail {
-    /// A communicator's mail, which is made when first needed.
-    pub fn of<'m>(mail: &'m mut Option<Box<Self>>, policy: &Policy) -> &'m mut Self {
-        mail.get_or_insert_with(|| {
-            let credit = CREDIT_BYTES / (policy.seat.ranks as usize).max(8);
-            let peers = (0..policy.seat.ranks).map(|peer| Correspondent::new(peer, credit)).collect();
-            Box::new(Self { peers, posted: VecDeque::new(), arrivals: 0 })
-        })
+    /// The place of `peer` in `peers`.
+    fn place(&mut self, peer: Rank, policy: &Policy, links: &mut Links) -> Result<usize> {
+        if let Some(&known) = self.places.get(&peer) {
+            return Ok(known);
+        }
+        let notes = (peer != policy.seat.rank).then(|| links.with(peer, NOTES)).transpose()?;
+        self.places.insert(peer, self.peers.len());
+        self.peers.push(Correspondent::new(peer, notes, CREDIT_BYTES / (policy.seat.ranks as usize).max(8)));
+        Ok(self.peers.len() - 1)
     }
 
-    /// Whether any peer has ever written to this rank.
+    /// Whether any peer may have written to this rank.
     pub fn has_come(roster: &Roster) -> bool {
-        roster.ranked().any(|(peer, _)| roster.find_ring(peer, NOTES).is_some())
+        roster.neighbours().any(|it| roster.find_ring(it.rank, NOTES).is_some())
+            || roster.reach.iter().any(|it| it.inbox.has_news())
+    }
+
+    /// The failure of a far link that is still needed.
+    pub fn fault(&self) -> Option<Error> {
+        let is_awaited = |peer: Rank| self.posted.iter().any(|(room, _)| room.from == Some(peer as usize));
+        self.peers.iter().find_map(|it| it.broken.clone().filter(|_| it.needs_notes() || is_awaited(it.peer)))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -103,13 +117,13 @@ impl Mail {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let rank = policy.seat.rank;
+        let (rank, to) = (policy.seat.rank, self.place(message.to as Rank, policy, links)?);
         if message.to != rank as usize {
-            self.peers[message.to].enqueue(message, done);
+            self.peers[to].enqueue(message, done);
             return Ok(());
         }
         let envelope = Envelope { from: rank, tag: message.tag, data_type: message.data_type, count: message.count };
-        let contents = self.peers[message.to].post_to_self(message, &done);
+        let contents = self.peers[to].post_to_self(message, &done);
         let enclosed = matches!(contents, Contents::Enclosed(_));
         // SAFETY: passed on from the caller.
         unsafe { self.arrive(envelope, contents, policy, links) }?;
@@ -128,7 +142,8 @@ impl Mail {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let senders = room.from.map_or(0..self.peers.len(), |from| from..from + 1);
+        let from = room.from.map(|from| self.place(from as Rank, policy, links)).transpose()?;
+        let senders = from.map_or(0..self.peers.len(), |from| from..from + 1);
         let firsts = senders.filter_map(|from| {
             let (at, letter) =
                 self.peers[from].letters.iter().enumerate().find(|(_, it)| wants(&room, &it.envelope))?;
@@ -169,7 +184,11 @@ impl Mail {
             Contents::Offered(offer) => Contents::Offered(offer),
         };
         self.arrivals += 1;
-        self.peers[envelope.from as usize].letters.push_back(Letter { envelope, contents, arrival: self.arrivals });
+        self.peers[self.places[&envelope.from]].letters.push_back(Letter {
+            envelope,
+            contents,
+            arrival: self.arrivals,
+        });
         Ok(())
     }
 
@@ -189,7 +208,7 @@ impl Mail {
             );
             return Err(Error::blaming(from, ErrorKind::Mismatch, message));
         }
-        let sender = &mut self.peers[from as usize];
+        let sender = &mut self.peers[self.places[&from]];
         let (data, sent) = match contents {
             Contents::Enclosed(data) => {
                 sender.refund(envelope.bytes(), links);
@@ -209,10 +228,22 @@ impl Mail {
         Ok(())
     }
 
+    /// Makes a place for each rank that has begun to write.
+    fn meet_strangers(&mut self, policy: &Policy, links: &mut Links) -> Result<()> {
+        let Some(roster) = links.roster.as_deref() else { return Ok(()) };
+        let near = roster
+            .neighbours()
+            .map(|member| member.rank)
+            .filter(|&peer| roster.find_ring(peer, NOTES).is_some() && !self.places.contains_key(&peer));
+        let strangers: Vec<_> = near.chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(NOTES))).collect();
+        strangers.into_iter().try_for_each(|peer| self.place(peer, policy, links).map(drop))
+    }
+
     /// Takes what has come and sends what can go. Says whether anything happened.
     pub fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<bool> {
+        self.meet_strangers(policy, links)?;
         let mut moved = false;
-        for peer in (0..self.peers.len()).filter(|&peer| peer != policy.seat.rank as usize) {
+        for peer in 0..self.peers.len() {
             // One note a turn, so that a receive that is about to be posted finds its message still on the link.
             if let Some(note) = self.peers[peer].read_note(policy, links)? {
                 if let Some((envelope, contents)) = note {

@@ -1,9 +1,10 @@
-//! The control thread, which sleeps until a process asks for this one's memory or a peer ends.
+//! The control thread, which sleeps until a process asks for this one's memory, a peer ends, a connection moves, or a
+//! socket that a sleeper waits for is ready.
 //!
-//! Both happen while the program computes, when no thread drives an engine.
+//! All of these may happen while the program computes, when no thread drives an engine.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
@@ -12,17 +13,21 @@ use std::time::{Duration, Instant};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
+use socket2::{Socket, Type};
 
 use super::peer::{Process, Remote};
-use super::socket::Socket;
+use super::socket;
 use super::{LIFELINE, spawn, unpoisoned};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::net::switchboard::Switchboard;
 use crate::shm::arena::Arena;
 use crate::shm::heap::Heap;
 
-/// The event keys that are not a peer's id. An id is 64 random bits, so it is neither.
+/// The event keys that are not a peer's id. An id is 64 random bits, so it is none of them.
 const CONNECTION: u64 = 0;
 const STOP: u64 = 1;
+const HANDSHAKE: u64 = 2;
+const AWAITED: u64 = 3;
 
 /// The thread, which ends when this is dropped.
 pub struct Control {
@@ -42,6 +47,8 @@ struct Desk {
     heap: Arc<Heap>,
     lifeline_end: OwnedFd,
     peers: Mutex<HashMap<u64, Weak<Process>>>,
+    /// Made for the first job that spans hosts.
+    switchboard: Mutex<Option<Arc<Switchboard>>>,
 }
 
 fn socket_name(id: u64) -> String {
@@ -50,7 +57,7 @@ fn socket_name(id: u64) -> String {
 
 impl Control {
     pub fn start(id: u64, own: Arc<Process>, arena_file: OwnedFd, heap: Arc<Heap>) -> Result<Self> {
-        let listener = Socket::listen(&socket_name(id)).to("listen on a Unix socket")?;
+        let listener = socket::listen(&socket_name(id), Type::SEQPACKET).to("listen on a Unix socket")?;
         let listener =
             listener.ok_or_else(|| Error::new(ErrorKind::System, "two processes drew the same random id"))?;
         let events = epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?;
@@ -59,11 +66,38 @@ impl Control {
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
             epoll::add(&events, source, EventData::new_u64(key), EventFlags::IN).to("watch a descriptor")?;
         }
-        let desk = Arc::new(Desk { events, listener, own, arena_file, heap, lifeline_end, peers: Mutex::default() });
+        let desk = Arc::new(Desk {
+            events,
+            listener,
+            own,
+            arena_file,
+            heap,
+            lifeline_end,
+            peers: Mutex::default(),
+            switchboard: Mutex::default(),
+        });
         let served = desk.clone();
         let thread = Some(spawn("tutti-control", move || served.serve())?);
         LIFELINE.store(lifeline.as_raw_fd(), Ordering::Relaxed);
         Ok(Self { desk, lifeline, stop, thread })
+    }
+
+    pub fn switchboard(&self) -> Result<Arc<Switchboard>> {
+        let mut switchboard = unpoisoned(self.desk.switchboard.lock());
+        if let Some(made) = &*switchboard {
+            return Ok(made.clone());
+        }
+        let watch = |gate: BorrowedFd<'_>| {
+            Ok(epoll::add(&self.desk.events, gate, EventData::new_u64(HANDSHAKE), EventFlags::IN)?)
+        };
+        Ok(switchboard.insert(Arc::new(Switchboard::new(watch).to("create an event queue")?)).clone())
+    }
+
+    /// Rings the bell once, when `socket` has one of `events`.
+    pub fn ring_when(&self, socket: &Socket, events: EventFlags) -> rustix::io::Result<()> {
+        let (key, events) = (EventData::new_u64(AWAITED), events | EventFlags::ONESHOT);
+        epoll::modify(&self.desk.events, socket, key, events)
+            .or_else(|_| epoll::add(&self.desk.events, socket, key, events))
     }
 
     /// Maps the memory of the process `id`, unless it is mapped already, and watches for its end.
@@ -71,13 +105,11 @@ impl Control {
         if let Some(known) = self.desk.peer(id) {
             return Ok(known);
         }
-        let socket = Socket::connect(&socket_name(id)).to("connect to its process")?;
+        let socket = socket::connect(&socket_name(id), Type::SEQPACKET).to("connect to its process")?;
         let socket = socket.ok_or_else(|| Error::new(ErrorKind::PeerLost, "its process has ended"))?;
-        let (probe, files) = socket.receive::<usize>(deadline).to("get its shared memory")?;
-        let Ok([arena, heap_file, lifeline]) = <[OwnedFd; 3]>::try_from(files) else {
-            return Err(Error::new(ErrorKind::System, "its process sent no shared memory"));
-        };
-        let pid = socket.credentials().to("identify its process")?.pid;
+        let (probe, [arena, heap_file, lifeline]) =
+            socket::receive_files(&socket, deadline).to("get its shared memory")?;
+        let pid = socket::credentials(&socket).to("identify its process")?.pid;
         let remote = Remote { pid, probe, lifeline, gone: false.into(), heap_file, heap: Mutex::default() };
         let arena = Arena::map(arena)?;
 
@@ -110,37 +142,51 @@ impl Desk {
     }
 
     fn serve(&self) {
-        let mut events = Vec::with_capacity(16);
-        // Interruption, by a debugger, is the only failure possible.
-        while rustix::io::retry_on_intr(|| epoll::wait(&self.events, spare_capacity(&mut events), None)).is_ok() {
+        let (mut events, mut expiry) = (Vec::with_capacity(16), None::<Instant>);
+        loop {
+            let limit = expiry.and_then(|expiry| expiry.saturating_duration_since(Instant::now()).try_into().ok());
+            // Interruption, by a debugger, is the only failure possible.
+            let _ = epoll::wait(&self.events, spare_capacity(&mut events), limit.as_ref());
+            let mut shakes = expiry.is_some_and(|expiry| expiry <= Instant::now());
             for event in events.drain(..) {
                 match event.data.u64() {
                     STOP => return,
                     CONNECTION => self.greet(),
+                    HANDSHAKE => shakes = true,
+                    AWAITED => self.ring(),
                     id => self.mourn(id),
                 }
+            }
+            if let Some(switchboard) = shakes.then(|| unpoisoned(self.switchboard.lock()).clone()).flatten() {
+                expiry = switchboard.serve(|| self.ring());
             }
         }
     }
 
+    fn ring(&self) {
+        self.own.arena.header().bell.ring();
+    }
+
     fn greet(&self) {
         match self.listener.accept() {
-            Ok(Some(socket)) => {
+            Ok((guest, _)) if socket::is_same_user(&guest) => {
                 let probe = self.own.arena.header().owner.as_ptr().addr();
                 let files = [self.arena_file.as_fd(), self.heap.file.as_fd(), self.lifeline_end.as_fd()];
                 // If this fails the other side sees the socket close, and reports it.
-                let _ = socket.send(&probe, &files);
+                let _ = socket::send_files(&guest, probe, files);
             }
-            Ok(None) => {}
             // Out of descriptors: the connection stays queued, so do not spin on it.
-            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) if error.kind() != std::io::ErrorKind::WouldBlock => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            _ => {}
         }
     }
 
     fn mourn(&self, id: u64) {
         if let Some(remote) = self.peer(id).as_ref().and_then(|peer| peer.remote.as_ref()) {
             remote.gone.store(true, Ordering::Release);
-            self.own.arena.header().bell.ring();
+            self.ring();
         }
     }
 }

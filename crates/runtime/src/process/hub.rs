@@ -23,9 +23,10 @@ pub struct Hub {
     pub own: Arc<Process>,
     pub heap: Arc<Heap>,
     pub slots: SlotPool,
-    pub scratch: ScratchPool,
+    /// One for each endpoint.
+    scratch: Mutex<Vec<Arc<ScratchPool>>>,
     pub progress: Progress,
-    control: Control,
+    pub control: Control,
     boards_made: AtomicU32,
     estate: Mutex<Estate>,
 }
@@ -57,7 +58,7 @@ impl Hub {
             own,
             heap,
             slots: SlotPool::default(),
-            scratch: ScratchPool::default(),
+            scratch: Mutex::default(),
             progress: Progress::default(),
             boards_made: AtomicU32::new(0),
             estate: Mutex::default(),
@@ -66,6 +67,14 @@ impl Hub {
 
     pub fn bell(&self) -> &Bell {
         &self.own.arena.header().bell
+    }
+
+    /// The scratch memory of the communicators on `endpoint`.
+    pub fn scratch(&self, endpoint: usize) -> Arc<ScratchPool> {
+        let mut pools = unpoisoned(self.scratch.lock());
+        let wanted = pools.len().max(endpoint + 1);
+        pools.resize_with(wanted, Arc::default);
+        pools[endpoint].clone()
     }
 
     /// The process whose hub is `id`, with its arena mapped.

@@ -6,21 +6,27 @@ mod peer;
 pub(crate) mod progress;
 pub(crate) mod socket;
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Arc, LockResult, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, LockResult, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread::JoinHandle;
 
 pub(crate) use hub::Hub;
 pub(crate) use peer::Process;
 
+use crate::bootstrap::Launched;
 use crate::error::{Context, Result};
+use crate::net::handshake::Key;
 use crate::shm::heap::Heap;
 
-/// The singletons, which live only while something uses them.
+/// The singletons. The hub and the heap live only while something uses them.
 #[derive(Default)]
 struct Globals {
     hub: Mutex<Weak<Hub>>,
     heap: Mutex<Weak<Heap>>,
+    /// The meeting roots of the ids that this process has made, by key.
+    roots: Mutex<HashMap<Key, JoinHandle<()>>>,
+    launched: Mutex<Option<Launched>>,
 }
 
 /// A forked child starts afresh, since its parent's locks may be held and its threads are gone.
@@ -65,6 +71,14 @@ pub(crate) fn heap() -> Result<Arc<Heap>> {
     singleton(&globals().heap, Heap::new)
 }
 
+pub(crate) fn roots() -> MutexGuard<'static, HashMap<Key, JoinHandle<()>>> {
+    unpoisoned(globals().roots.lock())
+}
+
+pub(crate) fn launched() -> MutexGuard<'static, Option<Launched>> {
+    unpoisoned(globals().launched.lock())
+}
+
 /// Tells the process that made something from its forked children.
 #[derive(Clone, Copy)]
 pub(crate) struct Generation(u32);
@@ -87,7 +101,7 @@ pub(crate) fn unpoisoned<T>(result: LockResult<T>) -> T {
 }
 
 /// Starts a thread that takes none of the program's signals.
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // SAFETY: all zeros is a valid signal set, and the calls only change this thread's mask, which the new one inherits.
     let thread = unsafe {
         let (mut all, mut before) = std::mem::zeroed();

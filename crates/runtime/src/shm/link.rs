@@ -13,7 +13,7 @@ use super::slot::Claim;
 use crate::copy::{prefetch_to_read, prefetch_to_write};
 use crate::error::Result;
 use crate::process::Process;
-use crate::roster::Roster;
+use crate::roster::{Member, Roster};
 
 /// The most fragments in flight each way.
 pub const CELLS: usize = 8;
@@ -120,9 +120,10 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn open(roster: &Roster, peer: Rank, channel: usize) -> Result<Self> {
+    pub fn open(roster: &Roster, member: &Member, channel: usize) -> Result<Self> {
+        let peer = member.rank;
         let ring = roster.hub.own.arena.record::<Ring>(roster.open_ring(peer, channel, size_of::<Ring>())?);
-        let member = &roster.members[peer as usize];
+
         // SAFETY: the roster keeps these processes and their arenas alive.
         let (outbound, board, process, bell) = unsafe {
             let bell = &member.process.arena.header().bell;
@@ -157,11 +158,6 @@ impl Link {
         self.cursor.has_room(&self.outbound, depth.min(CELLS) as u32)
     }
 
-    /// Whether the peer has consumed everything sent.
-    pub fn is_drained(&mut self) -> bool {
-        self.has_room(1)
-    }
-
     /// Where to put up to [`ring::PAYLOAD`] bytes for `send_inline`.
     #[inline(always)]
     pub fn payload(&self) -> *mut u8 {
@@ -193,12 +189,6 @@ impl Link {
         self.send(INLINE, bytes, stamp);
     }
 
-    /// Sends a message of two words.
-    pub fn send_words(&mut self, words: [u64; 2], stamp: u64) {
-        self.describe(words);
-        self.send_inline(size_of_val(&words), stamp);
-    }
-
     /// Sends the start of a slot that was claimed for `readers`.
     #[inline]
     pub fn send_slot(&mut self, slot: Slot, readers: usize, bytes: usize, stamp: u64) {
@@ -211,7 +201,7 @@ impl Link {
         self.send(kind, bytes, stamp);
     }
 
-    /// Lets the peer read the caller's buffer, which must not change until the link is drained.
+    /// Lets the peer read the caller's buffer, which must not change until the peer has consumed it.
     pub fn send_direct(&mut self, data: *const u8, heap_offset: Option<usize>, bytes: usize, stamp: u64) {
         self.describe([data.expose_provenance() as u64, heap_offset.map_or(PRIVATE, |offset| offset as u64)]);
         self.send(DIRECT, bytes, stamp);

@@ -14,7 +14,7 @@ use crate::reference::Case;
 const COPIES: [&str; 4] = ["auto", "cached", "streamed", "direct"];
 
 /// The same cases on every rank and in every run.
-fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Case> {
+pub fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Case> {
     // Around the sizes of a cell, a slot and a tile for several widths, and anywhere between.
     let edges =
         (select(&[7usize, 28, 112, 2 << 10, 8 << 10, 32 << 10][..]), 0..3usize).prop_map(|(edge, by)| edge + by - 1);
@@ -34,7 +34,7 @@ fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Case> 
     (0..how_many).map(|_| case.new_tree(&mut runner).unwrap().current()).collect()
 }
 
-fn supported(algorithm: &Algorithm) -> Vec<Collective> {
+pub fn supported(algorithm: &Algorithm) -> Vec<Collective> {
     Collective::ALL.into_iter().filter(|&collective| algorithm.supports(collective)).collect()
 }
 

@@ -3,13 +3,13 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use tutti_runtime::{Call, Collective, Communicator, DataType, Error, ErrorKind, Operation, UniqueId};
+use tutti_runtime::{Call, Collective, Communicator, DataType, Error, ErrorKind, Operation};
 
 use crate::job::{FINISHED, allreduce, barrier, call, each, exit_codes, processes, run, settings, threads};
 use crate::messages::receive;
 
 #[track_caller]
-fn assert_names(error: &Error, kind: ErrorKind, rank: usize, words: &str) {
+pub fn assert_names(error: &Error, kind: ErrorKind, rank: usize, words: &str) {
     assert!(error.kind() == kind && error.rank() == Some(rank) && error.to_string().contains(words), "{error:?}");
 }
 
@@ -150,21 +150,4 @@ fn a_forked_child_cannot_use_or_harm_the_communicator() {
         }
         assert_eq!((status, allreduce(&comm, &[4]).unwrap()), (0, vec![8]));
     });
-}
-
-#[test]
-fn start_up_faults_reach_every_rank_that_came() {
-    let check = |ranks: &[(usize, usize, &str)], kind, culprit, words| {
-        let id = UniqueId::generate().unwrap();
-        each(ranks, |&(rank, size, algorithm)| {
-            let joined = Communicator::join(&id, rank, size, &settings(&[("timeout", "1"), ("algorithm", algorithm)]));
-            assert_names(&joined.err().unwrap(), kind, culprit, words);
-        });
-    };
-    check(&[(0, 3, "auto"), (1, 3, "auto"), (1, 3, "auto")], ErrorKind::Usage, 1, "joined as rank 1");
-    check(&[(0, 2, "auto"), (0, 2, "auto")], ErrorKind::Usage, 0, "joined as rank 0");
-    check(&[(0, 2, "auto"), (1, 3, "auto")], ErrorKind::Setting, 1, "world size, but rank 0 has 2 and rank 1 has 3");
-    check(&[(0, 3, "auto"), (1, 3, "auto"), (2, 3, "ring")], ErrorKind::Setting, 2, "`algorithm`");
-    check(&[(0, 4, "auto"), (2, 4, "auto")], ErrorKind::Timeout, 1, "rank 1 and rank 3 did not join");
-    check(&[(1, 2, "auto")], ErrorKind::Timeout, 0, "did not find rank 0");
 }

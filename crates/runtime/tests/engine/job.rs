@@ -8,6 +8,7 @@ pub fn settings(pairs: &[(&str, &str)]) -> Settings {
     let mut settings = Settings::default();
     // A hang becomes a failure that names the rank.
     settings.set("timeout", "60").unwrap();
+    settings.set("interfaces", "lo").unwrap();
     pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     settings
 }
@@ -21,8 +22,17 @@ pub fn each<I: Send, T: Send>(items: impl IntoIterator<Item = I>, body: impl Fn(
 }
 
 pub fn threads<T: Send>(size: usize, settings: &Settings, body: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
-    let id = UniqueId::generate().unwrap();
-    each(0..size, |rank| body(Communicator::join(&id, rank, size, settings).unwrap()))
+    placed(&vec![0; size], settings, body)
+}
+
+/// Runs a rank on a thread for each entry of `hosts`, which names the host that it pretends to be on.
+pub fn placed<T: Send>(hosts: &[usize], settings: &Settings, body: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
+    let id = UniqueId::generate(settings).unwrap();
+    each(hosts.iter().enumerate(), |(rank, host)| {
+        let mut settings = settings.clone();
+        settings.set("host_id", &host.to_string()).unwrap();
+        body(Communicator::join(&id, rank, hosts.len(), &settings).unwrap())
+    })
 }
 
 /// In a rank that `spawn` started, the job's settings.
@@ -34,10 +44,14 @@ pub fn own_job(pairs: &[(&str, &str)]) -> Option<Settings> {
     Some(settings)
 }
 
+pub fn secret() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().trim().into()
+}
+
 /// Starts the running test again, once for each rank.
 pub fn spawn(size: usize) -> Vec<Child> {
     let test = std::thread::current().name().unwrap().to_owned();
-    let secret = format!("{:x?}", &UniqueId::generate().unwrap().to_bytes()[8..24]);
+    let secret = secret();
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args([&test, "--exact", "--nocapture", "--include-ignored"]).stdout(Stdio::null());

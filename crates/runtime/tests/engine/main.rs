@@ -4,5 +4,7 @@ mod collectives;
 mod faults;
 mod job;
 mod messages;
+mod network;
 mod reference;
 mod resources;
+mod start_up;

@@ -2,7 +2,14 @@
 
 use tutti_runtime::{Communicator, DataType, Drive, ErrorKind, Incoming, Outgoing, Request, Result, Work, wait_all};
 
-use crate::job::{barrier, each, processes, settings, threads};
+use crate::job::{barrier, each, placed, processes, settings, threads};
+
+/// Runs `body` on one host, and again with the ranks dealt out over two.
+fn near_and_far(ranks: usize, body: impl Fn(Communicator) + Sync) {
+    for hosts in [1, 2] {
+        placed(&Vec::from_iter((0..ranks).map(|rank| rank % hosts)), &settings(&[]), &body);
+    }
+}
 
 /// Both callers wait before their buffers go.
 fn start(comm: &Communicator, work: Work) -> Request {
@@ -55,7 +62,7 @@ fn everybody_writes_to_everybody(comm: Communicator) {
 #[test]
 fn messages_of_all_sizes_keep_their_order_between_threads_and_to_oneself() {
     for ranks in [1, 2, 5] {
-        threads(ranks, &settings(&[]), everybody_writes_to_everybody);
+        near_and_far(ranks, everybody_writes_to_everybody);
     }
 }
 
@@ -71,7 +78,7 @@ fn messages_of_all_sizes_keep_their_order_between_processes() {
 
 #[test]
 fn tags_let_a_later_message_be_taken_first() {
-    threads(2, &settings(&[]), |comm| {
+    near_and_far(2, |comm| {
         let texts = COUNTS.map(|count| text(0, count));
         if comm.rank() == 0 {
             return wait_all(&Vec::from_iter((0..).zip(&texts).map(|(tag, text)| send(&comm, text, 1, tag)))).unwrap();
@@ -84,7 +91,7 @@ fn tags_let_a_later_message_be_taken_first() {
 
 #[test]
 fn any_source_hears_everybody_once() {
-    threads(6, &settings(&[]), |comm| {
+    near_and_far(6, |comm| {
         if comm.rank() > 0 {
             return send(&comm, &text(comm.rank(), comm.rank() * 3000), 0, comm.rank() as u32 + 10)
                 .wait()
@@ -99,7 +106,7 @@ fn any_source_hears_everybody_once() {
 
 #[test]
 fn small_sends_do_not_wait_for_a_receiver_that_is_in_a_collective() {
-    threads(2, &settings(&[]), |comm| {
+    near_and_far(2, |comm| {
         for at in (0..200).filter(|_| comm.rank() == 0) {
             send(&comm, &[at], 1, 0).wait().unwrap();
         }
@@ -112,7 +119,7 @@ fn small_sends_do_not_wait_for_a_receiver_that_is_in_a_collective() {
 
 #[test]
 fn a_flood_waits_for_the_receiver_rather_than_fill_its_memory() {
-    threads(2, &settings(&[]), |comm| {
+    near_and_far(2, |comm| {
         let page = text(0, 1024);
         let sends = Vec::from_iter((0..2000).filter(|_| comm.rank() == 0).map(|_| send(&comm, &page, 1, 0)));
         if comm.rank() == 0 {
@@ -136,7 +143,7 @@ fn a_flood_waits_for_the_receiver_rather_than_fill_its_memory() {
 #[test]
 fn one_thread_sends_while_another_waits_to_receive() {
     for ranks in [1, 2] {
-        threads(ranks, &settings(&[]), |comm| {
+        near_and_far(ranks, |comm| {
             let peer = (comm.rank() + 1) % ranks;
             each([false, true], |sends| {
                 for count in COUNTS {

@@ -6,7 +6,7 @@ use crate::job::{allreduce, barrier, call, processes, run};
 
 const BUDGET: usize = 16 << 20;
 
-fn count(folder: &str) -> usize {
+pub fn count(folder: &str) -> usize {
     std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count()
 }
 

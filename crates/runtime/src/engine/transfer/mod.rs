@@ -1,15 +1,18 @@
 //! A step bound to memory and links, which moves one fragment at a time and never blocks.
 
+mod across;
+
 use std::sync::atomic::{Ordering, fence};
 
 use tutti_kernels::{Destination, Source, copy_streaming};
 
 use super::folding::{reduce, reduce_streaming};
 use super::frame::{Frame, Method, Piece, Place, Port};
-use super::links::{LinkId, Links, present};
+use super::links::{LinkId, Links, is_far, present};
 use crate::copy::copy;
 use crate::diagnose;
 use crate::error::Result;
+use crate::net::link::STAGE_BYTES;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::{DIRECT_BYTES, Home, Slot};
 use crate::shm::ring::PAYLOAD;
@@ -21,8 +24,8 @@ const LEAST_DIRECT_BYTES: usize = 1 << 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Moving,
-    /// Peers are still reading the caller's buffer.
-    Lending,
+    /// Peers are still reading the caller's buffer, or the kernel has yet to take the last bytes.
+    Settling,
     Done,
 }
 
@@ -33,6 +36,8 @@ pub struct Transfer {
     pub destinations: Box<[Port]>,
     /// The links that are sent on, and the class of what they carry.
     pub sends: Box<[LinkId]>,
+    /// How many of those, which come first, are near.
+    near_sends: usize,
     pub sent_class: usize,
     /// The contiguous stretches of the current tile.
     pub pieces: Vec<Piece>,
@@ -44,10 +49,16 @@ pub struct Transfer {
     phase: Phase,
     may_lend: bool,
     has_lent: bool,
+    /// Whether any of its links is far, and whether those have been sent their header.
+    crosses: bool,
+    has_begun: bool,
 }
 
 impl Transfer {
-    pub fn new(sources: Box<[Port]>, destinations: Box<[Port]>, sends: Box<[LinkId]>, sent_class: usize) -> Self {
+    pub fn new(sources: Box<[Port]>, destinations: Box<[Port]>, mut sends: Box<[LinkId]>, sent_class: usize) -> Self {
+        sends.sort_by_key(|&link| is_far(link));
+        let near_sends = sends.partition_point(|&link| !is_far(link));
+        let crosses = near_sends < sends.len() || sources.iter().filter_map(Port::link).any(is_far);
         let (pieces, phase) = (Vec::with_capacity(1), Phase::Done);
         Self {
             sources,
@@ -62,6 +73,9 @@ impl Transfer {
             phase,
             may_lend: false,
             has_lent: false,
+            near_sends,
+            crosses,
+            has_begun: false,
         }
     }
 
@@ -70,7 +84,9 @@ impl Transfer {
     pub fn start(&mut self, frame: &Frame, stable: bool) {
         self.total = self.pieces.iter().map(|piece| piece.len).sum();
         (self.done, self.piece, self.within, self.phase, self.has_lent) = (0, 0, 0, Phase::Moving, false);
+        self.has_begun = false;
         self.may_lend = frame.method == Method::Direct
+            && !self.crosses
             && stable
             && matches!(*self.sources, [Port { place: Place::Input | Place::Output, class }]
                 if frame.format.forms[class] == frame.format.forms[self.sent_class]);
@@ -97,59 +113,90 @@ impl Transfer {
     /// The frame's buffers must be valid for all pieces.
     #[inline]
     pub unsafe fn advance(&mut self, limit: usize, frame: &Frame, links: &mut Links) -> Result<bool> {
-        if self.phase == Phase::Lending {
-            if self.sends.iter().all(|&link| links.open[link].is_drained()) {
-                self.phase = Phase::Done;
-            }
-            return Ok(self.is_done());
+        if self.phase == Phase::Settling {
+            return self.settle(links);
         }
-        let mut count = limit.min(self.total) - self.done;
-        if count == 0 && self.total != 0 {
+        // First of all, since this also sends on what a far link has staged.
+        let mut has_room = true;
+        for &link in &self.sends {
+            has_room &= links.has_room(link, frame.depth)?;
+        }
+        let count = limit.min(self.total) - self.done;
+        if !has_room || (count == 0 && self.total != 0) {
             return Ok(false);
         }
         // The length is part of the stamp, since in alltoallv only the two ends know it.
         let stamp = mix(frame.stamp, self.total as u64);
+        // SAFETY: passed on from the caller.
+        let moved = match if self.crosses { unsafe { self.go_straight(count, stamp, frame, links) }? } else { None } {
+            Some(moved) => Some(moved).filter(|&moved| moved > 0),
+            // SAFETY: as above.
+            None => unsafe { self.pass_fragment(count, stamp, frame, links) }?,
+        };
+        let Some(moved) = moved else { return Ok(false) };
+        self.done += moved;
+        if self.done == self.total {
+            self.phase = Phase::Settling;
+            self.settle(links)?;
+        }
+        Ok(true)
+    }
+
+    /// Ends the transfer if nothing that it sent still needs this rank. Says whether it has.
+    #[inline(always)]
+    fn settle(&mut self, links: &mut Links) -> Result<bool> {
+        let mut is_settled = true;
+        for &link in &self.sends[if self.has_lent { 0 } else { self.near_sends }..] {
+            is_settled &= links.has_room(link, 1)?;
+        }
+        if is_settled {
+            self.phase = Phase::Done;
+        }
+        Ok(is_settled)
+    }
+
+    /// Moves up to `count` elements, as many as have come on every source, and returns how many that was.
+    #[inline(always)]
+    unsafe fn pass_fragment(
+        &mut self,
+        mut count: usize,
+        stamp: u64,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<Option<usize>> {
         let mut borrowed = false;
         for port in &self.sources {
             let Some(link) = port.link() else { continue };
-            let (roster, link) = (present(&links.roster), &mut links.open[link]);
-            let Some(fragment) = link.front(roster)? else { return Ok(false) };
-            if fragment.stamp != stamp {
-                return Err(diagnose::stray_message(roster, link.peer, self.total));
-            }
-            count = count.min(fragment.bytes >> frame.format.shifts[port.class]);
-            borrowed |= fragment.is_borrowed();
+            let bytes = match links.near.get_mut(link) {
+                Some(near) => match near.front(present(&links.roster))? {
+                    Some(fragment) if fragment.stamp != stamp => {
+                        return Err(diagnose::stray_message(present(&links.roster), near.peer, self.total));
+                    }
+                    fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
+                },
+                None => self.far_bytes(link, port.class, stamp, frame, links)?,
+            };
+            let Some(bytes) = bytes else { return Ok(None) };
+            count = count.min(bytes >> frame.format.shifts[port.class]);
         }
 
         if self.sends.is_empty() {
             count = count.min(DIRECT_BYTES >> frame.format.shifts[Port::OUTPUT.class]);
             // SAFETY: the caller vouches for the frame, and each source has `count` elements.
             unsafe { self.fold_guarded(count, None, borrowed, frame, links) }?;
+        } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
+            count = lent;
         } else {
-            if !self.sends.iter().all(|&link| links.open[link].has_room(frame.depth)) {
-                return Ok(false);
-            }
-            if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
-                count = lent;
-            } else {
-                // SAFETY: as above.
-                let Some(sent) = (unsafe { self.send(count, stamp, borrowed, frame, links) })? else {
-                    return Ok(false);
-                };
-                count = sent;
-            }
+            // SAFETY: as above.
+            let Some(sent) = (unsafe { self.send(count, stamp, borrowed, frame, links) })? else { return Ok(None) };
+            count = sent;
         }
-
         for port in &self.sources {
             if let Some(link) = port.link() {
-                links.open[link].consume(count << frame.format.shifts[port.class]);
+                links.consume(link, count << frame.format.shifts[port.class]);
             }
         }
-        self.done += count;
-        if self.done == self.total {
-            self.phase = if self.has_lent { Phase::Lending } else { Phase::Done };
-        }
-        Ok(true)
+        Ok(Some(count))
     }
 
     /// Offers the peers up to `count` elements where they lie, if they can read them there.
@@ -167,13 +214,13 @@ impl Transfer {
             self.may_lend = false;
             return None;
         }
-        self.sends.iter().for_each(|&link| links.open[link].send_direct(data, offset, count << shift, stamp));
+        self.sends.iter().for_each(|&link| links.near[link].send_direct(data, offset, count << shift, stamp));
         self.has_lent = true;
         self.step_over(count);
         Some(count)
     }
 
-    /// Folds up to `count` elements into a cell or a slot and sends them, unless it is better to wait for a slot.
+    /// Folds up to `count` elements into a cell, a slot or a stage and sends them, unless it is better to wait for a slot.
     #[inline]
     unsafe fn send(
         &mut self,
@@ -183,23 +230,30 @@ impl Transfer {
         frame: &Frame,
         links: &mut Links,
     ) -> Result<Option<usize>> {
-        let (shift, readers) = (frame.format.shifts[self.sent_class], self.sends.len());
-        let first = &mut links.open[self.sends[0]];
+        let (shift, readers) = (frame.format.shifts[self.sent_class], self.near_sends);
         let mut slot: Option<Slot> = None;
-        if count > PAYLOAD >> shift {
-            slot = first.claim(present(&links.roster), readers, frame.depth, frame.method != Method::Streamed);
-            // All slots may be held by calls that peers have not reached. Cells are slow, but always there.
-            if slot.is_none() && !first.is_drained() {
-                return Ok(None);
+        let (room, capacity) = match links.near.get_mut(self.sends[0]) {
+            Some(first) if count > PAYLOAD >> shift => {
+                slot = first.claim(present(&links.roster), readers, frame.depth, frame.method != Method::Streamed);
+                // All slots may be held by calls that peers have not reached. Cells are slow, but always there.
+                if slot.is_none() && !first.has_room(1) {
+                    return Ok(None);
+                }
+                slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, SLOT_BYTES))
             }
-        }
-        let (room, capacity) = slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, SLOT_BYTES));
+            Some(first) => (first.payload(), PAYLOAD),
+            None => (self.far_room(STAGE_BYTES.min(count << shift), stamp, frame, links), STAGE_BYTES),
+        };
         let count = count.min(capacity >> shift);
         let streamed = slot.is_some() && frame.method == Method::Streamed;
         // SAFETY: the room holds `count` elements, and is ours until it is sent.
         unsafe { self.fold_guarded(count, Some((room, streamed)), borrowed, frame, links) }?;
-        for (at, &link) in self.sends.iter().enumerate() {
-            let link = &mut links.open[link];
+        if readers < self.sends.len() {
+            // SAFETY: it has just been filled, and no near peer has been told of it yet.
+            unsafe { self.send_far(room, count << shift, stamp, frame, links) }?;
+        }
+        for (at, &link) in self.sends[..readers].iter().enumerate() {
+            let link = &mut links.near[link];
             match slot {
                 Some(slot) => link.send_slot(slot, readers, count << shift, stamp),
                 None => {
@@ -238,10 +292,12 @@ impl Transfer {
         frame: &Frame,
         links: &mut Links,
     ) -> Result<()> {
-        let in_thread = |links: &Links, link: LinkId| matches!(links.open[link].fragment().home, Home::Thread);
+        let in_thread = |links: &Links, link: LinkId| {
+            links.near.get(link).is_some_and(|link| matches!(link.fragment().home, Home::Thread))
+        };
         let threads = self.sources.iter().filter_map(Port::link).filter(|&link| in_thread(links, link));
         let (wanted, pinned) =
-            (threads.clone().count(), threads.take_while(|&link| links.open[link].board.pin()).count());
+            (threads.clone().count(), threads.take_while(|&link| links.near[link].board.pin()).count());
         // SAFETY: passed on from the caller; buffers of threads are pinned, and other processes' stay mapped.
         let folded = if pinned == wanted { unsafe { self.fold(count, room, frame, links) } } else { Ok(()) };
         let sources = self.sources.iter().filter_map(Port::link);
@@ -249,14 +305,14 @@ impl Transfer {
             .clone()
             .filter(|&link| in_thread(links, link))
             .take(pinned)
-            .for_each(|link| links.open[link].board.unpin());
+            .for_each(|link| links.near[link].board.unpin());
 
         // Pairs with the fence in `Board::fail`: if we read bytes from after the withdrawal, we see the withdrawal.
         fence(Ordering::Acquire);
-        let lenders = sources.map(|link| &links.open[link]);
+        let lenders = sources.filter_map(|link| links.near.get(link));
         let mut lenders = lenders.filter(|link| link.fragment().is_borrowed());
         match lenders.find(|link| link.board.has_failed()) {
-            Some(link) => Err(diagnose::lost(present(&links.roster), link.peer)),
+            Some(link) => Err(diagnose::lost(present(&links.roster).lender(link.peer))),
             None => folded,
         }
     }
@@ -276,8 +332,8 @@ impl Transfer {
         while at < count {
             let (piece, within) = (&self.pieces[self.piece], self.within);
             let len = (piece.len - within).min(count - at);
-            let locate = |port: &Port| match port.link() {
-                Some(link) => links.open[link].fragment().data.wrapping_add(at << format.shifts[port.class]),
+            let locate = |links: &Links, port: &Port| match port.link() {
+                Some(link) => links.data(link).wrapping_add(at << format.shifts[port.class]),
                 None => frame.address(*port, &piece.read, within).cast_const(),
             };
             let sent = room.map(|(room, streamed)| {
@@ -289,10 +345,10 @@ impl Transfer {
             links.destinations.clear();
 
             if let [port] = *self.sources {
-                let (mut from, bytes) = (locate(&port), len << format.shifts[port.class]);
+                let (mut from, bytes) = (locate(links, &port), len << format.shifts[port.class]);
                 let mut private = port
                     .link()
-                    .map(|link| &links.open[link])
+                    .and_then(|link| links.near.get(link))
                     .filter(|link| matches!(link.fragment().home, Home::Private));
                 for (to, class, streamed) in sent.into_iter().chain(kept) {
                     if format.forms[class] != format.forms[port.class] {
@@ -320,7 +376,7 @@ impl Transfer {
             if let (Some(kernel), false) = (&format.kernel, links.destinations.is_empty()) {
                 links.sources.clear();
                 for port in &self.sources {
-                    links.sources.push(Source { data: locate(port), wide: format.is_wide(port.class) });
+                    links.sources.push(Source { data: locate(links, port), wide: format.is_wide(port.class) });
                 }
                 // SAFETY: every operand has `len` elements of its width.
                 unsafe {

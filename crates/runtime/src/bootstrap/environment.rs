@@ -1,0 +1,180 @@
+//! Finds a process's job, and that job's meeting place, in its settings or from its launcher.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use socket2::Socket;
+use tutti_launch::{Carrier, Job};
+use tutti_plan::Rank;
+use tutti_settings::{Level, Settings};
+
+use super::venue::{Venue, job_key, listen_anywhere, listen_everywhere};
+use super::{Joined, UniqueId, meet};
+use crate::error::{Context, Error, ErrorKind, Report, Result};
+use crate::net::rail;
+use crate::process;
+
+/// What a launcher carried, which it does only once in a process's life.
+pub struct Launched {
+    id: UniqueId,
+    /// Rank 0's, kept for later communicators while the job spans hosts.
+    listener: Option<Arc<Socket>>,
+    spans_hosts: bool,
+}
+
+/// A process's place in its job.
+pub struct Membership {
+    pub rank: Rank,
+    pub size: u32,
+    launcher: Option<Job>,
+}
+
+fn refuse(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Setting, message)
+}
+
+impl From<tutti_launch::Error> for Error {
+    fn from(error: tutti_launch::Error) -> Self {
+        let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Setting };
+        Report { kind, rank: error.rank(), message: error.to_string() }.into()
+    }
+}
+
+impl Membership {
+    /// From Tutti's own settings if they give a rank, else from a launcher, and else a job of one.
+    pub fn find(settings: &Settings) -> Result<Self> {
+        match (settings.rank, settings.world_size) {
+            (Some(rank), Some(size)) if rank < size => Ok(Self { rank, size, launcher: None }),
+            (Some(rank), Some(size)) => Err(refuse(format!("TUTTI_RANK is {rank}, but TUTTI_WORLD_SIZE is {size}"))),
+            (Some(_), None) => Err(refuse("TUTTI_RANK is set, but TUTTI_WORLD_SIZE is not")),
+            (None, size) => match (Job::detect()?, size) {
+                (Some(job), Some(size)) if size != job.size => {
+                    Err(refuse(format!("TUTTI_WORLD_SIZE is {size}, but {} started {} ranks", job.launcher, job.size)))
+                }
+                (Some(job), _) => Ok(Self { rank: job.rank, size: job.size, launcher: Some(job) }),
+                (None, None | Some(1)) => Ok(Self { rank: 0, size: 1, launcher: None }),
+                (None, Some(_)) => Err(refuse("TUTTI_WORLD_SIZE is set, but TUTTI_RANK is not")),
+            },
+        }
+    }
+
+    /// Meets the other ranks, of which there is at least one.
+    pub fn join(&self, settings: &Settings) -> Result<Joined> {
+        if let Some(rendezvous) = &settings.rendezvous {
+            return self.at_rendezvous(rendezvous, settings);
+        }
+        let name = match self.launcher.as_ref().map(|job| (job, job.carrier())) {
+            Some((job, Carrier::Store { open })) => return self.through_launcher(job, open, settings),
+            Some((_, Carrier::None { remedy })) => return Err(refuse(remedy)),
+            Some((_, Carrier::OneHost { name })) => name,
+            None if settings.secret.is_some() => String::new(),
+            None => {
+                return Err(refuse(
+                    "a job's ranks find each other by TUTTI_SECRET, and across hosts by TUTTI_RENDEZVOUS too: set them, or use a launcher",
+                ));
+            }
+        };
+        let advice = "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET";
+        let (key, is_secret) = (job_key(settings, name.as_bytes()), settings.secret.is_some());
+        self.meet(&Venue { key, is_secret, addresses: Vec::new(), opens_late: true, advice }, settings, || Ok(None))
+    }
+
+    fn meet(
+        &self,
+        venue: &Venue,
+        settings: &Settings,
+        listen: impl FnMut() -> Result<Option<Arc<Socket>>>,
+    ) -> Result<Joined> {
+        meet(venue, self.rank, self.size, settings, (self.rank == 0).then_some(listen))
+    }
+
+    fn at_rendezvous(&self, rendezvous: &str, settings: &Settings) -> Result<Joined> {
+        let resolved =
+            rendezvous.to_socket_addrs().map_err(|error| refuse(format!("TUTTI_RENDEZVOUS is {rendezvous}: {error}")));
+        let mut addresses: Vec<SocketAddr> = resolved?.collect();
+        let own = addresses.iter().copied().find(|address| rail::is_own(address.ip()));
+        let is_secret = settings.secret.is_some();
+        if !is_secret {
+            own.ok_or_else(|| {
+                refuse(format!(
+                    "TUTTI_RENDEZVOUS is {rendezvous}, on another host, and a job across hosts needs TUTTI_SECRET"
+                ))
+            })?;
+            addresses.clear();
+        }
+        let listen = || {
+            let own = own.ok_or_else(|| {
+                refuse(format!("TUTTI_RENDEZVOUS is {rendezvous}, which is not an address of this host"))
+            })?;
+            // Many hosts know their own name as a loopback address, while others know it as a real one.
+            let host = rendezvous.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+            let is_alias =
+                own.ip().is_loopback() && host.parse::<IpAddr>().is_err() && !host.eq_ignore_ascii_case("localhost");
+            let listening =
+                is_secret.then(|| if is_alias { listen_everywhere(own.port()) } else { rail::listen(own) }).transpose();
+            Ok(listening
+                .to(&format!("listen at {rendezvous}, the TUTTI_RENDEZVOUS"))?
+                .map(|(listener, _)| Arc::new(listener)))
+        };
+        let advice = "all ranks need the same TUTTI_RENDEZVOUS and TUTTI_SECRET";
+        let key = job_key(settings, &[]);
+        // The port tells apart jobs that share a secret; hosts may spell the name differently.
+        let key = blake3::keyed_hash(&key, rendezvous.rsplit(':').next().unwrap_or("").as_bytes()).into();
+        self.meet(&Venue { key, is_secret, addresses, opens_late: true, advice }, settings, listen)
+    }
+
+    fn through_launcher(&self, job: &Job, is_open: bool, settings: &Settings) -> Result<Joined> {
+        let mut launched = process::launched();
+        let launched = match &mut *launched {
+            Some(launched) => launched,
+            empty => empty.insert(self.exchange(job, settings)?),
+        };
+        let advice =
+            "TUTTI_INTERFACES on rank 0 picks the address, and TUTTI_SECRET must be the same on all ranks or on none";
+        let mut venue =
+            Venue { key: job_key(settings, &launched.id.key), opens_late: true, advice, ..launched.id.venue() };
+        venue.addresses.retain(|_| launched.spans_hosts);
+        let guard = match (&settings.secret, is_open) {
+            (Some(_), _) => "TUTTI_SECRET",
+            (None, false) => "a random token",
+            (None, true) => "a random token that anybody who reaches the launcher's store can read",
+        };
+        settings.log(
+            Level::Info,
+            format_args!("rank {} was started by {}; the job is guarded by {guard}", self.rank, job.launcher),
+        );
+        let joined = self.meet(&venue, settings, || Ok(launched.listener.clone()))?;
+        if joined.roster.reach.is_none() {
+            launched.spans_hosts = false;
+            launched.listener.take().inspect(|listener| _ = listener.shutdown(std::net::Shutdown::Both));
+        }
+        Ok(joined)
+    }
+
+    /// Has the launcher carry rank 0's id to all ranks, or else the reason why it has none.
+    fn exchange(&self, job: &Job, settings: &Settings) -> Result<Launched> {
+        let share = |ticket: Option<&[u8]>| {
+            job.share(ticket, settings.timeout, settings.pmix_library.as_deref().map(std::path::Path::new))
+        };
+        if self.rank != 0 {
+            let ticket = share(None)?;
+            let id = ticket[..].try_into().ok().and_then(|bytes| UniqueId::from_bytes(bytes).ok());
+            let refused = || {
+                Error::blaming(
+                    0,
+                    ErrorKind::Setting,
+                    format!("rank 0: {}", String::from_utf8_lossy(&ticket).trim_end()),
+                )
+            };
+            return Ok(Launched { id: id.ok_or_else(refused)?, listener: None, spans_hosts: true });
+        }
+        let made =
+            listen_anywhere(settings).and_then(|(listener, addresses)| Ok((UniqueId::at(&addresses)?, listener)));
+        let excuse =
+            |error: &Error| std::array::from_fn(|at| error.to_string().as_bytes().get(at).copied().unwrap_or(b' '));
+        let shared = share(Some(&made.as_ref().map_or_else(excuse, |(id, _)| id.to_bytes())));
+        let (id, listener) = made?;
+        shared?;
+        Ok(Launched { id, listener: Some(listener), spans_hosts: true })
+    }
+}

@@ -1,0 +1,72 @@
+//! What is said at the meeting. Each rank sends, and the root answers all alike or with the first error:
+//!
+//! 1. a [`Hello`] and a [`Card`], for a [`Table`];
+//! 2. if the job is networked, its listeners' addresses, for everybody's;
+//! 3. what keeps it from single copy, if anything, for the first such obstacle.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tutti_plan::Rank;
+
+/// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.
+pub const GRACE: Duration = Duration::from_secs(1);
+
+/// What a rank says first. Its layout never changes, so that any two versions can tell that they differ.
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub rank: Rank,
+    pub size: u32,
+    /// The names and values of what all ranks must agree on.
+    pub terms: Vec<(String, String)>,
+}
+
+/// Where to find a rank's board.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Door {
+    pub hub: u64,
+    pub board: u32,
+    pub id: u32,
+}
+
+/// A rank and its surroundings.
+#[derive(Serialize, Deserialize)]
+pub struct Card {
+    pub door: Door,
+    /// Equal for ranks that run under one kernel, and so compete for its CPUs.
+    pub machine: u64,
+    /// Equal for ranks that can, and may, map each other's memory.
+    pub host: u64,
+    pub cpus: Vec<u16>,
+    pub quota: Option<u32>,
+    pub timeout: Duration,
+}
+
+/// How many CPUs how many ranks have, on the machine where they have fewest.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Crowding {
+    pub cpus: u32,
+    pub ranks: u32,
+}
+
+impl Crowding {
+    /// The CPUs of that many ranks on one host, with the machine's other ranks taken to be at work too.
+    pub fn cpus_of(self, ranks: u32) -> u32 {
+        (self.cpus * ranks).div_ceil(self.ranks)
+    }
+}
+
+/// The job as one rank needs to know it.
+#[derive(Serialize, Deserialize)]
+pub struct Table {
+    /// A label for each rank, counted from zero in order of appearance.
+    pub hosts: Vec<u32>,
+    /// The ranks on this rank's host, in order.
+    pub near: Vec<(Rank, Door)>,
+    pub crowding: Crowding,
+    /// Random, and the same for all ranks.
+    pub tag: u64,
+    /// The address at which other hosts reached the root's.
+    pub root_ip: Option<IpAddr>,
+}

@@ -1,0 +1,217 @@
+//! The meeting's root: a thread that hears every rank and answers them all.
+//!
+//! It runs in rank 0's process, or in whichever process made the unique id.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::Socket;
+use tutti_plan::Rank;
+
+use super::messages::{Card, Crowding, GRACE, Hello, Table};
+use super::wire::{SMALL, Wire};
+use super::{MAX_RANKS, MAX_RANKS_A_HOST};
+use crate::error::{Context, Error, ErrorKind, Report, Result, list};
+use crate::net::address::Address;
+use crate::net::gate::{Event, Gate};
+use crate::net::handshake::Key;
+use crate::process::socket::readable;
+use crate::process::{random, spawn};
+
+/// How long a root waits for its first rank, where an id may be made long before it is used.
+pub const UNTIL_USED: Duration = Duration::from_secs(365 * 24 * 3600);
+
+struct Guest {
+    wire: Wire,
+    hello: Hello,
+    card: Result<Card, Report>,
+}
+
+/// Starts the root. It closes each listener that nobody else holds before any rank is let go, so that the next meeting
+/// at the same place cannot reach this one.
+pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Result<JoinHandle<()>> {
+    let mut gate = Gate::new().to("create an event queue")?;
+    listeners.iter().try_for_each(|listener| gate.listen(listener.clone(), key, ()).map(drop)).to("watch a socket")?;
+    spawn("tutti-meeting", move || {
+        let mut guests = Vec::new();
+        let gathered = gather(gate, &mut guests, Instant::now() + patience);
+        for listener in listeners.into_iter().filter_map(Arc::into_inner) {
+            // A forked child may have a copy.
+            let _ = listener.shutdown(Shutdown::Both);
+        }
+        guests.sort_by_key(|guest| guest.hello.rank);
+        if let Err(error) = gathered.and_then(|timeout| preside(&guests, timeout)) {
+            tell(&guests, |_| Err::<(), _>(error.report()), GRACE);
+            // Until each has hung up: closing on a message that is still unread would reset the connection.
+            let deadline = Instant::now() + GRACE;
+            guests.iter().for_each(|guest| while guest.wire.receive::<()>(SMALL, deadline).is_ok() {});
+        }
+    })
+}
+
+/// Takes guests until all have come, time is up, or something is wrong. Returns the shortest timeout among them.
+fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Duration> {
+    let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
+    let (mut expected, mut timeout) = (1, UNTIL_USED);
+    while guests.len() < expected && Instant::now() < deadline {
+        let watched = proven.iter().map(Wire::as_fd).chain([gate.as_fd()]);
+        let ready = readable(watched, gate.next_expiry().map_or(deadline, |expiry| expiry.min(deadline)))
+            .to("wait for ranks")?;
+        for at in ready.into_iter().rev().filter(|&at| at < proven.len()).collect::<Vec<_>>() {
+            // A rank that called at several addresses hangs up on all but one.
+            let Ok(guest) = hear(proven.swap_remove(at), deadline) else { continue };
+            let first = guests.first().unwrap_or(&guest);
+            let is_wrong =
+                !ranks.insert(guest.hello.rank) || guest.card.is_err() || difference(first, &guest).is_some();
+            timeout = guest.card.as_ref().map_or(timeout, |card| timeout.min(card.timeout));
+            deadline = deadline.min(Instant::now() + if is_wrong { GRACE.min(timeout) } else { timeout });
+            expected = expected.max(MAX_RANKS.min(guest.hello.size as usize));
+            guests.push(guest);
+        }
+        for event in gate.pump() {
+            match event {
+                Event::Called((), _, handshake) => proven.extend(handshake.answer(0).map(Wire)),
+                Event::Jammed(error) => {
+                    let message = format!(
+                        "the meeting needs a descriptor for each of {expected} ranks: {error}; raise `ulimit -n`"
+                    );
+                    return Err(Error::new(ErrorKind::System, message));
+                }
+                Event::Answered(..) => {}
+            }
+        }
+    }
+    Ok(timeout)
+}
+
+fn hear(wire: Wire, deadline: Instant) -> io::Result<Guest> {
+    let hello: Hello = wire.receive(SMALL, deadline)?;
+    // Another version's card may not decode, but then its terms say why.
+    let card = wire.receive(SMALL, deadline).unwrap_or_else(|error| Err(lost(hello.rank, &error).report()));
+    Ok(Guest { wire, hello, card })
+}
+
+fn lost(rank: Rank, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::TimedOut => {
+            Error::blaming(rank, ErrorKind::Timeout, format!("rank {rank} stalled during start-up"))
+        }
+        _ => Error::blaming(rank, ErrorKind::PeerLost, format!("rank {rank} was lost during start-up: {error}")),
+    }
+}
+
+fn difference(first: &Guest, other: &Guest) -> Option<Error> {
+    let terms = |guest: &Guest| {
+        guest.hello.terms.clone().into_iter().chain([("world size".into(), guest.hello.size.to_string())])
+    };
+    let ((name, ours), (_, theirs)) = terms(first).zip(terms(other)).find(|(ours, theirs)| ours != theirs)?;
+    Some(disagreement(&name, (first.hello.rank, ours), (other.hello.rank, theirs)))
+}
+
+fn disagreement(name: &str, (first, ours): (Rank, String), (rank, theirs): (Rank, String)) -> Error {
+    let message = format!("all ranks need the same {name}, but rank {first} has {ours} and rank {rank} has {theirs}");
+    Error::blaming(rank, ErrorKind::Setting, message)
+}
+
+/// The cards of `guests`, who are in rank order, if they make up one whole job.
+fn roll_call(guests: &[Guest], timeout: Duration) -> Result<Vec<&Card>> {
+    let Some(first) = guests.first() else { return Ok(Vec::new()) };
+    guests.iter().find_map(|guest| difference(first, guest)).map_or(Ok(()), Err)?;
+    let cards = guests.iter().map(|guest| guest.card.as_ref().map_err(Report::clone)).collect::<Result<Vec<_>, _>>()?;
+    if let Some(rank) = guests.array_windows().find_map(|[a, b]| (a.hello.rank == b.hello.rank).then_some(a.hello.rank))
+    {
+        return Err(Error::blaming(rank, ErrorKind::Usage, format!("two processes or threads joined as rank {rank}")));
+    }
+    let is_missing = |rank: &Rank| guests.binary_search_by_key(rank, |guest| guest.hello.rank).is_err();
+    let missing: Vec<_> = (0..first.hello.size.min(MAX_RANKS as u32)).filter(is_missing).collect();
+    if let Some(&rank) = missing.first() {
+        let names = list(missing.iter().map(|rank| format!("rank {rank}")));
+        return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}")));
+    }
+    Ok(cards)
+}
+
+fn crowding(cards: &[&Card]) -> Crowding {
+    let mut machines = BTreeMap::<u64, Vec<&Card>>::new();
+    cards.iter().for_each(|card| machines.entry(card.machine).or_default().push(card));
+    let crowding = |cards: Vec<&Card>| {
+        let cpus = cards.iter().flat_map(|card| &card.cpus).collect::<HashSet<_>>().len() as u32;
+        Crowding {
+            cpus: cards.iter().filter_map(|card| card.quota).fold(cpus, u32::min).max(1),
+            ranks: cards.len() as u32,
+        }
+    };
+    let tighter = |a: &Crowding, b: &Crowding| {
+        (u64::from(a.cpus) * u64::from(b.ranks)).cmp(&(u64::from(b.cpus) * u64::from(a.ranks)))
+    };
+    machines.into_values().map(crowding).min_by(tighter).unwrap_or(Crowding { cpus: 1, ranks: 1 })
+}
+
+fn preside(guests: &[Guest], timeout: Duration) -> Result<()> {
+    let cards = roll_call(guests, timeout)?;
+    let (mut labels, mut hosts, mut near) = (HashMap::new(), Vec::new(), Vec::<Vec<_>>::new());
+    for (rank, card) in (0..).zip(&cards) {
+        let label = *labels.entry(card.host).or_insert(near.len());
+        near.resize_with(labels.len(), Vec::new);
+        near[label].push((rank, card.door));
+        hosts.push(label as u32);
+    }
+    if let Some(crowd) = near.iter().find(|ranks| ranks.len() > MAX_RANKS_A_HOST) {
+        let message =
+            format!("the host of rank {} has {} ranks, but may have {MAX_RANKS_A_HOST}", crowd[0].0, crowd.len());
+        return Err(Error::new(ErrorKind::Usage, message));
+    }
+    let root_ip =
+        guests.iter().filter_map(|guest| guest.wire.route()).max_by_key(|&(_, crosses)| crosses).map(|(ip, _)| ip);
+    let (crowding, tag) = (crowding(&cards), u64::from_ne_bytes(random()?));
+    let table =
+        |rank: usize| Table { hosts: hosts.clone(), near: near[hosts[rank] as usize].clone(), crowding, tag, root_ip };
+    tell(guests, |rank| Ok(table(rank)), timeout);
+
+    if near.len() > 1 {
+        let addresses: Vec<Vec<Address>> = collect(guests, timeout)?;
+        if let Some((rank, odd)) = (0..).zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
+            let name = "number of listeners, one for each endpoint on each of TUTTI_INTERFACES";
+            return Err(disagreement(name, (0, addresses[0].len().to_string()), (rank, odd.len().to_string())));
+        }
+        let addresses = addresses.concat();
+        tell(guests, |_| Ok(&addresses), timeout);
+    }
+    let obstacle = collect::<Option<String>>(guests, timeout)?.into_iter().flatten().next();
+    tell(guests, |_| Ok(&obstacle), timeout);
+    Ok(())
+}
+
+/// A message from each guest, or the first error that any has.
+fn collect<T: DeserializeOwned>(guests: &[Guest], timeout: Duration) -> Result<Vec<T>> {
+    let deadline = Instant::now() + timeout + GRACE / 2;
+    let (mut said, mut silent) = (BTreeMap::new(), Vec::from_iter(guests));
+    while let Some(first) = silent.first() {
+        let ready = readable(silent.iter().map(|guest| &guest.wire), deadline).to("wait for ranks")?;
+        if ready.is_empty() {
+            return Err(lost(first.hello.rank, &io::ErrorKind::TimedOut.into()));
+        }
+        for Guest { wire, hello, .. } in ready.into_iter().rev().map(|at| silent.swap_remove(at)) {
+            said.insert(
+                hello.rank,
+                wire.receive::<Result<T, Report>>(SMALL, deadline).map_err(|error| lost(hello.rank, &error))??,
+            );
+        }
+    }
+    Ok(said.into_values().collect())
+}
+
+fn tell<T: Serialize>(guests: &[Guest], message: impl Fn(usize) -> Result<T, Report>, timeout: Duration) {
+    let deadline = Instant::now() + timeout;
+    for (at, guest) in guests.iter().enumerate() {
+        // A rank that has ended is noticed at the next exchange, or by the first call that needs it.
+        let _ = guest.wire.send(&message(at), deadline);
+    }
+}

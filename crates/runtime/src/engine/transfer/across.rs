@@ -1,0 +1,134 @@
+//! The parts of a transfer that cross the network.
+
+use std::mem::MaybeUninit;
+
+use super::Transfer;
+use crate::copy::copy;
+use crate::diagnose;
+use crate::engine::frame::{Frame, Port};
+use crate::engine::links::{LinkId, Links, is_far, present};
+use crate::error::Result;
+use crate::net::link::{Header, Link};
+
+/// From this length on, a stretch goes straight between the kernel and memory; shorter ones share a system call.
+const STRAIGHT_BYTES: usize = 4 << 10;
+/// The most in one system call, so that what was just sent is still in cache when its answer is folded.
+const CALL_BYTES: usize = 256 << 10;
+
+impl Transfer {
+    /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
+    fn far_message(
+        &self,
+        link: LinkId,
+        class: usize,
+        stamp: u64,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<Option<usize>> {
+        let left = (self.total - self.done) << frame.format.shifts[class];
+        match links.across(link, Link::header)? {
+            Some(header) if (header.stamp, header.bytes) != (stamp, left) => {
+                Err(diagnose::stray_message(present(&links.roster), links.peer(link), self.total))
+            }
+            header => Ok(header.map(|_| left)),
+        }
+    }
+
+    /// The bytes that can be read from a far link now, if it has any for this transfer.
+    pub(super) fn far_bytes(
+        &self,
+        link: LinkId,
+        class: usize,
+        stamp: u64,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<Option<usize>> {
+        let is_ready = self.far_message(link, class, stamp, frame, links)?.is_some()
+            && links.across(link, |link| link.stage(false))?;
+        Ok(is_ready.then(|| links.far(link).staged().len()))
+    }
+
+    fn begin_far(&mut self, stamp: u64, frame: &Frame, links: &mut Links) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            let header = Header { stamp, bytes: self.total << frame.format.shifts[self.sent_class] };
+            self.sends.iter().filter(|&&link| is_far(link)).for_each(|&link| links.far(link).begin(header));
+        }
+    }
+
+    /// If this is a plain copy between memory and one far link, and up to `count` elements are worth a system call of
+    /// their own, moves as many as the kernel will and returns how many that was.
+    ///
+    /// # Safety
+    /// As for [`Self::advance`].
+    pub(super) unsafe fn go_straight(
+        &mut self,
+        count: usize,
+        stamp: u64,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<Option<usize>> {
+        let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return Ok(None) };
+        let (format, shift) = (&frame.format, frame.format.shifts[source.class]);
+        let bytes = (count.min(piece.len - self.within) << shift).min(CALL_BYTES);
+        let is_copy = |class: usize| bytes >= STRAIGHT_BYTES && format.forms[class] == format.forms[source.class];
+        let moved = match (source.link(), &*self.destinations, &*self.sends) {
+            (None, [], &[link]) if is_copy(self.sent_class) => {
+                self.begin_far(stamp, frame, links);
+                // SAFETY: the piece has these bytes, and nothing writes them during the call. Only the kernel and a
+                // byte copy look at them, so padding does no harm.
+                let data =
+                    unsafe { std::slice::from_raw_parts(frame.address(source, &piece.read, self.within), bytes) };
+                links.across(link, |link| link.write(data, 1 << shift))?
+            }
+            (Some(link), &[port @ Port { class, .. }], []) if is_copy(class) => {
+                if self.far_message(link, class, stamp, frame, links)?.is_none() {
+                    return Ok(Some(0));
+                }
+                if !links.far(link).staged().is_empty() {
+                    return Ok(None);
+                }
+                let room = frame.address(port, &piece.write, self.within).cast::<MaybeUninit<u8>>();
+                // SAFETY: the piece has these bytes, and no earlier move still has to read them.
+                links.across(link, |link| {
+                    link.read(unsafe { std::slice::from_raw_parts_mut(room, bytes) }, 1 << shift)
+                })?
+            }
+            _ => return Ok(None),
+        };
+        self.step_over(moved >> shift);
+        Ok(Some(moved >> shift))
+    }
+
+    /// Where to fold up to `bytes` that go to far links alone.
+    pub(super) fn far_room(&mut self, bytes: usize, stamp: u64, frame: &Frame, links: &mut Links) -> *mut u8 {
+        self.begin_far(stamp, frame, links);
+        links.far(self.sends[0]).room(bytes)
+    }
+
+    /// Sends the `bytes` at `folded` on every far link.
+    ///
+    /// # Safety
+    /// They must have been written, in a near link's room or in `far_room`.
+    pub(super) unsafe fn send_far(
+        &mut self,
+        folded: *const u8,
+        bytes: usize,
+        stamp: u64,
+        frame: &Frame,
+        links: &mut Links,
+    ) -> Result<()> {
+        self.begin_far(stamp, frame, links);
+        // The first link last, since the bytes may be in its stage.
+        for &link in self.sends.iter().rev().filter(|&&link| is_far(link)) {
+            let room = links.far(link).room(bytes);
+            // SAFETY: the room has these bytes, and either holds them already or is apart from them.
+            links.across(link, |link| unsafe {
+                if folded != room {
+                    copy(folded, room, bytes);
+                }
+                link.commit(bytes)
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Where every rank of a job listens.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// An IPv4 or IPv6 address and a port, in 18 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    ip: [u8; 16],
+    port: u16,
+}
+
+/// An address of either family in 16 bytes.
+pub fn pack(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+pub fn unpack(ip: [u8; 16]) -> IpAddr {
+    Ipv6Addr::from(ip).to_canonical()
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { ip: pack(address.ip()), port: address.port() }
+    }
+}
+
+/// One flat table for the job, shared by all communicators split from it. Its stride, rails times endpoints, is
+/// fixed at start-up, so a rank pays only for what the job uses.
+pub struct AddressTable {
+    rails: usize,
+    endpoints: usize,
+    addresses: Box<[Address]>,
+    hosts: Box<[u32]>,
+}
+
+impl AddressTable {
+    /// `addresses` is by rank, then endpoint, then rail. Fails unless it has an entry for each of those.
+    pub fn new(hosts: Vec<u32>, addresses: Vec<Address>, rails: usize, endpoints: usize) -> Option<Self> {
+        let whole = addresses.len() == hosts.len() * rails * endpoints;
+        whole.then(|| Self { rails, endpoints, addresses: addresses.into(), hosts: hosts.into() })
+    }
+
+    pub fn address(&self, rank: u32, endpoint: usize, rail: usize) -> SocketAddr {
+        let Address { ip, port } = self.addresses[(rank as usize * self.endpoints + endpoint) * self.rails + rail];
+        SocketAddr::new(unpack(ip), port)
+    }
+
+    /// A label for each rank; ranks with equal labels share memory.
+    pub fn hosts(&self) -> &[u32] {
+        &self.hosts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(ranks: u32, rails: u8, endpoints: u16) -> AddressTable {
+        let of_rank = |rank: u32| {
+            (0..endpoints).flat_map(move |port| (0..rails).map(move |rail| address(rank, port, rail).into()))
+        };
+        AddressTable::new(
+            (0..ranks).map(|rank| rank / 8).collect(),
+            (0..ranks).flat_map(of_rank).collect(),
+            rails.into(),
+            endpoints.into(),
+        )
+        .unwrap()
+    }
+
+    fn address(rank: u32, port: u16, rail: u8) -> SocketAddr {
+        let v4 = IpAddr::from((rank << 8 | u32::from(rail)).to_be_bytes());
+        SocketAddr::new(if rail == 1 { IpAddr::from((u128::from(rank) << 64).to_be_bytes()) } else { v4 }, port)
+    }
+
+    #[test]
+    fn a_million_peers_take_at_most_24_bytes_each() {
+        let table = table(1_000_000, 1, 1);
+        assert_eq!(table.address(999_999, 0, 0), address(999_999, 0, 0));
+        let bytes = size_of_val(&table) + size_of_val(&*table.addresses) + size_of_val(&*table.hosts);
+        eprintln!("{:.2} bytes a peer", bytes as f64 / 1e6);
+        assert!(bytes <= 24_000_000);
+    }
+
+    #[test]
+    fn the_stride_is_whatever_the_job_has() {
+        let table = table(3, 200, 70);
+        for (rank, endpoint, rail) in [(0, 0, 0), (1, 69, 1), (2, 3, 199)] {
+            assert_eq!(table.address(rank, endpoint.into(), rail.into()), address(rank, endpoint, rail));
+        }
+        assert!(AddressTable::new(vec![0, 1], vec![address(0, 0, 0).into()], 1, 1).is_none());
+    }
+}

@@ -1,0 +1,137 @@
+//! Runs any number of handshakes at once, so that a silent or slow connection holds up no other.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use socket2::Socket;
+
+use super::handshake::{Handshake, Key, Outcome, Purpose};
+use crate::process::socket::is_same_user;
+
+/// How long a caller has to prove itself.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Past this many unproven callers the oldest is dropped, so that strangers cannot use up the descriptors.
+const MAX_UNPROVEN: usize = 256;
+
+/// What has come of a listener or a call that was registered with the label `T`.
+pub enum Event<T> {
+    /// A caller with the key waits for its answer.
+    Called(T, Purpose, Handshake),
+    /// A listener with the key has given its verdict, or the call has failed.
+    Answered(T, io::Result<(u8, Socket)>),
+    /// A listener could not take a connection.
+    Jammed(io::Error),
+}
+
+/// Names a listener or a call.
+pub type Token = u64;
+
+/// Listeners, and the handshakes under way. Its descriptor is readable when [`Self::pump`] has something to do.
+pub struct Gate<T> {
+    events: OwnedFd,
+    tokens: Token,
+    listeners: BTreeMap<Token, (Arc<Socket>, Key, T)>,
+    /// Oldest first.
+    unproven: BTreeMap<Token, (Handshake, T, Instant)>,
+    calls: BTreeMap<Token, (Handshake, T)>,
+}
+
+impl<T> AsFd for Gate<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl<T: Clone> Gate<T> {
+    pub fn new() -> io::Result<Self> {
+        let (events, (listeners, unproven, calls)) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Default::default());
+        Ok(Self { events, tokens: 0, listeners, unproven, calls })
+    }
+
+    fn watch(&mut self, socket: &Socket) -> io::Result<Token> {
+        self.tokens += 1;
+        epoll::add(&self.events, socket, EventData::new_u64(self.tokens), EventFlags::IN)?;
+        Ok(self.tokens)
+    }
+
+    /// Closing a socket would not do, if a forked child has a copy.
+    fn unwatch(&self, socket: &Socket) {
+        let _ = epoll::delete(&self.events, socket);
+    }
+
+    pub fn listen(&mut self, listener: Arc<Socket>, key: Key, label: T) -> io::Result<Token> {
+        let token = self.watch(&listener)?;
+        self.listeners.insert(token, (listener, key, label));
+        Ok(token)
+    }
+
+    pub fn call(&mut self, socket: Socket, key: Key, purpose: Purpose, label: T) -> io::Result<Token> {
+        let token = self.watch(&socket)?;
+        self.calls.insert(token, (Handshake::call(socket, key, purpose)?, label));
+        Ok(token)
+    }
+
+    /// Forgets a listener or a call.
+    pub fn cancel(&mut self, token: Token) {
+        self.listeners.remove(&token).inspect(|(listener, ..)| self.unwatch(listener));
+        self.calls.remove(&token).inspect(|(handshake, _)| self.unwatch(&handshake.socket));
+    }
+
+    /// When `pump` should run even if the descriptor stays quiet.
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.unproven.first_key_value().map(|(_, (.., since))| *since + PATIENCE)
+    }
+
+    /// Does what can be done without waiting.
+    pub fn pump(&mut self) -> Vec<Event<T>> {
+        let mut ready = Vec::with_capacity(2 * MAX_UNPROVEN);
+        // An interrupted look finds nothing, and the descriptor stays readable.
+        let _ = epoll::wait(&self.events, spare_capacity(&mut ready), Some(&Timespec::default()));
+        let events = ready.iter().filter_map(|event| self.serve(event.data.u64())).collect();
+        while self.unproven.len() > MAX_UNPROVEN || self.next_expiry().is_some_and(|expiry| expiry <= Instant::now()) {
+            self.unproven.pop_first().inspect(|(_, (handshake, ..))| self.unwatch(&handshake.socket));
+        }
+        events
+    }
+
+    fn serve(&mut self, token: Token) -> Option<Event<T>> {
+        if let Some((listener, key, label)) = self.listeners.get(&token).cloned() {
+            let socket = match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                Ok((socket, from)) if !from.is_unix() || is_same_user(&socket) => socket,
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    return Some(Event::Jammed(error));
+                }
+                _ => return None,
+            };
+            // A connection that fails here is closed, which is all that its other end needs to know.
+            let handshake = Handshake::challenge(socket, key).ok()?;
+            let token = self.watch(&handshake.socket).ok()?;
+            self.unproven.insert(token, (handshake, label, Instant::now()));
+            return None;
+        }
+        if let Some((handshake, ..)) = self.unproven.get_mut(&token) {
+            let outcome = handshake.advance().transpose()?;
+            let (handshake, label, _) = self.unproven.remove(&token)?;
+            self.unwatch(&handshake.socket);
+            return if let Ok(Outcome::Called(purpose)) = outcome {
+                Some(Event::Called(label, purpose, handshake))
+            } else {
+                None
+            };
+        }
+        let outcome = self.calls.get_mut(&token)?.0.advance().transpose()?;
+        let (handshake, label) = self.calls.remove(&token)?;
+        self.unwatch(&handshake.socket);
+        match outcome {
+            Ok(Outcome::Answered(verdict)) => Some(Event::Answered(label, Ok((verdict, handshake.socket)))),
+            Ok(Outcome::Called(_)) => None,
+            Err(error) => Some(Event::Answered(label, Err(error))),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! TCP between hosts: who may connect, where ranks listen, and the links themselves.
+
+pub(crate) mod address;
+pub(crate) mod gate;
+pub(crate) mod handshake;
+pub(crate) mod link;
+pub(crate) mod network;
+pub(crate) mod rail;
+mod stream;
+pub(crate) mod switchboard;

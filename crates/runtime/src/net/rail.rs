@@ -1,0 +1,110 @@
+//! This host's network interfaces, and sockets on them.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::error::{Context, Error, ErrorKind, Result};
+
+/// One path out of this host.
+#[derive(Clone)]
+pub struct Rail {
+    pub ip: IpAddr,
+    /// The interface that traffic must leave by, where routing alone might pick another rail's.
+    device: Option<String>,
+}
+
+/// The interfaces' names and addresses. Link-local addresses mean nothing on another host, so they are left out.
+fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+    let all = if_addrs::get_if_addrs().to("list the network interfaces")?;
+    Ok(all
+        .into_iter()
+        .filter(|it| !(it.ip().is_ipv6() && it.is_link_local()))
+        .map(|it| (it.name.clone(), it.ip()))
+        .collect())
+}
+
+/// The addresses at which other hosts might reach this one, IPv4 first.
+pub fn public_addresses() -> Result<Vec<IpAddr>> {
+    let mut addresses: Vec<_> = interfaces()?.into_iter().map(|(_, ip)| ip).filter(|ip| !ip.is_loopback()).collect();
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    Ok(addresses)
+}
+
+/// Whether `ip` is one of this host's.
+pub fn is_own(ip: IpAddr) -> bool {
+    std::net::UdpSocket::bind((ip, 0)).is_ok()
+}
+
+impl Rail {
+    pub fn at(ip: IpAddr) -> Self {
+        Self { ip, device: None }
+    }
+
+    /// The rails of the `interfaces` setting: names, or addresses of this host. Of an interface's addresses it takes
+    /// the first of the wanted family, if there is one.
+    pub fn named(names: &[String], ipv6: bool) -> Result<Vec<Self>> {
+        let known = if names.is_empty() { Vec::new() } else { interfaces()? };
+        let rail = |name: &String| {
+            if let Some(ip) = name.parse::<IpAddr>().ok().filter(|&ip| !ip.is_unspecified() && is_own(ip)) {
+                return Ok(Self::at(ip));
+            }
+            let found = known.iter().filter(|(known, _)| known == name).min_by_key(|(_, ip)| ip.is_ipv6() != ipv6);
+            found.map(|&(_, ip)| Self { ip, device: (names.len() > 1).then(|| name.clone()) }).ok_or_else(|| {
+                let known = known.iter().map(|(name, ip)| format!("{name} ({ip})")).collect::<Vec<_>>().join(", ");
+                Error::new(
+                    ErrorKind::Setting,
+                    format!("TUTTI_INTERFACES names {name:?}, but this host has only {known}"),
+                )
+            })
+        };
+        names.iter().map(rail).collect()
+    }
+
+    /// Starts to connect from this rail.
+    pub fn dial(&self, to: SocketAddr) -> io::Result<Socket> {
+        if self.ip.is_ipv6() != to.is_ipv6() {
+            return Err(io::Error::other("one is IPv4 and the other IPv6"));
+        }
+        let socket = open(to)?;
+        if let Some(device) = &self.device {
+            socket.bind_device(Some(device.as_bytes()))?;
+        }
+        socket.bind(&SocketAddr::new(self.ip, 0).into())?;
+        connect(socket, to)
+    }
+}
+
+fn open(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // Accepted sockets inherit this.
+    socket.set_tcp_nodelay(true)?;
+    Ok(socket)
+}
+
+fn connect(socket: Socket, to: SocketAddr) -> io::Result<Socket> {
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+/// Starts to connect by whatever route the kernel has.
+pub fn dial(to: SocketAddr) -> io::Result<Socket> {
+    connect(open(to)?, to)
+}
+
+/// Listens at `address`. IPv6's wildcard takes both families.
+pub fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = open(address)?;
+    // A fixed port is used again by the next communicator, while the last one's connections still linger.
+    socket.set_reuse_address(address.port() != 0)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
+    Ok((socket, SocketAddr::new(address.ip(), port)))
+}

@@ -1,0 +1,187 @@
+//! Links over TCP, on loopback.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use tutti_plan::ALGORITHMS;
+use tutti_runtime::{Collective, Communicator, ErrorKind};
+
+use crate::collectives::{cases, supported};
+use crate::faults::assert_names;
+use crate::job::{FINISHED, allreduce, barrier, call, each, exit_codes, placed, processes, run, settings};
+use crate::messages::{receive, send};
+
+/// The local address and state of each of this process's TCP sockets, as the kernel spells them.
+pub fn tcp_sockets() -> Vec<(String, String)> {
+    let own = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| entry.ok()?.path().read_link().ok());
+    let own: Vec<_> = own.map(|name| name.display().to_string()).collect();
+    let tables = ["tcp", "tcp6"]
+        .map(|table| std::fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default())
+        .concat();
+    let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let rows: std::collections::BTreeMap<_, _> =
+        rows.map(|row| (format!("socket:[{}]", row[9]), (row[1].into(), row[3].into()))).collect();
+    own.iter().filter_map(|name| rows.get(name).cloned()).collect()
+}
+
+pub const LISTENING: &str = "0A";
+
+fn connections() -> usize {
+    tcp_sockets().iter().filter(|(_, state)| state != LISTENING).count()
+}
+
+#[test]
+fn every_algorithm_matches_the_reference_over_tcp_and_mixed_links() {
+    let placements: [(&[usize], _); 4] = [
+        (&[0, 1], "lo"),
+        (&[0, 1, 2], "127.0.0.1,127.0.0.2,127.0.0.3"),
+        (&[0, 0, 1, 1], "lo"),
+        (&[0, 1, 0, 2, 0], "lo,127.0.0.2"),
+    ];
+    for (at, algorithm) in ALGORITHMS.iter().enumerate() {
+        for (hosts, rails) in placements {
+            let collectives = supported(algorithm);
+            let cases = cases((at * 77 + hosts.len()) as u64, collectives.clone(), collectives.len() * 8);
+            let settings = settings(&[("algorithm", algorithm.name()), ("interfaces", rails)]);
+            placed(hosts, &settings, |comm| cases.iter().for_each(|case| case.check(&comm)));
+        }
+    }
+}
+
+#[test]
+fn links_work_over_ipv6() {
+    if std::net::TcpListener::bind("[::1]:0").is_err() {
+        return eprintln!("skipped: this host has no IPv6 loopback");
+    }
+    let sums = placed(&[0, 1, 2], &settings(&[("interfaces", "::1")]), |comm| allreduce(&comm, &[2; 100_000]).unwrap());
+    assert!(sums == vec![vec![6; 100_000]; 3]);
+}
+
+#[test]
+fn buffers_larger_than_the_kernels_are_traded_in_place() {
+    for rails in ["lo", "127.0.0.1,127.0.0.2"] {
+        placed(&[0, 1], &settings(&[("interfaces", rails), ("algorithm", "one_shot")]), |comm| {
+            let mut data = Vec::from_iter(0..10_000_000);
+            let mut sum = call(Collective::Allreduce, data.len(), &[], &mut data);
+            sum.input = sum.output;
+            run(&comm, &sum).unwrap();
+            assert!((0..).zip(&data).all(|(at, &sum)| sum == 2 * at));
+        });
+    }
+}
+
+#[test]
+fn sockets_open_only_when_a_schedule_needs_them_and_on_every_rail() {
+    let pairs = [
+        ("transports", "tcp"),
+        ("algorithm", "allreduce:ring"),
+        ("interfaces", "127.0.0.1,127.0.0.2"),
+        ("endpoints", "3"),
+    ];
+    processes(6, &pairs, |mut settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        settings.set("transports", "shm").unwrap();
+        let local = Communicator::from_env(&settings).unwrap();
+        let listeners = tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count();
+        assert_eq!((listeners, connections()), (6, 0));
+        barrier(&local).unwrap();
+        assert_eq!(allreduce(&comm, &[1; 200_000]).unwrap(), [6; 200_000]);
+        // A call that crossed with the neighbour's may still be closing.
+        let settled = (0..2000).any(|_| connections() == 4 || (std::thread::sleep(Duration::from_millis(5)), false).1);
+        assert!(settled, "two neighbours on two rails, but {:?}", tcp_sockets());
+        barrier(&local).unwrap();
+    });
+}
+
+#[test]
+fn split_communicators_work_at_once_from_their_own_threads() {
+    placed(&[0, 1, 0, 1], &settings(&[("endpoints", "2")]), |world| {
+        let rank = world.rank() as u32;
+        // Across hosts in reverse, within a host, and one rank from each host.
+        let splits = [(0, -i64::from(rank)), (rank % 2, 0), (rank / 2, 0)]
+            .map(|(color, key)| world.split(Some(color), key).unwrap().unwrap());
+        let nested = splits[0].split(Some(u32::from(rank > 0)), 0).unwrap().unwrap();
+        drop(world);
+        let members = each(splits.iter().chain([&nested]), |comm| {
+            let mut members = vec![0; comm.size()];
+            (0..50).for_each(|_| run(comm, &call(Collective::Allgather, 1, &[rank], &mut members)).unwrap());
+            members
+        });
+        let last = if rank > 0 { vec![3, 2, 1] } else { vec![0] };
+        assert_eq!(members, [vec![3, 2, 1, 0], vec![rank % 2, rank % 2 + 2], vec![rank & 2, rank | 1], last]);
+    });
+}
+
+#[test]
+fn what_a_rank_sent_arrives_after_it_has_left() {
+    let gone = Barrier::new(2);
+    placed(&[0, 1], &settings(&[]), |comm| {
+        let mut output = [0; 500];
+        let broadcast = call(Collective::Broadcast, 500, &[7; 500], &mut output);
+        if comm.rank() == 0 {
+            run(&comm, &broadcast).unwrap();
+            (0..40).for_each(|at| _ = send(&comm, &[at; 1000], 1, 0).wait().unwrap());
+            drop(comm);
+            gone.wait();
+            return;
+        }
+        gone.wait();
+        run(&comm, &broadcast).unwrap();
+        assert_eq!(output, [7; 500]);
+        (0..40).for_each(|at| assert_eq!(receive(&comm, 1000, Some(0), None).unwrap().2, [at; 1000]));
+        assert_names(
+            &receive(&comm, 1, Some(0), None).unwrap_err(),
+            ErrorKind::PeerLost,
+            0,
+            "rank 1 lost rank 0 at 127.0.0.1:",
+        );
+    });
+}
+
+#[test]
+fn a_killed_rank_on_another_host_is_named() {
+    let codes = exit_codes(2, &[("transports", "tcp")], |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        barrier(&comm).unwrap();
+        if comm.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(50));
+            // SAFETY: it only ends this process.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        assert_names(&allreduce(&comm, &[1; 50_000]).unwrap_err(), ErrorKind::PeerLost, 1, "rank 1 at 127.0.0.1:");
+    });
+    assert_eq!(codes, [Some(FINISHED), None]);
+}
+
+#[test]
+fn a_mismatch_or_an_absent_rank_across_hosts_is_an_error() {
+    let kinds = placed(&[0, 1], &settings(&[]), |comm| allreduce(&comm, &vec![1; 4 + comm.rank()]).unwrap_err().kind());
+    // The first to see it hangs up, perhaps before its own message has left.
+    assert!(kinds.contains(&ErrorKind::Mismatch) && !kinds.contains(&ErrorKind::Timeout), "{kinds:?}");
+
+    let over = Barrier::new(2);
+    placed(&[0, 1], &settings(&[("timeout", "2")]), |comm| {
+        if comm.rank() == 0 {
+            assert_names(&barrier(&comm).unwrap_err(), ErrorKind::Timeout, 1, "for rank 1 (at 127.0.0.1:");
+        }
+        over.wait();
+    });
+}
+
+#[test]
+fn many_hosts_need_few_sockets() {
+    processes(128, &[], |mut settings| {
+        settings.set("host_id", &(settings.rank.unwrap() / 4).to_string()).unwrap();
+        let comm = Communicator::from_env(&settings).unwrap();
+        for count in [1, 1000, 200_000] {
+            assert!(allreduce(&comm, &vec![1; count]).unwrap() == vec![128; count]);
+        }
+        barrier(&comm).unwrap();
+        let is_socket = |name: std::path::PathBuf| name.to_string_lossy().starts_with("socket:");
+        let sockets = std::fs::read_dir("/proc/self/fd")
+            .unwrap()
+            .filter(|it| it.as_ref().unwrap().path().read_link().is_ok_and(is_socket))
+            .count();
+        assert!(sockets <= 32, "rank {} has {sockets} sockets", comm.rank());
+    });
+}
