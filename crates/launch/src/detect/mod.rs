@@ -105,7 +105,7 @@ fn pmi_socket(environment: &Environment) -> Result<Job> {
 fn pmi_port(environment: &Environment) -> Result<Job> {
     let (address, id) = (environment.text("PMI_PORT")?, environment.number("PMI_ID")?);
     let (rank, size) = pmi::place(&address, id)?;
-    Ok(Job { launcher: "mpiexec", rank, size, route: Route::Pmi(pmi::Server::Port { address, id }) })
+    Ok(Job { launcher: "mpiexec", rank, size, route: Route::Pmi(pmi::Server::Port { address }) })
 }
 
 fn pmix(environment: &Environment) -> Result<Job> {

@@ -12,6 +12,7 @@ mod mpi;
 mod relay;
 mod socket;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use client::Client;
@@ -30,34 +31,61 @@ const PMI_2_REMEDY: &str = "the MPI in this process speaks PMI-2, so Tutti canno
 pub enum Server {
     /// `PMI_FD`, which serves until its one `finalize`.
     Inherited { descriptor: i32, slurm: bool },
-    /// `PMI_PORT` and `PMI_ID`, where a rank may connect again after `finalize`.
-    Port { address: String, id: u32 },
+    /// `PMI_PORT`, to which the process has a connection once [`place`] has returned.
+    Port { address: String },
 }
 
-/// Asks for the rank and the size.
+/// Asks for the rank and the size, the first time.
 pub fn place(address: &str, id: u32) -> Result<(u32, u32)> {
+    static PLACE: OnceLock<Result<(u32, u32)>> = OnceLock::new();
     let (address, deadline) = (address.to_owned(), Deadline::after(PLACE_TIMEOUT));
-    deadline.bound(move || visit(&address, id, deadline, |_, place| Ok(place)))
+    let ask =
+        move || introduce(&address, id, deadline).map_err(|error| error.within(format_args!("PMI_PORT {address}")));
+    PLACE.get_or_init(|| deadline.bound(ask)).clone()
+}
+
+/// A connection made here stays open until the exit: Hydra mistakes a new connection for a closed one that had the
+/// same descriptor, and so for another rank.
+fn introduce(address: &str, id: u32, deadline: Deadline) -> Result<(u32, u32)> {
+    // Hydra answers a rank's barriers on its newest connection, so a second one would cut an MPI off.
+    if let Some(socket) = socket::connected_to(address)? {
+        return Client(Channel { socket, deadline }).introduce(id);
+    }
+    let mut client = Client(Channel::connect(address, deadline)?);
+    farewell::arrange(client.0.socket.try_clone()?)?;
+    let place = client.introduce(id)?;
+    client.init().map(|()| place)
 }
 
 pub fn share(server: &Server, ticket: Option<Vec<u8>>, size: u32, deadline: Deadline) -> Result<Vec<u8>> {
-    let exchange = |client: &mut Client| {
+    let exchange = || {
+        let mut client = server.client(deadline.with_grace())?;
         let name = format!("tutti-{}", client.job_name()?);
         match ticket {
             Some(ticket) => client.publish(&name, &ticket).map(|()| ticket),
             None => deadline.await_ticket(size, || client.look_up(&name)),
         }
     };
-    match server {
-        Server::Port { address, id } => visit(address, *id, deadline, |client, _| exchange(client)),
-        Server::Inherited { descriptor, slurm } => borrow(*descriptor, *slurm, deadline)
-            .and_then(|mut client| exchange(&mut client))
-            .map_err(|error| error.within(format_args!("PMI_FD {descriptor}"))),
+    exchange().map_err(|error| match server {
+        Server::Inherited { descriptor, .. } => error.within(format_args!("PMI_FD {descriptor}")),
+        Server::Port { address } => error.within(format_args!("PMI_PORT {address}")),
+    })
+}
+
+impl Server {
+    fn client(&self, deadline: Deadline) -> Result<Client> {
+        match self {
+            Self::Inherited { descriptor, slurm } => borrow(*descriptor, *slurm, deadline),
+            Self::Port { address } => match socket::connected_to(address)? {
+                Some(socket) => Ok(Client(Channel { socket, deadline })),
+                None => Err(Error::new("the connection has been closed: start Tutti before MPI ends")),
+            },
+        }
     }
 }
 
 fn borrow(descriptor: i32, slurm: bool, deadline: Deadline) -> Result<Client> {
-    let mut client = Client(Channel { socket: socket::inherited(descriptor)?, deadline: deadline.with_grace() });
+    let mut client = Client(Channel { socket: socket::inherited(descriptor)?, deadline });
     if mpi::has_started() {
         return if slurm && mpi::uses_pmi_2() { Err(Error::new(PMI_2_REMEDY)) } else { Ok(client) };
     }
@@ -70,28 +98,4 @@ fn borrow(descriptor: i32, slurm: bool, deadline: Deadline) -> Result<Client> {
         relay::interpose(descriptor, client.0.socket.try_clone()?)?;
     }
     Ok(client)
-}
-
-/// Runs `work` on a connection to `PMI_PORT`, and leaves things as they were.
-fn visit<T>(
-    address: &str,
-    id: u32,
-    deadline: Deadline,
-    work: impl FnOnce(&mut Client, (u32, u32)) -> Result<T>,
-) -> Result<T> {
-    let deadline = deadline.with_grace();
-    let visit = || {
-        // Hydra answers a rank's barriers on its newest connection, so a second one would cut an MPI off.
-        if let Some(socket) = socket::connected_to(address)? {
-            let mut client = Client(Channel { socket, deadline });
-            return client.introduce(id).and_then(|place| work(&mut client, place));
-        }
-        let mut client = Client(Channel::connect(address, deadline)?);
-        let place = client.introduce(id)?;
-        client.init()?;
-        let outcome = work(&mut client, place);
-        let farewell = client.finalize();
-        outcome.and_then(|value| farewell.map(|()| value))
-    };
-    visit().map_err(|error| error.within(format_args!("PMI_PORT {address}")))
 }

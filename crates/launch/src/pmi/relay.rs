@@ -38,3 +38,18 @@ fn relay(mut mpi: UnixStream, mut launcher: UnixStream) -> Result<()> {
 fn is_version_1_init(line: &Line) -> bool {
     line.field("cmd") == Some("init") && line.field("pmi_version") == Some("1")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn pmi_2_is_turned_away_before_it_reaches_the_launcher() {
+        let ((mut mpi, far), (near, mut launcher)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        mpi.write_all(b"cmd=init pmi_version=2 pmi_subversion=0\n").unwrap();
+        relay(far, near).unwrap();
+        assert_eq!((mpi.read(&mut [0]).unwrap(), launcher.read(&mut [0]).unwrap()), (0, 0));
+    }
+}
