@@ -1,14 +1,19 @@
 //! `tutti plan`.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use tutti_kernels::{DataType, Isa, Kernel, Operation};
-use tutti_plan::{ALGORITHMS, Algorithm, Collective, Machine, Proof, Query, Schedule, Task};
+use tutti_plan::{
+    ALGORITHMS, Algorithm, Cluster, Collective, Layout, Machine, Proof, Query, Schedule, Strategy, Task, Wishes,
+};
 use tutti_settings::Settings;
 
 use crate::{Result, output, words};
 
 /// The proof's time and memory grow with the square of the ranks; at this many it takes under a second.
 const MOST_PROVED: u32 = 256;
+const MOST_RANKS: u32 = 1 << 20;
 
 /// Print a rank's schedule for a collective, and prove all ranks' schedules together
 ///
@@ -18,15 +23,24 @@ const MOST_PROVED: u32 = 256;
 Examples:
   tutti plan allreduce -n 8
   tutti plan allreduce -n 6 --algorithm ring --rank 2
+  tutti plan allreduce --hosts 0,0,1,1,1 --bytes 16M
+  tutti plan allgather --hosts 32x4
   tutti plan broadcast -n 64 --bytes 16M --root 5 --json")]
 pub struct Arguments {
     /// Such as allreduce, reduce_scatter or barrier
     #[arg(value_parser = words::collective)]
     collective: Collective,
     /// How many ranks take part
-    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    ranks: u32,
-    /// The algorithm [default: the `algorithm` setting, or else the cost model's choice]
+    #[arg(short = 'n', long, required_unless_present = "hosts")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_RANKS)))]
+    ranks: Option<u32>,
+    /// Each rank's host, such as 0,0,1,1, or hosts x ranks a host, such as 32x4 [default: all on one]
+    #[arg(long, value_parser = placement)]
+    hosts: Option<Placement>,
+    /// The network paths of each host, for the cost model
+    #[arg(long, requires = "hosts", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    rails: u32,
+    /// A flat algorithm [default: what the settings force, or else the cost model's choice]
     #[arg(long, value_parser = words::algorithm)]
     algorithm: Option<&'static Algorithm>,
     /// The size of the larger buffer, for the cost model
@@ -35,7 +49,7 @@ pub struct Arguments {
     /// The element type, for the cost model
     #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::data_type, default_value = "f32")]
     datatype: DataType,
-    /// The CPUs that the ranks share, for the cost model [default: one for each rank]
+    /// The CPUs that a host's ranks share, for the cost model [default: one for each rank]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     cpus: Option<u32>,
     /// Whose schedule to print
@@ -49,14 +63,33 @@ pub struct Arguments {
     json: bool,
 }
 
+/// A label for each rank's host.
+#[derive(Clone)]
+struct Placement(Vec<u32>);
+
+fn placement(text: &str) -> std::result::Result<Placement, String> {
+    let number = |text: &str| {
+        text.trim().parse::<u32>().map_err(|_| format!("{text:?} is not a whole number; give 0,0,1,1 or 32x4, say"))
+    };
+    let Some((hosts, each)) = text.split_once('x') else {
+        return text.split(',').map(number).collect::<std::result::Result<_, _>>().map(Placement);
+    };
+    let (hosts, each) = (number(hosts)?, number(each)?);
+    match hosts.checked_mul(each) {
+        Some(ranks @ 1..=MOST_RANKS) => Ok(Placement((0..ranks).map(|rank| rank / each).collect())),
+        _ => Err(format!("there must be 1 to {MOST_RANKS} ranks in all")),
+    }
+}
+
 struct Plan {
     task: Task,
     query: Query,
     cpus: u32,
-    algorithm: &'static Algorithm,
+    hosts: usize,
+    algorithm: Strategy,
     chosen_by: &'static str,
     /// Names and microseconds, the cheapest first.
-    candidates: Vec<(&'static str, f64)>,
+    candidates: Vec<(String, f64)>,
     schedule: Schedule,
     proof: Option<Proof>,
 }
@@ -68,7 +101,12 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
 impl Plan {
     fn new(arguments: &Arguments) -> Result<Self> {
-        let &Arguments { collective, ranks, rank, .. } = arguments;
+        let &Arguments { collective, rank, rails, .. } = arguments;
+        let labels = arguments.hosts.as_ref().map_or(&[][..], |placement| &placement.0);
+        let ranks = arguments.ranks.unwrap_or(labels.len() as u32);
+        if !labels.is_empty() && labels.len() != ranks as usize {
+            return Err(format!("--ranks is {ranks}, but --hosts places {}", labels.len()).into());
+        }
         if arguments.root.is_some() && !collective.has_root() {
             return Err(format!("--root was given, but {collective} has no root").into());
         }
@@ -82,36 +120,57 @@ impl Plan {
         let sum = Kernel::new(arguments.datatype, Operation::Sum, Isa::Scalar)?;
         let widening = if collective.reduces() { sum.wide_size() / sum.element_size() } else { 1 } as u32;
         let bytes = if collective == Collective::Barrier { 0 } else { arguments.bytes as u64 };
-        let (query, cpus) = (Query { collective, ranks, bytes, widening }, arguments.cpus.unwrap_or(ranks));
-        let machine = Machine::shared_memory(ranks, cpus);
-        let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(collective));
-        let mut candidates: Vec<_> = able.map(|each| (each.name(), each.cost(&query, &machine) / 1e3)).collect();
+        let query = Query { collective, ranks, bytes, widening };
+        let hosts = labels.iter().collect::<HashSet<_>>().len().max(1);
+        let layout = (hosts > 1).then(|| Layout::new(&[labels])).transpose()?;
+        let cpus = arguments.cpus.unwrap_or(layout.as_ref().map_or(ranks, Layout::most_on_a_host));
+        let (cluster, machine) =
+            (layout.map(|layout| Cluster { layout, cpus, rails }), Machine::shared_memory(ranks, cpus));
+
+        let settings = Settings::load()?;
+        let levels = settings.level_algorithms(collective);
+        let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
+        let able = || ALGORITHMS.iter().filter(|algorithm| algorithm.supports(collective));
+        let mut candidates = Vec::new();
+        if let Some(cluster) = &cluster {
+            let all = cluster.hierarchies(&query, &wishes).map(Strategy::Layered).chain(able().map(Strategy::Flat));
+            candidates.extend(all.map(|each| (each.to_string(), cluster.cost(&each, &query) / 1e3)));
+        } else {
+            candidates.extend(able().map(|each| (each.to_string(), each.cost(&query, &machine) / 1e3)));
+        }
         candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
 
-        let (algorithm, chosen_by) = match (arguments.algorithm, Settings::load()?.algorithm.forced(collective)) {
-            (Some(algorithm), _) => (algorithm, "--algorithm"),
-            (None, Some(algorithm)) => (algorithm, "the algorithm setting"),
-            (None, None) => (tutti_plan::select(&query, &machine), "the cost model"),
+        let (algorithm, chosen_by) = match (arguments.algorithm, settings.algorithm.forced(collective), &cluster) {
+            (Some(algorithm), ..) if !algorithm.supports(collective) => {
+                let able: Vec<_> = able().map(Algorithm::name).collect();
+                return Err(format!("{algorithm} cannot run {collective}; these can: {}", able.join(", ")).into());
+            }
+            (Some(algorithm), ..) => (Strategy::Flat(algorithm), "--algorithm"),
+            (_, Some(algorithm), _) => (Strategy::Flat(algorithm), "the algorithm setting"),
+            (.., Some(cluster)) => (cluster.choose(&query, &wishes), "the hierarchy settings and the cost model"),
+            (.., None) => (Strategy::Flat(tutti_plan::select(&query, &machine)), "the cost model"),
         };
-        if !algorithm.supports(collective) {
-            let able: Vec<_> = candidates.iter().map(|(name, _)| *name).collect();
-            return Err(format!("{algorithm} cannot run {collective}; these can: {}", able.join(", ")).into());
-        }
-        let proof = (ranks <= MOST_PROVED).then(|| tutti_plan::verify(algorithm, collective, ranks, task.root));
-        let proof = proof.transpose().map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?;
-        Ok(Self { task, query, cpus, algorithm, chosen_by, candidates, schedule: algorithm.schedule(&task), proof })
+        let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, cluster.as_ref().map(|it| &it.layout));
+        let prove = || tutti_plan::verify_schedules(collective, task.root, &Vec::from_iter((0..ranks).map(schedule)));
+        let proof = (ranks <= MOST_PROVED).then(prove).transpose();
+        let proof = proof.map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?;
+        Ok(Self { task, query, cpus, hosts, schedule: schedule(rank), algorithm, chosen_by, candidates, proof })
     }
 
     fn to_text(&self) -> String {
         let Self { task: Task { collective, ranks, rank, root }, cpus, algorithm, chosen_by, schedule, .. } = self;
         let root = if collective.has_root() { format!(", root {root}") } else { String::new() };
-        let mut text = format!("{collective} of {} bytes, {ranks} ranks on {cpus} CPUs{root}\n\n", self.query.bytes);
-        text += &format!("{:22}{:>14}\n", "algorithm", "estimate (us)");
+        let hosts = if self.hosts > 1 { format!("{} hosts of ", self.hosts) } else { String::new() };
+        let mut text =
+            format!("{collective} of {} bytes, {ranks} ranks on {hosts}{cpus} CPUs{root}\n\n", self.query.bytes);
+        let width = self.candidates.iter().map(|(name, _)| name.len()).fold(22, usize::max);
+        text += &format!("{:width$}{:>14}\n", "algorithm", "estimate (us)");
         for (name, time) in &self.candidates {
-            let mark = if *name == algorithm.name() { format!("  <- chosen by {chosen_by}") } else { String::new() };
-            text += &format!("{name:22}{time:14.2}{mark}\n");
+            let mark =
+                if *name == algorithm.to_string() { format!("  <- chosen by {chosen_by}") } else { String::new() };
+            text += &format!("{name:width$}{time:14.2}{mark}\n");
         }
-        text += &format!("\n{algorithm} on rank {rank}: {schedule}\n\n");
+        text += &format!("\n{algorithm:#} on rank {rank}: {schedule}\n\n");
         text + &match self.proof {
             Some(proof) => format!("Verified for all {ranks} ranks: {proof}.\n"),
             None => format!("Not verified: the proof is skipped for more than {MOST_PROVED} ranks.\n"),
@@ -127,11 +186,12 @@ impl Plan {
         json!({
             "collective": collective.name(),
             "ranks": ranks,
+            "hosts": self.hosts,
             "cpus": self.cpus,
             "rank": rank,
             "root": collective.has_root().then_some(root),
             "bytes": self.query.bytes,
-            "algorithm": self.algorithm.name(),
+            "algorithm": self.algorithm.to_string(),
             "chosen_by": self.chosen_by,
             "candidates": candidates.collect::<Vec<_>>(),
             "schedule": self.schedule.to_string().lines().collect::<Vec<_>>(),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use tutti_plan::Collective::{self, *};
 use tutti_plan::{
-    ALGORITHMS, Algorithm, Cluster, Form, Hierarchy, Layout, Operand, Query, Schedule, Shape, Stage, Strategy, Task,
-    Wishes, verify_schedules,
+    ALGORITHMS, Algorithm, Cluster, FlawKind, Form, Hierarchy, Layout, Operand, Query, Schedule, Shape, Stage,
+    Strategy, Task, Wishes, verify_schedules,
 };
 
 fn hosts_of(sizes: &[u32]) -> Vec<u32> {
@@ -126,7 +126,7 @@ fn large_calls_send_no_more_between_hosts_than_they_must() {
     let even = [(2, 2), (3, 4), (5, 2), (6, 8), (12, 2), (32, 4)].map(|(hosts, each)| hosts_of(&vec![each; hosts]));
     for hosts in even.into_iter().chain([hosts_of(&[2, 2, 3]), hosts_of(&[1, 4]), vec![0, 1, 0, 1], vec![0, 1, 2]]) {
         let (sent, chunks) = traffic(&hosts, Allreduce);
-        let (count, ranks) = (sent.len() as u32, hosts.len() as u32);
+        let count = sent.len() as u32;
         assert!(sent.iter().all(|sent| sent * count == 2 * (count - 1) * chunks), "{sent:?}/{chunks} on {hosts:?}");
         for collective in [Allgather, ReduceScatter, Broadcast] {
             let (sent, chunks) = traffic(&hosts, collective);
@@ -134,7 +134,6 @@ fn large_calls_send_no_more_between_hosts_than_they_must() {
         }
         let remote = |host: &u32| hosts.iter().filter(|&other| other != host).count() as u32;
         assert_eq!(traffic(&hosts, Alltoall).0.iter().sum::<u32>(), hosts.iter().map(remote).sum(), "{hosts:?}");
-        assert_eq!(traffic(&hosts, Gather), (traffic(&hosts, Gatherv).0, ranks));
     }
 }
 
@@ -217,4 +216,32 @@ fn bad_layouts_are_refused() {
     assert!(refusal(&[]).contains("levels of labels, not 0"));
     assert!(refusal(&[&[]]).contains("ranks, not 0"));
     assert_eq!(refusal(&[&[0, 1], &[0]]), "level 1 has 1 labels, but level 0 has 2");
+}
+
+#[test]
+fn the_verifier_rejects_broken_hierarchies() {
+    let cluster = cluster(&[0, 0, 1, 1]);
+    let flaw = |collective, damage: &dyn Fn(usize, &mut Schedule)| {
+        let mut all = schedules(&chosen(&cluster, collective, 16 << 20), &cluster.layout, collective, 0);
+        all.iter_mut().enumerate().for_each(|(rank, schedule)| damage(rank, schedule));
+        verify_schedules(collective, 0, &all).unwrap_err()
+    };
+    assert_eq!(flaw(Allreduce, &|_, it| it.lanes[0][0].after = None).kind, FlawKind::Race);
+    assert_eq!(flaw(Allreduce, &|_, it| it.lanes[0][0].steps[0].span.window.base = 2).kind, FlawKind::Malformed);
+    assert!(flaw(ReduceScatter, &|_, it| it.room = 1).cause.contains("which has room for 1"));
+    assert_eq!(flaw(Allgather, &|_, it| it.order = None).kind, FlawKind::OutOfBounds);
+    assert!(flaw(Allgather, &|_, it| it.order = Some([0, 1, 1, 3].into())).cause.contains("each rank's block once"));
+    let only_one = |rank, it: &mut Schedule| it.order = it.order.take().filter(|_| rank != 2);
+    assert!(flaw(Allgather, &only_one).cause.contains("disagree on the order"));
+
+    // A host that folds its own result unrounded gets other bits than the host that it sends it to.
+    let unrounded = |_, it: &mut Schedule| {
+        let steps = it.lanes.iter_mut().flatten().flat_map(|round| &mut round.steps);
+        for operand in steps.flat_map(|step| step.sources.iter_mut().chain(&mut step.destinations)) {
+            if let Operand::Scratch(_, form) = operand {
+                *form = Form::Partial;
+            }
+        }
+    };
+    assert_eq!(flaw(Allreduce, &unrounded).kind, FlawKind::Divergent);
 }

@@ -19,6 +19,21 @@ fn plan_prints_candidates_a_schedule_and_its_proof() {
 }
 
 #[test]
+fn plan_follows_a_placement_and_the_hierarchy_settings() {
+    for collective in Collective::ALL {
+        let plan = json(&mut tutti(&format!("plan {collective} --hosts 7,7,3,3,7")));
+        let is_layered = plan["algorithm"].as_str().unwrap().contains('(');
+        assert!(plan["verified"] == true && is_layered == (collective != Collective::Alltoallv), "{plan}");
+    }
+    let plan = json(tutti("plan allreduce --hosts 3x2 --bytes 16M -d bf16").env("TUTTI_NETWORK_ALGORITHM", "ring"));
+    assert!(plan["algorithm"] == "columns(one_shot,ring,one_shot)" && plan["proof"]["roundings"] == 2, "{plan}");
+    assert_eq!(json(tutti("plan barrier --hosts 32x4").env("TUTTI_HIERARCHY", "off"))["algorithm"], "dissemination");
+    refused(&mut tutti("plan allreduce -n 3 --hosts 2x2"), "--hosts places 4");
+    refused(&mut tutti("plan allreduce --hosts 0,a"), "is not a whole number");
+    refused(&mut tutti("plan allreduce --hosts 4x0"), "ranks in all");
+}
+
+#[test]
 fn plan_says_when_it_skips_the_proof() {
     assert!(printed(&mut tutti("plan allreduce -n 100000")).contains("skipped for more than 256 ranks"));
     assert_eq!(json(&mut tutti("plan barrier -n 256"))["verified"], true);
