@@ -69,7 +69,8 @@ impl<T: Element> Reducible for Located<T> {}
 
 /// How a reduction combines the ranks' elements. Every rank gets the same bits.
 ///
-/// Integers wrap. Floats of 16 and 8 bits are accumulated in `f32` and rounded once, and those of 8 bits saturate.
+/// Integers wrap. Floats of 16 and 8 bits are accumulated in `f32` and rounded once, or across hosts once for each
+/// host and once in all. Those of 8 bits saturate.
 ///
 /// ```
 /// use tutti_ccl::{Located, Op, Settings};

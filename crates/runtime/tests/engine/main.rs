@@ -2,6 +2,7 @@
 
 mod collectives;
 mod faults;
+mod hierarchy;
 mod job;
 mod messages;
 mod network;
