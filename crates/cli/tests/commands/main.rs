@@ -2,6 +2,7 @@
 
 mod bench;
 mod inspect;
+mod namespaces;
 mod run;
 
 use std::process::{Command, Output};

@@ -1,5 +1,6 @@
 //! Starts a test's ranks, and wraps the runtime's raw calls for slices.
 
+use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
 use tutti_runtime::{Call, Collective, Communicator, DataType, Operation, Result, Settings, UniqueId};
@@ -42,6 +43,12 @@ pub fn own_job(pairs: &[(&str, &str)]) -> Option<Settings> {
         settings.set(name, &std::env::var(format!("TEST_{name}")).ok()?).unwrap();
     }
     Some(settings)
+}
+
+/// Whether there is an IPv6 loopback. If not, it says so past the harness, which would hide it.
+pub fn has_ipv6() -> bool {
+    let listening = std::net::TcpListener::bind("[::1]:0");
+    listening.inspect_err(|error| writeln!(std::io::stderr(), "skipped a test of IPv6: {error}").unwrap()).is_ok()
 }
 
 pub fn secret() -> String {

@@ -8,7 +8,7 @@ use tutti_runtime::{Collective, Communicator, ErrorKind};
 
 use crate::collectives::{cases, supported};
 use crate::faults::assert_names;
-use crate::job::{FINISHED, allreduce, barrier, call, each, exit_codes, placed, processes, run, settings};
+use crate::job::{FINISHED, allreduce, barrier, call, each, exit_codes, has_ipv6, placed, processes, run, settings};
 use crate::messages::{receive, send};
 
 /// The local address and state of each of this process's TCP sockets, as the kernel spells them.
@@ -50,8 +50,8 @@ fn every_algorithm_matches_the_reference_over_tcp_and_mixed_links() {
 
 #[test]
 fn links_work_over_ipv6() {
-    if std::net::TcpListener::bind("[::1]:0").is_err() {
-        return eprintln!("skipped: this host has no IPv6 loopback");
+    if !has_ipv6() {
+        return;
     }
     let sums = placed(&[0, 1, 2], &settings(&[("interfaces", "::1")]), |comm| allreduce(&comm, &[2; 100_000]).unwrap());
     assert!(sums == vec![vec![6; 100_000]; 3]);

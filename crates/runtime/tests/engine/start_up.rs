@@ -7,7 +7,7 @@ use std::time::Duration;
 use tutti_runtime::{Communicator, Error, ErrorKind, Settings, UniqueId};
 
 use crate::faults::assert_names;
-use crate::job::{allreduce, barrier, each, processes, secret, settings};
+use crate::job::{allreduce, barrier, each, has_ipv6, processes, secret, settings};
 use crate::network::{LISTENING, tcp_sockets};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
@@ -89,8 +89,8 @@ fn a_fault_reaches_every_rank_that_came() {
             )
         },
         &|| {
-            if TcpListener::bind("[::1]:0").is_err() {
-                return eprintln!("skipped: this host has no IPv6 loopback");
+            if !has_ipv6() {
+                return;
             }
             check(
                 &[(0, 2, far), (1, 2, &[("interfaces", "::1")])],
