@@ -63,7 +63,7 @@ pub enum Carrier {
 enum Route {
     Torch { host: String, port: u16 },
     Pmi(pmi::Server),
-    Pmix { launcher_libraries: Option<PathBuf> },
+    Pmix { way: pmix::Way, launcher_libraries: Option<PathBuf> },
     OneHost { name: String },
     None { remedy: String },
 }
@@ -104,8 +104,8 @@ impl Job {
         let shared = match self.route.clone() {
             Route::Torch { host, port } => deadline.bound(move || torch::share(&host, port, ticket, size, deadline)),
             Route::Pmi(server) => deadline.bound(move || pmi::share(&server, ticket, size, deadline)),
-            Route::Pmix { launcher_libraries } => {
-                pmix::share(pmix_library.map(Path::to_owned), launcher_libraries, ticket, size, deadline)
+            Route::Pmix { way, launcher_libraries } => {
+                pmix::share(way, pmix_library.map(Path::to_owned), launcher_libraries, ticket, size, deadline)
             }
             Route::OneHost { .. } => Err(Error::new("the launcher has no store that could carry a ticket")),
             Route::None { remedy } => Err(Error::new(remedy)),

@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
+use crate::pmix::Way;
 use crate::{Job, Route, pmi};
 
 const BY_HAND: &str = "set TUTTI_RENDEZVOUS (a host:port of rank 0) and TUTTI_SECRET on every rank";
@@ -88,7 +89,7 @@ fn torchrun(environment: &Environment) -> Result<Job> {
 
 fn mpirun(environment: &Environment) -> Result<Job> {
     let route = if environment.has("PMIX_NAMESPACE") && environment.has("PMIX_RANK") {
-        Route::Pmix { launcher_libraries: environment.get("OMPI_LIBDIR_LOC").map(Into::into) }
+        Route::Pmix { way: Way::Published, launcher_libraries: environment.get("OMPI_LIBDIR_LOC").map(Into::into) }
     } else {
         Route::None { remedy: format!("mpirun offers no PMIx (PMIX_NAMESPACE or PMIX_RANK is not set): {BY_HAND}") }
     };
@@ -115,7 +116,11 @@ fn pmix(environment: &Environment) -> Result<Job> {
              TUTTI_WORLD_SIZE, and {BY_HAND}"
         )));
     }
-    environment.job("srun --mpi=pmix", ["PMIX_RANK", "SLURM_STEP_NUM_TASKS"], Route::Pmix { launcher_libraries: None })
+    environment.job(
+        "srun --mpi=pmix",
+        ["PMIX_RANK", "SLURM_STEP_NUM_TASKS"],
+        Route::Pmix { way: Way::Committed, launcher_libraries: None },
+    )
 }
 
 fn srun(environment: &Environment) -> Result<Job> {

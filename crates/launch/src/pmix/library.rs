@@ -3,8 +3,9 @@
 use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_int};
 use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::slice;
 use std::time::Duration;
-use std::{ptr, slice};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
@@ -16,7 +17,6 @@ const NO_SUCH_PROCESS: c_int = -17;
 const TIMEOUT: c_int = -24;
 const NOT_FOUND: c_int = -46;
 
-const BOOL: u16 = 1;
 const INT: u16 = 6;
 const BYTES: u16 = 27;
 
@@ -38,7 +38,6 @@ struct Bytes {
 
 #[repr(C)]
 union Data {
-    flag: bool,
     integer: c_int,
     bytes: Bytes,
     whole: [usize; 3],
@@ -57,10 +56,19 @@ struct Info {
     value: Value,
 }
 
+/// A published name, and room for its publisher and value.
+#[repr(C)]
+struct Publication {
+    publisher: Process,
+    key: [u8; 512],
+    value: Value,
+}
+
 impl Info {
-    fn new(name: &str, kind: u16, data: Data) -> Self {
+    /// `name` must be shorter than a key.
+    fn new(name: &CStr, kind: u16, data: Data) -> Self {
         let mut key = [0; 512];
-        key[..name.len()].copy_from_slice(name.as_bytes());
+        key[..name.count_bytes()].copy_from_slice(name.to_bytes());
         Self { key, flags: 0, value: Value { kind, data } }
     }
 }
@@ -71,6 +79,8 @@ pub struct Pmix {
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    publish: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    look_up: unsafe extern "C" fn(*mut Publication, usize, *const Info, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     initialized: unsafe extern "C" fn() -> c_int,
     version: unsafe extern "C" fn() -> *const c_char,
@@ -90,6 +100,8 @@ impl Pmix {
                 put: *library.get(c"PMIx_Put")?,
                 commit: *library.get(c"PMIx_Commit")?,
                 get: *library.get(c"PMIx_Get")?,
+                publish: *library.get(c"PMIx_Publish")?,
+                look_up: *library.get(c"PMIx_Lookup")?,
                 finalize: *library.get(c"PMIx_Finalize")?,
                 initialized: *library.get(c"PMIx_Initialized")?,
                 version: *library.get(c"PMIx_Get_version")?,
@@ -142,6 +154,36 @@ impl Session {
         self.pmix.check("PMIx_Put", unsafe { (self.pmix.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })
     }
 
+    pub fn rank(&self) -> u32 {
+        self.own.rank
+    }
+
+    /// The job's name, of at most 256 bytes, in ASCII.
+    pub fn namespace(&self) -> String {
+        self.own.namespace.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte.min(127))).collect()
+    }
+
+    pub fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
+        let entry = Info::new(key, BYTES, Data { bytes: Bytes { start: bytes.as_ptr(), length: bytes.len() } });
+        // SAFETY: the library is initialised, and only reads the entry.
+        self.pmix.check("PMIx_Publish", unsafe { (self.pmix.publish)(&entry, 1) })
+    }
+
+    /// Fetches a published ticket, without waiting for it.
+    pub fn look_up(&self, key: &CStr) -> Result<Option<Vec<u8>>> {
+        let blank = Info::new(key, 0, Data { whole: [0; 3] });
+        let mut entry =
+            Publication { publisher: Process { namespace: [0; 256], rank: 0 }, key: blank.key, value: blank.value };
+        // SAFETY: the library is initialised, the entry is writable, and the list of options is empty.
+        match unsafe { (self.pmix.look_up)(&mut entry, 1, ptr::null(), 0) } {
+            NOT_FOUND => return Ok(None),
+            status => self.pmix.check("PMIx_Lookup", status)?,
+        }
+        // SAFETY: a successful call hands over what the value points to.
+        let ticket = unsafe { take_bytes(entry.value) };
+        ticket.map(Some).ok_or_else(|| Error::new(format!("what is published as {key:?} is not a ticket")))
+    }
+
     pub fn commit(&self) -> Result<()> {
         // SAFETY: the library is initialised.
         self.pmix.check("PMIx_Commit", unsafe { (self.pmix.commit)() })
@@ -151,35 +193,32 @@ impl Session {
     pub fn get(&self, rank: u32, key: &CStr, patience: Duration) -> Result<Option<Vec<u8>>> {
         // To PMIx, zero seconds are forever.
         let seconds = patience.as_secs().clamp(1, c_int::MAX as u64) as c_int;
-        self.fetch(rank, key, &[Info::new("pmix.timeout", INT, Data { integer: seconds })])
-    }
-
-    /// Fetches what an earlier process has committed as this rank, if the server tells. Slurm's does not.
-    pub fn get_own(&self, key: &CStr) -> Result<Option<Vec<u8>>> {
-        self.fetch(self.own.rank, key, &[Info::new("pmix.immediate", BOOL, Data { flag: true })])
-    }
-
-    fn fetch(&self, rank: u32, key: &CStr, options: &[Info]) -> Result<Option<Vec<u8>>> {
+        let options = [Info::new(c"pmix.timeout", INT, Data { integer: seconds })];
         let (process, mut value) = (Process { rank, ..self.own }, ptr::null_mut());
         // SAFETY: the library is initialised, and every pointer is valid for the call.
         match unsafe { (self.pmix.get)(&process, key.as_ptr(), options.as_ptr(), options.len(), &mut value) } {
             TIMEOUT | NOT_FOUND | NO_SUCH_PROCESS => return Ok(None),
             status => self.pmix.check("PMIx_Get", status)?,
         }
-        // SAFETY: a successful call hands over a value.
-        let ticket = unsafe { take_bytes(value) };
+        // SAFETY: a successful call hands over a value from `malloc`, which is moved out before it is freed.
+        let ticket = NonNull::new(value).and_then(|value| unsafe {
+            let ticket = take_bytes(value.read());
+            libc::free(value.as_ptr().cast());
+            ticket
+        });
         ticket.map(Some).ok_or_else(|| Error::new(format!("what rank {rank} has under {key:?} is not a ticket")))
     }
 }
 
 /// # Safety
-/// `value` is null, or a value from `malloc` that the caller owns together with the bytes that it points to.
-unsafe fn take_bytes(value: *mut Value) -> Option<Vec<u8>> {
-    // SAFETY: by the contract; the union is read as its kind says, and nothing is used after it is freed.
+/// The caller owns the bytes that `value` points to, which come from `malloc`.
+unsafe fn take_bytes(value: Value) -> Option<Vec<u8>> {
+    if value.kind != BYTES {
+        return None;
+    }
+    // SAFETY: by the contract; the union is read as its kind says, and the bytes are copied before they are freed.
     unsafe {
-        let bytes = value.as_ref().filter(|value| value.kind == BYTES).map(|value| value.data.bytes);
-        libc::free(value.cast());
-        let Bytes { start, length } = bytes?;
+        let Bytes { start, length } = value.data.bytes;
         let fits = !start.is_null() && (1..=MAX_TICKET).contains(&length);
         let ticket = fits.then(|| slice::from_raw_parts(start, length).to_vec());
         libc::free(start.cast_mut().cast());

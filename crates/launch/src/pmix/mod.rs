@@ -1,11 +1,11 @@
 //! Carries the ticket through PMIx, which Open MPI's `mpirun` and `srun --mpi=pmix` speak.
 //!
-//! Rank 0 commits a key and the others ask for it, which needs no fence. libpmix counts its users, so an MPI in the
-//! process is not disturbed, and the session ends at once, so it does not matter how the process exits.
+//! Rank 0 leaves a key and the others ask for it, which needs no fence. libpmix counts its users, so an MPI in the
+//! process is not disturbed.
 
 mod library;
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::path::{Path, PathBuf};
 
 use library::{Pmix, Session};
@@ -14,13 +14,20 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::{exit, libraries};
 
-/// How many programs have run as this rank. A script may run several in a row, and the server keeps all their keys.
-const TURNS: &CStr = c"tutti.turns";
 const LIBRARY: &str = "libpmix.so.2";
 /// Open MPI 4 may be built with no libpmix, and the same functions in a plug-in of this name.
 const EMBEDDED: &str = "mca_pmix_pmix";
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// As a published name. Under `mpirun`, asking another host for a key before its commit takes two seconds.
+    Published,
+    /// As a key of rank 0's. Slurm's server publishes no names.
+    Committed,
+}
+
 pub fn share(
+    way: Way,
     chosen: Option<PathBuf>,
     launcher_libraries: Option<PathBuf>,
     ticket: Option<Vec<u8>>,
@@ -30,7 +37,7 @@ pub fn share(
     let own = ticket.clone();
     let (session, key) = deadline.bound(move || {
         let (pmix, path) = load(chosen.as_deref(), launcher_libraries.as_deref())?;
-        arrive(pmix, own.as_deref()).map_err(|error| error.within(path.display()))
+        arrive(pmix, way, own.as_deref()).map_err(|error| error.within(path.display()))
     })?;
     if let Some(ticket) = ticket {
         return deadline.bound(move || {
@@ -38,28 +45,49 @@ pub fn share(
             Ok(ticket)
         });
     }
-    // A server holds the request only until rank 0's first commit, which may have been an MPI's. Slurm's holds it
-    // whatever the timeout.
-    let fetched = deadline.bound(move || deadline.await_ticket(size, || session.get(0, &key, deadline.left())));
+    let fetch = move || match way {
+        Way::Published => session.look_up(&key),
+        // The server may refuse at once after an MPI's commit, and may hold the request beyond its timeout.
+        Way::Committed => session.get(0, &key, deadline.left()),
+    };
+    let fetched = deadline.bound(move || deadline.await_ticket(size, fetch));
     fetched.map_err(|error| if error.is_timeout() { deadline.without_rank_0() } else { error })
 }
 
-/// Takes the next turn, and leaves the ticket if there is one. Returns the key of this turn's ticket.
-fn arrive(pmix: Pmix, ticket: Option<&[u8]>) -> Result<(Session, CString)> {
-    // Before release 4, a library that has been finalized crashes the MPI that starts it again.
+/// Leaves the ticket if there is one, and returns its key.
+fn arrive(pmix: Pmix, way: Way, ticket: Option<&[u8]>) -> Result<(Session, CString)> {
+    // Before release 4, a library that has been finalized crashes the MPI that starts it again. Open MPI 5 has the
+    // opposite need: it fails to find its local rank in a library that was left running.
     if !pmix.is_in_use() && pmix.release().is_some_and(|release| release < 4) {
         let lasting = pmix.init()?;
         exit::defer(move || drop(lasting))?;
     }
     let session = pmix.init()?;
-    let turn = session.get_own(TURNS)?.and_then(|turns| turns.try_into().ok()).map_or(0, u64::from_le_bytes);
-    let key = CString::new(format!("tutti.ticket.{turn}")).expect("the key has no zero byte");
-    session.put(TURNS, &turn.wrapping_add(1).to_le_bytes())?;
-    if let Some(ticket) = ticket {
-        session.put(&key, ticket)?;
+    let key = match way {
+        Way::Published => name(&session, &format!("ticket.{}", take_turn(&session)?)),
+        Way::Committed => name(&session, "ticket"),
+    };
+    match (ticket, way) {
+        (Some(ticket), Way::Published) => session.publish(&key, ticket)?,
+        (Some(ticket), Way::Committed) => session.put(&key, ticket).and_then(|()| session.commit())?,
+        (None, _) => {}
     }
-    session.commit()?;
     Ok((session, key))
+}
+
+/// Counts the programs that have run as this rank. A script may run several in a row, and their names stay published.
+fn take_turn(session: &Session) -> Result<u32> {
+    let mark = |turn| name(session, &format!("turn.{}.{turn}", session.rank()));
+    let mut turn = 0;
+    while session.look_up(&mark(turn))?.is_some() {
+        turn += 1;
+    }
+    session.publish(&mark(turn), &[1]).map(|()| turn)
+}
+
+/// One server may keep the names of several jobs.
+fn name(session: &Session, what: &str) -> CString {
+    CString::new(format!("tutti.{}.{what}", session.namespace())).expect("a namespace ends at its first zero byte")
 }
 
 fn load(chosen: Option<&Path>, launcher_libraries: Option<&Path>) -> Result<(Pmix, PathBuf)> {

@@ -30,7 +30,7 @@ impl Bed {
         if launchers.is_none() {
             let test = thread::current().name().unwrap_or("a test").to_owned();
             // The test harness would swallow `eprintln`.
-            writeln!(io::stderr(), "skipped {test}: set TUTTI_TEST_LAUNCHERS to what .ci/launchers prints").unwrap();
+            _ = writeln!(io::stderr(), "skipped {test}: set TUTTI_TEST_LAUNCHERS to what .ci/launchers prints");
         }
         launchers.map(|path| Self { launchers: path.into() })
     }

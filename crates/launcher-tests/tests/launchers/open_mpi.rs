@@ -22,9 +22,12 @@ fn works_beside_mpi() {
     bed!().beside_mpi("openmpi", "mpirun --oversubscribe -n 2", 2);
 }
 
+/// These are the two ways that the manual allows, since `MPI_Init` can hang here after any earlier use of libpmix.
 #[test]
-fn works_beside_mpi_on_two_hosts() {
-    bed!().beside_mpi("openmpi", TWO_HOSTS, 3);
+fn on_two_hosts_mpi_starts_first_or_tutti_has_a_rendezvous() {
+    let by_hand = "-x TUTTI_RENDEZVOUS=127.0.0.1:7100 -x TUTTI_SECRET=known-to-this-test-alone";
+    let command = format!("{TWO_HOSTS} $STEPS mpi dawdle tutti fork mpi; {TWO_HOSTS} {by_hand} $STEPS tutti mpi");
+    bed!().run("openmpi", &command).completes(3, 2).says("MPI has 3 ranks", 9);
 }
 
 #[test]
