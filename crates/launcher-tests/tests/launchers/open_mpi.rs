@@ -22,7 +22,7 @@ fn works_beside_mpi() {
     bed!().beside_mpi("openmpi", "mpirun --oversubscribe -n 2", 2);
 }
 
-/// These are the two ways that the manual allows, since `MPI_Init` can hang here after any earlier use of libpmix.
+/// These are the two ways that the manual advises, since `MPI_Init` often hangs here after any earlier use of libpmix.
 #[test]
 fn on_two_hosts_mpi_starts_first_or_tutti_has_a_rendezvous() {
     let by_hand = "-x TUTTI_RENDEZVOUS=127.0.0.1:7100 -x TUTTI_SECRET=known-to-this-test-alone";
