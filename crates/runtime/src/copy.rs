@@ -66,17 +66,14 @@ pub fn prefetch_to_read<T>(address: *const T) {
 /// a few bytes past the source within a page. That is just how a heap buffer lies to a slot.
 #[cfg(target_arch = "x86_64")]
 mod amd {
-    use std::arch::x86_64::{__cpuid, __m256i};
+    use std::arch::x86_64::__cpuid;
     use std::sync::LazyLock;
 
     pub const LEAST_BYTES: usize = 1 << 10;
     /// How far ahead lines are claimed; a fifth faster than not doing so when they are in a distant cache.
     const AHEAD: usize = 1 << 10;
 
-    /// The bytes may be a struct's padding.
-    type Vector = std::mem::MaybeUninit<__m256i>;
-    type Block = [Vector; 4];
-    const BLOCK: usize = size_of::<Block>();
+    const BLOCK: usize = 128;
 
     #[inline(always)]
     pub fn is_here() -> bool {
@@ -89,10 +86,22 @@ mod amd {
     /// As for [`super::copy`], with at least `LEAST_BYTES`, and only if `is_here`.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+        // In assembly, which keeps the stores ascending and may carry a struct's padding.
         // SAFETY: every `at` below leaves a whole block inside both.
         let block = |at: usize| unsafe {
-            let vectors: Block = std::array::from_fn(|i| from.add(at).cast::<Vector>().add(i).read_unaligned());
-            (0..4).for_each(|i| to.add(at).cast::<Vector>().add(i).write_unaligned(vectors[i]));
+            std::arch::asm!(
+                "vmovups ymm0, [{from}]",
+                "vmovups ymm1, [{from} + 32]",
+                "vmovups ymm2, [{from} + 64]",
+                "vmovups ymm3, [{from} + 96]",
+                "vmovups [{to}], ymm0",
+                "vmovups [{to} + 32], ymm1",
+                "vmovups [{to} + 64], ymm2",
+                "vmovups [{to} + 96], ymm3",
+                from = in(reg) from.add(at), to = in(reg) to.add(at),
+                out("ymm0") _, out("ymm1") _, out("ymm2") _, out("ymm3") _,
+                options(nostack, preserves_flags),
+            );
         };
         (0..AHEAD).step_by(64).for_each(|at| super::prefetch_to_write(to.wrapping_add(at)));
         block(0);
@@ -106,6 +115,7 @@ mod amd {
             at += BLOCK;
         }
         block(bytes - BLOCK);
+        std::arch::x86_64::_mm256_zeroupper();
     }
 }
 

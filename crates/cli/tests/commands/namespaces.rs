@@ -16,7 +16,8 @@ impl Hosts {
         let hosts = Self([0, 1].map(|host| format!("tutti-{}-{test}-{host}", std::process::id())));
         if hosts.0.iter().any(|name| ip(&format!("netns add {name}")).is_none()) {
             // Past the harness, which would hide it.
-            writeln!(std::io::stderr(), "skipped {test}: making network namespaces needs root and iproute2").unwrap();
+            writeln!(std::io::stderr().lock(), "skipped {test}: making network namespaces needs root and iproute2")
+                .unwrap();
             return None;
         }
         for (host, name) in hosts.0.iter().enumerate() {

@@ -38,7 +38,6 @@ impl UniqueId {
     }
 
     /// A new id for ranks on this host alone, which opens no port.
-
     pub fn generate_local() -> Result<Self> {
         Self::at(&[])?.opened(None)
     }

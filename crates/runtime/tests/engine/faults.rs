@@ -15,7 +15,8 @@ pub fn assert_names(error: &Error, kind: ErrorKind, rank: usize, words: &str) {
 
 #[test]
 fn calls_that_differ_are_both_shown() {
-    let changes: [(fn(&mut Call), &str); 6] = [
+    type Change = fn(&mut Call);
+    let changes: [(Change, &str); 6] = [
         (|call| call.count = 99_999, "allreduce(99999 u32, sum)"),
         (|call| call.count = 0, "allreduce(0 u32, sum)"),
         (|call| call.data_type = DataType::F32, "allreduce(8 f32, sum)"),

@@ -48,7 +48,9 @@ pub fn own_job(pairs: &[(&str, &str)]) -> Option<Settings> {
 /// Whether there is an IPv6 loopback. If not, it says so past the harness, which would hide it.
 pub fn has_ipv6() -> bool {
     let listening = std::net::TcpListener::bind("[::1]:0");
-    listening.inspect_err(|error| writeln!(std::io::stderr(), "skipped a test of IPv6: {error}").unwrap()).is_ok()
+    listening
+        .inspect_err(|error| writeln!(std::io::stderr().lock(), "skipped a test of IPv6: {error}").unwrap())
+        .is_ok()
 }
 
 pub fn secret() -> String {

@@ -10,7 +10,8 @@ mod ring;
 mod slot;
 mod sync;
 
-use std::sync::Arc;
+// Loom's threads take turns on one real thread.
+use std::rc::Rc;
 use std::time::Duration;
 
 use bell::{Bell, Doze, wake_where};
@@ -58,7 +59,7 @@ fn spin<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 fn a_ring_keeps_order_and_never_reuses_a_cell_early_even_as_counters_wrap() {
     for start in [0, 254, u32::MAX - 1] {
         model(move || {
-            let ring = Arc::new(Ring::default());
+            let ring = Rc::new(Ring::default());
             let (mut sender, mut receiver) = (Cursor::after(start, &ring), Cursor::after(start, &Ring::default()));
             let outbound = ring.clone();
             let sending =
@@ -72,7 +73,7 @@ fn a_ring_keeps_order_and_never_reuses_a_cell_early_even_as_counters_wrap() {
 #[test]
 fn an_acknowledgement_in_a_flag_frees_a_cell_safely() {
     model(|| {
-        let rings = Arc::new([Ring::default(), Ring::default()]);
+        let rings = Rc::new([Ring::default(), Ring::default()]);
         let trade = |rings: &[Ring; 2], side: usize| {
             let mut cursor = Cursor::default();
             for n in 1..=3 {
@@ -109,7 +110,7 @@ impl Slot {
 #[test]
 fn a_slot_is_refilled_only_after_its_last_reader() {
     model(|| {
-        let slot = Arc::new(Slot::default());
+        let slot = Rc::new(Slot::default());
         assert!(slot.claim.take(7, 2));
         slot.fill(1);
         let readers = [slot.clone(), slot.clone()].map(|slot| {
@@ -128,7 +129,7 @@ fn a_slot_is_refilled_only_after_its_last_reader() {
 #[test]
 fn a_reader_and_the_owner_never_both_get_a_slot_back() {
     model(|| {
-        let slot = Arc::new(Slot::default());
+        let slot = Rc::new(Slot::default());
         assert!(slot.claim.take(7, 1));
         let theirs = slot.clone();
         let reader = spawn(move || {
@@ -169,7 +170,7 @@ impl Sleeper {
 #[test]
 fn neither_a_message_nor_room_for_one_is_slept_through() {
     model(|| {
-        let shared = Arc::new((Ring::default(), Sleeper::default(), Sleeper::default()));
+        let shared = Rc::new((Ring::default(), Sleeper::default(), Sleeper::default()));
         let theirs = shared.clone();
         let sending = spawn(move || {
             let ((ring, sender, receiver), mut cursor) = (&*theirs, Cursor::default());
@@ -187,7 +188,7 @@ fn neither_a_message_nor_room_for_one_is_slept_through() {
 #[test]
 fn a_waker_that_finds_the_flag_lowered_can_rely_on_the_one_who_lowered_it() {
     model(|| {
-        let shared = Arc::new(([Ring::default(), Ring::default()], Sleeper::default()));
+        let shared = Rc::new(([Ring::default(), Ring::default()], Sleeper::default()));
         let senders = [0, 1].map(|side| {
             let shared = shared.clone();
             spawn(move || {

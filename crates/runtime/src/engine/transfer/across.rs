@@ -12,8 +12,10 @@ use crate::net::link::{Header, Link};
 
 /// From this length on, a stretch goes straight between the kernel and memory; shorter ones share a system call.
 const STRAIGHT_BYTES: usize = 4 << 10;
-/// The most in one system call, so that what was just sent is still in cache when its answer is folded.
-const CALL_BYTES: usize = 256 << 10;
+/// The most in one system call, so that the other transfers get their turns.
+const CALL_BYTES: usize = 1 << 20;
+/// The same in a reduction, where what was just sent should still be in cache when its answer is folded.
+const REDUCING_CALL_BYTES: usize = 256 << 10;
 
 impl Transfer {
     /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
@@ -69,7 +71,11 @@ impl Transfer {
     ) -> Result<Option<usize>> {
         let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return Ok(None) };
         let (format, shift) = (&frame.format, frame.format.shifts[source.class]);
-        let bytes = (count.min(piece.len - self.within) << shift).min(CALL_BYTES);
+        let bytes = (count.min(piece.len - self.within) << shift).min(if format.kernel.is_some() {
+            REDUCING_CALL_BYTES
+        } else {
+            CALL_BYTES
+        });
         let is_copy = |class: usize| bytes >= STRAIGHT_BYTES && format.forms[class] == format.forms[source.class];
         let moved = match (source.link(), &*self.destinations, &*self.sends) {
             (None, [], &[link]) if is_copy(self.sent_class) => {
@@ -89,9 +95,8 @@ impl Transfer {
                 }
                 let room = frame.address(port, &piece.write, self.within).cast::<MaybeUninit<u8>>();
                 // SAFETY: the piece has these bytes, and no earlier move still has to read them.
-                links.across(link, |link| {
-                    link.read(unsafe { std::slice::from_raw_parts_mut(room, bytes) }, 1 << shift)
-                })?
+                let room = unsafe { std::slice::from_raw_parts_mut(room, bytes) };
+                links.across(link, |link| link.read(room, 1 << shift))?
             }
             _ => return Ok(None),
         };
