@@ -1,6 +1,7 @@
 //! Groups: a thread's calls, held back until the outermost end and then driven together.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, RwLock};
 use std::thread;
@@ -23,8 +24,8 @@ pub type Meeting = Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>;
 
 /// Something that a group can hold back.
 pub enum Item {
-    /// Fills in a communicator.
-    Setup(Arc<Comm>, Meeting),
+    /// Fills in a communicator. A split names its parent.
+    Setup(Arc<Comm>, Meeting, Option<Arc<Comm>>),
     /// Communication whose arguments have been checked, and whose buffers stay valid until it is complete.
     Work(Arc<Comm>, Work),
 }
@@ -95,7 +96,7 @@ extern "C" fn ncclGroupEnd() -> Code {
 /// Marks the communicators that will now never be made.
 fn abandon(items: &[Item], error: Error) -> Error {
     for item in items {
-        if let Item::Setup(comm, _) = item {
+        if let Item::Setup(comm, ..) = item {
             let _ = comm.settle(Err(error.clone()));
         }
     }
@@ -108,41 +109,46 @@ fn complete(items: Vec<Item>) -> Result<()> {
     {
         return Err(abandon(&items, misuse("a group cannot both create communicators and communicate")));
     }
-    let (mut setups, mut works) = (Vec::new(), Vec::new());
+    let (mut setups, mut works) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for item in items {
         match item {
-            Item::Setup(comm, meeting) => setups.push((comm, meeting)),
+            Item::Setup(comm, meeting, parent) => {
+                setups.entry(Arc::as_ptr(parent.as_ref().unwrap_or(&comm))).or_default().push((comm, meeting));
+            }
             Item::Work(comm, work) => works.push((comm, work)),
         }
     }
-    if setups.is_empty() { communicate(works) } else { set_up(setups) }
+    if setups.is_empty() { communicate(works) } else { set_up(setups.into_values().collect()) }
 }
 
-/// Each meeting blocks until its other ranks come, which may be in this very group, so each gets a thread.
-fn set_up(mut setups: Vec<(Arc<Comm>, Meeting)>) -> Result<()> {
-    let meet = |(comm, meeting): (Arc<Comm>, Meeting)| meeting().transpose().map_or(Ok(()), |made| comm.settle(made));
+/// Each meeting blocks until its other ranks come, which may be in this very group, so each series gets a thread.
+/// The splits of one parent are one series, since all its ranks must make them in the same order.
+fn set_up(mut setups: Vec<Vec<(Arc<Comm>, Meeting)>>) -> Result<()> {
+    let meet = |series: Vec<(Arc<Comm>, Meeting)>, shortage: Option<Error>| {
+        let outcomes = series.into_iter().map(|(comm, meeting)| {
+            shortage.clone().map_or_else(meeting, Err).transpose().map_or(Ok(()), |made| comm.settle(made))
+        });
+        outcomes.reduce(Result::and).unwrap_or(Ok(()))
+    };
     if setups.len() == 1 {
-        return setups.pop().map_or(Ok(()), meet);
+        return meet(setups.remove(0), None);
     }
     // No meeting begins until all have their threads, or it would wait for one that never comes.
     let shortage = &RwLock::new(None::<Error>);
     thread::scope(|scope| {
         let mut gate = shortage.write().expect("nothing has held the lock yet");
         let mut threads = Vec::new();
-        for (comm, meeting) in setups {
-            let kept = Arc::clone(&comm);
+        for series in setups {
+            let kept: Vec<_> = series.iter().map(|(comm, _)| Arc::clone(comm)).collect();
             let spawned = thread::Builder::new().spawn_scoped(scope, move || {
                 let shortage = shortage.read().expect("the gate is opened without a panic").clone();
-                match shortage {
-                    Some(error) => comm.settle(Err(error)),
-                    None => meet((comm, meeting)),
-                }
+                meet(series, shortage)
             });
             match spawned {
                 Ok(thread) => threads.push(thread),
                 Err(cause) => {
                     let error = Error::new(ErrorKind::System, format!("cannot start a thread for a rank: {cause}"));
-                    *gate = kept.settle(Err(error)).err();
+                    kept.iter().for_each(|comm| *gate = comm.settle(Err(error.clone())).err());
                 }
             }
         }

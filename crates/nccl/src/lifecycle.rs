@@ -59,12 +59,14 @@ struct Planned {
     /// Whether the caller gets a handle: a rank without a colour takes part in a split, but gets none.
     wanted: bool,
     meeting: Meeting,
+    parent: Option<Arc<Comm>>,
 }
 
 fn joining(id: UniqueId, rank: usize, size: usize, device: c_int, settings: Settings) -> Planned {
     Planned {
         device,
         wanted: true,
+        parent: None,
         meeting: Box::new(move || Communicator::join(&id, rank, size, &settings).map(Some)),
     }
 }
@@ -80,10 +82,10 @@ fn create(
     };
     slots.fill(MaybeUninit::new(None));
     let mut handles = Vec::new();
-    let item = |Planned { device, wanted, meeting }| {
+    let item = |Planned { device, wanted, meeting, parent }| {
         let comm = Comm::new(device);
         handles.push(wanted.then(|| Arc::clone(&comm)));
-        Item::Setup(comm, meeting)
+        Item::Setup(comm, meeting, parent)
     };
     group::submit(plan().map(|planned| planned.into_iter().map(item).collect::<Vec<_>>()))?;
     for (slot, comm) in slots.iter_mut().zip(handles) {
@@ -203,7 +205,7 @@ extern "C" fn ncclCommSplit(
             let parent = comm.communicator()?.clone();
             let color = if color == NO_COLOR { None } else { Some(natural(color, "color")? as u32) };
             let meeting = Box::new(move || parent.split(color, key.into()));
-            Ok(vec![Planned { device: comm.device, wanted: color.is_some(), meeting }])
+            Ok(vec![Planned { device: comm.device, wanted: color.is_some(), meeting, parent: Some(comm) }])
         })
     })
 }

@@ -45,6 +45,11 @@ fn calls_in_a_group_progress_together() {
 }
 
 #[test]
+fn splits_in_a_group_keep_their_order() {
+    assert_eq!(run(include_str!("c/splits.c"), &[&[]]), "");
+}
+
+#[test]
 fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
     assert_eq!(run(include_str!("c/arguments.c"), &[&[]]), "");
 }

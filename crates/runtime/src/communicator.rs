@@ -10,12 +10,13 @@ use tutti_settings::{Level, Settings, WaitChoice};
 use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
 use crate::call::{Call, Work};
 use crate::check::Seat;
-use crate::driver::Core;
+use crate::driver::{Core, Handle};
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::network::Reach;
 use crate::patience::Pace;
 
+use crate::process::unpoisoned;
 use crate::request::{Drive, Request, hand_over};
 use crate::roster::Roster;
 use crate::split::Split;
@@ -23,7 +24,7 @@ use crate::split::Split;
 /// One rank's handle on a group of ranks. Dropping the last handle and request leaves the group without waiting.
 #[derive(Clone)]
 pub struct Communicator {
-    core: Arc<Core>,
+    core: Arc<Handle>,
     seat: Seat,
     crowding: Crowding,
 }
@@ -56,7 +57,7 @@ impl Communicator {
         }
     }
 
-    fn joined(Joined { roster, crowding }: Joined, settings: &Settings) -> Self {
+    fn joined(Joined { roster, crowding, .. }: Joined, settings: &Settings) -> Self {
         let this = Self::new(Arc::new(settings.clone()), Some(roster), crowding);
         let (Seat { rank, isa, .. }, Crowding { cpus, ranks }, wait) = (this.seat, crowding, settings.wait);
         let verb = if this.core.pace == Pace::Spin { "spins" } else { "yields" };
@@ -85,7 +86,7 @@ impl Communicator {
         let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
         let policy = Policy::new(seat, settings, crowding.cpus_of(fullest as u32), &hosts, rails as u32);
-        Self { seat, crowding, core: Arc::new(Core::new(policy, roster, pace)) }
+        Self { seat, crowding, core: Handle::new(Core::new(policy, roster, pace)) }
     }
 
     /// This rank's place, from zero.
@@ -98,13 +99,20 @@ impl Communicator {
         self.seat.ranks as usize
     }
 
+    /// Whether any rank is reached over the network.
+    pub fn spans_hosts(&self) -> bool {
+        self.core.roster.as_ref().is_some_and(|roster| roster.reach.is_some())
+    }
+
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
     /// All ranks must call it; those without a colour get nothing.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         let settings = self.core.lock()?.policy().settings.clone();
         let Some(parent) = &self.core.roster else { return Ok(color.map(|_| Self::alone(settings))) };
+        let mut turn = unpoisoned(parent.splits.lock());
+        *turn += 1;
         // A rank that cannot go on must fail the parent, or the others would wait for it.
-        let split = Split::begin(parent, color, key, settings.endpoints as usize)
+        let split = Split::begin(parent, *turn, color, key, settings.endpoints as usize)
             .inspect_err(|error| _ = self.core.step(|_| Err(error.clone())))?;
         let mut cards = vec![split.card; self.size()];
         let (collective, data_type, operation) = (Collective::Allgather, DataType::U64, Operation::Sum);
@@ -171,7 +179,8 @@ impl Communicator {
         let mut engine = core.lock()?;
         // SAFETY: passed on from the caller.
         let completion = unsafe { engine.submit(work) }.map_err(|error| core.fail(&mut engine, error))?;
-        if drive == Drive::Background {
+        // A message to oneself may have completed the last background work.
+        if drive == Drive::Background || engine.is_idle() {
             core.in_background.store(!engine.is_idle(), Ordering::Relaxed);
         }
         drop(engine);

@@ -1,5 +1,7 @@
 //! An engine behind its lock, and the loop by which threads drive engines until something is done.
 
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
@@ -15,7 +17,7 @@ use crate::shm::bell::wake_where;
 /// How often a sleeper looks for faults that ring no bell: a peer's differing call, and the timeout.
 const TICK: Duration = Duration::from_millis(100);
 
-/// What all handles and requests of a communicator share.
+/// What the threads that use a communicator share.
 pub struct Core {
     engine: Mutex<Engine>,
     pub roster: Option<Arc<Roster>>,
@@ -83,6 +85,22 @@ impl Core {
         }
     }
 
+    /// Leaves the communicator, which is an abort if work is pending. Nothing touches the peers' memory afterwards.
+    fn leave(&self) {
+        match self.lock() {
+            Ok(mut engine) if engine.is_idle() => {
+                engine.leave();
+                self.in_background.store(false, Ordering::Relaxed);
+                self.failure.get_or_init(|| Error::new(ErrorKind::Usage, "the communicator has been destroyed"));
+            }
+            other => {
+                drop(other);
+                self.abort();
+            }
+        }
+        self.roster.iter().for_each(|roster| roster.leave());
+    }
+
     /// Runs a collective on this thread for as long as it flows. Returns a completion if it is not finished by then.
     ///
     /// # Safety
@@ -113,15 +131,32 @@ impl Core {
     }
 }
 
-impl Drop for Core {
+/// What the program's handles and requests hold. The progress thread holds only the core, so the rank leaves at the
+/// moment when the program lets go.
+pub struct Handle(ManuallyDrop<Arc<Core>>);
+
+impl Handle {
+    pub fn new(core: Core) -> Arc<Self> {
+        Arc::new(Self(ManuallyDrop::new(Arc::new(core))))
+    }
+}
+
+impl Deref for Handle {
+    type Target = Arc<Core>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arc<Core> {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
     fn drop(&mut self) {
-        if !self.is_ours() {
-            // The communicator is the parent's, and so are the threads and descriptors behind it.
-            std::mem::forget(self.roster.take());
-        } else if let Some(engine) = Some(unpoisoned(self.engine.get_mut())).filter(|engine| engine.is_idle()) {
-            engine.leave();
-        } else {
-            self.abort();
+        // In a forked child the communicator is the parent's, and so are the threads and descriptors behind it.
+        if self.is_ours() {
+            self.leave();
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
         }
     }
 }

@@ -104,7 +104,8 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
         self.map_err(|error| {
             let error = error.into();
             let remedy = match error.raw_os_error() {
-                Some(libc::EMFILE) => "; raise `ulimit -n` to at least three for each rank on this host",
+                Some(libc::EMFILE) => "; raise `ulimit -n`: a rank needs three descriptors for each rank on its host, and on each rail one for \
+                    each of TUTTI_ENDPOINTS and for each link to another host",
                 _ => "",
             };
             Error::new(ErrorKind::System, format!("cannot {purpose}: {error}{remedy}"))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::call::Status;
-use crate::driver::{Core, drive};
+use crate::driver::{Core, Handle, drive};
 use crate::engine::{Completion, Engine};
 use crate::error::Result;
 use crate::patience::Pace;
@@ -20,7 +20,7 @@ pub enum Drive {
 
 /// Work that has been started. Dropping it neither waits nor cancels.
 pub struct Request {
-    pub(crate) core: Arc<Core>,
+    pub(crate) core: Arc<Handle>,
     pub(crate) completion: Completion,
 }
 
@@ -46,7 +46,7 @@ impl Request {
         loop {
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None => attend(&[&self.core], || self.outcome().is_some()),
+                None => attend(&[&**self.core], || self.outcome().is_some()),
             }
         }
     }
@@ -54,7 +54,7 @@ impl Request {
 
 /// Drives all `requests` together until each has an outcome. Returns the first error among them.
 pub fn wait_all(requests: &[Request]) -> Result<()> {
-    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &it.core).collect();
+    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &**it.core).collect();
     cores.sort_unstable_by_key(|&core| Arc::as_ptr(core));
     cores.dedup_by_key(|core| Arc::as_ptr(core));
     let settled = std::cell::Cell::new(0);

@@ -1,6 +1,6 @@
 //! Who is in a communicator, and the shared memory through which this rank deals with them.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tutti_plan::{MAX_LANES, Rank};
@@ -60,8 +60,8 @@ pub struct Roster {
     /// Which of the rank's sets of listeners and scratch memory the communicator uses.
     pub endpoint: usize,
     pub scratch: Arc<ScratchPool>,
-    /// How many times the communicator has been split.
-    pub splits: AtomicU64,
+    /// How many times the communicator has been split. It is held through a split, so that two do not interleave.
+    pub splits: Mutex<u64>,
     /// The same on all members, and different for every communicator.
     pub tag: u64,
     /// Whether every member on this host may read every other through the kernel.
@@ -88,7 +88,7 @@ impl Roster {
             size: 0,
             endpoint: 0,
             reach: None,
-            splits: AtomicU64::new(0),
+            splits: Mutex::new(0),
             members: Vec::new(),
             tag: 0,
             single_copy: false,
@@ -196,6 +196,13 @@ impl Roster {
         self.wake_all();
     }
 
+    /// Tells the members on this host that this rank is done with the communicator.
+    pub fn leave(&self) {
+        // From here on the others' boards may be reused; lowering a stranger's flag only wakes it early.
+        self.board.leave();
+        self.wake_all();
+    }
+
     fn wake_all(&self) {
         wake_where(self.members.iter().map(|member| (&member.board().doze, &member.process.arena.header().bell)));
     }
@@ -203,9 +210,7 @@ impl Roster {
 
 impl Drop for Roster {
     fn drop(&mut self) {
-        // Once this rank has left, the others' boards may be reused; lowering a stranger's flag only wakes it early.
         self.board.leave();
-        self.wake_all();
         let records = std::mem::take(unpoisoned(self.records.get_mut()));
         self.hub.retire(std::mem::take(&mut self.members), self.tag, records);
     }

@@ -1,7 +1,5 @@
 //! Makes a roster out of some of another's ranks. It shares the parent's processes, listeners and address table.
 
-use std::sync::atomic::Ordering;
-
 use tutti_plan::Rank;
 
 use crate::error::Result;
@@ -19,8 +17,8 @@ pub struct Split {
 
 impl Split {
     /// Makes all that peers may look for as soon as they have the cards.
-    pub fn begin(parent: &Roster, color: Option<u32>, key: i64, endpoints: usize) -> Result<Self> {
-        let (turn, color) = (parent.splits.fetch_add(1, Ordering::Relaxed) + 1, color.map_or(u64::MAX, u64::from));
+    pub fn begin(parent: &Roster, turn: u64, color: Option<u32>, key: i64, endpoints: usize) -> Result<Self> {
+        let color = color.map_or(u64::MAX, u64::from);
         let tag = blake3::hash([parent.tag, turn, color].map(u64::to_le_bytes).as_flattened());
         let tag = u64::from_le_bytes(tag.as_bytes().as_chunks().0[0]);
         let mut roster = Roster::new(parent.hub.clone())?;

@@ -105,7 +105,8 @@ impl<'a> Bench<'a> {
     /// Makes one call on fresh data, and counts this rank's wrong elements.
     fn check(&mut self, case: &Case, in_place: bool) -> Result<usize> {
         self.checks += 1;
-        let (rank, values) = (self.comm.rank(), Values { case: *case, seed: self.checks });
+        let (rank, values) =
+            (self.comm.rank(), Values { case: *case, seed: self.checks, spans_hosts: self.comm.spans_hosts() });
         self.buffers[1].bytes()[..case.extent(rank) * case.element_size()].fill(0xa5);
         values.fill(self.side(case, in_place, 0), &case.input(rank));
         self.repeat(case, in_place, 1)?;

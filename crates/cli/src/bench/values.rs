@@ -1,7 +1,8 @@
 //! Inputs, and the results that they must give, worked out in plain arithmetic without the library's kernels.
 //!
 //! Integers take any value. Floats are small whole numbers, whose sums and products are exact in `f32` in any order,
-//! so there is one right answer and no tolerance.
+//! so there is one right answer and no tolerance. Across hosts a host's share is rounded to the element type, so there
+//! the inputs are few and small enough for that to be exact too.
 
 use std::ops::Range;
 
@@ -17,6 +18,7 @@ const PERIOD: usize = 4093;
 pub struct Values {
     pub case: Case,
     pub seed: u64,
+    pub spans_hosts: bool,
 }
 
 /// SplitMix64's finaliser.
@@ -105,16 +107,20 @@ impl Values {
         let shared = mix(self.seed << 32 | index as u64);
         let random = mix(shared ^ mix(rank as u64 + 1));
         let signed = |magnitude: u64| if random >> 63 == 0 { magnitude.into() } else { -i128::from(magnitude) };
+        let is_chosen = (rank + shared as usize % ranks) % ranks < 4;
         let number = match (data_type, operation) {
             // Few values make many ties for the locations to break.
             (_, Operation::MinLoc | Operation::MaxLoc) if data_type.is_float() => signed(1 + random % 2),
             (_, Operation::MinLoc | Operation::MaxLoc) => wrap(data_type, signed(1 + random % 2)),
             // Only four ranks give more than a sign, however many there are.
             (_, Operation::Product) if data_type.is_float() => {
-                signed(if (rank + shared as usize % ranks) % ranks < 4 { 1 + random % 4 } else { 1 })
+                signed(if is_chosen { 1 + random % if self.spans_hosts { 2 } else { 4 } } else { 1 })
             }
             // Even factors would soon leave nothing but zero.
             (_, Operation::Product) => wrap(data_type, (random | 1).into()),
+            (_, Operation::Sum) if self.spans_hosts && data_type.is_float() && data_type.size() <= 2 => {
+                signed(if is_chosen { 1 + random % if data_type.size() == 1 { 2 } else { 64 } } else { 0 })
+            }
             (DataType::F8E4M3 | DataType::F8E5M2, _) => signed(1 + random % 8),
             _ if data_type.is_float() => signed(1 + random % 256),
             _ => wrap(data_type, random.into()),
@@ -156,7 +162,7 @@ mod tests {
         for data_type in DataType::ALL {
             let (pattern, operation) = (Pattern::Collective(Collective::Broadcast), Operation::Sum);
             let case = Case { pattern, data_type, operation, root: 0, ranks: 2, count: 3 * PERIOD };
-            let (values, piece) = (Values { case, seed: 1 }, &case.output(1)[0]);
+            let (values, piece) = (Values { case, seed: 1, spans_hosts: false }, &case.output(1)[0]);
             let mut buffer = vec![0; case.bytes()];
             values.fill(&mut buffer, &case.input(0));
             assert_eq!(values.count_wrong(&buffer, piece), 0);

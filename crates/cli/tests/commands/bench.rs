@@ -74,3 +74,13 @@ fn mistakes_are_reported_once() {
     refused(&mut tutti("bench allreduce -b 1000T"), "cannot allocate");
     refused(tutti("bench allreduce -n 2").env("TUTTI_COPY", "fast"), "TUTTI_COPY");
 }
+
+#[test]
+fn every_type_and_operation_checks_out_across_hosts() {
+    let script = format!(
+        "TUTTI_HOST_ID=$((TUTTI_RANK % 3)) exec '{}' bench allreduce -b 28k -e 28k -d all -o all --iters 1 -w 0",
+        crate::TUTTI
+    );
+    let table = printed(tutti("run -n 7 sh -c").arg(script));
+    assert!(table.contains("f8e5m2") && table.contains("Out of bounds values : 0 OK"), "{table}");
+}

@@ -76,7 +76,11 @@ impl Membership {
         };
         let advice = "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET";
         let (key, is_secret) = (job_key(settings, name.as_bytes()), settings.secret.is_some());
-        self.meet(&Venue { key, is_secret, addresses: Vec::new(), opens_late: true, advice }, settings, || Ok(None))
+        self.meet(
+            &Venue { key, is_secret, addresses: Vec::new(), here: Some(String::new()), opens_late: true, advice },
+            settings,
+            || Ok(None),
+        )
     }
 
     fn meet(
@@ -102,10 +106,19 @@ impl Membership {
             })?;
             addresses.clear();
         }
+        let advice = "all ranks need the same TUTTI_RENDEZVOUS and TUTTI_SECRET";
+        // Hosts may spell the name differently, so it is no part of the key.
+        let (key, here) = (job_key(settings, b"rendezvous"), own.map(|own| own.to_string()));
+        let venue = Venue { key, is_secret, addresses, here, opens_late: true, advice };
+        let Some(own) = own else {
+            if self.rank != 0 {
+                return self.meet(&venue, settings, || Ok(None));
+            }
+            // If a root is there, this rank 0 is one too many, and all should be told.
+            let advice = "TUTTI_RENDEZVOUS must be an address of rank 0's host";
+            return self.meet(&Venue { opens_late: false, advice, ..venue }, settings, || Ok(None));
+        };
         let listen = || {
-            let own = own.ok_or_else(|| {
-                refuse(format!("TUTTI_RENDEZVOUS is {rendezvous}, which is not an address of this host"))
-            })?;
             // Many hosts know their own name as a loopback address, while others know it as a real one.
             let host = rendezvous.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
             let is_alias =
@@ -116,11 +129,7 @@ impl Membership {
                 .to(&format!("listen at {rendezvous}, the TUTTI_RENDEZVOUS"))?
                 .map(|(listener, _)| Arc::new(listener)))
         };
-        let advice = "all ranks need the same TUTTI_RENDEZVOUS and TUTTI_SECRET";
-        let key = job_key(settings, &[]);
-        // The port tells apart jobs that share a secret; hosts may spell the name differently.
-        let key = blake3::keyed_hash(&key, rendezvous.rsplit(':').next().unwrap_or("").as_bytes()).into();
-        self.meet(&Venue { key, is_secret, addresses, opens_late: true, advice }, settings, listen)
+        self.meet(&venue, settings, listen)
     }
 
     fn through_launcher(&self, job: &Job, is_open: bool, settings: &Settings) -> Result<Joined> {
@@ -144,7 +153,7 @@ impl Membership {
             format_args!("rank {} was started by {}; the job is guarded by {guard}", self.rank, job.launcher),
         );
         let joined = self.meet(&venue, settings, || Ok(launched.listener.clone()))?;
-        if joined.roster.reach.is_none() {
+        if !joined.is_spread {
             launched.spans_hosts = false;
             launched.listener.take().inspect(|listener| _ = listener.shutdown(std::net::Shutdown::Both));
         }

@@ -68,7 +68,14 @@ impl UniqueId {
     pub(super) fn venue(&self) -> Venue {
         let addresses = self.ips.iter().filter(|&&ip| ip != [0; 16]).map(|&ip| SocketAddr::new(unpack(ip), self.port));
         let advice = "an id serves one communicator, its maker must still be running, and TUTTI_INTERFACES there picks the address";
-        Venue { key: self.key, is_secret: true, addresses: addresses.collect(), opens_late: false, advice }
+        Venue {
+            key: self.key,
+            is_secret: true,
+            addresses: addresses.collect(),
+            here: Some(String::new()),
+            opens_late: false,
+            advice,
+        }
     }
 
     /// The id as NCCL's API carries it.

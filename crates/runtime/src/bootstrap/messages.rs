@@ -36,6 +36,8 @@ pub struct Card {
     pub door: Door,
     /// Equal for ranks that run under one kernel, and so compete for its CPUs.
     pub machine: u64,
+    /// Equal for ranks that can reach each other's Unix sockets.
+    pub site: u64,
     /// Equal for ranks that can, and may, map each other's memory.
     pub host: u64,
     pub cpus: Vec<u16>,
@@ -67,6 +69,6 @@ pub struct Table {
     pub crowding: Crowding,
     /// Random, and the same for all ranks.
     pub tag: u64,
-    /// The address at which other hosts reached the root's.
+    /// The address at which most ranks reached the root over TCP. Absent if all are on one site, whatever they pretend.
     pub root_ip: Option<IpAddr>,
 }

@@ -9,7 +9,7 @@ mod venue;
 mod wire;
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ use wire::{SMALL, Wire};
 use crate::error::{Error, ErrorKind, Report, Result};
 use crate::net::address::{Address, AddressTable};
 use crate::net::network::{Listeners, Network};
-use crate::net::rail::Rail;
+use crate::net::rail::{self, Rail};
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
 
@@ -43,6 +43,8 @@ const MAX_LISTENERS: usize = SMALL / 20;
 pub struct Joined {
     pub roster: Roster,
     pub crowding: Crowding,
+    /// Whether some ranks could reach the root only over TCP.
+    pub is_spread: bool,
 }
 
 /// Joins the ranks that share `id`, of which there are several.
@@ -158,7 +160,7 @@ impl Meeting<'_> {
         let obstacle: Option<String> = self.ask(obstacle, 0)?;
         roster.single_copy = obstacle.is_none();
         log_links(&roster, obstacle, settings);
-        Ok(Joined { roster, crowding: table.crowding })
+        Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some() })
     }
 
     fn card(&self, roster: &Roster) -> Result<Card> {
@@ -174,10 +176,12 @@ impl Meeting<'_> {
         let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
         let (names, user) = (rustix::system::uname(), rustix::process::geteuid());
         let digest = |text: String| u64::from_le_bytes(blake3::hash(text.as_bytes()).as_bytes().as_chunks().0[0]);
-        let host = digest(format!("{:?}", (&boot, names.nodename(), namespace, user, &settings.host_id)));
+        let site = digest(format!("{:?}", (&boot, namespace, user)));
+        let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
         Ok(Card {
             door: Door { hub: roster.hub.id, board: roster.own().board, id: roster.own().id },
             machine: digest(format!("{boot:?}")),
+            site,
             host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
             cpus: cpus::allowed(),
             quota: cpus::quota(),
@@ -195,9 +199,10 @@ impl Meeting<'_> {
         if !venue.is_secret {
             return refuse("and a job across hosts needs TUTTI_SECRET");
         }
-        // The address that reached the root, or at which the root's host was reached, is one that works.
-        let route = self.wire.route().filter(|&(_, crosses)| crosses).map(|(ip, _)| ip);
-        let ip = route.or(table.root_ip).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        // All ranks go by the same address of the root's, whichever each met it at, and so end up on one network.
+        let towards = |root: IpAddr| if rail::is_own(root) { Some(root) } else { rail::source_towards(root).ok() };
+        let own_route = || self.wire.route().map(|(ip, _)| ip);
+        let ip = table.root_ip.and_then(|root| towards(root).or_else(own_route)).unwrap_or(Ipv4Addr::LOCALHOST.into());
         let mut rails = Rail::named(&settings.interfaces, ip.is_ipv6())?;
         if rails.is_empty() {
             rails.push(Rail::at(ip));

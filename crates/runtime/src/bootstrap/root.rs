@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
-use std::net::Shutdown;
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -34,6 +34,25 @@ struct Guest {
     card: Result<Card, Report>,
 }
 
+impl Guest {
+    fn name(&self) -> String {
+        let origin = self.wire.0.peer_addr().ok().and_then(|from| from.as_socket());
+        format!(
+            "rank {} ({})",
+            self.hello.rank,
+            origin.map_or("on the meeting's host".into(), |from| format!("at {}", from.ip().to_canonical()))
+        )
+    }
+}
+
+/// What gathering learns besides the guests.
+struct Gathered {
+    /// The shortest among the guests'.
+    timeout: Duration,
+    /// The last caller that had another key.
+    refused: Option<SocketAddr>,
+}
+
 /// Starts the root. It closes each listener that nobody else holds before any rank is let go, so that the next meeting
 /// at the same place cannot reach this one.
 pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Result<JoinHandle<()>> {
@@ -47,7 +66,7 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Resul
             let _ = listener.shutdown(Shutdown::Both);
         }
         guests.sort_by_key(|guest| guest.hello.rank);
-        if let Err(error) = gathered.and_then(|timeout| preside(&guests, timeout)) {
+        if let Err(error) = gathered.and_then(|gathered| preside(&guests, &gathered)) {
             tell(&guests, |_| Err::<(), _>(error.report()), GRACE);
             // Until each has hung up: closing on a message that is still unread would reset the connection.
             let deadline = Instant::now() + GRACE;
@@ -56,11 +75,11 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Resul
     })
 }
 
-/// Takes guests until all have come, time is up, or something is wrong. Returns the shortest timeout among them.
-fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Duration> {
+/// Takes guests until all have come, time is up, or something is wrong.
+fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Gathered> {
     let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
-    let (mut expected, mut timeout) = (1, UNTIL_USED);
-    while guests.len() < expected && Instant::now() < deadline {
+    let (mut expected, mut timeout, mut refused) = (1, UNTIL_USED, None);
+    while ranks.len() < expected && Instant::now() < deadline {
         let watched = proven.iter().map(Wire::as_fd).chain([gate.as_fd()]);
         let ready = readable(watched, gate.next_expiry().map_or(deadline, |expiry| expiry.min(deadline)))
             .to("wait for ranks")?;
@@ -84,11 +103,12 @@ fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) ->
                     );
                     return Err(Error::new(ErrorKind::System, message));
                 }
+                Event::Refused(from) => refused = Some(from),
                 Event::Answered(..) => {}
             }
         }
     }
-    Ok(timeout)
+    Ok(Gathered { timeout, refused })
 }
 
 fn hear(wire: Wire, deadline: Instant) -> io::Result<Guest> {
@@ -112,28 +132,33 @@ fn difference(first: &Guest, other: &Guest) -> Option<Error> {
         guest.hello.terms.clone().into_iter().chain([("world size".into(), guest.hello.size.to_string())])
     };
     let ((name, ours), (_, theirs)) = terms(first).zip(terms(other)).find(|(ours, theirs)| ours != theirs)?;
-    Some(disagreement(&name, (first.hello.rank, ours), (other.hello.rank, theirs)))
+    Some(disagreement(&name, (first, ours), (other, theirs)))
 }
 
-fn disagreement(name: &str, (first, ours): (Rank, String), (rank, theirs): (Rank, String)) -> Error {
-    let message = format!("all ranks need the same {name}, but rank {first} has {ours} and rank {rank} has {theirs}");
-    Error::blaming(rank, ErrorKind::Setting, message)
+fn disagreement(name: &str, (first, ours): (&Guest, String), (other, theirs): (&Guest, String)) -> Error {
+    let message =
+        format!("all ranks need the same {name}, but {} has {ours} and {} has {theirs}", first.name(), other.name());
+    Error::blaming(other.hello.rank, ErrorKind::Setting, message)
 }
 
 /// The cards of `guests`, who are in rank order, if they make up one whole job.
-fn roll_call(guests: &[Guest], timeout: Duration) -> Result<Vec<&Card>> {
+fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) -> Result<Vec<&'g Card>> {
     let Some(first) = guests.first() else { return Ok(Vec::new()) };
     guests.iter().find_map(|guest| difference(first, guest)).map_or(Ok(()), Err)?;
     let cards = guests.iter().map(|guest| guest.card.as_ref().map_err(Report::clone)).collect::<Result<Vec<_>, _>>()?;
-    if let Some(rank) = guests.array_windows().find_map(|[a, b]| (a.hello.rank == b.hello.rank).then_some(a.hello.rank))
-    {
-        return Err(Error::blaming(rank, ErrorKind::Usage, format!("two processes or threads joined as rank {rank}")));
+    if let Some([one, other]) = guests.array_windows().find(|[a, b]| a.hello.rank == b.hello.rank) {
+        let message =
+            format!("both {} and {} joined; each needs its own rank, or TUTTI_RANK", one.name(), other.name());
+        return Err(Error::blaming(one.hello.rank, ErrorKind::Usage, message));
     }
     let is_missing = |rank: &Rank| guests.binary_search_by_key(rank, |guest| guest.hello.rank).is_err();
     let missing: Vec<_> = (0..first.hello.size.min(MAX_RANKS as u32)).filter(is_missing).collect();
     if let Some(&rank) = missing.first() {
         let names = list(missing.iter().map(|rank| format!("rank {rank}")));
-        return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}")));
+        let hint = refused.map_or(String::new(), |from| {
+            format!("; a caller at {} had another TUTTI_SECRET", from.ip().to_canonical())
+        });
+        return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{hint}")));
     }
     Ok(cards)
 }
@@ -154,8 +179,15 @@ fn crowding(cards: &[&Card]) -> Crowding {
     machines.into_values().map(crowding).min_by(tighter).unwrap_or(Crowding { cpus: 1, ranks: 1 })
 }
 
-fn preside(guests: &[Guest], timeout: Duration) -> Result<()> {
-    let cards = roll_call(guests, timeout)?;
+/// The address at which most ranks reached the root, those from other hosts counting first.
+fn root_ip(guests: &[Guest]) -> Option<IpAddr> {
+    let mut votes = BTreeMap::new();
+    guests.iter().filter_map(|guest| guest.wire.route()).for_each(|route| *votes.entry(route).or_insert(0) += 1);
+    votes.into_iter().max_by_key(|&((ip, crosses), count)| (crosses, count, ip.is_ipv4())).map(|((ip, _), _)| ip)
+}
+
+fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
+    let (cards, timeout) = (roll_call(guests, gathered)?, gathered.timeout);
     let (mut labels, mut hosts, mut near) = (HashMap::new(), Vec::new(), Vec::<Vec<_>>::new());
     for (rank, card) in (0..).zip(&cards) {
         let label = *labels.entry(card.host).or_insert(near.len());
@@ -168,8 +200,7 @@ fn preside(guests: &[Guest], timeout: Duration) -> Result<()> {
             format!("the host of rank {} has {} ranks, but may have {MAX_RANKS_A_HOST}", crowd[0].0, crowd.len());
         return Err(Error::new(ErrorKind::Usage, message));
     }
-    let root_ip =
-        guests.iter().filter_map(|guest| guest.wire.route()).max_by_key(|&(_, crosses)| crosses).map(|(ip, _)| ip);
+    let root_ip = root_ip(guests).filter(|_| cards.iter().any(|card| card.site != cards[0].site));
     let (crowding, tag) = (crowding(&cards), u64::from_ne_bytes(random()?));
     let table =
         |rank: usize| Table { hosts: hosts.clone(), near: near[hosts[rank] as usize].clone(), crowding, tag, root_ip };
@@ -177,9 +208,13 @@ fn preside(guests: &[Guest], timeout: Duration) -> Result<()> {
 
     if near.len() > 1 {
         let addresses: Vec<Vec<Address>> = collect(guests, timeout)?;
-        if let Some((rank, odd)) = (0..).zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
+        if let Some((guest, odd)) = guests.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
             let name = "number of listeners, one for each endpoint on each of TUTTI_INTERFACES";
-            return Err(disagreement(name, (0, addresses[0].len().to_string()), (rank, odd.len().to_string())));
+            return Err(disagreement(
+                name,
+                (&guests[0], addresses[0].len().to_string()),
+                (guest, odd.len().to_string()),
+            ));
         }
         let addresses = addresses.concat();
         tell(guests, |_| Ok(&addresses), timeout);

@@ -14,7 +14,7 @@ use super::root;
 use super::wire::Wire;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::gate::{Event, Gate};
-use crate::net::handshake::{Key, is_wrong_key};
+use crate::net::handshake::{Key, is_wrong_key, was_dropped};
 use crate::net::rail::{self, Rail};
 use crate::process::socket::{self, readable};
 
@@ -29,6 +29,8 @@ pub struct Venue {
     /// Whether the key is a secret. If not, only the user id keeps others out, and the job must stay on one host.
     pub is_secret: bool,
     pub addresses: Vec<SocketAddr>,
+    /// Tells apart the Unix sockets of jobs that share a key. Absent if the root is known to be on another host.
+    pub here: Option<String>,
     /// Whether the root starts with rank 0, and so may not be there yet.
     pub opens_late: bool,
     /// What to check when the root cannot be reached.
@@ -64,8 +66,9 @@ pub fn listen_anywhere(settings: &Settings) -> Result<(Arc<Socket>, Vec<SocketAd
 
 impl Venue {
     /// The Unix socket's name, which anybody on the host can see.
-    fn place(&self) -> String {
-        format!("job/{}", &blake3::keyed_hash(&self.key, b"place").to_hex()[..32])
+    fn place(&self) -> Option<String> {
+        let name = blake3::keyed_hash(&self.key, format!("place {}", self.here.as_ref()?).as_bytes());
+        Some(format!("job/{}", &name.to_hex()[..32]))
     }
 
     /// Starts the root, unless one is there already. `tcp` gives its listener for other hosts, if it has one.
@@ -74,7 +77,10 @@ impl Venue {
         patience: Duration,
         tcp: impl FnOnce() -> Option<Arc<Socket>>,
     ) -> Result<Option<JoinHandle<()>>> {
-        let local = socket::listen(&self.place(), Type::STREAM).to("listen on a Unix socket")?;
+        let local = self
+            .place()
+            .map_or(Ok(None), |place| socket::listen(&place, Type::STREAM))
+            .to("listen on a Unix socket")?;
         local
             .map(|local| root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self.key, patience))
             .transpose()
@@ -96,7 +102,11 @@ impl Venue {
         loop {
             before_each_try()?;
             if !calling[local] {
-                if let Some(socket) = socket::connect(&self.place(), Type::STREAM).to("connect to a Unix socket")? {
+                if let Some(socket) = self
+                    .place()
+                    .map_or(Ok(None), |place| socket::connect(&place, Type::STREAM))
+                    .to("connect to a Unix socket")?
+                {
                     calling[local] = gate.call(socket, self.key, [0; _], local).is_ok();
                 } else if let Some(at) = (turn..turn + local).map(|at| at % local).find(|&at| !calling[at]) {
                     let call =
@@ -119,7 +129,9 @@ impl Venue {
                 }
             }
             let is_final = |error: &io::Error| {
-                !self.opens_late || is_wrong_key(error) || error.kind() == io::ErrorKind::InvalidData
+                !(self.opens_late || was_dropped(error))
+                    || is_wrong_key(error)
+                    || error.kind() == io::ErrorKind::InvalidData
             };
             let is_hopeless = failures.iter().all(|failure| failure.as_ref().is_some_and(is_final))
                 && !(self.opens_late && local == 0);
@@ -136,20 +148,14 @@ impl Venue {
 
     fn unreachable(&self, rank: Rank, kind: ErrorKind, when: &str, failures: &[Option<io::Error>]) -> Error {
         let tried = self.addresses.iter().zip(failures).map(|(address, failure)| match failure {
-            Some(error) => format!(" or at {address} ({error})"),
-            None => format!(" or at {address} (no answer)"),
+            Some(error) => format!("at {address} ({error})"),
+            None => format!("at {address} (no answer)"),
         });
-        let (tried, advice) = (tried.collect::<String>(), self.advice);
+        let tried = self.here.iter().map(|_| "on this host".into()).chain(tried).collect::<Vec<_>>().join(" or ");
+        let advice = self.advice;
         if self.opens_late {
-            return Error::blaming(
-                0,
-                kind,
-                format!("rank {rank} did not find rank 0{when} on this host{tried}; {advice}"),
-            );
+            return Error::blaming(0, kind, format!("rank {rank} did not find rank 0{when} {tried}; {advice}"));
         }
-        Error::new(
-            kind,
-            format!("rank {rank} did not find the maker of its unique id{when} on this host{tried}; {advice}"),
-        )
+        Error::new(kind, format!("rank {rank} did not find the job's meeting{when} {tried}; {advice}"))
     }
 }

@@ -74,9 +74,7 @@ impl Links {
         act: impl FnOnce(&mut net::link::Link) -> io::Result<T>,
     ) -> Result<T> {
         let (roster, link) = (present(&self.roster), &mut self.far[link - FAR]);
-        let done = link
-            .is_connected(roster.reach())
-            .and_then(|connected| if connected { act(link) } else { Ok(T::default()) });
+        let done = link.is_connected(roster).and_then(|connected| if connected { act(link) } else { Ok(T::default()) });
         done.map_err(|error| link.lost(roster, &error))
     }
 
@@ -117,6 +115,14 @@ impl Links {
 
     /// Has the bell rung when any socket that would have blocked no longer would.
     pub fn watch_blocked(&self) -> Result<()> {
+        if self
+            .roster
+            .iter()
+            .flat_map(|roster| &roster.reach)
+            .any(|reach| reach.network.listeners.switchboard.is_jammed())
+        {
+            return Err(rustix::io::Errno::MFILE).to("accept a connection from another host");
+        }
         let mut awaited = self.far.iter().flat_map(|link| link.stream.awaited());
         awaited
             .try_for_each(|(socket, events)| present(&self.roster).hub.control.ring_when(socket, events))

@@ -24,10 +24,9 @@ const BULK: usize = NOTES + 1;
 const ENCLOSED: u8 = 0;
 /// The payload is the offer's number and the count.
 const OFFER: u8 = 1;
-/// The payload is the number of the offer that the peer is now to send.
+/// The payload is the number of the offer that the peer is now to send, and the credit given back in all. A far peer
+/// hears of its credit only then: it may otherwise have left, and writing to it would discard what is still on its way.
 const ACCEPT: u8 = 2;
-/// The payload is the credit given back in all. On one host a word in shared memory says that.
-const REFUND: u8 = 3;
 
 /// What keeping a letter costs beyond its bytes.
 const LETTER_BYTES: usize = 96;
@@ -68,7 +67,6 @@ pub struct Correspondent {
     spent: u32,
     refunded: u32,
     refund_seen: u32,
-    refund_told: u32,
 }
 
 fn stamp(kind: u8, message: &Outgoing) -> u64 {
@@ -211,10 +209,9 @@ impl Correspondent {
         let (count, contents) = match (kind, words) {
             (ENCLOSED, _) => (bytes / data_type.size(), Contents::Enclosed(data)),
             (OFFER, Some([offer, count])) => (count as usize, Contents::Offered(offer)),
-            (ACCEPT, Some([offer, _])) => return self.start_sending(offer, policy, links).map(|()| Some(None)),
-            (REFUND, Some([total, _])) => {
-                self.refund_seen = total as u32;
-                return Ok(Some(None));
+            (ACCEPT, Some([offer, refunded])) => {
+                self.refund_seen = refunded as u32;
+                return self.start_sending(offer, policy, links).map(|()| Some(None));
             }
             _ => return Err(self.garbled()),
         };
@@ -244,18 +241,12 @@ impl Correspondent {
     }
 
     fn write_notes(&mut self, link: LinkId, links: &mut Links) -> Result<bool> {
-        let owes = is_far(link) && self.refunded.wrapping_sub(self.refund_told) as usize > self.credit / 4;
-        // A peer that has left needs no refund, and what it sent before may still be unread, so failure is no fault.
-        if owes && matches!(links.has_room(link, CELLS), Ok(true)) {
-            self.refund_told = self.refunded;
-            let _ = notes::write_words(link, u64::from(REFUND) << 40, [self.refunded.into(), 0], links);
-        }
         let mut moved = false;
         while (self.needs_notes() || !self.receiving.is_empty()) && links.has_room(link, CELLS)? {
             if let Some((_, done)) = self.flushing.take() {
                 done.get_or_init(Status::default);
             } else if let Some(offer) = self.unsent_acceptances.pop_front() {
-                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, 0], links)?;
+                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, self.refunded.into()], links)?;
             } else if let Some((message, done)) = self.unsent.pop_front() {
                 if !self.enclose(&message, link, links)? {
                     notes::write_words(

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::Socket;
 
-use super::handshake::{Handshake, Key, Outcome, Purpose};
+use super::handshake::{Handshake, Key, Outcome, Purpose, is_wrong_key};
 use crate::process::socket::is_same_user;
 
 /// How long a caller has to prove itself.
@@ -27,6 +28,8 @@ pub enum Event<T> {
     Answered(T, io::Result<(u8, Socket)>),
     /// A listener could not take a connection.
     Jammed(io::Error),
+    /// A caller from this address had another key.
+    Refused(SocketAddr),
 }
 
 /// Names a listener or a call.
@@ -116,13 +119,14 @@ impl<T: Clone> Gate<T> {
             return None;
         }
         if let Some((handshake, ..)) = self.unproven.get_mut(&token) {
+            let from = handshake.socket.peer_addr().ok().and_then(|from| from.as_socket());
             let outcome = handshake.advance().transpose()?;
             let (handshake, label, _) = self.unproven.remove(&token)?;
             self.unwatch(&handshake.socket);
-            return if let Ok(Outcome::Called(purpose)) = outcome {
-                Some(Event::Called(label, purpose, handshake))
-            } else {
-                None
+            return match outcome {
+                Ok(Outcome::Called(purpose)) => Some(Event::Called(label, purpose, handshake)),
+                Err(error) if is_wrong_key(&error) => from.map(Event::Refused),
+                _ => None,
             };
         }
         let outcome = self.calls.get_mut(&token)?.0.advance().transpose()?;

@@ -26,6 +26,9 @@ pub type Key = [u8; 32];
 /// What a connection is for, in the caller's words.
 pub type Purpose = [u8; PURPOSE];
 
+/// How often a caller that was dropped calls again.
+pub const REDIALS: u8 = 5;
+
 /// The verdict on a caller that has another key. All others are the listener's to define.
 const WRONG_KEY: u8 = 0xff;
 
@@ -61,6 +64,11 @@ fn send(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
 /// The error of a caller whose key is not the listener's.
 pub fn is_wrong_key(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none()
+}
+
+/// The error of a caller that a listener took for a silent stranger, and that should call again.
+pub fn was_dropped(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
 }
 
 impl Handshake {

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use tutti_plan::Rank;
 
-use super::network::Reach;
+use super::handshake::{REDIALS, was_dropped};
 use super::stream::Stream;
 use super::switchboard::Line;
 use crate::error::{Error, ErrorKind};
@@ -72,6 +72,7 @@ pub struct Link {
     channel: u32,
     pub stream: Stream,
     connected: bool,
+    redials: u8,
     inbound: Stage,
     /// The message being read, with the bytes that are left of it.
     front: Option<Header>,
@@ -88,7 +89,16 @@ impl Link {
 
     fn over(stream: Stream, peer: Rank, channel: u32) -> Self {
         let connected = !stream.sockets.is_empty();
-        Self { peer, channel, stream, connected, inbound: Stage::default(), front: None, outbound: Stage::default() }
+        Self {
+            peer,
+            channel,
+            stream,
+            connected,
+            redials: 0,
+            inbound: Stage::default(),
+            front: None,
+            outbound: Stage::default(),
+        }
     }
 
     /// The error for a failure on this link.
@@ -111,11 +121,18 @@ impl Link {
 
     /// Whether the sockets are there. Nothing else may be called until they are.
     #[inline]
-    pub fn is_connected(&mut self, reach: &Reach) -> io::Result<bool> {
+    pub fn is_connected(&mut self, roster: &Roster) -> io::Result<bool> {
+        let reach = roster.reach();
         while !self.connected {
             let line = Line { peer: self.peer, channel: self.channel, rail: self.stream.sockets.len() as u32 };
-            let Some(socket) = reach.inbox.take(line) else { break };
-            self.stream.sockets.push(socket?);
+            match reach.inbox.take(line) {
+                None => break,
+                Some(Err(error)) if was_dropped(&error) && self.redials < REDIALS => {
+                    self.redials += 1;
+                    reach.connect(roster.rank, line);
+                }
+                Some(socket) => self.stream.sockets.push(socket?),
+            }
             self.connected = self.stream.sockets.len() == reach.rails();
         }
         Ok(self.connected)

@@ -10,7 +10,7 @@ use tutti_plan::Rank;
 
 use super::address::{Address, AddressTable};
 use super::gate::{Event, Gate, Token};
-use super::handshake::Key;
+use super::handshake::{Key, REDIALS, was_dropped};
 use super::rail::{self, Rail};
 use super::switchboard::{Endpoint, Inbox, Line, Switchboard, purpose};
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -19,7 +19,7 @@ use crate::process::unpoisoned;
 
 /// A listener on each rail for each endpoint.
 pub struct Listeners {
-    switchboard: Arc<Switchboard>,
+    pub switchboard: Arc<Switchboard>,
     key: Key,
     pub rails: Vec<Rail>,
     endpoints: Vec<Arc<Endpoint>>,
@@ -83,7 +83,8 @@ impl Network {
                 }
                 Err(io::ErrorKind::TimedOut.into())
             };
-            attempt().map_err(|error| {
+            let outcome = (0..REDIALS).map(|_| attempt()).find(|outcome| !outcome.as_ref().is_err_and(was_dropped));
+            outcome.unwrap_or_else(attempt).map_err(|error| {
                 let message = format!(
                     "rank {rank} at {} cannot reach rank {peer} at {address}: {error}; \
                      TUTTI_INTERFACES must name networks that all hosts share, in the same order",

@@ -1,7 +1,8 @@
 //! This host's network interfaces, and sockets on them.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
 
@@ -34,7 +35,14 @@ pub fn public_addresses() -> Result<Vec<IpAddr>> {
 
 /// Whether `ip` is one of this host's.
 pub fn is_own(ip: IpAddr) -> bool {
-    std::net::UdpSocket::bind((ip, 0)).is_ok()
+    UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// The address from which this host would reach `ip`. Asking sends nothing.
+pub fn source_towards(ip: IpAddr) -> io::Result<IpAddr> {
+    let socket = Socket::new(Domain::for_address((ip, 1).into()), Type::DGRAM, None)?;
+    socket.connect(&SocketAddr::new(ip, 1).into())?;
+    Ok(UdpSocket::from(socket).local_addr()?.ip())
 }
 
 impl Rail {
@@ -70,6 +78,12 @@ impl Rail {
         let socket = open(to)?;
         if let Some(device) = &self.device {
             socket.bind_device(Some(device.as_bytes()))?;
+        }
+        // The port is then chosen in `connect`, and can serve many peers; `bind` alone would reserve one for each.
+        let (on, option): (libc::c_int, _) = (1, libc::IP_BIND_ADDRESS_NO_PORT);
+        // SAFETY: the kernel reads one integer.
+        if unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, (&raw const on).cast(), 4) } != 0 {
+            return Err(io::Error::last_os_error());
         }
         socket.bind(&SocketAddr::new(self.ip, 0).into())?;
         connect(socket, to)

@@ -72,7 +72,9 @@ impl Inbox {
     pub fn take(&self, line: Line) -> Option<io::Result<Socket>> {
         let mut lines = self.lines();
         let state = lines.as_mut()?.get_mut(&line).filter(|state| matches!(state, State::Ready(_)))?;
-        if let State::Ready(socket) = std::mem::replace(state, State::Taken) { Some(socket) } else { None }
+        let State::Ready(socket) = std::mem::replace(state, State::Taken) else { return None };
+        // So that the line can be tried again.
+        Some(socket.inspect_err(|_| _ = lines.as_mut().map(|lines| lines.remove(&line))))
     }
 
     pub fn has_news(&self) -> bool {
@@ -122,18 +124,26 @@ impl Inbox {
 }
 
 /// A process's listeners and handshakes. Its lock is taken before any inbox's.
-pub struct Switchboard(Mutex<Gate<Label>>);
+pub struct Switchboard {
+    gate: Mutex<Gate<Label>>,
+    is_jammed: AtomicBool,
+}
 
 impl Switchboard {
     /// `watch` is given the descriptor that is readable whenever [`Self::serve`] should run.
     pub fn new(watch: impl FnOnce(std::os::fd::BorrowedFd<'_>) -> io::Result<()>) -> io::Result<Self> {
         let gate = Gate::new()?;
         watch(gate.as_fd())?;
-        Ok(Self(Mutex::new(gate)))
+        Ok(Self { gate: Mutex::new(gate), is_jammed: AtomicBool::new(false) })
     }
 
     fn gate(&self) -> MutexGuard<'_, Gate<Label>> {
-        unpoisoned(self.0.lock())
+        unpoisoned(self.gate.lock())
+    }
+
+    /// Whether a caller is waiting because this process has no descriptor to answer it with.
+    pub fn is_jammed(&self) -> bool {
+        self.is_jammed.load(Ordering::Relaxed)
     }
 
     pub fn listen(&self, listener: Arc<Socket>, key: Key, endpoint: &Arc<Endpoint>) -> io::Result<Token> {
@@ -180,6 +190,7 @@ impl Switchboard {
         let (events, expiry) = (gate.pump(), gate.next_expiry());
         drop(gate);
         let changed = !events.is_empty();
+        self.is_jammed.store(events.iter().any(|event| matches!(event, Event::Jammed(_))), Ordering::Relaxed);
         for event in events {
             match event {
                 Event::Called(Label::Listener(endpoint), purpose, handshake) => {
@@ -194,8 +205,9 @@ impl Switchboard {
                 Event::Answered(Label::Call(inbox, line), answer) => {
                     _ = inbox.upgrade().map(|inbox| inbox.settle(line, answer))
                 }
-                // Out of descriptors: the connection stays queued, so do not spin on it.
-                _ => std::thread::sleep(Duration::from_millis(10)),
+                // The connection stays queued, so do not spin on it.
+                Event::Jammed(_) => std::thread::sleep(Duration::from_millis(10)),
+                _ => {}
             }
         }
         changed.then(notify);

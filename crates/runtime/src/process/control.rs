@@ -40,7 +40,7 @@ pub struct Control {
 
 /// What the thread works with.
 struct Desk {
-    events: OwnedFd,
+    events: Arc<OwnedFd>,
     listener: Socket,
     own: Arc<Process>,
     arena_file: OwnedFd,
@@ -60,7 +60,7 @@ impl Control {
         let listener = socket::listen(&socket_name(id), Type::SEQPACKET).to("listen on a Unix socket")?;
         let listener =
             listener.ok_or_else(|| Error::new(ErrorKind::System, "two processes drew the same random id"))?;
-        let events = epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?;
+        let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?);
         let (lifeline_end, lifeline) = pipe_with(PipeFlags::CLOEXEC).to("create a pipe")?;
         let stop = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).to("create an event")?;
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
@@ -110,7 +110,15 @@ impl Control {
         let (probe, [arena, heap_file, lifeline]) =
             socket::receive_files(&socket, deadline).to("get its shared memory")?;
         let pid = socket::credentials(&socket).to("identify its process")?.pid;
-        let remote = Remote { pid, probe, lifeline, gone: false.into(), heap_file, heap: Mutex::default() };
+        let remote = Remote {
+            pid,
+            probe,
+            lifeline,
+            events: Arc::downgrade(&self.desk.events),
+            gone: false.into(),
+            heap_file,
+            heap: Mutex::default(),
+        };
         let arena = Arena::map(arena)?;
 
         let mut peers = unpoisoned(self.desk.peers.lock());

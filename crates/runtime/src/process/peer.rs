@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::mm::ProtFlags;
 
@@ -25,9 +25,18 @@ pub(super) struct Remote {
     pub probe: usize,
     /// Hangs up when the process ends, or has destroyed its last communicator.
     pub lifeline: OwnedFd,
+    /// The event queue that watches it.
+    pub events: Weak<OwnedFd>,
     pub gone: AtomicBool,
     pub heap_file: OwnedFd,
     pub heap: Mutex<Option<Arc<Mapping>>>,
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        // Closing would leave it in the queue, since the pipe stays open in other processes.
+        self.events.upgrade().map(|events| rustix::event::epoll::delete(events, &self.lifeline));
+    }
 }
 
 impl Process {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -16,6 +17,8 @@ use crate::process::{self, Generation, unpoisoned};
 pub struct Heap {
     pub file: OwnedFd,
     book: RwLock<Book>,
+    /// Lets a process that has never allocated look for nothing, and so take no lock.
+    is_used: AtomicBool,
 }
 
 #[derive(Default)]
@@ -29,12 +32,12 @@ struct Book {
 
 impl Heap {
     pub fn new() -> Result<Self> {
-        Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default() })
+        Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default(), is_used: AtomicBool::new(false) })
     }
 
     /// Where in the file the `bytes` at `address` are, if they lie in one shared buffer.
     pub fn locate(&self, address: *const u8, bytes: usize) -> Option<usize> {
-        let book = unpoisoned(self.book.read());
+        let book = self.is_used.load(Ordering::Relaxed).then(|| unpoisoned(self.book.read()))?;
         let (start, &(offset, len)) = book.mapped.range(..=address.addr()).next_back()?;
         let inside = address.addr() - start;
         (inside + bytes <= len).then_some(offset + inside)
@@ -42,6 +45,7 @@ impl Heap {
 
     fn allocate(&self, bytes: usize) -> Result<Mapping> {
         let mut book = unpoisoned(self.book.write());
+        self.is_used.store(true, Ordering::Relaxed);
         let mut offset = 0;
         for (&start, &len) in &book.taken {
             if start - offset >= bytes {

@@ -170,3 +170,22 @@ fn a_message_that_does_not_fit_is_a_mismatch_on_both_sides() {
         assert_eq!(error.to_string(), "rank 0 sent 50000 u32 with tag 9, but rank 1 is receiving 10 u32");
     });
 }
+
+#[test]
+fn a_rank_leaves_as_soon_as_it_lets_go_whatever_the_progress_thread_holds() {
+    processes(3, &[], |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        if comm.rank() == 1 {
+            let mut room = [0u32];
+            let (data, data_type) = (room.as_mut_ptr().cast(), DataType::U32);
+            let work = Work::Receive(Incoming { data, count: 1, data_type, from: Some(1), tag: None, exact: true });
+            // SAFETY: the room outlives the wait.
+            let request = unsafe { comm.start(work, Drive::Background) }.unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            send(&comm, &[5], 1, 0).wait().and(request.wait()).unwrap();
+            return assert_eq!(room, [5]);
+        }
+        let error = receive(&comm, 1, Some(1), None).unwrap_err();
+        assert!(error.to_string().contains("rank 1 has left"), "{error}");
+    });
+}

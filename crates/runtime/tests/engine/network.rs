@@ -185,3 +185,19 @@ fn many_hosts_need_few_sockets() {
         assert!(sockets <= 32, "rank {} has {sockets} sockets", comm.rank());
     });
 }
+
+#[test]
+fn sends_that_the_kernel_still_holds_survive_their_sender() {
+    let gone = Barrier::new(2);
+    placed(&[0, 1], &settings(&[]), |comm| {
+        if comm.rank() == 0 {
+            // More than a new socket's window, and less than the sender's credit.
+            (0..30).for_each(|at| _ = send(&comm, &[at; 2000], 1, 0).wait().unwrap());
+            drop(comm);
+            gone.wait();
+        } else {
+            gone.wait();
+            (0..30).for_each(|at| assert!(receive(&comm, 2000, Some(0), None).unwrap().2 == [at; 2000]));
+        }
+    });
+}

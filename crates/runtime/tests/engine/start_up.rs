@@ -43,14 +43,21 @@ fn a_fault_reaches_every_rank_that_came() {
     };
     let far: Pairs<'_> = &[("host_id", "far")];
     let checks: [&(dyn Fn() + Sync); 11] = [
-        &|| check(&[(0, 3, &[]), (1, 3, &[]), (1, 3, far)], ErrorKind::Usage, &[1], "joined as rank 1"),
-        &|| check(&[(0, 2, &[]), (0, 2, &[])], ErrorKind::Usage, &[0], "joined as rank 0"),
+        &|| {
+            check(
+                &[(0, 3, &[]), (1, 3, &[]), (1, 3, far)],
+                ErrorKind::Usage,
+                &[1],
+                "both rank 1 (on the meeting's host) and rank 1",
+            )
+        },
+        &|| check(&[(0, 2, &[]), (0, 2, &[])], ErrorKind::Usage, &[0], "both rank 0"),
         &|| {
             check(
                 &[(0, 2, &[]), (1, 3, &[])],
                 ErrorKind::Setting,
                 &[1],
-                "world size, but rank 0 has 2 and rank 1 has 3",
+                "world size, but rank 0 (on the meeting's host) has 2 and rank 1 (on the meeting's host) has 3",
             )
         },
         &|| {
@@ -222,5 +229,39 @@ fn an_id_that_one_rank_uses_alone_keeps_nothing_open() {
         let before = crate::resources::count("fd");
         let comm = Communicator::join(&UniqueId::generate(&settings).unwrap(), 0, 1, &settings).unwrap();
         assert_eq!((comm.size(), crate::resources::count("fd")), (1, before));
+    });
+}
+
+#[test]
+fn jobs_that_share_a_secret_and_a_port_stay_apart() {
+    let (addresses, secret) = ([free_address(), free_address()], secret());
+    each([(0, 0), (1, 1), (1, 0), (0, 1)], |(job, rank)| {
+        let comm = Communicator::from_env(&member(&secret, rank, 2, &[("rendezvous", &addresses[job])])).unwrap();
+        assert_eq!(allreduce(&comm, &[1 << (4 * job)]).unwrap(), [2 << (4 * job)]);
+    });
+}
+
+#[test]
+fn a_latecomer_hears_of_a_duplicate_too() {
+    let secret = secret();
+    each([0, 1, 1, 2], |rank| {
+        std::thread::sleep(Duration::from_millis(if rank == 2 { 100 } else { 0 }));
+        assert_names(&failure(&member(&secret, rank, 3, &[])), ErrorKind::Usage, 1, "both rank 1");
+    });
+}
+
+#[test]
+fn processes_that_keep_other_communicators_can_meet_again() {
+    processes(3, &[], |settings| {
+        let world = Communicator::from_env(&settings).unwrap();
+        let (rank, name) = (world.rank(), format!("again {}", std::os::unix::process::parent_id()));
+        // Each end keeps only the middle rank's memory mapped.
+        let kept = [0, 2].map(|end| world.split((rank == 1 || rank == end).then_some(0), 0).unwrap());
+        drop(world);
+        for _ in (0..5).filter(|_| rank != 1) {
+            let comm = Communicator::from_env(&member(&name, rank / 2, 2, &[])).unwrap();
+            assert_eq!(allreduce(&comm, &[1]).unwrap(), [2]);
+        }
+        kept.iter().flatten().for_each(|comm| barrier(comm).unwrap());
     });
 }
