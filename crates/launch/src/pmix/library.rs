@@ -1,7 +1,7 @@
 //! The few calls of libpmix that Tutti makes. The layouts are those of the PMIx standard's ABI.
 
 use std::error::Error as _;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::slice;
@@ -17,6 +17,7 @@ const NO_SUCH_PROCESS: c_int = -17;
 const TIMEOUT: c_int = -24;
 const NOT_FOUND: c_int = -46;
 
+const STRING: u16 = 3;
 const INT: u16 = 6;
 const BYTES: u16 = 27;
 
@@ -39,6 +40,7 @@ struct Bytes {
 #[repr(C)]
 union Data {
     integer: c_int,
+    string: *mut u8,
     bytes: Bytes,
     whole: [usize; 3],
 }
@@ -123,10 +125,14 @@ impl Pmix {
         version.split(|letter: char| !letter.is_ascii_digit()).find_map(|digits| digits.parse().ok())
     }
 
-    pub fn init(self) -> Result<Session> {
+    /// Connects to `server`, or else to the one that the environment names.
+    pub fn init(self, server: Option<CString>) -> Result<Session> {
         let mut own = Process { namespace: [0; 256], rank: 0 };
-        // SAFETY: `own` is writable, and the list is empty.
-        self.check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null(), 0) })?;
+        let mut server = server.map(CString::into_bytes_with_nul);
+        let option = server.as_mut().map(|uri| Info::new(c"pmix.srvr.uri", STRING, Data { string: uri.as_mut_ptr() }));
+        let (options, count) = option.as_ref().map_or((ptr::null(), 0), |option| (ptr::from_ref(option), 1));
+        // SAFETY: `own` is writable, and so is the string, which the library splits in place and does not keep.
+        self.check("PMIx_Init", unsafe { (self.init)(&mut own, options, count) })?;
         Ok(Session { pmix: self, own })
     }
 

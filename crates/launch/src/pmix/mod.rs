@@ -4,11 +4,13 @@
 //! process is not disturbed.
 
 mod library;
+mod tether;
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 
 use library::{Pmix, Session};
+use tether::Tether;
 
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
@@ -56,13 +58,7 @@ pub fn share(
 
 /// Leaves the ticket if there is one, and returns its key.
 fn arrive(pmix: Pmix, way: Way, ticket: Option<&[u8]>) -> Result<(Session, CString)> {
-    // Before release 4, a library that has been finalized crashes the MPI that starts it again. Open MPI 5 has the
-    // opposite need: it fails to find its local rank in a library that was left running.
-    if !pmix.is_in_use() && pmix.release().is_some_and(|release| release < 4) {
-        let lasting = pmix.init()?;
-        exit::defer(move || drop(lasting))?;
-    }
-    let session = pmix.init()?;
+    let session = open(pmix, way)?;
     let key = match way {
         Way::Published => name(&session, &format!("ticket.{}", take_turn(&session)?)),
         Way::Committed => name(&session, "ticket"),
@@ -73,6 +69,23 @@ fn arrive(pmix: Pmix, way: Way, ticket: Option<&[u8]>) -> Result<(Session, CStri
         (None, _) => {}
     }
     Ok((session, key))
+}
+
+/// Starts libpmix in such a way that an MPI can start it later.
+fn open(pmix: Pmix, way: Way) -> Result<Session> {
+    if pmix.is_in_use() {
+        return pmix.init(None);
+    }
+    // Before release 4, a library that has been finalized crashes the MPI that starts it again.
+    if pmix.release().is_some_and(|release| release < 4) {
+        let lasting = pmix.init(None)?;
+        exit::defer(move || drop(lasting))?;
+        return pmix.init(None);
+    }
+    // Open MPI 5 has the opposite need. It learns its own name from `PMIx_Init`, and skips that call if the library is
+    // running. So the session must end, and `mpirun` must not see its socket close.
+    let tether = if way == Way::Published { Tether::new()? } else { None };
+    pmix.init(tether.as_ref().map(Tether::uri))
 }
 
 /// Counts the programs that have run as this rank. A script may run several in a row, and their names stay published.

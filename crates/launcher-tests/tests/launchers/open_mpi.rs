@@ -22,12 +22,28 @@ fn works_beside_mpi() {
     bed!().beside_mpi("openmpi", "mpirun --oversubscribe -n 2", 2);
 }
 
-/// These are the two ways that the manual advises, since `MPI_Init` often hangs here after any earlier use of libpmix.
 #[test]
-fn on_two_hosts_mpi_starts_first_or_tutti_has_a_rendezvous() {
+fn works_beside_mpi_on_two_hosts() {
+    bed!().beside_mpi("openmpi", TWO_HOSTS, 3);
+}
+
+/// The daemon's main thread answers `PMIx_Finalize` before it notes the call. On one core and at the lowest priority,
+/// it usually loses the core in between, for long enough that a rank can close its socket.
+#[test]
+fn mpi_starts_after_tutti_under_a_slow_daemon() {
+    let core = "$(awk '/^Cpus_allowed_list/ { print $2 + 0 }' /proc/self/status)";
+    let rank = "chrt --idle --pid 0 $PPID; exec $STEPS tutti mpi";
+    let command = format!("taskset -c {core} mpirun --oversubscribe --bind-to none -n 3 sh -c '{rank}'");
+    bed!().run("openmpi", &command).completes(3, 1).says("MPI has 3 ranks", 3);
+}
+
+#[test]
+fn works_beside_mpi_with_a_rendezvous() {
     let by_hand = "-x TUTTI_RENDEZVOUS=127.0.0.1:7100 -x TUTTI_SECRET=known-to-this-test-alone";
-    let command = format!("{TWO_HOSTS} $STEPS mpi dawdle tutti fork mpi; {TWO_HOSTS} {by_hand} $STEPS tutti mpi");
-    bed!().run("openmpi", &command).completes(3, 2).says("MPI has 3 ranks", 9);
+    bed!()
+        .run("openmpi", &format!("{TWO_HOSTS} {by_hand} $STEPS tutti mpi"))
+        .completes(3, 1)
+        .says("MPI has 3 ranks", 3);
 }
 
 #[test]
