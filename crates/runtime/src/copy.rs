@@ -8,6 +8,17 @@ use std::ptr::copy_nonoverlapping;
 /// Both must be valid for `bytes` bytes.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: passed on from the caller.
+    unsafe { copy_into(from, to, bytes, false) }
+}
+
+/// [`copy`], to lines that are in another core's cache if `is_cold`.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub unsafe fn copy_into(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
     /// Copies the first and the last `N` bytes.
     #[inline(always)]
     unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
@@ -26,7 +37,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
             33..=64 => ends::<32>(from, to, bytes),
             0 => {}
             #[cfg(target_arch = "x86_64")]
-            amd::LEAST_BYTES.. if amd::is_here() => amd::copy(from, to, bytes),
+            amd::LEAST_BYTES.. if amd::is_here() => amd::copy(from, to, bytes, is_cold),
             _ => copy_nonoverlapping(from, to, bytes),
         }
     }
@@ -70,7 +81,7 @@ mod amd {
     use std::sync::LazyLock;
 
     pub const LEAST_BYTES: usize = 1 << 10;
-    /// How far ahead lines are claimed; a fifth faster than not doing so when they are in a distant cache.
+    /// How far ahead cold lines are claimed, which makes a copy a tenth faster. For others it only costs.
     const AHEAD: usize = 1 << 10;
 
     const BLOCK: usize = 128;
@@ -85,7 +96,7 @@ mod amd {
     /// # Safety
     /// As for [`super::copy`], with at least `LEAST_BYTES`, and only if `is_here`.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
         // In assembly, which keeps the stores ascending and may carry a struct's padding.
         // SAFETY: every `at` below leaves a whole block inside both.
         let block = |at: usize| unsafe {
@@ -103,11 +114,12 @@ mod amd {
                 options(nostack, preserves_flags),
             );
         };
-        (0..AHEAD).step_by(64).for_each(|at| super::prefetch_to_write(to.wrapping_add(at)));
+        let claimed = if is_cold { bytes } else { 0 };
+        (0..AHEAD.min(claimed)).step_by(64).for_each(|at| super::prefetch_to_write(to.wrapping_add(at)));
         block(0);
         let mut at = BLOCK - to.addr() % 64;
         while at + BLOCK < bytes {
-            if at + AHEAD + 64 < bytes {
+            if at + AHEAD + 64 < claimed {
                 super::prefetch_to_write(to.wrapping_add(at + AHEAD));
                 super::prefetch_to_write(to.wrapping_add(at + AHEAD + 64));
             }
@@ -130,7 +142,7 @@ mod tests {
             let (mut room, mut expected) = (vec![0; 3000], vec![0; 3000]);
             expected[shift..][..bytes].copy_from_slice(&source[3..][..bytes]);
             // SAFETY: both are longer than any offset and length above.
-            unsafe { super::copy(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes) };
+            unsafe { super::copy_into(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, bytes % 2 == 0) };
             assert!(room == expected, "{bytes} bytes at {shift}");
         }
     }

@@ -25,7 +25,7 @@ impl Pace {
     /// How often a small call looks for a peer's message before it takes the general path.
     #[inline(always)]
     pub fn first_spins(self) -> u32 {
-        if self == Self::Spin { 512 } else { 0 }
+        if self == Self::Spin { 1024 } else { 0 }
     }
 }
 

@@ -1,15 +1,19 @@
 //! Runs a communicator's collectives, one at a time.
 
+use std::sync::Arc;
+
 use tutti_kernels::{DataType, Operation};
 use tutti_plan::{Collective, Rank};
 use tutti_settings::Level;
 
+use super::frame::Method;
 use super::links::Links;
 use super::plans::{Plans, Policy};
 use super::program::Pass;
 use super::scratch::Scratch;
 use crate::call::Call;
 use crate::error::Result;
+use crate::roster::Roster;
 use crate::signature::mix;
 
 /// The collective under way, and what is kept from earlier ones.
@@ -50,6 +54,14 @@ impl Collectives {
         }
         if let Some(trial) = plan.trial {
             (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
+            // A fold cannot read another process's private memory, and this keeps such a call on the short path.
+            let is_private = |roster: &Arc<Roster>| !(roster.one_process || roster.hub.heap.is_used());
+            if plan.frame.method == Method::Direct
+                && plan.frame.format.kernel.is_some()
+                && links.roster.as_ref().is_some_and(is_private)
+            {
+                plan.frame.method = Method::Cached;
+            }
         }
         let program = &mut self.plans.programs[plan.program];
         // SAFETY: passed on from the caller.

@@ -10,14 +10,33 @@ use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links};
 use super::program::Program;
 use super::tiling::Tiling;
-use crate::copy::copy;
+use crate::copy::{copy, copy_into};
+use crate::roster::Roster;
 use crate::shm::arena::SLOT_BYTES;
-use crate::shm::link::CELLS;
+use crate::shm::link::{CELLS, Link};
 use crate::shm::ring::PAYLOAD;
 use crate::signature::mix;
 
 /// A plan's moves, one for one.
-pub struct Express(Box<[Action]>);
+pub enum Express {
+    /// A send and a fold with the same peer, which is short enough to be worth a routine without loops.
+    Trade(Trade),
+    Actions(Box<[Action]>),
+}
+
+/// Offsets are in bytes.
+pub struct Trade {
+    link: LinkId,
+    count: usize,
+    bytes: usize,
+    sent: usize,
+    own: usize,
+    to: usize,
+    own_is_first: bool,
+    fold: PairFold,
+}
+
+type PairFold = unsafe fn(*mut u8, *const u8, *const u8, usize);
 
 /// A place in the caller's buffers, or the next fragment on a link.
 #[derive(Clone, Copy)]
@@ -27,7 +46,7 @@ enum Spot {
     Link(LinkId),
 }
 
-struct Action {
+pub struct Action {
     count: usize,
     bytes: usize,
     kind: Kind,
@@ -36,7 +55,7 @@ struct Action {
 enum Kind {
     Send { from: Spot, links: Box<[LinkId]> },
     Copy { from: Spot, to: usize },
-    Pair { from: [Spot; 2], to: usize, fold: unsafe fn(*mut u8, *const u8, *const u8, usize) },
+    Pair { from: [Spot; 2], to: usize, fold: PairFold },
     Fold { from: Box<[Spot]>, to: usize },
 }
 
@@ -84,7 +103,7 @@ impl Express {
                 actions.push(Action { count: piece.len, bytes: piece.len << shift, kind });
             }
         }
-        Some(Self(actions.into()))
+        Some(Trade::of(&actions).map_or_else(|| Self::Actions(actions.into()), Self::Trade))
     }
 
     /// Runs the call. Returns the index of the move at which it gave up, if it did.
@@ -93,46 +112,113 @@ impl Express {
     /// The frame's buffers must be valid for the call that this was compiled for.
     #[inline(always)]
     pub unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<usize> {
+        // A far link is not among these, and so is left to the general loop.
+        let Links { near, sources, roster, .. } = links;
+        match self {
+            Self::Trade(trade) => match (near.get_mut(trade.link), roster) {
+                // SAFETY: passed on from the caller.
+                (Some(link), Some(roster)) => unsafe { trade.run(frame, link, roster, spins) },
+                _ => Some(0),
+            },
+            Self::Actions(actions) => {
+                // SAFETY: as above.
+                actions
+                    .iter()
+                    .position(|it| unsafe { it.run(frame, near, sources, roster.as_deref(), spins) }.is_none())
+            }
+        }
+    }
+}
+
+/// Sends the `bytes` at `from` as one fragment on all `links`, or on none.
+#[inline(always)]
+unsafe fn send(
+    from: *const u8,
+    bytes: usize,
+    stamp: u64,
+    frame: &Frame,
+    links: &[LinkId],
+    near: &mut [Link],
+    roster: &Roster,
+) -> Option<()> {
+    let depth = if bytes <= PAYLOAD { CELLS } else { frame.depth };
+    links.iter().all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(depth))).then_some(())?;
+    if bytes <= PAYLOAD {
+        for &link in links {
+            // SAFETY: the source has these bytes, and so has a payload.
+            unsafe { copy(from, near[link].payload(), bytes) };
+            near[link].send_inline(bytes, stamp);
+        }
+    } else {
+        (frame.method == Method::Cached).then_some(())?;
+        let slot = near[links[0]].claim(roster, links.len(), depth, true)?;
+        // SAFETY: the source has these bytes, and so has a slot.
+        unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
+        links.iter().for_each(|&link| near[link].send_slot(slot, links.len(), bytes, stamp));
+    }
+    Some(())
+}
+
+impl Trade {
+    fn of(actions: &[Action]) -> Option<Self> {
+        let [first, second] = actions else { return None };
+        let (Kind::Send { from: Spot::Input(sent), links }, &Kind::Pair { from, to, fold }) =
+            (&first.kind, &second.kind)
+        else {
+            return None;
+        };
+        let ([Spot::Input(own), Spot::Link(link)] | [Spot::Link(link), Spot::Input(own)]) = from else { return None };
+        let (own_is_first, count, bytes) = (matches!(from[0], Spot::Input(_)), first.count, first.bytes);
+        (**links == [link] && count == second.count).then_some(Self {
+            link,
+            count,
+            bytes,
+            sent: *sent,
+            own,
+            to,
+            own_is_first,
+            fold,
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn run(&self, frame: &Frame, link: &mut Link, roster: &Roster, spins: u32) -> Option<usize> {
+        let (stamp, from) = (mix(frame.stamp, self.count as u64), frame.input.wrapping_add(self.sent));
         // SAFETY: passed on from the caller.
-        self.0.iter().position(|action| unsafe { action.run(frame, links, spins) }.is_none())
+        if unsafe { send(from, self.bytes, stamp, frame, &[0], std::slice::from_mut(link), roster) }.is_none() {
+            return Some(0);
+        }
+        let (own, to) = (frame.input.wrapping_add(self.own), frame.output.wrapping_add(self.to));
+        let Some(theirs) = link.await_whole(roster, stamp, self.bytes, spins) else { return Some(1) };
+        let (a, b) = if self.own_is_first { (own, theirs) } else { (theirs, own) };
+        // SAFETY: every operand has `count` elements.
+        unsafe { (self.fold)(to, a, b, self.count) };
+        link.pop_whole(roster);
+        None
     }
 }
 
 impl Action {
     /// Does all of the move, or nothing.
     #[inline(always)]
-    unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<()> {
-        // A far link is not among these, and so is left to the general loop.
-        let Links { near, sources, roster, .. } = links;
+    unsafe fn run(
+        &self,
+        frame: &Frame,
+        near: &mut [Link],
+        sources: &mut Vec<Source>,
+        roster: Option<&Roster>,
+        spins: u32,
+    ) -> Option<()> {
         let (stamp, bytes) = (mix(frame.stamp, self.count as u64), self.bytes);
         let mut locate = |spot: Spot| match spot {
             Spot::Input(offset) => Some(frame.input.wrapping_add(offset)),
             Spot::Output(offset) => Some(frame.output.cast_const().wrapping_add(offset)),
-            Spot::Link(link) => near.get_mut(link)?.await_whole(roster.as_deref()?, stamp, bytes, spins),
+            Spot::Link(link) => near.get_mut(link)?.await_whole(roster?, stamp, bytes, spins),
         };
         let used = match &self.kind {
             Kind::Send { from, links } => {
-                let from = locate(*from)?;
-                if bytes <= PAYLOAD {
-                    links
-                        .iter()
-                        .all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(CELLS)))
-                        .then_some(())?;
-                    for &link in links {
-                        // SAFETY: the source has these bytes, and so has a payload.
-                        unsafe { copy(from, near[link].payload(), bytes) };
-                        near[link].send_inline(bytes, stamp);
-                    }
-                } else {
-                    (frame.method == Method::Cached
-                        && links.iter().all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(frame.depth))))
-                    .then_some(())?;
-                    let slot = near[links[0]].claim(roster.as_deref()?, links.len(), frame.depth, true)?;
-                    // SAFETY: the source has these bytes, and so has a slot.
-                    unsafe { copy(from, slot.data, bytes) };
-                    links.iter().for_each(|&link| near[link].send_slot(slot, links.len(), bytes, stamp));
-                }
-                return Some(());
+                // SAFETY: passed on from the caller.
+                return unsafe { send(locate(*from)?, bytes, stamp, frame, links, near, roster?) };
             }
             Kind::Copy { from: spot, to } => {
                 let (from, to) = (locate(*spot)?, frame.output.wrapping_add(*to));
@@ -163,7 +249,7 @@ impl Action {
         };
         for spot in used {
             if let Spot::Link(link) = *spot {
-                near[link].consume(bytes);
+                near[link].pop_whole(roster?);
             }
         }
         Some(())

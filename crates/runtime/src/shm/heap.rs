@@ -35,9 +35,14 @@ impl Heap {
         Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default(), is_used: AtomicBool::new(false) })
     }
 
+    /// Whether any shared buffer was ever allocated.
+    pub fn is_used(&self) -> bool {
+        self.is_used.load(Ordering::Relaxed)
+    }
+
     /// Where in the file the `bytes` at `address` are, if they lie in one shared buffer.
     pub fn locate(&self, address: *const u8, bytes: usize) -> Option<usize> {
-        let book = self.is_used.load(Ordering::Relaxed).then(|| unpoisoned(self.book.read()))?;
+        let book = self.is_used().then(|| unpoisoned(self.book.read()))?;
         let (start, &(offset, len)) = book.mapped.range(..=address.addr()).next_back()?;
         let inside = address.addr() - start;
         (inside + bytes <= len).then_some(offset + inside)

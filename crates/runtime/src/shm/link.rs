@@ -26,12 +26,16 @@ const LINE: usize = 64;
 
 /// A label holds a fragment's kind below its length.
 const KIND_BITS: u32 = 3;
+const KIND: u32 = (1 << KIND_BITS) - 1;
 const INLINE: u32 = 0;
 const SENDERS_SLOT: u32 = 1;
 const RECEIVERS_SLOT: u32 = 2;
 const FANOUT_SLOT: u32 = 3;
 const DIRECT: u32 = 4;
 const _: () = assert!(DIRECT_BYTES < 1 << (ring::LABEL_BITS - KIND_BITS));
+
+/// Looks for a small message before the first pause, which alone takes a fifth of such a call.
+const EAGER_SPINS: u32 = 256;
 
 /// In place of an offset, for a buffer that is not from the library's allocator.
 const PRIVATE: u64 = u64::MAX;
@@ -43,6 +47,8 @@ pub struct Slot {
     ours: bool,
     claim: Pinned<Claim>,
     pub data: *mut u8,
+    /// Whether its lines are likely in another core's cache.
+    pub is_cold: bool,
 }
 
 /// Where a fragment's bytes are.
@@ -190,7 +196,7 @@ impl Link {
     }
 
     /// Sends the start of a slot that was claimed for `readers`.
-    #[inline]
+    #[inline(always)]
     pub fn send_slot(&mut self, slot: Slot, readers: usize, bytes: usize, stamp: u64) {
         self.describe([slot.index.into(), 0]);
         let kind = match slot.ours {
@@ -211,11 +217,11 @@ impl Link {
     fn slot(&self, roster: &Roster, index: u16, ours: bool) -> Slot {
         let (claim, data) = if ours { &roster.hub.own.arena } else { &self.process.arena }.slot(index);
         // SAFETY: the roster keeps both arenas mapped.
-        Slot { index, ours, claim: unsafe { Pinned::new(claim) }, data }
+        Slot { index, ours, claim: unsafe { Pinned::new(claim) }, data, is_cold: true }
     }
 
     /// Claims a slot for `readers`, of which this link's peer is one: a warm one if that is `wanted`.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, roster: &Roster, readers: usize, depth: usize, wanted: bool) -> Option<Slot> {
         let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
         while wanted
@@ -223,9 +229,15 @@ impl Link {
             && let Some((index, ours)) = self.warm.pop()
         {
             if let Some(slot) = Some(self.slot(roster, index, ours)).filter(take) {
-                return Some(slot);
+                return Some(Slot { is_cold: false, ..slot });
             }
         }
+        self.claim_cold(roster, readers, depth)
+    }
+
+    #[inline(never)]
+    fn claim_cold(&mut self, roster: &Roster, readers: usize, depth: usize) -> Option<Slot> {
+        let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
         let turn = self.turn;
         self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
         let slot = self.familiar[turn].map(|index| self.slot(roster, index, true)).filter(take).or_else(|| {
@@ -254,7 +266,7 @@ impl Link {
         {
             // SAFETY: `peek` has seen the flag, and the peer leaves the cell alone until it is popped.
             let body = unsafe { &*self.cursor.front(&inbound).body.get() };
-            let (kind, bytes) = (label & ((1 << KIND_BITS) - 1), (label >> KIND_BITS) as usize);
+            let (kind, bytes) = (label & KIND, (label >> KIND_BITS) as usize);
             let (data, home) = match kind {
                 INLINE => (body.payload.as_ptr().cast(), Home::Cell),
                 DIRECT => self.locate(body.payload[0] as usize, body.payload[1], bytes)?,
@@ -270,22 +282,56 @@ impl Link {
     }
 
     /// Spins for the next fragment, and returns its data if it is the expected whole message in a cell or a slot.
+    /// It changes nothing until `pop_whole`, and is not for use once `front` has returned a fragment.
     #[inline(always)]
     pub fn await_whole(&mut self, roster: &Roster, stamp: u64, bytes: usize, spins: u32) -> Option<*const u8> {
-        for _ in 0..=spins {
-            if let Some(inbound) =
-                self.inbound.as_ref().filter(|_| bytes > ring::PAYLOAD - LINE && bytes <= ring::PAYLOAD)
-            {
-                prefetch_to_read(std::ptr::from_ref(self.cursor.front(inbound)).wrapping_byte_add(LINE));
+        let inbound = self.inbound?;
+        let cell = self.cursor.front(&inbound);
+        let mut spun = 0;
+        let label = loop {
+            if bytes > ring::PAYLOAD - LINE && bytes <= ring::PAYLOAD {
+                prefetch_to_read(std::ptr::from_ref(cell).wrapping_byte_add(LINE));
             }
-            // An error comes back when the general loop asks.
-            if let Some(fragment) = self.front(roster).ok()? {
-                let whole = fragment.stamp == stamp && fragment.bytes == bytes && !fragment.is_borrowed();
-                return whole.then_some(fragment.data);
+            match self.cursor.peek(&inbound) {
+                Some(label) => break label,
+                None if spun == spins => return None,
+                None if spun >= EAGER_SPINS => std::hint::spin_loop(),
+                None => {}
             }
-            std::hint::spin_loop();
+            spun += 1;
+        };
+        // SAFETY: as in `front`.
+        let body = unsafe { &*cell.body.get() };
+        let kind = label & KIND;
+        if body.stamp != stamp || (label >> KIND_BITS) as usize != bytes || kind == DIRECT {
+            return None;
         }
-        None
+        if kind == INLINE {
+            return Some(body.payload.as_ptr().cast());
+        }
+        let slot = self.slot(roster, body.payload[0] as u16, kind == RECEIVERS_SLOT);
+        prefetch_to_write(&*slot.claim);
+        Some(slot.data)
+    }
+
+    /// Gives back the room of the message that `await_whole` returned.
+    #[inline(always)]
+    pub fn pop_whole(&mut self, roster: &Roster) {
+        let Some(inbound) = self.inbound else { return };
+        if let Some(kind) = self.cursor.peek(&inbound).map(|label| label & KIND).filter(|&kind| kind != INLINE) {
+            // SAFETY: as in `front`.
+            let index = unsafe { (*self.cursor.front(&inbound).body.get()).payload[0] };
+            self.release(self.slot(roster, index as u16, kind == RECEIVERS_SLOT), kind != FANOUT_SLOT);
+        }
+        self.cursor.pop(&inbound);
+    }
+
+    #[inline(always)]
+    fn release(&mut self, slot: Slot, only_reader: bool) {
+        slot.claim.release(only_reader);
+        if only_reader {
+            self.warm.push(slot);
+        }
     }
 
     fn locate(&mut self, address: usize, offset: u64, bytes: usize) -> Result<(*const u8, Home)> {
@@ -317,10 +363,7 @@ impl Link {
         front.bytes -= bytes;
         if front.bytes == 0 {
             if let Home::Slot { slot, only_reader } = front.home {
-                slot.claim.release(only_reader);
-                if only_reader {
-                    self.warm.push(slot);
-                }
+                self.release(slot, only_reader);
             }
             self.front = None;
             self.cursor.pop(&inbound);

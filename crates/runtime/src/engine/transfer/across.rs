@@ -17,6 +17,11 @@ const CALL_BYTES: usize = 1 << 20;
 /// The same in a reduction, where what was just sent should still be in cache when its answer is folded.
 const REDUCING_CALL_BYTES: usize = 256 << 10;
 
+/// A short transfer is written in pieces that each fit one of the kernel's 64 KiB packets. Beside writing it whole,
+/// that measured up to twice as fast at 128 KiB on loopback, level at 512 KiB, and a third slower at 1 MiB.
+const SHORT_BYTES: usize = 512 << 10;
+const PACKET_BYTES: usize = (64 << 10) - 512;
+
 impl Transfer {
     /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
     fn far_message(
@@ -80,6 +85,7 @@ impl Transfer {
         let moved = match (source.link(), &*self.destinations, &*self.sends) {
             (None, [], &[link]) if is_copy(self.sent_class) => {
                 self.begin_far(stamp, frame, links);
+                let bytes = if self.total << shift <= SHORT_BYTES { bytes.min(PACKET_BYTES) } else { bytes };
                 // SAFETY: the piece has these bytes, and nothing writes them during the call. Only the kernel and a
                 // byte copy look at them, so padding does no harm.
                 let data =

@@ -9,7 +9,7 @@ use tutti_kernels::{Destination, Source, copy_streaming};
 use super::folding::{reduce, reduce_streaming};
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links, is_far, present};
-use crate::copy::copy;
+use crate::copy::{copy, copy_into};
 use crate::diagnose;
 use crate::error::Result;
 use crate::net::link::STAGE_BYTES;
@@ -27,6 +27,15 @@ enum Phase {
     /// Peers are still reading the caller's buffer, or the kernel has yet to take the last bytes.
     Settling,
     Done,
+}
+
+/// How a copy writes its destination.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stores {
+    Plain,
+    /// To lines that are in another core's cache.
+    Cold,
+    Streamed,
 }
 
 /// A step at work.
@@ -245,9 +254,13 @@ impl Transfer {
             None => (self.far_room(STAGE_BYTES.min(count << shift), stamp, frame, links), STAGE_BYTES),
         };
         let count = count.min(capacity >> shift);
-        let streamed = slot.is_some() && frame.method == Method::Streamed;
+        let stores = match slot {
+            Some(_) if frame.method == Method::Streamed => Stores::Streamed,
+            Some(slot) if slot.is_cold => Stores::Cold,
+            _ => Stores::Plain,
+        };
         // SAFETY: the room holds `count` elements, and is ours until it is sent.
-        unsafe { self.fold_guarded(count, Some((room, streamed)), borrowed, frame, links) }?;
+        unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, frame, links) }?;
         if readers < self.sends.len() {
             // SAFETY: it has just been filled, and no near peer has been told of it yet.
             unsafe { self.send_far(room, count << shift, stamp, frame, links) }?;
@@ -273,7 +286,7 @@ impl Transfer {
     unsafe fn fold_guarded(
         &mut self,
         count: usize,
-        room: Option<(*mut u8, bool)>,
+        room: Option<(*mut u8, Stores)>,
         borrowed: bool,
         frame: &Frame,
         links: &mut Links,
@@ -288,7 +301,7 @@ impl Transfer {
     unsafe fn fold_borrowed(
         &mut self,
         count: usize,
-        room: Option<(*mut u8, bool)>,
+        room: Option<(*mut u8, Stores)>,
         frame: &Frame,
         links: &mut Links,
     ) -> Result<()> {
@@ -322,7 +335,7 @@ impl Transfer {
     unsafe fn fold(
         &mut self,
         count: usize,
-        room: Option<(*mut u8, bool)>,
+        room: Option<(*mut u8, Stores)>,
         frame: &Frame,
         links: &mut Links,
     ) -> Result<()> {
@@ -336,11 +349,15 @@ impl Transfer {
                 Some(link) => links.data(link).wrapping_add(at << format.shifts[port.class]),
                 None => frame.address(*port, &piece.read, within).cast_const(),
             };
-            let sent = room.map(|(room, streamed)| {
-                (room.wrapping_add(at << format.shifts[self.sent_class]), self.sent_class, streamed)
+            let sent = room.map(|(room, stores)| {
+                (room.wrapping_add(at << format.shifts[self.sent_class]), self.sent_class, stores)
             });
             let kept = self.destinations.iter().map(|port| {
-                (frame.address(*port, &piece.write, within), port.class, streams_output && *port == Port::OUTPUT)
+                (
+                    frame.address(*port, &piece.write, within),
+                    port.class,
+                    if streams_output && *port == Port::OUTPUT { Stores::Streamed } else { Stores::Plain },
+                )
             });
             links.destinations.clear();
 
@@ -350,7 +367,7 @@ impl Transfer {
                     .link()
                     .and_then(|link| links.near.get(link))
                     .filter(|link| matches!(link.fragment().home, Home::Private));
-                for (to, class, streamed) in sent.into_iter().chain(kept) {
+                for (to, class, stores) in sent.into_iter().chain(kept) {
                     if format.forms[class] != format.forms[port.class] {
                         links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
                     } else if let Some(link) = private.take() {
@@ -358,12 +375,12 @@ impl Transfer {
                         let read = unsafe { link.process.read(to, from.addr(), bytes) };
                         read.map_err(|error| diagnose::unreadable(present(&links.roster), link.peer, &error))?;
                         from = to;
-                    } else if streamed && from != to {
+                    } else if stores == Stores::Streamed && from != to {
                         // SAFETY: both have these bytes, and operands are either the same memory or apart.
                         unsafe { copy_streaming(to, from, bytes) };
                     } else if from != to {
                         // SAFETY: as above.
-                        unsafe { copy(from, to, bytes) };
+                        unsafe { copy_into(from, to, bytes, stores == Stores::Cold) };
                     }
                 }
             } else {
