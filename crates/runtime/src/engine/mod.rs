@@ -2,7 +2,7 @@
 
 mod collectives;
 mod express;
-mod folding;
+
 pub(crate) mod frame;
 pub(crate) mod links;
 mod plans;
