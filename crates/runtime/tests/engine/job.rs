@@ -53,6 +53,11 @@ pub fn has_ipv6() -> bool {
         .is_ok()
 }
 
+/// Whether `holds` comes true. Other threads close their sockets, and joined ones are unlisted, a moment late.
+pub fn eventually(holds: impl Fn() -> bool) -> bool {
+    (0..2000).any(|_| holds() || (std::thread::sleep(std::time::Duration::from_millis(5)), false).1)
+}
+
 pub fn secret() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().trim().into()
 }

@@ -8,7 +8,9 @@ use tutti_runtime::{Collective, Communicator, ErrorKind};
 
 use crate::collectives::{cases, supported};
 use crate::faults::assert_names;
-use crate::job::{FINISHED, allreduce, barrier, call, each, exit_codes, has_ipv6, placed, processes, run, settings};
+use crate::job::{
+    FINISHED, allreduce, barrier, call, each, eventually, exit_codes, has_ipv6, placed, processes, run, settings,
+};
 use crate::messages::{receive, send};
 
 /// The local address and state of each of this process's TCP sockets, as the kernel spells them.
@@ -83,12 +85,11 @@ fn sockets_open_only_when_a_schedule_needs_them_and_on_every_rail() {
         settings.set("transports", "shm").unwrap();
         let local = Communicator::from_env(&settings).unwrap();
         let listeners = tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count();
-        assert_eq!((listeners, connections()), (6, 0));
+        assert!(listeners == 6 && eventually(|| connections() == 0), "{:?}", tcp_sockets());
         barrier(&local).unwrap();
         assert_eq!(allreduce(&comm, &[1; 200_000]).unwrap(), [6; 200_000]);
         // A call that crossed with the neighbour's may still be closing.
-        let settled = (0..2000).any(|_| connections() == 4 || (std::thread::sleep(Duration::from_millis(5)), false).1);
-        assert!(settled, "two neighbours on two rails, but {:?}", tcp_sockets());
+        assert!(eventually(|| connections() == 4), "two neighbours on two rails, but {:?}", tcp_sockets());
         barrier(&local).unwrap();
     });
 }

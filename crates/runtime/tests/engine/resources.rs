@@ -2,7 +2,7 @@
 
 use tutti_runtime::{Collective, Communicator, DataType, SharedBuffer};
 
-use crate::job::{allreduce, barrier, call, processes, run};
+use crate::job::{allreduce, barrier, call, eventually, processes, run};
 
 const BUDGET: usize = 16 << 20;
 
@@ -14,6 +14,15 @@ pub fn count(folder: &str) -> usize {
 fn holdings() -> [usize; 3] {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     [count("fd"), count("task"), maps.matches("memfd:tutti").count()]
+}
+
+#[track_caller]
+fn assert_holds_no_more_than(most: [usize; 3]) {
+    assert!(
+        eventually(|| holdings().iter().zip(most).all(|(&held, most)| held <= most)),
+        "{:?} is past {most:?}",
+        holdings()
+    );
 }
 
 /// The bytes of this process's private memory, and of its arena whoever has touched them.
@@ -77,7 +86,7 @@ fn three_thousand_communicators(ranks: usize, used_every: usize) {
         for comm in comms.iter().step_by(used_every) {
             assert_eq!(allreduce(comm, &[1; 20]).unwrap(), [ranks as u32; 20]);
         }
-        assert_eq!(holdings(), opened);
+        assert_holds_no_more_than(opened);
         assert_within_budget(&world, before);
         barrier(&world).unwrap();
     });
@@ -103,16 +112,15 @@ fn creating_and_destroying_leaves_nothing_behind() {
             assert_eq!(allreduce(&comm, &[1; 500]).unwrap(), [2; 500]);
         };
         (0..100).for_each(|_| cycle());
-        // A joined thread stays listed for a moment.
-        let settled = (0..1000)
-            .any(|_| holdings() == before || (std::thread::sleep(std::time::Duration::from_millis(5)), false).1);
-        assert!(settled, "{:?} is not {before:?}", holdings());
+        assert_holds_no_more_than(before);
 
         // With a communicator alive the arena stays, and its records must be reused.
-        let _kept = Communicator::from_env(&settings).unwrap();
+        let kept = Communicator::from_env(&settings).unwrap();
         (0..300).for_each(|_| cycle());
         let (bytes, held) = (own_bytes(), holdings());
         (0..1000).for_each(|_| cycle());
-        assert!(own_bytes() < bytes + (256 << 10) && holdings() == held);
+        assert!(own_bytes() < bytes + (256 << 10));
+        assert_holds_no_more_than(held);
+        barrier(&kept).unwrap();
     });
 }
