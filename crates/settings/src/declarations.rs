@@ -6,7 +6,8 @@ use tutti_kernels::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{
-    Algorithms, CopyChoice, HostAlgorithms, Level, NetworkAlgorithms, Origin, Secret, Segments, Transports, WaitChoice,
+    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, NetworkAlgorithms, Origin, Protocols, Secret, Segments,
+    Transports, WaitChoice,
 };
 
 /// A setting with its type erased.
@@ -129,6 +130,35 @@ declare! {
     /// How a rank waits before it sleeps: `spin` keeps its CPU, `yield` offers it to others, and `auto` yields only
     /// when ranks outnumber CPUs.
     wait: WaitChoice as Choice<WaitChoice> = WaitChoice::Auto;
+
+    /// Forces algorithms on calls in [GPU](gpus.md) memory, spelled as for `algorithm`. All ranks must agree.
+    gpu_algorithm: Algorithms as Algorithms = Algorithms::default();
+
+    /// The protocols among which the cost model chooses, such as `ll+simple` or `allreduce:ll128`. Sends and receives
+    /// go by the value for `alltoall`. Links that cannot use any of them use `simple`. All ranks must agree.
+    gpu_protocol: Protocols as Protocols = Protocols::default();
+
+    /// How a GPU waits for other ranks: `spin` in the kernel, or at a `gate` in the stream. `auto` takes gates where two
+    /// processes share a GPU, since they take turns on it; under MPS `spin` is faster. All ranks must agree.
+    gpu_wait: GpuWait as Choice<GpuWait> = GpuWait::Auto;
+
+    /// Whether the ranks of a host may reach each other's GPU memory. Otherwise their data crosses through host
+    /// memory. All ranks must agree.
+    gpu_peer_access: bool as Flag = true;
+
+    /// The most thread blocks that a call may use. Without it: 32 on a GPU that a rank has to itself, 8 where data
+    /// crosses host memory, and otherwise a share of the whole GPU. All ranks must agree.
+    gpu_channels: Option<u32> as Optional<Number<1>> = None;
+
+    /// About how many MiB of GPU memory a rank takes for each communicator. All ranks must agree.
+    gpu_memory: u32 as Number<1> = 256;
+
+    /// The NVRTC that compiles the GPU kernel. Without it, Tutti takes the one that the process has already loaded,
+    /// then the system's, then that in `CUDA_HOME` or `/usr/local/cuda`.
+    nvrtc_library: Option<String> as Optional<Text> = None;
+
+    /// The directory that keeps the compiled GPU kernel. Without it, `tutti` in `XDG_CACHE_HOME` or `~/.cache`.
+    kernel_cache: Option<String> as Optional<Text> = None;
 }
 
 impl Declaration {

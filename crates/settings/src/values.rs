@@ -72,6 +72,18 @@ choices! {
     }
 }
 
+choices! {
+    /// How a GPU waits for other ranks.
+    GpuWait {
+        /// At gates if two processes share a GPU, and otherwise by spinning.
+        Auto = "auto",
+        /// The kernel polls until its call is done.
+        Spin = "spin",
+        /// The kernel returns, and the stream waits until there is more to do.
+        Gate = "gate",
+    }
+}
+
 impl Settings {
     /// Writes one line to standard error, if the `log` setting asks for that level.
     pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {

@@ -1,0 +1,76 @@
+//! The protocols that GPU kernels may use.
+
+use std::fmt;
+
+use tutti_plan::Collective;
+
+use crate::algorithms::{by_collective, pairs};
+use crate::syntax::{Refusal, Syntax, pick};
+
+/// How data crosses between two GPU kernels. The discriminants are NCCL's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    /// Every 4 bytes of data travel with a flag, so no fence is needed.
+    Ll,
+    /// Every 120 bytes of data travel with a flag, where 128-byte stores are seen whole.
+    Ll128,
+    /// Plain bytes, then a fence and a signal.
+    Simple,
+}
+
+impl Protocol {
+    /// Every protocol, in the order of the discriminants.
+    pub const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
+
+    /// The spelling used in settings and messages.
+    pub const fn name(self) -> &'static str {
+        ["ll", "ll128", "simple"][self as usize]
+    }
+}
+
+/// For each collective, a bit for each protocol that it may not use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Protocols([u8; Collective::ALL.len()]);
+
+const ALL_BITS: u8 = (1 << Protocol::ALL.len()) - 1;
+
+impl Protocols {
+    /// Whether `collective` may use `protocol`.
+    pub fn allows(&self, collective: Collective, protocol: Protocol) -> bool {
+        self.0[collective as usize] & 1 << protocol as u8 == 0
+    }
+
+    fn allowed_to(&self, collective: Collective) -> Option<String> {
+        let allowed = Protocol::ALL.into_iter().filter(|&protocol| self.allows(collective, protocol));
+        (self.0[collective as usize] != 0).then(|| allowed.map(Protocol::name).collect::<Vec<_>>().join("+"))
+    }
+}
+
+impl fmt::Display for Protocols {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.iter().all(|&bits| bits == self.0[0]) {
+            out.pad(&self.allowed_to(Collective::ALL[0]).unwrap_or("auto".into()))
+        } else {
+            out.pad(&pairs(|collective| self.allowed_to(collective)))
+        }
+    }
+}
+
+impl Syntax for Protocols {
+    type Value = Self;
+
+    fn allowed() -> String {
+        "`auto`, some of `ll`, `ll128` and `simple` joined by `+`, or a list of `collective:protocols` pairs".into()
+    }
+
+    fn parse(text: &str) -> Result<Self, Refusal> {
+        let named = || Protocol::ALL.into_iter().map(|it| (it.name(), 1 << it as u8)).chain([("auto", ALL_BITS)]);
+        let forbidden =
+            |text: &str| text.split('+').try_fold(ALL_BITS, |bits, name| Ok(bits & !pick(name, "protocol", named())?));
+        by_collective(text, "set of protocols", forbidden, |_, _| Ok(())).map(Self)
+    }
+
+    fn show(value: &Self) -> String {
+        value.to_string()
+    }
+}
