@@ -2,24 +2,27 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use tutti_kernels::{DataType, Isa, Operation};
 use tutti_plan::{Collective, Rank};
 use tutti_settings::{Level, Settings, WaitChoice};
 
 use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
-use crate::call::{Call, Work};
+use crate::call::{Call, Incoming, Work};
 use crate::check::Seat;
+use crate::device_track::DeviceTrack;
 use crate::driver::{Core, Handle};
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::network::Reach;
 use crate::patience::Pace;
-
 use crate::process::unpoisoned;
 use crate::request::{Drive, Request, hand_over};
 use crate::roster::Roster;
-use crate::split::Split;
+use crate::shm::heap::View;
+use crate::shrink::Shrink;
+use crate::split::{COLORLESS, Split};
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request leaves the group without waiting.
 #[derive(Clone)]
@@ -27,6 +30,7 @@ pub struct Communicator {
     core: Arc<Handle>,
     seat: Seat,
     crowding: Crowding,
+    settings: Arc<Settings>,
 }
 
 impl Communicator {
@@ -85,8 +89,8 @@ impl Communicator {
         sorted.sort_unstable();
         let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
-        let policy = Policy::new(seat, settings, crowding.cpus_of(fullest as u32), &hosts, rails as u32);
-        Self { seat, crowding, core: Handle::new(Core::new(policy, roster, pace)) }
+        let policy = Policy::new(seat, settings.clone(), crowding.cpus_of(fullest as u32), &hosts, rails as u32);
+        Self { seat, crowding, settings, core: Handle::new(Core::new(policy, roster, pace)) }
     }
 
     /// This rank's place, from zero.
@@ -104,34 +108,127 @@ impl Communicator {
         self.core.roster.as_ref().is_some_and(|roster| roster.reach.is_some())
     }
 
+    /// A number for each rank; ranks with equal numbers share memory.
+    pub fn hosts(&self) -> Vec<u32> {
+        self.core.roster.as_deref().map_or(vec![0], Roster::hosts)
+    }
+
+    /// What the communicator was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// How long a call may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.core.timeout.get()
+    }
+
+    /// Changes that for this rank's calls, those under way too, and for communicators made from this one later.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        if timeout.is_zero() {
+            return Err(Error::argument("timeout is 0, but must be more".into()));
+        }
+        self.core.timeout.set(timeout);
+        Ok(())
+    }
+
+    /// The track on which a device engine publishes this rank's calls. One is enough for all its threads.
+    pub fn device_track(&self) -> DeviceTrack {
+        DeviceTrack::new(self.core.clone())
+    }
+
+    /// Maps `bytes` of the shared buffer that `peer` has at `place`, if that rank shares memory with this one.
+    pub fn view(&self, peer: usize, place: u64, bytes: usize) -> Option<View> {
+        let roster = self.core.roster.as_ref().filter(|_| self.core.is_ours() && peer < self.size())?;
+        let process = &roster.member(peer as Rank)?.process;
+        View::new(process.heap_file().unwrap_or(&roster.hub.heap.file), place, bytes)
+    }
+
+    /// A communicator of some of this one's ranks; of this rank alone without a roster.
+    fn child(&self, roster: Option<Roster>) -> Self {
+        let child = Self::new(self.settings.clone(), roster, self.crowding);
+        child.core.timeout.set(self.timeout());
+        child
+    }
+
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
     /// All ranks must call it; those without a colour get nothing.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let settings = self.core.lock()?.policy().settings.clone();
-        let Some(parent) = &self.core.roster else { return Ok(color.map(|_| Self::alone(settings))) };
+        self.core.failure().map_or(Ok(()), Err)?;
+        let Some(parent) = &self.core.roster else { return Ok(color.map(|_| self.child(None))) };
         let mut turn = unpoisoned(parent.splits.lock());
         *turn += 1;
         // A rank that cannot go on must fail the parent, or the others would wait for it.
-        let split = Split::begin(parent, *turn, color, key, settings.endpoints as usize)
-            .inspect_err(|error| _ = self.core.step(|_| Err(error.clone())))?;
+        let split =
+            Split::begin(parent, *turn, color.map_or(COLORLESS, u64::from), key, self.settings.endpoints as usize)
+                .map_err(|error| self.fail(error))?;
         let mut cards = vec![split.card; self.size()];
         let (collective, data_type, operation) = (Collective::Allgather, DataType::U64, Operation::Sum);
         let (input, output, count) = (split.card.as_ptr().cast(), cards.as_mut_ptr().cast(), split.card.len());
+        let call = Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None };
         // SAFETY: both buffers have the call's size and outlive it.
-        unsafe {
-            self.run(&Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None })
-        }?;
-        Ok(color.map(|_| Self::new(settings, split.finish(parent, &cards), self.crowding)))
+        if let Err(error) = unsafe { self.run(&call) } {
+            split.forsake(&error);
+            return Err(error);
+        }
+        Ok(color.map(|_| self.child(split.finish(parent, &cards))))
     }
 
-    /// Fails all work, here and on the ranks that need this one. On return nothing touches any caller's buffers.
+    /// Makes a communicator of all ranks but the `excluded`, in the same order. All those ranks call it with the same
+    /// list, and no others. This communicator may have failed, and stays as it is.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        if let Some(rank) = excluded.iter().find(|&&rank| rank >= self.size() || rank == self.rank()) {
+            let why = if *rank == self.rank() { "the caller".into() } else { format!("not one of {}", self.size()) };
+            return Err(Error::argument(format!("shrink: the excluded rank {rank} is {why}")));
+        }
+        let mut excluded: Vec<_> = excluded.iter().map(|&rank| rank as Rank).collect();
+        excluded.sort_unstable();
+        excluded.dedup();
+        self.gather_survivors(Some(excluded)).map(|(comm, _)| comm)
+    }
+
+    /// Gives this communicator up, and makes one of the ranks that do the same, in the same order. Also returns each
+    /// one's rank here.
+    pub fn recover(&self) -> Result<(Self, Vec<usize>)> {
+        self.error().unwrap_or_else(|| self.fail(self.core.abortion()));
+        self.gather_survivors(None)
+    }
+
+    fn gather_survivors(&self, excluded: Option<Vec<Rank>>) -> Result<(Self, Vec<usize>)> {
+        let (core, failure) = (&self.core, self.core.failure());
+        if let Some(forked) = failure.as_ref().filter(|_| !core.is_ours()) {
+            return Err(forked.clone());
+        }
+        let Some(parent) = &core.roster else { return Ok((self.child(None), vec![0])) };
+        if parent.reach.is_some() {
+            return Err(Error::new(ErrorKind::Usage, "a communicator that spans hosts cannot be shrunk"));
+        }
+        let aborts = core.aborts.load(Ordering::Relaxed);
+        let shrink = Shrink {
+            parent,
+            excluded,
+            laggard: failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank),
+            timeout: self.timeout(),
+            endpoints: self.settings.endpoints as usize,
+            interruption: &|| (core.aborts.load(Ordering::Relaxed) != aborts).then(|| core.abortion()),
+        };
+        let (roster, survivors) = shrink.run()?;
+        Ok((self.child(roster), survivors.into_iter().map(|rank| rank as usize).collect()))
+    }
+
+    /// Fails all work, here and on the other ranks. On return nothing touches any caller's buffers.
     pub fn abort(&self) {
         self.core.abort();
     }
 
-    /// Why the communicator refuses calls, if it does.
+    /// Like [`Self::abort`], with `error` as the cause unless there is one already. Returns the cause.
+    pub fn fail(&self, error: Error) -> Error {
+        self.core.interrupt(error)
+    }
+
+    /// Why the communicator refuses calls, if it does. If another rank has died or failed, it does from now on.
     pub fn error(&self) -> Option<Error> {
-        self.core.failure()
+        self.core.examine()
     }
 
     /// Checks the arguments, and starts nothing.
@@ -145,28 +242,44 @@ impl Communicator {
         Ok(self.core.lock()?.policy().strategy(&outline).to_string())
     }
 
+    /// The cost model's time for `call`, in nanoseconds.
+    pub fn estimate(&self, call: &Call) -> Result<f64> {
+        let outline = self.seat.outline(call)?;
+        Ok(self.core.lock()?.policy().estimate(&outline))
+    }
+
     /// Runs a collective, after those already started.
     ///
     /// # Safety
     /// The buffers that this rank uses must be valid for the call's sizes, and left alone by other threads.
     #[inline]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        // SAFETY: passed on from the caller; the wait outlasts the work.
+        unsafe { self.begin(call, false) }?.map_or(Ok(()), |request| request.wait().map(drop))
+    }
+
+    /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. If `is_brief`,
+    /// it waits only microseconds for a peer. Only a thread that waits for the request, or tests it, moves it on.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    #[inline]
+    pub unsafe fn begin(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
         let mut engine = self.core.lock()?;
         if !engine.is_idle() {
             drop(engine);
-            // SAFETY: passed on from the caller; the wait outlasts the work.
-            return unsafe { self.run_in_turn(call) };
+            // SAFETY: passed on from the caller.
+            return unsafe { self.begin_in_turn(call) };
         }
         // SAFETY: as above.
-        let unfinished = unsafe { self.core.run(&mut engine, call) }?;
-        drop(engine);
-        unfinished.map_or(Ok(()), |completion| Request { core: self.core.clone(), completion }.wait().map(drop))
+        let unfinished = unsafe { self.core.run(&mut engine, call, is_brief) }?;
+        Ok(unfinished.map(|completion| Request { core: self.core.clone(), completion }))
     }
 
     #[inline(never)]
-    unsafe fn run_in_turn(&self, call: &Call) -> Result<()> {
-        // SAFETY: passed on from the caller; the wait outlasts the work.
-        unsafe { self.start(Work::Collective(call.clone()), Drive::Caller) }?.wait().map(drop)
+    unsafe fn begin_in_turn(&self, call: &Call) -> Result<Option<Request>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.start(Work::Collective(call.clone()), Drive::Caller) }.map(Some)
     }
 
     /// Starts work.
@@ -175,10 +288,32 @@ impl Communicator {
     /// As for [`Self::run`], until the request has an outcome or [`Self::abort`] has returned.
     pub unsafe fn start(&self, work: Work, drive: Drive) -> Result<Request> {
         self.check(&work)?;
+        if matches!(work, Work::Send(_)) {
+            self.core.glance();
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.submit(work, drive, false) }
+    }
+
+    /// Starts a send or receive of a device engine's data. It matches only others of its kind, never times out, and
+    /// moves when a thread drives this communicator.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    pub unsafe fn relay(&self, work: Work) -> Result<Request> {
+        self.check(&work)?;
+        if matches!(work, Work::Collective(_) | Work::Receive(Incoming { from: None, .. })) {
+            return Err(Error::argument("relay: only a send, or a receive from a given rank, can be relayed".into()));
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.submit(work, Drive::Caller, true) }
+    }
+
+    unsafe fn submit(&self, work: Work, drive: Drive, is_relayed: bool) -> Result<Request> {
         let core = &self.core;
         let mut engine = core.lock()?;
         // SAFETY: passed on from the caller.
-        let completion = unsafe { engine.submit(work) }.map_err(|error| core.fail(&mut engine, error))?;
+        let completion = unsafe { engine.submit(work, is_relayed) }.map_err(|error| core.fail(&mut engine, error))?;
         // A message to oneself may have completed the last background work.
         if drive == Drive::Background || engine.is_idle() {
             core.in_background.store(!engine.is_idle(), Ordering::Relaxed);

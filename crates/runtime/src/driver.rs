@@ -4,12 +4,14 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::call::Call;
+use crate::clock::Moment;
+use crate::diagnose;
 use crate::engine::{Completion, Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
-use crate::patience::{Pace, Patience};
+use crate::patience::{Pace, Patience, Timeout};
 use crate::process::{Generation, unpoisoned};
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
@@ -22,6 +24,7 @@ pub struct Core {
     engine: Mutex<Engine>,
     pub roster: Option<Arc<Roster>>,
     pub pace: Pace,
+    pub timeout: Arc<Timeout>,
     generation: Generation,
     /// The first cause. Once it is set, the engine has stopped.
     failure: OnceLock<Error>,
@@ -31,14 +34,32 @@ pub struct Core {
     pub in_background: AtomicBool,
     /// How many of the program's threads are driving the engine.
     pub drivers: AtomicUsize,
+    /// How often the program has aborted, so that an abort ends the shrinking of a communicator that had failed before.
+    pub aborts: AtomicUsize,
+    /// When a send last looked for lost ranks.
+    glanced: Moment,
 }
 
 impl Core {
     pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace) -> Self {
-        let roster = roster.map(Arc::new);
-        let engine = Mutex::new(Engine::new(policy, roster.clone()));
-        let (failure, interrupted, in_background, drivers) = Default::default();
-        Self { engine, roster, pace, generation: Generation::now(), failure, interrupted, in_background, drivers }
+        let (roster, timeout) = (roster.map(Arc::new), Arc::<Timeout>::default());
+        timeout.set(policy.settings.timeout);
+        let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone()));
+        let (failure, interrupted, in_background, drivers, aborts, glanced) = Default::default();
+        let generation = Generation::now();
+        Self {
+            engine,
+            roster,
+            pace,
+            timeout,
+            generation,
+            failure,
+            interrupted,
+            in_background,
+            drivers,
+            aborts,
+            glanced,
+        }
     }
 
     #[inline(always)]
@@ -49,6 +70,19 @@ impl Core {
     /// Why the communicator refuses calls, if it does.
     pub fn failure(&self) -> Option<Error> {
         if self.is_ours() { self.failure.get().cloned() } else { Some(forked()) }
+    }
+
+    /// The same, after a look for ranks that have died or failed, which fails the communicator if there are any.
+    pub fn examine(&self) -> Option<Error> {
+        self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.roster.as_ref()?)?)))
+    }
+
+    /// Examines now and then, for ranks that trade messages so briskly that they never wait.
+    pub fn glance(&self) {
+        if self.glanced.age().is_none_or(|age| age >= TICK) {
+            self.glanced.mark();
+            self.examine();
+        }
     }
 
     /// The engine, if it is still running.
@@ -74,15 +108,20 @@ impl Core {
         error
     }
 
-    pub fn abort(&self) {
+    /// Fails the communicator from any thread, and returns the first cause.
+    pub fn interrupt(&self, error: Error) -> Error {
         self.interrupted.store(true, Ordering::Relaxed);
-        if let Ok(mut engine) = self.lock() {
-            let rank = engine.policy().seat.rank;
-            self.fail(
-                &mut engine,
-                Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator")),
-            );
-        }
+        self.lock().map_or_else(|first| first, |mut engine| self.fail(&mut engine, error))
+    }
+
+    pub fn abort(&self) -> Error {
+        self.aborts.fetch_add(1, Ordering::Relaxed);
+        self.interrupt(self.abortion())
+    }
+
+    pub fn abortion(&self) -> Error {
+        let rank = self.roster.as_ref().map_or(0, |roster| roster.rank);
+        Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
     }
 
     /// Leaves the communicator, which is an abort if work is pending. Nothing touches the peers' memory afterwards.
@@ -106,9 +145,9 @@ impl Core {
     /// # Safety
     /// The call's buffers must stay valid until it has finished or the communicator has failed.
     #[inline(always)]
-    pub unsafe fn run(&self, engine: &mut Engine, call: &Call) -> Result<Option<Completion>> {
+    pub unsafe fn run(&self, engine: &mut Engine, call: &Call, is_brief: bool) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
-        unsafe { engine.run(call, self.pace, &self.interrupted) }
+        unsafe { engine.run(call, self.pace, &self.interrupted, is_brief) }
             .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.fail(engine, error) })
     }
 
@@ -166,19 +205,20 @@ fn forked() -> Error {
     Error::new(ErrorKind::Usage, "a communicator cannot be used in a forked child; make a new one there")
 }
 
-/// Drives `cores` until `done`.
-pub fn drive(cores: &[&Core], pace: Pace, done: impl Fn() -> bool) {
+/// Drives `cores` until `done`, or until `deadline`.
+pub fn drive(cores: &[&Core], pace: Pace, deadline: Option<Instant>, done: impl Fn() -> bool) {
+    let left = || deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()).min(TICK));
     let all = |step: fn(&mut Engine) -> Result<bool>| cores.iter().fold(false, |moved, core| core.step(step) | moved);
     let rosters = || cores.iter().filter_map(|core| core.roster.as_deref());
     let mut patience = Patience::new(pace);
-    while !done() {
+    while !done() && !left().is_zero() {
         if all(Engine::poll) {
             patience.renew();
         } else if !patience.pause(|| ()) {
             let last_look = || all(Engine::watch) || done();
             match rosters().next() {
                 Some(first) if rosters().count() == cores.len() => {
-                    first.hub.bell().sleep(rosters().map(|roster| &roster.board().doze), TICK, last_look);
+                    first.hub.bell().sleep(rosters().map(|roster| &roster.board().doze), left(), last_look);
                 }
                 // A single rank has no bell; it can only be waiting for another thread's message to itself.
                 _ if last_look() => {}

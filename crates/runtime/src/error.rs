@@ -35,7 +35,7 @@ pub enum ErrorKind {
 pub struct Error(Arc<Report>);
 
 /// An error in the form that crosses to other ranks.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub kind: ErrorKind,
     pub rank: Option<u32>,
@@ -49,9 +49,10 @@ impl Error {
         Report { kind, rank: None, message: message.into() }.into()
     }
 
+    /// An error for which `rank` is at fault. The message should name it.
     #[cold]
-    pub(crate) fn blaming(rank: u32, kind: ErrorKind, message: String) -> Self {
-        Report { kind, rank: Some(rank), message }.into()
+    pub fn blaming(rank: impl TryInto<u32>, kind: ErrorKind, message: impl Into<String>) -> Self {
+        Report { kind, rank: rank.try_into().ok(), message: message.into() }.into()
     }
 
     #[cold]

@@ -1,5 +1,6 @@
 //! How a thread waits: it spins, then yields, and then says that it is time to sleep.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 /// Spins between readings of the clock, so that a short wait reads none.
@@ -10,6 +11,20 @@ const SPINNING: Duration = Duration::from_micros(100);
 const AWAKE: Duration = Duration::from_millis(2);
 /// The progress thread shares its core with the program's own work, so it gives up sooner.
 const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
+
+/// How long one communicator's waits may go without progress. Any thread may change it.
+#[derive(Default)]
+pub struct Timeout(AtomicU64);
+
+impl Timeout {
+    pub fn get(&self) -> Duration {
+        Duration::from_nanos(self.0.load(Ordering::Relaxed))
+    }
+
+    pub fn set(&self, timeout: Duration) {
+        self.0.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+}
 
 /// How eagerly a thread waits.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use crate::call::Status;
 use crate::driver::{Core, Handle, drive};
@@ -19,14 +20,15 @@ pub enum Drive {
 }
 
 /// Work that has been started. Dropping it neither waits nor cancels.
+#[derive(Clone)]
 pub struct Request {
     pub(crate) core: Arc<Handle>,
     pub(crate) completion: Completion,
 }
 
 impl Request {
-    /// Once this is something, the work's buffers are no longer touched.
-    fn outcome(&self) -> Option<Result<Status>> {
+    /// The outcome, if there is one, without moving anything. Once there is, the work's buffers are no longer touched.
+    pub fn outcome(&self) -> Option<Result<Status>> {
         // In this order, so that work that succeeded before a failure is reported as a success.
         let failure = self.core.failure();
         self.completion.get().copied().map(Ok).or(failure.map(Err))
@@ -46,9 +48,18 @@ impl Request {
         loop {
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None => attend(&[&**self.core], || self.outcome().is_some()),
+                None => attend(&[&**self.core], None, || self.outcome().is_some()),
             }
         }
+    }
+
+    /// Waits for the outcome for at most `limit`. The work goes on if that passes.
+    pub fn wait_for(&self, limit: Duration) -> Option<Result<Status>> {
+        if self.outcome().is_none() {
+            attend(&[&**self.core], Instant::now().checked_add(limit), || self.outcome().is_some());
+        }
+        // However short the limit, the work gets a turn and faults are found.
+        self.test()
     }
 }
 
@@ -58,20 +69,20 @@ pub fn wait_all(requests: &[Request]) -> Result<()> {
     cores.sort_unstable_by_key(|&core| Arc::as_ptr(core));
     cores.dedup_by_key(|core| Arc::as_ptr(core));
     let settled = std::cell::Cell::new(0);
-    attend(&cores, || {
+    attend(&cores, None, || {
         settled.set(settled.get() + requests[settled.get()..].iter().take_while(|it| it.outcome().is_some()).count());
         settled.get() == requests.len()
     });
     requests.iter().try_for_each(|request| request.wait().map(drop))
 }
 
-/// Drives `cores` on this thread, in the progress thread's stead, until `done`.
-fn attend(cores: &[&Arc<Core>], done: impl Fn() -> bool) {
+/// Drives `cores` on this thread, in the progress thread's stead, until `done` or `deadline`.
+fn attend(cores: &[&Arc<Core>], deadline: Option<Instant>, done: impl Fn() -> bool) {
     let pace = if cores.iter().all(|core| core.pace == Pace::Spin) { Pace::Spin } else { Pace::Yield };
     cores.iter().for_each(|core| _ = core.drivers.fetch_add(1, Ordering::AcqRel));
     match cores {
-        [core] => drive(&[core], pace, done),
-        _ => drive(&cores.iter().map(|core| core.as_ref()).collect::<Vec<_>>(), pace, done),
+        [core] => drive(&[core], pace, deadline, done),
+        _ => drive(&cores.iter().map(|core| core.as_ref()).collect::<Vec<_>>(), pace, deadline, done),
     }
     for core in cores {
         if core.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {

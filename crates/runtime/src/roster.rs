@@ -1,12 +1,12 @@
 //! Who is in a communicator, and the shared memory through which this rank deals with them.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
 use tutti_plan::{MAX_LANES, Rank};
 
 use crate::engine::ScratchPool;
-use crate::error::{Error, Report, Result};
+use crate::error::{Error, Result};
 use crate::net::network::Reach;
 use crate::process::{Hub, Process, unpoisoned};
 use crate::shm::arena::Allotment;
@@ -14,10 +14,8 @@ use crate::shm::bell::wake_where;
 use crate::shm::board::Board;
 use crate::shm::mapping::Pinned;
 
-/// The kinds of link between two ranks: one for each lane, and two for point to point.
-pub const CHANNELS: usize = MAX_LANES + 2;
-/// The room for a published error, whose text is cut to fit.
-const CAUSE_WORDS: usize = 256;
+/// The kinds of link between two ranks: one for each lane, and two each for messages and for relayed ones.
+pub const CHANNELS: usize = MAX_LANES + 4;
 
 /// A rank of a communicator on this host.
 #[derive(Clone)]
@@ -38,14 +36,6 @@ impl Member {
     pub fn is_out(&self) -> bool {
         self.board().has_left(self.id) || self.process.is_gone()
     }
-
-    /// Why it failed, if it could say.
-    pub fn cause(&self) -> Option<Report> {
-        let offset = self.board().cause.load(Ordering::Acquire);
-        let words = (offset != 0).then(|| self.process.arena.records::<AtomicU32>(offset, CAUSE_WORDS))?;
-        let bytes: Vec<_> = words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect();
-        postcard::from_bytes(&bytes).ok()
-    }
 }
 
 /// A rank's place in a communicator of several. Dropping it leaves the communicator.
@@ -60,10 +50,13 @@ pub struct Roster {
     /// Which of the rank's sets of listeners and scratch memory the communicator uses.
     pub endpoint: usize,
     pub scratch: Arc<ScratchPool>,
-    /// How many times the communicator has been split. It is held through a split, so that two do not interleave.
+    /// How many times the communicator has been split. It is held through a split or a shrink, so that two do not
+    /// interleave.
     pub splits: Mutex<u64>,
     /// The same on all members, and different for every communicator.
     pub tag: u64,
+    /// The tag of the communicator from which this one descends, or its own, and this rank's number there.
+    pub job: (u64, Rank),
     /// Whether every member on this host may read every other through the kernel.
     pub single_copy: bool,
     /// Whether all members on this host are threads of this process.
@@ -91,6 +84,7 @@ impl Roster {
             splits: Mutex::new(0),
             members: Vec::new(),
             tag: 0,
+            job: (0, 0),
             single_copy: false,
             one_process: false,
             own,
@@ -104,6 +98,18 @@ impl Roster {
         self.hub.slots.allow(local);
         (self.rank, self.tag, self.one_process) = (rank, tag, local == members.len());
         (self.size, self.members) = (size, members);
+        self.board.rank.store(rank, Ordering::Relaxed);
+        self.board.tag.store(tag, Ordering::Relaxed);
+        self.board.job.store(self.job.0, Ordering::Relaxed);
+        self.board.size.store(size, Ordering::Release);
+        if tag == self.job.0 {
+            // Of two threads that sit down at once, one sees the other.
+            fence(Ordering::SeqCst);
+            let arena = &self.hub.own.arena;
+            if arena.boards().filter(|board| board.tag.load(Ordering::Relaxed) == tag).count() > 1 {
+                arena.header().has_several.store(1, Ordering::Relaxed);
+            }
+        }
     }
 
     pub fn own(&self) -> &Member {
@@ -180,20 +186,28 @@ impl Roster {
         Some(self.entry(peer, self.rank, channel)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)
     }
 
-    /// Tells the members on this host that this rank has given up, and why.
+    /// Puts `value` where the word `at` of this rank's board leads to it.
+    pub fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<()> {
+        let record = self.hub.publish(value)?;
+        unpoisoned(self.records.lock()).push(record);
+        // With the fence, of two ranks that publish and then read each other's word, one sees the other's.
+        at.store(record.offset, Ordering::Release);
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Tells the others that this rank has given up, and why.
     pub fn announce(&self, error: &Error) {
-        let mut report = error.report();
-        report.message.truncate(report.message.floor_char_boundary(CAUSE_WORDS * 4 - 16));
-        if let (Ok(offset), Ok(mut bytes)) = (self.allot(CAUSE_WORDS * 4), postcard::to_stdvec(&report)) {
-            bytes.resize(CAUSE_WORDS * 4, 0);
-            let words = self.hub.own.arena.records::<AtomicU32>(offset, CAUSE_WORDS);
-            for (word, bytes) in words.iter().zip(bytes.as_chunks().0) {
-                word.store(u32::from_ne_bytes(*bytes), Ordering::Relaxed);
-            }
-            self.board.cause.store(offset, Ordering::Release);
-        }
+        // With no room for the cause, they still learn of the failure.
+        let _ = self.publish(&self.board.cause, &error.report());
         self.board.fail();
         self.wake_all();
+    }
+
+    /// Gives up a seat that was never taken, but in which others may look for this rank. Its memory is not reused.
+    pub fn forsake(self, error: &Error) {
+        self.announce(error);
+        unpoisoned(self.records.lock()).clear();
     }
 
     /// Tells the members on this host that this rank is done with the communicator.
@@ -203,7 +217,7 @@ impl Roster {
         self.wake_all();
     }
 
-    fn wake_all(&self) {
+    pub fn wake_all(&self) {
         wake_where(self.members.iter().map(|member| (&member.board().doze, &member.process.arena.header().bell)));
     }
 }

@@ -2,17 +2,18 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
 
 use crate::call::Call;
 
 /// A call's collective, type, operation, root and count.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     /// A byte each for collective, type and operation, and the root in the high half.
-    pub kind: u64,
-    pub count: u64,
+    pub(crate) kind: u64,
+    pub(crate) count: u64,
 }
 
 /// Folds `value` into a hash. For a given `hash` it is one to one, so a single differing value is always noticed.
@@ -21,7 +22,13 @@ pub fn mix(hash: u64, value: u64) -> u64 {
     (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
+/// Names `bytes` in one word, the same in every process.
+pub fn digest(bytes: impl AsRef<[u8]>) -> u64 {
+    u64::from_le_bytes(blake3::hash(bytes.as_ref()).as_bytes().as_chunks().0[0])
+}
+
 impl Signature {
+    /// That of `call`.
     #[inline(always)]
     pub fn of(call: &Call) -> Self {
         let root = call.root.min(u32::MAX as usize) as u64;
@@ -29,6 +36,7 @@ impl Signature {
         Self { kind, count: call.count as u64 }
     }
 
+    /// A fingerprint, which differs if one of the fields does.
     pub fn hash(self) -> u64 {
         mix(mix(1, self.kind), self.count)
     }

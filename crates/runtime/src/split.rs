@@ -2,8 +2,13 @@
 
 use tutti_plan::Rank;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::roster::{Member, Roster};
+use crate::signature::digest;
+
+/// The colours that no caller can give: of a rank that wants no communicator, and of the survivors of a shrink.
+pub const COLORLESS: u64 = u64::MAX;
+pub const SURVIVING: u64 = u64::MAX - 1;
 
 /// What every rank tells every other: its colour, its key, and the offset and id of its new board.
 pub type Card = [u64; 4];
@@ -17,17 +22,20 @@ pub struct Split {
 
 impl Split {
     /// Makes all that peers may look for as soon as they have the cards.
-    pub fn begin(parent: &Roster, turn: u64, color: Option<u32>, key: i64, endpoints: usize) -> Result<Self> {
-        let color = color.map_or(u64::MAX, u64::from);
-        let tag = blake3::hash([parent.tag, turn, color].map(u64::to_le_bytes).as_flattened());
-        let tag = u64::from_le_bytes(tag.as_bytes().as_chunks().0[0]);
+    pub fn begin(parent: &Roster, turn: u64, color: u64, key: i64, endpoints: usize) -> Result<Self> {
+        let tag = digest([parent.tag, turn, color].map(u64::to_le_bytes).as_flattened());
         let mut roster = Roster::new(parent.hub.clone())?;
         // Successive splits take successive endpoints, so that each thread can have a communicator on its own.
         roster.endpoint = (parent.endpoint + turn as usize) % endpoints;
         roster.scratch = parent.hub.scratch(roster.endpoint);
         roster.reach = parent.reach.as_ref().map(|reach| reach.network.clone().admit(tag, roster.endpoint));
-        roster.single_copy = parent.single_copy;
+        (roster.single_copy, roster.job) = (parent.single_copy, parent.job);
         Ok(Self { card: [color, key as u64, roster.own().board.into(), roster.own().id.into()], roster, tag })
+    }
+
+    /// Ends a split whose cards have not come to this rank, though they may have to others.
+    pub fn forsake(self, error: &Error) {
+        self.roster.forsake(error);
     }
 
     /// The roster of the ranks with this rank's colour, unless it is alone.

@@ -31,6 +31,7 @@ use crate::net::network::{Listeners, Network};
 use crate::net::rail::{self, Rail};
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
+use crate::signature::digest;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -147,6 +148,7 @@ impl Meeting<'_> {
         }
 
         let obstacle = self.attach(&roster, &table.near).and_then(|near| {
+            roster.job = (table.tag, rank);
             roster.seat(rank, self.size, near, table.tag);
             if let Some(network) = network {
                 // Half the time, so that the root hears why before it gives up on this rank.
@@ -175,7 +177,6 @@ impl Meeting<'_> {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
         let (names, user) = (rustix::system::uname(), rustix::process::geteuid());
-        let digest = |text: String| u64::from_le_bytes(blake3::hash(text.as_bytes()).as_bytes().as_chunks().0[0]);
         let site = digest(format!("{:?}", (&boot, namespace, user)));
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
         Ok(Card {

@@ -14,6 +14,7 @@ use super::scratch::Scratch;
 use crate::call::Call;
 use crate::error::Result;
 use crate::roster::Roster;
+use crate::shm::track::Side;
 use crate::signature::mix;
 
 /// The collective under way, and what is kept from earlier ones.
@@ -22,6 +23,9 @@ pub struct Collectives {
     plans: Plans,
     /// The number of the latest collective.
     pub sequence: u64,
+    /// A hash of all calls so far. Messages carry it, so a rank that receives from another learns of any call on which
+    /// they differed, even one in which both only sent.
+    history: u64,
     /// The plan that is running.
     running: Option<usize>,
     /// The trial whose readings the running plan combines, at the end of the caller's collective.
@@ -30,8 +34,16 @@ pub struct Collectives {
 }
 
 impl Collectives {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, plans: Plans::default(), sequence: 0, running: None, voting: None, scratch: Scratch::default() }
+    pub fn new(policy: Policy, tag: u64) -> Self {
+        Self {
+            policy,
+            plans: Plans::default(),
+            sequence: 0,
+            history: tag,
+            running: None,
+            voting: None,
+            scratch: Scratch::default(),
+        }
     }
 
     pub fn is_running(&self) -> bool {
@@ -48,9 +60,10 @@ impl Collectives {
         let at = self.bind(call, links)?;
         let plan = &mut self.plans.plans[at];
         self.sequence += 1;
-        plan.frame.stamp = mix(plan.fingerprint, self.sequence);
+        self.history = mix(self.history, plan.fingerprint);
+        plan.frame.stamp = self.history;
         if let Some(roster) = &links.roster {
-            roster.board().begin(self.sequence, plan.signature);
+            roster.board().track(Side::Host).begin(self.sequence, plan.signature);
         }
         if let Some(trial) = plan.trial {
             (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
@@ -123,7 +136,7 @@ impl Collectives {
             return self.vote(trial, readings, count, links);
         }
         if let Some(roster) = &links.roster {
-            roster.board().finish(self.sequence);
+            roster.board().track(Side::Host).finish(self.sequence);
         }
         Ok(Pass::Finished)
     }

@@ -24,11 +24,15 @@ use program::Pass;
 pub(crate) use scratch::ScratchPool;
 
 use crate::call::{Call, Status, Work};
-use crate::diagnose::{self, Wait};
+use crate::diagnose::{Awaited, Vigil, Wait};
 use crate::error::Result;
-use crate::mail::Mail;
-use crate::patience::{Pace, Patience};
+use crate::mail::Post;
+use crate::patience::{Pace, Patience, Timeout};
 use crate::roster::Roster;
+use crate::shm::track::{Side, Track};
+
+/// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
+const MOVES_A_MARK: u32 = 64;
 
 /// Set when a piece of work has succeeded.
 pub type Completion = Arc<OnceLock<Status>>;
@@ -39,8 +43,10 @@ pub struct Engine {
     queue: VecDeque<(Call, Completion)>,
     /// That of the running collective, unless its caller holds the lock.
     completion: Option<Completion>,
-    mail: Option<Box<Mail>>,
-    stalled_since: Option<Instant>,
+    mail: Option<Box<Post>>,
+    /// Present from the first look of a long wait until something moves.
+    vigil: Option<Box<Vigil>>,
+    timeout: Arc<Timeout>,
     links: Links,
 }
 
@@ -49,9 +55,22 @@ pub struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(policy: Policy, roster: Option<Arc<Roster>>) -> Self {
-        let (collectives, links) = (Collectives::new(policy), Links::new(roster));
-        Self { collectives, queue: VecDeque::new(), completion: None, mail: None, stalled_since: None, links }
+    pub fn new(policy: Policy, roster: Option<Arc<Roster>>, timeout: Arc<Timeout>) -> Self {
+        let collectives = Collectives::new(policy, roster.as_ref().map_or(0, |roster| roster.tag));
+        let links = Links::new(roster);
+        Self { collectives, queue: VecDeque::new(), completion: None, mail: None, vigil: None, timeout, links }
+    }
+
+    fn track(&self) -> Option<&Track> {
+        self.links.roster.as_ref().map(|roster| roster.board().track(Side::Host))
+    }
+
+    /// Ends the wait that was published, if there is one.
+    fn end_vigil(&mut self) {
+        if let (Some(_), Some(roster)) = (self.vigil.take(), &self.links.roster) {
+            roster.board().track(Side::Host).looked.clear();
+            roster.hub.own.arena.header().waited.clear();
+        }
     }
 
     pub fn policy(&self) -> &Policy {
@@ -63,59 +82,82 @@ impl Engine {
     }
 
     /// Runs a collective on an idle engine. If it has to wait for long, or `interrupted` is set, returns a completion
-    /// for the caller to wait on without the lock.
+    /// for the caller to wait on without the lock. If `is_brief`, any wait past the first spins is long.
     ///
     /// # Safety
     /// The call's buffers must stay valid until it has finished or the engine has stopped.
     #[inline(always)]
-    pub unsafe fn run(&mut self, call: &Call, pace: Pace, interrupted: &AtomicBool) -> Result<Option<Completion>> {
+    pub unsafe fn run(
+        &mut self,
+        call: &Call,
+        pace: Pace,
+        interrupted: &AtomicBool,
+        is_brief: bool,
+    ) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
         if unsafe { self.collectives.begin(call, &mut self.links, pace.first_spins()) }? == Pass::Finished {
             self.links.wake_peers();
             return Ok(None);
         }
-        self.run_on(pace, interrupted)
+        self.run_on(pace, interrupted, is_brief)
     }
 
     #[inline(never)]
-    fn run_on(&mut self, pace: Pace, interrupted: &AtomicBool) -> Result<Option<Completion>> {
-        let mut patience = Patience::new(pace);
+    fn run_on(&mut self, pace: Pace, interrupted: &AtomicBool, is_brief: bool) -> Result<Option<Completion>> {
+        let (mut patience, mut moves) = (Patience::new(pace), 0u32);
         let finished = loop {
             // SAFETY: promised to `run`.
             match unsafe { self.collectives.advance(&mut self.links) }? {
                 Pass::Finished => break true,
                 _ if interrupted.load(Ordering::Relaxed) => break false,
-                Pass::Moved => patience.renew(),
+                Pass::Stalled if is_brief => break false,
+                Pass::Moved => {
+                    patience.renew();
+                    moves = moves.wrapping_add(1);
+                    if moves.is_multiple_of(MOVES_A_MARK) {
+                        self.track().inspect(|track| track.moved.mark());
+                    }
+                }
                 // The fence in waking would hold up a short wait, so peers are woken only once it is not short.
                 Pass::Stalled if patience.pause(|| self.links.wake_peers()) => {}
                 Pass::Stalled => break false,
             }
         };
         self.links.wake_peers();
-        self.stalled_since = None;
-        Ok((!finished).then(|| self.completion.insert(Completion::default()).clone()))
+        Ok((!finished).then(|| self.postpone()))
     }
 
-    /// Queues work that has been checked.
+    /// A completion for the running collective, which its caller is about to let go of.
+    fn postpone(&mut self) -> Completion {
+        self.track().inspect(|track| track.moved.mark());
+        self.completion.insert(Completion::default()).clone()
+    }
+
+    /// Queues work that has been checked. Relayed messages are matched only with each other.
     ///
     /// # Safety
     /// As for `run`.
-    pub unsafe fn submit(&mut self, work: Work) -> Result<Completion> {
-        if self.is_idle() {
-            self.stalled_since = None;
-        }
+    pub unsafe fn submit(&mut self, work: Work, is_relayed: bool) -> Result<Completion> {
         let completion = Completion::default();
         let (policy, done) = (&self.collectives.policy, completion.clone());
         match work {
             Work::Collective(call) => self.queue.push_back((call, done)),
             Work::Send(message) => {
                 // SAFETY: passed on from the caller.
-                unsafe { self.mail.get_or_insert_default().send(message, done, policy, &mut self.links) }?
+                unsafe {
+                    self.mail.get_or_insert_default().kind(is_relayed).send(message, done, policy, &mut self.links)
+                }?
             }
             Work::Receive(room) => {
                 // SAFETY: passed on from the caller.
-                unsafe { self.mail.get_or_insert_default().receive(room, done, policy, &mut self.links) }?
+                unsafe {
+                    self.mail.get_or_insert_default().kind(is_relayed).receive(room, done, policy, &mut self.links)
+                }?
             }
+        }
+        // A message to oneself may have ended the wait.
+        if self.vigil.is_some() && self.is_idle() {
+            self.end_vigil();
         }
         Ok(completion)
     }
@@ -134,15 +176,34 @@ impl Engine {
         if let Some(completion) = self.completion.take_if(|_| pass == Pass::Finished) {
             completion.get_or_init(Status::default);
         }
-        let mut moved = pass != Pass::Stalled;
-        if let Some(mail) = &mut self.mail {
-            moved |= mail.poll(&self.collectives.policy, &mut self.links)?;
+        if pass == Pass::Moved {
+            self.track().inspect(|track| track.moved.mark());
         }
-        if moved {
-            self.stalled_since = None;
+        let [own, relayed] = match &mut self.mail {
+            Some(mail) => mail.poll(&self.collectives.policy, &mut self.links)?,
+            None => [false; 2],
+        };
+        let moved = pass != Pass::Stalled || own;
+        if moved || (relayed && self.is_idle()) {
+            self.end_vigil();
+        }
+        if moved || relayed {
             self.links.wake_peers();
         }
-        Ok(moved)
+        Ok(moved || relayed)
+    }
+
+    fn wait(&self) -> Wait {
+        let steps = self.collectives.awaited(&self.links).into_iter().map(|with| Awaited::Step { with });
+        let mut awaited: Vec<_> = steps.chain(self.mail.iter().flat_map(|mail| mail.own.awaited())).collect();
+        awaited.sort_unstable();
+        awaited.dedup();
+        Wait {
+            side: Side::Host,
+            collective: self.collectives.is_running().then_some(self.collectives.sequence),
+            awaited,
+            relayed: self.mail.as_ref().map_or(Vec::new(), |mail| mail.relayed_peers()),
+        }
     }
 
     /// A poll for a rank that has waited long: it fails if the wait cannot end, or has lasted too long.
@@ -150,32 +211,24 @@ impl Engine {
         if self.is_idle() {
             return Ok(false);
         }
-        let policy = &self.collectives.policy;
-        let wait = Wait {
-            collective: self
-                .collectives
-                .is_running()
-                .then(|| (self.collectives.sequence, self.collectives.awaited(&self.links))),
-            messages: self.mail.iter().flat_map(|mail| mail.awaited()).collect(),
-        };
-        let roster = self.links.roster.clone();
-        if roster.as_deref().is_some_and(Mail::has_come) {
+        let (wait, rank, roster) = (self.wait(), self.policy().seat.rank, self.links.roster.as_deref());
+        if roster.is_some_and(Post::has_come) {
             // Take small messages off the links, or their senders may never reach the call that we wait in.
             self.mail.get_or_insert_default();
         }
         // Look before the poll: what a peer sent before it went must be taken first.
-        let fault = roster.as_deref().and_then(|roster| diagnose::fault(roster, &wait));
-        let (rank, timeout) = (policy.seat.rank, policy.settings.timeout);
+        let vigil = self.vigil.get_or_insert_with(|| Box::new(Vigil::new(Instant::now())));
+        let fault = vigil.look(roster, rank, &wait, self.timeout.get());
+        // Relayed messages alone start no clock.
+        self.vigil.take_if(|_| !wait.is_timed());
         self.links.forget_blocked();
         if self.poll()? {
             return Ok(true);
         }
-        fault.or_else(|| self.mail.as_ref()?.fault()).map_or(Ok(()), Err)?;
-        self.links.watch_blocked()?;
-        if self.stalled_since.get_or_insert_with(Instant::now).elapsed() >= timeout {
-            return Err(diagnose::timeout(roster.as_deref(), rank, &wait, timeout));
-        }
-        Ok(false)
+        fault
+            .or_else(|| self.mail.iter().find_map(|it| it.own.fault().or_else(|| it.relayed.fault())))
+            .map_or(Ok(()), Err)?;
+        self.links.watch_blocked().map(|()| false)
     }
 
     /// Forgets all work, so that no caller's buffer is touched again.

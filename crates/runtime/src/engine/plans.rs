@@ -30,6 +30,8 @@ pub struct Policy {
     pub cpus: u32,
     /// Absent on one host.
     cluster: Option<Box<Cluster>>,
+    /// Whether any two ranks share memory.
+    shares_memory: bool,
 }
 
 impl Policy {
@@ -41,7 +43,8 @@ impl Policy {
             let layout = Layout::new(&[hosts]).expect("one level with a label for each rank is a layout");
             Box::new(Cluster { layout, cpus, rails })
         });
-        Self { seat, settings, cpus, cluster }
+        let shares_memory = hosts.iter().collect::<std::collections::HashSet<_>>().len() < hosts.len();
+        Self { seat, settings, cpus, cluster, shares_memory }
     }
 
     fn query(&self, outline: &Outline) -> (Query, Machine) {
@@ -63,6 +66,16 @@ impl Policy {
         }
     }
 
+    /// The cost model's time for a call, in nanoseconds.
+    pub fn estimate(&self, outline: &Outline) -> f64 {
+        let (query, machine) = self.query(outline);
+        match (&self.cluster, self.strategy(outline)) {
+            (Some(cluster), strategy) => cluster.cost(&strategy, &query),
+            (None, Strategy::Flat(algorithm)) => algorithm.cost(&query, &machine),
+            (None, Strategy::Layered(_)) => unreachable!("one host has no hierarchy"),
+        }
+    }
+
     /// The method for a transfer of `bytes` that no trial decides.
     pub fn method(&self, bytes: usize) -> Method {
         match self.settings.copy {
@@ -80,18 +93,16 @@ impl Policy {
 
     fn log_choice(&self, signature: Signature, strategy: &Strategy, outline: &Outline, tiles: usize) {
         if self.settings.log >= Level::Debug && self.seat.rank == 0 {
-            let (query, machine) = self.query(outline);
-            let least = |nanoseconds: f64| format!("the cost model's {:.2} us is the least", nanoseconds / 1e3);
-            let reason = match (&self.cluster, strategy) {
+            let (query, _) = self.query(outline);
+            let least = format!("the cost model's {:.2} us is the least", self.estimate(outline) / 1e3);
+            let reason = match &self.cluster {
                 _ if self.settings.algorithm.forced(query.collective).is_some() => {
                     "the `algorithm` setting forces it".into()
                 }
-                (Some(cluster), _) => {
-                    let segments = format!("{tiles} segment{}", if tiles == 1 { "" } else { "s" });
-                    format!("{} that the settings allow; {segments}", least(cluster.cost(strategy, &query)))
+                Some(_) => {
+                    format!("{least} that the settings allow; {tiles} segment{}", if tiles == 1 { "" } else { "s" })
                 }
-                (None, Strategy::Flat(algorithm)) => least(algorithm.cost(&query, &machine)),
-                (None, Strategy::Layered(_)) => unreachable!("one host has no hierarchy"),
+                None => least,
             };
             self.settings
                 .log(Level::Debug, format_args!("{signature} on {} ranks runs {strategy:#}: {reason}", query.ranks));
@@ -152,7 +163,7 @@ impl Plans {
             }
         }
 
-        let tried = policy.settings.copy == CopyChoice::Auto && ranks > 1;
+        let tried = policy.settings.copy == CopyChoice::Auto && policy.shares_memory;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
             known.unwrap_or_else(|| append(&mut self.trials, Trial::new(collective, class)))

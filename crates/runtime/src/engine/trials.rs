@@ -6,10 +6,11 @@
 //! readings gives all ranks the same times, and so the same choice. All this depends only on what calls were made,
 //! which is the same everywhere.
 
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::ClockId;
 use tutti_plan::Collective;
 
 use super::frame::Method;
+use crate::clock::nanoseconds;
 
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
@@ -39,8 +40,7 @@ pub struct Trial {
 }
 
 fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    nanoseconds(ClockId::Monotonic)
 }
 
 impl Trial {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use tutti_kernels::DataType;
 use tutti_plan::Rank;
 
-use super::notes::{self, MAX_NOTE_BYTES, NOTES};
+use super::notes::{self, MAX_NOTE_BYTES};
 use super::{Contents, Envelope, Letter};
 use crate::call::{Outgoing, Status};
 use crate::diagnose::Awaited;
@@ -16,9 +16,6 @@ use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::link::Header;
 use crate::shm::link::CELLS;
-
-/// The channel of accepted messages.
-const BULK: usize = NOTES + 1;
 
 /// A note's stamp holds the tag, then a byte each for the type and for one of these.
 const ENCLOSED: u8 = 0;
@@ -48,6 +45,8 @@ pub struct Correspondent {
     pub peer: Rank,
     /// Absent for the rank itself.
     notes: Option<LinkId>,
+    /// The channel of accepted messages.
+    bulk: usize,
     /// The length of the note that was last read.
     note_bytes: usize,
     /// Why no more notes can come or go. That is a fault only if one is needed.
@@ -74,8 +73,8 @@ fn stamp(kind: u8, message: &Outgoing) -> u64 {
 }
 
 impl Correspondent {
-    pub fn new(peer: Rank, notes: Option<LinkId>, credit: usize) -> Self {
-        Self { peer, notes, credit, ..Self::default() }
+    pub fn new(peer: Rank, notes: Option<LinkId>, bulk: usize, credit: usize) -> Self {
+        Self { peer, notes, bulk, credit, ..Self::default() }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -160,7 +159,7 @@ impl Correspondent {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let source = Port { place: Place::Link(links.with(self.peer, BULK)?), ..Port::OUTPUT };
+        let source = Port { place: Place::Link(links.with(self.peer, self.bulk)?), ..Port::OUTPUT };
         let transfer = Transfer::new([source].into(), [Port::OUTPUT].into(), [].into(), 0);
         let frame = Frame { output: room, stamp: offer, ..Frame::moving(1, policy.depth()) };
         self.receiving.push_back(Stream::start(transfer, frame, envelope.bytes(), envelope.status(), done));
@@ -171,7 +170,7 @@ impl Correspondent {
     fn start_sending(&mut self, offer: u64, policy: &Policy, links: &mut Links) -> Result<()> {
         let (message, done) = self.withdraw(offer)?;
         let bytes = message.count * message.data_type.size();
-        let transfer = Transfer::new([Port::INPUT].into(), [].into(), [links.with(self.peer, BULK)?].into(), 0);
+        let transfer = Transfer::new([Port::INPUT].into(), [].into(), [links.with(self.peer, self.bulk)?].into(), 0);
         let frame = Frame {
             input: message.data,
             stamp: offer,

@@ -6,11 +6,12 @@
 
 mod correspondent;
 mod notes;
+mod post;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use correspondent::Correspondent;
-use notes::NOTES;
+pub use post::Post;
 use tutti_kernels::DataType;
 use tutti_plan::Rank;
 
@@ -19,7 +20,6 @@ use crate::diagnose::Awaited;
 use crate::engine::links::Links;
 use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
-use crate::roster::Roster;
 
 /// The most that all senders together may have waiting at one receiver.
 const CREDIT_BYTES: usize = 2 << 20;
@@ -62,8 +62,9 @@ fn wants(room: &Incoming, envelope: &Envelope) -> bool {
 }
 
 /// One rank's sends and receives in one communicator.
-#[derive(Default)]
 pub struct Mail {
+    /// The channel of its notes.
+    channel: usize,
     /// The ranks that it has had to do with.
     peers: Vec<Correspondent>,
     places: BTreeMap<Rank, usize>,
@@ -73,21 +74,24 @@ pub struct Mail {
 }
 
 impl Mail {
+    fn new(channel: usize) -> Self {
+        Self { channel, peers: Vec::new(), places: BTreeMap::new(), posted: VecDeque::new(), arrivals: 0 }
+    }
+
     /// The place of `peer` in `peers`.
     fn place(&mut self, peer: Rank, policy: &Policy, links: &mut Links) -> Result<usize> {
         if let Some(&known) = self.places.get(&peer) {
             return Ok(known);
         }
-        let notes = (peer != policy.seat.rank).then(|| links.with(peer, NOTES)).transpose()?;
+        let notes = (peer != policy.seat.rank).then(|| links.with(peer, self.channel)).transpose()?;
         self.places.insert(peer, self.peers.len());
-        self.peers.push(Correspondent::new(peer, notes, CREDIT_BYTES / (policy.seat.ranks as usize).max(8)));
+        self.peers.push(Correspondent::new(
+            peer,
+            notes,
+            self.channel + 1,
+            CREDIT_BYTES / (policy.seat.ranks as usize).max(8),
+        ));
         Ok(self.peers.len() - 1)
-    }
-
-    /// Whether any peer may have written to this rank.
-    pub fn has_come(roster: &Roster) -> bool {
-        roster.neighbours().any(|it| roster.find_ring(it.rank, NOTES).is_some())
-            || roster.reach.iter().any(|it| it.inbox.has_news())
     }
 
     /// The failure of a far link that is still needed.
@@ -234,14 +238,14 @@ impl Mail {
         let near = roster
             .neighbours()
             .map(|member| member.rank)
-            .filter(|&peer| roster.find_ring(peer, NOTES).is_some() && !self.places.contains_key(&peer));
-        let strangers: Vec<_> = near.chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(NOTES))).collect();
+            .filter(|&peer| roster.find_ring(peer, self.channel).is_some() && !self.places.contains_key(&peer));
+        let strangers: Vec<_> =
+            near.chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(self.channel))).collect();
         strangers.into_iter().try_for_each(|peer| self.place(peer, policy, links).map(drop))
     }
 
     /// Takes what has come and sends what can go. Says whether anything happened.
-    pub fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<bool> {
-        self.meet_strangers(policy, links)?;
+    fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<bool> {
         let mut moved = false;
         for peer in 0..self.peers.len() {
             // One note a turn, so that a receive that is about to be posted finds its message still on the link.

@@ -1,7 +1,5 @@
 //! Notes: short messages, each read whole, on a link of either kind.
 
-use tutti_plan::MAX_LANES;
-
 use crate::copy::copy;
 use crate::engine::links::{LinkId, Links, present};
 use crate::error::Result;
@@ -10,8 +8,6 @@ use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::CELLS;
 use crate::shm::ring::PAYLOAD;
 
-/// The channel of notes, after those of the lanes.
-pub const NOTES: usize = MAX_LANES;
 pub const MAX_NOTE_BYTES: usize = SLOT_BYTES;
 
 /// The oldest note's header and bytes. It stays on the link until it is consumed.

@@ -10,7 +10,7 @@ use super::{Process, random, unpoisoned};
 use crate::engine::ScratchPool;
 use crate::error::Result;
 use crate::roster::Member;
-use crate::shm::arena::{ARENA_BYTES, Allotment, Allotments, Arena, Purpose, SlotPool};
+use crate::shm::arena::{ARENA_BYTES, Allotment, Allotments, Arena, LAYOUT, Purpose, SlotPool};
 use crate::shm::bell::Bell;
 use crate::shm::board::Board;
 use crate::shm::heap::Heap;
@@ -51,6 +51,7 @@ impl Hub {
         resize_file(&file, ARENA_BYTES)?;
         let own = Arc::new(Process { arena: Arena::map(&file)?, remote: None });
         own.arena.header().owner.store(id, Ordering::Relaxed);
+        own.arena.header().layout.store(LAYOUT, Ordering::Release);
         let heap = super::heap()?;
         Ok(Self {
             id,
@@ -85,6 +86,11 @@ impl Hub {
     /// A zeroed record of `bytes` bytes in the arena.
     pub fn allot(&self, bytes: usize) -> Result<Allotment> {
         unpoisoned(self.estate.lock()).allotments.allot(&self.own.arena, Purpose::Other { bytes: bytes as u32 })
+    }
+
+    /// A record in the arena that holds `value`.
+    pub fn publish(&self, value: &impl serde::Serialize) -> Result<Allotment> {
+        unpoisoned(self.estate.lock()).allotments.publish(&self.own.arena, value)
     }
 
     /// A fresh board and its id.

@@ -63,6 +63,11 @@ impl Process {
         Ok(heap.insert(Arc::new(wider)).clone())
     }
 
+    /// The file of the process's shared buffers, unless it is this one.
+    pub fn heap_file(&self) -> Option<&OwnedFd> {
+        self.remote.as_ref().map(|remote| &remote.heap_file)
+    }
+
     /// Copies from the process's private memory through the kernel.
     ///
     /// # Safety

@@ -79,7 +79,7 @@ impl Desk {
                 let driven: Vec<&Core> = cores.iter().map(Arc::as_ref).collect();
                 let changed =
                     || self.version.load(Ordering::Relaxed) != version || !driven.iter().all(|it| is_unattended(it));
-                drive(&driven, Pace::Background, changed);
+                drive(&driven, Pace::Background, None, changed);
                 cores.retain(|core| is_unattended(core));
             }
             let mut state = unpoisoned(self.state.lock());

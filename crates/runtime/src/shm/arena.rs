@@ -7,10 +7,14 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use rustix::mm::ProtFlags;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::bell::Bell;
+use super::board::Board;
 use super::mapping::Mapping;
 use super::slot::Claim;
+use crate::clock::Moment;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The size of the file.
@@ -24,11 +28,24 @@ const SLOTS_START: usize = size_of::<Header>().next_multiple_of(64 << 10);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
+/// The version of what onlookers read: the header and the boards.
+pub const LAYOUT: u32 = 1;
+
 #[repr(C)]
 pub struct Header {
     pub bell: Bell,
     /// The owner's id, which peers also try to read through the kernel.
     pub owner: AtomicU64,
+    /// [`LAYOUT`], for onlookers, who may be of another version.
+    pub layout: AtomicU32,
+    /// How many boards there have been at once. They lie at the end of the arena, the first one last.
+    boards: AtomicU32,
+    /// The owner has called `exit` with success, so its end is no death.
+    pub is_exiting: AtomicU32,
+    /// Renewed while the owner waits in any communicator.
+    pub waited: Moment,
+    /// The owner has had several ranks of one communicator, so `waited` says nothing about any of them.
+    pub has_several: AtomicU32,
     claims: [Claim; MAX_SLOTS],
 }
 
@@ -64,17 +81,35 @@ impl Arena {
         (&self.header().claims[index], self.0.start().wrapping_add(SLOTS_START + index * SLOT_BYTES))
     }
 
-    /// The `count` records from `offset` on, which an [`Allotments`] gave out.
-    pub fn records<T: Record>(&self, offset: u32, count: usize) -> &[T] {
+    fn checked<T: Record>(&self, offset: u32, count: usize) -> Option<&[T]> {
         let offset = offset as usize;
         let inside = offset >= RECORDS_START && offset + count * size_of::<T>() <= ARENA_BYTES;
-        assert!(inside && offset.is_multiple_of(RECORD_ALIGN), "shared memory was overwritten");
-        // SAFETY: in bounds and aligned, as just checked; `Record` vouches for the contents.
-        unsafe { std::slice::from_raw_parts(self.0.start().add(offset).cast(), count) }
+        // SAFETY: in bounds and aligned, as checked; `Record` vouches for the contents.
+        let records = || unsafe { std::slice::from_raw_parts(self.0.start().add(offset).cast(), count) };
+        (inside && offset.is_multiple_of(RECORD_ALIGN)).then(records)
+    }
+
+    /// The `count` records from `offset` on, which an [`Allotments`] gave out.
+    pub fn records<T: Record>(&self, offset: u32, count: usize) -> &[T] {
+        self.checked(offset, count).expect("shared memory was overwritten")
     }
 
     pub fn record<T: Record>(&self, offset: u32) -> &T {
         &self.records(offset, 1)[0]
+    }
+
+    /// The value that [`Allotments::publish`] put at `offset`.
+    pub fn published<T: DeserializeOwned>(&self, offset: u32) -> Option<T> {
+        let len = self.checked::<AtomicU32>(offset, 1)?[0].load(Ordering::Relaxed) as usize;
+        let words = &self.checked::<AtomicU32>(offset, 1 + len.div_ceil(4))?[1..];
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect();
+        postcard::from_bytes(&bytes).ok()
+    }
+
+    /// Every board that is in use or has been.
+    pub fn boards(&self) -> impl Iterator<Item = &Board> {
+        let count = self.header().boards.load(Ordering::Acquire) as usize;
+        (1..=count).map_while(|at| self.checked(ARENA_BYTES.checked_sub(at * size_of::<Board>())? as u32, 1)?.first())
     }
 }
 
@@ -124,6 +159,7 @@ pub struct Allotment {
 #[derive(Default)]
 pub struct Allotments {
     used: usize,
+    boards: usize,
     free: HashMap<Purpose, Vec<u32>>,
 }
 
@@ -131,7 +167,7 @@ impl Allotments {
     /// A record, all zeros.
     pub fn allot(&mut self, arena: &Arena, purpose: Purpose) -> Result<Allotment> {
         let bytes = match purpose {
-            Purpose::Board => size_of::<super::board::Board>(),
+            Purpose::Board => size_of::<Board>(),
             Purpose::Other { bytes } => (bytes as usize).next_multiple_of(RECORD_ALIGN),
         };
         if let Some(offset) = self.free.get_mut(&purpose).and_then(Vec::pop) {
@@ -139,14 +175,35 @@ impl Allotments {
             arena.records::<AtomicU32>(offset, bytes / 4).iter().for_each(|word| word.store(0, Ordering::Release));
             return Ok(Allotment { offset, purpose });
         }
-        let offset = RECORDS_START + self.used;
-        if offset + bytes > ARENA_BYTES {
+        let boards = &arena.header().boards;
+        let (offset, end) = (RECORDS_START + self.used, ARENA_BYTES - self.boards * size_of::<Board>());
+        if offset + bytes > end {
             let limit = (ARENA_BYTES - RECORDS_START) >> 20;
             let message = format!("this process's links fill their limit of {limit} MiB; destroy unused communicators");
             return Err(Error::new(ErrorKind::System, message));
         }
+        if purpose == Purpose::Board {
+            self.boards += 1;
+            boards.store(self.boards as u32, Ordering::Release);
+            return Ok(Allotment { offset: (end - bytes) as u32, purpose });
+        }
         self.used += bytes;
         Ok(Allotment { offset: offset as u32, purpose })
+    }
+
+    /// A record that holds `value`, for others to read once they have its offset by a release and an acquire.
+    pub fn publish(&mut self, arena: &Arena, value: &impl Serialize) -> Result<Allotment> {
+        let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("plain values encode");
+        let len = bytes.len() as u32 - 4;
+        bytes[..4].copy_from_slice(&len.to_ne_bytes());
+        // Few sizes, since a record is reused only at its own.
+        bytes.resize(bytes.len().next_power_of_two().max(RECORD_ALIGN), 0);
+        let record = self.allot(arena, Purpose::Other { bytes: bytes.len() as u32 })?;
+        for (word, bytes) in arena.records::<AtomicU32>(record.offset, bytes.len() / 4).iter().zip(bytes.as_chunks().0)
+        {
+            word.store(u32::from_ne_bytes(*bytes), Ordering::Relaxed);
+        }
+        Ok(record)
     }
 
     pub fn free(&mut self, allotment: Allotment) {

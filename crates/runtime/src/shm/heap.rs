@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstat};
 use rustix::mm::ProtFlags;
 
 use super::mapping::{Mapping, create_file, resize_file};
@@ -48,7 +48,7 @@ impl Heap {
         (inside + bytes <= len).then_some(offset + inside)
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Mapping> {
+    fn allocate(&self, bytes: usize) -> Result<(Mapping, usize)> {
         let mut book = unpoisoned(self.book.write());
         self.is_used.store(true, Ordering::Relaxed);
         let mut offset = 0;
@@ -65,7 +65,7 @@ impl Heap {
         let mapping = Mapping::new(&self.file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
         book.taken.insert(offset, bytes);
         book.mapped.insert(mapping.start().addr(), (offset, bytes));
-        Ok(mapping)
+        Ok((mapping, offset))
     }
 
     fn free(&self, mapping: &Mapping) {
@@ -84,6 +84,7 @@ pub struct SharedBuffer {
     heap: ManuallyDrop<Arc<Heap>>,
     mapping: Mapping,
     len: usize,
+    offset: usize,
     generation: Generation,
 }
 
@@ -97,13 +98,18 @@ impl SharedBuffer {
             return Err(Error::new(ErrorKind::System, format!("cannot allocate {bytes} bytes: this host has {most}")));
         }
         let heap = process::heap()?;
-        let mapping = heap.allocate(bytes.max(1).next_multiple_of(rustix::param::page_size()))?;
-        Ok(Self { heap: ManuallyDrop::new(heap), mapping, len: bytes, generation: Generation::now() })
+        let (mapping, offset) = heap.allocate(bytes.max(1).next_multiple_of(rustix::param::page_size()))?;
+        Ok(Self { heap: ManuallyDrop::new(heap), mapping, len: bytes, offset, generation: Generation::now() })
     }
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         self.mapping.start()
+    }
+
+    /// What another rank on this host needs for a [`View`] of it.
+    pub fn place(&self) -> u64 {
+        self.offset as u64
     }
 
     /// The size in bytes.
@@ -125,5 +131,28 @@ impl Drop for SharedBuffer {
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.heap) };
         }
+    }
+}
+
+/// Another rank's [`SharedBuffer`], mapped for reading. It stays readable whatever becomes of its owner, and reads as
+/// zeros once the owner has freed it.
+pub struct View(Mapping);
+
+impl View {
+    pub(crate) fn new(heap_file: &OwnedFd, place: u64, bytes: usize) -> Option<Self> {
+        // Past the file's end a read would raise SIGBUS. The file never shrinks.
+        (place.checked_add(bytes as u64)? <= fstat(heap_file).ok()?.st_size as u64).then_some(())?;
+        Mapping::new(heap_file, place as usize, bytes, ProtFlags::READ).ok().map(Self)
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *const u8 {
+        self.0.start()
+    }
+
+    /// The size in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty, reason = "it cannot be empty")]
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 }

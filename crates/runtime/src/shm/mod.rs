@@ -9,3 +9,4 @@ pub(crate) mod mapping;
 pub(crate) mod ring;
 pub(crate) mod slot;
 mod sync;
+pub(crate) mod track;

@@ -112,3 +112,9 @@ pub fn allreduce(comm: &Communicator, input: &[u32]) -> Result<Vec<u32>> {
 pub fn barrier(comm: &Communicator) -> Result<()> {
     run(comm, &call(Collective::Barrier, 0, &[], &mut []))
 }
+
+pub fn die() -> ! {
+    // SAFETY: it only ends this process.
+    unsafe { libc::raise(libc::SIGKILL) };
+    unreachable!("SIGKILL cannot be caught")
+}

@@ -6,6 +6,7 @@ mod hierarchy;
 mod job;
 mod messages;
 mod network;
+mod recovery;
 mod reference;
 mod resources;
 mod start_up;

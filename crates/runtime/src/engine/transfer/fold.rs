@@ -69,10 +69,8 @@ impl Transfer {
         fence(Ordering::Acquire);
         let lenders = sources.filter_map(|link| links.near.get(link));
         let mut lenders = lenders.filter(|link| link.fragment().is_borrowed());
-        match lenders.find(|link| link.board.has_failed()) {
-            Some(link) => Err(diagnose::lost(present(&links.roster).lender(link.peer))),
-            None => folded,
-        }
+        let withdrawn = lenders.find(|link| link.board.has_failed());
+        withdrawn.and_then(|link| diagnose::lost(present(&links.roster).lender(link.peer))).map_or(folded, Err)
     }
 
     /// Folds the next `count` elements into the destinations in memory, and into `room` if that is given.

@@ -1,0 +1,70 @@
+//! Lets an engine outside this crate publish its calls, and have its waits diagnosed as the host engine's are.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use tutti_plan::Rank;
+
+use crate::diagnose::{Awaited, Vigil, Wait};
+use crate::driver::Handle;
+use crate::error::Result;
+use crate::process::unpoisoned;
+use crate::shm::track::{Side, Track};
+use crate::signature::Signature;
+
+/// A rank's calls on device memory, numbered from one. Like a clone of the communicator, it keeps the rank in.
+pub struct DeviceTrack {
+    core: Arc<Handle>,
+    /// Also makes writers of the track take turns.
+    vigil: Mutex<Option<Vigil>>,
+}
+
+impl DeviceTrack {
+    pub(crate) fn new(core: Arc<Handle>) -> Self {
+        Self { core, vigil: Mutex::default() }
+    }
+
+    fn write(&self, change: impl FnOnce(&Track)) {
+        if let Some(roster) = self.core.roster.as_ref().filter(|_| self.core.is_ours()) {
+            let (_turn, track) = (unpoisoned(self.vigil.lock()), roster.board().track(Side::Device));
+            change(track);
+        }
+    }
+
+    /// Publishes collective number `sequence`. Numbers may be skipped, and one that is not new is ignored.
+    pub fn announce(&self, sequence: u64, call: Signature) {
+        self.write(|track| {
+            if sequence > track.begun() {
+                track.skip_to(sequence, call);
+            }
+        });
+    }
+
+    /// Says that the collectives up to number `sequence` are complete. Any call of this counts as progress, and ends
+    /// the wait that `stalled` published.
+    pub fn finished(&self, sequence: u64) {
+        self.write(|track| {
+            track.finish(sequence.max(track.finished()));
+            track.moved.mark();
+            track.looked.clear();
+        });
+    }
+
+    /// Reports that nothing has moved `since` then, in the collective of that number or else in sends and receives.
+    /// If the wait cannot end, or has lasted too long, it fails the communicator and returns why. It does not block.
+    pub fn stalled(&self, since: Instant, in_collective: Option<u64>, waits_for: &[usize]) -> Result<()> {
+        let core = &self.core;
+        core.failure().map_or(Ok(()), Err)?;
+        let awaited = waits_for.iter().map(|&peer| Awaited::Step { with: peer as Rank }).collect();
+        let wait = Wait { side: Side::Device, collective: in_collective, awaited, relayed: Vec::new() };
+        let mut vigil = unpoisoned(self.vigil.lock());
+        if vigil.take_if(|vigil| vigil.since != since).is_some() {
+            core.roster.iter().for_each(|roster| roster.board().track(Side::Device).moved.mark());
+        }
+        let roster = core.roster.as_deref();
+        let rank = roster.map_or(0, |roster| roster.rank);
+        let fault = vigil.get_or_insert_with(|| Vigil::new(since)).look(roster, rank, &wait, core.timeout.get());
+        drop(vigil);
+        fault.map_or(Ok(()), |error| Err(core.interrupt(error)))
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds the ranks that hold up a wait, by following who waits for whom to those that wait for nobody.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use tutti_plan::Rank;
+
+use super::wait::{Awaited, Wait};
+use crate::error::{Error, ErrorKind, list};
+use crate::roster::Roster;
+use crate::shm::track::Side;
+use crate::sketch::{Sketch, Trail};
+
+/// What the ranks that a wait may depend on are doing.
+pub struct Survey<'a> {
+    roster: &'a Roster,
+    wait: &'a Wait,
+    /// A rank that has given no sign of waiting for this long is not.
+    fresh: Duration,
+    /// Those that have not done their part, and those that they wait for. A rank that does not answer has no sketch.
+    suspects: BTreeMap<Rank, Option<Sketch>>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn take(roster: &'a Roster, wait: &'a Wait, fresh: Duration) -> Self {
+        let mut this = Self { roster, wait, fresh, suspects: BTreeMap::new() };
+        let is_open = wait.collective.is_some() || wait.awaited.iter().any(|it| it.peer().is_none());
+        let mut awaited: VecDeque<_> = wait.peers().collect();
+        let mut others = (0..roster.size).filter(|_| is_open);
+        while let Some((rank, is_awaited)) =
+            awaited.pop_front().map(|it| (it, true)).or_else(|| Some((others.next()?, false)))
+        {
+            if rank == roster.rank || rank >= roster.size || this.suspects.contains_key(&rank) {
+                continue;
+            }
+            let sketch = roster.member(rank).map(Sketch::of);
+            if sketch.as_ref().is_some_and(|it| !is_awaited && (it.absence.is_some() || this.has_finished(it))) {
+                continue;
+            }
+            awaited.extend(
+                sketch.iter().flat_map(|it| this.waiting(it)).flat_map(|it| &it.awaited).filter_map(|it| it.peer()),
+            );
+            this.suspects.insert(rank, sketch);
+        }
+        this
+    }
+
+    fn has_finished(&self, sketch: &Sketch) -> bool {
+        self.wait.collective.is_some_and(|sequence| sketch.trail(self.wait.side).finished >= sequence)
+    }
+
+    fn has_arrived(&self, sketch: &Sketch) -> bool {
+        self.wait.collective.is_some_and(|sequence| sketch.trail(self.wait.side).begun >= sequence)
+    }
+
+    /// The tracks on which a rank is waiting.
+    fn waiting<'s>(&self, sketch: &'s Sketch) -> impl Iterator<Item = &'s Trail> + use<'s> {
+        let fresh = self.fresh;
+        [Side::Host, Side::Device].into_iter().map(|side| sketch.trail(side)).filter(move |it| it.is_waiting(fresh))
+    }
+
+    /// How long ago a collective that this wait depends on last moved on another rank.
+    pub fn last_move(&self) -> Option<Duration> {
+        let trails = self.suspects.values().flatten().map(|sketch| sketch.trail(self.wait.side));
+        trails.filter(|trail| trail.begun > trail.finished).filter_map(|trail| trail.moved).min()
+    }
+
+    /// Whether the rank is held up in some other communicator.
+    fn waits_elsewhere(&self, sketch: &Sketch) -> bool {
+        sketch.waited.is_some_and(|age| age < self.fresh)
+    }
+
+    /// The ranks to blame. Each group comes in only if those before it are empty.
+    fn culprits(&self) -> Vec<Rank> {
+        let group = |sketch: &Option<Sketch>| match sketch {
+            None => 0,
+            Some(it) if self.waiting(it).next().is_some() => 3 + u8::from(self.has_arrived(it)),
+            Some(it) if self.has_finished(it) => 2,
+            Some(it) => u8::from(self.waits_elsewhere(it)),
+        };
+        let first = self.suspects.values().map(group).min();
+        let mut culprits: Vec<_> = self.suspects.iter().filter(|(_, it)| Some(group(it)) == first).collect();
+        // Whoever has been quiet for longest leads, in case a busy host has made others look stopped.
+        let quiet = |sketch: &Option<Sketch>| sketch.as_ref().and_then(|it| it.trail(self.wait.side).looked);
+        culprits.sort_by_key(|(_, sketch)| std::cmp::Reverse(quiet(sketch).unwrap_or(Duration::MAX)));
+        culprits.into_iter().map(|(&rank, _)| rank).collect()
+    }
+
+    fn describe(&self, rank: Rank) -> String {
+        let Some(sketch) = &self.suspects[&rank] else {
+            return format!("rank {rank} (at {}, which does not answer)", self.roster.reach().address(rank, 0));
+        };
+        let trail = sketch.trail(self.wait.side);
+        let doing = match self.waiting(sketch).next() {
+            Some(waiting) => format!("; it waits for {}", list(waiting.awaited.iter().map(Awaited::to_string))),
+            None if trail.looked.is_some() && trail.begun > trail.finished => "; it has stopped in that call".into(),
+            None if self.waits_elsewhere(sketch) => "; its process waits in another communicator".into(),
+            None => String::new(),
+        };
+        format!("rank {rank} (its last collective: {}{doing})", trail.last_call())
+    }
+
+    /// The error for a wait in which nothing has moved for `timeout`.
+    pub fn verdict(&self, timeout: Duration) -> Error {
+        let (roster, culprits) = (self.roster, self.culprits());
+        let Some(&first) = culprits.first() else { return unattended(roster.rank, self.wait, timeout) };
+        let names = list(culprits.iter().map(|&rank| self.describe(rank)));
+        let what = match self.wait.collective {
+            Some(sequence) => {
+                let is_late = |rank: &Rank| self.suspects[rank].as_ref().is_some_and(|it| !self.has_arrived(it));
+                let call = roster.board().track(self.wait.side).call(sequence);
+                let verb = if culprits.iter().all(is_late) { "reach" } else { "go on with" };
+                format!(" to {verb} {}, number {sequence}", call.map_or("a collective".into(), |call| call.to_string()))
+            }
+            None => {
+                let direct =
+                    self.wait.awaited.iter().filter(|it| it.peer().is_none_or(|peer| culprits.contains(&peer)));
+                match direct.filter(|it| !matches!(it, Awaited::Step { .. })).collect::<BTreeSet<_>>() {
+                    direct if direct.is_empty() => ", which holds up a send or receive".into(),
+                    direct => format!(": for {}", list(direct.into_iter().map(Awaited::to_string))),
+                }
+            }
+        };
+        Error::blaming(first, ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {names}{what}"))
+    }
+}
+
+/// The error for a wait that no other rank holds up.
+pub fn unattended(rank: Rank, wait: &Wait, timeout: Duration) -> Error {
+    let awaited =
+        if wait.awaited.is_empty() { "its own call".into() } else { list(wait.awaited.iter().map(Awaited::to_string)) };
+    Error::blaming(rank, ErrorKind::Timeout, format!("timed out: rank {rank} waited {timeout:?} for {awaited}"))
+}
