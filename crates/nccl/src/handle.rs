@@ -2,13 +2,14 @@
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use tutti_runtime::{Call, Communicator, Error};
+use tutti_runtime::{Call, Communicator, Error, UniqueId};
 
+use crate::memory::Windows;
 use crate::operations::Scalars;
-use crate::result::{Result, misuse, required};
+use crate::result::{Result, invalid, misuse, required};
 
 /// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.
 #[derive(Default)]
@@ -16,13 +17,49 @@ pub struct Comm {
     joined: OnceLock<Result<Communicator>>,
     /// A collective is running that holds no count on this value.
     borrowed: AtomicBool,
+    /// How many background set-ups make this communicator, or make another from it.
+    setups: AtomicUsize,
+    /// Whether calls that make communicators wait for the other ranks.
+    pub blocking: bool,
     pub device: c_int,
+    /// The program has stopped this communicator, to make another from it.
+    pub revoked: AtomicBool,
+    pub suspended: AtomicBool,
+    /// From `ncclCommGetUniqueId`, until a grow has used it.
+    pub invitation: Mutex<Option<UniqueId>>,
     pub scalars: Scalars,
+    pub windows: Windows,
+}
+
+/// Keeps a communicator in progress until it is dropped.
+pub struct Busy(Arc<Comm>);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        // Publishes the outcome to `is_busy`.
+        self.0.setups.fetch_sub(1, Ordering::Release);
+    }
 }
 
 impl Comm {
-    pub fn new(device: c_int) -> Arc<Self> {
-        Arc::new(Self { device, ..Self::default() })
+    pub fn new(device: c_int, blocking: bool) -> Arc<Self> {
+        Arc::new(Self { device, blocking, ..Self::default() })
+    }
+
+    pub fn busy(self: &Arc<Self>) -> Busy {
+        self.setups.fetch_add(1, Ordering::Relaxed);
+        Busy(Arc::clone(self))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.setups.load(Ordering::Acquire) > 0
+    }
+
+    /// Fails all work, here and on the ranks that need this one.
+    pub fn abort(&self) {
+        if let Some(Ok(communicator)) = self.joined.get() {
+            communicator.abort();
+        }
     }
 
     /// Records how joining went, and passes a failure on.
@@ -40,12 +77,20 @@ impl Comm {
 
     #[cold]
     fn not_joined(&self) -> Error {
-        self.error().unwrap_or_else(|| misuse("comm cannot be used before the group that creates it has ended"))
+        match self.error() {
+            Some(error) => error,
+            None if self.is_busy() => still_in_progress(),
+            None => misuse("comm cannot be used before the group that creates it has ended"),
+        }
     }
 
     pub fn error(&self) -> Option<Error> {
         self.joined.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error)
     }
+}
+
+pub fn still_in_progress() -> Error {
+    invalid(format_args!("comm cannot be used while ncclCommGetAsyncError gives ncclInProgress"))
 }
 
 /// A non-null `ncclComm_t`, which stands for one count of an `Arc<Comm>`. Having one means that it is still live:

@@ -1,12 +1,20 @@
-//! NCCL's C API on Tutti, for host memory. `include/nccl.h` declares and documents it.
+//! NCCL's C API on Tutti. `include/nccl.h` declares and documents it.
 //!
 //! Every exported function trusts its caller as NCCL does: a pointer that is not null is valid for what the header
 //! says is done with it, a communicator has not been destroyed, and buffers stay valid until the call is complete.
 
 mod calls;
+mod config;
+mod create;
+mod derive;
+mod environment;
 mod group;
 mod handle;
+mod launch;
 mod lifecycle;
 mod memory;
 mod operations;
+mod properties;
 mod result;
+mod setup;
+mod unsupported;

@@ -1,15 +1,14 @@
-//! Memory that peers can read directly.
+//! Allocating and registering buffers.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
 use tutti_runtime::SharedBuffer;
 
 use crate::handle::Handle;
-use crate::lifecycle::{Out, answer};
-use crate::result::{Code, export, invalid, lock, required};
+use crate::result::{Code, Out, Result, answer, export, invalid, lock, required};
 
 /// By address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, SharedBuffer>> = Mutex::new(BTreeMap::new());
@@ -52,4 +51,41 @@ extern "C" fn ncclCommRegister(
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDeregister(comm: Option<Handle>, _handle: *mut c_void) -> Code {
     export(|| required(comm, "comm").map(drop))
+}
+
+/// The buffer of each window that a communicator has had, until it is deregistered.
+///
+/// An `ncclWindow_t` is a place in this list, from 1. So a kernel that takes it for NCCL's faults, and reads no garbage.
+#[derive(Default)]
+pub struct Windows(Mutex<Vec<Option<usize>>>);
+
+fn with_window(comm: Option<Handle>, window: usize, get: fn(&mut Option<usize>) -> Option<usize>) -> Result<usize> {
+    let buffer = lock(&Handle::share(comm)?.windows.0).get_mut(window.wrapping_sub(1)).and_then(get);
+    buffer.ok_or_else(|| invalid(format_args!("win is not registered on this communicator")))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommWindowRegister(
+    comm: Option<Handle>,
+    buffer: Option<NonNull<c_void>>,
+    _size: usize,
+    window: Out<'_, usize>,
+    _flags: c_int,
+) -> Code {
+    answer(window, "win", || {
+        let (comm, buffer) = (Handle::share(comm)?, required(buffer, "buff")?);
+        let mut windows = lock(&comm.windows.0);
+        windows.push(Some(buffer.as_ptr().expose_provenance()));
+        Ok(windows.len())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommWindowDeregister(comm: Option<Handle>, window: usize) -> Code {
+    export(|| if window == 0 { Ok(()) } else { with_window(comm, window, Option::take).map(drop) })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclWinGetUserPtr(comm: Option<Handle>, window: usize, buffer: Out<'_, usize>) -> Code {
+    answer(buffer, "outUserPtr", || with_window(comm, window, |buffer| *buffer))
 }

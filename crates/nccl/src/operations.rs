@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use tutti_runtime::{DataType, Error, Operation};
 
 use crate::handle::Handle;
-use crate::lifecycle::{Out, answer};
-use crate::result::{Code, Result, export, invalid, lock, required};
+use crate::result::{Code, Out, Result, answer, export, invalid, lock, required};
 
 const TYPES: [DataType; 12] = {
     use DataType::*;

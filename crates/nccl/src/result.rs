@@ -3,10 +3,13 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tutti_runtime::{Error, ErrorKind};
+
+use crate::environment;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -19,6 +22,7 @@ const INTERNAL_ERROR: Code = 3;
 const INVALID_ARGUMENT: Code = 4;
 const INVALID_USAGE: Code = 5;
 const REMOTE_ERROR: Code = 6;
+pub const IN_PROGRESS: Code = 7;
 const TIMEOUT: Code = 8;
 
 static LATEST_IN_PROCESS: Mutex<String> = Mutex::new(String::new());
@@ -30,14 +34,39 @@ thread_local! {
     static LENT: RefCell<CString> = RefCell::default();
 }
 
+/// A pointer through which a result is returned.
+pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// How far a call has got when it returns.
+pub enum Progress {
+    Complete,
+    /// `ncclCommGetAsyncError` tells when and how it ends.
+    Continuing,
+}
+
+impl From<()> for Progress {
+    fn from((): ()) -> Self {
+        Self::Complete
+    }
+}
+
 /// Runs the body of an exported function.
 #[inline(always)]
-pub fn export(body: impl FnOnce() -> Result<()>) -> Code {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => SUCCESS,
+pub fn export<T: Into<Progress>>(body: impl FnOnce() -> Result<T>) -> Code {
+    match catch_unwind(AssertUnwindSafe(|| body().map(T::into))) {
+        Ok(Ok(Progress::Complete)) => SUCCESS,
+        Ok(Ok(Progress::Continuing)) => IN_PROGRESS,
         Ok(Err(error)) => report(&error),
         Err(panic) => report_panic(&*panic),
     }
+}
+
+/// Returns what `value` gives through the argument called `name`.
+pub fn answer<T>(out: Out<'_, T>, name: &str, value: impl FnOnce() -> Result<T>) -> Code {
+    export(|| {
+        required(out, name)?.write(value()?);
+        Ok(())
+    })
 }
 
 /// The error's code. Its text is kept for `ncclGetLastError`.
@@ -62,7 +91,10 @@ fn report_panic(panic: &(dyn Any + Send)) -> Code {
 }
 
 fn remember(text: String) {
-    lock(&LATEST_IN_PROCESS).clone_from(&text);
+    // A watchdog asks for the same error again and again.
+    if std::mem::replace(&mut *lock(&LATEST_IN_PROCESS), text.clone()) != text {
+        environment::log_failure(&text);
+    }
     // A call from an exit handler finds the thread's storage gone.
     let _ = LATEST.try_with(|latest| latest.replace(Some(text)));
 }
@@ -94,6 +126,13 @@ pub fn natural(value: c_int, name: &str) -> Result<usize> {
     usize::try_from(value).map_err(|_| invalid(format_args!("{name} is {value}, but cannot be negative")))
 }
 
+pub fn positive(value: c_int, name: &str) -> Result<usize> {
+    if value < 1 {
+        return Err(invalid(format_args!("{name} is {value}, but must be at least 1")));
+    }
+    natural(value, name)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetErrorString(result: Code) -> *const c_char {
     let text = match result {
@@ -104,7 +143,7 @@ extern "C" fn ncclGetErrorString(result: Code) -> *const c_char {
         INVALID_ARGUMENT => c"invalid argument (ncclGetLastError names it)",
         INVALID_USAGE => c"invalid usage (ncclGetLastError has the cause)",
         REMOTE_ERROR => c"a rank died, left or aborted (ncclGetLastError names it)",
-        7 => c"operation in progress",
+        IN_PROGRESS => c"operation in progress",
         TIMEOUT => c"timeout (ncclGetLastError says what was awaited)",
         _ => c"unknown result code",
     };

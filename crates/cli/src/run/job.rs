@@ -24,11 +24,14 @@ pub struct Launch {
     pub grace: Duration,
     /// The CPU of each rank; empty leaves ranks unbound.
     pub cpus: Vec<usize>,
+    /// Added to each rank's environment.
+    pub variables: Vec<(&'static str, OsString)>,
 }
 
 impl Launch {
     pub fn new(command: Vec<OsString>, ranks: u32) -> Self {
-        Self { command, ranks, keep_going: false, grace: Duration::from_secs(GRACE_SECONDS.into()), cpus: Vec::new() }
+        let grace = Duration::from_secs(GRACE_SECONDS.into());
+        Self { command, ranks, keep_going: false, grace, cpus: Vec::new(), variables: Vec::new() }
     }
 
     /// Runs the job and returns the status of the first rank to fail. The process must have one thread so far.
@@ -45,8 +48,7 @@ impl Launch {
                 Ok(child) => job.running.push((rank, child)),
                 Err(cause) => {
                     tell(format_args!("cannot start {:?} as rank {rank}: {cause}", self.command[0]));
-                    // The statuses that a shell gives.
-                    job.failure = Some(if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
+                    job.failure = Some(unstarted(&cause));
                     job.end(self.grace);
                     break;
                 }
@@ -58,7 +60,7 @@ impl Launch {
 
     fn start(&self, rank: u32, secret: &str, group: &Group, signals: &Signals) -> io::Result<Child> {
         let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).env("TUTTI_SECRET", secret);
+        command.args(&self.command[1..]).envs(self.variables.iter().cloned()).env("TUTTI_SECRET", secret);
         command.env("TUTTI_RANK", rank.to_string()).env("TUTTI_WORLD_SIZE", self.ranks.to_string());
         // The job's process group is in the terminal's background, where a read would stop it, so typing is relayed.
         command.stdin(match rank {
@@ -166,4 +168,9 @@ impl Job {
 /// As a shell would give it.
 fn exit_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// The status that a shell gives for a program that cannot be started.
+pub fn unstarted(cause: &io::Error) -> u8 {
+    if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
 }

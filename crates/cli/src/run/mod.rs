@@ -1,15 +1,18 @@
 //! `tutti run`: starts the ranks of a job on this host and sees them to their end.
 
 mod job;
+mod preload;
 mod unix;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 pub use job::Launch;
 pub use unix::allowed_cpus;
 
+use crate::output::tell;
 use crate::{Result, words};
 
 /// Start the ranks of a program on this host
@@ -21,16 +24,20 @@ use crate::{Result, words};
 Examples:
   tutti run -n 4 ./solver --steps 100
   tutti run -n 2 sh -c 'echo I am $TUTTI_RANK of $TUTTI_WORLD_SIZE'
-  tutti run -n 8 --keep-going ./survivor")]
+  tutti run -n 8 --keep-going ./survivor
+  tutti run --as-nccl torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = words::local_ranks)]
-    ranks: u32,
-    /// Let the other ranks run on when one fails
+    #[arg(short = 'n', long, value_parser = words::local_ranks, required_unless_present = "as_nccl")]
+    ranks: Option<u32>,
+    /// Put Tutti in NCCL's place. Without -n, this command becomes the program, which starts its own ranks
     #[arg(long)]
+    as_nccl: bool,
+    /// Let the other ranks run on when one fails
+    #[arg(long, requires = "ranks")]
     keep_going: bool,
     /// Seconds between asking ranks to end (SIGTERM) and ending them (SIGKILL)
-    #[arg(long, value_name = "SECONDS", default_value_t = job::GRACE_SECONDS)]
+    #[arg(long, value_name = "SECONDS", default_value_t = job::GRACE_SECONDS, requires = "ranks")]
     grace: u32,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -38,6 +45,12 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { ranks, keep_going, grace, command } = arguments;
-    Launch { keep_going, grace: Duration::from_secs(grace.into()), ..Launch::new(command, ranks) }.run()
+    let Arguments { ranks, as_nccl, keep_going, grace, command } = arguments;
+    let variables = if as_nccl { preload::variables()? } else { Vec::new() };
+    let Some(ranks) = ranks else {
+        let cause = Command::new(&command[0]).args(&command[1..]).envs(variables).exec();
+        tell(format_args!("cannot start {:?}: {cause}", command[0]));
+        return Ok(job::unstarted(&cause).into());
+    };
+    Launch { keep_going, grace: Duration::from_secs(grace.into()), variables, ..Launch::new(command, ranks) }.run()
 }

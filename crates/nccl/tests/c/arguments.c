@@ -23,6 +23,13 @@ static void body(ncclComm_t comm, int rank, int ranks) {
   ncclComm_t other;
   ncclRedOp_t op;
   INVALID(ncclCommSplit(comm, -2, 0, &other, NULL), "color");
+  INVALID(ncclCommShrink(comm, &rank, 1, &other, NULL, NCCL_SHRINK_ABORT), "not one of the other ranks");
+  INVALID(ncclCommShrink(comm, &ranks, 1, &other, NULL, NCCL_SHRINK_ABORT), "rank 2");
+  INVALID(ncclCommShrink(comm, NULL, 1, &other, NULL, 0), "excludeRanksList is NULL");
+  INVALID(ncclCommShrink(comm, NULL, 0, &other, NULL, 2), "shrinkFlags");
+  INVALID(ncclCommRevoke(comm, 1), "revokeFlags");
+  INVALID(ncclCommGrow(comm, ranks, NULL, -1, &other, NULL), "nRanks");
+  FAILS(ncclCommGrow(comm, ranks + 1, NULL, -1, &other, NULL), ncclInvalidUsage, "exactly one id");
   OK(ncclCommSplit(comm, rank, 0, &other, NULL));
   INVALID(ncclRedOpCreatePreMulSum(&op, NULL, ncclInt, ncclScalarHostImmediate, comm), "scalar");
   INVALID(ncclRedOpCreatePreMulSum(&op, &one, ncclInt, (ncclScalarResidence_t)2, comm), "residence");
@@ -52,7 +59,8 @@ static void body(ncclComm_t comm, int rank, int ranks) {
 }
 
 int main(void) {
-  _Static_assert(sizeof(ncclConfig_t) == 80 && offsetof(ncclConfig_t, commName) == 48, "NCCL's layout");
+  _Static_assert(sizeof(ncclConfig_t) == 120 && offsetof(ncclConfig_t, commName) == 48, "NCCL's layout");
+  _Static_assert(sizeof(ncclCollConfig_t) == 72 && offsetof(ncclCollConfig_t, algSelection) == 40, "NCCL's layout");
   int number = 0;
   ncclUniqueId id, garbage = {{0}};
   ncclComm_t comm;

@@ -17,6 +17,18 @@
 #define OK(call) CHECK((call) == ncclSuccess)
 #define FAILS(call, code, text) CHECK((call) == (code) && strstr(ncclGetLastError(NULL), text))
 
+/* Whether the ranks' bits add up to `due`. */
+static inline int sums_to(ncclComm_t comm, int bit, int due) {
+  int sum = 1 << bit;
+  return ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, comm, 0) == ncclSuccess && sum == due;
+}
+
+static inline ncclResult_t state_of(ncclComm_t comm) {
+  ncclResult_t state;
+  OK(ncclCommGetAsyncError(comm, &state));
+  return state;
+}
+
 enum { MOST_RANKS = 8 };
 typedef void Body(ncclComm_t comm, int rank, int ranks);
 typedef struct { Body *body; ncclUniqueId id; int rank, ranks; } Seat;

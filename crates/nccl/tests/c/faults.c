@@ -6,13 +6,14 @@
 static int data[4];
 
 static void expect_state(ncclComm_t comm, ncclResult_t due) {
-  ncclResult_t state;
-  CHECK(ncclCommGetAsyncError(comm, &state) == ncclSuccess && state == due);
+  CHECK(state_of(comm) == due);
+  CHECK(ncclBcast(data, 1, ncclInt, 0, comm, 0) == due);
   OK(ncclCommAbort(comm));
 }
 
 static void mismatch(ncclComm_t comm, int rank, int ranks) {
   FAILS(ncclAllReduce(data, data, ranks + rank, ncclInt, ncclSum, comm, 0), ncclInvalidUsage, "rank 1");
+  CHECK(strstr(ncclGetLastError(NULL), "rank 0") && strstr(ncclGetLastError(NULL), "allreduce"));
   expect_state(comm, ncclInvalidUsage);
 }
 
@@ -26,6 +27,16 @@ static void short_message(ncclComm_t comm, int rank, int ranks) {
 static void death(ncclComm_t comm, int rank, int ranks) {
   if (rank == ranks - 1) raise(SIGKILL);
   FAILS(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, 0), ncclRemoteError, "rank 2");
+  expect_state(comm, ncclRemoteError);
+}
+
+static void aborted_peer(ncclComm_t comm, int rank, int ranks) {
+  CHECK(sums_to(comm, rank, (1 << ranks) - 1) || state_of(comm) == ncclRemoteError);
+  if (rank == 1) {
+    OK(ncclCommAbort(comm));
+    return;
+  }
+  FAILS(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, 0), ncclRemoteError, "rank 1");
   expect_state(comm, ncclRemoteError);
 }
 
@@ -82,6 +93,7 @@ int main(void) {
   as_processes(2, mismatch);
   as_processes(2, short_message);
   as_processes(3, death);
+  as_processes(3, aborted_peer);
   abort_from_another_thread();
   timeouts();
 }

@@ -1,0 +1,116 @@
+//! The versioned structs that carry options. Each is longer in a newer header, and only its start is read.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use crate::result::{Code, Result, export, invalid, misuse};
+
+const MAGIC: c_uint = 0xcafe_beef;
+/// `NCCL_CONFIG_UNDEF_INT`.
+const UNSET: c_int = c_int::MIN;
+
+/// What all of these structs start with.
+#[repr(C)]
+pub struct Head {
+    pub size: usize,
+    magic: c_uint,
+    version: c_uint,
+}
+
+impl Head {
+    /// Checks that the struct came from `initializer`, and is at least as long as a `T`.
+    pub fn check<T>(&self, initializer: &str) -> Result<()> {
+        self.check_with::<T>(MAGIC, initializer)
+    }
+
+    fn check_with<T>(&self, magic: c_uint, initializer: &str) -> Result<()> {
+        if self.magic != magic || self.size < size_of::<T>() {
+            return Err(invalid(format_args!("the struct was not initialised with {initializer}")));
+        }
+        Ok(())
+    }
+}
+
+/// `ncclConfig_t`. Its later fields tune NCCL's own kernels and networks.
+#[repr(C)]
+pub struct Config {
+    head: Head,
+    blocking: c_int,
+}
+
+/// Whether a communicator made with `config` blocks. Without one it is as `inherited` says.
+pub fn blocks(config: Option<&Config>, inherited: bool) -> Result<bool> {
+    let Some(config) = config else { return Ok(inherited) };
+    config.head.check::<Config>("NCCL_CONFIG_INITIALIZER")?;
+    match config.blocking {
+        0 => Ok(false),
+        1 | UNSET => Ok(true),
+        other => Err(invalid(format_args!("config.blocking is {other}, but must be 0 or 1"))),
+    }
+}
+
+/// `ncclCollConfig_t` as it first was.
+#[repr(C)]
+pub struct CallConfig {
+    head: Head,
+    extensions: *const c_void,
+    block_counts: [c_int; 4],
+    algorithms: *const c_char,
+    force_algorithms: c_int,
+    policy: c_int,
+    profiler_tag: u64,
+}
+
+/// Checks a call's options, and returns the CUDA event that is to mark its launch, or null.
+///
+/// # Safety
+/// `config` is null, or points to as many bytes as it says.
+pub unsafe fn launch_event(config: *const CallConfig) -> Result<*mut c_void> {
+    // SAFETY: passed on to the caller.
+    let Some(head) = (unsafe { config.cast::<Head>().as_ref() }) else { return Ok(std::ptr::null_mut()) };
+    head.check::<CallConfig>("NCCL_COLLCONFIG_INITIALIZER")?;
+    // SAFETY: the struct is long enough.
+    let &CallConfig { algorithms, force_algorithms, .. } = unsafe { &*config };
+    // SAFETY: the field is a C string if it is not null.
+    if force_algorithms != 0 && !algorithms.is_null() && !unsafe { CStr::from_ptr(algorithms) }.is_empty() {
+        return Err(misuse(
+            "config.algSelection cannot force an algorithm on one call; set NCCL_ALGO, or clear forceAlgSelection",
+        ));
+    }
+    if head.size < size_of::<(CallConfig, *mut c_void)>() {
+        return Ok(std::ptr::null_mut());
+    }
+    // SAFETY: the struct has the event, which is the next field.
+    Ok(unsafe { config.add(1).cast::<*mut c_void>().read() })
+}
+
+/// `ncclSimInfo_t`.
+#[repr(C)]
+pub struct Simulation {
+    head: Head,
+    pub microseconds: f32,
+}
+
+impl Simulation {
+    pub fn check(&self) -> Result<()> {
+        self.head.check_with::<Self>(0x7468_5283, "NCCL_SIM_INFO_INITIALIZER")
+    }
+}
+
+/// `ncclEncryptionConfig_t`.
+#[repr(C)]
+struct Encryption {
+    head: Head,
+    mode: c_int,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclSetEncryption(config: Option<&Encryption>) -> Code {
+    export(|| {
+        let Some(config) = config else { return Ok(()) };
+        config.head.check::<Encryption>("NCCL_ENCRYPTION_CONFIG_INITIALIZER")?;
+        match config.mode {
+            0 => Ok(()),
+            _ => Err(misuse("ncclSetEncryption: Tutti authenticates its connections, but cannot encrypt them")),
+        }
+    })
+}

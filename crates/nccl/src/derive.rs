@@ -1,0 +1,161 @@
+//! Making communicators from another: split, shrink and grow.
+
+use std::ffi::c_int;
+use std::slice;
+use std::sync::atomic::Ordering;
+
+use tutti_runtime::{Call, Collective, Communicator, DataType, Operation, UniqueId};
+
+use crate::config::{self, Config};
+use crate::create::{self, Id, Slot, create};
+use crate::environment;
+use crate::handle::{Comm, Handle, still_in_progress};
+use crate::result::{Code, Out, Result, answer, export, invalid, lock, misuse, natural, required};
+use crate::setup::{Meeting, Setup};
+
+const NO_COLOR: c_int = -1;
+const SHRINK_ABORT: c_int = 1;
+
+/// Makes a child of `comm` by the meeting that `plan` gives.
+fn derive(
+    comm: Option<Handle>,
+    slot: Option<&mut Slot>,
+    wanted: bool,
+    config: Option<&Config>,
+    plan: impl FnOnce(&Comm) -> Result<Meeting>,
+) -> Code {
+    export(|| {
+        create(required(slot, "newcomm").map(slice::from_mut), wanted, || {
+            let parent = Handle::share(comm)?;
+            if parent.is_busy() {
+                return Err(still_in_progress());
+            }
+            let comm = Comm::new(parent.device, config::blocks(config, parent.blocking)?);
+            Ok(vec![Setup { comm, meeting: plan(&parent)?, parent: Some(parent) }])
+        })
+    })
+}
+
+/// A way to talk to all of the parent's ranks. If it was revoked, they first make a new communicator to do so.
+fn all_ranks(parent: &Comm) -> Result<impl FnOnce() -> Result<Communicator> + use<>> {
+    let (communicator, revoked) = (parent.communicator()?.clone(), parent.revoked.load(Ordering::Relaxed));
+    Ok(move || if revoked { communicator.shrink(&[]) } else { Ok(communicator) })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommSplit(
+    comm: Option<Handle>,
+    color: c_int,
+    key: c_int,
+    newcomm: Option<&mut Slot>,
+    config: Option<&Config>,
+) -> Code {
+    derive(comm, newcomm, color != NO_COLOR, config, |parent| {
+        let color = if color == NO_COLOR { None } else { Some(natural(color, "color")? as u32) };
+        let all = all_ranks(parent)?;
+        Ok(Box::new(move || all()?.split(color, key.into())))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommShrink(
+    comm: Option<Handle>,
+    excluded: *const c_int,
+    count: c_int,
+    newcomm: Option<&mut Slot>,
+    config: Option<&Config>,
+    flags: c_int,
+) -> Code {
+    derive(comm, newcomm, true, config, |parent| {
+        let communicator = parent.communicator()?.clone();
+        let excluded = match natural(count, "excludeRanksCount")? {
+            0 => &[],
+            // SAFETY: the C caller vouches for that many ranks.
+            count => unsafe {
+                slice::from_raw_parts(required(excluded.as_ref(), "excludeRanksList").map(|_| excluded)?, count)
+            },
+        };
+        let others = |&rank: &c_int| match usize::try_from(rank) {
+            Ok(rank) if rank < communicator.size() && rank != communicator.rank() => Ok(rank),
+            _ => Err(invalid(format_args!("excludeRanksList has rank {rank}, which is not one of the other ranks"))),
+        };
+        let excluded = excluded.iter().map(others).collect::<Result<Vec<_>>>()?;
+        match flags {
+            0 => {}
+            SHRINK_ABORT => parent.abort(),
+            _ => return Err(invalid(format_args!("shrinkFlags is {flags}, but must be 0 or NCCL_SHRINK_ABORT"))),
+        }
+        Ok(Box::new(move || communicator.shrink(&excluded).map(Some)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetUniqueId(comm: Option<Handle>, id: Out<'_, Id>) -> Code {
+    answer(id, "uniqueId", || {
+        let (comm, id) = (Handle::share(comm)?, UniqueId::generate(&environment::settings()?)?);
+        let unused = lock(&comm.invitation).replace(id);
+        unused.iter().for_each(UniqueId::discard);
+        Ok(Id(id.to_bytes()))
+    })
+}
+
+/// The old ranks learn the id from the one that made it, and then all join as if for the first time.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGrow(
+    comm: Option<Handle>,
+    nranks: c_int,
+    id: Option<&Id>,
+    rank: c_int,
+    newcomm: Option<&mut Slot>,
+    config: Option<&Config>,
+) -> Code {
+    if comm.is_none() {
+        return create::init(required(newcomm, "newcomm"), nranks, required(id.copied(), "uniqueId"), rank, config);
+    }
+    derive(comm, newcomm, true, config, |parent| {
+        let (size, old) = (natural(nranks, "nRanks")?, parent.communicator()?.size());
+        if size <= old {
+            return Err(invalid(format_args!("nRanks is {size}, but must be more than the present {old}")));
+        }
+        if rank != -1 {
+            return Err(invalid(format_args!("rank is {rank}, but must be -1 on the ranks that have a communicator")));
+        }
+        let (all, settings) = (all_ranks(parent)?, environment::settings()?);
+        let given = id.map(|id| UniqueId::from_bytes(id.0)).transpose()?.or(lock(&parent.invitation).take());
+        Ok(Box::new(move || {
+            let all = all()?;
+            Communicator::join(&spread(&all, given)?, all.rank(), size, &settings).map(Some)
+        }))
+    })
+}
+
+/// The id that some of the ranks have.
+fn spread(all: &Communicator, id: Option<UniqueId>) -> Result<UniqueId> {
+    // The largest of each byte and of its complement: together they show whether all that gave one gave the same.
+    let mut bytes = id.map_or([[0; 128]; 2], |id| [id.to_bytes(), id.to_bytes().map(|byte| !byte)]);
+    largest(all, bytes.as_flattened_mut())?;
+    if bytes[0] != bytes[1].map(|byte| !byte) {
+        return Err(misuse("ncclCommGrow needs exactly one id, from ncclCommGetUniqueId on one of the old ranks"));
+    }
+    UniqueId::from_bytes(bytes[0])
+}
+
+/// Replaces each byte by the largest that any rank has there.
+pub fn largest(all: &Communicator, bytes: &mut [u8]) -> Result<()> {
+    let (collective, data_type, operation) = (Collective::Allreduce, DataType::U8, Operation::Max);
+    let (count, output) = (bytes.len(), bytes.as_mut_ptr());
+    // SAFETY: the buffer has the call's size and outlives it.
+    unsafe {
+        all.run(&Call {
+            collective,
+            data_type,
+            operation,
+            scale: 0,
+            root: 0,
+            count,
+            input: output,
+            output,
+            blocks: None,
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! NCCL's variables, read into the settings that nothing else has set.
+
+mod interface;
+mod selection;
+
+use std::sync::Once;
+
+use tutti_runtime::{Error, ErrorKind, Settings};
+use tutti_settings::{Level, Origin};
+
+use crate::properties::VERSION;
+use crate::result::Result;
+
+/// Turns a variable's value into a setting's, or says what is wrong with it.
+type Translate = fn(&str) -> std::result::Result<String, String>;
+
+const VARIABLES: &[(&str, &str, Translate)] = &[
+    ("NCCL_DEBUG", "log", |text| Ok(verbosity(text).unwrap_or(Level::Warn).to_string())),
+    ("NCCL_HOSTID", "host_id", |text| Ok(text.into())),
+    ("NCCL_SOCKET_IFNAME", "interfaces", interface::choose),
+    ("NCCL_ALGO", "gpu_algorithm", selection::algorithms),
+    ("NCCL_PROTO", "gpu_protocol", selection::protocols),
+];
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub fn settings() -> Result<Settings> {
+    static GREETED: Once = Once::new();
+    let mut settings = Settings::load()?;
+    let (entries, mut taken) = (settings.list(), Vec::new());
+    for &(name, setting, translate) in VARIABLES {
+        let unset = entries.iter().any(|entry| entry.name == setting && entry.origin == Origin::Default);
+        if let Some(text) = variable(name).filter(|_| unset) {
+            translate(&text)
+                .and_then(|value| settings.set(setting, &value).map_err(|cause| cause.to_string()))
+                .map_err(|cause| Error::new(ErrorKind::Setting, format!("{name} is {text:?}: {cause}")))?;
+            taken.push((name, setting));
+        }
+    }
+    GREETED.call_once(|| {
+        greet(&settings);
+        for entry in settings.list() {
+            if let Some((name, _)) = taken.iter().find(|&&(_, setting)| setting == entry.name) {
+                settings.log(Level::Info, format_args!("{name} sets `{}` to {}", entry.name, entry.value));
+            }
+        }
+    });
+    Ok(settings)
+}
+
+fn verbosity(text: &str) -> Option<Level> {
+    match text.to_ascii_uppercase().as_str() {
+        "NONE" | "VERSION" | "WARN" => Some(Level::Warn),
+        "INFO" | "ABORT" => Some(Level::Info),
+        "TRACE" => Some(Level::Debug),
+        _ => None,
+    }
+}
+
+/// Whether `NCCL_DEBUG` is set, and to none of `words`.
+fn debugs_beyond(words: &[&str]) -> bool {
+    variable("NCCL_DEBUG").is_some_and(|text| !words.iter().any(|word| word.eq_ignore_ascii_case(&text)))
+}
+
+/// Says which library this is. NCCL passes over a level that it does not know, so here too that fails no job.
+fn greet(settings: &Settings) {
+    if let Some(text) = variable("NCCL_DEBUG").filter(|text| verbosity(text).is_none()) {
+        settings.log(Level::Warn, format_args!("NCCL_DEBUG is {text:?}, but takes VERSION, WARN, INFO or TRACE"));
+    }
+    if debugs_beyond(&["NONE"]) {
+        let (major, minor, patch) = (VERSION / 10000, VERSION / 100 % 100, VERSION % 100);
+        let own = env!("CARGO_PKG_VERSION");
+        log(Level::Info, format_args!("Tutti {own} stands in for NCCL {major}.{minor}.{patch}"));
+    }
+}
+
+/// Many programs show only an error's code, and tell their users to set `NCCL_DEBUG` for the cause.
+pub fn log_failure(text: &str) {
+    if debugs_beyond(&["NONE", "VERSION"]) {
+        log(Level::Error, format_args!("{text}"));
+    }
+}
+
+/// Writes a line whatever the `log` setting is.
+fn log(level: Level, message: std::fmt::Arguments<'_>) {
+    let mut settings = Settings::default();
+    settings.log = level;
+    settings.log(level, message);
+}
+
+/// There is nothing to reset: the variables are read whenever they are needed.
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInit() {}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInitInternal() {}

@@ -1,0 +1,56 @@
+//! Compiles C programs against the header and the shared library, and runs them.
+
+mod calls;
+mod preload;
+mod variables;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+const MANUAL: &str = include_str!("../../../../docs/nccl.md");
+
+/// The folder of the shared library and the command. Cargo builds no such library for tests, which cannot link to it.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    // These targets turn on the same features as the workspace's tests do, so the dependencies are not built again.
+    let build = ["build", "--workspace", "--lib", "--examples", "--bin", "tutti", "--target-dir"];
+    succeed(Command::new(env!("CARGO")).args(build).arg(target));
+    target.join("debug")
+});
+
+/// Runs a command that must succeed, and returns what it printed.
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A command with nothing of the tester's environment, and no GPU.
+fn isolated(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.envs([("TUTTI_TIMEOUT", "60"), ("TUTTI_INTERFACES", "lo"), ("CUDA_VISIBLE_DEVICES", "")]);
+    command
+}
+
+/// A C program, linked as the manual says.
+struct Program(tempfile::TempDir);
+
+impl Program {
+    fn new(source: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("test.c");
+        std::fs::write(&file, source).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude", "-Itests/c"]).current_dir(CRATE);
+        compiler.arg(file).arg("-o").arg(folder.path().join("test")).arg("-L").arg(&*BUILT).arg("-ltutti_nccl");
+        succeed(compiler.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&*BUILT));
+        Self(folder)
+    }
+
+    fn command(&self) -> Command {
+        isolated(self.0.path().join("test"))
+    }
+}
