@@ -85,6 +85,10 @@ declare! {
     /// already loaded, then `mpirun`'s own, then the system's `libpmix.so.2`.
     pmix_library: Option<String> as Optional<Text> = None;
 
+    /// Whether PyTorch gets Tutti where it asks for Gloo, for [programs](python.md#in-place-of-gloo) that accept no other
+    /// name. It is read when PyTorch is imported.
+    as_gloo: bool as Flag = false;
+
     /// How long a call or start-up may go without progress before it fails.
     timeout: Duration as Seconds = Duration::from_secs(600);
 
