@@ -1,0 +1,75 @@
+//! Descriptions of work that hold their arrays, and whose lengths and types have been checked.
+
+mod collective;
+mod layout;
+
+use pyo3::prelude::*;
+use tutti_runtime::{Incoming, Outgoing, Work};
+
+pub use collective::Arguments;
+pub use layout::Layout;
+
+use crate::array::Array;
+use crate::error::{invalid, natural};
+
+/// A call that has not been made yet.
+#[pyclass(frozen, module = "tutti_ccl._native")]
+pub struct Call {
+    /// Its pointers are valid for its counts while `arrays` lives.
+    pub work: Work,
+    arrays: [Option<Array>; 2],
+}
+
+// SAFETY: the pointers in `work` are to memory that `arrays` keeps valid on any thread.
+unsafe impl Send for Call {}
+// SAFETY: as above, and nothing in it changes.
+unsafe impl Sync for Call {}
+
+#[pymethods]
+impl Call {
+    #[staticmethod]
+    fn send(data: &Bound<'_, PyAny>, to: i64, tag: i64) -> PyResult<Self> {
+        let (to, tag, array) = (natural("to", to)?, natural("tag", tag)?, Array::borrow("data", data, false)?);
+        let (data, element) = (pointer(array.span.address), array.span.element);
+        let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
+        Ok(Self { work: Work::Send(Outgoing { data, count, data_type, to, tag }), arrays: [Some(array), None] })
+    }
+
+    #[staticmethod]
+    fn receive(data: &Bound<'_, PyAny>, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
+        let from = source.map(|source| natural("source", source)).transpose()?;
+        let (tag, array) = (tag.map(|tag| natural("tag", tag)).transpose()?, Array::borrow("data", data, true)?);
+        let (data, element) = (pointer(array.span.address), array.span.element);
+        let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
+        let work = Work::Receive(Incoming { data, count, data_type, from, tag, exact });
+        Ok(Self { work, arrays: [Some(array), None] })
+    }
+
+    /// Refuses a send and a receive that share memory.
+    fn require_apart(&self, other: &Self) -> PyResult<()> {
+        let bytes = |array: &Array| array.span.address..array.span.address + array.span.count * array.span.element.size;
+        match [self, other].map(|call| call.arrays[0].as_ref().map(bytes)) {
+            [Some(one), Some(other)] if one.start.max(other.start) < one.end.min(other.end) => {
+                Err(invalid("sendrecv: input and output overlap"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Call {
+    /// Whether any of its arrays is on a GPU, or else on the host.
+    pub fn touches(&self, device: bool) -> bool {
+        self.arrays.iter().flatten().any(|array| array.span.is_on_device == device)
+    }
+
+    /// For a receive, how many of the runtime's elements make one of the array's.
+    pub fn received_lanes(&self) -> Option<usize> {
+        let array = self.arrays[0].as_ref().filter(|_| matches!(self.work, Work::Receive(_)))?;
+        Some(array.span.element.lanes().max(1))
+    }
+}
+
+fn pointer(address: usize) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(address)
+}

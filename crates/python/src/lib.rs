@@ -1,0 +1,37 @@
+//! `tutti_ccl._native`: what the Python package needs of the runtime. `python/tutti_ccl/_native.pyi` describes it.
+//!
+//! It is private, and has one general form of each thing. The package puts the NumPy API and the PyTorch backend on top.
+
+mod array;
+mod call;
+mod communicator;
+mod element;
+mod error;
+mod operation;
+mod request;
+mod settings;
+mod shared;
+mod waiting;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        array::Memory,
+        call::Call,
+        communicator::{Communicator, generate_id},
+        element::Element,
+        request::Request,
+        settings::setting,
+        shared::SharedBuffer,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The collectives' names; a call gives a position in this list.
+    #[pyo3::pyfunction]
+    fn collectives() -> Vec<&'static str> {
+        tutti_plan::Collective::ALL.map(tutti_plan::Collective::name).into()
+    }
+}

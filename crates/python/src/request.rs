@@ -1,0 +1,95 @@
+//! Work in the background, and the arrays that must outlive it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
+
+use pyo3::prelude::*;
+use tutti_runtime::{self as runtime, Status};
+
+use crate::call::Call;
+use crate::communicator::Communicator;
+use crate::error::exception;
+use crate::waiting;
+
+/// The source, tag and count of a message that was received.
+pub type Received = Option<(usize, u32, usize)>;
+
+/// What `status` tells the program about the last of `calls`.
+pub fn received(calls: &[Py<Call>], status: Status) -> Received {
+    calls.last()?.get().received_lanes().map(|lanes| (status.source, status.tag, status.count / lanes))
+}
+
+/// No Python code runs under these locks, so they are never held across a release of the interpreter.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls that were started together.
+pub struct Flight {
+    pub requests: Vec<runtime::Request>,
+    pub calls: Vec<Py<Call>>,
+}
+
+impl Flight {
+    pub fn has_ended(&self) -> bool {
+        waiting::outcome(&self.requests).is_some()
+    }
+}
+
+/// A communicator's flights, which it keeps whether or not the program keeps their requests.
+#[derive(Default)]
+pub struct Flights {
+    pub kept: VecDeque<Arc<Flight>>,
+    /// How many were left by the last full sweep.
+    survivors: usize,
+}
+
+impl Flights {
+    /// Removes flights that have ended, in constant time for each on average. The caller drops them, outside the lock.
+    pub fn sweep(&mut self) -> VecDeque<Arc<Flight>> {
+        const FEW: usize = 16;
+        if self.kept.len() > FEW && self.kept.len() < 2 * self.survivors {
+            let ended = self.kept.iter().take_while(|flight| flight.has_ended()).count();
+            return self.kept.drain(..ended).collect();
+        }
+        let (ended, running): (_, VecDeque<_>) = self.kept.drain(..).partition(|flight| flight.has_ended());
+        (self.survivors, self.kept) = (running.len(), running);
+        ended
+    }
+}
+
+/// The program's handle on a flight.
+#[pyclass(frozen, module = "tutti_ccl._native")]
+pub struct Request {
+    owner: Py<Communicator>,
+    /// Taken once there is an outcome, so that a request that is kept does not keep its arrays.
+    flight: Mutex<Option<Arc<Flight>>>,
+    outcome: OnceLock<runtime::Result<Received>>,
+}
+
+impl Request {
+    pub fn new(owner: Py<Communicator>, flight: Arc<Flight>) -> Self {
+        Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() }
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// Waits for up to `timeout` seconds, and says whether the work has ended, well or badly.
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let deadline = timeout.map(waiting::duration).transpose()?.map(|timeout| Instant::now() + timeout);
+        let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
+        let Some(outcome) = waiting::wait(py, &flight.requests, deadline)? else { return Ok(false) };
+        self.outcome.get_or_init(|| outcome.map(|status| received(&flight.calls, status)));
+        let taken = locked(&self.flight).take();
+        drop(taken);
+        self.owner.get().sweep();
+        Ok(true)
+    }
+
+    /// After `wait` has returned true: raises the work's error, or says what it received.
+    fn result(&self) -> PyResult<Received> {
+        self.outcome.get().cloned().unwrap_or(Ok(None)).map_err(exception)
+    }
+}

@@ -1,0 +1,66 @@
+"""Tells PyTorch about the "tutti" backend.
+
+This runs inside every `import torch`, so it is a package of its own that loads Tutti only when a group is made.
+"""
+
+import os
+import warnings
+from typing import Any
+
+OLDEST_TORCH = (2, 11)
+DEVICES = ["cpu", "cuda"]
+
+
+def autoload() -> None:
+    """Like `register`, but an error does not break the import of PyTorch."""
+    try:
+        register()
+    except Exception as error:  # noqa: BLE001
+        warnings.warn(f"Tutti could not register with PyTorch: {error}", stacklevel=1)
+
+
+def register() -> None:
+    """Registers the backend as "tutti", and as "gloo" too if the `as_gloo` setting says so."""
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        return
+    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=DEVICES)
+    if _replaces_gloo():
+        if hasattr(dist.Backend, "_ensure_backend_registered"):
+            dist.Backend.register_backend("gloo", _create_as_gloo, extended_api=True, devices=DEVICES)
+        else:
+            from tutti_ccl.torch import _process_group
+
+            _process_group.replace_gloo()
+
+
+def require_supported_torch() -> None:
+    """Raises if PyTorch is too old."""
+    import torch
+
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise ImportError(f"Tutti needs PyTorch {oldest} or newer, but this is PyTorch {torch.__version__}")
+
+
+def _replaces_gloo() -> bool:
+    if not (os.environ.get("TUTTI_AS_GLOO") or os.environ.get("TUTTI_CONFIG")):
+        return False
+    from tutti_ccl import SettingError, _native
+
+    try:
+        return _native.setting("as_gloo") == "true"
+    except SettingError:
+        # Making a group then raises this error, where running on Gloo would hide it.
+        return bool(os.environ.get("TUTTI_AS_GLOO"))
+
+
+def _create(options: Any, _: object, as_gloo: bool = False) -> Any:
+    from tutti_ccl.torch import _create
+
+    return _create(options.store, options.group_rank, options.group_size, options.timeout, as_gloo)
+
+
+def _create_as_gloo(options: Any, _: object) -> Any:
+    return _create(options, _, as_gloo=True)

@@ -1,0 +1,130 @@
+"""A rank's way into a job."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from tutti_ccl import _native, _scalars
+from tutti_ccl._calls import Array, Blocks, Calls, Op
+from tutti_ccl._errors import Error, InvalidArgumentError
+from tutti_ccl._pickled import Pickled
+from tutti_ccl._requests import Background, Status
+
+
+def generate_id(**settings: object) -> bytes:
+    """A new unique id for `Communicator.join`. Until it is used, this process listens for its ranks.
+
+    It is a secret: whoever has it can join. It serves once.
+    """
+    return _native.generate_id(_spelled(settings))
+
+
+def _spelled(settings: dict[str, object]) -> dict[str, str]:
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in settings.items()}
+
+
+class Communicator(Calls[Any, Status | None]):
+    """One rank's membership in a set of ranks that communicate.
+
+    Its calls block, and let other threads run meanwhile. Ctrl-C ends a blocking call and aborts the communicator.
+
+    Where `output` is optional, a call also takes a number as `input` and returns the result. With "minloc" and
+    "maxloc" it takes a tuple of a number and its location. All ranks must give the same type of number.
+
+    Keyword arguments called `settings` override the TUTTI_* variables, as in `timeout=30`.
+    """
+
+    rank: int
+    """This rank's number, from 0."""
+    size: int
+    """How many ranks there are."""
+    start: Background
+    """The same calls in the background: `comm.start.allreduce(x, y)` returns a `Request`."""
+    pickled: Pickled
+    """Calls that carry any Python object: `comm.pickled.broadcast(config)`."""
+
+    def __init__(self, core: _native.Communicator) -> None:
+        """Private: use `from_env`, `from_mpi` or `join`."""
+        self._core, self.rank, self.size = core, core.rank, core.size
+        self.start, self.pickled = Background(core), Pickled(core)
+
+    @classmethod
+    def from_env(cls, **settings: object) -> Self:
+        """Joins the job that `tutti run`, torchrun, MPI or Slurm started. A lone program is a job of one rank."""
+        return cls(_native.Communicator.from_env(_spelled(settings)))
+
+    @classmethod
+    def join(cls, id: bytes, rank: int, size: int, /, **settings: object) -> Self:
+        """Joins as `rank` of `size`, and waits for the others. One of them makes `id` with `generate_id`."""
+        return cls(_native.Communicator.join(id, rank, size, _spelled(settings)))
+
+    @classmethod
+    def from_mpi(cls, comm: Any, /, **settings: object) -> Self:
+        """A communicator with the ranks of mpi4py's `comm`, all of which must call this. MPI carries only the id."""
+        if not hasattr(comm, "Is_inter") or not comm or comm.Is_inter():
+            raise InvalidArgumentError(f"from_mpi needs an mpi4py intracommunicator, not {comm!r}")
+        try:
+            id: bytes | Error | None = generate_id(**settings) if comm.rank == 0 else None
+        except Error as error:
+            id = type(error)(f"rank 0: {error}", 0)
+        id = comm.bcast(id)
+        if isinstance(id, Error):
+            raise id
+        assert id is not None
+        return cls.join(id, comm.rank, comm.size, **settings)
+
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """A communicator of the ranks that give the same `color`, ordered by `key` and then by their rank here.
+
+        Every rank must call it; one that gives no colour gets no communicator.
+        """
+        core = self._core.split(color, key)
+        return None if core is None else type(self)(core)
+
+    def shrink(self, excluded: Iterable[int]) -> Self:
+        """A communicator without the ranks in `excluded`. All others call it with the same list, even after a fault."""
+        return type(self)(self._core.shrink(list(excluded)))
+
+    def recover(self) -> tuple[Self, list[int]]:
+        """After a fault, a communicator of the survivors, who agree on who they are; and the rank that each had here."""
+        core, former = self._core.recover()
+        return type(self)(core), former
+
+    def abort(self) -> None:
+        """Fails this communicator's calls, present and future, and those of other ranks that need this one."""
+        self._core.abort()
+
+    def error(self) -> Error | None:
+        """Why this communicator has failed, if it has."""
+        return self._core.error()
+
+    def close(self) -> None:
+        """Leaves without waiting for the others, as dropping it does. With calls unfinished, this is an abort."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tutti_ccl.Communicator: rank {self.rank} of {self.size}>"
+
+    def _collective(
+        self,
+        collective: int,
+        input: Array,
+        output: Array,
+        op: Op | None,
+        root: int,
+        input_blocks: Blocks | None = None,
+        output_blocks: Blocks | None = None,
+    ) -> Any:
+        core = self._core
+        if output is None and isinstance(input, _scalars.TYPES) and collective in _scalars.COLLECTIVES:
+            return _scalars.run(core, collective, input, op, root)
+        return core.run(core.collective(collective, input, output, op, root, input_blocks, output_blocks))
+
+    def _messages(self, calls: list[_native.Call]) -> Status | None:
+        received = self._core.run_all(calls)
+        return Status(*received) if received else None

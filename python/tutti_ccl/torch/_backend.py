@@ -1,0 +1,62 @@
+"""The backend for versions of PyTorch whose `Backend` class can be derived from in Python."""
+
+from datetime import timedelta
+from functools import cache
+from typing import Any, Self
+
+from torch._C._distributed_c10d import Backend, ErrorType
+
+from tutti_ccl import _native
+from tutti_ccl._errors import TimedOutError
+from tutti_ccl.torch import _meeting
+from tutti_ccl.torch._operations import Operations
+
+
+@cache
+def is_available() -> bool:
+    """Whether this PyTorch is such a version."""
+    try:
+        type("Probe", (Backend,), {})(0, 1)
+    except TypeError:
+        return False
+    return True
+
+
+class TuttiBackend(Operations, Backend):  # type: ignore[misc]
+    """What PyTorch's own `ProcessGroup` calls."""
+
+    supports_splitting = True
+
+    def __init__(self, core: _native.Communicator, timeout: float) -> None:
+        Backend.__init__(self, core.rank, core.size)
+        Operations.__init__(self, core, timeout)
+        self._options = Backend.Options("tutti", timedelta(seconds=timeout))
+
+    @property
+    def options(self) -> Backend.Options:
+        return self._options
+
+    def getBackendName(self) -> str:
+        return "tutti"
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        self._monitored_barrier(opts.timeout, wait_all_ranks)
+
+    def split(self, _store: object, ranks: list[int], options: Backend.Options) -> Self | None:
+        is_member = self._core.rank in ranks
+        core = self._core.split(min(ranks), ranks.index(self._core.rank)) if is_member else self._core.split(None, 0)
+        return None if core is None else self._child(core, _meeting.seconds(options._timeout))
+
+    def get_error(self) -> ErrorType:
+        error = self._core.error()
+        if error is None:
+            return ErrorType.SUCCESS
+        if isinstance(error, TimedOutError):
+            return ErrorType.TIMEOUT
+        return ErrorType.COMM_ERROR if error.rank in (None, self._core.rank) else ErrorType.REMOTE_ERROR
+
+    def eager_connect_single_device(self, device: object) -> None:
+        """A GPU is attached by the first collective that uses it."""
+
+    def perform_nocolor_split(self, device: object) -> None:
+        """`new_group` involves only its members."""

@@ -1,0 +1,68 @@
+"""Starts a communicator from the store that PyTorch passes."""
+
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from tutti_ccl import _native
+from tutti_ccl._errors import Error, SettingError, TimedOutError
+
+EXCUSE = b"error: "
+# The runtime's timeout cannot be zero.
+SHORTEST = 0.001
+
+
+def seconds(timeout: timedelta) -> float:
+    """A group's timeout. The `timeout` setting counts only if the program has left PyTorch's default alone."""
+    own = _native.setting("timeout") if timeout == dist.constants.default_pg_timeout else None
+    return float(own) if own else max(timeout.total_seconds(), SHORTEST)
+
+
+def meet(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, as_gloo: bool
+) -> tuple[_native.Communicator, float]:
+    """The communicator of a new group, and its timeout."""
+    limit = seconds(timeout)
+    # A group may be given a timeout that is far too short for processes to start up in.
+    patience = max(limit, 60) if limit < 1 else limit
+    settings = {"timeout": str(patience)}
+    if as_gloo and os.environ.get("GLOO_SOCKET_IFNAME") and not _native.setting("interfaces"):
+        settings["interfaces"] = os.environ["GLOO_SOCKET_IFNAME"]
+
+    # A store outlives its groups and even its job, whose successors reuse the keys. So each rank has a key of its own,
+    # and removes it. That also leaves no secret behind.
+    prefix = f"tutti/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+    if rank == 0:
+        id = _publish(store, [f"{prefix}{peer}" for peer in range(1, size)], settings)
+    else:
+        id = _collect(store, f"{prefix}{rank}", rank, patience)
+    core = _native.Communicator.join(id, rank, size, settings)
+    core.set_timeout(limit)
+    return core, limit
+
+
+def _publish(store: dist.Store, keys: list[str], settings: dict[str, str]) -> bytes:
+    def post(value: bytes) -> None:
+        for key in keys:
+            store.set(key, value)  # type: ignore[arg-type]
+
+    try:
+        id = _native.generate_id(settings)
+    except Error as error:
+        post(EXCUSE + str(error).encode())
+        raise
+    post(id)
+    return id
+
+
+def _collect(store: dist.Store, key: str, rank: int, patience: float) -> bytes:
+    try:
+        store.wait([key], timedelta(seconds=patience))
+    except RuntimeError as error:
+        raise TimedOutError(f"rank {rank} heard nothing from rank 0 through PyTorch's store: {error}", 0) from error
+    id = store.get(key)
+    store.delete_key(key)
+    if id.startswith(EXCUSE):
+        raise SettingError(f"rank 0: {id.removeprefix(EXCUSE).decode()}", 0)
+    return id

@@ -1,0 +1,200 @@
+"""The methods that PyTorch calls, whichever class the backend derives from."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+from torch import Tensor, strided
+
+from tutti_ccl import _collectives as c
+from tutti_ccl import _native
+from tutti_ccl._calls import Op
+from tutti_ccl._errors import InvalidArgumentError
+from tutti_ccl.torch import _meeting, _monitored, _sparse
+from tutti_ccl.torch._batch import Batch, reduction
+from tutti_ccl.torch._member import Member
+from tutti_ccl.torch._tensors import overlap
+from tutti_ccl.torch._work import Work
+
+Item = TypeVar("Item")
+Tensors = Sequence[Tensor]
+# The flag of `shrink_group` that ends the parent's work first.
+SHRINK_ABORT = 1
+
+
+def _only(items: Sequence[Item]) -> Item:
+    if len(items) != 1:
+        raise InvalidArgumentError(f"Tutti takes one tensor or list for each rank, but there are {len(items)}")
+    return items[0]
+
+
+def _pairs(outputs: Sequence[Item], inputs: Tensors) -> "zip[tuple[Item, Tensor]]":
+    if len(outputs) != len(inputs):
+        raise InvalidArgumentError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
+    return zip(outputs, inputs, strict=True)
+
+
+class Operations:
+    """A collective returns work, or None if its options say that it is synchronous and so it is complete."""
+
+    supports_shrinking = True
+    # Sends and receives move independently, so a batch of them needs no coalescing and keeps a request for each.
+    supports_coalescing = False
+
+    def __init__(self, core: _native.Communicator, timeout: float) -> None:
+        self._core, self._member = core, Member(core, timeout)
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
+        if tensor.layout is not strided:
+            return self._sparse(tensor, op, None, None)
+        batch.allreduce(tensor, op)
+        return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
+
+    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
+        return self._sparse(_only(tensors), reduction(opts.reduceOp), None, None)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
+        op, batch = reduction(opts.reduceOp), Batch(self._core)
+        is_shared = len(tensors) > 1 and overlap(tensors)
+        for tensor in tensors:
+            batch.allreduce(tensor, op, is_shared)
+        return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
+        if tensor.layout is not strided:
+            return self._sparse(tensor, op, None, opts.rootRank)
+        batch.reduce(tensor, op, opts.rootRank)
+        return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
+        tensor, batch = _only(tensors), Batch(self._core)
+        if tensor.layout is not strided:
+            return self._sparse(tensor, "sum", opts.rootRank, None)
+        batch.broadcast(tensor, opts.rootRank)
+        return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.allgather_list(_only(outputs), _only(inputs))
+        return self._member.run(batch, outputs[0], opts.asyncOp, opts.timeout)
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+        # Here the outer list is over the ranks.
+        if not outputs or any(len(of_rank) != len(inputs) for of_rank in outputs):
+            raise InvalidArgumentError(f"there must be a list of {len(inputs)} outputs for each rank")
+        batch = Batch(self._core)
+        for index, input in enumerate(inputs):
+            batch.allgather_list([of_rank[index] for of_rank in outputs], input)
+        flat = [output for of_rank in outputs for output in of_rank]
+        return self._member.run(batch, flat, opts.asyncOp, opts.timeout)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.allgather(output, input)
+        return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        for output, input in _pairs(outputs, inputs):
+            batch.allgather(output, input)
+        return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.reduce_scatter_list(_only(outputs), _only(inputs), reduction(opts.reduceOp))
+        return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.reduce_scatter(output, input, reduction(opts.reduceOp))
+        return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+        op, batch = reduction(opts.reduceOp), Batch(self._core)
+        for output, input in _pairs(outputs, inputs):
+            batch.reduce_scatter(output, input, op)
+        return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+        gathered, batch = _only(outputs or [[]]), Batch(self._core)
+        batch.gather_list(gathered, _only(inputs), opts.rootRank)
+        return self._member.run(batch, gathered, opts.asyncOp, opts.timeout)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.gather(output, input, opts.rootRank)
+        return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.scatter_list(_only(outputs), _only(inputs or [[]]), opts.rootRank)
+        return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any
+    ) -> Work | None:
+        batch = Batch(self._core)
+        batch.alltoall(output, input, output_rows, input_rows)
+        return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.alltoall_list(outputs, inputs)
+        return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
+
+    def barrier(self, opts: Any) -> Work | None:
+        batch = Batch(self._core)
+        batch.add(c.BARRIER, None, None)
+        return self._member.run(batch, (), opts.asyncOp, opts.timeout)
+
+    def send(self, tensors: Tensors, to: int, tag: int) -> Work:
+        batch = Batch(self._core)
+        batch.send(_only(tensors), to, tag)
+        return self._member.post(batch, tensors)
+
+    def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
+        batch = Batch(self._core)
+        batch.receive(_only(tensors), source, tag)
+        return self._member.post(batch, tensors)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def start_coalescing(self) -> None:
+        self._member.start_coalescing()
+
+    def end_coalescing(self) -> Work:
+        return self._member.end_coalescing()
+
+    def shrink(self, excluded: list[int], flags: int = 0, _options: object = None) -> Self:
+        if flags & SHRINK_ABORT:
+            self._member.abort()
+        return self._child(self._core.shrink(excluded), self._member.timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._member.set_timeout(max(timeout.total_seconds(), _meeting.SHORTEST))
+
+    def abort(self) -> None:
+        self._member.abort()
+
+    def shutdown(self) -> None:
+        self._member.close()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._core.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Ranks count from zero, so there is nothing to agree on."""
+
+    def _child(self, core: _native.Communicator, timeout: float) -> Self:
+        return type(self)(core, timeout)
+
+    def _monitored_barrier(self, timeout: timedelta, names_all: bool) -> None:
+        seconds = timeout.total_seconds()
+        _monitored.barrier(self._core, seconds if seconds >= 0 else self._member.timeout, names_all)
+
+    def _sparse(self, tensor: Tensor, op: Op, source: int | None, target: int | None) -> Work:
+        _sparse.combine(self._core, tensor, op, source, target)
+        return Work([tensor])
