@@ -115,7 +115,7 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
 }
 
 /// `rank 1, rank 4 and rank 5`, cut short when there are many.
-pub(crate) fn list(items: impl ExactSizeIterator<Item = String>) -> String {
+pub fn list(items: impl ExactSizeIterator<Item = String>) -> String {
     const SHOWN: usize = 8;
     let hidden = items.len().saturating_sub(SHOWN);
     let mut items: Vec<_> = items.take(SHOWN).collect();

@@ -101,7 +101,7 @@ pub(crate) fn unpoisoned<T>(result: LockResult<T>) -> T {
 }
 
 /// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // SAFETY: all zeros is a valid signal set, and the calls only change this thread's mask, which the new one inherits.
     let thread = unsafe {
         let (mut all, mut before) = std::mem::zeroed();
@@ -114,7 +114,8 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     thread.to("start a thread")
 }
 
-pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+/// Bytes from the kernel's generator.
+pub fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string())).to("get random bytes")?;
     Ok(bytes)
