@@ -2,7 +2,7 @@
 
 use super::{Hierarchy, Shape, Stage, Strategy};
 use crate::cost::cheapest;
-use crate::{Algorithm, Collective, Layout, Machine, Query, select};
+use crate::{Algorithm, Layout, Machine, Query, select};
 
 /// Ranks on several hosts, which are the outermost groups of the layout.
 #[derive(Debug)]
@@ -76,15 +76,8 @@ impl Cluster {
     }
 
     fn load(&self, stage: &Stage, shape: Shape, query: &Query) -> (Query, Machine) {
-        let (parts, of) = stage.share;
-        let bytes = (u128::from(query.bytes) * u128::from(parts)).div_ceil(of.into()).try_into().unwrap_or(u64::MAX);
-        let bytes = if query.collective == Collective::Barrier { 0 } else { bytes };
-        let widening = if stage.collective.reduces() { query.widening } else { 1 };
         let speakers = if shape == Shape::Columns { self.layout.tree(query.collective).columns.count() } else { 1 };
-        (
-            Query { collective: stage.collective, ranks: stage.ranks, bytes, widening },
-            self.machine(stage.level, speakers),
-        )
+        (stage.query(query), self.machine(stage.level, speakers))
     }
 
     /// The outermost level that a flat schedule crosses.

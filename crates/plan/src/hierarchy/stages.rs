@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Collective::{self, *};
 use crate::layout::Tree;
-use crate::{ALGORITHMS, Algorithm};
+use crate::{ALGORITHMS, Algorithm, Query};
 
 /// Who speaks for a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,15 @@ impl Shape {
 }
 
 impl Stage {
+    /// What its largest team does in `call`.
+    pub fn query(&self, call: &Query) -> Query {
+        let (parts, of) = self.share;
+        let bytes = (u128::from(call.bytes) * u128::from(parts)).div_ceil(of.into()).try_into().unwrap_or(u64::MAX);
+        let bytes = if call.collective == Barrier { 0 } else { bytes };
+        let widening = if self.collective.reduces() { call.widening } else { 1 };
+        Query { collective: self.collective, ranks: self.ranks, bytes, widening }
+    }
+
     /// The algorithms that can run it.
     pub fn algorithms(&self) -> impl Iterator<Item = &'static Algorithm> + use<> {
         let collective = self.collective;
