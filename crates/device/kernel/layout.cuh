@@ -1,0 +1,190 @@
+// The memory that the kernel shares with the host. `src/layout.rs` has the same types and explains their fields.
+#pragma once
+#include <machine.cuh>
+
+constexpr u32 SLOTS = 4;
+constexpr u32 MAX_CHANNELS = 256;
+constexpr u32 MAX_LANES = 8;
+constexpr u32 MAX_STRANDS = 512;
+constexpr u32 MAX_OPERANDS = 96;
+constexpr u32 HISTORY = 16;
+constexpr u32 NAME_BITS = 24;
+constexpr u32 NEED_BITS = 44;
+
+// A slot's header: stamp, whether the data is lent, its length in grains, and the call's fingerprint.
+constexpr u64 STAMP_MASK = 3;
+constexpr u64 LENT = 4;
+constexpr u32 LENGTH_SHIFT = 3;
+constexpr u32 LENGTH_GRAIN = 256;
+constexpr u32 FINGERPRINT_SHIFT = 20;
+
+enum Protocol : u8 { LL, LL128, SIMPLE };
+enum Form : u8 { RAW, WIDE, FINAL };
+enum Place : u8 { INPUT, OUTPUT, SCRATCH, LINK };
+enum Type : u8 { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
+enum Operation : u8 { SUM, PRODUCT, MIN, MAX, AVERAGE, PREMUL_SUM, AND, OR, XOR };
+enum Trait : u32 { NEAR = 1, LINES = 2, CARRIED = 4 };
+enum Fault : u64 { STRAY = 1, REVOKED = 2 };
+
+struct Signals {
+    u64 headers[SLOTS];
+    u64 credit;
+    u64 wanted;
+    u64 revoked;
+    u64 relayed;
+    u64 addresses[SLOTS];
+    u64 padding[4];
+};
+// The words of `Signals` that pass between a gated kernel and the monitor.
+constexpr u32 MIRRORED = SLOTS + 2;
+
+struct Link {
+    Signals* heard;
+    Signals* told;
+    char* slots;
+    u64* counts;
+    u32 slot_stride;
+    u32 channel_stride;
+    u32 id;
+    u32 traits;
+};
+
+struct Operand {
+    u32 index;
+    Place place;
+    u8 kind;
+    u8 may_lend;
+    u8 padding;
+};
+
+struct Need {
+    u32 counter;
+    u32 per_tile;
+    i32 moves;
+    u32 trails;
+};
+
+struct Move {
+    u32 operands;
+    u32 needs;
+    u32 call;
+    u32 block;
+    u16 sources;
+    u16 destinations;
+    u16 need_count;
+    u8 lane;
+    u8 settles;
+};
+constexpr u32 NO_BLOCK = ~0u;
+
+struct Strand {
+    u32 moves;
+    u32 move_count;
+};
+
+struct Call {
+    char* input;
+    char* output;
+    u64 total;
+    u64 length;
+    u64 fingerprint;
+    u64 scale;
+    const char* scale_at;
+    u32 share;
+    u32 turns;
+    u32 channels;
+    u32 divisor;
+    Type type;
+    Operation operation;
+    Protocol protocol;
+    u8 narrow_shift;
+    u8 wide_shift;
+    Form forms[5];
+    u8 padding[6];
+};
+
+struct Item {
+    const u64* program;
+    u32 program_words;
+    u32 strands;
+    u32 tiles;
+    u32 in_flight;
+    u32 cells;
+    u32 ordinal;
+    u32 name;
+    u32 padding;
+    Call call;
+};
+
+struct Stall {
+    u64 token;
+    u64 record;
+    u64 strands;
+};
+
+struct Report {
+    u64 abort;
+    u64 gate;
+    u64 padding[14];
+    u64 finished_launch;
+    u64 finished_call;
+    u64 fault;
+    u64 fault_record;
+    u64 fault_headers[2];
+    u64 history[HISTORY];
+    Stall stalls[MAX_CHANNELS];
+    u64 waits[MAX_STRANDS];
+};
+
+struct State {
+    u64 sequence;
+    u64 runs;
+    u64 mirrored;
+    u32 entered;
+    u32 left;
+    u32 is_done;
+    u32 faulted;
+};
+
+struct Cursor {
+    u32 tile;
+    u32 move;
+    u32 turn;
+    u32 done;
+};
+
+struct Progress {
+    u32 item;
+    u32 open;
+    u32 lanes[MAX_LANES];
+    Cursor strands[MAX_STRANDS];
+};
+
+struct Context {
+    Report* report;
+    State* state;
+    char* scratch;
+    Progress* saved;
+    Signals* inbox;
+    Signals* outbox;
+    Signals* heard;
+    Signals* told;
+    u32 scratch_bytes;
+    u32 slot_bytes;
+    u32 mirrored;
+    u32 is_gated;
+};
+
+struct Launch {
+    Context context;
+    Item first;
+    const Item* rest;
+    u64 id;
+    u32 items;
+    u32 collectives;
+    u32 pass;
+    u32 padding;
+};
+
+static_assert(sizeof(Signals) == 128 && sizeof(Link) == 48 && sizeof(Move) == 24 && sizeof(Launch) == 240, "");
+static_assert(sizeof(Report) == 10544 && sizeof(State) == 40 && sizeof(Progress) == 8232, "");

@@ -1,0 +1,38 @@
+//! Tutti's GPU engine: it runs the host's schedules, and sends and receives, on a CUDA stream.
+//!
+//! Its calls take raw pointers and are not a stable API. Programs use `tutti-ccl`. `docs/gpus.md` explains the design.
+
+mod attach;
+mod call;
+mod choice;
+mod compile;
+mod disposal;
+mod engine;
+mod fifo;
+mod gpu;
+mod launch;
+mod layout;
+mod links;
+mod lower;
+mod memory;
+mod messages;
+mod monitor;
+mod plans;
+mod program;
+mod relay;
+mod terms;
+
+pub use compile::{compile, launch_nothing};
+pub use gpu::{Gpu, Queued};
+use tutti_runtime::{Error, ErrorKind};
+
+/// CUDA's refusal as the library's error.
+#[cold]
+pub fn cuda_error(error: tutti_driver::Error) -> Error {
+    Error::new(ErrorKind::System, error.to_string())
+}
+
+/// No lock here guards anything that a panic could leave half done.
+fn unpoisoned<T>(locked: std::sync::LockResult<T>) -> T {
+    locked.unwrap_or_else(std::sync::PoisonError::into_inner)
+}

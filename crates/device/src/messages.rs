@@ -1,0 +1,143 @@
+//! Turns a group's sends and receives into programs. Each peer and direction is a strand, so all progress together.
+
+use std::collections::BTreeMap;
+
+use tutti_plan::Rank;
+use tutti_runtime::{DataType, Error, ErrorKind, Result, Work};
+use tutti_settings::Protocol;
+
+use crate::call::Limits;
+use crate::choice::Chooser;
+use crate::layout::{Call, FINGERPRINT_SHIFT, Link, MAX_STRANDS, Place};
+use crate::links::{End, Side};
+use crate::program::{Draft, Operand, Step};
+
+/// A message's fingerprint is its type and count, so that a receiver can say what came.
+const COUNT_BITS: u32 = 40;
+
+fn fingerprint(data_type: DataType, count: usize) -> u64 {
+    ((data_type as u64) << COUNT_BITS | count as u64) << FINGERPRINT_SHIFT
+}
+
+/// Such as `1024 f32`.
+pub fn describe(header: u64) -> String {
+    let (code, count) = (header >> FINGERPRINT_SHIFT >> COUNT_BITS, (header >> FINGERPRINT_SHIFT) % (1 << COUNT_BITS));
+    DataType::ALL.get(code as usize).map_or("something else".into(), |data_type| format!("{count} {data_type}"))
+}
+
+/// A send or a receive, checked.
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub peer: Rank,
+    pub side: Side,
+    pub data: *const u8,
+    pub count: usize,
+    pub data_type: DataType,
+}
+
+impl Message {
+    /// Nothing for a collective.
+    pub fn of(work: &Work) -> Result<Option<Self>> {
+        let (peer, tag, side, data, count, data_type) = match *work {
+            Work::Collective(_) => return Ok(None),
+            Work::Send(it) => (Some(it.to), it.tag, Side::Sending, it.data, it.count, it.data_type),
+            Work::Receive(it) => {
+                (it.from, it.tag.unwrap_or(0), Side::Receiving, it.data.cast_const(), it.count, it.data_type)
+            }
+        };
+        let cause = match peer {
+            None => "a receive into GPU memory must name its source".into(),
+            Some(_) if tag != 0 => format!("tag is {tag}, but messages in GPU memory have no tags"),
+            Some(_) if count >> COUNT_BITS != 0 => format!("count is {count}, but may be at most 2^{COUNT_BITS} - 1"),
+            Some(peer) => return Ok(Some(Self { peer: peer as Rank, side, data, count, data_type })),
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, cause))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
+    /// The move, with the caller's buffer as its one operand.
+    fn step(&self, chooser: &Chooser) -> Step {
+        let (address, count) = (self.data.expose_provenance(), self.count as u64);
+        let mut call = Call {
+            input: address,
+            output: address,
+            total: count,
+            length: count,
+            fingerprint: fingerprint(self.data_type, self.count),
+            ..Call::new(self.data_type, None, chooser.message(self.bytes()).0)
+        };
+        let tiles = call.cut(chooser.terms, Limits { cells: 0, tile: None }).expect("a message needs no scratch");
+        call.turns *= tiles as u32;
+        let buffer = |place| vec![Operand { place, index: 0, kind: 0, may_lend: true }];
+        let step = Step { call: Some(call), block: Some(0), ..Step::default() };
+        match self.side {
+            Side::Sending => Step { sources: buffer(Place::Input), ..step },
+            Side::Receiving => Step { destinations: buffer(Place::Output), ..step },
+        }
+    }
+}
+
+/// Pairs each send of `rank` to itself with its receive.
+pub fn pair_own(messages: &[Message], rank: Rank) -> Result<Vec<(Message, Message)>> {
+    let own = |side| messages.iter().copied().filter(move |it| (it.peer, it.side) == (rank, side));
+    let refuse = |cause: String| Err(Error::new(ErrorKind::InvalidArgument, format!("rank {rank} {cause}")));
+    let [sends, receives] = [Side::Sending, Side::Receiving].map(|side| own(side).count());
+    if sends != receives {
+        return refuse(format!(
+            "has {sends} sends to itself and {receives} receives from itself, which one group must pair"
+        ));
+    }
+    let pairs: Vec<_> = own(Side::Sending).zip(own(Side::Receiving)).collect();
+    let terms = |it: &Message| fingerprint(it.data_type, it.count);
+    match pairs.iter().find(|(sent, received)| terms(sent) != terms(received)) {
+        Some((sent, received)) => {
+            refuse(format!("sends itself {}, but receives {}", describe(terms(sent)), describe(terms(received))))
+        }
+        None => Ok(pairs),
+    }
+}
+
+/// One program, unless there are more strands than a block can run. Then the peers are taken in order of their distance,
+/// so that a send and its receive fall in the same batch on both ranks.
+pub fn drafts(
+    messages: &[Message],
+    own: &[(Message, Message)],
+    rank: Rank,
+    chooser: &Chooser,
+    mut open: impl FnMut(End) -> Result<Link>,
+) -> Result<Vec<Draft>> {
+    let ranks = chooser.terms.layout.ranks();
+    let mut strands: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for message in messages.iter().filter(|message| message.peer != rank) {
+        let (from, to) = if message.side == Side::Sending { (rank, message.peer) } else { (message.peer, rank) };
+        strands.entry(((to + ranks - from) % ranks, message.side)).or_default().push(message);
+    }
+    let reach = if strands.len() < MAX_STRANDS { u32::MAX } else { MAX_STRANDS as u32 / 2 };
+    let mut batches: BTreeMap<u32, Draft> = BTreeMap::new();
+    for ((distance, side), messages) in strands {
+        let (draft, mut strand) = (batches.entry(distance / reach).or_default(), Vec::new());
+        for message in messages {
+            let mut step = message.step(chooser);
+            // A short message is left in the link, so that its sender need not wait for the receive.
+            let is_long = |call: Call| call.protocol == Protocol::Simple as u8 && message.bytes() > 16 << 10;
+            let lends = side == Side::Sending && step.call.is_some_and(is_long);
+            let link = draft.link(open(End::of_messages(message.peer, side))?, 0, lends);
+            if side == Side::Sending { &mut step.destinations } else { &mut step.sources }.push(link);
+            let settling = step.settling();
+            strand.extend([step].into_iter().chain(settling));
+        }
+        draft.strands.push(strand);
+    }
+    let copy = |(sent, received): &(Message, Message)| {
+        let mut step = Step { sources: sent.step(chooser).sources, ..received.step(chooser) };
+        step.call.iter_mut().for_each(|call| call.input = sent.data.expose_provenance());
+        step
+    };
+    if !own.is_empty() {
+        batches.entry(0).or_default().strands.push(own.iter().map(copy).collect());
+    }
+    Ok(batches.into_values().collect())
+}

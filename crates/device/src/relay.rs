@@ -1,0 +1,157 @@
+//! Moves signals, and carried slots, between this rank's kernel and those of other ranks.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use tutti_runtime::{Communicator, DataType, Incoming, Outgoing, Request, Result, Work};
+
+use crate::layout::{MAX_CHANNELS, SLOTS, Signals, is_stamped, payload_bytes};
+use crate::links::{Links, PREFIX, Relayed, Route, Side};
+use crate::unpoisoned;
+
+/// One channel of one link.
+struct Pipe {
+    link: Relayed,
+    channel: usize,
+    /// The arrivals, or the credits, that the kernel has been told of.
+    told: u64,
+    /// The transfers of the slices after those.
+    under_way: VecDeque<Request>,
+}
+
+#[derive(Default)]
+pub struct Relay {
+    pipes: Vec<Pipe>,
+    /// The first pipe of each link, by id.
+    firsts: HashMap<u32, usize>,
+}
+
+fn slot(position: u64) -> usize {
+    position as usize % SLOTS
+}
+
+impl Relay {
+    /// Takes on the links that have been opened.
+    pub fn adopt(&mut self, links: &Links, voices: usize) {
+        for link in std::mem::take(&mut unpoisoned(links.book.lock()).fresh) {
+            self.firsts.insert(link.id, self.pipes.len());
+            self.pipes.extend((0..voices).map(|channel| Pipe { link, channel, told: 0, under_way: VecDeque::new() }));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pipes.is_empty()
+    }
+
+    /// Gives every pipe a turn, and says whether anything moved.
+    pub fn pump(&mut self, links: &Links, communicator: &Communicator) -> Result<bool> {
+        let mut moved = false;
+        for pipe in &mut self.pipes {
+            let before = (pipe.told, pipe.under_way.len());
+            let at = pipe.link.signals + pipe.channel;
+            let (inbox, outbox) = (&links.boxes.inbox[at], &links.boxes.outbox[at]);
+            match pipe.link.route {
+                Route::Carried { slots, stride } => pipe.carry(slots, stride, inbox, outbox, communicator)?,
+                Route::Gated { mate, signals } => {
+                    links.mates[mate].outbox.iter().for_each(|theirs| pipe.copy(&theirs[signals], inbox, outbox));
+                }
+            }
+            moved |= before != (pipe.told, pipe.under_way.len());
+        }
+        Ok(moved)
+    }
+
+    /// The arrivals or credits that a gated kernel would find on a link.
+    pub fn progress(&self, id: u32) -> u64 {
+        self.firsts.get(&id).map_or(0, |&first| self.pipes[first].told)
+    }
+
+    /// The ranks that have yet to take slices from this one's host memory.
+    pub fn laggards(&self) -> impl Iterator<Item = usize> {
+        let sending =
+            self.pipes.iter().filter(|pipe| pipe.link.end.side == Side::Sending && !pipe.under_way.is_empty());
+        sending.map(|pipe| pipe.link.end.peer as usize)
+    }
+
+    /// Whether every mate that is still there has copied all the headers in this rank's outbox.
+    pub fn is_heard(&self, links: &Links) -> bool {
+        self.pipes.iter().filter(|pipe| pipe.link.end.side == Side::Sending).all(|pipe| {
+            let Route::Gated { mate, signals } = pipe.link.route else { return true };
+            let theirs = links.mates[mate].outbox.as_ref().map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
+            let next = |position| links.boxes.outbox[pipe.link.signals].headers[slot(position)].load(Relaxed);
+            theirs.checked_sub(1).is_none_or(|copied| !is_stamped(next(copied), copied))
+        })
+    }
+}
+
+impl Pipe {
+    /// Passes on what the other end of a gated link has put in its outbox.
+    fn copy(&mut self, theirs: &Signals, inbox: &Signals, outbox: &Signals) {
+        let read = |word: &AtomicU64| (word.load(Relaxed), fence(Acquire)).0;
+        if self.link.end.side == Side::Sending {
+            // The outbox of a rank that has gone reads as zeros.
+            let credit = read(&theirs.credit);
+            if credit > self.told {
+                self.told = credit;
+                inbox.credit.store(credit, Release);
+            }
+            return;
+        }
+        while let header = read(&theirs.headers[slot(self.told)])
+            && is_stamped(header, self.told)
+        {
+            inbox.headers[slot(self.told)].store(header, Release);
+            self.told += 1;
+            outbox.relayed.store(self.told + 1, Release);
+        }
+    }
+
+    /// Sends the slices that the kernel has written, or receives those that it has room for.
+    fn carry(
+        &mut self,
+        slots: usize,
+        stride: usize,
+        inbox: &Signals,
+        outbox: &Signals,
+        host: &Communicator,
+    ) -> Result<()> {
+        let (end, first) = (self.link.end, self.channel * SLOTS);
+        let (peer, tag, data_type) = (end.peer as usize, (end.lane * MAX_CHANNELS + self.channel) as u32, DataType::U8);
+        let data = |position| std::ptr::with_exposed_provenance_mut::<u8>(slots + (first + slot(position)) * stride);
+        while let next = self.told + self.under_way.len() as u64
+            && self.under_way.len() < SLOTS
+        {
+            let work = if end.side == Side::Sending {
+                let header = outbox.headers[slot(next)].load(Acquire);
+                if !is_stamped(header, next) {
+                    break;
+                }
+                // SAFETY: the prefix is aligned, and only this thread uses it.
+                unsafe { data(next).cast::<u64>().write(header) };
+                let count = (PREFIX + payload_bytes(header)).min(stride);
+                Work::Send(Outgoing { data: data(next), count, data_type, to: peer, tag })
+            } else if next < outbox.wanted.load(Relaxed).min(outbox.credit.load(Acquire) + SLOTS as u64) {
+                let (from, tag) = (Some(peer), Some(tag));
+                Work::Receive(Incoming { data: data(next), count: stride, data_type, from, tag, exact: false })
+            } else {
+                break;
+            };
+            // SAFETY: the kernel leaves the slot alone until it is told. The monitor keeps the memory until the request
+            // is done or the communicator has failed.
+            self.under_way.push_back(unsafe { host.relay(work) }?);
+        }
+        while self.under_way.front().and_then(Request::test).transpose()?.is_some() {
+            self.under_way.pop_front();
+            match end.side {
+                Side::Sending => inbox.credit.store(self.told + 1, Release),
+                // SAFETY: the prefix is aligned, and has just been received.
+                Side::Receiving => {
+                    inbox.headers[slot(self.told)].store(unsafe { data(self.told).cast::<u64>().read() }, Release)
+                }
+            }
+            self.told += 1;
+        }
+        Ok(())
+    }
+}

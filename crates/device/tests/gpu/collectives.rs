@@ -1,0 +1,168 @@
+//! Every collective gives the host engine's result, by every algorithm and protocol, wherever the ranks are.
+
+use tutti_plan::ALGORITHMS;
+use tutti_runtime::{Collective, DataType, Operation};
+
+use crate::cases::{self, Case, check, check_messages, plain, sample};
+use crate::job::{Desk, Rank, has_gpus, is_real, placed, processes, threads};
+
+const PROTOCOLS: [&str; 3] = ["ll", "ll128", "simple"];
+const SIZES: [usize; 4] = [2, 3, 4, 8];
+
+/// Nothing, less than a vector, about a line, several channels, and several tiles.
+fn counts() -> [usize; 8] {
+    [0, 1, 7, 64, 121, 1025, 4096, if is_real() { 70_001 } else { 9001 }]
+}
+
+/// All cases on a real GPU, and one in `stride` on the stand-in.
+fn affordable(stride: usize, salt: usize) -> Vec<Case> {
+    sample(&cases::all(&counts()), if is_real() { 1 } else { stride }, salt)
+}
+
+/// Each collective once or twice, short and long.
+fn tour(salt: usize) -> Vec<Case> {
+    let types = [DataType::Bf16, DataType::F32, DataType::I64, DataType::F8E4M3];
+    let operations = [Operation::Sum, Operation::Average, Operation::PremulSum, Operation::Max];
+    let long = if is_real() { 300_007 } else { 6007 };
+    let case = |((collective, count), at): ((Collective, usize), usize)| {
+        let seed = cases::draw([salt, at, 2]);
+        let operation = if collective.reduces() { operations[seed / 4 % 4] } else { Operation::Sum };
+        Case { collective, data_type: types[seed % 4], operation, count, seed, is_wild: false }
+    };
+    cases::collectives().flat_map(|collective| [(collective, 5), (collective, long)]).zip(0..).map(case).collect()
+}
+
+fn check_tour(rank: &Rank, salt: usize) {
+    check(rank, &tour(salt), 1 + salt % 3);
+    check_messages(rank, &[0, 3, if is_real() { 3_000_001 } else { 40_001 }, 1000]);
+}
+
+#[test]
+fn every_type_operation_and_protocol_on_threads() {
+    for (size, protocol) in SIZES.into_iter().flat_map(|size| (0..3).map(move |protocol| (size, protocol))) {
+        let cases = affordable(3 * size, size * 3 + protocol);
+        threads(size, &[("gpu_protocol", PROTOCOLS[protocol])], |rank| {
+            let chosen = rank.gpu.algorithm(&plain(&rank, Collective::Allreduce, 1)).unwrap();
+            assert!(chosen.ends_with(PROTOCOLS[protocol]), "{chosen}");
+            check(&rank, &cases, 1 + protocol * 7);
+            check_messages(&rank, &[0, 1, 130, 30_000]);
+        });
+    }
+}
+
+#[test]
+fn every_type_and_operation_on_processes_that_share_a_gpu() {
+    processes(&SIZES, |mut process| {
+        let (desk, size) = (Desk::new(0), process.size);
+        let rank = process.join(&desk, &[]);
+        check(&rank, &affordable(8 * size, size), 3);
+        check_messages(&rank, &[0, 1, 130, 30_000]);
+    });
+}
+
+/// On one GPU such processes take turns, and so are slow, but they use the links that separate GPUs would.
+#[test]
+fn every_protocol_on_processes_that_spin() {
+    processes(&SIZES, |mut process| {
+        let (desk, size) = (Desk::new(0), process.size);
+        for (salt, protocol) in PROTOCOLS.into_iter().enumerate() {
+            let rank = process.join(&desk, &[("gpu_wait", "spin"), ("gpu_protocol", protocol)]);
+            check(&rank, &sample(&cases::all(&[0, 1, 121, 1025]), if is_real() { 1 } else { 12 * size }, salt), 64);
+        }
+    });
+}
+
+#[test]
+fn special_values_and_roundings_have_the_hosts_bits() {
+    let reductions = cases::all(&[777]).into_iter().filter(|case| case.collective == Collective::Allreduce);
+    let cases: Vec<_> = reductions.map(|case| Case { is_wild: true, ..case }).collect();
+    for algorithm in ["one_shot", "chain"] {
+        let name = |setting| (setting, algorithm);
+        let reduce = |case: &Case| Case { collective: Collective::Reduce, ..*case };
+        let cases: Vec<_> = if algorithm == "chain" { cases.iter().map(reduce).collect() } else { cases.clone() };
+        threads(3, &[name("algorithm"), name("gpu_algorithm")], |rank| check(&rank, &cases, 16));
+    }
+}
+
+#[test]
+fn every_algorithm() {
+    for (salt, algorithm) in ALGORITHMS.iter().enumerate() {
+        let ways = [(5, "spin", "simple"), (4, "spin", PROTOCOLS[salt % 2]), (3, "gate", "simple")];
+        for (size, wait, protocol) in ways {
+            let cases: Vec<_> =
+                tour(salt + size).into_iter().filter(|case| algorithm.supports(case.collective)).collect();
+            let pairs = [("gpu_algorithm", algorithm.name()), ("gpu_wait", wait), ("gpu_protocol", protocol)];
+            threads(size, &pairs, |rank| check(&rank, &cases, 2));
+        }
+    }
+}
+
+#[test]
+fn one_rank_copies_and_scales() {
+    threads(1, &[], |rank| check_tour(&rank, 0));
+}
+
+#[test]
+fn ranks_without_peer_access_go_through_host_memory() {
+    for (salt, wait) in ["spin", "gate"].into_iter().enumerate() {
+        threads(3, &[("gpu_peer_access", "false"), ("gpu_wait", wait)], |rank| check_tour(&rank, salt));
+    }
+}
+
+#[test]
+fn ranks_on_several_hosts_run_in_stages() {
+    let layouts: [&[usize]; 4] = [&[0, 1, 2], &[0, 0, 1, 1], &[0, 1, 0, 1, 1], &[0, 0, 1, 1, 2, 2]];
+    for (salt, hosts) in layouts.into_iter().enumerate() {
+        let places: Vec<_> = hosts.iter().map(|&host| (host, 0)).collect();
+        placed(&places, &[("gpu_wait", if salt == 2 { "gate" } else { "spin" })], |rank| {
+            let chosen = rank.gpu.algorithm(&plain(&rank, Collective::Allreduce, 1 << 20)).unwrap();
+            assert_eq!(chosen.contains('('), salt > 0, "{chosen}");
+            check_tour(&rank, salt);
+        });
+    }
+}
+
+#[test]
+fn threads_on_separate_gpus() {
+    let layouts: [&[(usize, usize)]; 3] = [
+        &[(0, 0), (0, 1), (0, 2), (0, 3)],
+        &[(0, 0), (0, 1), (0, 0), (0, 1)],
+        &[(0, 0), (0, 0), (0, 1), (0, 1), (1, 2), (1, 2), (1, 3)],
+    ];
+    for (salt, places) in layouts.into_iter().enumerate() {
+        if has_gpus(1 + places.iter().map(|place| place.1).max().unwrap()) {
+            placed(places, &[], |rank| check_tour(&rank, salt));
+        }
+    }
+}
+
+#[test]
+fn processes_on_separate_and_shared_gpus() {
+    if has_gpus(4) {
+        processes(&[4, 5], |mut process| {
+            let desk = Desk::new(process.rank % 4);
+            check_tour(&process.join(&desk, &[]), process.size);
+        });
+    }
+}
+
+#[test]
+fn ll128_is_used_only_over_nvlink_or_within_a_gpu() {
+    // Only the stand-in's links are known.
+    for (other, protocol) in [(0, "ll128"), (1, "ll128"), (2, "simple"), (3, "simple")] {
+        if other == 0 || !is_real() {
+            placed(&[(0, 0), (0, other)], &[("gpu_protocol", "ll128")], |rank| {
+                let chosen = rank.gpu.algorithm(&plain(&rank, Collective::Allreduce, 1)).unwrap();
+                assert!(chosen.ends_with(protocol), "{chosen} with GPU {other}");
+            });
+        }
+    }
+}
+
+#[test]
+fn the_cost_model_takes_lines_for_short_calls_and_plain_slots_for_long_ones() {
+    threads(2, &[], |rank| {
+        let chosen = |count| rank.gpu.algorithm(&plain(&rank, Collective::Allreduce, count)).unwrap();
+        assert_eq!([chosen(16), chosen(1 << 24)], ["one_shot/ll", "two_shot/simple"]);
+    });
+}
