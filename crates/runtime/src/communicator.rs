@@ -15,7 +15,7 @@ use crate::device_track::DeviceTrack;
 use crate::driver::{Core, Handle};
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::network::Reach;
+use crate::net::reach::Reach;
 use crate::patience::Pace;
 use crate::process::unpoisoned;
 use crate::request::{Drive, Request, hand_over};
@@ -113,6 +113,11 @@ impl Communicator {
         self.core.roster.as_deref().map_or(vec![0], Roster::hosts)
     }
 
+    /// Why ranks on one host do not read each other's buffers through the kernel, unless they do.
+    pub fn single_copy_obstacle(&self) -> Option<&str> {
+        self.core.roster.as_ref()?.single_copy_obstacle.as_deref()
+    }
+
     /// What the communicator was made with.
     pub fn settings(&self) -> &Settings {
         &self.settings
@@ -200,9 +205,6 @@ impl Communicator {
             return Err(forked.clone());
         }
         let Some(parent) = &core.roster else { return Ok((self.child(None), vec![0])) };
-        if parent.reach.is_some() {
-            return Err(Error::new(ErrorKind::Usage, "a communicator that spans hosts cannot be shrunk"));
-        }
         let aborts = core.aborts.load(Ordering::Relaxed);
         let shrink = Shrink {
             parent,

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use crate::call::Call;
 use crate::clock::Moment;
 use crate::diagnose;
+use crate::engine::links::LINGER;
 use crate::engine::{Completion, Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::patience::{Pace, Patience, Timeout};
-use crate::process::{Generation, unpoisoned};
+use crate::process::{Generation, exit, unpoisoned};
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
 
@@ -140,6 +141,17 @@ impl Core {
         self.roster.iter().for_each(|roster| roster.leave());
     }
 
+    /// Does what is due for `cores` when the process is about to end.
+    pub fn exit(cores: &[Arc<Self>], has_succeeded: bool) {
+        let deadline = Instant::now() + LINGER;
+        // A thread that holds an engine is in the midst of a call, which will not be completed anyway.
+        cores.iter().filter_map(|core| core.engine.try_lock().ok()).for_each(|mut engine| engine.exit(deadline));
+        for roster in cores.iter().flat_map(|core| &core.roster) {
+            roster.hub.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
+            roster.reach.iter().for_each(|reach| reach.network.grapevine.close(has_succeeded));
+        }
+    }
+
     /// Runs a collective on this thread for as long as it flows. Returns a completion if it is not finished by then.
     ///
     /// # Safety
@@ -176,7 +188,9 @@ pub struct Handle(ManuallyDrop<Arc<Core>>);
 
 impl Handle {
     pub fn new(core: Core) -> Arc<Self> {
-        Arc::new(Self(ManuallyDrop::new(Arc::new(core))))
+        let core = Arc::new(core);
+        exit::enroll(&core);
+        Arc::new(Self(ManuallyDrop::new(core)))
     }
 }
 
@@ -193,6 +207,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // In a forked child the communicator is the parent's, and so are the threads and descriptors behind it.
         if self.is_ours() {
+            exit::withdraw(self);
             self.leave();
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.0) };

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 /// The result of a call.
@@ -104,14 +105,19 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
     fn to(self, purpose: &str) -> Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            let remedy = match error.raw_os_error() {
-                Some(libc::EMFILE) => "; raise `ulimit -n`: a rank needs three descriptors for each rank on its host, and on each rail one for \
-                    each of TUTTI_ENDPOINTS and for each link to another host",
-                _ => "",
-            };
+            let remedy = if error.raw_os_error() == Some(libc::EMFILE) { descriptor_remedy() } else { String::new() };
             Error::new(ErrorKind::System, format!("cannot {purpose}: {error}{remedy}"))
         })
     }
+}
+
+/// The end of the message for a process that has run out of descriptors.
+pub(crate) fn descriptor_remedy() -> String {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    format!(
+        "; raise `ulimit -n` from {limit}: a rank needs about 20 descriptors, 2 more for each rank on its host, \
+         and on each rail one for each of TUTTI_ENDPOINTS and for each link to another host"
+    )
 }
 
 /// `rank 1, rank 4 and rank 5`, cut short when there are many.

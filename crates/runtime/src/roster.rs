@@ -7,12 +7,13 @@ use tutti_plan::{MAX_LANES, Rank};
 
 use crate::engine::ScratchPool;
 use crate::error::{Error, Result};
-use crate::net::network::Reach;
+use crate::net::reach::Reach;
 use crate::process::{Hub, Process, unpoisoned};
 use crate::shm::arena::Allotment;
 use crate::shm::bell::wake_where;
 use crate::shm::board::Board;
 use crate::shm::mapping::Pinned;
+use crate::sketch::Sketch;
 
 /// The kinds of link between two ranks: one for each lane, and two each for messages and for relayed ones.
 pub const CHANNELS: usize = MAX_LANES + 4;
@@ -57,8 +58,8 @@ pub struct Roster {
     pub tag: u64,
     /// The tag of the communicator from which this one descends, or its own, and this rank's number there.
     pub job: (u64, Rank),
-    /// Whether every member on this host may read every other through the kernel.
-    pub single_copy: bool,
+    /// Why the members on this host may not read each other through the kernel, unless they may.
+    pub single_copy_obstacle: Option<Arc<str>>,
     /// Whether all members on this host are threads of this process.
     pub one_process: bool,
     own: Member,
@@ -85,7 +86,7 @@ impl Roster {
             members: Vec::new(),
             tag: 0,
             job: (0, 0),
-            single_copy: false,
+            single_copy_obstacle: None,
             one_process: false,
             own,
             board,
@@ -142,6 +143,11 @@ impl Roster {
     /// The other members on this host.
     pub fn neighbours(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.rank != self.rank)
+    }
+
+    /// What has been heard of members on other hosts, those with bad news first.
+    pub fn far_sketches(&self) -> impl Iterator<Item = (Rank, Sketch)> {
+        self.reach.iter().flat_map(Reach::all_heard).filter(|&(rank, _)| self.member(rank).is_none())
     }
 
     /// The way to other hosts, for a communicator that is known to span them.
@@ -202,6 +208,7 @@ impl Roster {
         let _ = self.publish(&self.board.cause, &error.report());
         self.board.fail();
         self.wake_all();
+        self.reach.iter().for_each(Reach::raise_alarm);
     }
 
     /// Gives up a seat that was never taken, but in which others may look for this rank. Its memory is not reused.
@@ -224,6 +231,8 @@ impl Roster {
 
 impl Drop for Roster {
     fn drop(&mut self) {
+        // While the board is still this rank's.
+        self.reach = None;
         self.board.leave();
         let records = std::mem::take(unpoisoned(self.records.get_mut()));
         self.hub.retire(std::mem::take(&mut self.members), self.tag, records);

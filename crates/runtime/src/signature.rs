@@ -28,6 +28,9 @@ pub fn digest(bytes: impl AsRef<[u8]>) -> u64 {
 }
 
 impl Signature {
+    /// One that no call has.
+    pub(crate) const NONE: Self = Self { kind: u64::MAX, count: 0 };
+
     /// That of `call`.
     #[inline(always)]
     pub fn of(call: &Call) -> Self {

@@ -23,6 +23,10 @@ pub enum Absence {
     /// Its process ended with success.
     Exited,
     Died,
+    /// Its host has stopped answering.
+    Silent,
+    /// Nobody listens where it did.
+    Vanished,
 }
 
 impl fmt::Display for Absence {
@@ -31,6 +35,8 @@ impl fmt::Display for Absence {
             Self::Left => "has left the communicator, but is still needed",
             Self::Exited => "has exited, but is still needed",
             Self::Died => "has died",
+            Self::Silent => "is on a host that has gone silent",
+            Self::Vanished => "has left or died",
         })
     }
 }
@@ -52,6 +58,10 @@ impl Trail {
         Self { begun: track.begun(), finished, calls, moved: track.moved.age(), looked: track.looked.age(), awaited }
     }
 
+    pub fn call(&self, sequence: u64) -> Option<Signature> {
+        self.calls.iter().find(|&&(number, _)| number == sequence).map(|&(_, call)| call)
+    }
+
     /// The latest call and its number, in words.
     pub fn last_call(&self) -> String {
         self.calls.last().map_or("none".into(), |(sequence, call)| format!("{call}, number {sequence}"))
@@ -70,6 +80,8 @@ pub struct Sketch {
     /// Why it has given up, if it has.
     pub cause: Option<Report>,
     trails: [Trail; 2],
+    /// The rank may have made more calls before it went.
+    pub is_dated: bool,
     /// When its process last waited, in any communicator.
     pub waited: Option<Duration>,
     pub ballot: Option<Ballot>,
@@ -93,6 +105,7 @@ impl Sketch {
         let unsaid = || Report { kind: ErrorKind::System, rank: None, message: "it had no room to say why".into() };
         Self {
             absence: None,
+            is_dated: false,
             cause: board
                 .has_failed()
                 .then(|| arena.published(board.cause.load(Ordering::Acquire)).unwrap_or_else(unsaid)),
@@ -101,6 +114,26 @@ impl Sketch {
             ballot: arena.published(board.ballot.load(Ordering::Acquire)),
             shrinking: board.shrinking.age(),
         }
+    }
+
+    /// The same, as it looks when `time` has passed with no further word.
+    pub fn after(mut self, time: Duration) -> Self {
+        let moments = self.trails.iter_mut().flat_map(|trail| [&mut trail.moved, &mut trail.looked]);
+        moments
+            .chain([&mut self.waited, &mut self.shrinking])
+            .flatten()
+            .for_each(|age| *age = age.saturating_add(time));
+        self
+    }
+
+    /// The same, as the rank's last word.
+    pub fn ending_in(self, absence: Absence) -> Self {
+        Self { absence: Some(absence), ..self }
+    }
+
+    /// The same, for a rank that has gone some time later. One that had given up has made no more calls.
+    pub fn overtaken_by(self, absence: Absence) -> Self {
+        Self { is_dated: self.is_dated || self.cause.is_none(), ..self.ending_in(absence) }
     }
 
     pub fn trail(&self, side: Side) -> &Trail {

@@ -3,6 +3,7 @@
 use tutti_plan::Rank;
 
 use crate::error::{Error, Result};
+use crate::net::reach::Reach;
 use crate::roster::{Member, Roster};
 use crate::signature::digest;
 
@@ -28,8 +29,9 @@ impl Split {
         // Successive splits take successive endpoints, so that each thread can have a communicator on its own.
         roster.endpoint = (parent.endpoint + turn as usize) % endpoints;
         roster.scratch = parent.hub.scratch(roster.endpoint);
-        roster.reach = parent.reach.as_ref().map(|reach| reach.network.clone().admit(tag, roster.endpoint));
-        (roster.single_copy, roster.job) = (parent.single_copy, parent.job);
+        let admit = |reach: &Reach| reach.network.clone().admit(tag, roster.endpoint, roster.own().clone());
+        roster.reach = parent.reach.as_ref().map(admit);
+        (roster.single_copy_obstacle, roster.job) = (parent.single_copy_obstacle.clone(), parent.job);
         Ok(Self { card: [color, key as u64, roster.own().board.into(), roster.own().id.into()], roster, tag })
     }
 
@@ -53,7 +55,7 @@ impl Split {
         let mut roster = self.roster;
         roster.reach = roster.reach.take().filter(|_| members.len() < chosen.len());
         if let Some(reach) = &mut roster.reach {
-            reach.places = chosen.iter().map(|&old| parent.reach().place(old)).collect();
+            reach.seat(chosen.len() as u32, chosen.iter().map(|&old| parent.reach().place(old)).collect());
         }
         roster.seat(rank as Rank, chosen.len() as u32, members, self.tag);
         Some(roster)

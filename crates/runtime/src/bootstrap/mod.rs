@@ -144,24 +144,30 @@ impl Meeting<'_> {
             let listeners = listeners?;
             let addresses =
                 AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
-            network = Some(Arc::new(Network { listeners, table: addresses.ok_or_else(garbled)? }));
+            network = Some((Arc::new(listeners), addresses.ok_or_else(garbled)?));
         }
 
+        // A rank that fails from here on still listens until all have heard why, or they would report only that it does not.
+        let _listeners = network.as_ref().map(|(listeners, _)| listeners.clone());
         let obstacle = self.attach(&roster, &table.near).and_then(|near| {
             roster.job = (table.tag, rank);
             roster.seat(rank, self.size, near, table.tag);
-            if let Some(network) = network {
+            if let Some((listeners, addresses)) = network {
+                let ward = neighbour(addresses.hosts(), rank);
+                let network =
+                    Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.timeout)?;
                 // Half the time, so that the root hears why before it gives up on this rank.
                 let deadline = Instant::now() + (settings.timeout / 2).min(Duration::from_secs(60));
-                network.probe(rank, neighbour(network.table.hosts(), rank), deadline)?;
-                roster.reach = Some(network.admit(table.tag, 0));
+                network.probe(rank, ward, deadline)?;
+                let reach = Arc::new(network).admit(table.tag, 0, roster.own().clone());
+                roster.reach.insert(reach).seat(self.size, Arc::default());
             }
             Ok(single_copy_obstacle(&roster, settings))
         });
         // This exchange also keeps every rank here until all have mapped its memory.
         let obstacle: Option<String> = self.ask(obstacle, 0)?;
-        roster.single_copy = obstacle.is_none();
-        log_links(&roster, obstacle, settings);
+        roster.single_copy_obstacle = obstacle.map(Arc::from);
+        log_links(&roster, settings);
         Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some() })
     }
 
@@ -254,9 +260,10 @@ fn single_copy_obstacle(roster: &Roster, settings: &Settings) -> Option<String> 
     Some(format!("rank {rank} cannot read rank {peer} with process_vm_readv: {error}"))
 }
 
-fn log_links(roster: &Roster, obstacle: Option<String>, settings: &Settings) {
+fn log_links(roster: &Roster, settings: &Settings) {
     let (rank, size, near) = (roster.rank, roster.size, roster.members.len() - 1);
-    let single_copy = obstacle.map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
+    let single_copy =
+        roster.single_copy_obstacle.as_ref().map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
     settings.log(
         Level::Info,
         format_args!("rank {rank} of {size} uses shared memory with {near} others; single copy is {single_copy}"),

@@ -18,7 +18,7 @@ use tutti_plan::Rank;
 use super::messages::{Card, Crowding, GRACE, Hello, Table};
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST};
-use crate::error::{Context, Error, ErrorKind, Report, Result, list};
+use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
 use crate::net::address::Address;
 use crate::net::gate::{Event, Gate};
 use crate::net::handshake::Key;
@@ -99,7 +99,8 @@ fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) ->
                 Event::Called((), _, handshake) => proven.extend(handshake.answer(0).map(Wire)),
                 Event::Jammed(error) => {
                     let message = format!(
-                        "the meeting needs a descriptor for each of {expected} ranks: {error}; raise `ulimit -n`"
+                        "the meeting needs a descriptor for each of {expected} ranks: {error}{}",
+                        descriptor_remedy()
                     );
                     return Err(Error::new(ErrorKind::System, message));
                 }

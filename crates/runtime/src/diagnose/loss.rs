@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 
-use super::wait::{Awaited, Wait};
+use super::wait::{Awaited, Breakage, Wait};
 use crate::error::{Error, ErrorKind};
 use crate::roster::{Member, Roster};
 use crate::shm::track::Side;
@@ -25,29 +25,29 @@ enum Gravity {
 }
 
 /// A rank that makes no more calls.
-pub struct Loss {
+struct Loss {
     rank: Rank,
     gravity: Gravity,
     sketch: Sketch,
 }
 
 impl Loss {
-    pub fn of(rank: Rank, sketch: Sketch) -> Option<Self> {
+    fn of(rank: Rank, sketch: Sketch) -> Option<Self> {
         let gravity = match (&sketch.cause, sketch.absence) {
             (Some(cause), _) if cause.kind == ErrorKind::Aborted => Gravity::Aborted,
             (Some(_), _) => Gravity::Failed,
-            (None, absence) if absence? == Absence::Died => Gravity::Died,
+            (None, absence) if matches!(absence?, Absence::Died | Absence::Silent) => Gravity::Died,
             (None, _) => Gravity::Left,
         };
         Some(Self { rank, gravity, sketch })
     }
 
-    /// Whether it had done its part in collective number `sequence`.
+    /// Whether it had done its part in collective number `sequence`, if that is known.
     fn spares(&self, side: Side, sequence: u64) -> Option<bool> {
-        Some(self.sketch.trail(side).finished >= sequence)
+        Some(self.sketch.trail(side).finished >= sequence).filter(|&spares| spares || !self.sketch.is_dated)
     }
 
-    pub fn error(&self, side: Side) -> Error {
+    fn error(&self, side: Side) -> Error {
         let fate = match (&self.sketch.cause, self.sketch.absence) {
             (Some(cause), _) if cause.kind == ErrorKind::Aborted => "aborted the communicator".into(),
             // It gave up because of somebody else, who is the one to name.
@@ -55,8 +55,18 @@ impl Loss {
             (Some(cause), _) => format!("failed: {}", cause.message),
             (None, absence) => absence.unwrap_or(Absence::Died).to_string(),
         };
-        let (rank, call) = (self.rank, self.sketch.trail(side).last_call());
-        Error::blaming(rank, ErrorKind::PeerLost, format!("rank {rank} {fate} (its last collective: {call})"))
+        let (rank, Sketch { cause, absence, is_dated, .. }) = (self.rank, &self.sketch);
+        let is_silent = cause.is_none() && *absence == Some(Absence::Silent);
+        let call = if *is_dated {
+            String::new()
+        } else {
+            format!(" (its last collective: {})", self.sketch.trail(side).last_call())
+        };
+        Error::blaming(
+            rank,
+            if is_silent { ErrorKind::Timeout } else { ErrorKind::PeerLost },
+            format!("rank {rank} {fate}{call}"),
+        )
     }
 }
 
@@ -67,7 +77,7 @@ fn is_lost(member: &Member) -> bool {
 /// All that are known, gravest first.
 fn losses(roster: &Roster) -> Vec<Loss> {
     let near = roster.neighbours().filter(|it| is_lost(it)).filter_map(|it| Loss::of(it.rank, Sketch::of(it)));
-    let mut losses: Vec<_> = near.collect();
+    let mut losses: Vec<_> = near.chain(roster.far_sketches().filter_map(|(rank, it)| Loss::of(rank, it))).collect();
     losses.sort_by_key(|loss| loss.gravity);
     losses
 }
@@ -75,6 +85,21 @@ fn losses(roster: &Roster) -> Vec<Loss> {
 /// The loss for which `wait`, in which nothing has moved for `stalled`, must end.
 pub fn fatal_loss(roster: &Roster, wait: &Wait, stalled: Duration) -> Option<Error> {
     let losses = losses(roster);
+    if let Some(Breakage { peer, error, since }) = &wait.breakage {
+        let is_due = error.kind() == ErrorKind::System || since.is_some_and(|since| since.elapsed() >= GRACE);
+        // Of a peer that has gone without a word, the reason may still be on its way.
+        let explains = |loss: &&Loss| match loss.gravity {
+            Gravity::Left => {
+                loss.rank == *peer && (!loss.sketch.is_dated || (is_due && loss.sketch.absence == Some(Absence::Left)))
+            }
+            _ => true,
+        };
+        let explanation = losses
+            .iter()
+            .find(explains)
+            .filter(|it| error.kind() == ErrorKind::PeerLost || it.gravity == Gravity::Failed);
+        return explanation.map(|loss| loss.error(wait.side)).or_else(|| is_due.then(|| error.clone()));
+    }
     let is_fatal = |loss: &Loss| {
         let is_fault = loss.gravity != Gravity::Left;
         let spares = wait.collective.and_then(|sequence| loss.spares(wait.side, sequence));
@@ -88,7 +113,8 @@ pub fn fatal_loss(roster: &Roster, wait: &Wait, stalled: Duration) -> Option<Err
             roster.member(loss.rank).is_some() && (wait.awaited.iter().any(needs) || wait.relayed.contains(&loss.rank));
         spares == Some(false) || is_needed || (is_fault && spares.is_none() && wait.is_timed() && stalled >= GRACE)
     };
-    losses.iter().any(is_fatal).then(|| losses[0].error(wait.side))
+    let fatal = losses.iter().find(|loss| is_fatal(loss))?;
+    Some(losses.iter().find(|loss| loss.gravity < fatal.gravity).unwrap_or(fatal).error(wait.side))
 }
 
 /// The fault that dooms the communicator, for a rank that is not waiting. A collective under way that the lost rank
@@ -99,7 +125,8 @@ pub fn standing_fault(roster: &Roster) -> Option<Error> {
         [Side::Host, Side::Device].into_iter().all(|side| {
             let track = roster.board().track(side);
             let next = track.finished() + 1;
-            track.begun() < next || loss.spares(side, next) != Some(true)
+            let is_moving = || track.moved.age().is_some_and(|age| age < GRACE);
+            track.begun() < next || !loss.spares(side, next).unwrap_or_else(is_moving)
         })
     };
     losses.iter().any(|loss| loss.gravity != Gravity::Left && is_due(loss)).then(|| losses[0].error(Side::Host))

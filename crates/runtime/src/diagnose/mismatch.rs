@@ -3,10 +3,10 @@
 use tutti_plan::Rank;
 
 use crate::error::{Error, ErrorKind};
-use crate::roster::Roster;
+use crate::roster::{Member, Roster};
 use crate::shm::track::Side;
 use crate::signature::Signature;
-use crate::sketch::Trail;
+use crate::sketch::{Sketch, Trail};
 
 /// The error for the earliest remembered collective of this rank's that is not what `theirs` gives for its number.
 fn differing(own: &Trail, rank: Rank, peer: Rank, theirs: impl Fn(u64) -> Option<Signature>) -> Option<Error> {
@@ -21,16 +21,23 @@ fn differing(own: &Trail, rank: Rank, peer: Rank, theirs: impl Fn(u64) -> Option
 /// A collective on which this rank is known to disagree with another.
 pub fn differing_call(roster: &Roster, side: Side) -> Option<Error> {
     let own = Trail::of(roster.board().track(side));
-    roster.neighbours().find_map(|it| differing(&own, roster.rank, it.rank, |at| it.board().track(side).call(at)))
+    let near = |it: &Member| differing(&own, roster.rank, it.rank, |at| it.board().track(side).call(at));
+    let far = |(peer, sketch): (Rank, Sketch)| differing(&own, roster.rank, peer, |at| sketch.trail(side).call(at));
+    roster.neighbours().find_map(near).or_else(|| roster.far_sketches().find_map(far))
 }
 
-/// The error for a message from `peer` that is not the `count` elements that this call expects.
+/// The error for a message from `peer` that is not the `count` elements that this call expects. One from another host
+/// says in which call it was `sent`.
 #[cold]
-pub fn stray_message(roster: &Roster, peer: Rank, count: usize) -> Error {
-    differing_call(roster, Side::Host).unwrap_or_else(|| {
-        let (rank, call) = (roster.rank, Trail::of(roster.board().track(Side::Host)).last_call());
+pub fn stray_message(roster: &Roster, peer: Rank, count: usize, sent: Option<(u64, Signature)>) -> Error {
+    let (rank, own) = (roster.rank, Trail::of(roster.board().track(Side::Host)));
+    let by_message =
+        || differing(&own, rank, peer, |at| sent.filter(|&(sequence, _)| sequence == at).map(|(_, it)| it));
+    differing_call(roster, Side::Host).or_else(by_message).unwrap_or_else(|| {
+        let (call, theirs) = (own.last_call(), sent.filter(|&(sequence, _)| sequence != own.begun));
+        let got = theirs.map_or("another message".into(), |(at, call)| format!("a message of {call}, number {at}"));
         let message = format!(
-            "rank {rank} expected {count} elements from rank {peer} in {call}, but got another message: \
+            "rank {rank} expected {count} elements from rank {peer} in {call}, but got {got}: \
              their calls or counts differ, here or earlier"
         );
         Error::blaming(peer, ErrorKind::Mismatch, message)

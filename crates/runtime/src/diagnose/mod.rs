@@ -11,4 +11,4 @@ mod wait;
 pub use loss::{lost, standing_fault, unreadable};
 pub use mismatch::stray_message;
 pub use vigil::Vigil;
-pub use wait::{Awaited, Wait};
+pub use wait::{Awaited, Breakage, Wait};

@@ -11,6 +11,9 @@ use crate::roster::Roster;
 use crate::shm::track::Side;
 use crate::sketch::{Sketch, Trail};
 
+/// How many ranks on other hosts a rank asks. Those that it waits for, directly or not, come first.
+const MOST_ASKED: usize = 64;
+
 /// What the ranks that a wait may depend on are doing.
 pub struct Survey<'a> {
     roster: &'a Roster,
@@ -19,21 +22,29 @@ pub struct Survey<'a> {
     fresh: Duration,
     /// Those that have not done their part, and those that they wait for. A rank that does not answer has no sketch.
     suspects: BTreeMap<Rank, Option<Sketch>>,
+    /// Some ranks were not asked, or have had no time to answer.
+    has_gaps: bool,
 }
 
 impl<'a> Survey<'a> {
     pub fn take(roster: &'a Roster, wait: &'a Wait, fresh: Duration) -> Self {
-        let mut this = Self { roster, wait, fresh, suspects: BTreeMap::new() };
+        let mut this = Self { roster, wait, fresh, suspects: BTreeMap::new(), has_gaps: false };
+        let (mut seen, mut asked) = (BTreeSet::from([roster.rank]), 0);
         let is_open = wait.collective.is_some() || wait.awaited.iter().any(|it| it.peer().is_none());
         let mut awaited: VecDeque<_> = wait.peers().collect();
         let mut others = (0..roster.size).filter(|_| is_open);
         while let Some((rank, is_awaited)) =
             awaited.pop_front().map(|it| (it, true)).or_else(|| Some((others.next()?, false)))
         {
-            if rank == roster.rank || rank >= roster.size || this.suspects.contains_key(&rank) {
+            if rank >= roster.size || !seen.insert(rank) {
                 continue;
             }
-            let sketch = roster.member(rank).map(Sketch::of);
+            let sketch = match roster.member(rank) {
+                Some(member) => Some(Some(Sketch::of(member))),
+                None => (asked < MOST_ASKED).then(|| (asked += 1, this.ask(rank)).1).flatten(),
+            };
+            this.has_gaps |= sketch.is_none();
+            let Some(sketch) = sketch else { continue };
             if sketch.as_ref().is_some_and(|it| !is_awaited && (it.absence.is_some() || this.has_finished(it))) {
                 continue;
             }
@@ -43,6 +54,22 @@ impl<'a> Survey<'a> {
             this.suspects.insert(rank, sketch);
         }
         this
+    }
+
+    /// What a rank on another host says, or that it does not answer; nothing if it is too early to tell.
+    fn ask(&self, rank: Rank) -> Option<Option<Sketch>> {
+        self.roster.reach().ask(rank, 0);
+        match self.roster.reach().heard(rank) {
+            (_, Some(sketch)) if sketch.absence.is_some() => Some(Some(sketch)),
+            (contact, sketch) if contact.quiet().is_some_and(|quiet| quiet < self.fresh / 2) => Some(sketch),
+            (contact, _) => contact.owing.is_some_and(|since| since.elapsed() >= self.fresh / 2).then_some(None),
+        }
+    }
+
+    /// Whether it has found a rank that waits for nobody, or has heard from all.
+    pub fn is_conclusive(&self) -> bool {
+        !self.has_gaps
+            || self.suspects.values().any(|it| it.as_ref().is_none_or(|it| self.waiting(it).next().is_none()))
     }
 
     fn has_finished(&self, sketch: &Sketch) -> bool {
@@ -90,6 +117,9 @@ impl<'a> Survey<'a> {
         let Some(sketch) = &self.suspects[&rank] else {
             return format!("rank {rank} (at {}, which does not answer)", self.roster.reach().address(rank, 0));
         };
+        if let Some(absence) = sketch.absence {
+            return format!("rank {rank} (which {absence})");
+        }
         let trail = sketch.trail(self.wait.side);
         let doing = match self.waiting(sketch).next() {
             Some(waiting) => format!("; it waits for {}", list(waiting.awaited.iter().map(Awaited::to_string))),

@@ -14,10 +14,17 @@ use crate::roster::Roster;
 /// The least time between two looks at other ranks' calls, for programs that do nothing but test.
 const REST: Duration = Duration::from_millis(20);
 
+/// How long a rank waits before it asks ranks on other hosts what they have called, and how many at a time.
+const ASKING_FROM: Duration = Duration::from_millis(100);
+const ASKED_AT_ONCE: usize = 3;
+
 /// One stretch of time in which nothing moves.
 pub struct Vigil {
     pub since: Instant,
     looked: Option<Instant>,
+    /// How long the wait must have lasted for the next questions, and how many have been put.
+    asking: Duration,
+    asked: usize,
     /// When the survey for the timeout began.
     surveyed: Option<Instant>,
     /// The last time at which the call is known to have moved, on any rank.
@@ -26,7 +33,7 @@ pub struct Vigil {
 
 impl Vigil {
     pub fn new(since: Instant) -> Self {
-        Self { since, looked: None, surveyed: None, moved: since }
+        Self { since, looked: None, asking: ASKING_FROM, asked: 0, surveyed: None, moved: since }
     }
 
     /// Publishes the wait, and says why it must end, if it must.
@@ -35,15 +42,28 @@ impl Vigil {
         let Some(roster) = roster else {
             return (wait.is_timed() && now - self.since >= timeout).then(|| unattended(rank, wait, timeout));
         };
+        wait.breakage.iter().for_each(|breakage| roster.reach().ask(breakage.peer, 0));
         let loss = fatal_loss(roster, wait, now - self.since);
-        if loss.is_none() && (!wait.is_timed() || self.looked.is_some_and(|looked| now - looked < REST)) {
-            return None;
+        let is_resting = self.looked.is_some_and(|looked| now - looked < REST) && wait.breakage.is_none();
+        if !wait.is_timed() || (loss.is_none() && is_resting) {
+            return loss;
         }
         self.looked = Some(now);
         roster.board().track(wait.side).wait_for(&wait.awaited);
         roster.hub.own.arena.header().waited.mark();
+        self.ask(roster, wait, now - self.since);
         // A rank whose call differs may well have left since, but that is the lesser news.
         differing_call(roster, wait.side).or(loss).or_else(|| self.time(roster, wait, now, timeout))
+    }
+
+    /// Ranks whose calls differ may run different algorithms and never trade a message. Some rank then waits for one
+    /// that has another call, so it is enough that each asks those that it waits for.
+    fn ask(&mut self, roster: &Roster, wait: &Wait, waited: Duration) {
+        let Some(reach) = roster.reach.as_ref().filter(|_| waited >= self.asking) else { return };
+        let far: Vec<_> = wait.peers().filter(|&peer| peer < roster.size && roster.member(peer).is_none()).collect();
+        far.iter().cycle().skip(self.asked % far.len().max(1)).take(ASKED_AT_ONCE).for_each(|&peer| reach.ask(peer, 0));
+        self.asked += ASKED_AT_ONCE;
+        self.asking = waited + (waited / 2).min(Duration::from_secs(5));
     }
 
     fn time(&mut self, roster: &Roster, wait: &Wait, now: Instant, timeout: Duration) -> Option<Error> {
@@ -59,6 +79,8 @@ impl Vigil {
         }
         // After the whole job was suspended, the others need a moment too.
         let is_complete = now - *self.surveyed.get_or_insert(now) >= lead / 2;
-        (is_complete && now - self.moved >= timeout).then(|| survey.verdict(timeout))
+        // If the trail goes cold, a rank nearer to the culprit may still do better.
+        let limit = if survey.is_conclusive() { timeout } else { timeout.saturating_add(lead) };
+        (is_complete && now - self.moved >= limit).then(|| survey.verdict(timeout))
     }
 }

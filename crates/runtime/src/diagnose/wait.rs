@@ -1,10 +1,12 @@
 //! What a rank is waiting for.
 
 use std::fmt;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
 
+use crate::error::Error;
 use crate::shm::track::Side;
 
 /// All that one track of a rank waits for.
@@ -15,6 +17,30 @@ pub struct Wait {
     pub awaited: Vec<Awaited>,
     /// The ranks with which it has relayed messages under way. Those have no timeout.
     pub relayed: Vec<Rank>,
+    pub breakage: Option<Breakage>,
+}
+
+/// A link to another host that has ended, or has brought a wrong message. The peer may not be the one at fault.
+#[derive(Clone)]
+pub struct Breakage {
+    pub peer: Rank,
+    /// What to say if nothing better is learned.
+    pub error: Error,
+    /// When the link was first missed.
+    pub since: Option<Instant>,
+}
+
+impl Breakage {
+    #[cold]
+    pub fn new(peer: Rank, error: Error) -> Self {
+        Self { peer, error, since: None }
+    }
+
+    /// A copy, for a wait that needs the link.
+    pub fn felt(&mut self) -> Self {
+        self.since.get_or_insert_with(Instant::now);
+        self.clone()
+    }
 }
 
 impl Wait {

@@ -10,6 +10,7 @@ use tutti_kernels::{Destination, Source};
 use tutti_plan::Rank;
 
 use super::plans::append;
+use crate::diagnose::Breakage;
 use crate::error::{Context, Result};
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
@@ -20,7 +21,7 @@ pub type LinkId = usize;
 const FAR: LinkId = 1 << 31;
 
 /// How long a rank that leaves waits for its last messages to reach the other hosts.
-const LINGER: Duration = Duration::from_millis(500);
+pub const LINGER: Duration = Duration::from_millis(500);
 
 #[inline(always)]
 pub fn is_far(link: LinkId) -> bool {
@@ -67,22 +68,31 @@ impl Links {
         &mut self.far[link - FAR]
     }
 
-    /// Does something on a far link, or gives the default while it is still connecting.
-    pub fn across<T: Default>(
-        &mut self,
-        link: LinkId,
-        act: impl FnOnce(&mut net::link::Link) -> io::Result<T>,
-    ) -> Result<T> {
+    /// Does something on a far link, or gives the default while it is still connecting and once it is broken.
+    pub fn across<T: Default>(&mut self, link: LinkId, act: impl FnOnce(&mut net::link::Link) -> io::Result<T>) -> T {
         let (roster, link) = (present(&self.roster), &mut self.far[link - FAR]);
+        if link.breakage.is_some() {
+            return T::default();
+        }
         let done = link.is_connected(roster).and_then(|connected| if connected { act(link) } else { Ok(T::default()) });
-        done.map_err(|error| link.lost(roster, &error))
+        done.unwrap_or_else(|error| {
+            link.breakage = Some(Breakage::new(link.peer, link.lost(roster, &error)));
+            T::default()
+        })
+    }
+
+    /// The first broken link, apart from those that nothing needs now.
+    pub fn breakage(&mut self, spared: &[LinkId]) -> Option<Breakage> {
+        let mut needed =
+            (FAR..).zip(&mut self.far).filter(|(id, link)| link.breakage.is_some() && !spared.contains(id));
+        needed.next()?.1.breakage.as_mut().map(Breakage::felt)
     }
 
     /// Whether a link can take another fragment, with fewer than `depth` in flight if it is near.
     #[inline(always)]
-    pub fn has_room(&mut self, link: LinkId, depth: usize) -> Result<bool> {
+    pub fn has_room(&mut self, link: LinkId, depth: usize) -> bool {
         match self.near.get_mut(link) {
-            Some(link) => Ok(link.has_room(depth)),
+            Some(link) => link.has_room(depth),
             None => self.across(link, net::link::Link::flush),
         }
     }
@@ -129,10 +139,14 @@ impl Links {
             .to("watch a socket")
     }
 
-    /// Ends the far links, which is how their peers learn that this rank has gone. If `gently`, what was sent arrives.
-    pub fn hang_up(&mut self, gently: bool) {
-        let deadline = Instant::now() + if gently { LINGER } else { Duration::ZERO };
-        self.far.drain(..).for_each(|link| link.stream.close(deadline));
+    /// Waits until what was sent has reached the other hosts, or until `deadline`.
+    pub fn linger(&self, deadline: Instant) {
+        self.far.iter().for_each(|link| link.stream.linger(deadline));
+    }
+
+    /// Ends the far links, so that their peers wait no longer.
+    pub fn hang_up(&mut self) {
+        self.far.drain(..).for_each(|link| link.stream.close());
         self.roster.iter().flat_map(|roster| &roster.reach).for_each(|reach| reach.close());
     }
 }

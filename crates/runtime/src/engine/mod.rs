@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use collectives::Collectives;
-use links::Links;
+use links::{LINGER, Links};
 pub(crate) use plans::Policy;
 use program::Pass;
 pub(crate) use scratch::ScratchPool;
@@ -193,7 +193,7 @@ impl Engine {
         Ok(moved || relayed)
     }
 
-    fn wait(&self) -> Wait {
+    fn wait(&mut self) -> Wait {
         let steps = self.collectives.awaited(&self.links).into_iter().map(|with| Awaited::Step { with });
         let mut awaited: Vec<_> = steps.chain(self.mail.iter().flat_map(|mail| mail.own.awaited())).collect();
         awaited.sort_unstable();
@@ -203,6 +203,7 @@ impl Engine {
             collective: self.collectives.is_running().then_some(self.collectives.sequence),
             awaited,
             relayed: self.mail.as_ref().map_or(Vec::new(), |mail| mail.relayed_peers()),
+            breakage: self.links.breakage(&self.mail.as_ref().map_or(Vec::new(), |mail| mail.unneeded_links())),
         }
     }
 
@@ -225,9 +226,7 @@ impl Engine {
         if self.poll()? {
             return Ok(true);
         }
-        fault
-            .or_else(|| self.mail.iter().find_map(|it| it.own.fault().or_else(|| it.relayed.fault())))
-            .map_or(Ok(()), Err)?;
+        fault.map_or(Ok(()), Err)?;
         self.links.watch_blocked().map(|()| false)
     }
 
@@ -236,11 +235,17 @@ impl Engine {
         self.collectives.stop();
         self.queue.clear();
         (self.completion, self.mail) = (None, None);
-        self.links.hang_up(false);
+        self.links.hang_up();
+    }
+
+    /// Waits, at most until `deadline`, for what was sent to reach the other hosts.
+    pub fn exit(&mut self, deadline: Instant) {
+        self.links.linger(deadline);
     }
 
     /// Ends an idle engine.
     pub fn leave(&mut self) {
-        self.links.hang_up(true);
+        self.exit(Instant::now() + LINGER);
+        self.links.hang_up();
     }
 }

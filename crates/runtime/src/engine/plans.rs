@@ -135,7 +135,7 @@ pub struct Plans {
 }
 
 /// The key of a plan that depends on more than a signature.
-const UNLISTED: Signature = Signature { kind: u64::MAX, count: 0 };
+const UNLISTED: Signature = Signature::NONE;
 
 impl Plans {
     /// The index of the plan for `call`, which is good until the next look-up.

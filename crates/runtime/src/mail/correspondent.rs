@@ -44,13 +44,11 @@ struct Stream {
 pub struct Correspondent {
     pub peer: Rank,
     /// Absent for the rank itself.
-    notes: Option<LinkId>,
+    pub notes: Option<LinkId>,
     /// The channel of accepted messages.
     bulk: usize,
     /// The length of the note that was last read.
     note_bytes: usize,
-    /// Why no more notes can come or go. That is a fault only if one is needed.
-    pub broken: Option<Error>,
     /// The send whose note the kernel has yet to take whole.
     flushing: Option<(u32, Completion)>,
     pub letters: VecDeque<Letter>,
@@ -187,15 +185,10 @@ impl Correspondent {
         Ok(())
     }
 
-    /// Keeps the failure of a far link for whoever needs it.
-    fn unless_broken<T: Default>(&mut self, link: LinkId, outcome: Result<T>) -> Result<T> {
-        outcome.or_else(|error| if is_far(link) { Ok((self.broken = Some(error), T::default()).1) } else { Err(error) })
-    }
-
     /// The oldest note from the peer. It stays on the link until it is discarded.
     pub fn read_note(&mut self, policy: &Policy, links: &mut Links) -> Result<Option<Note>> {
-        let Some(link) = self.notes.filter(|_| self.broken.is_none()) else { return Ok(None) };
-        let Some((Header { stamp, bytes }, data)) = self.unless_broken(link, notes::read(link, links))? else {
+        let Some(link) = self.notes else { return Ok(None) };
+        let Some((Header { stamp, bytes }, data)) = notes::read(link, links)? else {
             return Ok(None);
         };
         self.note_bytes = bytes;
@@ -224,8 +217,8 @@ impl Correspondent {
     /// Sends the notes that fit, and moves the oldest stream each way. Says whether anything happened.
     pub fn advance(&mut self, links: &mut Links) -> Result<bool> {
         let mut moved = false;
-        if let Some(link) = self.notes.filter(|_| self.broken.is_none()) {
-            moved = self.write_notes(link, links)?;
+        if let Some(link) = self.notes {
+            moved = self.write_notes(link, links);
         }
         for streams in [&mut self.sending, &mut self.receiving] {
             if let Some(stream) = streams.front_mut() {
@@ -239,21 +232,21 @@ impl Correspondent {
         Ok(moved)
     }
 
-    fn write_notes(&mut self, link: LinkId, links: &mut Links) -> Result<bool> {
+    fn write_notes(&mut self, link: LinkId, links: &mut Links) -> bool {
         let mut moved = false;
-        while (self.needs_notes() || !self.receiving.is_empty()) && links.has_room(link, CELLS)? {
+        while (self.needs_notes() || !self.receiving.is_empty()) && links.has_room(link, CELLS) {
             if let Some((_, done)) = self.flushing.take() {
                 done.get_or_init(Status::default);
             } else if let Some(offer) = self.unsent_acceptances.pop_front() {
-                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, self.refunded.into()], links)?;
+                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, self.refunded.into()], links);
             } else if let Some((message, done)) = self.unsent.pop_front() {
-                if !self.enclose(&message, link, links)? {
+                if !self.enclose(&message, link, links) {
                     notes::write_words(
                         link,
                         stamp(OFFER, &message),
                         [self.offer(message, done), message.count as u64],
                         links,
-                    )?;
+                    );
                 } else if is_far(link) {
                     self.flushing = Some((message.tag, done));
                 } else {
@@ -264,21 +257,21 @@ impl Correspondent {
             }
             moved = true;
         }
-        Ok(moved)
+        moved
     }
 
     /// Sends a message in a note, if it is small and there are credit and room for it.
-    fn enclose(&mut self, message: &Outgoing, link: LinkId, links: &mut Links) -> Result<bool> {
+    fn enclose(&mut self, message: &Outgoing, link: LinkId, links: &mut Links) -> bool {
         let header = Header { stamp: stamp(ENCLOSED, message), bytes: message.count * message.data_type.size() };
         if let Some(near) = links.near.get(link).filter(|_| !self.can_afford(header.bytes)) {
             self.refund_seen = near.refunded();
         }
         // SAFETY: the data was promised to `Mail::send`.
-        let is_sent = self.can_afford(header.bytes) && unsafe { notes::write(link, header, message.data, links) }?;
+        let is_sent = self.can_afford(header.bytes) && unsafe { notes::write(link, header, message.data, links) };
         if is_sent {
             self.spend(header.bytes);
         }
-        Ok(is_sent)
+        is_sent
     }
 }
 

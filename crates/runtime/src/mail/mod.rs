@@ -17,7 +17,7 @@ use tutti_plan::Rank;
 
 use crate::call::{Incoming, Outgoing, Status};
 use crate::diagnose::Awaited;
-use crate::engine::links::Links;
+use crate::engine::links::{LinkId, Links};
 use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -94,10 +94,9 @@ impl Mail {
         Ok(self.peers.len() - 1)
     }
 
-    /// The failure of a far link that is still needed.
-    pub fn fault(&self) -> Option<Error> {
+    fn unneeded_links(&self) -> impl Iterator<Item = LinkId> {
         let is_awaited = |peer: Rank| self.posted.iter().any(|(room, _)| room.from == Some(peer as usize));
-        self.peers.iter().find_map(|it| it.broken.clone().filter(|_| it.needs_notes() || is_awaited(it.peer)))
+        self.peers.iter().filter(move |it| !(it.needs_notes() || is_awaited(it.peer))).filter_map(|it| it.notes)
     }
 
     pub fn is_idle(&self) -> bool {

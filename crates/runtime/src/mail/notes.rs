@@ -20,7 +20,7 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
             }
             Some(header) => Ok(link.stage(true)?.then_some(header)),
             None => Ok(None),
-        })?,
+        }),
     };
     Ok(header.map(|header| (header, links.data(link))))
 }
@@ -29,11 +29,11 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
 ///
 /// # Safety
 /// `data` must be valid for the header's bytes.
-pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut Links) -> Result<bool> {
+pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut Links) -> bool {
     let Header { stamp, bytes } = header;
     let Some(near) = links.near.get_mut(link) else {
         return links.across(link, |link| {
-            link.begin(header);
+            link.begin(header, None);
             // SAFETY: the caller vouches for the data, and the room is as long.
             unsafe {
                 copy(data, link.room(bytes), bytes);
@@ -45,18 +45,18 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
         // SAFETY: as above.
         unsafe { copy(data, near.payload(), bytes) };
         near.send_inline(bytes, stamp);
-        return Ok(true);
+        return true;
     }
-    let Some(slot) = near.claim(present(&links.roster), 1, CELLS, true) else { return Ok(false) };
+    let Some(slot) = near.claim(present(&links.roster), 1, CELLS, true) else { return false };
     // SAFETY: as above.
     unsafe { copy(data, slot.data, bytes) };
     near.send_slot(slot, 1, bytes, stamp);
-    Ok(true)
+    true
 }
 
 /// Sends a note of two words on a link that has room.
-pub fn write_words(link: LinkId, stamp: u64, words: [u64; 2], links: &mut Links) -> Result<()> {
+pub fn write_words(link: LinkId, stamp: u64, words: [u64; 2], links: &mut Links) {
     let bytes = words.map(u64::to_le_bytes);
     // SAFETY: the words are these bytes, which fit a cell.
-    unsafe { write(link, Header { stamp, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast(), links) }.map(drop)
+    unsafe { write(link, Header { stamp, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast(), links) };
 }

@@ -4,7 +4,7 @@ use tutti_plan::{MAX_LANES, Rank};
 
 use super::Mail;
 use crate::engine::Policy;
-use crate::engine::links::Links;
+use crate::engine::links::{LinkId, Links};
 use crate::error::Result;
 use crate::roster::Roster;
 
@@ -43,6 +43,11 @@ impl Post {
     /// The ranks with which relayed messages are under way.
     pub fn relayed_peers(&self) -> Vec<Rank> {
         self.relayed.awaited().filter_map(|it| it.peer()).collect()
+    }
+
+    /// The links that are read only in case something comes. If one of them breaks, that is no fault yet.
+    pub fn unneeded_links(&self) -> Vec<LinkId> {
+        self.own.unneeded_links().chain(self.relayed.unneeded_links()).collect()
     }
 
     /// Takes what has come and sends what can go. Says whether anything happened to the program's messages, and to

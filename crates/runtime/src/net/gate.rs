@@ -13,6 +13,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::Socket;
 
 use super::handshake::{Handshake, Key, Outcome, Purpose, is_wrong_key};
+use crate::process::keep_from_children;
 use crate::process::socket::is_same_user;
 
 /// How long a caller has to prove itself.
@@ -112,6 +113,7 @@ impl<T: Clone> Gate<T> {
                 }
                 _ => return None,
             };
+            keep_from_children(&socket);
             // A connection that fails here is closed, which is all that its other end needs to know.
             let handshake = Handshake::challenge(socket, key).ok()?;
             let token = self.watch(&handshake.socket).ok()?;

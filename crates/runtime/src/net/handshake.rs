@@ -16,7 +16,7 @@ use socket2::Socket;
 use crate::process::random;
 
 /// The last byte is the version of this protocol.
-const MAGIC: [u8; 8] = *b"tutti\0\0\x01";
+const MAGIC: [u8; 8] = *b"tutti\0\0\x02";
 const NONCE: usize = 16;
 const MAC: usize = 32;
 const PURPOSE: usize = 24;

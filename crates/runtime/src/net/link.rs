@@ -11,15 +11,17 @@ use tutti_plan::Rank;
 use super::handshake::{REDIALS, was_dropped};
 use super::stream::Stream;
 use super::switchboard::Line;
-use crate::error::{Error, ErrorKind};
+use crate::diagnose::Breakage;
+use crate::error::{Error, ErrorKind, descriptor_remedy};
 use crate::roster::Roster;
+use crate::signature::Signature;
 
 /// The most bytes that are staged each way.
 pub const STAGE_BYTES: usize = 64 << 10;
 /// How much is read along with a header, so that a small message takes one system call.
 const FIRST_READ: usize = 16 << 10;
-/// The stamp, then the length.
-const HEADER: usize = 16;
+/// The stamp and the length, then the number and signature of the sender's latest collective.
+const HEADER: usize = 40;
 /// Every element size divides this.
 const GRAIN: usize = 16;
 
@@ -76,7 +78,11 @@ pub struct Link {
     inbound: Stage,
     /// The message being read, with the bytes that are left of it.
     front: Option<Header>,
+    /// What the peer had last called when it sent that message. It is for showing, should the stamp be wrong.
+    pub call: (u64, Signature),
     outbound: Stage,
+    /// Why nothing more can come or go. Whose fault that is may take a moment to learn.
+    pub breakage: Option<Breakage>,
 }
 
 impl Link {
@@ -97,6 +103,8 @@ impl Link {
             redials: 0,
             inbound: Stage::default(),
             front: None,
+            call: (0, Signature::NONE),
+            breakage: None,
             outbound: Stage::default(),
         }
     }
@@ -109,7 +117,7 @@ impl Link {
         if error.raw_os_error() == Some(libc::EMFILE) {
             return Error::new(
                 ErrorKind::System,
-                format!("rank {rank} {verb} rank {peer}: {error}; raise `ulimit -n`"),
+                format!("rank {rank} {verb} rank {peer}: {error}{}", descriptor_remedy()),
             );
         }
         Error::blaming(
@@ -150,8 +158,11 @@ impl Link {
     }
 
     /// Stages the start of a message.
-    pub fn begin(&mut self, header: Header) {
-        self.outbound.bytes.extend([header.stamp, header.bytes as u64].map(u64::to_le_bytes).as_flattened());
+    pub fn begin(&mut self, header: Header, call: Option<(u64, Signature)>) {
+        let (sequence, Signature { kind, count }) = call.unwrap_or((0, Signature::NONE));
+        self.outbound
+            .bytes
+            .extend([header.stamp, header.bytes as u64, sequence, kind, count].map(u64::to_le_bytes).as_flattened());
     }
 
     /// Where to put up to [`STAGE_BYTES`] bytes for `commit`.
@@ -196,7 +207,9 @@ impl Link {
     /// The oldest message's stamp and the bytes left of it, once its header has come.
     pub fn header(&mut self) -> io::Result<Option<Header>> {
         if self.front.is_none() && self.gather(HEADER, HEADER + FIRST_READ)? {
-            let [stamp, bytes] = [0, 1].map(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
+            let [stamp, bytes, sequence, kind, count] =
+                std::array::from_fn(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
+            self.call = (sequence, Signature { kind, count });
             self.front = Some(Header { stamp, bytes: bytes as usize });
             self.inbound.advance(HEADER);
         }
@@ -276,7 +289,7 @@ mod tests {
             for (stamp, (count, shift, straight)) in (0..).zip(messages) {
                 let data: Vec<u8> = (0..count << shift).map(|at| (at % 251) as u8).collect();
                 let (mut sent, mut got, mut over) = (0, Vec::with_capacity(data.len()), false);
-                sender.begin(Header { stamp, bytes: data.len() });
+                sender.begin(Header { stamp, bytes: data.len() }, None);
                 while !over {
                     sent += sender.write(&data[sent..], 1 << shift).unwrap();
                     let Some(header) = receiver.header().unwrap() else { continue };

@@ -2,9 +2,11 @@
 
 pub(crate) mod address;
 pub(crate) mod gate;
+pub(crate) mod grapevine;
 pub(crate) mod handshake;
 pub(crate) mod link;
 pub(crate) mod network;
 pub(crate) mod rail;
+pub(crate) mod reach;
 mod stream;
 pub(crate) mod switchboard;

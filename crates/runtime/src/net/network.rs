@@ -2,27 +2,30 @@
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
 use tutti_plan::Rank;
 
 use super::address::{Address, AddressTable};
 use super::gate::{Event, Gate, Token};
+use super::grapevine::{Dialer, Doorbell, Grapevine};
 use super::handshake::{Key, REDIALS, was_dropped};
 use super::rail::{self, Rail};
-use super::switchboard::{Endpoint, Inbox, Line, Switchboard, purpose};
+use super::reach::Reach;
+use super::switchboard::{Endpoint, Inbox, Switchboard, purpose};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::process::socket::readable;
-use crate::process::unpoisoned;
+use crate::process::{Process, unpoisoned};
+use crate::roster::Member;
 
 /// A listener on each rail for each endpoint.
 pub struct Listeners {
     pub switchboard: Arc<Switchboard>,
-    key: Key,
+    pub key: Key,
     pub rails: Vec<Rail>,
-    endpoints: Vec<Arc<Endpoint>>,
+    pub endpoints: Vec<Arc<Endpoint>>,
     sockets: Vec<(Token, Arc<Socket>)>,
     /// By endpoint, then rail.
     pub addresses: Vec<Address>,
@@ -30,7 +33,9 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn open(switchboard: Arc<Switchboard>, key: Key, rails: Vec<Rail>, endpoints: usize) -> Result<Self> {
-        let endpoints = (0..endpoints).map(|_| Arc::default()).collect();
+        let doorbell = Arc::new(Doorbell::new()?);
+        let endpoint = |_| Arc::new(Endpoint { inboxes: Mutex::default(), grapevine: doorbell.clone() });
+        let endpoints = (0..endpoints).map(endpoint).collect();
         let mut this = Self { switchboard, key, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
         for (endpoint, rail) in
             this.endpoints.iter().flat_map(|endpoint| this.rails.iter().map(move |rail| (endpoint, rail)))
@@ -56,20 +61,47 @@ impl Drop for Listeners {
 
 /// This rank's listeners, and where everybody else's are.
 pub struct Network {
-    pub listeners: Listeners,
-    pub table: AddressTable,
+    /// First, so that it has said goodbye before callers find nobody listening.
+    pub grapevine: Grapevine,
+    pub listeners: Arc<Listeners>,
+    pub table: Arc<AddressTable>,
 }
 
 impl Network {
-    /// Lets peers connect to the communicator `tag` from now on, at `endpoint`.
-    pub fn admit(self: Arc<Self>, tag: u64, endpoint: usize) -> Reach {
-        let inbox = Arc::new(Inbox::new(tag));
-        unpoisoned(self.listeners.endpoints[endpoint].lock()).insert(tag, Arc::downgrade(&inbox));
-        Reach { network: self, inbox, endpoint, places: Box::default() }
+    /// For the rank at `place` in the process `own`. It first watches `ward`, and lets a host be silent for `timeout`.
+    pub fn new(
+        listeners: Arc<Listeners>,
+        table: AddressTable,
+        (place, ward): (Rank, Rank),
+        own: Arc<Process>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let table = Arc::new(table);
+        let dialer =
+            Dialer { place, key: listeners.key, rail: listeners.rails[0].clone(), table: table.clone(), timeout };
+        let grapevine = Grapevine::start(dialer, ward, listeners.endpoints[0].grapevine.clone(), own)?;
+        Ok(Self { grapevine, listeners, table })
     }
 
-    /// Makes sure that `rank` can reach `peer` on every rail, since links are opened only later.
+    /// Lets peers connect to the communicator `tag` from now on, at `endpoint`, and ask about `own`'s board.
+    pub fn admit(self: Arc<Self>, tag: u64, endpoint: usize, own: Member) -> Reach {
+        let inbox = Arc::new(Inbox::new(tag));
+        unpoisoned(self.listeners.endpoints[endpoint].inboxes.lock()).insert(tag, Arc::downgrade(&inbox));
+        self.grapevine.with(|known| known.enter(tag, own));
+        Reach::new(self, inbox, endpoint)
+    }
+
+    /// Makes sure that there are descriptors for the links of a tree or a butterfly, and for questions about a fault.
+    fn check_descriptors(&self) -> Result<()> {
+        let wanted = self.listeners.rails.len() * 2 * (self.table.hosts().len().ilog2() as usize + 1) + 6;
+        let copies: io::Result<Vec<_>> = (0..wanted).map(|_| self.listeners.sockets[0].1.try_clone()).collect();
+        copies.map(drop).to(&format!("open the {wanted} more descriptors that links to other hosts will need"))
+    }
+
+    /// Makes sure that `rank` can reach `peer` on every rail, since links are opened only later, and that its death
+    /// would be noticed.
     pub fn probe(&self, rank: Rank, peer: Rank, deadline: Instant) -> Result<()> {
+        self.check_descriptors()?;
         for (at, rail) in self.listeners.rails.iter().enumerate() {
             let address = self.table.address(peer, 0, at);
             // Any verdict will do: it takes the key to give one.
@@ -93,47 +125,11 @@ impl Network {
                 Error::blaming(peer, ErrorKind::PeerLost, message)
             })?;
         }
-        Ok(())
-    }
-}
-
-/// How one communicator reaches its members on other hosts. Dropping it turns their calls away.
-pub struct Reach {
-    pub network: Arc<Network>,
-    pub inbox: Arc<Inbox>,
-    pub endpoint: usize,
-    /// Each member's rank in the job; empty if that is its rank here.
-    pub places: Box<[Rank]>,
-}
-
-impl Reach {
-    pub fn rails(&self) -> usize {
-        self.network.listeners.rails.len()
-    }
-
-    pub fn place(&self, rank: Rank) -> Rank {
-        self.places.get(rank as usize).copied().unwrap_or(rank)
-    }
-
-    pub fn address(&self, peer: Rank, rail: usize) -> SocketAddr {
-        self.network.table.address(self.place(peer), self.endpoint, rail)
-    }
-
-    /// Sees to it that the socket of `line` comes to the inbox.
-    pub fn connect(&self, own_rank: Rank, line: Line) {
-        let (listeners, rail) = (&self.network.listeners, line.rail as usize);
-        let dial = || listeners.rails[rail].dial(self.address(line.peer, rail));
-        listeners.switchboard.connect(&self.inbox, line, listeners.key, own_rank, dial);
-    }
-
-    pub fn close(&self) {
-        self.network.listeners.switchboard.close(&self.inbox);
-    }
-}
-
-impl Drop for Reach {
-    fn drop(&mut self) {
-        self.close();
-        unpoisoned(self.network.listeners.endpoints[self.endpoint].lock()).remove(&self.inbox.tag);
+        let unwatched = || {
+            let message =
+                format!("rank {rank} cannot keep a connection to rank {peer}; check `ulimit -n` on both hosts");
+            Error::blaming(peer, ErrorKind::PeerLost, message)
+        };
+        self.grapevine.await_watch(deadline).then_some(()).ok_or_else(unwatched)
     }
 }

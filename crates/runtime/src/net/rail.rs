@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use socket2::{Domain, Socket, Type};
 
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::process::keep_from_children;
 
 /// One path out of this host.
 #[derive(Clone)]
@@ -92,6 +93,7 @@ impl Rail {
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    keep_from_children(&socket);
     // Accepted sockets inherit this.
     socket.set_tcp_nodelay(true)?;
     Ok(socket)

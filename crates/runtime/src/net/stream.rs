@@ -84,9 +84,9 @@ impl Stream {
         })
     }
 
-    /// Ends the stream once what was written has reached the peer's host, or at `deadline`. Closing a socket to which
-    /// the peer still writes would reset it, and lose whatever had not left.
-    pub fn close(&self, deadline: Instant) {
+    /// Waits until what was written has reached the peer's host, or until `deadline`. Closing a socket to which the
+    /// peer still writes would reset it, and lose whatever had not left.
+    pub fn linger(&self, deadline: Instant) {
         for socket in &self.sockets {
             let unacknowledged = || {
                 let mut bytes: libc::c_int = 0;
@@ -97,8 +97,11 @@ impl Stream {
             while Instant::now() < deadline && unacknowledged() {
                 std::thread::sleep(Duration::from_micros(200));
             }
-            // A forked child may have a copy, which would keep the peer from seeing the end.
-            let _ = socket.shutdown(Shutdown::Write);
         }
+    }
+
+    pub fn close(&self) {
+        // A child between `fork` and `exec` may have a copy, which would keep the peer from seeing the end.
+        self.sockets.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Write));
     }
 }

@@ -14,6 +14,7 @@ use socket2::Socket;
 use tutti_plan::Rank;
 
 use super::gate::{Event, Gate, Token};
+use super::grapevine::Doorbell;
 use super::handshake::{Handshake, Key, Purpose};
 use crate::process::unpoisoned;
 
@@ -22,6 +23,9 @@ const ADMITTED: u8 = 0;
 const CROSSED: u8 = 1;
 /// The rank is not, or no longer, in that communicator.
 const ABSENT: u8 = 2;
+
+/// In place of a channel, for a call that belongs to no communicator.
+pub const GRAPEVINE: u32 = u32::MAX;
 
 /// One socket of a link.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,8 +49,12 @@ pub struct Inbox {
     news: AtomicBool,
 }
 
-/// The communicators that share one set of a rank's listeners, by tag.
-pub type Endpoint = Mutex<HashMap<u64, Weak<Inbox>>>;
+/// Those who share one set of a rank's listeners.
+pub struct Endpoint {
+    /// The communicators, by tag.
+    pub inboxes: Mutex<HashMap<u64, Weak<Inbox>>>,
+    pub grapevine: Arc<Doorbell>,
+}
 
 #[derive(Clone)]
 enum Label {
@@ -197,7 +205,12 @@ impl Switchboard {
                     let [low, high, peer, own_rank, channel, rail] =
                         std::array::from_fn(|at| u32::from_le_bytes(purpose.as_chunks().0[at]));
                     let tag = u64::from(low) | u64::from(high) << 32;
-                    match endpoint.upgrade().and_then(|endpoint| unpoisoned(endpoint.lock()).get(&tag)?.upgrade()) {
+                    let Some(endpoint) = endpoint.upgrade() else { continue };
+                    let inbox = unpoisoned(endpoint.inboxes.lock()).get(&tag).and_then(Weak::upgrade);
+                    match inbox {
+                        _ if channel == GRAPEVINE => {
+                            _ = handshake.answer(ADMITTED).map(|socket| endpoint.grapevine.admit(peer, socket))
+                        }
                         Some(inbox) => inbox.answer(Line { peer, channel, rail }, own_rank, handshake),
                         None => _ = handshake.answer(ABSENT),
                     }

@@ -4,7 +4,7 @@
 //! All of these may happen while the program computes, when no thread drives an engine.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
@@ -17,7 +17,7 @@ use socket2::{Socket, Type};
 
 use super::peer::{Process, Remote};
 use super::socket;
-use super::{LIFELINE, spawn, unpoisoned};
+use super::{keep_from_children, spawn, unpoisoned};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::switchboard::Switchboard;
 use crate::shm::arena::Arena;
@@ -33,7 +33,7 @@ const AWAITED: u64 = 3;
 pub struct Control {
     desk: Arc<Desk>,
     /// Peers hold the other end of this pipe.
-    lifeline: OwnedFd,
+    _lifeline: OwnedFd,
     stop: OwnedFd,
     thread: Option<JoinHandle<()>>,
 }
@@ -62,6 +62,7 @@ impl Control {
             listener.ok_or_else(|| Error::new(ErrorKind::System, "two processes drew the same random id"))?;
         let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?);
         let (lifeline_end, lifeline) = pipe_with(PipeFlags::CLOEXEC).to("create a pipe")?;
+        keep_from_children(&lifeline);
         let stop = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).to("create an event")?;
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
             epoll::add(&events, source, EventData::new_u64(key), EventFlags::IN).to("watch a descriptor")?;
@@ -78,8 +79,7 @@ impl Control {
         });
         let served = desk.clone();
         let thread = Some(spawn("tutti-control", move || served.serve())?);
-        LIFELINE.store(lifeline.as_raw_fd(), Ordering::Relaxed);
-        Ok(Self { desk, lifeline, stop, thread })
+        Ok(Self { desk, _lifeline: lifeline, stop, thread })
     }
 
     pub fn switchboard(&self) -> Result<Arc<Switchboard>> {
@@ -136,8 +136,6 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        // A newer hub may have put its own there.
-        let _ = LIFELINE.compare_exchange(self.lifeline.as_raw_fd(), -1, Ordering::Relaxed, Ordering::Relaxed);
         if rustix::io::write(&self.stop, &1u64.to_ne_bytes()).is_ok() {
             self.thread.take().map(JoinHandle::join);
         }

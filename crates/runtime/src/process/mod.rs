@@ -1,20 +1,24 @@
 //! What all of a process's communicators share, and what `fork` does to it.
 
 mod control;
+pub(crate) mod exit;
+mod fork;
 mod hub;
 mod peer;
 pub(crate) mod progress;
 pub(crate) mod socket;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, LockResult, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread::JoinHandle;
 
+pub(crate) use fork::keep_from_children;
 pub(crate) use hub::Hub;
 pub(crate) use peer::Process;
 
 use crate::bootstrap::Launched;
+use crate::driver::Core;
 use crate::error::{Context, Result};
 use crate::net::handshake::Key;
 use crate::shm::heap::Heap;
@@ -27,30 +31,27 @@ struct Globals {
     /// The meeting roots of the ids that this process has made, by key.
     roots: Mutex<HashMap<Key, JoinHandle<()>>>,
     launched: Mutex<Option<Launched>>,
+    /// The communicators that the program holds, by address.
+    cores: Mutex<HashMap<usize, Weak<Core>>>,
 }
 
 /// A forked child starts afresh, since its parent's locks may be held and its threads are gone.
 static GLOBALS: AtomicPtr<Globals> = AtomicPtr::new(std::ptr::null_mut());
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// The descriptor whose closing tells peers that this process is gone. A child must not keep it open.
-static LIFELINE: AtomicI32 = AtomicI32::new(-1);
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     GLOBALS.store(std::ptr::null_mut(), Ordering::Relaxed);
-    let lifeline = LIFELINE.swap(-1, Ordering::Relaxed);
-    if lifeline >= 0 {
-        // SAFETY: the hub that owns the descriptor is never dropped in a child.
-        unsafe { libc::close(lifeline) };
-    }
+    // SAFETY: what owns them hangs off the old globals or off a communicator, and a child drops neither.
+    unsafe { fork::close_in_child() };
 }
 
 fn globals() -> &'static Globals {
     static REGISTERED: Once = Once::new();
-    // SAFETY: the handler only uses atomics and `close`, which are safe after a fork.
+    // SAFETY: the handler only does what is safe after a fork.
     REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     if GLOBALS.load(Ordering::Acquire).is_null() {
-        // The loser of a race leaks two empty locks.
+        // The loser of a race leaks a few empty locks.
         let fresh = Box::into_raw(Box::default());
         let _ = GLOBALS.compare_exchange(std::ptr::null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire);
     }

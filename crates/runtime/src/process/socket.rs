@@ -16,7 +16,9 @@ use socket2::{Domain, SockAddr, Socket, Type};
 const FILES: usize = 3;
 
 fn open(name: &str, kind: Type) -> io::Result<(Socket, SockAddr)> {
-    Ok((Socket::new(Domain::UNIX, kind.nonblocking(), None)?, SockAddr::unix(format!("\0tutti/{name}"))?))
+    let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
+    super::keep_from_children(&socket);
+    Ok((socket, SockAddr::unix(format!("\0tutti/{name}"))?))
 }
 
 /// Listens under `name`, unless somebody does already.

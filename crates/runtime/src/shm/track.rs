@@ -9,7 +9,7 @@ use crate::signature::Signature;
 /// How many calls a track remembers; the oldest may be in the midst of being replaced.
 const HISTORY: u64 = 16;
 /// The kind of a call that was never published.
-const SKIPPED: u64 = u64::MAX;
+const SKIPPED: u64 = Signature::NONE.kind;
 
 /// A rank's calls on host memory and on device memory are numbered apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +77,11 @@ impl Track {
         (is_whole && kind != SKIPPED).then_some(Signature { kind, count })
     }
 
+    pub fn latest(&self) -> Option<(u64, Signature)> {
+        let sequence = self.begun();
+        Some((sequence, self.call(sequence)?))
+    }
+
     /// The calls that it remembers, oldest first.
     pub fn calls(&self) -> impl Iterator<Item = (u64, Signature)> {
         let latest = self.begun();
@@ -93,5 +98,20 @@ impl Track {
 
     pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
         self.awaited.iter().map_while(|word| Awaited::unpack(word.load(Ordering::Relaxed)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn skipped_and_forgotten_calls_are_unknown_on_both_sides_of_two_to_the_thirty_two() {
+        // SAFETY: it holds only atomic integers.
+        let track: Track = unsafe { std::mem::zeroed() };
+        let call = |count| Signature { kind: 0, count };
+        let numbers = [1, 2, (1 << 31) - 1, (1 << 32) - 20, (1 << 32) - 3, (1 << 32) - 1, 1 << 32, (1 << 32) + 4];
+        numbers.into_iter().for_each(|sequence| track.skip_to(sequence, call(sequence)));
+        assert!(track.calls().eq(numbers[4..].iter().map(|&sequence| (sequence, call(sequence)))));
     }
 }

@@ -9,13 +9,17 @@ use ballot::{Decision, Move, Standing, Vote, Voter};
 use tutti_plan::Rank;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::grapevine;
 use crate::process::unpoisoned;
 use crate::roster::Roster;
-use crate::sketch::Sketch;
+use crate::sketch::{Absence, Sketch};
 use crate::split::{COLORLESS, SURVIVING, Split};
 
 /// The longest sleep between two looks. A new ballot ends it sooner.
 const TICK: Duration = Duration::from_millis(50);
+
+/// How long a rank gets to answer, and to come if it is not expected to.
+const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// One rank's part in one shrink.
 pub struct Shrink<'a> {
@@ -50,13 +54,14 @@ impl Shrink<'_> {
             Err(error) => own.refusal = Some((own.turn, error.report())),
         }
         let published = self.publish(&own);
-        let decision = match outcome.and_then(|decision| published.map(|()| decision)) {
+        let decision = match outcome.and_then(|decision| published.map(|_| decision)) {
             Ok(decision) => decision,
             Err(error) => {
                 split.forsake(&error);
                 return Err(error);
             }
         };
+        parent.reach.iter().for_each(|reach| reach.cast_out((0..parent.size).filter(|&rank| !decision.has(rank))));
         let mut cards = vec![[COLORLESS, 0, 0, 0]; parent.size as usize];
         for &(rank, [board, id]) in &decision.seats {
             cards[rank as usize] = [SURVIVING, 0, board.into(), id.into()];
@@ -64,32 +69,38 @@ impl Shrink<'_> {
         Ok((split.finish(parent, &cards), decision.seats.iter().map(|&(rank, _)| rank).collect()))
     }
 
-    fn publish(&self, ballot: &Ballot) -> Result<()> {
+    /// Returns a moment after which all that this rank says carries the ballot.
+    fn publish(&self, ballot: &Ballot) -> Result<u64> {
         let (parent, board) = (self.parent, self.parent.board());
         board.shrinking.mark();
         parent.publish(&board.ballot, ballot)?;
         parent.wake_all();
-        Ok(())
+        parent.reach.iter().for_each(|reach| reach.network.grapevine.tell_connected(parent.tag));
+        Ok(grapevine::now())
     }
 
     fn agree(&self, own: &mut Ballot) -> Result<Decision> {
         let (parent, began) = (self.parent, Instant::now());
-        self.publish(own)?;
+        let mut published = self.publish(own)?;
         loop {
             let mut next = Move::Follow(parent.rank);
             parent.hub.bell().sleep([&parent.board().doze].into_iter(), TICK, || {
                 parent.board().shrinking.mark();
-                let voters: Vec<_> = (0..parent.size).map(|rank| self.voter(rank, own, began.elapsed())).collect();
-                next = Vote { rank: parent.rank, own, voters: &voters }.next();
-                !matches!(next, Move::Follow(_))
+                let voter = |rank| self.voter(rank, own, began.elapsed(), published);
+                next = Vote { rank: parent.rank, own, voters: &Vec::from_iter((0..parent.size).map(voter)) }.next();
+                let Move::Follow(leader) = next else { return true };
+                // Only the leader needs to hear from everybody.
+                let asked = 0..if leader == parent.rank { parent.size } else { leader + 1 };
+                asked
+                    .filter(|&rank| parent.member(rank).is_none())
+                    .for_each(|rank| parent.reach().ask(rank, published));
+                false
             });
             match next {
-                Move::Follow(_leader) => {
-                    (self.interruption)().map_or(Ok(()), Err)?;
-                }
+                Move::Follow(_) => (self.interruption)().map_or(Ok(()), Err)?,
                 Move::Adopt(decision) => {
                     own.adopted = Some(decision);
-                    self.publish(own)?;
+                    published = self.publish(own)?;
                 }
                 Move::Finish(decision) => return Ok(decision),
                 Move::GiveUp(error) => return Err(error),
@@ -97,26 +108,36 @@ impl Shrink<'_> {
         }
     }
 
-    fn voter(&self, rank: Rank, own: &Ballot, waited: Duration) -> Voter {
-        let sketch = self.parent.member(rank).map(Sketch::of).unwrap_or_default();
+    /// What is known of `rank`, when this one has `waited` so long and `published` its ballot at that moment.
+    fn voter(&self, rank: Rank, own: &Ballot, waited: Duration, published: u64) -> Voter {
+        let short = self.timeout.min(SHORT_PATIENCE);
+        let (sketch, has_heard, had_its_chance) = match self.parent.member(rank) {
+            Some(member) => (Sketch::of(member), true, true),
+            None => {
+                let (contact, sketch) = self.parent.reach().heard(rank);
+                let is_mute = contact.owing.is_some_and(|since| since.elapsed().min(waited) >= short);
+                let has_heard = contact.answered >= published;
+                let is_current = has_heard && contact.quiet().is_some_and(|quiet| quiet < short);
+                (sketch.unwrap_or_default(), has_heard, is_mute || is_current)
+            }
+        };
         let is_excluded = own.excluded.as_ref().is_some_and(|list| list.binary_search(&rank).is_ok());
-        let is_doubtful = is_excluded || self.laggard == Some(rank);
-        let patience = if is_doubtful { self.timeout.min(Duration::from_secs(1)) } else { self.timeout };
         let has_come = sketch.ballot.as_ref().is_some_and(|ballot| ballot.turn >= own.turn);
+        let patience = if !has_come && (is_excluded || self.laggard == Some(rank)) { short } else { self.timeout };
         let quiet = sketch.shrinking.filter(|_| has_come).map_or(waited, |age| age.min(waited));
+        let lost = |absence| Error::blaming(rank, ErrorKind::PeerLost, format!("cannot shrink: rank {rank} {absence}"));
         let standing = match sketch.absence {
-            Some(absence) => Standing::Out(Error::blaming(
-                rank,
-                ErrorKind::PeerLost,
-                format!("cannot shrink: rank {rank} {absence}"),
-            )),
-            None if quiet < patience => Standing::Awaited,
+            // Word that it has died may still be on its way.
+            Some(Absence::Vanished) if waited < short / 2 => Standing::Awaited,
+            Some(absence @ (Absence::Vanished | Absence::Silent)) => Standing::Overdue(lost(absence)),
+            Some(absence) => Standing::Out(lost(absence)),
+            None if quiet < patience || !had_its_chance => Standing::Awaited,
             None => {
                 let message =
                     format!("timed out after {patience:?} waiting for rank {rank} to shrink the communicator");
                 Standing::Overdue(Error::blaming(rank, ErrorKind::Timeout, message))
             }
         };
-        Voter { ballot: sketch.ballot, standing, has_heard: self.parent.member(rank).is_some() }
+        Voter { ballot: sketch.ballot, standing, has_heard }
     }
 }

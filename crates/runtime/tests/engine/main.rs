@@ -1,12 +1,18 @@
 //! The real engine, with ranks as threads and as processes.
 
+mod bed;
+mod campaign;
 mod collectives;
+mod containers;
+mod device_side;
 mod faults;
 mod hierarchy;
 mod job;
 mod messages;
+mod mismatches;
 mod network;
 mod recovery;
 mod reference;
 mod resources;
 mod start_up;
+mod timeouts;

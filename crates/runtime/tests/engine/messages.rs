@@ -2,7 +2,7 @@
 
 use tutti_runtime::{Communicator, DataType, Drive, ErrorKind, Incoming, Outgoing, Request, Result, Work, wait_all};
 
-use crate::job::{barrier, each, placed, processes, settings, threads};
+use crate::job::{barrier, each, placed, processes, settings};
 
 /// Runs `body` on one host, and again with the ranks dealt out over two.
 fn near_and_far(ranks: usize, body: impl Fn(Communicator) + Sync) {
@@ -11,20 +11,22 @@ fn near_and_far(ranks: usize, body: impl Fn(Communicator) + Sync) {
     }
 }
 
-/// Both callers wait before their buffers go.
-fn start(comm: &Communicator, work: Work) -> Request {
+/// All callers wait before their buffers go.
+fn start(comm: &Communicator, work: Work) -> Result<Request> {
     // SAFETY: as just said.
-    unsafe { comm.start(work, Drive::Caller) }.unwrap()
+    unsafe { comm.start(work, Drive::Caller) }
+}
+
+pub fn try_send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Result<Request> {
+    let (data, count) = (data.as_ptr().cast(), data.len());
+    start(comm, Work::Send(Outgoing { data, count, data_type: DataType::U32, to, tag }))
 }
 
 pub fn send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Request {
-    start(
-        comm,
-        Work::Send(Outgoing { data: data.as_ptr().cast(), count: data.len(), data_type: DataType::U32, to, tag }),
-    )
+    try_send(comm, data, to, tag).unwrap()
 }
 
-fn post(comm: &Communicator, room: &mut [u32], from: Option<usize>, tag: Option<u32>) -> Request {
+pub fn post(comm: &Communicator, room: &mut [u32], from: Option<usize>, tag: Option<u32>) -> Result<Request> {
     let (data, count) = (room.as_mut_ptr().cast(), room.len());
     start(comm, Work::Receive(Incoming { data, count, data_type: DataType::U32, from, tag, exact: false }))
 }
@@ -37,7 +39,7 @@ pub fn receive(
     tag: Option<u32>,
 ) -> Result<(usize, u32, Vec<u32>)> {
     let mut room = vec![0; most];
-    let status = post(comm, &mut room, from, tag).wait()?;
+    let status = post(comm, &mut room, from, tag)?.wait()?;
     room.truncate(status.count);
     Ok((status.source, status.tag, room))
 }
@@ -161,7 +163,7 @@ fn one_thread_sends_while_another_waits_to_receive() {
 
 #[test]
 fn a_message_that_does_not_fit_is_a_mismatch_on_both_sides() {
-    threads(2, &settings(&[]), |comm| {
+    near_and_far(2, |comm| {
         let error = match comm.rank() {
             0 => send(&comm, &text(0, 50_000), 1, 9).wait().unwrap_err(),
             _ => receive(&comm, 10, Some(0), None).unwrap_err(),
@@ -187,5 +189,27 @@ fn a_rank_leaves_as_soon_as_it_lets_go_whatever_the_progress_thread_holds() {
         }
         let error = receive(&comm, 1, Some(1), None).unwrap_err();
         assert!(error.to_string().contains("rank 1 has left"), "{error}");
+    });
+}
+
+#[test]
+fn credit_is_counted_right_past_two_to_the_thirty_two() {
+    placed(&[0, 0], &settings(&[]), |comm| {
+        // Four small enough to go on credit, and then an answer, until over 4 GiB have gone.
+        let mut page = vec![0; 8192];
+        for at in 0..135_000 {
+            if comm.rank() == 0 {
+                page[8191] = at;
+                send(&comm, &page, 1, 0).wait().unwrap();
+            } else {
+                assert!(
+                    post(&comm, &mut page, Some(0), None).unwrap().wait().unwrap().count == 8192 && page[8191] == at
+                );
+            }
+            (at % 4 == 3).then(|| barrier(&comm).unwrap());
+        }
+        // A send still needs no receive.
+        (comm.rank() == 0).then(|| send(&comm, &page, 1, 0).wait().unwrap());
+        barrier(&comm).unwrap();
     });
 }

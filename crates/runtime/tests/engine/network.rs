@@ -1,16 +1,13 @@
 //! Links over TCP, on loopback.
 
 use std::sync::Barrier;
-use std::time::Duration;
 
 use tutti_plan::ALGORITHMS;
 use tutti_runtime::{Collective, Communicator, ErrorKind};
 
 use crate::collectives::{cases, supported};
 use crate::faults::assert_names;
-use crate::job::{
-    FINISHED, allreduce, barrier, call, each, eventually, exit_codes, has_ipv6, placed, processes, run, settings,
-};
+use crate::job::{allreduce, barrier, call, each, eventually, has_ipv6, placed, processes, run, settings};
 use crate::messages::{receive, send};
 
 /// The local address and state of each of this process's TCP sockets, as the kernel spells them.
@@ -27,6 +24,15 @@ pub fn tcp_sockets() -> Vec<(String, String)> {
 }
 
 pub const LISTENING: &str = "0A";
+
+/// The connections by which a rank watches the next one, and is watched by the one before.
+const WATCHES: usize = 2;
+
+/// Where this process's only listener is.
+pub fn own_port() -> u16 {
+    let (own, _) = tcp_sockets().into_iter().find(|(_, state)| state == LISTENING).unwrap();
+    u16::from_str_radix(own.split_once(':').unwrap().1, 16).unwrap()
+}
 
 fn connections() -> usize {
     tcp_sockets().iter().filter(|(_, state)| state != LISTENING).count()
@@ -85,11 +91,11 @@ fn sockets_open_only_when_a_schedule_needs_them_and_on_every_rail() {
         settings.set("transports", "shm").unwrap();
         let local = Communicator::from_env(&settings).unwrap();
         let listeners = tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count();
-        assert!(listeners == 6 && eventually(|| connections() == 0), "{:?}", tcp_sockets());
+        assert!(listeners == 6 && eventually(|| connections() == WATCHES), "{:?}", tcp_sockets());
         barrier(&local).unwrap();
         assert_eq!(allreduce(&comm, &[1; 200_000]).unwrap(), [6; 200_000]);
         // A call that crossed with the neighbour's may still be closing.
-        assert!(eventually(|| connections() == 4), "two neighbours on two rails, but {:?}", tcp_sockets());
+        assert!(eventually(|| connections() == WATCHES + 4), "two neighbours on two rails, but {:?}", tcp_sockets());
         barrier(&local).unwrap();
     });
 }
@@ -130,42 +136,7 @@ fn what_a_rank_sent_arrives_after_it_has_left() {
         run(&comm, &broadcast).unwrap();
         assert_eq!(output, [7; 500]);
         (0..40).for_each(|at| assert_eq!(receive(&comm, 1000, Some(0), None).unwrap().2, [at; 1000]));
-        assert_names(
-            &receive(&comm, 1, Some(0), None).unwrap_err(),
-            ErrorKind::PeerLost,
-            0,
-            "rank 1 lost rank 0 at 127.0.0.1:",
-        );
-    });
-}
-
-#[test]
-fn a_killed_rank_on_another_host_is_named() {
-    let codes = exit_codes(2, &[("transports", "tcp")], |settings| {
-        let comm = Communicator::from_env(&settings).unwrap();
-        barrier(&comm).unwrap();
-        if comm.rank() == 1 {
-            std::thread::sleep(Duration::from_millis(50));
-            // SAFETY: it only ends this process.
-            unsafe { libc::raise(libc::SIGKILL) };
-        }
-        assert_names(&allreduce(&comm, &[1; 50_000]).unwrap_err(), ErrorKind::PeerLost, 1, "rank 1 at 127.0.0.1:");
-    });
-    assert_eq!(codes, [Some(FINISHED), None]);
-}
-
-#[test]
-fn a_mismatch_or_an_absent_rank_across_hosts_is_an_error() {
-    let kinds = placed(&[0, 1], &settings(&[]), |comm| allreduce(&comm, &vec![1; 4 + comm.rank()]).unwrap_err().kind());
-    // The first to see it hangs up, perhaps before its own message has left.
-    assert!(kinds.contains(&ErrorKind::Mismatch) && !kinds.contains(&ErrorKind::Timeout), "{kinds:?}");
-
-    let over = Barrier::new(2);
-    placed(&[0, 1], &settings(&[("timeout", "2")]), |comm| {
-        if comm.rank() == 0 {
-            assert_names(&barrier(&comm).unwrap_err(), ErrorKind::Timeout, 1, "for rank 1 (at 127.0.0.1:");
-        }
-        over.wait();
+        assert_names(&receive(&comm, 1, Some(0), None).unwrap_err(), ErrorKind::PeerLost, 0, "rank 0 has left");
     });
 }
 
@@ -178,12 +149,12 @@ fn many_hosts_need_few_sockets() {
             assert!(allreduce(&comm, &vec![1; count]).unwrap() == vec![128; count]);
         }
         barrier(&comm).unwrap();
-        let is_socket = |name: std::path::PathBuf| name.to_string_lossy().starts_with("socket:");
-        let sockets = std::fs::read_dir("/proc/self/fd")
-            .unwrap()
-            .filter(|it| it.as_ref().unwrap().path().read_link().is_ok_and(is_socket))
-            .count();
-        assert!(sockets <= 32, "rank {} has {sockets} sockets", comm.rank());
+        let is_socket = |name: &std::path::PathBuf| name.to_string_lossy().starts_with("socket:");
+        let files = || std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|it| it.ok()?.path().read_link().ok());
+        let sockets = || files().filter(is_socket).count();
+        // Those by which waiting ranks have asked each other close when they are idle.
+        assert!(eventually(|| sockets() <= 32), "rank {} has {} sockets", comm.rank(), sockets());
+        barrier(&comm).unwrap();
     });
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tutti_kernels::{F8E4M3, F8E5M2, bf16, f16};
 use tutti_runtime::Collective::{self, *};
-use tutti_runtime::{Blocks, Call, Communicator, DataType, Drive, Operation, SharedBuffer, Work};
+use tutti_runtime::{Blocks, Call, Communicator, DataType, Drive, Operation, Result, SharedBuffer, Work};
 
 const UNTOUCHED: u8 = 0xa5;
 
@@ -23,7 +23,7 @@ pub struct Case {
     pub seed: u64,
 }
 
-fn draw(words: [u64; 3]) -> u64 {
+pub fn draw(words: [u64; 3]) -> u64 {
     words.iter().fold(1, |hash: u64, word| (hash ^ word ^ hash >> 31).wrapping_mul(0xd6e8_feb8_6659_fd93)) >> 20
 }
 
@@ -126,8 +126,13 @@ impl Case {
         (0..ranks).map(block).collect()
     }
 
-    /// Runs the case on this rank, and compares every byte of its memory with what should be there.
     pub fn check(&self, comm: &Communicator) {
+        self.attempt(comm)
+            .unwrap_or_else(|error| panic!("{error}: {self:?} on rank {} of {}", comm.rank(), comm.size()));
+    }
+
+    /// Runs the case on this rank. If the call succeeds, every byte of its memory must be what should be there.
+    pub fn attempt(&self, comm: &Communicator) -> Result<()> {
         let (rank, ranks, size, kind) = (comm.rank(), comm.size(), self.size(), self.collective.uniform());
         let root = if self.collective.has_root() { self.root % ranks } else { 0 };
         let chance = |which: u64| draw([self.seed, rank as u64, !which]).is_multiple_of(2);
@@ -190,7 +195,7 @@ impl Case {
             output: base.wrapping_add(byte(output_start + own(own_output, &outputs))),
             blocks: self.collective.has_counts().then(|| Arc::new(blocks)),
         };
-        let algorithm = comm.algorithm(&call).unwrap();
+        let algorithm = comm.algorithm(&call)?;
         // SAFETY: the allocation holds both buffers, and outlives the wait.
         let outcome = unsafe {
             if chance(3) && chance(4) {
@@ -200,7 +205,7 @@ impl Case {
             }
         };
         let context = || format!("{self:?} by {algorithm} on rank {rank} of {ranks}, in place: {in_place}");
-        outcome.unwrap_or_else(|error| panic!("{error}: {}", context()));
+        outcome?;
 
         // SAFETY: as above, and the call is over.
         let after = unsafe { std::slice::from_raw_parts(base, before.len()) };
@@ -209,5 +214,6 @@ impl Case {
         if let Some(at) = (0..after.len()).find(|&at| after[at] != expected[at] && !is_padding(at)) {
             panic!("byte {at} of {} is {}, not {}: {}", after.len(), after[at], expected[at], context());
         }
+        Ok(())
     }
 }

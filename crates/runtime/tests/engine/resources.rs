@@ -2,7 +2,7 @@
 
 use tutti_runtime::{Collective, Communicator, DataType, SharedBuffer};
 
-use crate::job::{allreduce, barrier, call, eventually, processes, run};
+use crate::job::{DONE, allreduce, barrier, call, eventually, processes, processes_on_any_hosts, run};
 
 const BUDGET: usize = 16 << 20;
 
@@ -100,6 +100,29 @@ fn three_thousand_idle_communicators_of_sixty_four_ranks_fit() {
 #[test]
 fn three_thousand_communicators_of_two_ranks_fit_after_use() {
     three_thousand_communicators(2, 1);
+}
+
+#[test]
+fn a_thousand_communicators_leave_nothing_behind_however_they_end() {
+    processes_on_any_hosts(&[DONE; 3], &[], |settings| {
+        let cycle = |at: usize| {
+            let comm = Communicator::from_env(&settings).unwrap();
+            assert_eq!(allreduce(&comm, &[1; 500]).unwrap(), [3; 500]);
+            match at % 10 {
+                0 => comm.abort(),
+                1 => barrier(&comm.recover().unwrap().0).unwrap(),
+                _ => {}
+            }
+        };
+        let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+        let before = holdings();
+        // The C library keeps the stacks and heaps of threads that have ended, for the next.
+        (0..100).for_each(cycle);
+        let warm = mappings();
+        (0..900).for_each(cycle);
+        assert_holds_no_more_than(before);
+        assert!(mappings() <= warm + 8, "{warm} mappings have become {}", mappings());
+    });
 }
 
 #[test]

@@ -7,8 +7,11 @@ use std::time::Duration;
 use tutti_runtime::{Communicator, Error, ErrorKind, Settings, UniqueId};
 
 use crate::faults::assert_names;
-use crate::job::{allreduce, barrier, each, has_ipv6, processes, secret, settings};
-use crate::network::{LISTENING, tcp_sockets};
+use crate::job::{
+    allreduce, barrier, each, eventually, freeze, has_ipv6, is_stopped, processes, secret, settings, signal,
+};
+use crate::messages::{receive, send};
+use crate::network::{own_port, tcp_sockets};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -183,12 +186,42 @@ fn strays_and_a_wrong_secret_at_the_rendezvous_are_dropped() {
 fn strays_at_a_rank_do_not_hold_up_its_links() {
     processes(2, &[("transports", "tcp")], |settings| {
         let comm = Communicator::from_env(&settings).unwrap();
-        let (own, _) = tcp_sockets().into_iter().find(|(_, state)| state == LISTENING).unwrap();
-        let address = format!("127.0.0.1:{}", u16::from_str_radix(own.split_once(':').unwrap().1, 16).unwrap());
+        let address = format!("127.0.0.1:{}", own_port());
         // More silent ones than are kept, so the first must go.
         let strays: Vec<_> = (0..150).flat_map(|_| pester(&address)).collect();
         strays[..3].iter().for_each(assert_dropped);
         assert_eq!(allreduce(&comm, &[4]).unwrap(), [8]);
+    });
+}
+
+#[test]
+fn a_rank_that_was_dropped_as_a_silent_stranger_calls_again() {
+    processes(3, &[("transports", "tcp")], |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        let mut own = [0; 4];
+        match comm.rank() {
+            0 => own[..2].copy_from_slice(&[std::process::id(), own_port().into()]),
+            1 => own[2] = std::process::id(),
+            _ => {}
+        }
+        let [listener, port, caller, _] = allreduce(&comm, &own).unwrap()[..] else { unreachable!() };
+        // Rank 1 calls while rank 0 cannot answer, and cannot reply when it does.
+        if comm.rank() == 0 {
+            freeze();
+            assert_eq!(receive(&comm, 1, None, None).unwrap().2, [7]);
+        } else if comm.rank() == 1 {
+            assert!(eventually(|| is_stopped(listener)));
+            let sent = send(&comm, &[7], 0, 0);
+            freeze();
+            sent.wait().unwrap();
+        } else {
+            assert!(eventually(|| is_stopped(caller)));
+            signal(listener, libc::SIGCONT);
+            let strays: Vec<_> = (0..150).flat_map(|_| pester(&format!("127.0.0.1:{port}"))).collect();
+            assert_dropped(&strays[0]);
+            signal(caller, libc::SIGCONT);
+        }
+        barrier(&comm).unwrap();
     });
 }
 

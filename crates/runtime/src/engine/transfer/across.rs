@@ -4,11 +4,11 @@ use std::mem::MaybeUninit;
 
 use super::Transfer;
 use crate::copy::copy;
-use crate::diagnose;
+use crate::diagnose::{self, Breakage};
 use crate::engine::frame::{Frame, Port};
 use crate::engine::links::{LinkId, Links, is_far, present};
-use crate::error::Result;
 use crate::net::link::{Header, Link};
+use crate::shm::track::Side;
 
 /// From this length on, a stretch goes straight between the kernel and memory; shorter ones share a system call.
 const STRAIGHT_BYTES: usize = 4 << 10;
@@ -24,21 +24,16 @@ const PACKET_BYTES: usize = (64 << 10) - 512;
 
 impl Transfer {
     /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
-    fn far_message(
-        &self,
-        link: LinkId,
-        class: usize,
-        stamp: u64,
-        frame: &Frame,
-        links: &mut Links,
-    ) -> Result<Option<usize>> {
+    fn far_message(&self, link: LinkId, class: usize, stamp: u64, frame: &Frame, links: &mut Links) -> Option<usize> {
         let left = (self.total - self.done) << frame.format.shifts[class];
-        match links.across(link, Link::header)? {
-            Some(header) if (header.stamp, header.bytes) != (stamp, left) => {
-                Err(diagnose::stray_message(present(&links.roster), links.peer(link), self.total))
-            }
-            header => Ok(header.map(|_| left)),
+        let header = links.across(link, Link::header)?;
+        if (header.stamp, header.bytes) == (stamp, left) {
+            return Some(left);
         }
+        let Link { peer, call, .. } = *links.far(link);
+        let error = diagnose::stray_message(present(&links.roster), peer, self.total, Some(call));
+        links.far(link).breakage = Some(Breakage::new(peer, error));
+        None
     }
 
     /// The bytes that can be read from a far link now, if it has any for this transfer.
@@ -49,16 +44,16 @@ impl Transfer {
         stamp: u64,
         frame: &Frame,
         links: &mut Links,
-    ) -> Result<Option<usize>> {
-        let is_ready = self.far_message(link, class, stamp, frame, links)?.is_some()
-            && links.across(link, |link| link.stage(false))?;
-        Ok(is_ready.then(|| links.far(link).staged().len()))
+    ) -> Option<usize> {
+        self.far_message(link, class, stamp, frame, links)?;
+        links.across(link, |link| link.stage(false)).then(|| links.far(link).staged().len())
     }
 
     fn begin_far(&mut self, stamp: u64, frame: &Frame, links: &mut Links) {
         if !std::mem::replace(&mut self.has_begun, true) {
             let header = Header { stamp, bytes: self.total << frame.format.shifts[self.sent_class] };
-            self.sends.iter().filter(|&&link| is_far(link)).for_each(|&link| links.far(link).begin(header));
+            let call = present(&links.roster).board().track(Side::Host).latest();
+            self.sends.iter().filter(|&&link| is_far(link)).for_each(|&link| links.far(link).begin(header, call));
         }
     }
 
@@ -73,8 +68,8 @@ impl Transfer {
         stamp: u64,
         frame: &Frame,
         links: &mut Links,
-    ) -> Result<Option<usize>> {
-        let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return Ok(None) };
+    ) -> Option<usize> {
+        let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return None };
         let (format, shift) = (&frame.format, frame.format.shifts[source.class]);
         let bytes = (count.min(piece.len - self.within) << shift).min(if format.kernel.is_some() {
             REDUCING_CALL_BYTES
@@ -90,24 +85,24 @@ impl Transfer {
                 // byte copy look at them, so padding does no harm.
                 let data =
                     unsafe { std::slice::from_raw_parts(frame.address(source, &piece.read, self.within), bytes) };
-                links.across(link, |link| link.write(data, 1 << shift))?
+                links.across(link, |link| link.write(data, 1 << shift))
             }
             (Some(link), &[port @ Port { class, .. }], []) if is_copy(class) => {
-                if self.far_message(link, class, stamp, frame, links)?.is_none() {
-                    return Ok(Some(0));
+                if self.far_message(link, class, stamp, frame, links).is_none() {
+                    return Some(0);
                 }
                 if !links.far(link).staged().is_empty() {
-                    return Ok(None);
+                    return None;
                 }
                 let room = frame.address(port, &piece.write, self.within).cast::<MaybeUninit<u8>>();
                 // SAFETY: the piece has these bytes, and no earlier move still has to read them.
                 let room = unsafe { std::slice::from_raw_parts_mut(room, bytes) };
-                links.across(link, |link| link.read(room, 1 << shift))?
+                links.across(link, |link| link.read(room, 1 << shift))
             }
-            _ => return Ok(None),
+            _ => return None,
         };
         self.step_over(moved >> shift);
-        Ok(Some(moved >> shift))
+        Some(moved >> shift)
     }
 
     /// Where to fold up to `bytes` that go to far links alone.
@@ -127,7 +122,7 @@ impl Transfer {
         stamp: u64,
         frame: &Frame,
         links: &mut Links,
-    ) -> Result<()> {
+    ) {
         self.begin_far(stamp, frame, links);
         // The first link last, since the bytes may be in its stage.
         for &link in self.sends.iter().rev().filter(|&&link| is_far(link)) {
@@ -138,8 +133,7 @@ impl Transfer {
                     copy(folded, room, bytes);
                 }
                 link.commit(bytes)
-            })?;
+            });
         }
-        Ok(())
     }
 }

@@ -112,12 +112,12 @@ impl Transfer {
     #[inline]
     pub unsafe fn advance(&mut self, limit: usize, frame: &Frame, links: &mut Links) -> Result<bool> {
         if self.phase == Phase::Settling {
-            return self.settle(links);
+            return Ok(self.settle(links));
         }
         // First of all, since this also sends on what a far link has staged.
         let mut has_room = true;
         for &link in &self.sends {
-            has_room &= links.has_room(link, frame.depth)?;
+            has_room &= links.has_room(link, frame.depth);
         }
         let count = limit.min(self.total) - self.done;
         if !has_room || (count == 0 && self.total != 0) {
@@ -126,7 +126,7 @@ impl Transfer {
         // The length is part of the stamp, since in alltoallv only the two ends know it.
         let stamp = mix(frame.stamp, self.total as u64);
         // SAFETY: passed on from the caller.
-        let moved = match if self.crosses { unsafe { self.go_straight(count, stamp, frame, links) }? } else { None } {
+        let moved = match if self.crosses { unsafe { self.go_straight(count, stamp, frame, links) } } else { None } {
             Some(moved) => Some(moved).filter(|&moved| moved > 0),
             // SAFETY: as above.
             None => unsafe { self.pass_fragment(count, stamp, frame, links) }?,
@@ -135,22 +135,22 @@ impl Transfer {
         self.done += moved;
         if self.done == self.total {
             self.phase = Phase::Settling;
-            self.settle(links)?;
+            self.settle(links);
         }
         Ok(true)
     }
 
     /// Ends the transfer if nothing that it sent still needs this rank. Says whether it has.
     #[inline(always)]
-    fn settle(&mut self, links: &mut Links) -> Result<bool> {
+    fn settle(&mut self, links: &mut Links) -> bool {
         let mut is_settled = true;
         for &link in &self.sends[if self.has_lent { 0 } else { self.near_sends }..] {
-            is_settled &= links.has_room(link, 1)?;
+            is_settled &= links.has_room(link, 1);
         }
         if is_settled {
             self.phase = Phase::Done;
         }
-        Ok(is_settled)
+        is_settled
     }
 
     /// Moves up to `count` elements, as many as have come on every source, and returns how many that was.
@@ -168,11 +168,11 @@ impl Transfer {
             let bytes = match links.near.get_mut(link) {
                 Some(near) => match near.front(present(&links.roster))? {
                     Some(fragment) if fragment.stamp != stamp => {
-                        return Err(diagnose::stray_message(present(&links.roster), near.peer, self.total));
+                        return Err(diagnose::stray_message(present(&links.roster), near.peer, self.total, None));
                     }
                     fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
                 },
-                None => self.far_bytes(link, port.class, stamp, frame, links)?,
+                None => self.far_bytes(link, port.class, stamp, frame, links),
             };
             let Some(bytes) = bytes else { return Ok(None) };
             count = count.min(bytes >> frame.format.shifts[port.class]);
@@ -208,7 +208,10 @@ impl Transfer {
         let data = frame.address(port, &piece.read, self.within);
         let offset = if roster.one_process { None } else { roster.hub.heap.locate(data, count << shift) };
         // A fold would need a second pass over what the kernel copied, which never measured faster than a slot.
-        if !(roster.one_process || offset.is_some() || (roster.single_copy && frame.format.kernel.is_none())) {
+        if !(roster.one_process
+            || offset.is_some()
+            || (roster.single_copy_obstacle.is_none() && frame.format.kernel.is_none()))
+        {
             self.may_lend = false;
             return None;
         }
@@ -252,7 +255,7 @@ impl Transfer {
         unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, frame, links) }?;
         if readers < self.sends.len() {
             // SAFETY: it has just been filled, and no near peer has been told of it yet.
-            unsafe { self.send_far(room, count << shift, stamp, frame, links) }?;
+            unsafe { self.send_far(room, count << shift, stamp, frame, links) };
         }
         for (at, &link) in self.sends[..readers].iter().enumerate() {
             let link = &mut links.near[link];

@@ -62,7 +62,7 @@ pub enum Standing {
 #[derive(Debug)]
 pub enum Move {
     /// Waits, above all for this rank, which may be itself.
-    Follow(#[allow(dead_code, reason = "only other hosts need asking")] Rank),
+    Follow(Rank),
     Adopt(Decision),
     Finish(Decision),
     GiveUp(Error),
@@ -206,3 +206,6 @@ impl Vote<'_> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;
