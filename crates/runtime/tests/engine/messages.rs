@@ -194,22 +194,13 @@ fn a_rank_leaves_as_soon_as_it_lets_go_whatever_the_progress_thread_holds() {
 
 #[test]
 fn credit_is_counted_right_past_two_to_the_thirty_two() {
-    placed(&[0, 0], &settings(&[]), |comm| {
-        // Four small enough to go on credit, and then an answer, until over 4 GiB have gone.
-        let mut page = vec![0; 8192];
-        for at in 0..135_000 {
-            if comm.rank() == 0 {
-                page[8191] = at;
-                send(&comm, &page, 1, 0).wait().unwrap();
-            } else {
-                assert!(
-                    post(&comm, &mut page, Some(0), None).unwrap().wait().unwrap().count == 8192 && page[8191] == at
-                );
-            }
-            (at % 4 == 3).then(|| barrier(&comm).unwrap());
-        }
-        // A send still needs no receive.
-        (comm.rank() == 0).then(|| send(&comm, &page, 1, 0).wait().unwrap());
-        barrier(&comm).unwrap();
-    });
+    // On one thread, so each send ends only if it has gone on credit.
+    let (comms, mut page) = (placed(&[0, 0], &settings(&[("timeout", "5")]), |comm| comm), vec![0; 8192]);
+    for at in 0..135_000 {
+        page[8191] = at;
+        send(&comms[0], &page, 1, 0).wait().unwrap();
+        page[8191] = u32::MAX;
+        post(&comms[1], &mut page, Some(0), None).unwrap().wait().unwrap();
+        assert_eq!(page[8191], at);
+    }
 }

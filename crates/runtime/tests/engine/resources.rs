@@ -2,7 +2,7 @@
 
 use tutti_runtime::{Collective, Communicator, DataType, SharedBuffer};
 
-use crate::job::{DONE, allreduce, barrier, call, eventually, processes, processes_on_any_hosts, run};
+use crate::job::{DONE, Launcher, allreduce, as_rank, barrier, call, eventually, finish, processes, run};
 
 const BUDGET: usize = 16 << 20;
 
@@ -104,7 +104,7 @@ fn three_thousand_communicators_of_two_ranks_fit_after_use() {
 
 #[test]
 fn a_thousand_communicators_leave_nothing_behind_however_they_end() {
-    processes_on_any_hosts(&[DONE; 3], &[], |settings| {
+    as_rank(&[], |settings| {
         let cycle = |at: usize| {
             let comm = Communicator::from_env(&settings).unwrap();
             assert_eq!(allreduce(&comm, &[1; 500]).unwrap(), [3; 500]);
@@ -123,6 +123,7 @@ fn a_thousand_communicators_leave_nothing_behind_however_they_end() {
         assert_holds_no_more_than(before);
         assert!(mappings() <= warm + 8, "{warm} mappings have become {}", mappings());
     });
+    assert_eq!(finish(Launcher::new(3).spawn(2)), [DONE; 3]);
 }
 
 #[test]

@@ -132,7 +132,7 @@ impl Knowledge {
 
     /// Asks the rank at `place` for a bulletin, unless it has been asked lately, and since `changed`.
     pub fn ask(&mut self, tag: u64, place: Rank, changed: u64) {
-        let contact = self.contact(tag, place);
+        let Some(contact) = self.contact_mut(tag, place).cloned() else { return };
         let pause = ASKING_PAUSES[usize::from(contact.owing.is_some())];
         if self.is_absent(place) || contact.asked.is_some_and(|(put, at)| put >= changed && at.elapsed() < pause) {
             return;
