@@ -1,14 +1,16 @@
 //! Collectives, sends and receives.
 
 use std::ffi::{c_int, c_void};
+use std::ptr;
 
 use tutti_runtime::{Call, Collective, Incoming, Outgoing, Work};
 
 use crate::config::{CallConfig, launch_event};
+use crate::gpu::{self, Place};
 use crate::group;
 use crate::handle::Handle;
-use crate::launch::Task;
-use crate::operations::{data_type, operation};
+use crate::launch::{Queueing, Task};
+use crate::operations::{Factor, data_type, operation};
 use crate::result::{Code, Result, export, natural, required};
 
 /// `ncclSum`, which also stands for no operation.
@@ -22,18 +24,17 @@ type Meaning = (*const u8, *mut u8, usize, c_int, c_int, c_int);
 macro_rules! collectives {
     ($($name:ident $twin:ident($($parameter:ident: $type:ty),+) = $collective:ident $meaning:tt;)+) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $type,)+ comm: Option<Handle>, _stream: *mut c_void) -> Code {
+        unsafe extern "C" fn $name($($parameter: $type,)+ comm: Option<Handle>, stream: *mut c_void) -> Code {
             // SAFETY: the C caller vouches for the buffers, and uses the communicator from one thread at a time.
-            export(move || unsafe { collective(Collective::$collective, $meaning, comm) })
+            export(move || unsafe { collective(Collective::$collective, $meaning, comm, stream) })
         }
 
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $twin(
-            $($parameter: $type,)+ comm: Option<Handle>, _stream: *mut c_void, config: *const CallConfig,
+            $($parameter: $type,)+ comm: Option<Handle>, stream: *mut c_void, config: *const CallConfig,
         ) -> Code {
-            // SAFETY: the C caller vouches for the options.
-            let call = || unsafe { launch_event(config) }.and_then(|_| describe(Collective::$collective, $meaning, comm));
-            export(|| submit(comm, call().map(Work::Collective)))
+            // SAFETY: the C caller vouches for the options too.
+            export(|| unsafe { any_collective(Collective::$collective, $meaning, comm, stream, config) })
         }
     )+};
 }
@@ -66,40 +67,75 @@ unsafe extern "C" fn ncclBcast(
     datatype: c_int,
     root: c_int,
     comm: Option<Handle>,
-    _stream: *mut c_void,
+    stream: *mut c_void,
 ) -> Code {
     // SAFETY: as for the other collectives.
-    export(move || unsafe { collective(Collective::Broadcast, (buffer, buffer, count, datatype, SUM, root), comm) })
+    export(move || unsafe {
+        collective(Collective::Broadcast, (buffer, buffer, count, datatype, SUM, root), comm, stream)
+    })
 }
 
 /// # Safety
-/// As [`Handle::run`].
+/// As [`Handle::run`], and `stream` is one if the buffers are CUDA's.
 #[inline(always)]
-unsafe fn collective(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<()> {
-    if group::is_open() {
-        return submit(comm, describe(collective, meaning, comm).map(Work::Collective));
+unsafe fn collective(
+    collective: Collective,
+    meaning: Meaning,
+    comm: Option<Handle>,
+    stream: *mut c_void,
+) -> Result<()> {
+    // SAFETY: passed on to the caller. Without CUDA all memory is ordinary, so a factor has been read.
+    unsafe {
+        if group::is_open() || gpu::is_cuda_started() {
+            return any_collective(collective, meaning, comm, stream, ptr::null());
+        }
+        required(comm, "comm")?.run(&describe(collective, meaning, comm)?.0)
     }
-    // SAFETY: passed on to the caller.
-    unsafe { required(comm, "comm")?.run(&describe(collective, meaning, comm)?) }
 }
 
+/// # Safety
+/// As [`collective`] and [`launch_event`].
+#[inline(never)]
+unsafe fn any_collective(
+    collective: Collective,
+    meaning: Meaning,
+    comm: Option<Handle>,
+    stream: *mut c_void,
+    config: *const CallConfig,
+) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    let task = unsafe { launch_event(config) }.and_then(|event| {
+        let (call, factor) = describe(collective, meaning, comm)?;
+        Task::new(comm, Work::Collective(call), Queueing { stream, event, factor })
+    });
+    match task {
+        Ok(Task { comm, work: Work::Collective(call), place: Place::Host, .. }) if !group::is_open() => {
+            // SAFETY: passed on to the caller.
+            unsafe { comm.communicator()?.run(&call) }
+        }
+        task => submit(task),
+    }
+}
+
+/// The call, and the address of its factor if that is yet to be read.
 #[inline(always)]
-fn describe(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<Call> {
+fn describe(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<(Call, Option<usize>)> {
     let (input, output, count, datatype, op, root) = meaning;
     let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
-    let (operation, scale) = operation(op, data_type, comm)?;
-    Ok(Call { collective, data_type, operation, scale, root, count, input, output, blocks: None })
+    let (operation, scale, factor) = match operation(op, data_type, comm)? {
+        (operation, Factor::Bits(bits)) => (operation, bits, None),
+        (operation, Factor::At(address)) => (operation, 0, Some(address)),
+    };
+    Ok((Call { collective, data_type, operation, scale, root, count, input, output, blocks: None }, factor))
 }
 
-#[inline(never)]
-fn submit(comm: Option<Handle>, work: Result<Work>) -> Result<()> {
-    let submitted = group::submit(|group| {
-        let (comm, work) = (Handle::share(comm)?, work?);
-        comm.communicator()?.check(&work)?;
-        group.tasks.push(Task { comm, work });
-        Ok(())
-    });
-    submitted.map(drop)
+fn submit(task: Result<Task>) -> Result<()> {
+    group::submit(|group| task.map(|task| group.tasks.push(task))).map(drop)
+}
+
+fn message(comm: Option<Handle>, stream: *mut c_void, work: impl FnOnce() -> Result<Work>) -> Code {
+    let queueing = Queueing { stream, event: ptr::null_mut(), factor: None };
+    export(|| submit(work().and_then(|work| Task::new(comm, work, queueing))))
 }
 
 #[unsafe(no_mangle)]
@@ -109,10 +145,11 @@ unsafe extern "C" fn ncclSend(
     datatype: c_int,
     peer: c_int,
     comm: Option<Handle>,
-    _stream: *mut c_void,
+    stream: *mut c_void,
 ) -> Code {
-    let message = || Ok(Outgoing { data, count, data_type: data_type(datatype)?, to: natural(peer, "peer")?, tag: 0 });
-    export(|| submit(comm, message().map(Work::Send)))
+    message(comm, stream, || {
+        Ok(Work::Send(Outgoing { data, count, data_type: data_type(datatype)?, to: natural(peer, "peer")?, tag: 0 }))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -122,11 +159,10 @@ unsafe extern "C" fn ncclRecv(
     datatype: c_int,
     peer: c_int,
     comm: Option<Handle>,
-    _stream: *mut c_void,
+    stream: *mut c_void,
 ) -> Code {
-    let message = || {
+    message(comm, stream, || {
         let from = Some(natural(peer, "peer")?);
-        Ok(Incoming { data, count, data_type: data_type(datatype)?, from, tag: Some(0), exact: true })
-    };
-    export(|| submit(comm, message().map(Work::Receive)))
+        Ok(Work::Receive(Incoming { data, count, data_type: data_type(datatype)?, from, tag: Some(0), exact: true }))
+    })
 }

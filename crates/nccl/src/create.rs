@@ -12,7 +12,7 @@ use crate::config::{self, Config};
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, Out, Progress, Result, answer, export, invalid, natural, positive, required};
 use crate::setup::Setup;
-use crate::{environment, group};
+use crate::{environment, gpu, group};
 
 /// `ncclUniqueId`.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ fn joining(comm: Arc<Comm>, id: UniqueId, rank: usize, size: usize, settings: Se
 
 pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int, config: Option<&Config>) -> Code {
     let plan = || {
-        let comm = Comm::new(0, config::blocks(config, true)?);
+        let comm = Comm::new(gpu::current(), config::blocks(config, true)?);
         let (size, rank) = (natural(nranks, "nranks")?, natural(rank, "rank")?);
         if rank >= size {
             return Err(invalid(format_args!("rank is {rank}, but must be below nranks, which is {size}")));
@@ -108,8 +108,8 @@ unsafe extern "C" fn ncclCommInitAll(comms: Option<NonNull<Slot>>, ndev: c_int, 
             let plan = |rank: c_int| {
                 // SAFETY: `devlist`, if given, has `ndev` entries.
                 let device = if devlist.is_null() { rank } else { unsafe { devlist.add(rank as usize).read() } };
-                natural(device, "an entry of devlist")?;
-                Ok(joining(Comm::new(device, true), id, rank as usize, ndev as usize, settings.clone()))
+                let device = natural(device, "an entry of devlist")?;
+                Ok(joining(Comm::new(Some(device), true), id, rank as usize, ndev as usize, settings.clone()))
             };
             (0..ndev).map(plan).collect()
         })

@@ -30,7 +30,7 @@ fn derive(
             if parent.is_busy() {
                 return Err(still_in_progress());
             }
-            let comm = Comm::new(parent.device, config::blocks(config, parent.blocking)?);
+            let comm = Comm::new(parent.chosen_device(), config::blocks(config, parent.blocking)?);
             Ok(vec![Setup { comm, meeting: plan(&parent)?, parent: Some(parent) }])
         })
     })

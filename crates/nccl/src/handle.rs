@@ -1,10 +1,10 @@
 //! What an `ncclComm_t` points to, and how long that lives.
 
-use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tutti_device::Gpu;
 use tutti_runtime::{Call, Communicator, Error, UniqueId};
 
 use crate::memory::Windows;
@@ -14,6 +14,7 @@ use crate::result::{Result, invalid, misuse, required};
 /// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.
 #[derive(Default)]
 pub struct Comm {
+    pub attached: OnceLock<Result<Gpu>>,
     joined: OnceLock<Result<Communicator>>,
     /// A collective is running that holds no count on this value.
     borrowed: AtomicBool,
@@ -21,7 +22,8 @@ pub struct Comm {
     setups: AtomicUsize,
     /// Whether calls that make communicators wait for the other ranks.
     pub blocking: bool,
-    pub device: c_int,
+    /// The GPU that was current, or was named, when it was made.
+    device: Option<usize>,
     /// The program has stopped this communicator, to make another from it.
     pub revoked: AtomicBool,
     pub suspended: AtomicBool,
@@ -42,8 +44,26 @@ impl Drop for Busy {
 }
 
 impl Comm {
-    pub fn new(device: c_int, blocking: bool) -> Arc<Self> {
+    pub fn new(device: Option<usize>, blocking: bool) -> Arc<Self> {
         Arc::new(Self { device, blocking, ..Self::default() })
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.attached.get()?.as_ref().ok()
+    }
+
+    /// Its GPU, unless that is still open.
+    pub fn chosen_device(&self) -> Option<usize> {
+        self.gpu().map(|gpu| gpu.device().ordinal()).or(self.device)
+    }
+
+    pub fn device(&self) -> usize {
+        self.chosen_device().unwrap_or(0)
+    }
+
+    /// Waits for the calls that are queued on the GPU.
+    pub fn finish(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), Gpu::finish)
     }
 
     pub fn busy(self: &Arc<Self>) -> Busy {
@@ -58,7 +78,7 @@ impl Comm {
     /// Fails all work, here and on the ranks that need this one.
     pub fn abort(&self) {
         if let Some(Ok(communicator)) = self.joined.get() {
-            communicator.abort();
+            self.gpu().map_or_else(|| communicator.abort(), Gpu::abort);
         }
     }
 
@@ -85,7 +105,8 @@ impl Comm {
     }
 
     pub fn error(&self) -> Option<Error> {
-        self.joined.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error)
+        let of_host = || self.joined.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error);
+        self.gpu().map_or_else(of_host, Gpu::error)
     }
 }
 

@@ -8,6 +8,7 @@ mod config;
 mod create;
 mod derive;
 mod environment;
+mod gpu;
 mod group;
 mod handle;
 mod launch;

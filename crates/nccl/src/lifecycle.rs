@@ -17,17 +17,16 @@ extern "C" fn ncclCommGetAsyncError(comm: Option<Handle>, error: Out<'_, Code>) 
     })
 }
 
-/// Every call was complete when it returned, so there is nothing to flush.
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(comm: Option<Handle>) -> Code {
-    export(|| Handle::share(comm)?.communicator().map(drop))
+    export(|| Handle::share(comm).and_then(|comm| comm.communicator().and_then(|_| comm.finish())))
 }
 
 /// As in NCCL, and like `free`, it accepts null: a split can return that.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommDestroy(comm: Option<Handle>) -> Code {
     // SAFETY: the caller is done with the handle.
-    unsafe { end(comm, |_| ()) }
+    unsafe { end(comm, |comm| _ = comm.finish()) }
 }
 
 #[unsafe(no_mangle)]

@@ -5,13 +5,15 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
+use tutti_device::cuda_error;
+use tutti_driver::{Device, DeviceMemory};
 use tutti_runtime::SharedBuffer;
 
 use crate::handle::Handle;
 use crate::result::{Code, Out, Result, answer, export, invalid, lock, required};
 
-/// By address.
-static ALLOCATIONS: Mutex<BTreeMap<usize, SharedBuffer>> = Mutex::new(BTreeMap::new());
+/// What owns each allocation, by address.
+static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut u8>, size: usize) -> Code {
@@ -19,9 +21,14 @@ extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut u8>, size: usize) -> Code {
         if size == 0 {
             return Ok(ptr::null_mut());
         }
-        let buffer = SharedBuffer::new(size)?;
-        let start = buffer.as_ptr();
-        lock(&ALLOCATIONS).insert(start.addr(), buffer);
+        let (start, owner): (_, Box<dyn Send>) = if Device::count().is_ok_and(|count| count > 0) {
+            let memory = Device::current().and_then(|device| DeviceMemory::new(device, size)).map_err(cuda_error)?;
+            (memory.as_ptr(), Box::new(memory))
+        } else {
+            let buffer = SharedBuffer::new(size)?;
+            (buffer.as_ptr(), Box::new(buffer))
+        };
+        lock(&ALLOCATIONS).insert(start.addr(), owner);
         Ok(start)
     })
 }

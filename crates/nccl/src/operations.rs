@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tutti_driver::MemoryKind;
 use tutti_runtime::{DataType, Error, Operation};
 
 use crate::handle::Handle;
@@ -29,25 +30,35 @@ fn unknown_type(code: c_int) -> Error {
     invalid(format_args!("datatype is {code}, which is no ncclDataType_t"))
 }
 
-/// The operation, and the bits of its scalar if it has one.
+/// The factor of a pre-multiplied sum.
+#[derive(Clone, Copy)]
+pub enum Factor {
+    Bits(u64),
+    /// The address of memory that is not to be read before the collective runs.
+    At(usize),
+}
+
 #[inline(always)]
-pub fn operation(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<(Operation, u64)> {
+pub fn operation(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<(Operation, Factor)> {
     match BUILT_IN.get(code as usize) {
-        Some(&operation) => Ok((operation, 0)),
-        None => Ok((Operation::PremulSum, scale(code, data_type, comm)?)),
+        Some(&operation) => Ok((operation, Factor::Bits(0))),
+        None => Ok((Operation::PremulSum, factor(code, data_type, comm)?)),
     }
 }
 
+/// Ordinary host memory is read now, since a GPU could not.
 #[inline(never)]
-fn scale(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<u64> {
+fn factor(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<Factor> {
     let scalar = lock(&Handle::share(comm)?.scalars.0).get(&code).copied().ok_or_else(|| unknown_operation(code))?;
     if scalar.data_type != data_type {
         return Err(invalid(format_args!("op was created for {}, but datatype is {data_type}", scalar.data_type)));
     }
-    Ok(match scalar.residence {
-        Residence::Copied(bits) => bits,
+    let Factor::At(address) = scalar.factor else { return Ok(scalar.factor) };
+    let pointer = std::ptr::with_exposed_provenance(address);
+    Ok(match MemoryKind::of(pointer) {
         // SAFETY: the program keeps such a scalar valid for as long as it uses the operation.
-        Residence::At(address) => unsafe { read(std::ptr::with_exposed_provenance(address), data_type) },
+        MemoryKind::Pageable => Factor::Bits(unsafe { read(pointer, data_type) }),
+        _ => scalar.factor,
     })
 }
 
@@ -62,13 +73,7 @@ pub struct Scalars(Mutex<BTreeMap<c_int, Scalar>>);
 #[derive(Clone, Copy)]
 struct Scalar {
     data_type: DataType,
-    residence: Residence,
-}
-
-#[derive(Clone, Copy)]
-enum Residence {
-    Copied(u64),
-    At(usize),
+    factor: Factor,
 }
 
 /// # Safety
@@ -99,17 +104,20 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 
     answer(op, "op", || {
         let (comm, data_type, scalar) = (Handle::share(comm)?, data_type(datatype)?, required(scalar, "scalar")?);
-        let residence = match residence {
-            0 => Residence::At(scalar.as_ptr().expose_provenance()),
+        let factor = match residence {
+            0 => Factor::At(scalar.as_ptr().expose_provenance()),
+            1 if matches!(MemoryKind::of(scalar.as_ptr()), MemoryKind::Device(_)) => {
+                return Err(invalid(format_args!("scalar is device memory, but residence is ncclScalarHostImmediate")));
+            }
             // SAFETY: the scalar is an element of the type given with it.
-            1 => Residence::Copied(unsafe { read(scalar.as_ptr(), data_type) }),
+            1 => Factor::Bits(unsafe { read(scalar.as_ptr(), data_type) }),
             _ => return Err(invalid(format_args!("residence is {residence}, which is no ncclScalarResidence_t"))),
         };
         let mut scalars = lock(&comm.scalars.0);
         loop {
             let code = FIRST + (CREATED.fetch_add(1, Ordering::Relaxed) % (c_int::MAX - FIRST) as u32) as c_int;
             if let std::collections::btree_map::Entry::Vacant(free) = scalars.entry(code) {
-                free.insert(Scalar { data_type, residence });
+                free.insert(Scalar { data_type, factor });
                 return Ok(code);
             }
         }

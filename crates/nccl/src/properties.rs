@@ -28,14 +28,15 @@ extern "C" fn ncclCommUserRank(comm: Option<Handle>, rank: Out<'_, c_int>) -> Co
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommCuDevice(comm: Option<Handle>, device: Out<'_, c_int>) -> Code {
-    answer(device, "device", || Ok(Handle::share(comm)?.device))
+    answer(device, "device", || Ok(Handle::share(comm)?.device() as c_int))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommMemStats(comm: Option<Handle>, stat: c_int, value: Out<'_, u64>) -> Code {
     answer(value, "value", || match (Handle::share(comm)?, stat) {
         (comm, 1) => Ok(comm.suspended.load(Ordering::Relaxed).into()),
-        (_, 0 | 2 | 3) => Ok(0),
+        (_, 0) => Ok(0),
+        (comm, 2 | 3) => Ok(comm.gpu().map_or(0, |gpu| gpu.memory() as u64)),
         _ => Err(invalid(format_args!("stat is {stat}, which is no ncclCommMemStat_t"))),
     })
 }
@@ -63,7 +64,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: Option<Handle>, properties: O
                 head,
                 rank,
                 ranks,
-                cuda_device: Handle::share(comm)?.device,
+                cuda_device: Handle::share(comm)?.device() as c_int,
                 nvml_device: -1,
             });
         }

@@ -6,6 +6,7 @@ use std::thread;
 
 use tutti_runtime::{Communicator, Error, ErrorKind};
 
+use crate::gpu;
 use crate::handle::Comm;
 use crate::result::{Progress, Result};
 
@@ -27,7 +28,8 @@ impl Setup {
     }
 
     fn meet(self) -> Result<()> {
-        (self.meeting)().transpose().map_or(Ok(()), |made| self.comm.settle(made))
+        let Some(made) = (self.meeting)().transpose() else { return Ok(()) };
+        self.comm.settle(made.inspect(|made| gpu::attach_if_all_can(&self.comm, made)))
     }
 }
 

@@ -33,10 +33,14 @@ enum { MOST_RANKS = 8 };
 typedef void Body(ncclComm_t comm, int rank, int ranks);
 typedef struct { Body *body; ncclUniqueId id; int rank, ranks; } Seat;
 
+/* What a rank does before it joins, if anything. */
+static void (*before_joining)(void);
+
 /* The body ends its communicator itself. */
 static inline void *take(void *argument) {
   Seat *seat = argument;
   ncclComm_t comm;
+  if (before_joining) before_joining();
   OK(ncclCommInitRank(&comm, seat->ranks, seat->id, seat->rank));
   seat->body(comm, seat->rank, seat->ranks);
   return NULL;

@@ -1,6 +1,7 @@
 //! Compiles C programs against the header and the shared library, and runs them.
 
 mod calls;
+mod gpu;
 mod preload;
 mod variables;
 
@@ -40,13 +41,17 @@ struct Program(tempfile::TempDir);
 
 impl Program {
     fn new(source: &str) -> Self {
+        Self::linked_with(source, &[])
+    }
+
+    fn linked_with(source: &str, libraries: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("test.c");
         std::fs::write(&file, source).unwrap();
         let mut compiler = Command::new("cc");
         compiler.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude", "-Itests/c"]).current_dir(CRATE);
         compiler.arg(file).arg("-o").arg(folder.path().join("test")).arg("-L").arg(&*BUILT).arg("-ltutti_nccl");
-        succeed(compiler.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&*BUILT));
+        succeed(compiler.args(libraries).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&*BUILT));
         Self(folder)
     }
 

@@ -1,0 +1,94 @@
+//! When a communicator gets its GPU, and which calls go there.
+
+use tutti_device::{Gpu, cuda_error};
+use tutti_driver::{Current, Device, MemoryKind};
+use tutti_plan::{Holding, Task};
+use tutti_runtime::{Communicator, Error, Work};
+
+use crate::derive::largest;
+use crate::handle::Comm;
+use crate::result::{Result, invalid};
+
+/// The calling thread's GPU, if it has chosen one.
+pub fn current() -> Option<usize> {
+    if let Current::Gpu(ordinal) = Current::get() { Some(ordinal) } else { None }
+}
+
+/// Whether any memory could be other than ordinary host memory.
+#[inline(always)]
+pub fn is_cuda_started() -> bool {
+    Current::get() != Current::Unused
+}
+
+/// Checks that this rank has the GPU and can compile the kernel, since an attempt to attach would fail the communicator.
+pub fn check_ready(comm: &Comm, communicator: &Communicator) -> Result<()> {
+    let capability = Device::new(comm.device()).and_then(Device::capability).map_err(cuda_error)?;
+    tutti_device::compile(capability, communicator.settings()).map(drop)
+}
+
+/// Attaches a new communicator's GPU if every rank has started CUDA. Later the ranks might never all be in one call,
+/// or a kernel might be waiting.
+///
+/// A failure is left for the first call that it concerns: there may be none, or the program may shrink and go on.
+pub fn attach_if_all_can(comm: &Comm, communicator: &Communicator) {
+    let able = is_cuda_started() && check_ready(comm, communicator).is_ok();
+    let mut any_unable = [u8::from(!able)];
+    if largest(communicator, &mut any_unable).is_ok() && any_unable == [0] {
+        _ = attach(comm, communicator, comm.device());
+    }
+}
+
+/// Attaches a GPU once. All ranks must call it together.
+pub fn attach<'a>(comm: &'a Comm, communicator: &Communicator, ordinal: usize) -> Result<&'a Gpu> {
+    let attached = comm.attached.get_or_init(|| {
+        // The others would wait for a rank that left quietly.
+        let device = Device::new(ordinal).map_err(|cause| communicator.fail(cuda_error(cause)))?;
+        Gpu::attach(communicator, device)
+    });
+    attached.as_ref().map_err(Error::clone)
+}
+
+/// Where a call's buffers are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// It has no elements, and so goes wherever the communicator's other ranks would take theirs.
+    Nowhere,
+    Host,
+    /// Memory that streams order, with its GPU if it belongs to one.
+    Cuda(Option<usize>),
+}
+
+/// Looks at the buffers that this rank uses; the others may be anything.
+pub fn place(comm: &Comm, work: &Work) -> Result<Place> {
+    let (count, buffers) = match work {
+        Work::Send(message) => (message.count, [Some(message.data), None]),
+        Work::Receive(message) => (message.count, [Some(message.data.cast_const()), None]),
+        Work::Collective(call) => {
+            let communicator = comm.communicator()?;
+            let (ranks, rank) = (communicator.size() as u32, communicator.rank() as u32);
+            let task = Task { collective: call.collective, ranks, rank, root: call.root as u32 };
+            let used = |holding, buffer| (holding != Holding::Nothing).then_some(buffer);
+            (call.count, [used(task.input(), call.input), used(task.output(), call.output.cast_const())])
+        }
+    };
+    let mut place = Place::Nowhere;
+    for buffer in buffers.into_iter().flatten().filter(|buffer| count > 0 && !buffer.is_null()) {
+        place = match (place, MemoryKind::of(buffer)) {
+            (Place::Nowhere | Place::Host, MemoryKind::Pageable) => Place::Host,
+            (Place::Host, _) | (Place::Cuda(_), MemoryKind::Pageable) => {
+                return Err(invalid(format_args!(
+                    "one of sendbuff and recvbuff is ordinary host memory, but the other is CUDA's"
+                )));
+            }
+            (_, MemoryKind::Device(ordinal)) => match comm.chosen_device() {
+                Some(own) if own != ordinal => {
+                    return Err(invalid(format_args!("a buffer is on GPU {ordinal}, but comm is on GPU {own}")));
+                }
+                _ => Place::Cuda(Some(ordinal)),
+            },
+            (Place::Nowhere, _) => Place::Cuda(None),
+            (known, _) => known,
+        };
+    }
+    Ok(place)
+}

@@ -1,0 +1,63 @@
+/* Faults release the stream, get their code and name the rank; and the survivors go on. */
+#include "gpu.h"
+
+enum { N = 1000 };
+
+/* Queues a sum that cannot end well, and waits for the stream. The call itself may already know. */
+static ncclResult_t doomed_sum(ncclComm_t comm, size_t count) {
+  cudaStream_t stream = new_stream();
+  int *data = new_device_ints(count);
+  ncclResult_t queued = ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream);
+  CUDA(cuStreamSynchronize(stream));
+  CHECK(queued == ncclSuccess || queued == state_of(comm));
+  CHECK(ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream) == state_of(comm));
+  return state_of(comm);
+}
+
+static void death(ncclComm_t comm, int rank, int ranks) {
+  int dead = ranks - 1, *data = new_device_ints(N);
+  cudaStream_t stream = new_stream();
+  ncclComm_t rest;
+  /* The others have left ncclCommInitRank once they have sent this. */
+  if (rank != dead) ncclSend(&rank, 1, ncclInt, dead, comm, NULL);
+  for (int other = 0, word; rank == dead && other < dead; other++) OK(ncclRecv(&word, 1, ncclInt, other, comm, NULL));
+  if (rank == dead) raise(SIGKILL);
+  FAILS(doomed_sum(comm, N), ncclRemoteError, "rank 2");
+
+  OK(ncclCommShrink(comm, &dead, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+  OK(ncclCommAbort(comm));
+  write_ramp(data, N, rank, 1, stream);
+  OK(ncclAllReduce(data, data, N, ncclInt, ncclSum, rest, stream));
+  CHECK(is_ramp(data, N, 1, 2, stream));
+  OK(ncclCommDestroy(rest));
+}
+
+static void mismatch(ncclComm_t comm, int rank, int ranks) {
+  FAILS(doomed_sum(comm, ranks + rank), ncclInvalidUsage, "rank 1");
+  OK(ncclCommDestroy(comm));
+}
+
+static void abort_and_timeout(void) {
+  ncclComm_t comms[2];
+  use_gpu(0);
+  cudaStream_t stream = new_stream();
+  int *data = new_device_ints(N);
+  OK(ncclCommInitAll(comms, 2, (int[2]){0}));
+  OK(ncclAllReduce(data, data, N, ncclInt, ncclSum, comms[0], stream));
+  OK(ncclCommAbort(comms[0]));
+  CUDA(cuStreamSynchronize(stream));
+  FAILS(doomed_sum(comms[1], N), ncclRemoteError, "rank 0");
+  OK(ncclCommDestroy(comms[1]));
+
+  setenv("TUTTI_TIMEOUT", "3", 1);
+  OK(ncclCommInitAll(comms, 2, (int[2]){0}));
+  FAILS(doomed_sum(comms[0], N), ncclTimeout, "rank 1");
+  CHECK(!ncclCommDestroy(comms[0]) && !ncclCommDestroy(comms[1]));
+}
+
+int main(void) {
+  before_joining = use_first_gpu;
+  as_processes(3, death);
+  as_processes(2, mismatch);
+  abort_and_timeout();
+}
