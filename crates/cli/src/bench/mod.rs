@@ -1,9 +1,11 @@
 //! `tutti bench`: which cases to run, and on which ranks.
 
 mod case;
+mod gpu;
 mod measure;
 mod memory;
 mod report;
+mod threads;
 mod values;
 
 use std::process::ExitCode;
@@ -29,6 +31,7 @@ Examples:
   tutti bench allreduce -n 2
   tutti bench allgather -n 4 -b 1k -e 64M -f 4 --json
   tutti bench reduce -n 3 -d all -o all -r all -b 4k -e 4k
+  tutti bench allreduce -n 2 --device cuda --threads -e 256M
   TUTTI_ALGORITHM=ring tutti run -n 4 tutti bench allreduce -d bf16")]
 pub struct Arguments {
     /// Any collective, such as allreduce, alltoallv or barrier; or sendrecv
@@ -37,6 +40,12 @@ pub struct Arguments {
     /// Start this many ranks, each on its own CPU if there are enough [default: join the job in the environment]
     #[arg(short = 'n', long, value_parser = words::local_ranks)]
     ranks: Option<u32>,
+    /// Make those ranks threads of one process
+    #[arg(long, requires = "ranks")]
+    threads: bool,
+    /// Where the buffers are. A host's ranks take its GPUs in turn
+    #[arg(long, value_enum, default_value_t = Processor::Cpu)]
+    device: Processor,
     /// The first size of the larger buffer, such as 8, 64k or 16M [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = words::size)]
     minbytes: Option<usize>,
@@ -76,6 +85,12 @@ pub struct Arguments {
     launched: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Processor {
+    Cpu,
+    Cuda,
+}
+
 /// One value, or `all`.
 #[derive(Clone, Copy)]
 struct Pick<T>(Option<T>);
@@ -91,9 +106,16 @@ impl<T: Copy> Pick<T> {
 }
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    if arguments.is_cuda() && arguments.library_buffers {
+        return Err("--library-buffers is host memory, so it cannot go with --device cuda".into());
+    }
+    if arguments.is_cuda() && arguments.pattern.is(Collective::has_counts) {
+        return Err(format!("{} does not run on GPUs", arguments.pattern.name()).into());
+    }
     match arguments.ranks {
+        Some(ranks) if arguments.threads => threads::run(ranks as usize, |comm| take_part(arguments, comm)),
         Some(ranks) if !arguments.launched => launch(arguments, ranks),
-        _ => take_part(arguments),
+        _ => take_part(arguments, &Communicator::from_env(&Settings::load()?)?),
     }
 }
 
@@ -108,10 +130,9 @@ fn launch(arguments: &Arguments, ranks: u32) -> Result<ExitCode> {
     Launch { cpus, ..Launch::new(command, ranks) }.run()
 }
 
-fn take_part(arguments: &Arguments) -> Result<ExitCode> {
-    let comm = Communicator::from_env(&Settings::load()?)?;
+fn take_part(arguments: &Arguments, comm: &Communicator) -> Result<ExitCode> {
     let cases = arguments.cases(comm.size())?;
-    let mut bench = Bench::new(&comm, arguments, &cases)?;
+    let mut bench = Bench::new(comm, arguments, &cases)?;
     let mut report = (comm.rank() == 0).then(|| Report::new(arguments, comm.size()));
     let mut wrong = 0;
     for case in &cases {
@@ -135,6 +156,10 @@ fn take_part(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 impl Arguments {
+    fn is_cuda(&self) -> bool {
+        self.device == Processor::Cuda
+    }
+
     fn sizes(&self) -> Result<Vec<usize>> {
         let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(8).min(8));
         let limit = self.maxbytes.unwrap_or(first.max(16 << 20));
@@ -153,8 +178,11 @@ impl Arguments {
         for data_type in self.datatype.out_of(DataType::ALL) {
             for operation in operations.out_of(Operation::ALL) {
                 match Kernel::new(data_type, operation, Isa::Scalar) {
+                    Ok(_) if self.is_cuda() && matches!(operation, Operation::MinLoc | Operation::MaxLoc) => {
+                        refusal = Some(format!("{operation} does not run on GPUs"));
+                    }
                     Ok(_) => pairs.push((data_type, operation)),
-                    Err(unsupported) => refusal = Some(unsupported),
+                    Err(unsupported) => refusal = Some(unsupported.to_string()),
                 }
             }
         }

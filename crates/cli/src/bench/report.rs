@@ -3,16 +3,24 @@
 use serde_json::{Value, json};
 use tutti_plan::Collective;
 
-use super::Arguments;
 use super::case::Case;
+use super::gpu::Times;
 use super::measure::{Figures, Row};
+use super::{Arguments, Processor};
 use crate::{Result, output};
 
-const HEADINGS: &str = "\
-#                                                        out-of-place                         in-place
-#       size        count    type      redop  root       time   algbw   busbw #wrong       time   algbw   busbw #wrong  algorithm
-#        (B)   (elements)                                (us)  (GB/s)  (GB/s)              (us)  (GB/s)  (GB/s)
-";
+const HEADINGS: [&str; 3] = [
+    "#                                                        out-of-place                         in-place",
+    "#       size        count    type      redop  root       time   algbw   busbw #wrong       time   algbw   busbw #wrong",
+    "#        (B)   (elements)                                (us)  (GB/s)  (GB/s)              (us)  (GB/s)  (GB/s)",
+];
+
+/// What a GPU adds: the time out of place with a wait after each call, and the baselines.
+const GPU_HEADINGS: [&str; 3] = [
+    "      call         device copy        empty kernel",
+    "    synced    queued    synced    queued    synced",
+    "      (us)      (us)      (us)      (us)      (us)",
+];
 
 pub struct Report<'a> {
     arguments: &'a Arguments,
@@ -51,6 +59,8 @@ impl<'a> Report<'a> {
             return output::print_json(&json!({
                 "collective": self.arguments.pattern.name(),
                 "ranks": self.ranks,
+                "device": if self.arguments.is_cuda() { "cuda" } else { "cpu" },
+                "threads": self.arguments.threads,
                 "library_buffers": self.arguments.library_buffers,
                 "results": self.results,
                 "wrong": checked.then_some(wrong),
@@ -67,8 +77,15 @@ impl<'a> Report<'a> {
     fn heading(&self) -> String {
         let (name, ranks) = (self.arguments.pattern.name(), self.ranks);
         let plural = if ranks == 1 { "" } else { "s" };
-        let memory = if self.arguments.library_buffers { "the library's allocator" } else { "the heap" };
-        format!("# {name} on {ranks} rank{plural}, with buffers from {memory}\n#\n{HEADINGS}")
+        let threads = if self.arguments.threads { " in one process" } else { "" };
+        let (memory, extra) = match self.arguments.device {
+            Processor::Cuda => ("GPU memory", GPU_HEADINGS),
+            Processor::Cpu if self.arguments.library_buffers => ("the library's allocator", [""; 3]),
+            Processor::Cpu => ("the heap", [""; 3]),
+        };
+        let line = |at: usize| format!("{:118}{}{}", HEADINGS[at], extra[at], ["", "  algorithm", ""][at]);
+        let headings = [0, 1, 2].map(|at| line(at).trim_end().to_owned()).join("\n");
+        format!("# {name} on {ranks} rank{plural}{threads}, with buffers from {memory}\n#\n{headings}\n")
     }
 }
 
@@ -95,6 +112,11 @@ fn to_line(row: &Row) -> String {
             line += &format!(" {:>width$}", cell.as_deref().unwrap_or("N/A"));
         }
     }
+    let baselines = row.baselines.iter().flat_map(|it| [it.copy, it.empty_kernel]);
+    for time in row.apart.synchronized_us.into_iter().chain(baselines.flat_map(|it| [it.queued_us, it.synchronized_us]))
+    {
+        line += &format!(" {time:9.2}");
+    }
     format!("{line}  {}\n", row.algorithm.as_deref().unwrap_or("none"))
 }
 
@@ -102,8 +124,16 @@ fn to_json(row: &Row) -> Value {
     let case = &row.case;
     let figures = |figures: Figures| {
         let (algbw, busbw) = bandwidths(case, figures);
-        json!({ "time_us": figures.time_us, "algbw_gb_s": algbw, "busbw_gb_s": busbw, "wrong": figures.wrong })
+        let Figures { time_us, synchronized_us, wrong } = figures;
+        json!({
+            "time_us": time_us,
+            "synchronized_us": synchronized_us,
+            "algbw_gb_s": algbw,
+            "busbw_gb_s": busbw,
+            "wrong": wrong,
+        })
     };
+    let times = |times: Times| json!({ "time_us": times.queued_us, "synchronized_us": times.synchronized_us });
     let mut result = figures(row.apart);
     result["bytes"] = json!(case.bytes());
     result["count"] = json!(case.count);
@@ -113,5 +143,7 @@ fn to_json(row: &Row) -> Value {
     result["algorithm"] = json!(row.algorithm);
     result["iterations"] = json!(row.iterations);
     result["in_place"] = json!(row.in_place.map(figures));
+    result["device_copy"] = json!(row.baselines.map(|it| times(it.copy)));
+    result["empty_kernel"] = json!(row.baselines.map(|it| times(it.empty_kernel)));
     result
 }
