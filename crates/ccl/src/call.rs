@@ -81,6 +81,18 @@ impl<'a, T: Reducible> Builder<'a, T> {
         Self::new(collective, data, data, true)
     }
 
+    /// Without an input the call is in place.
+    ///
+    /// # Safety
+    /// The call must not be run on the host, which cannot reach these buffers.
+    pub unsafe fn on_gpu(collective: Collective, input: Option<*mut [T]>, output: *mut [T]) -> Self {
+        let slice = |name, buffer: *mut [T]| Slice { name, len: buffer.len(), start: buffer.cast() };
+        match input {
+            Some(input) => Self::new(collective, slice("input", input), slice("output", output), false),
+            None => Self::new(collective, slice("data", output), slice("data", output), true),
+        }
+    }
+
     #[inline]
     fn new(collective: Collective, input: Slice, output: Slice, in_place: bool) -> Self {
         let arithmetic = Arithmetic::new(Op::<T>::Sum);

@@ -24,7 +24,7 @@
 //! | [`Scope::start`] | in the background | borrowed until the [`scope`] ends |
 //! | [`Communicator::start`] | in the background | owned by a [`Pending`] |
 //!
-//! So no safe code can touch or free a buffer that is in flight.
+//! So no safe code can touch or free a buffer that is in flight. For buffers in GPU memory, see [`Gpu`].
 //!
 //! # Errors
 //!
@@ -38,6 +38,7 @@ mod calls;
 mod communicator;
 mod element;
 mod flight;
+mod gpu;
 mod id;
 mod layout;
 mod settings;
@@ -48,6 +49,7 @@ pub use call::Call;
 pub use communicator::Communicator;
 pub use element::{Element, Op, Reducible};
 pub use flight::{Pending, Request, Scope, group, scope};
+pub use gpu::{Gpu, GpuBuffer};
 pub use id::UniqueId;
 pub use layout::Block;
 pub use settings::Settings;

@@ -1,0 +1,102 @@
+//! Collectives on GPU memory.
+
+mod buffer;
+mod calls;
+mod pool;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use tutti_device::{Queued, cuda_error};
+use tutti_driver::{Device, OwnedStream};
+use tutti_runtime::Work;
+
+use crate::{Communicator, Result};
+pub use buffer::GpuBuffer;
+use pool::Pool;
+
+/// A rank's GPU, with a CUDA stream on which its calls are queued.
+///
+/// A call returns once it is queued, and runs after those before it. [`Gpu::synchronize`] and [`GpuBuffer::to_vec`]
+/// wait, and report what went wrong meanwhile. Several ranks may share one GPU.
+///
+/// ```no_run
+/// use tutti_ccl::{Communicator, Gpu, Op};
+///
+/// let comm = Communicator::from_env()?;
+/// let gpu = Gpu::attach(&comm, comm.rank() % Gpu::count()?)?;
+/// let mut gradients = gpu.upload(&[1.0_f32; 1000])?;
+/// gpu.allreduce_in_place(&mut gradients, Op::Sum)?;
+/// assert_eq!(gradients.to_vec()?, [comm.size() as f32; 1000]);
+/// # Ok::<(), tutti_ccl::Error>(())
+/// ```
+pub struct Gpu(Arc<Queue>);
+
+/// What a GPU's buffers keep alive.
+struct Queue {
+    engine: tutti_device::Gpu,
+    stream: OwnedStream,
+    pool: Pool,
+    comm: Communicator,
+}
+
+impl Queue {
+    /// Waits until the stream is idle, which a failure brings about too.
+    fn drain(&self) -> Result<()> {
+        let waited = self.stream.synchronize();
+        self.engine.error().map_or(waited.map_err(cuda_error), Err)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // As for calls in flight on the host: a rank that panics will not make the calls that its peers wait for.
+        if std::thread::panicking() {
+            self.engine.abort();
+        }
+        _ = self.drain().and_then(|()| self.engine.finish());
+    }
+}
+
+impl Gpu {
+    /// How many GPUs this process sees. Without NVIDIA's driver it is an error that says so.
+    pub fn count() -> Result<usize> {
+        Device::count().map_err(cuda_error)
+    }
+
+    /// Gives this rank the GPU that CUDA numbers `ordinal`. Every rank must call it, once for each communicator, and
+    /// it waits for them all.
+    pub fn attach(comm: &Communicator, ordinal: usize) -> Result<Self> {
+        let opened = Device::new(ordinal).and_then(|device| Ok((device, OwnedStream::new(device)?)));
+        // The others would wait for a rank that left quietly.
+        let (device, stream) = opened.map_err(|cause| comm.0.fail(cuda_error(cause)))?;
+        let engine = tutti_device::Gpu::attach(&comm.0, device)?;
+        Ok(Self(Arc::new(Queue { engine, stream, pool: Pool::new(device), comm: comm.clone() })))
+    }
+
+    /// Waits for all that has been queued. If that fails, the outputs of the calls since the last wait are unspecified.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.drain()
+    }
+
+    /// The `cudaStream_t`, on which to queue the kernels that use this GPU's buffers. It is in the primary context.
+    pub fn stream(&self) -> *mut c_void {
+        self.0.stream.as_raw()
+    }
+
+    /// Queues calls as one launch.
+    ///
+    /// # Safety
+    /// Their pointers are into this GPU's buffers.
+    unsafe fn queue<const N: usize>(&self, works: [Work; N]) -> Result<()> {
+        // SAFETY: a buffer's memory is used only in the order of this stream, and is not freed before that is idle.
+        unsafe { self.0.engine.enqueue(&works.map(Queued::from), &[*self.0.stream]) }
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Gpu").field("ordinal", &self.0.engine.device().ordinal()).finish_non_exhaustive()
+    }
+}
