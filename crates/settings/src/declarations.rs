@@ -95,6 +95,10 @@ declare! {
     /// How much is written to standard error. From `info` on, the library says what it chose and why.
     log: Level as Choice<Level> = Level::Warn;
 
+    /// A file to which every rank adds its calls, as a [trace](faults.md#a-trace) that Perfetto opens. It is made if it
+    /// does not exist.
+    trace: Option<String> as Optional<Text> = None;
+
     /// Forces algorithms in place of the cost model's choice. A bare name, such as `ring`, holds for every collective
     /// that the algorithm supports. Pairs, such as `allreduce:ring,broadcast:chain`, hold for one collective each and
     /// outrank a bare name. A forced algorithm runs flat, among all ranks wherever they are, and so outranks
