@@ -3,6 +3,7 @@
 mod arguments;
 mod collectives;
 mod flight;
+mod gpu;
 
 use tutti_ccl::{Communicator, Result, Settings};
 

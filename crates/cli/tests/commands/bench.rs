@@ -1,5 +1,7 @@
 //! `tutti bench`.
 
+use std::process::Command;
+
 use serde_json::{Value, json as value};
 use tutti_plan::Collective;
 
@@ -83,4 +85,41 @@ fn every_type_and_operation_checks_out_across_hosts() {
     );
     let table = printed(tutti("run -n 7 sh -c").arg(script));
     assert!(table.contains("f8e5m2") && table.contains("Out of bounds values : 0 OK"), "{table}");
+}
+
+/// The command, with the stand-in for CUDA.
+fn on_gpus(words: &str) -> Command {
+    let mut command = tutti(&format!("bench {words} --device cuda --iters 1 -w 0"));
+    command.envs([("LD_LIBRARY_PATH", tutti_stand_in::DIRECTORY), ("TUTTI_GPU_MEMORY", "1")]);
+    command.env("TUTTI_KERNEL_CACHE", env!("CARGO_TARGET_TMPDIR"));
+    command
+}
+
+#[test]
+fn on_gpus_results_are_checked_and_timed_beside_a_copy_and_an_empty_kernel() {
+    for words in ["allreduce -n 2 -o all", "reduce_scatter -n 3 --threads", "sendrecv -n 2", "alltoall -n 2 --threads"]
+    {
+        let report = json(&mut on_gpus(&format!("{words} -b 100 -e 30k -f 300")));
+        assert!(report["device"] == "cuda" && report["wrong"] == 0, "{report}");
+        for result in report["results"].as_array().unwrap() {
+            for times in [result, &result["device_copy"], &result["empty_kernel"]] {
+                assert!(times["time_us"].is_f64() && times["synchronized_us"].is_f64(), "{result}");
+            }
+        }
+    }
+    let table = printed(&mut on_gpus("allgather -n 2 --threads -b 1k -e 1k"));
+    let widths: Vec<_> = table.lines().skip(3).take(3).map(|line| line.split_whitespace().count()).collect();
+    assert!(widths == [20, 14, 19] && table.contains("0 OK"), "{table}");
+
+    refused(&mut on_gpus("allgatherv -n 2"), "allgatherv does not run on GPUs");
+    refused(&mut on_gpus("allreduce -n 2 -o minloc"), "minloc does not run on GPUs");
+    refused(&mut on_gpus("allreduce -n 2 --library-buffers"), "host memory");
+}
+
+#[test]
+fn ranks_may_be_threads_and_report_a_mistake_once() {
+    let report = json(&mut tutti("bench allreduce -n 3 --threads -e 1k --iters 2"));
+    assert!(report["ranks"] == 3 && report["threads"] == true && report["wrong"] == 0);
+    refused(&mut tutti("bench reduce -n 3 --threads -r 3"), "-r is 3");
+    refused(tutti("bench allreduce -n 2 --threads --device cuda").env("CUDA_VISIBLE_DEVICES", ""), "tutti: ");
 }

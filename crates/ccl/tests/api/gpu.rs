@@ -1,0 +1,87 @@
+//! GPU buffers, with the stand-in for CUDA.
+
+use tutti_ccl::{Communicator, ErrorKind, Gpu, Op, Result, Settings};
+
+fn job(ranks: usize, rank: impl Fn(&Communicator) -> Result<()> + Sync) {
+    tutti_stand_in::load();
+    let mut settings = Settings::load().unwrap();
+    settings.set("gpu_memory", "1").unwrap().set("kernel_cache", env!("CARGO_TARGET_TMPDIR")).unwrap();
+    tutti_ccl::threads(ranks, settings.set("timeout", "60").unwrap(), rank).unwrap();
+}
+
+#[test]
+fn every_call_gives_what_the_host_gives() {
+    job(3, |comm| {
+        let (rank, gpu) = (comm.rank(), Gpu::attach(comm, comm.rank() % 2)?);
+        let whole: Vec<i32> = (0..300).map(|at| at * 7 + 1000 * rank as i32).collect();
+        macro_rules! same {
+            ($name:ident($input:expr, $room:expr $(, $rest:expr)*)) => {
+                let (input, mut output, mut due) = (&whole[..$input], gpu.zeros($room)?, vec![0; $room]);
+                gpu.$name(&gpu.upload(input)?, &mut output $(, $rest)*)?;
+                let got = output.to_vec()?;
+                comm.$name(input, &mut due $(, $rest)*)?;
+                assert_eq!(got, due, stringify!($name));
+            };
+        }
+        same!(allreduce(300, 300, Op::PremulSum(rank as i32)));
+        same!(allreduce(0, 0, Op::Sum));
+        same!(reduce(300, 300, Op::Max, 1));
+        same!(allgather(100, 300));
+        same!(reduce_scatter(300, 100, Op::Sum));
+        same!(alltoall(300, 300));
+        same!(gather(100, 300, 2));
+        same!(scatter(300, 100, 2));
+
+        let (mut data, mut other) = (gpu.upload(&[rank as f32; 5])?, gpu.zeros(5)?);
+        gpu.send_receive(&data, (rank + 1) % 3, &mut other, (rank + 2) % 3)?;
+        gpu.allreduce_in_place(&mut data, Op::Sum)?;
+        gpu.broadcast_in_place(&mut other, 0)?;
+        assert_eq!((data.to_vec()?, other.to_vec()?), (vec![3.0; 5], vec![2.0; 5]));
+        match rank {
+            0 => gpu.send(&other, 2)?,
+            2 => gpu.receive(&mut data, 0)?,
+            _ => {}
+        }
+        assert_eq!(data.to_vec()?, [if rank == 2 { 2.0 } else { 3.0 }; 5]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_buffer_serves_the_next_one_after_its_calls() {
+    job(2, |comm| {
+        let gpu = Gpu::attach(comm, 0)?;
+        let (input, mut sum) = (gpu.upload(&[4_u8; 1000])?, gpu.zeros(1000)?);
+        let address = input.as_ptr();
+        gpu.allreduce(&input, &mut sum, Op::Sum)?;
+        drop(input);
+        let next = gpu.zeros::<u8>(999)?;
+        assert_eq!((next.as_ptr(), next.to_vec()?, sum.to_vec()?), (address, vec![0; 999], vec![8; 1000]));
+        Ok(())
+    });
+}
+
+#[test]
+fn wrong_arguments_are_refused_and_a_mismatch_withholds_the_result() {
+    job(2, |comm| {
+        let (rank, gpu) = (comm.rank(), Gpu::attach(comm, 0)?);
+        let stranger = Gpu::attach(&comm.split(Some(rank as u32), 0)?.unwrap(), 0)?;
+        let (mut three, four) = (gpu.zeros::<u32>(3)?, gpu.zeros(4)?);
+        let refusals = [
+            (gpu.allreduce(&four, &mut three, Op::Sum), "output has 3 elements"),
+            (stranger.allreduce_in_place(&mut three, Op::Sum), "another Gpu"),
+            (gpu.allreduce_in_place(&mut three, Op::MinLoc), "Located"),
+            (gpu.send(&four, rank), "itself"),
+            (gpu.send(&four, 2), "rank 2"),
+            (three.copy_from(&[1]), "data has 1 elements"),
+            (gpu.zeros::<u32>(usize::MAX).map(drop), "more than memory"),
+        ];
+        for (outcome, text) in refusals {
+            let error = outcome.unwrap_err();
+            assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(text), "{error}");
+        }
+        let outcome = gpu.allreduce_in_place(&mut three, [Op::Sum, Op::Max][rank]).and_then(|()| three.to_vec());
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
+        Ok(())
+    });
+}
