@@ -9,9 +9,9 @@ use crate::config::{CallConfig, launch_event};
 use crate::gpu::{self, Place};
 use crate::group;
 use crate::handle::Handle;
-use crate::launch::{Queueing, Task};
 use crate::operations::{Factor, data_type, operation};
 use crate::result::{Code, Result, export, natural, required};
+use crate::task::{Queueing, Task};
 
 /// `ncclSum`, which also stands for no operation.
 const SUM: c_int = 0;

@@ -2,16 +2,17 @@
 
 use std::ffi::c_int;
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use tutti_runtime::{Call, Collective, Communicator, DataType, Operation, UniqueId};
+use tutti_runtime::{Communicator, UniqueId};
 
 use crate::config::{self, Config};
 use crate::create::{self, Id, Slot, create};
 use crate::environment;
 use crate::handle::{Comm, Handle, still_in_progress};
 use crate::result::{Code, Out, Result, answer, export, invalid, lock, misuse, natural, required};
-use crate::setup::{Meeting, Setup};
+use crate::setup::{Meeting, Setup, largest};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -22,7 +23,7 @@ fn derive(
     slot: Option<&mut Slot>,
     wanted: bool,
     config: Option<&Config>,
-    plan: impl FnOnce(&Comm) -> Result<Meeting>,
+    plan: impl FnOnce(&Arc<Comm>) -> Result<Meeting>,
 ) -> Code {
     export(|| {
         create(required(slot, "newcomm").map(slice::from_mut), wanted, || {
@@ -82,10 +83,18 @@ unsafe extern "C" fn ncclCommShrink(
         let excluded = excluded.iter().map(others).collect::<Result<Vec<_>>>()?;
         match flags {
             0 => {}
-            SHRINK_ABORT => parent.abort(),
+            SHRINK_ABORT => parent.revoke(),
             _ => return Err(invalid(format_args!("shrinkFlags is {flags}, but must be 0 or NCCL_SHRINK_ABORT"))),
         }
-        Ok(Box::new(move || communicator.shrink(&excluded).map(Some)))
+        let parent = Arc::clone(parent);
+        Ok(Box::new(move || {
+            let rest = communicator.shrink(&excluded)?;
+            // Programs ask the parent how a shrink went, and must not hear of the failure that it has dealt with.
+            if parent.error().is_some() {
+                parent.revoke();
+            }
+            Ok(Some(rest))
+        }))
     })
 }
 
@@ -138,24 +147,4 @@ fn spread(all: &Communicator, id: Option<UniqueId>) -> Result<UniqueId> {
         return Err(misuse("ncclCommGrow needs exactly one id, from ncclCommGetUniqueId on one of the old ranks"));
     }
     UniqueId::from_bytes(bytes[0])
-}
-
-/// Replaces each byte by the largest that any rank has there.
-pub fn largest(all: &Communicator, bytes: &mut [u8]) -> Result<()> {
-    let (collective, data_type, operation) = (Collective::Allreduce, DataType::U8, Operation::Max);
-    let (count, output) = (bytes.len(), bytes.as_mut_ptr());
-    // SAFETY: the buffer has the call's size and outlives it.
-    unsafe {
-        all.run(&Call {
-            collective,
-            data_type,
-            operation,
-            scale: 0,
-            root: 0,
-            count,
-            input: output,
-            output,
-            blocks: None,
-        })
-    }
 }

@@ -5,9 +5,9 @@ use tutti_driver::{Current, Device, MemoryKind};
 use tutti_plan::{Holding, Task};
 use tutti_runtime::{Communicator, Error, Work};
 
-use crate::derive::largest;
 use crate::handle::Comm;
 use crate::result::{Result, invalid};
+use crate::setup::largest;
 
 /// The calling thread's GPU, if it has chosen one.
 pub fn current() -> Option<usize> {

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tutti_runtime::Error;
 
 use crate::config::Simulation;
-use crate::launch::{self, Task};
 use crate::result::{Code, Progress, Result, export, misuse, required};
 use crate::setup::{self, Setup};
+use crate::task::Task;
+use crate::{estimate, launch};
 
 /// Groups open in any thread. A thread-local costs a call in a shared library, so collectives look here first.
 /// Relaxed order is enough: a thread cares only about its own groups, and sees its own updates.
@@ -110,7 +111,7 @@ extern "C" fn ncclGroupSimulateEnd(simulation: Option<&mut Simulation>) -> Code 
         }
         let simulation = required(simulation, "simInfo")?;
         simulation.check()?;
-        simulation.microseconds = launch::estimate(&group.tasks)? as f32;
+        simulation.microseconds = estimate::microseconds(&group.tasks)? as f32;
         Ok(())
     })
 }

@@ -82,6 +82,12 @@ impl Comm {
         }
     }
 
+    /// Aborts it at the program's wish, which is then no error to report.
+    pub fn revoke(&self) {
+        self.revoked.store(true, Ordering::Relaxed);
+        self.abort();
+    }
+
     /// Records how joining went, and passes a failure on.
     pub fn settle(&self, outcome: Result<Communicator>) -> Result<()> {
         self.joined.get_or_init(|| outcome).as_ref().map(drop).map_err(Error::clone)

@@ -57,8 +57,7 @@ extern "C" fn ncclCommRevoke(comm: Option<Handle>, flags: c_int) -> Code {
             return Err(invalid(format_args!("revokeFlags is {flags}, but must be 0")));
         }
         comm.communicator()?;
-        comm.revoked.store(true, Ordering::Relaxed);
-        comm.abort();
+        comm.revoke();
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use tutti_runtime::{Communicator, Error, ErrorKind};
+use tutti_runtime::{Call, Collective, Communicator, DataType, Error, ErrorKind, Operation};
 
 use crate::gpu;
 use crate::handle::Comm;
@@ -82,6 +82,26 @@ pub fn side_by_side<T: Send>(mut jobs: Vec<T>, run: impl Fn(T) -> Result<()> + S
             |thread: thread::ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|it| std::panic::resume_unwind(it));
         threads?.into_iter().try_for_each(join)
     })
+}
+
+/// Replaces each byte by the largest that any rank has there.
+pub fn largest(all: &Communicator, bytes: &mut [u8]) -> Result<()> {
+    let (collective, data_type, operation) = (Collective::Allreduce, DataType::U8, Operation::Max);
+    let (count, output) = (bytes.len(), bytes.as_mut_ptr());
+    // SAFETY: the buffer has the call's size and outlives it.
+    unsafe {
+        all.run(&Call {
+            collective,
+            data_type,
+            operation,
+            scale: 0,
+            root: 0,
+            count,
+            input: output,
+            output,
+            blocks: None,
+        })
+    }
 }
 
 fn no_thread(cause: &std::io::Error) -> Error {

@@ -121,5 +121,6 @@ fn ranks_may_be_threads_and_report_a_mistake_once() {
     let report = json(&mut tutti("bench allreduce -n 3 --threads -e 1k --iters 2"));
     assert!(report["ranks"] == 3 && report["threads"] == true && report["wrong"] == 0);
     refused(&mut tutti("bench reduce -n 3 --threads -r 3"), "-r is 3");
-    refused(tutti("bench allreduce -n 2 --threads --device cuda").env("CUDA_VISIBLE_DEVICES", ""), "tutti: ");
+    // It lacks either the driver or, if there is one, a GPU.
+    refused(tutti("bench allreduce -n 2 --threads --device cuda").env("CUDA_VISIBLE_DEVICES", ""), "GPU ");
 }

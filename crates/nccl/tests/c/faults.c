@@ -36,7 +36,7 @@ static void aborted_peer(ncclComm_t comm, int rank, int ranks) {
     OK(ncclCommAbort(comm));
     return;
   }
-  FAILS(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, 0), ncclRemoteError, "rank 1");
+  FAILS(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, 0), ncclRemoteError, "rank 1 aborted");
   expect_state(comm, ncclRemoteError);
 }
 

@@ -6,7 +6,8 @@ static void shrink_after_a_death(ncclComm_t comm, int rank, int ranks) {
   int number, dead = 0;
   if (rank == dead) raise(SIGKILL);
   FAILS(ncclAllReduce(&rank, &number, 1, ncclInt, ncclSum, comm, 0), ncclRemoteError, "rank 0");
-  OK(ncclCommShrink(comm, &dead, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+  OK(ncclCommShrink(comm, &dead, 1, &rest, NULL, rank % 2 ? NCCL_SHRINK_ABORT : NCCL_SHRINK_DEFAULT));
+  CHECK(state_of(comm) == ncclSuccess && !sums_to(comm, rank, (1 << ranks) - 1));
   OK(ncclCommAbort(comm));
   CHECK(ncclCommUserRank(rest, &number) == ncclSuccess && number == rank - 1);
   CHECK(sums_to(rest, rank, (1 << ranks) - 2));

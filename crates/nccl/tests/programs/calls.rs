@@ -48,7 +48,7 @@ fn faults_get_their_codes_and_name_the_rank() {
 
 #[test]
 fn communicators_shrink_grow_and_start_without_blocking() {
-    passes(include_str!("../c/membership.c"));
+    passes_over_each_transport(include_str!("../c/membership.c"));
 }
 
 #[test]
