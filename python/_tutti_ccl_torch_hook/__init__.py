@@ -28,7 +28,7 @@ def register() -> None:
     dist.Backend.register_backend("tutti", _create, extended_api=True, devices=DEVICES)
     if _replaces_gloo():
         if hasattr(dist.Backend, "_ensure_backend_registered"):
-            dist.Backend.register_backend("gloo", _create_as_gloo, extended_api=True, devices=DEVICES)
+            dist.Backend.register_backend("gloo", _create, extended_api=True, devices=DEVICES)
         else:
             from tutti_ccl.torch import _process_group
 
@@ -56,11 +56,7 @@ def _replaces_gloo() -> bool:
         return bool(os.environ.get("TUTTI_AS_GLOO"))
 
 
-def _create(options: Any, _: object, as_gloo: bool = False) -> Any:
+def _create(options: Any, _: object) -> Any:
     from tutti_ccl.torch import _create
 
-    return _create(options.store, options.group_rank, options.group_size, options.timeout, as_gloo)
-
-
-def _create_as_gloo(options: Any, _: object) -> Any:
-    return _create(options, _, as_gloo=True)
+    return _create(options.store, options.group_rank, options.group_size, options.timeout)

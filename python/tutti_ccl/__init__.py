@@ -25,6 +25,7 @@ from tutti_ccl._errors import (
     TimedOutError,
     UsageError,
 )
+from tutti_ccl._gpu import Gpu
 from tutti_ccl._requests import Request, Status
 
 __version__: str = _native.VERSION
@@ -33,6 +34,7 @@ __all__ = [
     "AbortedError",
     "Communicator",
     "Error",
+    "Gpu",
     "InvalidArgumentError",
     "MismatchError",
     "Op",

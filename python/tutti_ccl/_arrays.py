@@ -24,7 +24,7 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> NDArray[
     size = math.prod(lengths) * kind.itemsize
     if min(lengths, default=0) < 0 or size >= 1 << 63:
         raise InvalidArgumentError(f"zeros: no array has the shape {shape}")
-    return np.ndarray(lengths, kind, _native.SharedBuffer(size))
+    return np.ndarray(lengths, kind, memoryview(_native.SharedBuffer(size)))
 
 
 def located(dtype: DTypeLike) -> np.dtype[np.void]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from tutti_ccl import _native, _scalars
 from tutti_ccl._calls import Array, Blocks, Calls, Op
 from tutti_ccl._errors import Error, InvalidArgumentError
+from tutti_ccl._gpu import Gpu
 from tutti_ccl._pickled import Pickled
 from tutti_ccl._requests import Background, Status
 
@@ -88,6 +89,11 @@ class Communicator(Calls[Any, Status | None]):
         """After a fault, a communicator of the survivors, who agree on who they are; and the rank that each had here."""
         core, former = self._core.recover()
         return type(self)(core), former
+
+    def attach(self, device: int | None = None) -> Gpu:
+        """Gives this rank a GPU, by default the current one, for calls on its arrays. Every rank must call it, once."""
+        self._core.attach(device)
+        return Gpu(self._core)
 
     def abort(self) -> None:
         """Fails this communicator's calls, present and future, and those of other ranks that need this one."""

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
+use tutti_device::{Gpu, cuda_error};
+use tutti_driver::Device;
 use tutti_plan::{Collective, Task};
 use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, UniqueId, Work};
 
@@ -11,7 +13,7 @@ use crate::call::{Arguments, Call, Layout};
 use crate::error::{exception, invalid, natural};
 use crate::request::{Flight, Flights, Received, Request, locked, received};
 use crate::settings::{self, Overrides};
-use crate::waiting;
+use crate::{gpu, waiting};
 
 /// A new unique id, for which this process listens.
 #[pyfunction]
@@ -27,6 +29,7 @@ pub struct Communicator {
     size: usize,
     /// Nothing once it is closed.
     inner: Mutex<Option<runtime::Communicator>>,
+    gpu: Mutex<Option<Arc<Gpu>>>,
     flights: Mutex<Flights>,
     calls: AtomicU64,
 }
@@ -67,14 +70,47 @@ impl Communicator {
     }
 
     fn abort(&self, py: Python<'_>) {
-        if let Ok(inner) = self.inner() {
-            py.detach(|| inner.abort());
+        if let (Ok(inner), gpu) = (self.inner(), self.gpu()) {
+            py.detach(|| gpu.map_or_else(|| inner.abort(), |gpu| gpu.abort()));
         }
         self.sweep();
     }
 
     fn error(&self, py: Python<'_>) -> Option<PyErr> {
-        self.inner().map_or_else(Some, |inner| py.detach(|| inner.error()).map(exception))
+        let gpu = self.gpu();
+        let error = |inner: runtime::Communicator| gpu.map_or_else(|| inner.error(), |gpu| gpu.error());
+        self.inner().map_or_else(Some, |inner| py.detach(|| error(inner)).map(exception))
+    }
+
+    /// Gives this rank a GPU, by default the thread's current one. All ranks call it.
+    fn attach(&self, py: Python<'_>, device: Option<i64>) -> PyResult<()> {
+        if self.gpu().is_some() {
+            return Err(exception(Error::new(ErrorKind::Usage, "the communicator has a GPU already")));
+        }
+        let ordinal = device.map(|device| natural("device", device)).transpose()?;
+        let device = ordinal.map_or_else(Device::current, Device::new).map_err(cuda_error);
+        // The other ranks are waiting for this one, so its failure must be theirs.
+        let gpu = self.together(py, |inner| Gpu::attach(inner, device.map_err(|error| inner.fail(error))?))?;
+        *locked(&self.gpu) = Some(Arc::new(gpu));
+        Ok(())
+    }
+
+    /// Queues calls on the first of `streams`, after all that is on any of them.
+    fn enqueue(&self, py: Python<'_>, calls: Vec<Py<Call>>, streams: Vec<usize>) -> PyResult<()> {
+        let (inner, gpu) = (self.inner()?, self.gpu().ok_or_else(|| invalid("the communicator has no GPU"))?);
+        if calls.iter().any(|call| call.get().touches(false)) {
+            return Err(invalid("an array is in host memory, but a call on a GPU needs all of its arrays there"));
+        }
+        self.calls.fetch_add(calls.len() as u64, Ordering::Relaxed);
+        // SAFETY: the calls' sizes have been checked. As in CUDA itself, the program answers for its streams, and for
+        // its arrays until the stream has passed them.
+        py.detach(|| unsafe { gpu::enqueue(&inner, &gpu, calls.iter().map(|call| &call.get().work), &streams) })
+            .map_err(exception)
+    }
+
+    /// Waits for all that is queued on the GPU, if there is one.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish()))
     }
 
     /// Leaves, which is an abort if work is unfinished.
@@ -85,7 +121,8 @@ impl Communicator {
             py.detach(|| inner.abort());
         }
         drop(flights);
-        py.detach(|| drop(inner));
+        let gpu = locked(&self.gpu).take();
+        py.detach(|| drop((gpu, inner)));
     }
 
     /// How many calls have been made.
@@ -162,12 +199,17 @@ impl Communicator {
 impl Communicator {
     fn new(inner: runtime::Communicator) -> Self {
         let (rank, size) = (inner.rank(), inner.size());
-        Self { rank, size, inner: Mutex::new(Some(inner)), flights: Mutex::default(), calls: AtomicU64::new(0) }
+        let (gpu, flights, calls) = Default::default();
+        Self { rank, size, inner: Mutex::new(Some(inner)), gpu, flights, calls }
     }
 
     fn inner(&self) -> PyResult<runtime::Communicator> {
         let inner = locked(&self.inner).clone();
         inner.ok_or_else(|| exception(Error::new(ErrorKind::Usage, "the communicator has been closed")))
+    }
+
+    fn gpu(&self) -> Option<Arc<Gpu>> {
+        locked(&self.gpu).clone()
     }
 
     /// Lets go of the arrays of work that has ended.
@@ -198,7 +240,7 @@ impl Communicator {
         drive: Drive,
     ) -> PyResult<Vec<runtime::Request>> {
         if calls.iter().any(|call| call.get().touches(true)) {
-            return Err(invalid("an array is on a GPU, so the call needs a stream: use on(stream)"));
+            return Err(invalid("an array is on a GPU, so the call needs a stream: use attach().on(stream)"));
         }
         if calls.len() > 1 {
             calls.iter().try_for_each(|call| inner.check(&call.get().work)).map_err(exception)?;

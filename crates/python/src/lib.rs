@@ -7,6 +7,7 @@ mod call;
 mod communicator;
 mod element;
 mod error;
+mod gpu;
 mod operation;
 mod request;
 mod settings;

@@ -8,12 +8,12 @@ import _tutti_ccl_torch_hook
 _tutti_ccl_torch_hook.require_supported_torch()
 
 
-def _create(store: Any, rank: int, size: int, timeout: timedelta, as_gloo: bool) -> Any:
+def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     from tutti_ccl.torch import _backend, _meeting, _process_group
 
     if _backend.is_available():
-        return _backend.TuttiBackend(*_meeting.meet(store, rank, size, timeout, as_gloo))
-    return _process_group.create(store, rank, size, timeout, as_gloo)
+        return _backend.TuttiBackend(*_meeting.meet(store, rank, size, timeout))
+    return _process_group.create(store, rank, size, timeout)
 
 
 def _register() -> None:

@@ -4,7 +4,9 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, Self
 
-from torch._C._distributed_c10d import Backend, ErrorType
+import torch
+from _tutti_ccl_torch_hook import DEVICES
+from torch._C._distributed_c10d import Backend, ErrorType, ProcessGroup, Store
 
 from tutti_ccl import _native
 from tutti_ccl._errors import TimedOutError
@@ -22,7 +24,7 @@ def is_available() -> bool:
     return True
 
 
-class TuttiBackend(Operations, Backend):  # type: ignore[misc]
+class TuttiBackend(Operations, Backend):
     """What PyTorch's own `ProcessGroup` calls."""
 
     supports_splitting = True
@@ -42,10 +44,11 @@ class TuttiBackend(Operations, Backend):  # type: ignore[misc]
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         self._monitored_barrier(opts.timeout, wait_all_ranks)
 
-    def split(self, _store: object, ranks: list[int], options: Backend.Options) -> Self | None:
-        is_member = self._core.rank in ranks
-        core = self._core.split(min(ranks), ranks.index(self._core.rank)) if is_member else self._core.split(None, 0)
-        return None if core is None else self._child(core, _meeting.seconds(options._timeout))
+    def split(self, store: Store, ranks: list[int], options: Backend.Options) -> Self | None:
+        # PyTorch may ask a rank that is left out more than once, so the parent's ranks cannot do this together.
+        if self._core.rank not in ranks:
+            return None
+        return type(self)(*_meeting.meet(store, ranks.index(self._core.rank), len(ranks), options._timeout))
 
     def get_error(self) -> ErrorType:
         error = self._core.error()
@@ -60,3 +63,10 @@ class TuttiBackend(Operations, Backend):  # type: ignore[misc]
 
     def perform_nocolor_split(self, device: object) -> None:
         """`new_group` involves only its members."""
+
+    def _tutti_group(self, store: Store) -> ProcessGroup:
+        group = ProcessGroup(store, self._core.rank, self._core.size)
+        group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
+        for device in DEVICES:
+            group._register_backend(torch.device(device), ProcessGroup.BackendType.CUSTOM, self)
+        return group

@@ -45,7 +45,7 @@ class Batch(Staging):
     __slots__ = ("calls", "core", "on_device")
 
     def __init__(self, core: _native.Communicator) -> None:
-        self.copies = []
+        self.copies, self.stream = [], None
         self.core = core
         self.calls: list[_native.Call] = []
         self.on_device: list[Tensor] = []
@@ -132,6 +132,7 @@ class Batch(Staging):
         self.add(c.ALLTOALLV, apart(input, output, None), output, None, 0, *blocks)
 
     def send(self, tensor: Tensor, to: int, tag: int) -> None:
+        """Messages pass through the host. On a stream they would have no tags, and wait for each other."""
         self.calls.append(_native.Call.send(memory(self.read(tensor).cpu()), to, _tag(tag)))
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> None:

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from tutti_ccl import _native
 from tutti_ccl._errors import Error, SettingError, TimedOutError
@@ -11,23 +12,26 @@ from tutti_ccl._errors import Error, SettingError, TimedOutError
 EXCUSE = b"error: "
 # The runtime's timeout cannot be zero.
 SHORTEST = 0.001
+# For a start-up. A group's timeout is meant for its calls, and may be too short for that.
+LEAST_PATIENCE = 10.0
 
 
-def seconds(timeout: timedelta) -> float:
+def _seconds(timeout: timedelta) -> float:
     """A group's timeout. The `timeout` setting counts only if the program has left PyTorch's default alone."""
     own = _native.setting("timeout") if timeout == dist.constants.default_pg_timeout else None
     return float(own) if own else max(timeout.total_seconds(), SHORTEST)
 
 
-def meet(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, as_gloo: bool
-) -> tuple[_native.Communicator, float]:
+def meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Communicator, float]:
     """The communicator of a new group, and its timeout."""
-    limit = seconds(timeout)
-    # A group may be given a timeout that is far too short for processes to start up in.
-    patience = max(limit, 60) if limit < 1 else limit
+    limit = _seconds(timeout)
+    patience = max(limit, LEAST_PATIENCE)
     settings = {"timeout": str(patience)}
-    if as_gloo and os.environ.get("GLOO_SOCKET_IFNAME") and not _native.setting("interfaces"):
+    if (
+        os.environ.get("GLOO_SOCKET_IFNAME")
+        and _native.setting("as_gloo") == "true"
+        and not _native.setting("interfaces")
+    ):
         settings["interfaces"] = os.environ["GLOO_SOCKET_IFNAME"]
 
     # A store outlives its groups and even its job, whose successors reuse the keys. So each rank has a key of its own,
@@ -42,7 +46,7 @@ def meet(
     return core, limit
 
 
-def _publish(store: dist.Store, keys: list[str], settings: dict[str, str]) -> bytes:
+def _publish(store: Store, keys: list[str], settings: dict[str, str]) -> bytes:
     def post(value: bytes) -> None:
         for key in keys:
             store.set(key, value)  # type: ignore[arg-type]
@@ -56,7 +60,7 @@ def _publish(store: dist.Store, keys: list[str], settings: dict[str, str]) -> by
     return id
 
 
-def _collect(store: dist.Store, key: str, rank: int, patience: float) -> bytes:
+def _collect(store: Store, key: str, rank: int, patience: float) -> bytes:
     try:
         store.wait([key], timedelta(seconds=patience))
     except RuntimeError as error:

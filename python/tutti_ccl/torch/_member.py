@@ -1,6 +1,7 @@
 """A rank's part in one process group: it carries out batches, and looks after them until they end."""
 
 import atexit
+import warnings
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,8 +10,9 @@ from functools import partial
 from torch import Tensor
 
 from tutti_ccl import _native
-from tutti_ccl._errors import Error, TimedOutError
+from tutti_ccl._errors import AbortedError, Error, TimedOutError
 from tutti_ccl.torch._batch import Batch
+from tutti_ccl.torch._cuda import Streams
 from tutti_ccl.torch._futures import Completers
 from tutti_ccl.torch._work import HostWork, JointWork, Work
 
@@ -25,8 +27,9 @@ class Member:
         self.core = core
         self.set_timeout(timeout)
         self.completers = Completers()
+        self._streams: Streams | None = None
         self._last_collective: _native.Request | None = None
-        self._undelivered: dict[HostWork, None] = {}
+        self._undelivered: dict[Work, None] = {}
         self._coalesced: list[Work] | None = None
         _members.add(self)
 
@@ -36,7 +39,12 @@ class Member:
 
     def run(self, batch: Batch, outputs: Sequence[Tensor], is_async: bool, timeout: timedelta) -> Work | None:
         """Makes collectives. A `timeout` above zero replaces the group's."""
-        if is_async or timeout > _ZERO:
+        if batch.on_device:
+            self._streams = self._streams or Streams(self.core, batch.on_device[0].device)
+            if is_async:
+                return self._keep(self._streams.start(batch, outputs), batch)
+            self._streams.run(batch)
+        elif is_async or timeout > _ZERO:
             self._last_collective = request = self.core.start(batch.calls)
             finish = partial(self._finish, timeout=timeout.total_seconds())
             work = self._keep(HostWork(outputs, request, batch, finish, self.completers.in_order), batch)
@@ -73,6 +81,11 @@ class Member:
             if self._last_collective:
                 self._last_collective.wait(None)
             self._deliver()
+            self.core.finish()
+        except AbortedError:
+            pass
+        except Error as error:
+            warnings.warn(f"the last results on the GPU may be wrong, since the group failed: {error}", stacklevel=1)
         finally:
             self.core.close()
             self.completers.stop()
@@ -80,7 +93,7 @@ class Member:
     def abort(self) -> None:
         self.core.abort()
 
-    def _keep(self, work: HostWork, batch: Batch) -> HostWork:
+    def _keep(self, work: Work, batch: Batch) -> Work:
         if batch.copies:
             self._deliver()
             self._undelivered[work] = None

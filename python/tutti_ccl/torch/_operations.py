@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
-from torch import Tensor, strided
+from torch import Tensor
 
 from tutti_ccl import _collectives as c
 from tutti_ccl import _native
-from tutti_ccl._calls import Op
 from tutti_ccl._errors import InvalidArgumentError
-from tutti_ccl.torch import _meeting, _monitored, _sparse
+from tutti_ccl.torch import _meeting, _monitored, _shrinking, _sparse
 from tutti_ccl.torch._batch import Batch, reduction
 from tutti_ccl.torch._member import Member
 from tutti_ccl.torch._tensors import overlap
@@ -46,13 +45,14 @@ class Operations:
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
-        if tensor.layout is not strided:
-            return self._sparse(tensor, op, None, None)
+        if tensor.is_sparse:
+            return self.allreduce_sparse(tensors, opts)
         batch.allreduce(tensor, op)
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
-        return self._sparse(_only(tensors), reduction(opts.reduceOp), None, None)
+        _sparse.allreduce(self._core, _only(tensors), reduction(opts.reduceOp))
+        return Work(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
         op, batch = reduction(opts.reduceOp), Batch(self._core)
@@ -62,17 +62,13 @@ class Operations:
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
-        if tensor.layout is not strided:
-            return self._sparse(tensor, op, None, opts.rootRank)
-        batch.reduce(tensor, op, opts.rootRank)
+        batch = Batch(self._core)
+        batch.reduce(_only(tensors), reduction(opts.reduceOp), opts.rootRank)
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor, batch = _only(tensors), Batch(self._core)
-        if tensor.layout is not strided:
-            return self._sparse(tensor, "sum", opts.rootRank, None)
-        batch.broadcast(tensor, opts.rootRank)
+        batch = Batch(self._core)
+        batch.broadcast(_only(tensors), opts.rootRank)
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
@@ -146,6 +142,7 @@ class Operations:
 
     def barrier(self, opts: Any) -> Work | None:
         batch = Batch(self._core)
+        self._core.finish()
         batch.add(c.BARRIER, None, None)
         return self._member.run(batch, (), opts.asyncOp, opts.timeout)
 
@@ -171,7 +168,8 @@ class Operations:
     def shrink(self, excluded: list[int], flags: int = 0, _options: object = None) -> Self:
         if flags & SHRINK_ABORT:
             self._member.abort()
-        return self._child(self._core.shrink(excluded), self._member.timeout)
+        _shrinking.intercept()
+        return type(self)(self._core.shrink(excluded), self._member.timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._member.set_timeout(max(timeout.total_seconds(), _meeting.SHORTEST))
@@ -188,13 +186,6 @@ class Operations:
     def _set_sequence_number_for_group(self) -> None:
         """Ranks count from zero, so there is nothing to agree on."""
 
-    def _child(self, core: _native.Communicator, timeout: float) -> Self:
-        return type(self)(core, timeout)
-
     def _monitored_barrier(self, timeout: timedelta, names_all: bool) -> None:
         seconds = timeout.total_seconds()
         _monitored.barrier(self._core, seconds if seconds >= 0 else self._member.timeout, names_all)
-
-    def _sparse(self, tensor: Tensor, op: Op, source: int | None, target: int | None) -> Work:
-        _sparse.combine(self._core, tensor, op, source, target)
-        return Work([tensor])

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from _tutti_ccl_torch_hook import DEVICES
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
 from tutti_ccl import _native
@@ -59,12 +60,12 @@ class TuttiProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False
     supports_time_estimate = False
 
-    def __init__(self, core: _native.Communicator, timeout: float, store: dist.Store) -> None:
-        dist.ProcessGroup.__init__(self, core.rank, core.size)  # type: ignore[call-arg, arg-type]
+    def __init__(self, core: _native.Communicator, timeout: float) -> None:
+        dist.ProcessGroup.__init__(self, core.rank, core.size)
         Operations.__init__(self, core, timeout)
-        self._store, self._name, self._description = store, "", ""
+        self._name = self._description = ""
         self.options = SimpleNamespace(backend="tutti", _timeout=timedelta(seconds=timeout))
-        _extend_torch()
+        _open_monitored_barrier()
 
     allreduce = _overloaded(Operations.allreduce, c10d.AllreduceOptions, (1,), "op")
     allreduce_coalesced = _overloaded(Operations.allreduce_coalesced, c10d.AllreduceCoalescedOptions, (1,))
@@ -119,7 +120,7 @@ class TuttiProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -137,22 +138,23 @@ class TuttiProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         return [torch.device(device) for device in DEVICES]
 
-    def _child(self, core: _native.Communicator, timeout: float) -> Self:
-        return type(self)(core, timeout, self._store)
+    def _tutti_group(self, store: Store) -> Self:
+        self._store = store
+        return self
 
 
-def create(store: dist.Store, rank: int, size: int, timeout: timedelta, as_gloo: bool) -> TuttiProcessGroup:
+def create(store: Store, rank: int, size: int, timeout: timedelta) -> TuttiProcessGroup:
     """A new group."""
     _refuse_mixture()
-    return TuttiProcessGroup(*_meeting.meet(store, rank, size, timeout, as_gloo), store)
+    return TuttiProcessGroup(*_meeting.meet(store, rank, size, timeout))._tutti_group(store)
 
 
 def replace_gloo() -> None:
     """Has PyTorch make Tutti's groups where it would make Gloo's, which it does without asking its registry."""
 
     class StandIn(type):
-        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> TuttiProcessGroup:
-            return create(store, rank, size, timeout, as_gloo=True)
+        def __call__(cls, store: Store, rank: int, size: int, timeout: timedelta) -> TuttiProcessGroup:
+            return create(store, rank, size, timeout)
 
         def __instancecheck__(cls, group: object) -> bool:
             return isinstance(group, TuttiProcessGroup | c10d.ProcessGroupGloo)
@@ -174,24 +176,15 @@ def _refuse_mixture() -> None:
 
 
 @cache
-def _extend_torch() -> None:
-    """Opens two functions that admit only PyTorch's own backends to Tutti's groups. Others are passed through."""
-    module: Any = distributed_c10d
-    gloo_barrier, wrap_shrunk = module.monitored_barrier, module._create_shrunk_process_group
+def _open_monitored_barrier() -> None:
+    """PyTorch's function admits only Gloo's groups. This one also admits Tutti's."""
+    gloo_barrier = distributed_c10d.monitored_barrier
 
     @wraps(gloo_barrier)
     def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         target = group or dist.group.WORLD
         if not isinstance(target, TuttiProcessGroup):
-            return gloo_barrier(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
+            return gloo_barrier(group, timeout, wait_all_ranks)
         target.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout, wait_all_ranks)
 
-    def shrunk_group(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default: bool) -> Any:
-        if not isinstance(backend, TuttiProcessGroup):
-            return wrap_shrunk(backend, ranks, metadata, is_default)
-        backend.setGroupName(metadata["new_group_name"])
-        backend.setGroupDesc("default:shrunken" if is_default else f"{metadata['original_group_name']}:shrunk")
-        return backend
-
-    module.monitored_barrier = vars(dist)["monitored_barrier"] = monitored_barrier
-    module._create_shrunk_process_group = shrunk_group
+    vars(distributed_c10d)["monitored_barrier"] = vars(dist)["monitored_barrier"] = monitored_barrier

@@ -1,6 +1,7 @@
 """Presents tensors to the native module, by way of a contiguous copy where they are anything else."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
@@ -27,7 +28,7 @@ def memory(tensor: Tensor) -> Memory:
 
 def _is_plain(tensor: Tensor) -> bool:
     if tensor.layout is not _STRIDED:
-        raise InvalidArgumentError(f"only all_reduce, reduce and broadcast take a tensor of layout {tensor.layout}")
+        raise InvalidArgumentError(f"a tensor has the layout {tensor.layout}; only all_reduce takes sparse_coo")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise InvalidArgumentError(f"Tutti takes CPU and CUDA tensors, but this one is on {tensor.device}")
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -63,7 +64,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def _parts(flat: Tensor, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    parts = flat.split([tensor.numel() for tensor in tensors])
+    parts = flat.split_with_sizes([tensor.numel() for tensor in tensors])
     return [(tensor, part.view(tensor.shape)) for tensor, part in zip(tensors, parts, strict=True)]
 
 
@@ -82,10 +83,12 @@ def apart(input: Tensor, output: Tensor, in_place: int | None) -> Tensor:
 class Staging:
     """Stands in for the tensors of one piece of work, and copies results back to those that need it."""
 
-    __slots__ = ("copies",)
+    __slots__ = ("copies", "stream")
 
     def __init__(self) -> None:
         self.copies: list[tuple[Tensor, Tensor]] = []
+        self.stream: torch.cuda.Stream | None = None
+        """Where results are copied back, if not on the stream that is current by then."""
 
     def read(self, tensor: Tensor) -> Tensor:
         """A plain tensor with the values of `tensor`."""
@@ -118,12 +121,13 @@ class Staging:
     def write_from_host(self, tensor: Tensor) -> Tensor:
         """`write`, with a stand-in in host memory."""
         _is_plain(tensor)
+        self.stream = torch.cuda.current_stream(tensor.device)
         return self._stand_in(torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu"), [tensor])
 
     def copy_back(self) -> None:
         """Delivers the results."""
         # This mode writes any tensor, whatever mode it was made in, and `data` keeps autograd from noticing.
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.cuda.stream(self.stream) if self.stream else nullcontext():
             for tensor, result in self.copies:
                 tensor.data.copy_(result)
         self.copies = []

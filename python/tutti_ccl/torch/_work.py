@@ -50,6 +50,11 @@ class Work(dist.Work):
         return self.source_rank()
 
 
+def still_running(timeout: timedelta) -> TimedOutError:
+    """The error of a wait that had a timeout of its own."""
+    return TimedOutError(f"Timed out waiting {timeout.total_seconds() * 1000:.0f}ms for work, which goes on")
+
+
 def _devices(tensors: Sequence[Tensor]) -> list[Any]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
@@ -73,7 +78,7 @@ class HostWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and timeout > timedelta(0) and not self._request.wait(timeout.total_seconds()):
-            raise TimedOutError(f"Timed out waiting {timeout.total_seconds() * 1000:.0f}ms for work, which goes on")
+            raise still_running(timeout)
         self._finish(self._request)
         if self._staging.copies:
             with self._lock:

@@ -18,7 +18,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, refusal: PyErr) -> Result<Array, String
     let has = |name| object.hasattr(name).unwrap_or(false);
     if !object.is_instance_of::<PyCapsule>() && !has(intern!(py, "__dlpack__")) {
         return Err(match has(intern!(py, "__cuda_array_interface__")) {
-            true => "is on a GPU, so the call needs a stream: use on(stream)".into(),
+            true => "is on a GPU, so the call needs a stream: use attach().on(stream)".into(),
             false => format!("is neither a buffer nor a DLPack array ({refusal})"),
         });
     }
