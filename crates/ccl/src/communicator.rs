@@ -72,13 +72,55 @@ impl Communicator {
         Ok(self.0.split(color, key)?.map(Self))
     }
 
-    /// Fails this communicator's calls, present and future, and those of other ranks that need this one. Any thread
-    /// may call it.
+    /// Makes a communicator of all ranks but the `excluded`, in the same order. Those ranks call it, with the same
+    /// list, and the excluded ones do not. This communicator may have failed, and is left as it is.
+    ///
+    /// It fails if a rank that is not excluded does not come, or if the ranks that cannot be reached are so many that
+    /// they might be going on as the job themselves.
+    ///
+    /// ```
+    /// tutti_ccl::threads(3, &tutti_ccl::Settings::load()?, |comm| {
+    ///     if comm.rank() != 1 {
+    ///         let rest = comm.shrink(&[1])?;
+    ///         assert_eq!((rest.rank(), rest.size()), (comm.rank() / 2, 2));
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        self.0.shrink(excluded).map(Self)
+    }
+
+    /// Gives this communicator up, and makes one of all ranks that do the same, in the same order. The survivors find
+    /// each other, and each gets the same list of their ranks in this communicator.
+    ///
+    /// A rank that dies meanwhile may be in the list, and then fails the first call that needs it. A rank that was left
+    /// out, or is cut off from the greater part of the job, gets an error.
+    ///
+    /// ```
+    /// tutti_ccl::threads(3, &tutti_ccl::Settings::load()?, |comm| {
+    ///     if comm.rank() != 0 && comm.barrier().is_err() {
+    ///         let (rest, survivors) = comm.recover()?;
+    ///         assert_eq!(survivors, [1, 2]);
+    ///         rest.barrier()?;
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn recover(&self) -> Result<(Self, Vec<usize>)> {
+        self.0.recover().map(|(comm, survivors)| (Self(comm), survivors))
+    }
+
+    /// Fails this communicator's calls, present and future, and has the other ranks fail theirs. Any thread may call
+    /// it. It waits for no other rank, and on return nothing touches the buffers of any call.
     pub fn abort(&self) {
         self.0.abort();
     }
 
-    /// Why this communicator has failed, if it has.
+    /// Why this communicator has failed, if it has. It also finds out, without a call, that another rank has died or
+    /// aborted.
     pub fn error(&self) -> Option<Error> {
         self.0.error()
     }

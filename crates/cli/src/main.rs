@@ -1,10 +1,12 @@
 //! The tutti command.
 
 mod bench;
+mod doctor;
 mod output;
 mod plan;
 mod run;
 mod settings;
+mod status;
 mod words;
 
 use std::process::ExitCode;
@@ -27,6 +29,8 @@ Examples:
   tutti bench allreduce -n 2     time and check allreduce between two processes
   tutti run -n 4 ./solver        start four ranks of a program
   tutti plan allreduce -n 8      print and prove the schedule that would run
+  tutti status                   see whom each rank of a running job waits for
+  tutti doctor                   check this host, and say what to change
   tutti settings                 list every setting and where its value came from";
 
 #[derive(Subcommand)]
@@ -35,6 +39,8 @@ enum Command {
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Settings(settings::Arguments),
+    Status(status::Arguments),
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +49,8 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(arguments) => doctor::main(&arguments),
     };
     outcome.unwrap_or_else(|error| {
         output::tell(format_args!("{error}"));

@@ -20,6 +20,10 @@ impl Moment {
         self.0.store(nanoseconds(ClockId::MonotonicCoarse), Ordering::Relaxed);
     }
 
+    pub fn mark_past(&self, ago: Duration) {
+        self.0.store(nanoseconds(ClockId::MonotonicCoarse).saturating_sub(ago.as_nanos() as u64), Ordering::Relaxed);
+    }
+
     pub fn clear(&self) {
         self.0.store(0, Ordering::Relaxed);
     }

@@ -21,8 +21,10 @@ use crate::process::unpoisoned;
 use crate::request::{Drive, Request, hand_over};
 use crate::roster::Roster;
 use crate::shm::heap::View;
+use crate::shm::track::Side;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
+use crate::trace::{self, Trace};
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request leaves the group without waiting.
 #[derive(Clone)]
@@ -44,36 +46,43 @@ impl Communicator {
         }
         if size == 1 {
             id.discard();
-            return Ok(Self::alone(Arc::new(settings.clone())));
+            return Self::alone(settings);
         }
-        Ok(Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings)?, settings))
+        Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings)?, settings)
     }
 
     /// Joins the job that the settings or a launcher describe, which is a single rank if they describe none.
     pub fn from_env(settings: &Settings) -> Result<Self> {
         let membership = Membership::find(settings)?;
         match membership.size as usize {
-            1 => Ok(Self::alone(Arc::new(settings.clone()))),
-            2..=MAX_RANKS => Ok(Self::joined(membership.join(settings)?, settings)),
+            1 => Self::alone(settings),
+            2..=MAX_RANKS => Self::joined(membership.join(settings)?, settings),
             size => {
                 Err(Error::new(ErrorKind::Setting, format!("the world size is {size}, but may be at most {MAX_RANKS}")))
             }
         }
     }
 
-    fn joined(Joined { roster, crowding, .. }: Joined, settings: &Settings) -> Self {
-        let this = Self::new(Arc::new(settings.clone()), Some(roster), crowding);
+    fn joined(Joined { roster, crowding, .. }: Joined, settings: &Settings) -> Result<Self> {
+        let this = Self::first(settings, Some(roster), crowding)?;
         let (Seat { rank, isa, .. }, Crowding { cpus, ranks }, wait) = (this.seat, crowding, settings.wait);
         let verb = if this.core.pace == Pace::Spin { "spins" } else { "yields" };
         let choices = format_args!(
             "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {ranks} ranks on {cpus} CPUs)"
         );
         settings.log(Level::Info, choices);
-        this
+        Ok(this)
     }
 
-    fn alone(settings: Arc<Settings>) -> Self {
-        Self::new(settings, None, Crowding { cpus: 1, ranks: 1 })
+    fn alone(settings: &Settings) -> Result<Self> {
+        Self::first(settings, None, Crowding { cpus: 1, ranks: 1 })
+    }
+
+    /// A communicator that has no parent.
+    fn first(settings: &Settings, roster: Option<Roster>, crowding: Crowding) -> Result<Self> {
+        let mut settings = settings.clone();
+        trace::prepare(&mut settings)?;
+        Ok(Self::new(Arc::new(settings), roster, crowding))
     }
 
     fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding) -> Self {
@@ -90,7 +99,8 @@ impl Communicator {
         let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
         let policy = Policy::new(seat, settings.clone(), crowding.cpus_of(fullest as u32), &hosts, rails as u32);
-        Self { seat, crowding, settings, core: Handle::new(Core::new(policy, roster, pace)) }
+        let trace = Trace::new(&settings, roster.as_ref(), Side::Host);
+        Self { seat, crowding, settings, core: Handle::new(Core::new(policy, roster, pace, trace)) }
     }
 
     /// This rank's place, from zero.
@@ -139,6 +149,10 @@ impl Communicator {
 
     /// The track on which a device engine publishes this rank's calls. One is enough for all its threads.
     pub fn device_track(&self) -> DeviceTrack {
+        let trace = || Trace::new(&self.settings, self.core.roster.as_deref(), Side::Device);
+        if let Some(trace) = self.core.device_trace.get().is_none().then(trace).flatten() {
+            self.core.device_trace.get_or_init(|| Box::new(trace.into()));
+        }
         DeviceTrack::new(self.core.clone())
     }
 
@@ -268,7 +282,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn begin(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
         let mut engine = self.core.lock()?;
-        if !engine.is_idle() {
+        if !engine.can_run() {
             drop(engine);
             // SAFETY: passed on from the caller.
             return unsafe { self.begin_in_turn(call) };

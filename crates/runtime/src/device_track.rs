@@ -33,6 +33,7 @@ impl DeviceTrack {
 
     /// Publishes collective number `sequence`. Numbers may be skipped, and one that is not new is ignored.
     pub fn announce(&self, sequence: u64, call: Signature) {
+        self.core.device_trace(|trace| trace.announce(sequence, call));
         self.write(|track| {
             if sequence > track.begun() {
                 track.skip_to(sequence, call);
@@ -43,6 +44,7 @@ impl DeviceTrack {
     /// Says that the collectives up to number `sequence` are complete. Any call of this counts as progress, and ends
     /// the wait that `stalled` published.
     pub fn finished(&self, sequence: u64) {
+        self.core.device_trace(|trace| trace.settle(sequence));
         self.write(|track| {
             track.finish(sequence.max(track.finished()));
             track.moved.mark();
@@ -55,6 +57,7 @@ impl DeviceTrack {
     pub fn stalled(&self, since: Instant, in_collective: Option<u64>, waits_for: &[usize]) -> Result<()> {
         let core = &self.core;
         core.failure().map_or(Ok(()), Err)?;
+        core.device_trace(|trace| trace.settle(0));
         let awaited = waits_for.iter().map(|&peer| Awaited::Step { with: peer as Rank }).collect();
         let wait = Wait { side: Side::Device, collective: in_collective, awaited, relayed: Vec::new(), breakage: None };
         let mut vigil = unpoisoned(self.vigil.lock());

@@ -16,6 +16,7 @@ use crate::patience::{Pace, Patience, Timeout};
 use crate::process::{Generation, exit, unpoisoned};
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
+use crate::trace::Trace;
 
 /// How often a sleeper looks for faults that ring no bell: a peer's differing call, and the timeout.
 const TICK: Duration = Duration::from_millis(100);
@@ -39,14 +40,16 @@ pub struct Core {
     pub aborts: AtomicUsize,
     /// When a send last looked for lost ranks.
     glanced: Moment,
+    /// Apart from the engine's, whose lock a device engine must not wait for.
+    pub device_trace: OnceLock<Box<Mutex<Trace>>>,
 }
 
 impl Core {
-    pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace) -> Self {
+    pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace, trace: Option<Trace>) -> Self {
         let (roster, timeout) = (roster.map(Arc::new), Arc::<Timeout>::default());
         timeout.set(policy.settings.timeout);
-        let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone()));
-        let (failure, interrupted, in_background, drivers, aborts, glanced) = Default::default();
+        let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone(), trace));
+        let (failure, interrupted, in_background, drivers, aborts, glanced, device_trace) = Default::default();
         let generation = Generation::now();
         Self {
             engine,
@@ -60,12 +63,20 @@ impl Core {
             drivers,
             aborts,
             glanced,
+            device_trace,
         }
     }
 
     #[inline(always)]
     pub fn is_ours(&self) -> bool {
         self.generation.is_current()
+    }
+
+    pub fn device_trace(&self, record: impl FnOnce(&mut Trace)) {
+        if let Some(trace) = self.device_trace.get().filter(|_| self.is_ours()) {
+            let mut trace = unpoisoned(trace.lock());
+            record(&mut trace);
+        }
     }
 
     /// Why the communicator refuses calls, if it does.
@@ -99,7 +110,8 @@ impl Core {
     /// Stops the engine for good, and tells the peers why.
     #[cold]
     pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
-        engine.stop();
+        engine.stop(&error);
+        self.device_trace(|trace| trace.fail(&error));
         if let Some(roster) = &self.roster {
             roster.announce(&error);
         }
@@ -146,6 +158,7 @@ impl Core {
         let deadline = Instant::now() + LINGER;
         // A thread that holds an engine is in the midst of a call, which will not be completed anyway.
         cores.iter().filter_map(|core| core.engine.try_lock().ok()).for_each(|mut engine| engine.exit(deadline));
+        cores.iter().for_each(|core| core.device_trace(Trace::flush));
         for roster in cores.iter().flat_map(|core| &core.roster) {
             roster.hub.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
             roster.reach.iter().for_each(|reach| reach.network.grapevine.close(has_succeeded));

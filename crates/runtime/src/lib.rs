@@ -13,6 +13,7 @@ mod diagnose;
 mod driver;
 mod engine;
 mod error;
+pub mod inspect;
 mod mail;
 mod net;
 mod patience;
@@ -24,6 +25,7 @@ mod shrink;
 mod signature;
 mod sketch;
 mod split;
+mod trace;
 
 pub use bootstrap::{MAX_RANKS_A_HOST, UniqueId};
 pub use call::{Blocks, Call, Incoming, Outgoing, Status, Work};

@@ -1,6 +1,7 @@
 //! Drives the real binary.
 
 mod bench;
+mod insight;
 mod inspect;
 mod namespaces;
 mod run;

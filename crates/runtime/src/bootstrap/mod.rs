@@ -1,6 +1,6 @@
 //! Start-up: from a meeting place to a roster whose members on this host are mapped, and whose others have addresses.
 
-mod cpus;
+pub(crate) mod cpus;
 mod environment;
 mod id;
 mod messages;
@@ -32,6 +32,7 @@ use crate::net::rail::{self, Rail};
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
 use crate::signature::digest;
+use crate::trace;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -129,6 +130,8 @@ impl Meeting<'_> {
     fn attend(self, venue: &Venue, ready: Result<()>) -> Result<Joined> {
         let (rank, settings) = (self.rank, self.settings);
         let _ = self.wire.send(&Hello { rank, size: self.size, terms: terms(settings) }, self.deadline());
+        // Here, so that all ranks hear if it fails.
+        let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
         let roster =
             ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(process::hub()?));
         let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 32)?;

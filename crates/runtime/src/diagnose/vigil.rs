@@ -48,7 +48,9 @@ impl Vigil {
         if !wait.is_timed() || (loss.is_none() && is_resting) {
             return loss;
         }
-        self.looked = Some(now);
+        if self.looked.replace(now).is_none() {
+            roster.board().track(wait.side).stalled.mark_past(now - self.since);
+        }
         roster.board().track(wait.side).wait_for(&wait.awaited);
         roster.hub.own.arena.header().waited.mark();
         self.ask(roster, wait, now - self.since);

@@ -25,11 +25,12 @@ pub(crate) use scratch::ScratchPool;
 
 use crate::call::{Call, Status, Work};
 use crate::diagnose::{Awaited, Vigil, Wait};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::mail::Post;
 use crate::patience::{Pace, Patience, Timeout};
 use crate::roster::Roster;
 use crate::shm::track::{Side, Track};
+use crate::trace::Trace;
 
 /// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
 const MOVES_A_MARK: u32 = 64;
@@ -48,6 +49,8 @@ pub struct Engine {
     vigil: Option<Box<Vigil>>,
     timeout: Arc<Timeout>,
     links: Links,
+    /// If it is present all work goes by the queue, and only that path looks at it.
+    trace: Option<Box<Trace>>,
 }
 
 // SAFETY: its pointers are to shared memory that the roster keeps mapped, and to buffers that callers have promised to
@@ -55,10 +58,19 @@ pub struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(policy: Policy, roster: Option<Arc<Roster>>, timeout: Arc<Timeout>) -> Self {
+    pub fn new(policy: Policy, roster: Option<Arc<Roster>>, timeout: Arc<Timeout>, trace: Option<Trace>) -> Self {
         let collectives = Collectives::new(policy, roster.as_ref().map_or(0, |roster| roster.tag));
         let links = Links::new(roster);
-        Self { collectives, queue: VecDeque::new(), completion: None, mail: None, vigil: None, timeout, links }
+        Self {
+            collectives,
+            queue: VecDeque::new(),
+            completion: None,
+            mail: None,
+            vigil: None,
+            timeout,
+            links,
+            trace: trace.map(Box::new),
+        }
     }
 
     fn track(&self) -> Option<&Track> {
@@ -79,6 +91,12 @@ impl Engine {
 
     pub fn is_idle(&self) -> bool {
         !self.collectives.is_running() && self.queue.is_empty() && self.mail.as_ref().is_none_or(|mail| mail.is_idle())
+    }
+
+    /// Whether a collective may skip the queue.
+    #[inline(always)]
+    pub fn can_run(&self) -> bool {
+        self.is_idle() && self.trace.is_none()
     }
 
     /// Runs a collective on an idle engine. If it has to wait for long, or `interrupted` is set, returns a completion
@@ -140,6 +158,7 @@ impl Engine {
     pub unsafe fn submit(&mut self, work: Work, is_relayed: bool) -> Result<Completion> {
         let completion = Completion::default();
         let (policy, done) = (&self.collectives.policy, completion.clone());
+        self.trace.iter_mut().filter(|_| !is_relayed).for_each(|trace| trace.start(&work, &completion));
         match work {
             Work::Collective(call) => self.queue.push_back((call, done)),
             Work::Send(message) => {
@@ -155,6 +174,7 @@ impl Engine {
                 }?
             }
         }
+        self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // A message to oneself may have ended the wait.
         if self.vigil.is_some() && self.is_idle() {
             self.end_vigil();
@@ -188,6 +208,7 @@ impl Engine {
             self.end_vigil();
         }
         if moved || relayed {
+            self.trace.iter_mut().for_each(|trace| trace.settle(0));
             self.links.wake_peers();
         }
         Ok(moved || relayed)
@@ -212,6 +233,8 @@ impl Engine {
         if self.is_idle() {
             return Ok(false);
         }
+        // So that a rank that is killed in this wait leaves its last call in the trace.
+        self.trace.iter_mut().for_each(|trace| trace.settle(0));
         let (wait, rank, roster) = (self.wait(), self.policy().seat.rank, self.links.roster.as_deref());
         if roster.is_some_and(Post::has_come) {
             // Take small messages off the links, or their senders may never reach the call that we wait in.
@@ -231,15 +254,17 @@ impl Engine {
     }
 
     /// Forgets all work, so that no caller's buffer is touched again.
-    pub fn stop(&mut self) {
+    pub fn stop(&mut self, error: &Error) {
+        self.trace.iter_mut().for_each(|trace| trace.fail(error));
         self.collectives.stop();
         self.queue.clear();
         (self.completion, self.mail) = (None, None);
         self.links.hang_up();
     }
 
-    /// Waits, at most until `deadline`, for what was sent to reach the other hosts.
+    /// Writes the trace out, and waits, at most until `deadline`, for what was sent to reach the other hosts.
     pub fn exit(&mut self, deadline: Instant) {
+        self.trace.iter_mut().for_each(|trace| trace.flush());
         self.links.linger(deadline);
     }
 

@@ -18,7 +18,7 @@ pub struct Rail {
 }
 
 /// The interfaces' names and addresses. Link-local addresses mean nothing on another host, so they are left out.
-fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+pub fn interfaces() -> Result<Vec<(String, IpAddr)>> {
     let all = if_addrs::get_if_addrs().to("list the network interfaces")?;
     Ok(all
         .into_iter()

@@ -63,6 +63,8 @@ impl Control {
         let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?);
         let (lifeline_end, lifeline) = pipe_with(PipeFlags::CLOEXEC).to("create a pipe")?;
         keep_from_children(&lifeline);
+        // Or a child would be listed as having the ranks.
+        keep_from_children(&arena_file);
         let stop = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).to("create an event")?;
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
             epoll::add(&events, source, EventData::new_u64(key), EventFlags::IN).to("watch a descriptor")?;

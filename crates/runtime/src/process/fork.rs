@@ -13,7 +13,7 @@ fn identity(file: BorrowedFd<'_>) -> Option<u32> {
     Some((crate::signature::mix(status.st_dev, status.st_ino) >> 32) as u32 | 1)
 }
 
-/// Has a socket or a pipe closed in every child that is forked while it is open.
+/// Has a file that has no name closed in every child that is forked while it is open.
 pub fn keep_from_children(file: impl AsFd) {
     let number = file.as_fd().as_raw_fd() as usize;
     if let (Some(entry), Some(identity)) = (IDENTITIES.get(number), identity(file.as_fd())) {

@@ -17,7 +17,7 @@ use super::slot::Claim;
 use crate::clock::Moment;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The size of the file.
+/// The size of the sparse file in which a process keeps what its peers read.
 pub const ARENA_BYTES: usize = 256 << 20;
 /// The size of a slot. Two slots and the slices that they feed fit the smallest L2 cache in use.
 pub const SLOT_BYTES: usize = 32 << 10;
@@ -66,6 +66,11 @@ pub struct Arena(Mapping);
 impl Arena {
     pub fn map(file: impl AsFd) -> Result<Self> {
         Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ | ProtFlags::WRITE).map(Self)
+    }
+
+    /// For an onlooker, which must only load.
+    pub fn map_to_read(file: impl AsFd) -> Result<Self> {
+        Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ).map(Self)
     }
 
     #[inline(always)]

@@ -27,7 +27,9 @@ pub struct Track {
     pub moved: Moment,
     /// Renewed while the rank waits, so that one that waits can be told from one that has been stopped.
     pub looked: Moment,
-    awaited: [AtomicU64; 12],
+    /// When that wait began.
+    pub stalled: Moment,
+    awaited: [AtomicU64; 11],
     calls: [[AtomicU64; 2]; HISTORY as usize],
 }
 

@@ -1,0 +1,126 @@
+//! Looks at this host, and at the jobs on it, from outside.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+pub use crate::bootstrap::cpus::{allowed as allowed_cpus, quota as cpu_quota};
+use crate::error::{Context, Result};
+pub use crate::net::rail::interfaces;
+pub use crate::shm::arena::ARENA_BYTES;
+use crate::shm::arena::{Arena, LAYOUT};
+use crate::shm::board::Board;
+use crate::shm::track::Side;
+use crate::sketch::Sketch;
+
+/// A waiting rank renews its word ten times in this span.
+const FRESH: Duration = Duration::from_secs(1);
+
+/// A process that has ranks.
+#[non_exhaustive]
+pub struct Process {
+    /// Its id.
+    pub pid: u32,
+    /// Its program's name, which may hold any character.
+    pub name: String,
+    /// Whether a signal or a debugger has stopped it.
+    pub is_stopped: bool,
+    /// Absent if it runs a version of Tutti that cannot be read.
+    pub ranks: Option<Vec<Rank>>,
+}
+
+/// One rank of one communicator.
+#[non_exhaustive]
+pub struct Rank {
+    /// Names the communicator that was made at start-up, from which this one descends.
+    pub job: u64,
+    /// Names the communicator, on all hosts alike.
+    pub communicator: u64,
+    /// Its place there.
+    pub rank: u32,
+    /// How many ranks there are on all hosts.
+    pub size: u32,
+    /// Why it has given up, if it has.
+    pub error: Option<String>,
+    /// Whether it is agreeing with the other survivors on a smaller communicator.
+    pub is_shrinking: bool,
+    /// Its calls on host memory.
+    pub host: Activity,
+    /// Its calls on device memory.
+    pub device: Activity,
+}
+
+/// What a rank is doing on one kind of memory.
+#[non_exhaustive]
+pub struct Activity {
+    /// Its latest collective, with the number.
+    pub call: Option<(u64, String)>,
+    /// Whether that is under way.
+    pub is_running: bool,
+    /// For how long nothing has moved, if it is waiting.
+    pub waited: Option<Duration>,
+    /// The first few things that it waits for: the rank, unless any will do, and the same in words.
+    pub awaited: Vec<(Option<u32>, String)>,
+}
+
+fn activity(board: &Board, sketch: &Sketch, side: Side) -> Activity {
+    let trail = sketch.trail(side);
+    let waited = board.track(side).stalled.age().filter(|_| trail.is_waiting(FRESH) && sketch.cause.is_none());
+    Activity {
+        call: trail.calls.last().map(|(number, call)| (*number, call.to_string())),
+        is_running: trail.begun > trail.finished && sketch.cause.is_none(),
+        waited,
+        awaited: trail.awaited.iter().filter(|_| waited.is_some()).map(|it| (it.peer(), it.to_string())).collect(),
+    }
+}
+
+fn ranks(file: &File) -> Option<Vec<Rank>> {
+    (file.metadata().ok()?.len() == ARENA_BYTES as u64).then_some(())?;
+    let arena =
+        Arena::map_to_read(file).ok().filter(|arena| arena.header().layout.load(Ordering::Relaxed) == LAYOUT)?;
+    let rank = |board: &Board| {
+        let (id, size) = (board.id.load(Ordering::Acquire), board.size.load(Ordering::Acquire));
+        let sketch = Sketch::read(&arena, board);
+        let rank = Rank {
+            job: board.job.load(Ordering::Relaxed),
+            communicator: board.tag.load(Ordering::Relaxed),
+            rank: board.rank.load(Ordering::Relaxed),
+            size,
+            is_shrinking: sketch.shrinking.is_some_and(|age| age < FRESH),
+            host: activity(board, &sketch, Side::Host),
+            device: activity(board, &sketch, Side::Device),
+            error: sketch.cause.map(|cause| cause.message),
+        };
+        // Last, in case the board was reused meanwhile.
+        (size != 0 && !board.has_left(id)).then_some(rank)
+    };
+    Some(arena.boards().filter_map(rank).collect())
+}
+
+/// The process whose folder in `/proc` that is, if it has an arena that has not been `seen`.
+fn process(folder: &Path, seen: &mut HashSet<u64>) -> Option<Process> {
+    let pid = folder.file_name()?.to_str()?.parse().ok()?;
+    (folder.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(())?;
+    // Its files are read rather than its control thread asked, since a stopped process would not answer.
+    let mut files = folder.join("fd").read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
+    let arena = files.find(|path| path.read_link().is_ok_and(|name| name.as_os_str() == "/memfd:tutti (deleted)"))?;
+    let arena = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(arena).ok()?;
+    seen.insert(arena.metadata().ok()?.ino()).then_some(())?;
+    let read = |name| std::fs::read(folder.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
+    let is_stopped = read("stat")?.rsplit_once(") ")?.1.starts_with(['T', 't']);
+    Some(Process { pid, name: read("comm")?.trim_end().into(), is_stopped, ranks: ranks(&arena) })
+}
+
+/// This user's processes that are in a communicator of several ranks. They are not disturbed.
+pub fn processes() -> Result<Vec<Process>> {
+    let (folders, mut seen) = (std::fs::read_dir("/proc").to("list the processes in /proc")?, HashSet::new());
+    Ok(folders.filter_map(|folder| process(&folder.ok()?.path(), &mut seen)).collect())
+}
+
+/// The addresses on which a rank with these `interfaces` would listen.
+pub fn rails(interfaces: &[String]) -> Result<Vec<std::net::IpAddr>> {
+    Ok(crate::net::rail::Rail::named(interfaces, false)?.iter().map(|rail| rail.ip).collect())
+}

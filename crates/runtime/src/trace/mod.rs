@@ -1,0 +1,174 @@
+//! Records a rank's calls for a timeline. In it a rank is a process, and each of its communicators a thread.
+
+mod file;
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+pub use file::prepare;
+use rustix::time::ClockId;
+use serde_json::{Value, json};
+use tutti_settings::{Level, Settings};
+
+use crate::call::Work;
+use crate::clock::{Moment, nanoseconds};
+use crate::engine::Completion;
+use crate::error::Error;
+use crate::roster::Roster;
+use crate::shm::track::Side;
+use crate::signature::{Signature, mix};
+
+/// Events are written when there are this many bytes of them, or when the last were written this long ago.
+const BATCH_BYTES: usize = 64 << 10;
+const BATCH_TIME: Duration = Duration::from_millis(100);
+
+/// Microseconds by the wall clock, which is all that hosts share. They count from the last multiple of 2^23 seconds,
+/// so that a double holds them to a nanosecond.
+fn now() -> f64 {
+    const PERIOD: u64 = 1_000_000_000 << 23;
+    static ORIGIN: LazyLock<u64> = LazyLock::new(|| nanoseconds(ClockId::Realtime) / PERIOD * PERIOD);
+    nanoseconds(ClockId::Realtime).saturating_sub(*ORIGIN) as f64 / 1e3
+}
+
+/// The events of one track of one rank.
+pub struct Trace {
+    /// Absent once it could not be written.
+    path: Option<PathBuf>,
+    settings: Arc<Settings>,
+    /// The numbers of the timeline's process and thread.
+    place: (u32, u32),
+    lines: String,
+    written: Moment,
+    /// Collectives that have not ended, by number. The first is under way.
+    collectives: VecDeque<(u64, Signature, Option<Completion>)>,
+    /// Sends and receives that have not ended, which may overlap anything.
+    messages: Vec<(u64, &'static str, Completion)>,
+    /// The numbers of the latest of each.
+    counts: [u64; 2],
+}
+
+impl Trace {
+    /// One for the file that `settings` name, if they name any.
+    pub fn new(settings: &Arc<Settings>, roster: Option<&Roster>, side: Side) -> Option<Self> {
+        let (path, settings) = (settings.trace.as_ref()?.into(), settings.clone());
+        let (job, job_rank) = roster.map_or((0, 0), |roster| roster.job);
+        let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
+        let (tag, rank, size) = roster.map_or_else(alone, |roster| (roster.tag, roster.rank, roster.size));
+        // Zero means the kernel to Perfetto.
+        let place = (job_rank + 1, (mix(mix(tag, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
+        let (lines, written, collectives, messages, counts) = Default::default();
+        let mut this = Self { path: Some(path), settings, place, lines, written, collectives, messages, counts };
+        let (kind, memory) =
+            (if tag == job { "world" } else { "communicator" }, if side == Side::Device { ", device" } else { "" });
+        let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", tag >> 32);
+        this.record("M", "process_name", json!({ "args": { "name": format!("rank {job_rank}") } }));
+        this.record("M", "thread_name", json!({ "args": { "name": thread } }));
+        Some(this)
+    }
+
+    fn record(&mut self, phase: &str, name: &str, mut event: Value) {
+        (event["ph"], event["name"], event["ts"]) = (phase.into(), name.into(), now().into());
+        (event["pid"], event["tid"]) = (self.place.0.into(), self.place.1.into());
+        self.lines.extend([&event.to_string(), ",\n"]);
+    }
+
+    fn record_message(&mut self, phase: &str, number: u64, name: &str, arguments: Value) {
+        let id = format!("{:x}.{number}", self.place.1);
+        self.record(phase, name, json!({ "cat": "message", "id2": { "local": id }, "args": arguments }));
+    }
+
+    fn begin_first(&mut self) {
+        if let Some(&(number, call, _)) = self.collectives.front() {
+            let call = call.to_string();
+            let name = call.split('(').next().unwrap_or_default();
+            self.record("B", name, json!({ "args": { "call": call, "number": number } }));
+        }
+    }
+
+    /// Notes a collective, which begins when those before it have ended.
+    fn collective(&mut self, number: u64, call: Signature, done: Option<Completion>) {
+        self.counts[0] = number;
+        self.collectives.push_back((number, call, done));
+        if self.collectives.len() == 1 {
+            self.begin_first();
+        }
+    }
+
+    /// Notes a collective that another engine runs, unless its number is not new.
+    pub fn announce(&mut self, number: u64, call: Signature) {
+        if number > self.counts[0] {
+            self.collective(number, call, None);
+        }
+    }
+
+    /// Notes work that has been queued.
+    pub fn start(&mut self, work: &Work, done: &Completion) {
+        let (name, arguments) = match work {
+            Work::Collective(call) => {
+                let blocks = call.blocks.as_ref().map(|it| it.of_input().iter().map(|block| block.len() as u64).sum());
+                let signature = Signature::of(call);
+                let call = Signature { count: blocks.unwrap_or(signature.count), ..signature };
+                return self.collective(self.counts[0] + 1, call, Some(done.clone()));
+            }
+            Work::Send(it) => {
+                ("send", json!({ "to": it.to, "tag": it.tag, "count": it.count, "type": it.data_type.to_string() }))
+            }
+            Work::Receive(it) => (
+                "receive",
+                json!({ "from": it.from, "tag": it.tag, "room": it.count, "type": it.data_type.to_string() }),
+            ),
+        };
+        self.counts[1] += 1;
+        self.record_message("b", self.counts[1], name, arguments);
+        self.messages.push((self.counts[1], name, done.clone()));
+    }
+
+    /// Ends the work that is complete, and the collectives up to number `finished`.
+    pub fn settle(&mut self, finished: u64) {
+        let is_over = |(number, _, done): &mut (u64, _, Option<Completion>)| {
+            *number <= finished || done.as_ref().is_some_and(|done| done.get().is_some())
+        };
+        while self.collectives.pop_front_if(is_over).is_some() {
+            self.record("E", "", json!({}));
+            self.begin_first();
+        }
+        for (number, name, _) in self.messages.extract_if(.., |(.., done)| done.get().is_some()).collect::<Vec<_>>() {
+            self.record_message("e", number, name, json!({}));
+        }
+        if self.lines.len() >= BATCH_BYTES || self.written.age().is_none_or(|age| age >= BATCH_TIME) {
+            self.flush();
+        }
+    }
+
+    /// Ends all work with `error`.
+    pub fn fail(&mut self, error: &Error) {
+        self.settle(0);
+        let arguments = json!({ "error": error.to_string() });
+        if !std::mem::take(&mut self.collectives).is_empty() {
+            self.record("E", "", json!({ "args": arguments }));
+        }
+        std::mem::take(&mut self.messages)
+            .into_iter()
+            .for_each(|(at, name, _)| self.record_message("e", at, name, arguments.clone()));
+        self.record("i", "failure", json!({ "args": arguments }));
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        let lines = std::mem::take(&mut self.lines);
+        let Some(path) = self.path.as_ref().filter(|_| !lines.is_empty()) else { return };
+        self.written.mark();
+        if let Err(error) = file::append(path, &lines) {
+            self.settings.log(Level::Warn, format_args!("the trace ends here: cannot add to {path:?}: {error}"));
+            self.path = None;
+        }
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
