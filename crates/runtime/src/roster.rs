@@ -217,8 +217,9 @@ impl Roster {
         unpoisoned(self.records.lock()).clear();
     }
 
-    /// Tells the members on this host that this rank is done with the communicator.
+    /// Tells the others that this rank is done with the communicator.
     pub fn leave(&self) {
+        self.reach.iter().for_each(Reach::leave);
         // From here on the others' boards may be reused; lowering a stranger's flag only wakes it early.
         self.board.leave();
         self.wake_all();

@@ -78,6 +78,15 @@ impl Reach {
         self.network.grapevine.with(|known| known.raise(self.inbox.tag));
     }
 
+    /// Stops answering for this rank's board, and says goodbye if it is in no other communicator. That must be done
+    /// when the program lets go, since its process may end before the progress thread does too.
+    pub fn leave(&self) {
+        let grapevine = &self.network.grapevine;
+        if grapevine.with(|known| (known.leave(self.inbox.tag), known.is_retired()).1) {
+            grapevine.close(true);
+        }
+    }
+
     /// Records that a shrink has left `ranks` out.
     pub fn cast_out(&self, ranks: impl Iterator<Item = Rank>) {
         self.network.grapevine.with(|known| known.outcasts.extend(ranks.map(|rank| self.place(rank))));
@@ -88,6 +97,6 @@ impl Drop for Reach {
     fn drop(&mut self) {
         self.close();
         unpoisoned(self.network.listeners.endpoints[self.endpoint].inboxes.lock()).remove(&self.inbox.tag);
-        self.network.grapevine.with(|known| known.leave(self.inbox.tag));
+        self.leave();
     }
 }

@@ -111,6 +111,11 @@ impl Knowledge {
         self.left.push_back((tag, circle.seating, Sketch::of(&circle.own).ending_in(Absence::Left)));
     }
 
+    /// Whether this rank is in no communicator.
+    pub fn is_retired(&self) -> bool {
+        self.circles.is_empty()
+    }
+
     pub fn is_absent(&self, place: Rank) -> bool {
         self.absences.contains_key(&place)
     }

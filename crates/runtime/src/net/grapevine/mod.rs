@@ -120,7 +120,9 @@ impl Grapevine {
 
     /// Ends the thread once its news is out. Without a goodbye, the others take this rank for dead.
     pub fn close(&self, says_goodbye: bool) {
-        let Some(thread) = unpoisoned(self.thread.lock()).take() else { return };
+        // Held throughout, so that a second caller waits too.
+        let mut running = unpoisoned(self.thread.lock());
+        let Some(thread) = running.take() else { return };
         self.shared.lock().closing = Some((Instant::now() + LAST_WORDS, says_goodbye));
         self.shared.doorbell.ring();
         let _ = thread.join();
