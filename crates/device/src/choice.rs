@@ -91,7 +91,8 @@ impl Chooser<'_> {
                 "one_shot" | "two_shot" => query.ranks > WIDEST_STAR,
                 // These live on messages of many chunks.
                 "bruck" | "rabenseifner" => true,
-                _ => false,
+                // Between two ranks the others are one of the first two in disguise.
+                _ => query.ranks == 2,
             };
             (is_unfit, self.price(algorithm, query, machine), algorithm)
         };

@@ -30,7 +30,10 @@ pub struct Monitor {
     communicator: Communicator,
     track: DeviceTrack,
     relay: Relay,
+    /// The numbers of the last collectives that it has published as begun and as finished.
     announced: u64,
+    finished: u64,
+    was_stalled: bool,
     /// For each channel, the wait that it was last seen in, and since when.
     stalls: Vec<(u64, Instant)>,
     /// When the relay or the gate last moved.
@@ -41,7 +44,7 @@ impl Monitor {
     pub fn new(engine: Arc<Engine>, communicator: Communicator) -> Self {
         let (track, now) = (communicator.device_track(), Instant::now());
         let stalls = vec![(0, now); engine.terms.voices()];
-        Self { engine, communicator, track, relay: Relay::default(), announced: 0, stalls, moved: now }
+        Self { engine, communicator, track, relay: Relay::default(), announced: 0, finished: 0, was_stalled: false, stalls, moved: now }
     }
 
     /// Runs until `is_closed` and all work is done. Returns the engine, which no kernel uses any more.
@@ -139,7 +142,9 @@ impl Monitor {
             self.track.announce(sequence, signature);
             self.announced = sequence;
         }
-        self.track.finished(finished);
+        if std::mem::replace(&mut self.finished, finished) != finished {
+            self.track.finished(finished);
+        }
     }
 
     fn inspect(&mut self) -> Result<()> {
@@ -169,7 +174,13 @@ impl Monitor {
             ),
             None => (self.moved, 0, self.relay.laggards().collect()),
         };
-        if now < since + TICK || (longest.is_none() && peers.is_empty()) {
+        let is_stalled = now >= since + TICK && (longest.is_some() || !peers.is_empty());
+        let was_stalled = std::mem::replace(&mut self.was_stalled, is_stalled);
+        if !is_stalled {
+            // Saying it again tells the ranks that wait for this one that it is getting on.
+            if was_stalled || self.announced > self.finished {
+                self.track.finished(self.finished);
+            }
             return Ok(());
         }
         self.track.stalled(since, Some(record >> NAME_BITS).filter(|&sequence| sequence > 0), &peers)
