@@ -50,17 +50,16 @@ INLINE bool is_copied(const Piece& piece, u32 to) {
     return piece.sources == 1 && piece.ports[to].form == piece.ports[0].form;
 }
 
-#define UNROLLED _Pragma("unroll")
 // For each of the packs that a thread has in flight, and for each element of those.
 #define EACH_PACK UNROLLED for (u32 u = 0; u < DEPTH; u++) if (u32 pack = first + u * THREADS; pack < end)
 #define EACH_LANE UNROLLED for (u32 u = 0; u < DEPTH; u++) UNROLLED for (u32 i = 0; i < COUNT; i++)
 
 template <class P, u32 DEPTH> INLINE void copy_packs(const Piece& piece, u32 begin, u32 end) {
-    for (u32 first = begin + threadIdx.x; first < end; first += DEPTH * THREADS) {
+    ROLLED for (u32 first = begin + threadIdx.x; first < end; first += DEPTH * THREADS) {
         P held[DEPTH];
         const char* from = piece.data[0];
         EACH_PACK held[u] = load<P>(from, pack);
-        for (u32 to = 1; to < piece.operands; to++) {
+        ROLLED for (u32 to = 1; to < piece.operands; to++) {
             char* data = piece.data[to];
             if (data && data != from && is_copied(piece, to)) EACH_PACK store(data, pack, held[u]);
         }
@@ -74,9 +73,9 @@ INLINE void fold_packs(const Piece& piece, const Call& call, u32 begin, u32 end)
     typedef Pack<Wide, COUNT> Wides;
     const Operation operation = call.operation;
     const Type type = call.type;
-    for (u32 first = begin + threadIdx.x; first < end; first += DEPTH * THREADS) {
+    ROLLED for (u32 first = begin + threadIdx.x; first < end; first += DEPTH * THREADS) {
         Wides all[DEPTH] = {};
-        for (u32 source = 0; source < piece.sources; source++) {
+        ROLLED for (u32 source = 0; source < piece.sources; source++) {
             const char* data = piece.data[source];
             Wides next[DEPTH] = {};
             if (piece.ports[source].form == WIDE) {
@@ -108,7 +107,7 @@ INLINE void fold_packs(const Piece& piece, const Call& call, u32 begin, u32 end)
             }
         }
         bool finishes = false;
-        for (u32 to = piece.sources; to < piece.operands; to++) {
+        ROLLED for (u32 to = piece.sources; to < piece.operands; to++) {
             char* data = piece.data[to];
             if (!data || is_copied(piece, to)) continue;
             if (piece.ports[to].form == WIDE) {
@@ -121,7 +120,7 @@ INLINE void fold_packs(const Piece& piece, const Call& call, u32 begin, u32 end)
         if (operation == AVERAGE) EACH_LANE all[u].at[i] = F::over(all[u].at[i], call.divisor, type);
         Narrows rounded[DEPTH];
         EACH_LANE rounded[u].at[i] = F::round(all[u].at[i]);
-        for (u32 to = piece.sources; to < piece.operands; to++) {
+        ROLLED for (u32 to = piece.sources; to < piece.operands; to++) {
             char* data = piece.data[to];
             if (data && !is_copied(piece, to) && piece.ports[to].form != WIDE) EACH_PACK store(data, pack, rounded[u]);
         }
@@ -139,7 +138,7 @@ template <class F> OUTLINE void fold_as(const Piece piece, const Call& call, boo
 INLINE void fold(const Piece piece, const Call& call) {
     u64 addresses = 0;
     bool copies = false, folds = false;
-    for (u32 at = 0; at < piece.operands; at++) {
+    ROLLED for (u32 at = 0; at < piece.operands; at++) {
         char* data = piece.data[at];
         addresses |= u64(data);
         if (at < piece.sources || !data) continue;

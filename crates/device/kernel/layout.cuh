@@ -2,6 +2,10 @@
 #pragma once
 #include <machine.cuh>
 
+#define UNROLLED _Pragma("unroll")
+// Left to itself the compiler unrolls the loops over operands, which doubles the code and the time to compile it.
+#define ROLLED _Pragma("unroll 1")
+
 constexpr u32 SLOTS = 4;
 constexpr u32 MAX_CHANNELS = 256;
 constexpr u32 MAX_LANES = 8;

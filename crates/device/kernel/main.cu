@@ -2,11 +2,11 @@
 #include "scheduler.cuh"
 
 INLINE void copy_words(u64* to, const u64* from, u32 words) {
-    for (u32 at = threadIdx.x; at < words; at += THREADS) to[at] = from[at];
+    ROLLED for (u32 at = threadIdx.x; at < words; at += THREADS) to[at] = from[at];
 }
 
 INLINE void mirror(Signals* to, const Signals* from, u32 count) {
-    for (u32 at = threadIdx.x; at < count * MIRRORED; at += THREADS) {
+    ROLLED for (u32 at = threadIdx.x; at < count * MIRRORED; at += THREADS) {
         u32 link = at / MIRRORED, word = at % MIRRORED;
         store_relaxed((u64*)&to[link] + word, load_acquire((const u64*)&from[link] + word));
     }
@@ -33,10 +33,10 @@ INLINE void freeze_signals(const Context& context, Shared& shared) {
 
 // Tells the readers of this block's lent buffers not to trust them.
 INLINE void revoke(const Block& block) {
-    for (u32 strand = threadIdx.x; strand < block.shared.item.strands; strand += THREADS) {
-        for (u32 at = 0; at < block.strand(strand).move_count; at++) {
+    ROLLED for (u32 strand = threadIdx.x; strand < block.shared.item.strands; strand += THREADS) {
+        ROLLED for (u32 at = 0; at < block.strand(strand).move_count; at++) {
             const Move& move = block.at<Move>(block.strand(strand).moves)[at];
-            for (u32 to = 0; move.settles && to < move.destinations; to++) {
+            ROLLED for (u32 to = 0; move.settles && to < move.destinations; to++) {
                 const Link& link = *block.at<Link>(block.at<Operand>(move.operands)[to].index);
                 store_relaxed(&link.told[block.channel()].revoked, 1);
             }
@@ -66,7 +66,7 @@ INLINE Outcome run_items(const Launch& launch, Shared& shared) {
         bool is_aborted = threadIdx.x == THREADS - 1 && load_relaxed(&context.report->abort);
         if (fits) copy_words(shared.program, item.program, item.program_words);
         if (threadIdx.x == THREADS / 2 && item.call.scale_at) {
-            for (u32 at = 0; at < 1u << item.call.narrow_shift; at++) ((char*)&item.call.scale)[at] = item.call.scale_at[at];
+            ROLLED for (u32 at = 0; at < 1u << item.call.narrow_shift; at++) ((char*)&item.call.scale)[at] = item.call.scale_at[at];
         }
         if (!resumes && threadIdx.x == 0) {
             progress.item = index, progress.open = item.strands;
@@ -76,7 +76,7 @@ INLINE Outcome run_items(const Launch& launch, Shared& shared) {
             }
         }
         if (__syncthreads_or(is_aborted)) return ABORTED;
-        for (u32 strand = threadIdx.x; !resumes && strand < item.strands; strand += THREADS) seek(block, strand, {});
+        ROLLED for (u32 strand = threadIdx.x; !resumes && strand < item.strands; strand += THREADS) seek(block, strand, {});
         __syncthreads();
 
         Outcome outcome = run_item(block, tally);

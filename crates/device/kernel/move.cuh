@@ -49,7 +49,7 @@ INLINE char* address_of(const Block& block, Operand operand, const Call& call, C
 
 // Memory of this rank that holds what a move sends in `form`, and stays so until the link settles.
 INLINE const Operand* lendable(const Move& move, const Operand* operands, const Call& call, Form form) {
-    for (u32 at = move.sources == 1 ? 0 : move.sources; at < move.sources + move.destinations; at++) {
+    ROLLED for (u32 at = move.sources == 1 ? 0 : move.sources; at < move.sources + move.destinations; at++) {
         const Operand& it = operands[at];
         if (it.place != LINK && it.may_lend && call.forms[it.kind] == form) return &it;
     }
@@ -96,7 +96,7 @@ INLINE bool resolve(const Block& block, const Move& move, const Call& call, Curs
     }
     if (link.traits & LINES && is_due_for_wipe(position)) {
         u64* lines = (u64*)lines_of(slots, slot_bytes, LL, position);
-        for (u32 word = 0; word < slot_bytes / 8 / 8; word += 2) store_pair(lines + word, 0, 0);
+        ROLLED for (u32 word = 0; word < slot_bytes / 8 / 8; word += 2) store_pair(lines + word, 0, 0);
     }
     if (const Operand* held = operand.may_lend ? lendable(move, operands, call, port.form) : nullptr) {
         store_relaxed(&link.told[block.channel()].addresses[slot], u64(address_of(block, *held, call, cursor, part)));
@@ -110,7 +110,7 @@ INLINE bool resolve(const Block& block, const Move& move, const Call& call, Curs
 template <class Action>
 INLINE bool each_cell(const Block& block, const Call& call, u32 begin, u32 end, u32 done, u32 count, Action action) {
     u32 turn = threadIdx.x / WARP;
-    for (u32 at = begin; at < end; at++) {
+    ROLLED for (u32 at = begin; at < end; at++) {
         const Port& port = block.shared.ports[at];
         if (!port.is_lined) continue;
         u32 shift = shift_of(call, port.form), cells = cells_of(call.protocol, count << shift);
@@ -131,7 +131,7 @@ INLINE bool transfer(const Block& block, const Move& move, const Call& call, u32
     Shared& shared = block.shared;
     u32 operands = move.sources + move.destinations, lined = 0;
     if (call.protocol != SIMPLE) {
-        for (u32 at = 0; at < operands; at++) lined += shared.ports[at].is_lined;
+        ROLLED for (u32 at = 0; at < operands; at++) lined += shared.ports[at].is_lined;
     }
     // Lines pass through the stage, as much at a time as fits.
     u32 most = lined ? (STAGE_BYTES / LINE_GRAIN / lined) * LINE_GRAIN >> call.wide_shift : count;
@@ -139,10 +139,10 @@ INLINE bool transfer(const Block& block, const Move& move, const Call& call, u32
     for (u32 done = 0; done < count; done += most) {
         Piece piece = {shared.data, shared.ports, move.sources, operands, clamped(count, done, most)};
         if (done > 0) __syncthreads();
-        for (u32 at = threadIdx.x; at < operands; at += THREADS) {
+        ROLLED for (u32 at = threadIdx.x; at < operands; at += THREADS) {
             const Port& port = shared.ports[at];
             u32 earlier = 0;
-            for (u32 other = 0; port.is_lined && other < at; other++) earlier += shared.ports[other].is_lined;
+            ROLLED for (u32 other = 0; port.is_lined && other < at; other++) earlier += shared.ports[other].is_lined;
             char* plain = port.data ? port.data + (u64(done) << shift_of(call, port.form)) : nullptr;
             shared.data[at] = port.is_lined ? (char*)shared.stage + (earlier * most << call.wide_shift) : plain;
         }
@@ -172,13 +172,13 @@ INLINE bool perform(const Block& block, const Move& move, const Call& call, Curs
     u32 count = move.sources + move.destinations;
     auto each_link = [&](auto action) {
         // The last warp does this, while the first goes on to look for the next move.
-        for (u32 at = THREADS - 1 - threadIdx.x; at < count; at += THREADS) {
+        ROLLED for (u32 at = THREADS - 1 - threadIdx.x; at < count; at += THREADS) {
             if (operands[at].place == LINK) action(*block.at<Link>(operands[at].index), ports[at], at < move.sources);
         }
     };
 
     bool is_stray = false;
-    for (u32 at = THREADS - 1 - threadIdx.x; at < count; at += THREADS) {
+    ROLLED for (u32 at = THREADS - 1 - threadIdx.x; at < count; at += THREADS) {
         is_stray |= !resolve(block, move, call, cursor, part, at);
     }
     if (__syncthreads_or(is_stray)) return false;

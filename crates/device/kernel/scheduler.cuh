@@ -71,11 +71,11 @@ INLINE bool is_ready(const Block& block, u32 strand, bool reports) {
     bool is_held = cursor.tile == block.shared.item.tiles;
     if (!is_held) {
         const Move& move = move_at(block, strand, cursor);
-        for (u32 at = lane; at < move.need_count; at += WARP) {
+        ROLLED for (u32 at = lane; at < move.need_count; at += WARP) {
             is_held |= !is_met(block, block.at<Need>(move.needs)[at], block.call_of(move), cursor);
         }
         is_held = __ballot_sync(WHOLE_WARP, is_held);
-        for (u32 at = lane; !is_held && !lack && at < move.sources + move.destinations; at += WARP) {
+        ROLLED for (u32 at = lane; !is_held && !lack && at < move.sources + move.destinations; at += WARP) {
             Operand operand = block.at<Operand>(move.operands)[at];
             if (operand.place == LINK) lack = lack_of(block, *block.at<Link>(operand.index), move, at < move.sources, cursor);
         }
@@ -113,7 +113,7 @@ INLINE Outcome run_item(const Block& block, Tally& tally) {
         if (threadIdx.x == THREADS - 1 && looks % PATIENCE == 0 && load_relaxed(&block.context.report->abort)) {
             atomicMin(pick, LEAVE);
         }
-        for (u32 strand = threadIdx.x / WARP; strand < strands; strand += WARPS) {
+        ROLLED for (u32 strand = threadIdx.x / WARP; strand < strands; strand += WARPS) {
             if (!is_ready(block, strand, reports && block.speaks())) continue;
             // The strand that has done least goes first.
             u32 done = block.progress.strands[strand].done;

@@ -198,8 +198,10 @@ impl Monitor {
         }
         // The peer's monitor will soon publish its call, or the cause for which it left.
         let start = Instant::now();
-        while start.elapsed() < GRACE {
-            let found = self.track.stalled(Instant::now(), call.map(|call| call.0), &[peer]).err();
+        // Ranks on other hosts are asked only about a wait that has lasted.
+        let since = start.checked_sub(GRACE / 4).unwrap_or(start);
+        while start.elapsed() < 2 * GRACE {
+            let found = self.track.stalled(since, call.map(|call| call.0), &[peer]).err();
             if let Some(error) = self.communicator.error().or(found) {
                 return error;
             }
