@@ -95,12 +95,8 @@ pub enum Route {
 }
 
 #[derive(Default)]
-pub struct Book {
+struct Book {
     open: HashMap<End, Link>,
-    /// By id.
-    pub peers: HashMap<u32, Rank>,
-    /// Those that the monitor has yet to take.
-    pub fresh: Vec<Relayed>,
     carried: Vec<PinnedMemory>,
 }
 
@@ -113,7 +109,9 @@ pub struct Links {
     /// A gated kernel's copies of the inbox and outbox, and then each block's count for each link.
     memory: DeviceMemory,
     most_carried: usize,
-    pub book: Mutex<Book>,
+    book: Mutex<Book>,
+    /// The links that the monitor has yet to take on. It must not wait for the book, which is held during calls into CUDA.
+    pub fresh: Mutex<Vec<Relayed>>,
 }
 
 /// The id of a direct link, which is also its place among the signals of a pool or of a gated rank's boxes.
@@ -141,7 +139,8 @@ impl Links {
         let boxes = Boxes { inbox: Words::private(device, signals)?, outbox };
         let copies = if terms.is_gated { 2 * signals * size_of::<Signals>() } else { 0 };
         let memory = zeroed(device, copies + (direct + most_carried) * terms.channels * size_of::<u64>())?;
-        let this = Self { device, pool, mates, boxes, memory, most_carried, book: Mutex::default() };
+        let this =
+            Self { device, pool, mates, boxes, memory, most_carried, book: Mutex::default(), fresh: Mutex::default() };
         // A mate may send, and then leave, before this rank has made any call.
         for mate in this.mates.iter().filter(|mate| mate.pool.is_some() && terms.is_gated) {
             (0..DIRECT_LANES).try_for_each(|lane| {
@@ -159,6 +158,11 @@ impl Links {
 
     fn direct(&self) -> usize {
         capacity(self.mates.len(), 0).0
+    }
+
+    /// The rank at the other end of the link with this id, if that is direct.
+    pub fn mate_of(&self, id: u32) -> Option<Rank> {
+        self.mates.get(id as usize / direct_id(1, 0, Side::Sending)).map(|mate| mate.rank)
     }
 
     /// The pools of the other ranks in this process and on this GPU.
@@ -189,10 +193,9 @@ impl Links {
                 (inbox, outbox, counts) = (counts, counts + bytes, counts + 2 * bytes);
             }
             [link.heard, link.told] = [inbox, outbox].map(|start| start + signals * size_of::<Signals>());
-            book.fresh.push(Relayed { end, id: link.id, signals, route });
+            unpoisoned(self.fresh.lock()).push(Relayed { end, id: link.id, signals, route });
         }
         link.counts = counts + id * terms.channels * size_of::<u64>();
-        book.peers.insert(link.id, end.peer);
         book.open.insert(end, link);
         Ok(link)
     }

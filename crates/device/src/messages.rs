@@ -141,3 +141,40 @@ pub fn drafts(
     }
     Ok(batches.into_values().collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use tutti_runtime::Settings;
+
+    use super::*;
+    use crate::terms::{Site, Survey, Terms};
+
+    #[test]
+    fn a_send_and_its_receive_fall_in_the_same_batch_of_a_wide_group() {
+        const RANKS: u32 = 700;
+        let site = |host| Site { host, process: host.into(), gpu: u128::from(host).to_le_bytes(), multiprocessors: 9 };
+        let (sites, settings) = ((0..RANKS).map(site).collect::<Vec<_>>(), Settings::default());
+        let survey = Survey { is_whole: true, has_direct: false, has_long_stores: true };
+        let chooser = Chooser { terms: &Terms::new(&sites, survey, &settings).unwrap(), settings: &settings };
+        // A message's count says who sends it to whom.
+        let batches = |rank: Rank| {
+            let message = |peer, side, from, to| {
+                let count = (from * RANKS + to) as usize;
+                Message { peer, side, data: std::ptr::null(), count, data_type: DataType::U8 }
+            };
+            let both = |peer| [message(peer, Side::Sending, rank, peer), message(peer, Side::Receiving, peer, rank)];
+            let messages: Vec<_> = (0..RANKS).flat_map(both).collect();
+            let own = pair_own(&messages, rank).unwrap();
+            drafts(&messages, &own, rank, &chooser, |_| Ok(Link::zeroed())).unwrap()
+        };
+        let batch_of = |rank, from: Rank, to: Rank| {
+            let is_it = |step: &Step| step.call.unwrap().total == u64::from(from * RANKS + to);
+            batches(rank).iter().position(|draft| draft.steps().any(is_it)).unwrap()
+        };
+        assert_eq!(batches(5).iter().map(|draft| draft.strands.len()).collect::<Vec<_>>(), [511, 512, 376]);
+        for (from, to) in [(0, 255), (0, 256), (699, 0), (400, 399), (600, 412)] {
+            assert_eq!(batch_of(from, from, to), batch_of(to, from, to));
+        }
+    }
+}

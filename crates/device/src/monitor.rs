@@ -44,18 +44,30 @@ impl Monitor {
     pub fn new(engine: Arc<Engine>, communicator: Communicator) -> Self {
         let (track, now) = (communicator.device_track(), Instant::now());
         let stalls = vec![(0, now); engine.terms.voices()];
-        Self { engine, communicator, track, relay: Relay::default(), announced: 0, finished: 0, was_stalled: false, stalls, moved: now }
+        Self {
+            engine,
+            communicator,
+            track,
+            relay: Relay::default(),
+            announced: 0,
+            finished: 0,
+            was_stalled: false,
+            stalls,
+            moved: now,
+        }
     }
 
     /// Runs until `is_closed` and all work is done. Returns the engine, which no kernel uses any more.
     pub fn run(mut self, is_closed: &AtomicBool) -> Arc<Engine> {
         if let Err(error) = self.serve(is_closed) {
             self.communicator.fail(error);
-            // A gated kernel that had not yet seen the flag closes the gate once more.
-            while !is_closed.load(Acquire) || self.engine.is_busy() && !self.is_quiet() {
+            // A gated kernel that has not yet seen the flag closes the gate once more.
+            let failed = Instant::now();
+            while !is_closed.load(Acquire) || (self.engine.is_busy() && failed.elapsed() < GRACE) {
                 self.engine.stop();
                 thread::park_timeout(if self.engine.is_busy() { DOZE } else { TICK });
             }
+            self.engine.stop();
         }
         self.engine.links.boxes.outbox.iter().for_each(|signals| signals.relayed.store(0, Release));
         let Self { engine, communicator, track, relay, .. } = self;
@@ -65,14 +77,6 @@ impl Monitor {
             thread::sleep(DOZE);
         }
         engine
-    }
-
-    /// Whether the stopped kernels have had time enough to leave, had they been running.
-    fn is_quiet(&mut self) -> bool {
-        if self.engine.report().gate.load(Acquire) == 0 || !self.engine.is_stopped() {
-            self.moved = Instant::now();
-        }
-        self.moved.elapsed() > GRACE
     }
 
     fn serve(&mut self, is_closed: &AtomicBool) -> Result<()> {
@@ -129,7 +133,7 @@ impl Monitor {
     }
 
     fn peer(&self, link: u32) -> usize {
-        unpoisoned(self.engine.links.book.lock()).peers.get(&link).map_or(self.engine.rank, |&peer| peer) as usize
+        self.engine.links.mate_of(link).or(self.relay.peer(link)).unwrap_or(self.engine.rank) as usize
     }
 
     fn publish(&mut self) {

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use tutti_plan::Rank;
 use tutti_runtime::{Communicator, DataType, Incoming, Outgoing, Request, Result, Work};
 
 use crate::layout::{MAX_CHANNELS, SLOTS, Signals, is_stamped, payload_bytes};
@@ -34,7 +35,7 @@ fn slot(position: u64) -> usize {
 impl Relay {
     /// Takes on the links that have been opened.
     pub fn adopt(&mut self, links: &Links, voices: usize) {
-        for link in std::mem::take(&mut unpoisoned(links.book.lock()).fresh) {
+        for link in std::mem::take(&mut *unpoisoned(links.fresh.lock())) {
             self.firsts.insert(link.id, self.pipes.len());
             self.pipes.extend((0..voices).map(|channel| Pipe { link, channel, told: 0, under_way: VecDeque::new() }));
         }
@@ -65,6 +66,11 @@ impl Relay {
     /// The arrivals or credits that a gated kernel would find on a link.
     pub fn progress(&self, id: u32) -> u64 {
         self.firsts.get(&id).map_or(0, |&first| self.pipes[first].told)
+    }
+
+    /// The rank at the other end of a link that it serves.
+    pub fn peer(&self, id: u32) -> Option<Rank> {
+        self.firsts.get(&id).map(|&first| self.pipes[first].link.end.peer)
     }
 
     /// The ranks that have yet to take slices from this one's host memory.
