@@ -17,8 +17,10 @@ use crate::memory::{Words, zeroed};
 use crate::terms::{self, Site, Survey, Terms};
 use crate::{cuda_error, unpoisoned};
 
+type Show = fn(&Settings) -> String;
+
 /// The settings that decide what a kernel does, beyond those that the ranks compared when they met.
-const SHARED: [(&str, fn(&Settings) -> String); 6] = [
+const SHARED: [(&str, Show); 6] = [
     ("gpu_algorithm", |it| it.gpu_algorithm.to_string()),
     ("gpu_protocol", |it| it.gpu_protocol.to_string()),
     ("gpu_wait", |it| it.gpu_wait.to_string()),

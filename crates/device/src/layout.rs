@@ -51,7 +51,7 @@ pub fn is_stamped(header: u64, position: u64) -> bool {
 
 /// The length of a header's slice, rounded up.
 pub fn payload_bytes(header: u64) -> usize {
-    (header as usize % (1 << FINGERPRINT_SHIFT) >> 3) * 256
+    ((header as usize % (1 << FINGERPRINT_SHIFT)) >> 3) * 256
 }
 
 /// One end of a link, which goes one way.

@@ -151,9 +151,10 @@ impl Pipe {
             self.under_way.pop_front();
             match end.side {
                 Side::Sending => inbox.credit.store(self.told + 1, Release),
-                // SAFETY: the prefix is aligned, and has just been received.
                 Side::Receiving => {
-                    inbox.headers[slot(self.told)].store(unsafe { data(self.told).cast::<u64>().read() }, Release)
+                    // SAFETY: the prefix is aligned, and has just been received.
+                    let header = unsafe { data(self.told).cast::<u64>().read() };
+                    inbox.headers[slot(self.told)].store(header, Release);
                 }
             }
             self.told += 1;

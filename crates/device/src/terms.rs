@@ -158,3 +158,33 @@ impl Terms {
 fn channel_bytes(slot_bytes: usize, is_gated: bool) -> usize {
     SLOTS * (slot_bytes + if is_gated { 0 } else { slot_bytes / 8 * 3 })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_fit_the_pool_and_spinning_blocks_fit_the_gpu() {
+        for (ranks, gpus, processes) in
+            [(2, 1, 1), (2, 1, 2), (8, 1, 1), (8, 1, 8), (8, 8, 8), (16, 8, 16), (72, 72, 72)]
+        {
+            for memory in ["8", "256", "20000"] {
+                let mut settings = Settings::default();
+                settings.set("gpu_memory", memory).unwrap();
+                let site = |rank: u8| Site {
+                    host: 0,
+                    process: (rank % processes).into(),
+                    gpu: [rank % gpus; 16],
+                    multiprocessors: 132,
+                };
+                let survey = Survey { is_whole: true, has_direct: true, has_long_stores: true };
+                let terms = Terms::new(&(0..ranks).map(site).collect::<Vec<_>>(), survey, &settings).unwrap();
+                let channels = usize::from(ranks - 1) * DIRECT_LANES * terms.channels;
+                assert!(channels * (terms.channel_bytes() + 2 * size_of::<Signals>()) <= budget(&settings).0);
+                assert!(terms.slot_bytes >= SLOT_GRAIN);
+                assert_eq!(terms.is_gated, processes > gpus);
+                assert!(terms.is_gated || terms.channels * usize::from(ranks / gpus) <= 132);
+            }
+        }
+    }
+}

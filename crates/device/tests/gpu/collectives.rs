@@ -166,3 +166,23 @@ fn the_cost_model_takes_lines_for_short_calls_and_plain_slots_for_long_ones() {
         assert_eq!([chosen(16), chosen(1 << 24)], ["one_shot/ll", "two_shot/simple"]);
     });
 }
+
+/// Every path of the kernel that processes take, in few enough launches to run under `compute-sanitizer`.
+#[test]
+fn a_tour_for_memcheck() {
+    processes(&[3], |mut process| {
+        let desk = Desk::new(0);
+        let ways: [&[_]; 5] = [
+            &[("gpu_wait", "gate")],
+            &[("gpu_wait", "spin"), ("gpu_protocol", "ll"), ("gpu_algorithm", "ring")],
+            &[("gpu_wait", "spin"), ("gpu_protocol", "ll128")],
+            &[("gpu_wait", "spin"), ("gpu_protocol", "simple"), ("gpu_algorithm", "double_binary_tree")],
+            &[("gpu_wait", "spin"), ("gpu_peer_access", "false")],
+        ];
+        for (salt, pairs) in ways.into_iter().enumerate() {
+            let rank = process.join(&desk, pairs);
+            check(&rank, &sample(&cases::all(&[1, 121, 5003]), if is_real() { 5 } else { 60 }, salt), 32);
+            check_messages(&rank, &[0, 3, 20_001]);
+        }
+    });
+}

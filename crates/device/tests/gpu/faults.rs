@@ -24,7 +24,8 @@ fn is_usable(desk: &Desk) -> bool {
 
 #[test]
 fn a_mismatch_shows_both_calls() {
-    let changes: [(fn(Call) -> Call, &str); 4] = [
+    type Change = fn(Call) -> Call;
+    let changes: [(Change, &str); 4] = [
         (|call| Call { count: 101, ..call }, "allreduce(101 u32, sum)"),
         // Another algorithm, protocol and number of channels.
         (|call| Call { count: 1 << 22, ..call }, "allreduce(4194304 u32, sum)"),
