@@ -149,7 +149,7 @@ const char *ncclGetLastError(ncclComm_t comm);
 /* One rank makes the id and hands it to the others. It holds the job's secret. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
 /* These wait for all ranks, so a thread that makes several puts the calls in a group. With config->blocking = 0 they
- * return ncclInProgress instead, and so do split, shrink and grow on the result. The GPU is the thread's current one. */
+ * return ncclInProgress instead, and so do split, shrink and grow on the result. They take the current GPU. */
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config);
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId, ncclUniqueId *commIds,
@@ -167,8 +167,9 @@ ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId);
 ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank, ncclComm_t *newcomm,
                           ncclConfig_t *config);
 
-/* Both wait for the calls that are queued on the GPU. */
+/* Waits for the calls that are queued on the GPU. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Returns within a second. Calls that are still queued then go on, for as long as the process lives. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Fails the calls in progress, here and on the other ranks, and destroys the communicator. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);

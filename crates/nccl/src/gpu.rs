@@ -20,7 +20,7 @@ pub fn is_cuda_started() -> bool {
     Current::get() != Current::Unused
 }
 
-/// Checks that this rank has the GPU and can compile the kernel, since an attempt to attach would fail the communicator.
+/// Checks that this rank has the GPU and can compile the kernel, since a failed attach fails the communicator.
 pub fn check_ready(comm: &Comm, communicator: &Communicator) -> Result<()> {
     let capability = Device::new(comm.device()).and_then(Device::capability).map_err(cuda_error)?;
     tutti_device::compile(capability, communicator.settings()).map(drop)

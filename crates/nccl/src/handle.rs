@@ -61,11 +61,6 @@ impl Comm {
         self.chosen_device().unwrap_or(0)
     }
 
-    /// Waits for the calls that are queued on the GPU.
-    pub fn finish(&self) -> Result<()> {
-        self.gpu().map_or(Ok(()), Gpu::finish)
-    }
-
     pub fn busy(self: &Arc<Self>) -> Busy {
         self.setups.fetch_add(1, Ordering::Relaxed);
         Busy(Arc::clone(self))

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
+use tutti_device::Gpu;
+
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, IN_PROGRESS, Out, SUCCESS, answer, export, invalid, lock, misuse, report};
 
@@ -19,14 +21,16 @@ extern "C" fn ncclCommGetAsyncError(comm: Option<Handle>, error: Out<'_, Code>) 
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(comm: Option<Handle>) -> Code {
-    export(|| Handle::share(comm).and_then(|comm| comm.communicator().and_then(|_| comm.finish())))
+    export(|| {
+        Handle::share(comm).and_then(|comm| comm.communicator().and_then(|_| comm.gpu().map_or(Ok(()), Gpu::finish)))
+    })
 }
 
-/// As in NCCL, and like `free`, it accepts null: a split can return that.
+/// As in NCCL, and like `free`, it accepts null: a split can return that. Calls that are queued on a GPU go on.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommDestroy(comm: Option<Handle>) -> Code {
     // SAFETY: the caller is done with the handle.
-    unsafe { end(comm, |comm| _ = comm.finish()) }
+    unsafe { end(comm, |_| ()) }
 }
 
 #[unsafe(no_mangle)]

@@ -62,7 +62,7 @@ extern "C" fn ncclCommDeregister(comm: Option<Handle>, _handle: *mut c_void) -> 
 
 /// The buffer of each window that a communicator has had, until it is deregistered.
 ///
-/// An `ncclWindow_t` is a place in this list, from 1. So a kernel that takes it for NCCL's faults, and reads no garbage.
+/// An `ncclWindow_t` is a place in this list, from 1. A kernel that follows it faults, and reads no garbage.
 #[derive(Default)]
 pub struct Windows(Mutex<Vec<Option<usize>>>);
 

@@ -85,7 +85,7 @@ impl<T: Element> GpuBuffer<T> {
     /// # Safety
     /// Both pointers are valid for this buffer's length until the function returns.
     unsafe fn copy(&self, to: *mut T, from: *const T) -> Result<()> {
-        // A copy of ordinary memory would otherwise wait inside the driver, where it may hold up other threads' launches.
+        // A copy of ordinary memory would wait inside the driver, where it may hold up other threads' launches.
         self.queue.drain()?;
         if self.is_empty() {
             return Ok(());

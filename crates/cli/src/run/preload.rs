@@ -13,7 +13,7 @@ pub fn variables() -> Result<Vec<(&'static str, OsString)>> {
     // The loader would split or expand such a path, print a warning, and let the program run on NCCL.
     if library.as_bytes().iter().any(|byte| b" :$".contains(byte)) {
         return Err(format!(
-            "LD_PRELOAD cannot name {library:?}, as it has a space, colon or dollar sign; install Tutti in another folder"
+            "LD_PRELOAD cannot name {library:?}, as it has a space, colon or dollar sign; install Tutti elsewhere"
         )
         .into());
     }

@@ -7,7 +7,8 @@ typedef struct { size_t size; unsigned magic, version; int mode; const char *key
 Team ncclTeamWorld(ncclComm_t), ncclTeamLsa(ncclComm_t);
 int ncclTeamRankToWorld(ncclComm_t, Team, int);
 ncclResult_t ncclCommQueryProperties(ncclComm_t, Properties *), ncclSetEncryption(Encryption *);
-ncclResult_t ncclDevCommCreate(ncclComm_t, void *, void *), ncclSignal(int, int, int, unsigned, ncclComm_t, cudaStream_t);
+ncclResult_t ncclDevCommCreate(ncclComm_t, void *, void *);
+ncclResult_t ncclSignal(int, int, int, unsigned, ncclComm_t, cudaStream_t);
 
 static void options(ncclComm_t comm, int rank) {
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;

@@ -1,8 +1,9 @@
-/* The little of CUDA's driver that the GPU tests use, so that they build without its toolkit. Link with libcuda.so.1. */
+/* The little of CUDA's driver that the GPU tests use, so that they build without its toolkit. */
 #include "check.h"
 
 int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
 int cuMemAlloc_v2(void *, size_t), cuMemHostAlloc(void *, size_t, unsigned);
+int cuMemAllocManaged(void *, size_t, unsigned);
 int cuMemcpyAsync(void *, const void *, size_t, cudaStream_t);
 int cuStreamCreate(cudaStream_t *, unsigned), cuStreamSynchronize(cudaStream_t), cuStreamQuery(cudaStream_t);
 int cuEventCreate(cudaEvent_t *, unsigned), cuEventQuery(cudaEvent_t);

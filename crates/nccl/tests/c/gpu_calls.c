@@ -1,4 +1,4 @@
-/* Calls on device and pinned memory, between two processes and from one thread that drives several ranks. */
+/* Calls on device, pinned and managed memory, between two processes and from one thread that drives several ranks. */
 #include "gpu.h"
 
 enum { N = 5003 };
@@ -63,11 +63,15 @@ static void a_scalar_on_the_device(ncclComm_t comm, int rank, int *in, int *out,
 static void processes(ncclComm_t comm, int rank, int ranks) {
   use_gpu(0);
   cudaStream_t stream = new_stream();
-  int *in = new_device_ints(ranks * N), *out = new_device_ints(ranks * N), *pinned, device;
+  int *in = new_device_ints(ranks * N), *out = new_device_ints(ranks * N), *pinned, *managed, device;
   FAILS(ncclAllReduce(in, &device, 1, ncclInt, ncclSum, comm, stream), ncclInvalidArgument, "ordinary host memory");
   every_collective(comm, rank, in, out, stream);
   a_mixed_group(comm, rank, in, out, stream);
   a_scalar_on_the_device(comm, rank, in, out, stream);
+
+  CUDA(cuMemAllocManaged(&managed, N * sizeof(int), 1));
+  OK(ncclAllReduce(in, managed, N, ncclInt, ncclMax, comm, stream));
+  CHECK(is_ramp(managed, N, 100, 1, stream));
 
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
   CUDA(cuMemHostAlloc(&pinned, N * sizeof(int), 3) || cuEventCreate(&config.launchCompletionEvent, 2));
@@ -112,11 +116,35 @@ static void one_thread(void) {
   CHECK(cuStreamQuery(streams[0]) != 0);
   OK(ncclSend(data[2], N, ncclInt, 2, parts[2], streams[2]));
   CHECK(is_ramp(data[0], N, 7, 5, streams[0]));
-  for (int rank = 0; rank < RANKS; rank++) CHECK(!ncclCommDestroy(comms[rank]) && !ncclCommDestroy(parts[rank]));
+
+  /* Destroying needs no other rank, and lets what is queued finish. */
+  OK(ncclRecv(data[1], N, ncclInt, 2, comms[1], streams[1]));
+  OK(ncclCommDestroy(comms[1]));
+  OK(ncclSend(data[2], N, ncclInt, 1, comms[2], streams[2]));
+  CHECK(is_ramp(data[1], N, 7, 5, streams[1]));
+  for (int rank = 0; rank < RANKS; rank++)
+    CHECK(!ncclCommDestroy(parts[rank]) && (rank == 1 || !ncclCommDestroy(comms[rank])));
+}
+
+/* PyTorch makes a communicator in this state: CUDA has been started, but the thread has no context. */
+static void start_cuda(void) { CUDA(cuInit(0)); }
+
+static void a_message_comes_first(ncclComm_t comm, int rank, int ranks) {
+  use_gpu(0);
+  cudaStream_t stream = new_stream();
+  int *data = new_device_ints(N);
+  write_ramp(data, N, rank, 1, stream);
+  if (rank == 0) OK(ncclRecv(data, N, ncclInt, ranks - 1, comm, stream));
+  if (rank == ranks - 1) OK(ncclSend(data, N, ncclInt, 0, comm, stream));
+  CHECK(is_ramp(data, N, rank ? rank : ranks - 1, 1, stream));
+  CHECK(!ncclCommFinalize(comm) && !ncclCommDestroy(comm));
 }
 
 int main(void) {
   as_processes(2, processes);
+  as_processes(2, a_message_comes_first);
+  before_joining = start_cuda;
+  as_processes(3, a_message_comes_first);
   before_joining = use_first_gpu;
   as_processes(2, processes);
   one_thread();

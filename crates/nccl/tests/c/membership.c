@@ -75,7 +75,8 @@ static void without_blocking(void) {
   reduce_and_destroy(parts, 2);
 
   OK(ncclCommGetUniqueId(comms[1], &id));
-  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommGrow(comms[rank], 3, NULL, -1, &grown[rank], NULL) == ncclInProgress);
+  for (int rank = 0; rank < 2; rank++)
+    CHECK(ncclCommGrow(comms[rank], 3, NULL, -1, &grown[rank], NULL) == ncclInProgress);
   OK(ncclCommGrow(NULL, 3, &id, 2, &grown[2], NULL));
   reduce_and_destroy(grown, 3);
   reduce_and_destroy(comms, 2);
