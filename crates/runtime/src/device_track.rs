@@ -41,14 +41,16 @@ impl DeviceTrack {
         });
     }
 
-    /// Says that the collectives up to number `sequence` are complete. Any call of this counts as progress, and ends
+    /// Says that the collectives up to number `sequence` are complete. A new number counts as progress, and ends
     /// the wait that `stalled` published.
     pub fn finished(&self, sequence: u64) {
         self.core.device_trace(|trace| trace.settle(sequence));
         self.write(|track| {
-            track.finish(sequence.max(track.finished()));
-            track.moved.mark();
-            track.looked.clear();
+            if sequence > track.finished() {
+                track.finish(sequence);
+                track.moved.mark();
+                track.looked.clear();
+            }
         });
     }
 

@@ -60,6 +60,16 @@ fn containers_with_one_name_and_network_share_memory_but_read_no_process() {
 }
 
 #[test]
+fn containers_with_their_own_names_are_hosts_of_their_own() {
+    as_rank(&[], |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        work(&comm);
+        assert_eq!(comm.hosts(), [0, 1]);
+    });
+    run_contained(2, "-u", "echo node$TEST_rank > /proc/sys/kernel/hostname");
+}
+
+#[test]
 fn containers_with_one_name_but_their_own_networks_use_tcp() {
     as_rank(&[], |settings| {
         let comm = Communicator::from_env(&settings).unwrap();

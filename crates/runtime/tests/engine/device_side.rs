@@ -20,7 +20,13 @@ fn announce(comm: &Communicator, sequence: u64, count: usize) -> DeviceTrack {
 
 fn stall(track: &DeviceTrack, collective: Option<u64>, waits_for: &[usize]) -> Error {
     let since = Instant::now();
-    let look = || (std::thread::sleep(Duration::from_millis(5)), track.stalled(since, collective, waits_for)).1;
+    let look = || {
+        std::thread::sleep(Duration::from_millis(5));
+        assert!(since.elapsed() < Duration::from_secs(60));
+        // As a monitor does, which must not look like progress.
+        track.finished(collective.map_or(0, |sequence| sequence - 1));
+        track.stalled(since, collective, waits_for)
+    };
     std::iter::repeat_with(look).find_map(Result::err).unwrap()
 }
 
