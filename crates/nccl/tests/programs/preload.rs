@@ -63,9 +63,11 @@ fn the_command_finds_the_library_and_preloads_it() {
 
 #[test]
 fn pytorch_binds_to_the_preloaded_library_which_has_all_of_nccls_symbols() {
-    let python = std::env::var_os("TUTTI_TEST_LAUNCHERS").map(|home| PathBuf::from(home).join("torch-cuda/bin/python"));
+    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache.or(std::env::home_dir().map(|home| home.join(".cache")));
+    let python = cache.map(|cache| cache.join("tutti-python/current/bin/python"));
     let Some(python) = python.filter(|python| python.exists()) else {
-        let skipped = "skipped PyTorch with the preload: set TUTTI_TEST_LAUNCHERS to what .ci/launchers prints";
+        let skipped = "skipped PyTorch with the preload: `.ci/python install` provides its CUDA build";
         return writeln!(std::io::stderr().lock(), "{skipped}").unwrap();
     };
     let mut command = isolated(BUILT.join("tutti"));
