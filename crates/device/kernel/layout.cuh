@@ -28,7 +28,7 @@ enum Place : u8 { INPUT, OUTPUT, SCRATCH, LINK };
 enum Type : u8 { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
 enum Operation : u8 { SUM, PRODUCT, MIN, MAX, AVERAGE, PREMUL_SUM, AND, OR, XOR };
 enum Trait : u32 { NEAR = 1, LINES = 2, CARRIED = 4 };
-enum Fault : u64 { STRAY = 1, REVOKED = 2 };
+enum Fault : u64 { STRAY = 1, REVOKED = 2, OVERRUN = 3 };
 
 struct Signals {
     u64 headers[SLOTS];
@@ -124,6 +124,7 @@ struct Stall {
     u64 token;
     u64 record;
     u64 strands;
+    u64 beats;
 };
 
 struct Report {
@@ -176,7 +177,8 @@ struct Context {
     u32 scratch_bytes;
     u32 slot_bytes;
     u32 mirrored;
-    u32 is_gated;
+    u16 is_gated;
+    u16 is_relayed;
 };
 
 struct Launch {
@@ -186,9 +188,9 @@ struct Launch {
     u64 id;
     u32 items;
     u32 collectives;
-    u32 pass;
-    u32 padding;
+    u32 resumes;
+    u32 is_last;
 };
 
 static_assert(sizeof(Signals) == 128 && sizeof(Link) == 48 && sizeof(Move) == 24 && sizeof(Launch) == 240, "");
-static_assert(sizeof(Report) == 10544 && sizeof(State) == 40 && sizeof(Progress) == 8232, "");
+static_assert(sizeof(Report) == 12592 && sizeof(State) == 40 && sizeof(Progress) == 8232, "");

@@ -12,17 +12,17 @@ INLINE void mirror(Signals* to, const Signals* from, u32 count) {
     }
 }
 
-// Whether this block is number `rank` to count itself in `counter`.
-INLINE bool draws(Shared& shared, u32* counter, u32 rank) {
-    if (threadIdx.x == 0) shared.ticket = atomicAdd(counter, 1);
+// Adds to `counter` for the whole block, and returns the sum.
+INLINE u32 draw(Shared& shared, u32* counter, u32 amount) {
+    if (threadIdx.x == 0) shared.ticket = atomicAdd(counter, amount) + amount;
     __syncthreads();
-    return shared.ticket == rank;
+    return shared.ticket;
 }
 
 // Gated blocks must all hear the same, so the first to start takes a copy of what has come in.
 INLINE void freeze_signals(const Context& context, Shared& shared) {
     State& state = *context.state;
-    if (draws(shared, &state.entered, 0)) {
+    if (draw(shared, &state.entered, 1) == 1) {
         mirror(context.heard, context.inbox, context.mirrored);
         __syncthreads();
         if (threadIdx.x == 0) fence(true), store_relaxed(&state.mirrored, 1);
@@ -48,7 +48,7 @@ INLINE Outcome run_items(const Launch& launch, Shared& shared) {
     const Context& context = launch.context;
     Progress& progress = context.is_gated ? context.saved[blockIdx.x] : shared.progress;
     const u64 sequence = context.state->sequence;
-    bool resumes = launch.pass > 0;
+    bool resumes = launch.resumes;
     Tally tally = {};
     if (threadIdx.x < 3) shared.picks[threadIdx.x] = NOBODY;
     for (u32 index = resumes ? progress.item : 0; index < launch.items; index++, resumes = false) {
@@ -92,23 +92,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tutti_run(const __grid_
     State& state = *context.state;
     Report& report = *context.report;
     // The host queues as many passes as a gated launch could need.
-    if (launch.pass > 0 && state.is_done) return;
+    if (launch.resumes && state.is_done) return;
     if (context.is_gated) freeze_signals(context, shared);
 
     Outcome outcome = run_items(launch, shared);
 
     __syncthreads();
-    if (threadIdx.x == 0 && gridDim.x > 1) fence(!context.is_gated);
-    if (gridDim.x > 1 && !draws(shared, &state.left, gridDim.x - 1)) return;
-    if (context.is_gated) {
+    if (threadIdx.x == 0 && (gridDim.x > 1 || context.is_relayed)) fence(!context.is_relayed);
+    if (gridDim.x > 1) {
+        // The high half counts the blocks that gave up, for one is enough to spoil the launch.
+        u32 left = draw(shared, &state.left, outcome == ABORTED ? 1 << 16 | 1 : 1);
+        if (u16(left) != gridDim.x) return;
+        if (left >> 16) outcome = ABORTED;
+    }
+    if (context.is_gated && outcome != ABORTED) {
         fence(false);
         mirror(context.outbox, context.told, context.mirrored);
         __syncthreads();
     }
     if (threadIdx.x != 0) return;
-    if (context.is_gated) fence(false);
+    if (context.is_relayed) fence(false);
+    if (outcome == BLOCKED && launch.is_last) raise_fault(report, OVERRUN), outcome = ABORTED;
     state.runs++, state.entered = state.left = 0, state.mirrored = 0, state.is_done = outcome != BLOCKED;
-    if (outcome == BLOCKED) return store_relaxed(&report.gate, 0);
+    if (outcome == BLOCKED) return store_relaxed(&report.gate, 0), fence(false);
     state.sequence += launch.collectives;
     if (outcome == DONE) store_relaxed(&report.finished_call, state.sequence);
     if (launch.id) store_relaxed(&report.finished_launch, launch.id);

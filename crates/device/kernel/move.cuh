@@ -2,6 +2,13 @@
 #pragma once
 #include "block.cuh"
 
+INLINE void raise_fault(Report& report, u64 fault) {
+    store_relaxed(&report.fault, fault);
+    fence(false);
+    store_relaxed(&report.abort, 1);
+    fence(false);
+}
+
 INLINE void report_fault(const Block& block, Fault fault, const Link& link, u64 expected, u64 found) {
     Report& report = *block.context.report;
     if (atomicAdd(&block.context.state->faulted, 1) != 0) return;
@@ -9,9 +16,7 @@ INLINE void report_fault(const Block& block, Fault fault, const Link& link, u64 
     store_relaxed(&report.fault_headers[0], expected);
     store_relaxed(&report.fault_headers[1], found);
     fence(false);
-    store_relaxed(&report.fault, u64(link.id) << 8 | fault);
-    fence(false);
-    store_relaxed(&report.abort, 1);
+    raise_fault(report, u64(link.id) << 8 | fault);
 }
 
 // A block's part of a slice.

@@ -85,17 +85,19 @@ INLINE bool is_ready(const Block& block, u32 strand, bool reports) {
     return !is_held && !lacking;
 }
 
-INLINE void report_stall(const Block& block, u64 token) {
+INLINE void report_stall(const Block& block, u64 token, u32 beats) {
     Stall& stall = block.context.report->stalls[block.channel()];
     store_relaxed(&stall.record, block.record());
     store_relaxed(&stall.strands, block.shared.item.strands);
     store_relaxed(&stall.token, token);
+    store_relaxed(&stall.beats, beats);
 }
 
 // What a block counts through a whole launch.
 struct Tally {
     u32 looks;
     u32 moves;
+    u32 beats;
 };
 
 // All threads return the same.
@@ -124,13 +126,15 @@ INLINE Outcome run_item(const Block& block, Tally& tally) {
         u32 key = *pick;
         if (key == LEAVE) return ABORTED;
         if (key == NOBODY) {
-            if (reports && leads && block.speaks()) report_stall(block, (block.context.state->runs + 1) << 32 | tally.moves);
+            if (reports && leads && block.speaks()) {
+                report_stall(block, (block.context.state->runs + 1) << 32 | tally.moves, ++tally.beats);
+            }
             if (reports && is_gated) return BLOCKED;
             idle = idle < 2 * PATIENCE ? idle + 1 : PATIENCE + 1;
             if (leads) relax();
             continue;
         }
-        if (idle >= PATIENCE && leads) report_stall(block, 0);
+        if (idle >= PATIENCE && leads) report_stall(block, 0, tally.beats);
         idle = 0, tally.moves++;
 
         u32 strand = key % MAX_STRANDS;

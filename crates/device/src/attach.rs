@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use bytemuck::{Pod, Zeroable};
 use tutti_driver::{Device, Imported, IpcHandle};
 use tutti_plan::Rank;
+use tutti_plan::gpu::{Site, Survey, Terms};
 use tutti_runtime::{
     Call, Collective, Communicator, DataType, Error, ErrorKind, MAX_RANKS_A_HOST, Operation, Result, Settings, random,
 };
@@ -14,8 +15,7 @@ use tutti_runtime::{
 use crate::layout::Signals;
 use crate::links::{self, Links, Mate, Pool, Reached};
 use crate::memory::{Words, zeroed};
-use crate::terms::{self, Site, Survey, Terms};
-use crate::{cuda_error, unpoisoned};
+use crate::{choice, cuda_error, unpoisoned};
 
 type Show = fn(&Settings) -> String;
 
@@ -151,7 +151,8 @@ pub fn attach(communicator: &Communicator, device: Device) -> Result<(Terms, Lin
     let own_place = here.partition_point(|&other| other < rank);
     let others = || here.iter().copied().enumerate().filter(|&(_, other)| other != rank);
 
-    let memory = (here.len() > 1 && settings.gpu_peer_access).then(|| zeroed(device, terms::budget(settings).0));
+    let limits = choice::limits(settings);
+    let memory = (here.len() > 1 && settings.gpu_peer_access).then(|| zeroed(device, limits.budget().0));
     let pool = memory.transpose()?.map(|memory| Arc::new(Pool { memory, stream: 0.into(), queued: 0.into() }));
     let own = Card::new(device, pool.as_ref(), settings)?;
     let cards = exchange(communicator, own)?;
@@ -188,8 +189,7 @@ pub fn attach(communicator: &Communicator, device: Device) -> Result<(Terms, Lin
         });
     }
     let (direct, carried) = links::capacity(mates.len(), labels.len());
-    let outbox =
-        terms::is_gated(&sites, settings).then(|| Words::<Signals>::public(device, direct + carried)).transpose()?;
+    let outbox = limits.is_gated(&sites).then(|| Words::<Signals>::public(device, direct + carried)).transpose()?;
     if let Some((outbox, place)) = &outbox {
         outbox.iter().for_each(|signals| signals.relayed.store(1, Ordering::Release));
         found.outbox = *place;
@@ -205,7 +205,8 @@ pub fn attach(communicator: &Communicator, device: Device) -> Result<(Terms, Lin
             mate.outbox = Some(Words::of_peer(view.ok_or_else(refusal)?));
         }
     }
-    let terms = Terms::new(&sites, survey(&hosts, &findings), settings)?;
+    let terms =
+        Terms::new(&sites, survey(&hosts, &findings), limits).map_err(|cause| Error::new(ErrorKind::Setting, cause))?;
     let links = Links::new(device, &terms, pool, mates, outbox.map(|(outbox, _)| outbox))?;
     // Allocating may hold up a kernel of another thread, and a rank's outbox must stay until its mates have mapped it.
     exchange(communicator, 0_u8)?;

@@ -1,16 +1,13 @@
 //! Describes a call to the kernel: how its elements are stored, and cut into slices. Every rank cuts alike.
 
 use bytemuck::Zeroable;
+use tutti_plan::gpu::{Protocol, Terms};
 use tutti_runtime::{DataType, Operation};
-use tutti_settings::Protocol;
 
 use crate::layout::{Call, SLOTS, Storage};
-use crate::terms::Terms;
 
 /// Shares and chunks are multiples of this many elements where they can be, so that whole vectors move.
 pub const GRAIN: usize = 32;
-/// A spinning block's share when nothing else limits it: what all blocks have under way then stays in the L2 cache.
-const SHARE_BYTES: usize = 64 << 10;
 
 /// The bytes of a running result.
 pub fn wide_size(data_type: DataType) -> usize {
@@ -53,15 +50,8 @@ impl Call {
     /// Returns nothing if scratch memory is too small.
     pub fn cut(&mut self, terms: &Terms, limits: Limits) -> Option<usize> {
         let length = self.length as usize;
-        // The bytes in a slot, and the fewest that are worth another block.
-        let (room, worthwhile) = match Protocol::ALL[usize::from(self.protocol)] {
-            Protocol::Ll => (terms.slot_bytes / 16, 4 << 10),
-            Protocol::Ll128 => (terms.slot_bytes / 4 / 128 * 120, 7680),
-            Protocol::Simple if terms.has_carried && !terms.is_gated => (terms.slot_bytes, 64 << 10),
-            Protocol::Simple if terms.is_gated || limits.tile.is_some() => (terms.slot_bytes, 16 << 10),
-            Protocol::Simple => (terms.slot_bytes.min(SHARE_BYTES), 16 << 10),
-        };
-        let channels = (length << self.narrow_shift).div_ceil(worthwhile.min(room)).clamp(1, terms.channels);
+        let protocol = Protocol::ALL[usize::from(self.protocol)];
+        let (room, channels) = terms.spread(protocol, length << self.narrow_shift, limits.tile.is_some());
         // A second turn fills the time that the first spends on its way. A gated kernel gets all the work it can.
         let most_turns = if terms.is_gated { SLOTS } else { 2 };
         let scratch = terms.scratch_bytes.checked_div(limits.cells * most_turns).unwrap_or(usize::MAX);

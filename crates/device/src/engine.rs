@@ -6,17 +6,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tutti_driver::{Device, DeviceMemory, Event};
 use tutti_plan::Rank;
+use tutti_plan::gpu::Terms;
 use tutti_runtime::{Communicator, Result, Settings};
 
-use crate::choice::Chooser;
 use crate::compile::Kernels;
 use crate::launch::Queue;
 use crate::layout::{Context, PROGRESS_BYTES, Report, STATE_BYTES};
 use crate::links::Links;
 use crate::memory::{Words, zeroed};
 use crate::plans::{Names, Planner};
-use crate::terms::Terms;
-use crate::{attach, cuda_error};
+use crate::{attach, choice, cuda_error};
 
 pub struct Engine {
     pub rank: Rank,
@@ -47,7 +46,7 @@ impl Engine {
         let kernels = Kernels::on(device, &settings)?;
         let (queue, report) = (Queue::new(device)?, Words::<Report>::private(device, 1)?);
         report[0].gate.store(1, Release);
-        let most = crate::terms::budget(&settings).1 + STATE_BYTES + crate::layout::MAX_CHANNELS * PROGRESS_BYTES;
+        let most = choice::limits(&settings).budget().1 + STATE_BYTES + crate::layout::MAX_CHANNELS * PROGRESS_BYTES;
         let (memory, done) = (zeroed(device, most)?, Event::new(device).map_err(cuda_error)?);
         let (terms, links) = attach::attach(communicator, device)?;
         let (names, launched, flushed, has_graphs, is_called) = Default::default();
@@ -81,8 +80,13 @@ impl Engine {
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        let chooser = Chooser { terms: &self.terms, settings: &self.settings };
-        Planner { rank: self.rank, chooser, links: &self.links, names: &self.names }
+        Planner {
+            rank: self.rank,
+            terms: &self.terms,
+            settings: &self.settings,
+            links: &self.links,
+            names: &self.names,
+        }
     }
 
     /// For a launch whose links are all open.
@@ -103,6 +107,7 @@ impl Engine {
             slot_bytes: terms.slot_bytes as u32,
             mirrored: mirrored as u32,
             is_gated: terms.is_gated.into(),
+            is_relayed: (terms.is_gated || terms.has_carried).into(),
         }
     }
 

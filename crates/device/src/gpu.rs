@@ -11,10 +11,10 @@ use tutti_runtime::{Call, Communicator, Error, ErrorKind, Operation, Result, Wor
 use tutti_settings::Level;
 
 use crate::engine::Engine;
-use crate::launch::Group;
+use crate::group::Group;
 use crate::messages::{self, Message};
 use crate::monitor::{GRACE, Monitor};
-use crate::{cuda_error, disposal, terms, unpoisoned};
+use crate::{choice, cuda_error, disposal, unpoisoned};
 
 /// Work for a GPU. Messages have no tags, name their source, and must have the same type and count at both ends.
 #[derive(Clone, Debug)]
@@ -90,7 +90,7 @@ impl Gpu {
 
     /// About how many bytes of the GPU's memory it holds.
     pub fn memory(&self) -> usize {
-        let (pool, scratch) = terms::budget(&self.engine().settings);
+        let (pool, scratch) = choice::limits(&self.engine().settings).budget();
         scratch + self.engine().links.pool.as_ref().map_or(0, |_| pool)
     }
 
@@ -106,7 +106,7 @@ impl Gpu {
             _ if call.collective.has_counts() => "counts for each rank",
             Operation::MinLoc | Operation::MaxLoc => "minloc or maxloc",
             _ => {
-                let buffers = self.engine().planner().buffers(call).into_iter().flatten().map(|it| (it.0, it.1));
+                let buffers = self.engine().planner().buffers(call).into_iter().flatten().map(|it| (it.name, it.start));
                 let mut all = buffers.chain((!queued.scale_at.is_null()).then_some(("factor", queued.scale_at)));
                 return all.try_for_each(|(name, pointer)| self.check_memory(what, name, pointer));
             }
@@ -130,6 +130,9 @@ impl Gpu {
     /// Queues `work` as one launch on the first of `streams`, and returns. The others wait for it, and it for them.
     /// Collectives run in their order, and then all messages together. A refused argument queues nothing.
     ///
+    /// A block goes on to the next call without waiting for other blocks. So if one call of the group writes memory that
+    /// another uses, each collective gets a launch of its own.
+    ///
     /// # Safety
     /// The buffers must be valid for the calls' sizes, and left alone, until the streams have passed the launch.
     pub unsafe fn enqueue(&self, work: &[Queued], streams: &[Stream]) -> Result<()> {
@@ -150,8 +153,14 @@ impl Gpu {
             self.monitor.thread().unpark();
         }
         let launched = engine.device.enter().map_err(cuda_error).and_then(|_entered| {
+            let mut queue = unpoisoned(engine.queue.lock());
             // SAFETY: passed on from the caller.
-            unsafe { unpoisoned(engine.queue.lock()).launch(engine, &group, stream, others) }
+            let mut launch = |group: &Group| unsafe { queue.launch(engine, group, stream, others) };
+            if group.is_entangled(&engine.planner()) {
+                group.split().try_for_each(|it| launch(&it))
+            } else {
+                launch(&group)
+            }
         });
         launched.map_err(|error| self.communicator.fail(error)).inspect_err(|_| engine.stop())
     }
@@ -171,8 +180,8 @@ impl Gpu {
             if let Work::Collective(call) = &queued.work {
                 collectives += planner.choose(call).nanoseconds;
             }
-            messages =
-                Message::of(&queued.work)?.map_or(messages, |it| messages.max(planner.chooser.message(it.bytes()).1));
+            messages = Message::of(&queued.work)?
+                .map_or(messages, |it| messages.max(planner.for_messages().message(it.bytes()).1));
         }
         Ok(Duration::from_nanos((collectives + messages) as u64))
     }
@@ -213,13 +222,28 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let engine = self.engine.take().filter(|engine| engine.is_busy());
+        let Some(engine) = self.engine.take() else { return };
+        let has_graphs = engine.has_graphs.load(Acquire);
+        let has_passed = match has_graphs || engine.is_busy() {
+            true => engine.device.enter().and_then(|_entered| engine.done.has_passed()),
+            false => Ok(true),
+        };
         // In a broken context the launches will never report their end.
-        if let Some(Err(error)) = engine.map(|it| it.device.enter().and_then(|_entered| it.done.has_passed())) {
-            self.communicator.fail(cuda_error(error));
+        let has_passed = has_passed.map_err(|error| self.communicator.fail(cuda_error(error))).unwrap_or(true);
+        let (is_closed, monitor) = (self.is_closed.clone(), self.monitor.thread().clone());
+        let close = move || (is_closed.store(true, Release), monitor.unpark()).0;
+        if has_graphs && !has_passed {
+            // Only CUDA knows when a graph has ended, and the monitor may not ask while a kernel needs it.
+            let late = close.clone();
+            let outlast = move || (wait_until(Duration::MAX, || engine.is_drained()), drop(engine), late()).0;
+            if let Err(error) = spawn("tutti-gpu-end", outlast) {
+                self.communicator.fail(error);
+                close();
+            }
+        } else {
+            drop(engine);
+            close();
         }
-        self.is_closed.store(true, Release);
-        self.monitor.thread().unpark();
         wait_until(GRACE + GRACE / 4, || self.monitor.is_finished());
     }
 }

@@ -8,19 +8,10 @@ use tutti_runtime::{Error, ErrorKind, Result, Work};
 
 use crate::engine::Engine;
 use crate::fifo::{Arena, Fifo};
-use crate::gpu::Queued;
+use crate::group::Group;
 use crate::layout::{Address, Item, Launch};
-use crate::messages::{self, Message};
 use crate::plans::Plans;
-use crate::{cuda_error, disposal};
-
-/// A group whose arguments have been checked.
-pub struct Group<'a> {
-    pub work: &'a [Queued],
-    pub messages: Vec<Message>,
-    /// The sends of the rank to itself, with their receives.
-    pub own: Vec<(Message, Message)>,
-}
+use crate::{cuda_error, disposal, messages};
 
 /// What only the thread that is queueing uses.
 pub struct Queue {
@@ -84,7 +75,8 @@ impl Queue {
                     if pass > 0 {
                         stream.wait_for_value(engine.gate(), 1)?;
                     }
-                    engine.kernels.run.launch(stream, blocks, &Launch { pass: pass.min(1) as u32, ..launch })?;
+                    let (resumes, is_last) = ((pass > 0).into(), (pass + 1 == passes).into());
+                    engine.kernels.run.launch(stream, blocks, &Launch { resumes, is_last, ..launch })?;
                 }
             }
             stream.record(&engine.done, capture.is_some())?;
@@ -113,7 +105,7 @@ impl Queue {
         }
         let collectives = self.items.len() as u32;
         let open = |end| engine.links.open(end, &engine.terms);
-        for draft in messages::drafts(&group.messages, &group.own, engine.rank, &planner.chooser, open)? {
+        for draft in messages::drafts(&group.messages, &group.own, engine.rank, &planner.for_messages(), open)? {
             let (words, mut item) = (draft.finish(), Item { tiles: 1, in_flight: 1, ..Item::zeroed() });
             (item.program, item.program_words) = (self.store(engine, &words, id)?, words.len() as u32);
             item.strands = draft.strands.len() as u32;

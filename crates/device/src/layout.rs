@@ -7,14 +7,12 @@
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::{Pod, Zeroable};
+pub use tutti_plan::gpu::SLOTS;
+use tutti_plan::gpu::{SIGNAL_BYTES, Terms};
 
-/// The slices that a link holds.
-pub const SLOTS: usize = 4;
-pub const MAX_CHANNELS: usize = 256;
+pub const MAX_CHANNELS: usize = Terms::MAX_CHANNELS;
 pub const MAX_STRANDS: usize = 512;
 pub const MAX_OPERANDS: usize = 96;
-/// The most links in one move whose data is in lines.
-pub const MAX_LINED: u32 = 32;
 /// A *record* is a collective's number, above this many bits of its [name](Item::name).
 pub const NAME_BITS: u32 = 24;
 /// A *wait* is a link's id plus one, above this many bits of the arrivals or credits that it needs.
@@ -204,6 +202,8 @@ pub struct Stall {
     pub record: AtomicU64,
     /// How many of [`Report::waits`] count.
     pub strands: AtomicU64,
+    /// Counts a spinning kernel's reports, which stop while another process has the GPU.
+    pub beats: AtomicU64,
 }
 
 /// What the kernel and the monitor tell each other, in host memory.
@@ -216,7 +216,7 @@ pub struct Report {
     padding: [AtomicU64; 14],
     pub finished_launch: AtomicU64,
     pub finished_call: AtomicU64,
-    /// A link's id, above a byte that is [`STRAY`] or says that a lender has left.
+    /// A link's id, above a byte that is [`STRAY`], [`OVERRUN`] or says that a lender has left.
     pub fault: AtomicU64,
     pub fault_record: AtomicU64,
     /// What was expected, and what came.
@@ -230,6 +230,8 @@ pub struct Report {
 
 /// A slice of another call came.
 pub const STRAY: u64 = 1;
+/// A gated launch was blocked in its last pass.
+pub const OVERRUN: u64 = 3;
 
 /// What is the same for a communicator's launches.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -249,7 +251,9 @@ pub struct Context {
     pub slot_bytes: u32,
     /// How many of those signals are in use.
     pub mirrored: u32,
-    pub is_gated: u32,
+    pub is_gated: u16,
+    /// The monitor reads what the kernel has written.
+    pub is_relayed: u16,
 }
 
 /// The kernel's argument.
@@ -265,9 +269,9 @@ pub struct Launch {
     pub items: u32,
     pub collectives: u32,
     /// A gated launch is queued many times, and each pass goes on where the last was blocked.
-    pub pass: u32,
-    pub padding: u32,
+    pub resumes: u32,
+    pub is_last: u32,
 }
 
-const _: () = assert!(size_of::<Signals>() == 128 && size_of::<Link>() == 48 && size_of::<Move>() == 24);
-const _: () = assert!(size_of::<Launch>() == 240 && size_of::<Report>() == 10544);
+const _: () = assert!(size_of::<Signals>() == SIGNAL_BYTES && size_of::<Link>() == 48 && size_of::<Move>() == 24);
+const _: () = assert!(size_of::<Launch>() == 240 && size_of::<Report>() == 12592);

@@ -10,6 +10,7 @@ mod disposal;
 mod engine;
 mod fifo;
 mod gpu;
+mod group;
 mod launch;
 mod layout;
 mod links;
@@ -20,7 +21,6 @@ mod monitor;
 mod plans;
 mod program;
 mod relay;
-mod terms;
 
 pub use compile::{compile, launch_nothing};
 pub use gpu::{Gpu, Queued};

@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex};
 
 use tutti_driver::{Device, DeviceMemory, Imported, PinnedMemory};
 use tutti_plan::Rank;
+use tutti_plan::gpu::{DIRECT_LANES, Terms};
 use tutti_runtime::{Error, ErrorKind, Result};
 
 use crate::layout::{Address, Link, SLOTS, Signals};
 use crate::memory::{Words, zeroed};
-use crate::terms::{DIRECT_LANES, Terms};
 use crate::{cuda_error, unpoisoned};
 
 /// A carried slot starts with this many bytes that hold its header while it travels.

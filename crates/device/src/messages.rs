@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use tutti_plan::Rank;
+use tutti_plan::gpu::{Chooser, Protocol};
 use tutti_runtime::{DataType, Error, ErrorKind, Result, Work};
-use tutti_settings::Protocol;
 
 use crate::call::Limits;
-use crate::choice::Chooser;
 use crate::layout::{Call, FINGERPRINT_SHIFT, Link, MAX_STRANDS, Place};
 use crate::links::{End, Side};
 use crate::program::{Draft, Operand, Step};
@@ -145,18 +144,18 @@ pub fn drafts(
 #[cfg(test)]
 mod tests {
     use bytemuck::Zeroable;
-    use tutti_runtime::Settings;
+    use tutti_plan::gpu::{Site, Survey, Terms};
 
     use super::*;
-    use crate::terms::{Site, Survey, Terms};
 
     #[test]
     fn a_send_and_its_receive_fall_in_the_same_batch_of_a_wide_group() {
         const RANKS: u32 = 700;
         let site = |host| Site { host, process: host.into(), gpu: u128::from(host).to_le_bytes(), multiprocessors: 9 };
-        let (sites, settings) = ((0..RANKS).map(site).collect::<Vec<_>>(), Settings::default());
+        let sites: Vec<_> = (0..RANKS).map(site).collect();
         let survey = Survey { is_whole: true, has_direct: false, has_long_stores: true };
-        let chooser = Chooser { terms: &Terms::new(&sites, survey, &settings).unwrap(), settings: &settings };
+        let terms = Terms::new(&sites, survey, Default::default()).unwrap();
+        let chooser = Chooser::new(&terms, 1);
         // A message's count says who sends it to whom.
         let batches = |rank: Rank| {
             let message = |peer, side, from, to| {

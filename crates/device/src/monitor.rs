@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tutti_runtime::{Communicator, DeviceTrack, Error, ErrorKind, Result};
 
 use crate::engine::Engine;
-use crate::layout::{NAME_BITS, NEED_BITS, STRAY, Stall};
+use crate::layout::{NAME_BITS, NEED_BITS, OVERRUN, STRAY, Stall};
 use crate::relay::Relay;
 use crate::{messages, unpoisoned};
 
@@ -36,6 +36,8 @@ pub struct Monitor {
     was_stalled: bool,
     /// For each channel, the wait that it was last seen in, and since when.
     stalls: Vec<(u64, Instant)>,
+    /// A wait, how many of the ranks that it names had gone, and the kernel's beats when that was first seen.
+    departures: (u64, usize, u64),
     /// When the relay or the gate last moved.
     moved: Instant,
 }
@@ -53,6 +55,7 @@ impl Monitor {
             finished: 0,
             was_stalled: false,
             stalls,
+            departures: (0, 0, 0),
             moved: now,
         }
     }
@@ -178,6 +181,9 @@ impl Monitor {
             ),
             None => (self.moved, 0, self.relay.laggards().collect()),
         };
+        if longest.is_some_and(|(stall, _)| self.may_be_stale(stall, &peers)) {
+            return Ok(());
+        }
         let is_stalled = now >= since + TICK && (longest.is_some() || !peers.is_empty());
         let was_stalled = std::mem::replace(&mut self.was_stalled, is_stalled);
         if !is_stalled {
@@ -190,11 +196,25 @@ impl Monitor {
         self.track.stalled(since, Some(record >> NAME_BITS).filter(|&sequence| sequence > 0), &peers)
     }
 
+    /// A kernel that has lost the GPU to another process may not yet have seen what a peer sent before it went.
+    fn may_be_stale(&mut self, stall: &Stall, peers: &[usize]) -> bool {
+        let gone = peers.iter().filter(|&&peer| self.track.has_gone(peer)).count();
+        let (token, beats) = (stall.token.load(Acquire), stall.beats.load(Acquire));
+        if (token, gone) != (self.departures.0, self.departures.1) {
+            self.departures = (token, gone, beats);
+        }
+        // The first new report may be of a look that came before.
+        gone > 0 && !self.engine.terms.is_gated && beats.wrapping_sub(self.departures.2) < 2
+    }
+
     /// Why the kernel has stopped itself, or else why it was stopped.
     fn diagnose(&self) -> Error {
         let (report, rank) = (self.engine.report(), self.engine.rank);
         let (fault, record) = (report.fault.load(Acquire), report.fault_record.load(Relaxed));
         let (peer, call) = (self.peer((fault >> 8) as u32), unpoisoned(self.engine.names.lock()).read(record));
+        if fault == OVERRUN {
+            return Error::new(ErrorKind::System, format!("the GPU kernel of rank {rank} was given too few passes"));
+        }
         if fault % 256 == STRAY && call.is_none() {
             let [wanted, sent] = report.fault_headers.each_ref().map(|header| messages::describe(header.load(Relaxed)));
             let message = format!("rank {peer} sent {sent}, but rank {rank} was to receive {wanted}");

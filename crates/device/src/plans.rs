@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use tutti_plan::gpu::{Choice, Chooser, Protocol, Terms};
 use tutti_plan::{Collective, Holding, Query, Rank, Strategy, Task};
-use tutti_runtime::{Call, Error, ErrorKind, Result, Signature};
-use tutti_settings::{Level, Protocol};
+use tutti_runtime::{Call, Error, ErrorKind, Result, Settings, Signature};
+use tutti_settings::Level;
 
 use crate::call::{GRAIN, Limits, wide_size};
-use crate::choice::{Choice, Chooser};
+use crate::choice::chooser;
 use crate::fifo::Arena;
 use crate::layout::{self, Address, FINGERPRINT_SHIFT, Item, MAX_OPERANDS, MAX_STRANDS, NAME_BITS};
 use crate::links::Links;
@@ -67,10 +68,20 @@ impl Names {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub name: &'static str,
+    pub start: *const u8,
+    pub bytes: usize,
+    /// Where this rank's block would be in it.
+    own: Address,
+}
+
 /// What making a plan takes.
 pub struct Planner<'a> {
     pub rank: Rank,
-    pub chooser: Chooser<'a>,
+    pub terms: &'a Terms,
+    pub settings: &'a Settings,
     pub links: &'a Links,
     pub names: &'a Mutex<Names>,
 }
@@ -84,7 +95,7 @@ pub struct Plans {
 
 impl Planner<'_> {
     pub fn task(&self, call: &Call) -> Task {
-        let (ranks, rank) = (self.chooser.terms.layout.ranks(), self.rank);
+        let (ranks, rank) = (self.terms.layout.ranks(), self.rank);
         Task { collective: call.collective, ranks, rank, root: call.root as Rank }
     }
 
@@ -101,16 +112,22 @@ impl Planner<'_> {
         let (collective, size) = (call.collective, call.data_type.size());
         let widening = if collective.reduces() { wide_size(call.data_type) / size } else { 1 } as u32;
         let (ranks, bytes) = (self.task(call).ranks, (self.total(call) * size) as u64);
-        self.chooser.collective(&Query { collective, ranks, bytes, widening })
+        chooser(self.terms, self.settings, collective).collective(&Query { collective, ranks, bytes, widening })
     }
 
-    /// The buffers that this rank uses, each with its name and where this rank's block would be in it.
-    pub fn buffers(&self, call: &Call) -> [Option<(&'static str, *const u8, usize)>; 2] {
-        let (task, own) = (self.task(call), self.rank as usize * call.count * call.data_type.size());
+    pub fn for_messages(&self) -> Chooser<'_> {
+        chooser(self.terms, self.settings, Collective::Alltoall)
+    }
+
+    /// The input and the output, if this rank uses them.
+    pub fn buffers(&self, call: &Call) -> [Option<Buffer>; 2] {
+        let (task, block) = (self.task(call), call.count * call.data_type.size());
         [("input", call.input, task.input()), ("output", call.output.cast_const(), task.output())].map(
             |(name, start, holding)| {
-                let own = if holding == Holding::All && call.collective.has_blocks() { own } else { 0 };
-                (holding != Holding::Nothing && call.count > 0).then_some((name, start, start.addr() + own))
+                let has_all = holding == Holding::All && call.collective.has_blocks();
+                let (blocks, before) = if has_all { (task.ranks as usize, self.rank as usize) } else { (1, 0) };
+                let buffer = Buffer { name, start, bytes: blocks * block, own: start.addr() + before * block };
+                (holding != Holding::Nothing && call.count > 0).then_some(buffer)
             },
         )
     }
@@ -119,7 +136,7 @@ impl Planner<'_> {
 impl Plans {
     /// `is_lasting` is for a call that a graph keeps.
     pub fn find(&mut self, call: &Call, is_lasting: bool, planner: &Planner, arena: &mut Arena) -> Result<Plan> {
-        let is_in_place = matches!(planner.buffers(call), [Some(input), Some(output)] if input.2 == output.2);
+        let is_in_place = matches!(planner.buffers(call), [Some(input), Some(output)] if input.own == output.own);
         let key = (Signature::of(call).hash(), call.count, is_in_place);
         if let Some(&plan) = self.plans.get(&key).filter(|plan| plan.is_lasting || !is_lasting) {
             return Ok(plan);
@@ -135,7 +152,7 @@ impl Plans {
     }
 
     fn make(&mut self, call: &Call, is_in_place: bool, planner: &Planner, arena: &mut Arena) -> Result<Plan> {
-        let (Chooser { terms, settings }, signature) = (&planner.chooser, Signature::of(call));
+        let (Planner { terms, settings, .. }, signature) = (planner, Signature::of(call));
         let (task, collective, total) = (planner.task(call), call.collective, planner.total(call));
         let Choice { strategy, protocol, nanoseconds } = planner.choose(call);
         let lends = terms.lends && protocol == Protocol::Simple;
@@ -199,7 +216,7 @@ impl Program {
         planner: &Planner,
         arena: &mut Arena,
     ) -> Result<Self> {
-        let terms = planner.chooser.terms;
+        let terms = planner.terms;
         let schedule = strategy.schedule(task, Some(&terms.layout));
         // A tile for each of a hierarchy's three stages, or for each of two trees.
         let in_flight = schedule.lanes.len().min(3);

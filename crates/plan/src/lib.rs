@@ -20,6 +20,7 @@
 mod algorithms;
 mod collective;
 mod cost;
+pub mod gpu;
 mod hierarchy;
 mod layout;
 mod listing;

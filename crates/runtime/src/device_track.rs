@@ -54,6 +54,11 @@ impl DeviceTrack {
         });
     }
 
+    /// Whether `peer` is a rank of this host that has left or died.
+    pub fn has_gone(&self, peer: usize) -> bool {
+        self.core.roster.as_ref().and_then(|roster| roster.member(peer as Rank)).is_some_and(|member| member.is_out())
+    }
+
     /// Reports that nothing has moved `since` then, in the collective of that number or else in sends and receives.
     /// If the wait cannot end, or has lasted too long, it fails the communicator and returns why. It does not block.
     pub fn stalled(&self, since: Instant, in_collective: Option<u64>, waits_for: &[usize]) -> Result<()> {

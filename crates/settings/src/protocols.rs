@@ -3,30 +3,10 @@
 use std::fmt;
 
 use tutti_plan::Collective;
+pub use tutti_plan::gpu::Protocol;
 
 use crate::algorithms::{by_collective, pairs};
 use crate::syntax::{Refusal, Syntax, pick};
-
-/// How data crosses between two GPU kernels. The discriminants are NCCL's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Protocol {
-    /// Every 4 bytes of data travel with a flag, so no fence is needed.
-    Ll,
-    /// Every 120 bytes of data travel with a flag, where 128-byte stores are seen whole.
-    Ll128,
-    /// Plain bytes, then a fence and a signal.
-    Simple,
-}
-
-impl Protocol {
-    /// Every protocol, in the order of the discriminants.
-    pub const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
-
-    /// The spelling used in settings and messages.
-    pub const fn name(self) -> &'static str {
-        ["ll", "ll128", "simple"][self as usize]
-    }
-}
 
 /// For each collective, a bit for each protocol that it may not use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -127,8 +127,12 @@ pub fn hosted<T: Send>(
     let (id, body) = (&UniqueId::generate(&settings(pairs)).unwrap(), &body);
     std::thread::scope(|scope| {
         let start = |(rank, desk): (usize, _)| {
+            let desk: &Desk = desk;
             let settings = settings(&[pairs, &[("host_id", &places[rank].0.to_string())]].concat());
-            scope.spawn(move || body(desk, Communicator::join(id, rank, places.len(), &settings).unwrap()))
+            scope.spawn(move || {
+                let _entered = desk.buffer.device().enter().unwrap();
+                body(desk, Communicator::join(id, rank, places.len(), &settings).unwrap())
+            })
         };
         let threads: Vec<_> = desks.iter().enumerate().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -172,6 +176,7 @@ impl Process {
 pub fn exit_codes(sizes: &[usize], body: impl FnOnce(Process)) -> Vec<Option<i32>> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse().unwrap());
     if let (Some(rank), Some(size)) = (number("TEST_RANK"), number("TEST_SIZE")) {
+        let _entered = device(0).enter().unwrap();
         body(Process { rank, size, jobs: 0 });
         std::process::exit(FINISHED);
     }

@@ -71,7 +71,6 @@ fn calls_on_different_streams_keep_their_order_and_a_group_joins_its_streams() {
 fn graphs_replay_among_plain_calls() {
     each_route(&[], |rank| {
         let (stream, peer) = (*rank.desk.stream, 1 - rank.me);
-        let _entered = rank.gpu.device().enter().unwrap();
         let double = || queued(plain(&rank, Collective::Allreduce, 3000));
         let graph = Graph::capture(stream, || {
             rank.enqueue(&[double()]).unwrap();
@@ -95,7 +94,6 @@ fn graphs_replay_among_plain_calls() {
 fn every_collective_runs_from_a_graph() {
     let cases = sample(&cases::all(&[3, 2000]), if is_real() { 4 } else { 20 }, 0);
     threads(3, &[], |rank| {
-        let _entered = rank.gpu.device().enter().unwrap();
         check_with(&rank, &cases, |work| {
             let capture = || work.chunks(3).for_each(|work| rank.enqueue(work).unwrap());
             let graph = Graph::capture(*rank.desk.stream, capture).unwrap();
@@ -135,4 +133,38 @@ fn a_long_send_does_not_wait_for_another_receive_of_its_group() {
             assert!(rank.desk.read(LONG, LONG) == vec![1; LONG]);
         });
     }
+}
+
+#[test]
+fn a_call_sees_what_earlier_calls_of_its_group_wrote() {
+    const LONG: usize = 300_000;
+    each_route(&[], |rank| {
+        rank.desk.write(0, &[1, 0, 0, 0].repeat(LONG));
+        // One block runs the short calls, and another has the end of the long one.
+        let output = rank.desk.at(4 * (LONG - 1));
+        let last = || queued(Call { input: output, output, ..plain(&rank, Collective::Allreduce, 1) });
+        let (peer, long) = (1 - rank.me, queued(plain(&rank, Collective::Allreduce, LONG)));
+        let messages = [send(&rank, 4 * (LONG - 1), 4, peer), receive(&rank, 4 * LONG, 4, peer)];
+        rank.run(&[&[last(), long, last()][..], &messages].concat()).unwrap();
+        assert!(words(&rank, LONG + 1) == [vec![2; LONG - 1], vec![8, 8]].concat());
+    });
+}
+
+#[test]
+fn a_graph_that_is_running_outlives_its_rank() {
+    let meeting = std::sync::Barrier::new(2);
+    each_route(&[], |rank| {
+        let (desk, work) = (rank.desk, [queued(plain(&rank, Collective::Allreduce, 1))]);
+        desk.write(0, &[2, 0, 0, 0]);
+        let graph = Graph::capture(*desk.stream, || rank.enqueue(&work).unwrap()).unwrap();
+        meeting.wait();
+        if rank.me == 0 {
+            // SAFETY: the graph works on the desk's buffer.
+            unsafe { graph.launch(*desk.stream) }.unwrap();
+        }
+        let staying = Some(rank).filter(|rank| rank.me == 1);
+        meeting.wait();
+        staying.iter().for_each(|rank| rank.run(&work).unwrap());
+        assert_eq!(desk.read(0, 4), [4, 0, 0, 0]);
+    });
 }

@@ -2,23 +2,63 @@
 
 use std::collections::HashMap;
 
-use tutti_plan::{Layout, Rank};
-use tutti_runtime::{Error, ErrorKind, Result, Settings};
-use tutti_settings::GpuWait;
+use super::Protocol;
+use crate::{Layout, Rank};
 
-use crate::layout::{MAX_CHANNELS, MAX_LINED, SLOTS, Signals};
-
+/// The threads of a block, which is one channel.
+pub const THREADS: u32 = 512;
+/// The slices that a link holds.
+pub const SLOTS: usize = 4;
+/// What one end of a link says to the other, on one channel.
+pub const SIGNAL_BYTES: usize = 128;
 /// Ranks that reach each other's memory have this many links each way: two for collectives, and one for messages.
 pub const DIRECT_LANES: usize = 3;
 /// Slots are multiples of this, so that lines start on 128-byte boundaries.
 const SLOT_GRAIN: usize = 1 << 10;
+/// A spinning block's share when nothing else limits it: what all blocks have under way then stays in the L2 cache.
+const SHARE_BYTES: usize = 64 << 10;
+
+/// What the user allows a communicator.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The bytes of its GPU that a rank takes.
+    pub memory: usize,
+    /// The most thread blocks.
+    pub channels: Option<u32>,
+    /// Whether kernels wait at gates, unless the ranks' sites are to decide.
+    pub gates: Option<bool>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { memory: 256 << 20, channels: None, gates: None }
+    }
+}
+
+impl Limits {
+    /// The bytes of the pool that holds a rank's direct links, and of its scratch memory.
+    pub fn budget(&self) -> (usize, usize) {
+        (self.memory / 8 * 7, self.memory / 8)
+    }
+
+    /// Whether kernels must not spin, because processes take turns on a GPU.
+    pub fn is_gated(&self, sites: &[Site]) -> bool {
+        let mut owners = HashMap::new();
+        let is_shared = |site: &Site| *owners.entry(site.gpu).or_insert(site.process) != site.process;
+        self.gates.unwrap_or_else(|| sites.iter().any(is_shared))
+    }
+}
 
 /// Where a rank is.
 #[derive(Clone, Copy)]
 pub struct Site {
+    /// The same for the ranks of a host.
     pub host: u32,
+    /// The same for the threads of a process, and unique in the job.
     pub process: u64,
+    /// The GPU's UUID.
     pub gpu: [u8; 16],
+    /// Of that GPU.
     pub multiprocessors: u32,
 }
 
@@ -33,9 +73,13 @@ pub struct Survey {
     pub has_long_stores: bool,
 }
 
+/// How a communicator's kernels work together.
 pub struct Terms {
+    /// Its levels are hosts and GPUs.
     pub layout: Layout,
+    /// Which ranks reach each other's memory.
     pub survey: Survey,
+    /// Kernels return when they cannot go on, and their streams wait.
     pub is_gated: bool,
     /// Some data crosses through host memory.
     pub has_carried: bool,
@@ -47,16 +91,12 @@ pub struct Terms {
     pub joins: [bool; 3],
     /// The most ranks on a host, and on a GPU.
     pub crowds: [u32; 2],
+    /// The most thread blocks of a call.
     pub channels: usize,
     /// For each channel.
     pub slot_bytes: usize,
+    /// For each channel.
     pub scratch_bytes: usize,
-}
-
-/// The bytes of the pool that holds a rank's direct links, and of its scratch memory.
-pub fn budget(settings: &Settings) -> (usize, usize) {
-    let eighth = (settings.gpu_memory as usize) << 17;
-    (7 * eighth, eighth)
 }
 
 /// Numbers the distinct keys. Also returns how often the commonest occurs.
@@ -71,31 +111,26 @@ fn labels<K: std::hash::Hash + Eq>(keys: impl Iterator<Item = K>) -> (Vec<Rank>,
     (labels, seen.values().map(|&(_, count)| count).max().unwrap_or(1))
 }
 
-/// Whether kernels must not spin, because processes take turns on a GPU.
-pub fn is_gated(sites: &[Site], settings: &Settings) -> bool {
-    let mut owners = HashMap::new();
-    match settings.gpu_wait {
-        GpuWait::Auto => sites.iter().any(|site| *owners.entry(site.gpu).or_insert(site.process) != site.process),
-        GpuWait::Spin => false,
-        GpuWait::Gate => true,
-    }
-}
-
 impl Terms {
-    pub fn new(sites: &[Site], survey: Survey, settings: &Settings) -> Result<Self> {
+    /// The most that `channels` can be.
+    pub const MAX_CHANNELS: usize = 256;
+    /// The most links in one move whose data is in lines.
+    const MAX_LINED: u32 = 32;
+
+    /// The error says which limit is too tight.
+    pub fn new(sites: &[Site], survey: Survey, limits: Limits) -> Result<Self, String> {
         let (hosts, on_a_host) = labels(sites.iter().map(|site| site.host));
         let (gpus, on_a_gpu) = labels(sites.iter().map(|site| site.gpu));
         let (_, threads) = labels(sites.iter().map(|site| (site.host, site.gpu, site.process)));
         let (places, together) = labels(sites.iter().map(|site| (site.host, site.gpu)));
         let joins = [hosts.iter().any(|&host| host != 0), places != hosts, together > 1];
-        let (is_gated, has_carried) = (is_gated(sites, settings), joins[0] || !survey.is_whole);
+        let (is_gated, has_carried) = (limits.is_gated(sites), joins[0] || !survey.is_whole);
 
         // Blocks that spin must all be running, and a multiprocessor holds one.
         let least = sites.iter().map(|site| site.multiprocessors).min().unwrap_or(1);
         let room = if is_gated { least } else { least / on_a_gpu };
         if room == 0 {
-            let message = format!("{on_a_gpu} ranks share a GPU with {least} multiprocessors; set TUTTI_GPU_WAIT=gate");
-            return Err(Error::new(ErrorKind::Setting, message));
+            return Err(format!("{on_a_gpu} ranks share a GPU with {least} multiprocessors; set TUTTI_GPU_WAIT=gate"));
         }
         let usual = match () {
             () if is_gated => room,
@@ -103,17 +138,16 @@ impl Terms {
             () if on_a_gpu == 1 => 32,
             () => room,
         };
-        let wanted = (settings.gpu_channels.unwrap_or(usual).min(room) as usize).min(MAX_CHANNELS);
+        let wanted = (limits.channels.unwrap_or(usual).min(room) as usize).min(Self::MAX_CHANNELS);
 
-        let (pool, scratch) = budget(settings);
+        let (pool, scratch) = limits.budget();
         let links = if survey.has_direct { (on_a_host as usize - 1) * DIRECT_LANES } else { 0 };
         let for_a_link = pool.checked_div(links).unwrap_or(usize::MAX);
         let per_grain = channel_bytes(SLOT_GRAIN, is_gated);
-        let signals = 2 * size_of::<Signals>();
+        let signals = 2 * SIGNAL_BYTES;
         let channels = wanted.min(for_a_link / (per_grain + signals));
         if channels == 0 {
-            let message = format!("TUTTI_GPU_MEMORY is too small for {on_a_host} ranks on a host; raise it");
-            return Err(Error::new(ErrorKind::Setting, message));
+            return Err(format!("TUTTI_GPU_MEMORY is too small for {on_a_host} ranks on a host; raise it"));
         }
         let largest = match (is_gated, has_carried) {
             (true, true) => (1 << 20) / channels,
@@ -139,8 +173,22 @@ impl Terms {
 
     /// Whether LL, and LL128, can be used.
     pub fn has_lines(&self) -> [bool; 2] {
-        let has_lines = self.survey.has_direct && !self.is_gated && 2 * (self.crowds[0] - 1) <= MAX_LINED;
+        let has_lines = self.survey.has_direct && !self.is_gated && 2 * (self.crowds[0] - 1) <= Self::MAX_LINED;
         [has_lines, has_lines && self.survey.has_long_stores]
+    }
+
+    /// The most bytes that a block moves in one slice, and the blocks for chunks of `bytes`. `is_tiled` says that the
+    /// user has set the size of tiles.
+    pub fn spread(&self, protocol: Protocol, bytes: usize, is_tiled: bool) -> (usize, usize) {
+        // The second is the fewest bytes that are worth another block.
+        let (room, worthwhile) = match protocol {
+            Protocol::Ll => (self.slot_bytes / 16, 4 << 10),
+            Protocol::Ll128 => (self.slot_bytes / 4 / 128 * 120, 7680),
+            Protocol::Simple if self.has_carried && !self.is_gated => (self.slot_bytes, 64 << 10),
+            Protocol::Simple if self.is_gated || is_tiled => (self.slot_bytes, 16 << 10),
+            Protocol::Simple => (self.slot_bytes.min(SHARE_BYTES), 16 << 10),
+        };
+        (room, bytes.div_ceil(worthwhile.min(room)).clamp(1, self.channels))
     }
 
     /// The bytes of a direct link, for each channel.
@@ -168,9 +216,8 @@ mod tests {
         for (ranks, gpus, processes) in
             [(2, 1, 1), (2, 1, 2), (8, 1, 1), (8, 1, 8), (8, 8, 8), (16, 8, 16), (72, 72, 72)]
         {
-            for memory in ["8", "256", "20000"] {
-                let mut settings = Settings::default();
-                settings.set("gpu_memory", memory).unwrap();
+            for memory in [8, 256, 20_000] {
+                let limits = Limits { memory: memory << 20, ..Limits::default() };
                 let site = |rank: u8| Site {
                     host: 0,
                     process: (rank % processes).into(),
@@ -178,9 +225,9 @@ mod tests {
                     multiprocessors: 132,
                 };
                 let survey = Survey { is_whole: true, has_direct: true, has_long_stores: true };
-                let terms = Terms::new(&(0..ranks).map(site).collect::<Vec<_>>(), survey, &settings).unwrap();
+                let terms = Terms::new(&(0..ranks).map(site).collect::<Vec<_>>(), survey, limits).unwrap();
                 let channels = usize::from(ranks - 1) * DIRECT_LANES * terms.channels;
-                assert!(channels * (terms.channel_bytes() + 2 * size_of::<Signals>()) <= budget(&settings).0);
+                assert!(channels * (terms.channel_bytes() + 2 * SIGNAL_BYTES) <= limits.budget().0);
                 assert!(terms.slot_bytes >= SLOT_GRAIN);
                 assert_eq!(terms.is_gated, processes > gpus);
                 assert!(terms.is_gated || terms.channels * usize::from(ranks / gpus) <= 132);

@@ -1,0 +1,170 @@
+//! Picks a call's algorithm and protocol by the cost model. Every rank picks the same.
+
+use super::{Protocol, SLOTS, Terms};
+use crate::{ALGORITHMS, Algorithm, Collective, Hierarchy, Machine, Query, Shape, Stage, Strategy};
+
+/// The most ranks that all talk to each other at once, unless the user asks for it.
+const WIDEST_STAR: u32 = 32;
+/// What it takes a GPU to turn from one process to another.
+const SWITCH_NS: f64 = 150_000.0;
+/// From queueing a launch until its first move.
+const LAUNCH_NS: f64 = 6_000.0;
+
+/// What a call gets.
+pub struct Choice {
+    /// Its algorithm, or its stages.
+    pub strategy: Strategy,
+    /// For the links that can carry it; the others use Simple.
+    pub protocol: Protocol,
+    /// What the model expects it to take.
+    pub nanoseconds: f64,
+}
+
+/// A communicator's terms, and what the user wants for one collective.
+#[derive(Clone, Copy)]
+pub struct Chooser<'a> {
+    /// Where the ranks are.
+    pub terms: &'a Terms,
+    /// Overrules the model.
+    pub algorithm: Option<&'static Algorithm>,
+    /// Which of [`Protocol::ALL`] are allowed.
+    pub protocols: [bool; 3],
+    /// Whether a call may run in stages.
+    pub hierarchy: bool,
+    /// The network interfaces of a host.
+    pub rails: u32,
+}
+
+impl<'a> Chooser<'a> {
+    /// With nothing overruled.
+    pub fn new(terms: &'a Terms, rails: u32) -> Self {
+        Self { terms, algorithm: None, protocols: [true; 3], hierarchy: true, rails }
+    }
+
+    /// The choice that should be fastest.
+    pub fn collective(&self, query: &Query) -> Choice {
+        let priced = |protocol| {
+            let (nanoseconds, strategy) = self.strategy(query, protocol);
+            Choice { strategy, protocol, nanoseconds: LAUNCH_NS + nanoseconds }
+        };
+        cheapest(self.protocols().map(priced), |choice| choice.nanoseconds)
+    }
+
+    /// The protocol of a send and its receive, and the nanoseconds that they should take.
+    pub fn message(&self, bytes: usize) -> (Protocol, f64) {
+        let time = |machine: Machine| machine.hop_ns + bytes as f64 / machine.read_rate.min(machine.wire_rate);
+        let priced = |protocol| (protocol, LAUNCH_NS + time(self.machine(self.outermost(), protocol, 1)));
+        cheapest(self.protocols().map(priced), |it| it.1)
+    }
+
+    /// Those that the settings allow and the links can carry, or else Simple.
+    fn protocols(&self) -> impl Iterator<Item = Protocol> {
+        let [ll, ll128] = self.terms.has_lines();
+        let usable =
+            move |&protocol: &Protocol| [ll, ll128, true][protocol as usize] && self.protocols[protocol as usize];
+        let none = !Protocol::ALL.iter().any(usable);
+        Protocol::ALL.into_iter().filter(usable).chain(none.then_some(Protocol::Simple))
+    }
+
+    fn strategy(&self, query: &Query, protocol: Protocol) -> (f64, Strategy) {
+        let (layout, collective) = (&self.terms.layout, query.collective);
+        let flat_machine = self.machine(self.outermost(), protocol, self.terms.crowds[0]);
+        let flat = |algorithm| (self.price(algorithm, query, &flat_machine), Strategy::Flat(algorithm));
+        if let Some(forced) = self.algorithm {
+            return flat(forced);
+        }
+        let layered = |&shape: &Shape| {
+            let speakers = if shape == Shape::Columns { self.terms.crowds[0] } else { 1 };
+            let mut nanoseconds = 0.0;
+            let pick = |stage: &Stage| {
+                let machine = self.machine(stage.level, protocol, speakers);
+                let (cost, best) = self.best(stage.algorithms(), &stage.query(query), &machine);
+                nanoseconds += cost;
+                best
+            };
+            Hierarchy::new(collective, layout, shape, pick).map(|hierarchy| (nanoseconds, Strategy::Layered(hierarchy)))
+        };
+        // Relaying an alltoall saves messages only by joining chunks, which the kernel does not do.
+        let shapes = Shape::of(collective).iter().filter(|_| self.hierarchy && collective != Collective::Alltoall);
+        let hierarchies: Vec<_> = shapes.filter_map(layered).collect();
+        if hierarchies.is_empty() {
+            let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(collective));
+            return flat(self.best(able, query, &flat_machine).1);
+        }
+        cheapest(hierarchies.into_iter(), |it| it.0)
+    }
+
+    fn best(
+        &self,
+        able: impl Iterator<Item = &'static Algorithm>,
+        query: &Query,
+        machine: &Machine,
+    ) -> (f64, &'static Algorithm) {
+        let priced = |algorithm: &'static Algorithm| {
+            let is_unfit = match algorithm.name() {
+                "one_shot" | "two_shot" => query.ranks > WIDEST_STAR,
+                // These live on messages of many chunks.
+                "bruck" | "rabenseifner" => true,
+                // Between two ranks the others are one of the first two in disguise.
+                _ => query.ranks == 2,
+            };
+            (is_unfit, self.price(algorithm, query, machine), algorithm)
+        };
+        let (_, cost, best) = cheapest(able.map(priced), |it| (it.0, it.1));
+        (cost, best)
+    }
+
+    fn price(&self, algorithm: &Algorithm, query: &Query, machine: &Machine) -> f64 {
+        // The host's formula has a rank write its input once for all readers, but the kernel writes it for each.
+        let is_broadcast = matches!(query.collective, Collective::Allreduce | Collective::Broadcast);
+        let copies = if is_broadcast && algorithm.name() == "one_shot" { query.ranks.max(3) - 2 } else { 0 };
+        algorithm.cost(query, machine) + f64::from(copies) * query.bytes as f64 / machine.write_rate
+    }
+
+    fn outermost(&self) -> usize {
+        self.terms.joins.iter().position(|&joins| joins).unwrap_or(2)
+    }
+
+    /// The links of a level: between hosts, between the GPUs of a host, or within a GPU.
+    fn machine(&self, level: usize, protocol: Protocol, speakers: u32) -> Machine {
+        let terms = self.terms;
+        // A hop, and the bytes a nanosecond that one block moves.
+        let (hop_ns, per_block) = match protocol {
+            Protocol::Ll => (3000.0, 6.0),
+            Protocol::Ll128 => (3300.0, 12.0),
+            Protocol::Simple => (5000.0, 60.0),
+        };
+        let rate = per_block * terms.channels as f64;
+        let mut machine = Machine {
+            hop_ns,
+            send_ns: 250.0,
+            receive_ns: 250.0,
+            write_rate: rate,
+            read_rate: rate,
+            local_rate: rate,
+            slice_bytes: (terms.channels * terms.slot_bytes) as u64,
+            ..Machine::shared_memory(1, 1)
+        };
+        if level == 0 {
+            let network = Machine::network(speakers, speakers, self.rails);
+            machine = Machine { hop_ns: hop_ns + network.hop_ns, slice_bytes: machine.slice_bytes, ..network };
+            (machine.write_rate, machine.read_rate, machine.local_rate) = (rate, rate, rate);
+        } else if !terms.survey.is_whole {
+            (machine.hop_ns, machine.wire_rate) = (hop_ns + 10_000.0, 8.0);
+        } else if level == 1 {
+            machine.wire_rate = if terms.survey.has_long_stores { 300.0 } else { 20.0 };
+        }
+        if terms.is_gated {
+            // In each round of the processes, a rank gets at most what its links hold.
+            let round = SWITCH_NS * f64::from(terms.crowds[1]);
+            let held = machine.slice_bytes as f64 * SLOTS as f64 * f64::from(terms.crowds[0].max(2) - 1);
+            (machine.hop_ns, machine.read_rate) = (machine.hop_ns + round, held / round);
+        }
+        machine
+    }
+}
+
+/// The first of the least.
+fn cheapest<T, K: PartialOrd>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> T {
+    items.reduce(|best, next| if key(&next) < key(&best) { next } else { best }).expect("there is always a candidate")
+}

@@ -1,0 +1,30 @@
+//! What the ranks of a GPU communicator work out alike: their [`Terms`], and each call's [`Choice`].
+//!
+//! The GPU engine acts on these, and the simulator predicts from them.
+
+mod choice;
+mod terms;
+
+pub use choice::{Choice, Chooser};
+pub use terms::{DIRECT_LANES, Limits, SIGNAL_BYTES, SLOTS, Site, Survey, THREADS, Terms};
+
+/// How data crosses between two GPU kernels. The discriminants are NCCL's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    /// Every 4 bytes of data travel with a flag, so no fence is needed.
+    Ll,
+    /// Every 120 bytes of data travel with a flag, where 128-byte stores are seen whole.
+    Ll128,
+    /// Plain bytes, then a fence and a signal.
+    Simple,
+}
+
+impl Protocol {
+    /// Every protocol, in the order of the discriminants.
+    pub const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
+
+    /// The spelling used in settings and messages.
+    pub const fn name(self) -> &'static str {
+        ["ll", "ll128", "simple"][self as usize]
+    }
+}
