@@ -162,6 +162,7 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
                 Some((Place::Scratch, u32::from(buffer) * self.schedule.room + chunk % self.schedule.room))
             }
             Given::Peer(..) => None,
+            Given::Switch(..) => unreachable!("no algorithm uses a switch"),
         }
     }
 

@@ -34,4 +34,4 @@ pub use cost::{Machine, Query, select};
 pub use hierarchy::{Cluster, Hierarchy, Shape, Stage, Strategy, Wishes};
 pub use layout::{BadLayout, Layout};
 pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step, Window};
-pub use verify::{Flaw, FlawKind, Proof, Site, verify, verify_schedules};
+pub use verify::{Flaw, FlawKind, Proof, Site, verify, verify_schedules, wire_switches};

@@ -100,6 +100,7 @@ impl Display for Operand {
             Self::Output => out.write_str("output"),
             Self::Scratch(buffer, form) => write!(out, "scratch {buffer} ({form})"),
             Self::Peer(peer, form) => write!(out, "rank {peer} ({form})"),
+            Self::Switch(link, form) => write!(out, "switch {link} ({form})"),
         }
     }
 }

@@ -101,6 +101,10 @@ pub enum Operand {
     Scratch(u8, Form),
     /// The link from or to a peer in this lane. Both ends name the same form.
     Peer(Rank, Form),
+    /// A numbered link through a switch that reduces, in this lane. The switch folds the next message of every rank
+    /// that writes the link, in rank order, and hands the result to every rank that reads it. No engine has such links,
+    /// so no [`Algorithm`](crate::Algorithm) uses them: they are for the verifier and the simulator.
+    Switch(u32, Form),
 }
 
 /// How far data has come in a reduction, which decides how it is stored. Collectives that only move data ignore it.
@@ -225,7 +229,7 @@ impl Operand {
         match self {
             Self::Input => Form::Raw,
             Self::Output => Form::Final,
-            Self::Scratch(_, form) | Self::Peer(_, form) => form,
+            Self::Scratch(_, form) | Self::Peer(_, form) | Self::Switch(_, form) => form,
         }
     }
 
@@ -266,8 +270,8 @@ impl Step {
         (moved(self.span), moved(self.onto.unwrap_or(self.span)))
     }
 
-    /// The rank that `peer` stands for in repeat number `turn`.
+    /// The rank that `peer` stands for in repeat number `turn`. [Switches](crate::wire_switches) stay put.
     pub fn peer(&self, peer: Rank, turn: u32, ranks: u32) -> Rank {
-        shifted(peer, self.drift.peers, turn, ranks)
+        if peer < ranks { shifted(peer, self.drift.peers, turn, ranks) } else { peer }
     }
 }

@@ -313,3 +313,35 @@ fn leaky_barriers() {
         |rank| if rank == 0 { Step::new(Span::EMPTY, [], link(0)) } else { Step::new(Span::EMPTY, link(1), []) };
     Case::written(Barrier, 2, |rank| in_turn([one_way(rank)])).fails(Unsynchronised, "rank 0 can leave");
 }
+
+/// Three ranks reduce in a switch, which hands the result to all of them.
+fn switched() -> Case {
+    let steps =
+        [Step::copy(WHOLE, Input, Operand::Switch(7, Raw)), Step::copy(WHOLE, Operand::Switch(7, Final), Output)];
+    Case::written(Allreduce, 3, |_| vec![Round::new(steps.clone())])
+}
+
+#[test]
+fn switch_links_are_proved_like_any_other() {
+    switched().holds();
+    switched().round(1, 0, |round| drop(round.steps.remove(0))).fails(Lost, "without rank 1's input");
+    switched().round(2, 0, |round| round.repeat = 2).fails(Unmatched, "switch 7 of lane 0 has 1 messages at rank 0");
+    switched().everywhere(|it| it.lanes[0][0].steps.truncate(1)).fails(Unmatched, "has no reader");
+    switched()
+        .step((0, 0, 0), |step| step.destinations[0] = Operand::Switch(7, Final))
+        .fails(Form, "already been rounded");
+    switched().step((0, 0, 1), |step| step.sources[0] = Operand::Switch(7, Partial)).fails(Form, "written once");
+    let apart =
+        |it: &mut Schedule| it.lanes[0] = it.lanes[0][0].steps.iter().map(|it| Round::new([it.clone()])).collect();
+    switched().schedule(0, apart).fails(Deadlock, "ranks from 3 on are switches");
+}
+
+#[test]
+fn no_algorithm_offers_an_engine_a_switch() {
+    for algorithm in tutti_plan::ALGORITHMS {
+        for collective in Collective::ALL.into_iter().filter(|&it| algorithm.supports(it)) {
+            let Case(_, mut schedules) = Case::of(algorithm.name(), collective, 6);
+            assert_eq!(tutti_plan::wire_switches(collective, &mut schedules), Ok(vec![]));
+        }
+    }
+}

@@ -84,6 +84,7 @@ impl Flow {
             Output => self.into,
             Scratch(index, kept) => Scratch(slot.scratch.unwrap_or(0) + index, form(kept)),
             Peer(member, sent) => Peer(peer(member), form(sent)),
+            Operand::Switch(..) => unreachable!("no algorithm uses a switch"),
         }
     }
 }

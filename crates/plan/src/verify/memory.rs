@@ -36,7 +36,7 @@ fn gather(accesses: &mut Vec<Access>, round: &Round, site: Site, chunks: u32) {
                 let buffer = match operand {
                     Input | Output => None,
                     Scratch(buffer, _) => Some(buffer),
-                    Operand::Peer(..) => continue,
+                    Operand::Peer(..) | Operand::Switch(..) => continue,
                 };
                 accesses.extend(span.iter(chunks).map(|chunk| Access { cell: (buffer, chunk), operand, writes, site }));
             }

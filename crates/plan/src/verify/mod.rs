@@ -16,12 +16,14 @@ mod graph;
 mod memory;
 mod progress;
 mod rules;
+mod switches;
 mod terms;
 mod values;
 
 use std::fmt;
 
 pub use flaw::{Flaw, FlawKind, Site};
+pub use switches::wire_switches;
 
 use crate::listing::counted;
 use crate::{Algorithm, Collective, Rank, Schedule, Task};
@@ -77,13 +79,25 @@ pub fn verify(algorithm: &Algorithm, collective: Collective, ranks: u32, root: R
 ///
 /// The first flaw found.
 pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedule]) -> Result<Proof, Flaw> {
-    let job = Job { collective, root, schedules };
+    let job = Job { collective, root, ranks: schedules.len() as u32, schedules };
     check_root(job.ranks(), root)?;
     let mut scratch = 0;
     for task in job.tasks() {
         scratch = scratch.max(rules::check(&task, &schedules[task.rank as usize], &schedules[0])?);
         memory::check_lanes(task.rank, &schedules[task.rank as usize])?;
     }
+    let mut steps = schedules.iter().flat_map(|it| &it.lanes).flatten().flat_map(|round| &round.steps);
+    if steps.all(|step| switches::sides(step).is_empty()) {
+        return run(job, scratch);
+    }
+    let mut wired = schedules.to_vec();
+    wire_switches(collective, &mut wired)?;
+    let legend =
+        |flaw: Flaw| Flaw { cause: format!("{} (ranks from {} on are switches)", flaw.cause, job.ranks), ..flaw };
+    run(Job { schedules: &wired, ..job }, scratch).map_err(legend)
+}
+
+fn run(job: Job, scratch: u8) -> Result<Proof, Flaw> {
     let graph = Graph::build(job)?;
     let events = progress::order(&graph)?;
     let roundings = values::check(&graph, &events)?;
@@ -104,12 +118,14 @@ fn check_root(ranks: u32, root: Rank) -> Result<(), Flaw> {
 struct Job<'a> {
     collective: Collective,
     root: Rank,
+    ranks: u32,
+    /// Those of the ranks, and then of any switches.
     schedules: &'a [Schedule],
 }
 
 impl Job<'_> {
     fn ranks(self) -> u32 {
-        self.schedules.len() as u32
+        self.ranks
     }
 
     fn chunks(self) -> u32 {

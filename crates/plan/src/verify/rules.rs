@@ -2,11 +2,11 @@
 
 use super::FlawKind::{self, Length, LinkMisuse, Malformed, OutOfBounds};
 use super::{Flaw, Site};
-use crate::Operand::{Input, Output, Peer, Scratch};
+use crate::Operand::{Input, Output, Peer, Scratch, Switch};
 use crate::{Collective, Form, MAX_LANES, Operand, Round, Schedule, Span, Step, Task};
 
 /// A flaw that has yet to be given its site.
-type Breach = (FlawKind, String);
+pub(super) type Breach = (FlawKind, String);
 
 /// Checks a schedule, comparing its dimensions with rank 0's. Returns how many scratch buffers it touches.
 pub(super) fn check(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<u8, Flaw> {
@@ -96,7 +96,7 @@ impl Rules<'_> {
             return Err((OutOfBounds, "writes the input".into()));
         }
         self.lengths(step).map_err(|cause| (Length, cause))?;
-        self.forms(step).map_err(|cause| (FlawKind::Form, cause))
+        forms(self.task.collective, step).map_err(|cause| (FlawKind::Form, cause))
     }
 
     fn span(&self, span: Span) -> Result<(), String> {
@@ -158,30 +158,6 @@ impl Rules<'_> {
         }
     }
 
-    fn forms(&self, step: &Step) -> Result<(), String> {
-        let mut links = step.destinations.iter().filter(|destination| destination.peer().is_some());
-        if let Some(first) = links.next()
-            && let Some(other) = links.find(|link| link.form() != first.form())
-        {
-            return Err(format!("sends to both {first} and {other}, but its result is written once for all links"));
-        }
-        if !self.task.collective.reduces() || step.span.len == 0 {
-            return Ok(());
-        }
-        let result = match &*step.sources {
-            [only] => only.form(),
-            sources => match sources.iter().find(|source| source.form() == Form::Final) {
-                Some(rounded) => return Err(format!("folds {rounded}, which has already been rounded")),
-                None => Form::Partial,
-            },
-        };
-        let earliest = if result == Form::Rounded { Form::Partial } else { result };
-        match step.destinations.iter().find(|destination| destination.form() < earliest) {
-            Some(destination) => Err(format!("writes a {result} result to {destination}")),
-            None => Ok(()),
-        }
-    }
-
     /// The rules that drift can break on any repeat.
     fn turn(&mut self, step: &Step, turn: u32) -> Result<(), Breach> {
         let (Task { rank, ranks, .. }, chunks) = (*self.task, self.schedule.chunks);
@@ -216,5 +192,29 @@ impl Rules<'_> {
             }
         }
         Ok(())
+    }
+}
+
+pub(super) fn forms(collective: Collective, step: &Step) -> Result<(), String> {
+    let mut links = step.destinations.iter().filter(|destination| matches!(destination, Peer(..) | Switch(..)));
+    if let Some(first) = links.next()
+        && let Some(other) = links.find(|link| link.form() != first.form())
+    {
+        return Err(format!("sends to both {first} and {other}, but its result is written once for all links"));
+    }
+    if !collective.reduces() || step.span.len == 0 {
+        return Ok(());
+    }
+    let result = match &*step.sources {
+        [only] => only.form(),
+        sources => match sources.iter().find(|source| source.form() == Form::Final) {
+            Some(rounded) => return Err(format!("folds {rounded}, which has already been rounded")),
+            None => Form::Partial,
+        },
+    };
+    let earliest = if result == Form::Rounded { Form::Partial } else { result };
+    match step.destinations.iter().find(|destination| destination.form() < earliest) {
+        Some(destination) => Err(format!("writes a {result} result to {destination}")),
+        None => Ok(()),
     }
 }

@@ -223,6 +223,7 @@ fn lower_step(
                 Operand::Output => Place::Output,
                 Operand::Scratch(index, _) => Place::Scratch(index),
                 Operand::Peer(peer, _) => Place::Link(link(peer)?),
+                Operand::Switch(..) => unreachable!("no algorithm uses a switch"),
             };
             Ok(Port { place, class: Port::class_of(operand.form()) })
         };
