@@ -1,6 +1,7 @@
 """Maturin's build backend, after building the `tutti` command and the C library for the wheel to carry."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -32,6 +33,7 @@ def __getattr__(name: str) -> Any:
     hook = getattr(maturin, name)
 
     def prepared(*arguments: Any, **keywords: Any) -> Any:
+        os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
         DATA.mkdir(parents=True, exist_ok=True)
         if name in ("build_wheel", "build_editable"):
             _build_data()

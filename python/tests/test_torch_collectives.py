@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch_jobs import data, everyone, gather_flat, group_of, needs_backend_class, same, scatter_flat
+import tutti_ccl
 from tutti_ccl import InvalidArgumentError, MismatchError
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -279,6 +280,17 @@ def test_functional_collectives(rank):
     same(pending + 0, 2 * sum(everyone(6, torch.cfloat)))
     same(functional.all_gather_tensor(data(rank), 0, group) + 0, torch.cat(everyone()))
     same(functional.reduce_scatter_tensor(data(rank), "avg", 0, group) + 0, sum(everyone()).chunk(2)[rank] / 2)
+
+
+@group_of(2)
+def test_a_dlpack_tensor_in_the_numpy_api(rank):
+    with tutti_ccl.Communicator.from_env() as comm:
+        for dtype in torch.bfloat16, torch.bool, torch.cfloat:
+            comm.allreduce(data(rank, 6, dtype), (x := torch.zeros(7, dtype=dtype))[1:])
+            same(x[1:], torch.add(*everyone(6, dtype)))
+        for words, tensor in ("conjugated", x.conj()), ("not contiguous", x[::2]):
+            with pytest.raises(InvalidArgumentError, match=words):
+                comm.allreduce(tensor, tensor)
 
 
 @group_of(4, hosts=2)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 import _tutti_ccl_torch_hook as hook
 import pytest
@@ -130,6 +131,20 @@ def test_all_ranks_hear_why_rank_0_cannot_start():
             start(place, store=(store := dist.FileStore(str(place.folder / "store"))))
         place.meet("refused")
         del store
+
+    fork(2, body)
+
+
+def test_a_rank_without_the_secret_cannot_read_the_id():
+    def body(place):
+        store = dist.FileStore(str(place.folder / "store"))
+        if place.rank == 0:
+            threading.Thread(target=start, args=[place, "tutti", store], daemon=True).start()
+        else:
+            del os.environ["TUTTI_SECRET"]
+            with pytest.raises(tutti_ccl.SettingError, match="TUTTI_SECRET differs"):
+                start(place, store=store)
+        place.meet("refused")
 
     fork(2, body)
 

@@ -55,6 +55,11 @@ class Completers:
             for thread in threads:
                 thread.join()
 
+    def __del__(self) -> None:
+        # PyTorch does not shut down a group that was aborted.
+        for jobs in self._queues.values():
+            jobs.put(None)
+
     def _spawn(self, body: Callable[[], None], depth: int) -> None:
         def run() -> None:
             _current.depth = depth + 1

@@ -1,6 +1,8 @@
 """Starts a communicator from the store that PyTorch passes."""
 
+import hashlib
 import os
+import secrets
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from tutti_ccl import _native
 from tutti_ccl._errors import Error, SettingError, TimedOutError
 
 EXCUSE = b"error: "
+SALT_BYTES = 16
 # The runtime's timeout cannot be zero.
 SHORTEST = 0.001
 # For a start-up. A group's timeout is meant for its calls, and may be too short for that.
@@ -56,7 +59,8 @@ def _publish(store: Store, keys: list[str], settings: dict[str, str]) -> bytes:
     except Error as error:
         post(EXCUSE + str(error).encode())
         raise
-    post(id)
+    salt = secrets.token_bytes(SALT_BYTES)
+    post(salt + _masked(bytes(SALT_BYTES) + id, salt))
     return id
 
 
@@ -65,8 +69,17 @@ def _collect(store: Store, key: str, rank: int, patience: float) -> bytes:
         store.wait([key], timedelta(seconds=patience))
     except RuntimeError as error:
         raise TimedOutError(f"rank {rank} heard nothing from rank 0 through PyTorch's store: {error}", 0) from error
-    id = store.get(key)
+    value = store.get(key)
     store.delete_key(key)
-    if id.startswith(EXCUSE):
-        raise SettingError(f"rank 0: {id.removeprefix(EXCUSE).decode()}", 0)
-    return id
+    if value.startswith(EXCUSE):
+        raise SettingError(f"rank 0: {value.removeprefix(EXCUSE).decode()}", 0)
+    opened = _masked(value[SALT_BYTES:], value[:SALT_BYTES])
+    if any(opened[:SALT_BYTES]):
+        raise SettingError(f"TUTTI_SECRET differs between rank {rank} and rank 0", rank)
+    return opened[SALT_BYTES:]
+
+
+def _masked(data: bytes, salt: bytes) -> bytes:
+    """Hides `data` from whoever can read the store but lacks TUTTI_SECRET, or uncovers it again."""
+    pad = hashlib.shake_256(salt + os.environb.get(b"TUTTI_SECRET", b"")).digest(len(data))
+    return bytes(one ^ other for one, other in zip(data, pad, strict=True))
