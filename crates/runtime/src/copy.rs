@@ -75,6 +75,8 @@ pub fn prefetch_to_read<T>(address: *const T) {
 
 /// From 2 KiB or so glibc's `memcpy` uses `rep movsb`, which on Zen 3 runs ten times slower when the destination lies
 /// a few bytes past the source within a page. That is just how a heap buffer lies to a slot.
+///
+/// Zen 5 has no such flaw, and there `rep movsb` fills a slot twice as fast as this loop.
 #[cfg(target_arch = "x86_64")]
 mod amd {
     use std::arch::x86_64::__cpuid;
@@ -85,16 +87,20 @@ mod amd {
     const AHEAD: usize = 1 << 10;
 
     const BLOCK: usize = 128;
+    const ZEN_5: u32 = 0x1a;
 
     #[inline(always)]
     pub fn is_here() -> bool {
-        static HERE: LazyLock<bool> =
-            LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2"));
+        static HERE: LazyLock<bool> = LazyLock::new(|| {
+            let version = __cpuid(1).eax;
+            let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+            __cpuid(0).ebx.to_le_bytes() == *b"Auth" && family < ZEN_5 && is_x86_feature_detected!("avx2")
+        });
         *HERE
     }
 
     /// # Safety
-    /// As for [`super::copy`], with at least `LEAST_BYTES`, and only if `is_here`.
+    /// As for [`super::copy`], with at least `LEAST_BYTES`, and only with AVX2.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
         // In assembly, which keeps the stores ascending and may carry a struct's padding.
@@ -144,6 +150,13 @@ mod tests {
             // SAFETY: both are longer than any offset and length above.
             unsafe { super::copy_into(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, bytes % 2 == 0) };
             assert!(room == expected, "{bytes} bytes at {shift}");
+            #[cfg(target_arch = "x86_64")]
+            if bytes >= super::amd::LEAST_BYTES && is_x86_feature_detected!("avx2") {
+                room.fill(0);
+                // SAFETY: as above, and it needs only AVX2.
+                unsafe { super::amd::copy(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, bytes % 2 == 0) };
+                assert!(room == expected, "{bytes} bytes at {shift}, by the loop");
+            }
         }
     }
 }
