@@ -47,7 +47,8 @@ impl Shrink<'_> {
         }
         let split = Split::begin(parent, turn + 1, SURVIVING, 0, self.endpoints)?;
         let door = [split.card[2] as u32, split.card[3] as u32];
-        let mut own = Ballot { turn: turn + 1, door, excluded: self.excluded.clone(), adopted: None, held, refusal };
+        let excluded = self.excluded.clone();
+        let mut own = Ballot { turn: turn + 1, door, excluded, held, refusal, ..Ballot::default() };
         let outcome = self.agree(&mut own);
         match &outcome {
             Ok(decision) => own.held = Some(decision.clone()),
@@ -98,6 +99,10 @@ impl Shrink<'_> {
             });
             match next {
                 Move::Follow(_) => (self.interruption)().map_or(Ok(()), Err)?,
+                Move::Mourn(ranks) => {
+                    own.mourned = ranks;
+                    published = self.publish(own)?;
+                }
                 Move::Adopt(decision) => {
                     own.adopted = Some(decision);
                     published = self.publish(own)?;

@@ -3,6 +3,11 @@
 //! Every survivor publishes a ballot. The lowest that is still in the running proposes a decision, and each rank
 //! adopts at most one. A decision holds once its adopters outnumber all who might have adopted another, so two never
 //! do, however the ranks are cut off from each other. A rank that has heard of a decision without it adopts none.
+//!
+//! A leader may die when only some have seen its proposal. So its successor first has every survivor mourn the dead,
+//! which is a promise to adopt nothing from them. It then knows of any proposal that can still spread.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
@@ -33,6 +38,8 @@ pub struct Ballot {
     pub door: Door,
     /// The ranks that its caller has excluded, in order; absent if the survivors are to find out.
     pub excluded: Option<Vec<Rank>>,
+    /// The ranks that it knows to be out, and from which it will adopt nothing; in order.
+    pub mourned: Vec<Rank>,
     pub adopted: Option<Decision>,
     /// The last decision that it knows to hold, and the last turn that it gave up. Both outlast their turn.
     pub held: Option<Decision>,
@@ -63,6 +70,7 @@ pub enum Standing {
 pub enum Move {
     /// Waits, above all for this rank, which may be itself.
     Follow(Rank),
+    Mourn(Vec<Rank>),
     Adopt(Decision),
     Finish(Decision),
     GiveUp(Error),
@@ -134,17 +142,22 @@ impl Vote<'_> {
                 Some(error) => Move::GiveUp(error),
             };
         }
-        let proposals = || self.others().filter_map(|(_, voter)| self.adopted(voter));
-        if proposals().any(|decision| !decision.has(rank)) {
+        let proposals = || self.others().filter_map(|(peer, voter)| Some((peer, self.adopted(voter)?)));
+        if proposals().any(|(_, decision)| !decision.has(rank)) {
             return left_out();
         }
-        if let Some(decision) = proposals().next() {
+        if let Some((_, decision)) = proposals().find(|(peer, _)| own.mourned.binary_search(peer).is_err()) {
             return Move::Adopt(decision.clone());
         }
         if let Some(error) = self.obstacle() {
             return Move::GiveUp(error);
         }
-        if leader != rank || self.candidates().filter(is_running).any(|(_, voter)| self.ballot(voter).is_none()) {
+        let mourned = self.to_mourn(leader);
+        if mourned != own.mourned {
+            return Move::Mourn(mourned);
+        }
+        let lags = |voter| self.ballot(voter).is_none_or(|theirs| theirs.mourned != mourned);
+        if leader != rank || self.candidates().filter(is_running).any(|(_, voter)| lags(voter)) {
             return Move::Follow(leader);
         }
         let others = self.candidates().filter(is_running).filter_map(|(rank, it)| Some((rank, self.ballot(it)?.door)));
@@ -157,6 +170,17 @@ impl Vote<'_> {
             Some(_) if self.others().filter(is_running).any(|(rank, _)| against.contains(&rank)) => Move::Follow(rank),
             Some(error) => Move::GiveUp(error),
         }
+    }
+
+    /// All whom anybody mourns, and for a leader that succeeds another, all that it knows to be out.
+    fn to_mourn(&self, leader: Rank) -> Vec<Rank> {
+        let ballots = self.others().filter_map(|(_, voter)| self.ballot(voter)).chain([self.own]);
+        let mut mourned: BTreeSet<_> = ballots.flat_map(|ballot| &ballot.mourned).copied().collect();
+        let out = || self.candidates().filter(|(_, it)| matches!(it.standing, Standing::Out(_))).map(|(rank, _)| rank);
+        if leader == self.rank && out().any(|rank| rank < leader) {
+            mourned.extend(out());
+        }
+        mourned.into_iter().collect()
     }
 
     /// Why the callers' wishes cannot be met.

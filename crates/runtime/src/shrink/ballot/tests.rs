@@ -33,6 +33,10 @@ impl Job {
         }
         match (Vote { rank: rank as Rank, own, voters: &self.views[rank] }).next() {
             Move::Follow(_) => {}
+            Move::Mourn(ranks) => {
+                own.mourned = ranks;
+                self.views[rank].iter_mut().for_each(|voter| voter.has_heard = false);
+            }
             Move::Adopt(decision) => {
                 assert!(own.adopted.replace(decision).is_none());
                 self.views[rank].iter_mut().for_each(|voter| voter.has_heard = false);
@@ -52,8 +56,26 @@ impl Job {
     }
 }
 
+#[test]
+fn a_proposal_that_only_one_survivor_saw_before_its_leader_died_is_not_rivalled() {
+    let mut job = Job::new(3);
+    [(0, 1), (0, 2), (1, 2)].into_iter().for_each(|(rank, peer)| job.ask(rank, peer));
+    job.step(0);
+    job.ask(2, 0);
+    (1..3).for_each(|rank| job.views[rank][0].standing = Standing::Out(why()));
+    for _ in 0..4 {
+        [1, 1, 2, 2].into_iter().for_each(|rank| job.step(rank));
+        job.ask(1, 2);
+    }
+    assert!(job.ballots[1..].iter().all(|it| it.held == job.ballots[0].adopted), "{:?}", job.ballots);
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: prop::test_runner::RngSeed::Fixed(4), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: std::env::var("PROPTEST_CASES").map_or(3000, |cases| cases.parse().unwrap()),
+        rng_seed: prop::test_runner::RngSeed::Fixed(4),
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn two_decisions_never_hold_whoever_is_suspected(
