@@ -57,10 +57,11 @@ impl Loss {
         };
         let (rank, Sketch { cause, absence, is_dated, .. }) = (self.rank, &self.sketch);
         let is_silent = cause.is_none() && *absence == Some(Absence::Silent);
+        let place = if side == Side::Device { " on a GPU" } else { "" };
         let call = if *is_dated {
             String::new()
         } else {
-            format!(" (its last collective: {})", self.sketch.trail(side).last_call())
+            format!(" (its last collective{place}: {})", self.sketch.trail(side).last_call())
         };
         Error::blaming(
             rank,
@@ -129,7 +130,11 @@ pub fn standing_fault(roster: &Roster) -> Option<Error> {
             track.begun() < next || !loss.spares(side, next).unwrap_or_else(is_moving)
         })
     };
-    losses.iter().any(|loss| loss.gravity != Gravity::Left && is_due(loss)).then(|| losses[0].error(Side::Host))
+    let cause = losses.first().filter(|_| losses.iter().any(|loss| loss.gravity != Gravity::Left && is_due(loss)))?;
+    // In a job on GPUs, the last call on host memory is mostly one by which the GPU was attached.
+    let (host, device) = (roster.board().track(Side::Host), roster.board().track(Side::Device));
+    let uses_gpus = device.begun().max(cause.sketch.trail(Side::Device).begun) > 0;
+    Some(cause.error(if uses_gpus && host.begun() == host.finished() { Side::Device } else { Side::Host }))
 }
 
 /// The error for needing `member`, if it has failed, left or died.

@@ -62,6 +62,24 @@ fn a_device_timeout_names_the_absent_rank_and_its_last_device_call() {
 }
 
 #[test]
+fn a_death_among_device_calls_shows_the_last_of_those() {
+    processes_on_any_hosts(&[DONE, DONE, KILLED], &[], |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        let track = announce(&comm, 6, 4);
+        let _ = barrier(&comm);
+        let error = match comm.rank() {
+            0 => idle_error(&comm),
+            1 => stall(&track, Some(6), &[2]),
+            _ => die_after(300),
+        };
+        // What a rank on another host last did is not known.
+        let call =
+            if comm.spans_hosts() { "" } else { " (its last collective on a GPU: allreduce(4 u32, sum), number 6)" };
+        assert_names(&error, ErrorKind::PeerLost, 2, &format!("has died{call}"));
+    });
+}
+
+#[test]
 fn a_failure_from_outside_reaches_idle_and_stalled_ranks() {
     on_any_hosts(3, &[], |comm, _| {
         let error = match comm.rank() {
