@@ -79,6 +79,21 @@ fn containers_with_one_name_but_their_own_networks_use_tcp() {
     Bed::new().inspect(|bed| assert_eq!(finish(bed.spawn(&Launcher::new(3), &[0, 1, 0], &[])), [DONE; 3]));
 }
 
+#[test]
+fn a_host_that_knows_its_own_name_only_as_loopback_is_reached_all_the_same() {
+    as_rank(&[], |mut settings| {
+        let hosts = tempfile::NamedTempFile::new().unwrap();
+        let address = if settings.rank == Some(1) { "10.89.0.1" } else { "127.0.1.1" };
+        std::fs::write(&hosts, format!("{address} head\n")).unwrap();
+        // A rank in a bed has mounts of its own.
+        assert!(succeeds(&["mount", "--bind", hosts.path().to_str().unwrap(), "/etc/hosts"]));
+        settings.set("rendezvous", "head:29400").unwrap();
+        settings.interfaces = Default::default();
+        work(&Communicator::from_env(&settings).unwrap());
+    });
+    Bed::new().inspect(|bed| assert_eq!(finish(bed.spawn(&Launcher::new(3), &[0, 1, 0], &[])), [DONE; 3]));
+}
+
 /// Has `process_vm_readv` fail on this thread and those that it starts, as a container's profile does.
 fn deny_reading_processes() {
     let step = |code: u32, jt, jf, k| libc::sock_filter { code: code as u16, jt, jf, k };

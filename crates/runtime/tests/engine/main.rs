@@ -5,6 +5,7 @@ mod campaign;
 mod collectives;
 mod containers;
 mod device_side;
+mod edges;
 mod faults;
 mod hierarchy;
 mod job;
