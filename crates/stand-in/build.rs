@@ -1,4 +1,4 @@
-//! Builds the two libraries, which is more than the `cc` crate does.
+//! Builds the libraries, which is more than the `cc` crate does.
 
 use std::process::Command;
 
@@ -6,8 +6,11 @@ fn main() {
     let out = std::env::var("OUT_DIR").expect("cargo sets it");
     println!("cargo::rerun-if-changed=cuda");
     println!("cargo::rerun-if-changed=../device/kernel");
-    let libraries =
-        [("libcuda.so.1", &["cuda/driver.cpp", "cuda/grid.cpp"][..]), ("libnvrtc.so.13", &["cuda/nvrtc.cpp"])];
+    let libraries = [
+        ("libcuda.so.1", &["cuda/driver.cpp", "cuda/grid.cpp"][..]),
+        ("libnvrtc.so.13", &["cuda/nvrtc.cpp"]),
+        ("libnvidia-ml.so.1", &["cuda/nvml.cpp"]),
+    ];
     for (name, sources) in libraries {
         let status = Command::new("c++")
             .args(["-std=c++20", "-O1", "-Wall", "-Wextra", "-Wno-unknown-pragmas", "-shared", "-fPIC", "-pthread"])

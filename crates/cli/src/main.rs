@@ -7,6 +7,7 @@ mod plan;
 mod run;
 mod settings;
 mod status;
+mod topo;
 mod words;
 
 use std::process::ExitCode;
@@ -29,6 +30,7 @@ Examples:
   tutti bench allreduce -n 2     time and check allreduce between two processes
   tutti run -n 4 ./solver        start four ranks of a program
   tutti plan allreduce -n 8      print and prove the schedule that would run
+  tutti topo                     show this machine's CPUs, GPUs and NICs
   tutti status                   see whom each rank of a running job waits for
   tutti doctor                   check this host, and say what to change
   tutti settings                 list every setting and where its value came from";
@@ -38,6 +40,7 @@ enum Command {
     Run(run::Arguments),
     Bench(bench::Arguments),
     Plan(plan::Arguments),
+    Topo(topo::Arguments),
     Settings(settings::Arguments),
     Status(status::Arguments),
     Doctor(doctor::Arguments),
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(arguments),
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Topo(arguments) => topo::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments),

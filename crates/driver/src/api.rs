@@ -41,6 +41,7 @@ functions! {
         cuGetErrorString(c_int, *mut *const c_char);
         cuDeviceGetCount(*mut c_int);
         cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+        cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
         cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
         cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int);
         cuDevicePrimaryCtxRetain(*mut Handle, c_int);

@@ -81,6 +81,13 @@ declare! {
     /// Ranks with different values are treated as being on different hosts.
     host_id: Option<String> as Optional<Text> = None;
 
+    /// An NCCL topology file, such as clouds ship, to [lay over](topology.md#nccls-topology-files) what is detected.
+    /// Without it, `/var/run/nvidia-topologyd/virtualTopology.xml` if that exists.
+    topology_file: Option<String> as Optional<Text> = None;
+
+    /// The directory whose `sys` and `proc` describe this machine, if that is not `/`.
+    sysroot: Option<String> as Optional<Text> = None;
+
     /// The libpmix to load under `mpirun` and `srun --mpi=pmix`. Without it, Tutti takes the one that the process has
     /// already loaded, then `mpirun`'s own, then the system's `libpmix.so.2`.
     pmix_library: Option<String> as Optional<Text> = None;

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdio>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -171,6 +172,7 @@ int cuDeviceGetCount(int* count) { return *count = GPUS, OK; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     return *value = attribute == 16 ? MULTIPROCESSORS : attribute == 75 ? MAJOR : attribute == 76 ? MINOR : 0, OK;
 }
+int cuDeviceGetPCIBusId(char* text, int room, int gpu) { return snprintf(text, room, "BEEF:%02X:00.0", 0xa0 + gpu), OK; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu + 1, 16), OK; }
 int cuDeviceGetP2PAttribute(int* value, int, int gpu, int other) { return *value = gpu + other == 1, OK; }
 int cuDevicePrimaryCtxRetain(size_t* primary, int gpu) { return *primary = gpu + 1, OK; }

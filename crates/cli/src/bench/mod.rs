@@ -126,7 +126,7 @@ fn launch(arguments: &Arguments, ranks: u32) -> Result<ExitCode> {
 
     let mut command = vec![std::env::current_exe()?.into(), "bench".into(), "--launched".into()];
     command.extend(std::env::args_os().skip(2));
-    let cpus = Some(run::allowed_cpus()?).filter(|cpus| cpus.len() >= ranks as usize).unwrap_or_default();
+    let cpus = run::bind::thread_each(ranks)?;
     Launch { cpus, ..Launch::new(command, ranks) }.run()
 }
 

@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGTERM, SIGTSTP, c_int};
+use tutti_topology::IdSet;
 
 use super::unix::{self, Group, Signals};
 use crate::Result;
@@ -22,8 +23,8 @@ pub struct Launch {
     pub ranks: u32,
     pub keep_going: bool,
     pub grace: Duration,
-    /// The CPU of each rank; empty leaves ranks unbound.
-    pub cpus: Vec<usize>,
+    /// The CPUs of each rank; empty leaves ranks unbound.
+    pub cpus: Vec<IdSet>,
     /// Added to each rank's environment.
     pub variables: Vec<(&'static str, OsString)>,
 }
@@ -68,7 +69,7 @@ impl Launch {
             0 => Stdio::inherit(),
             _ => Stdio::null(),
         });
-        group.enrol(&mut command, signals, self.cpus.get(rank as usize).copied());
+        group.enrol(&mut command, signals, self.cpus.get(rank as usize));
         let mut child = command.spawn()?;
         if let Some(mut relay) = child.stdin.take() {
             std::thread::Builder::new().spawn(move || io::copy(&mut io::stdin(), &mut relay))?;

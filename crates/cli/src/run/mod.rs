@@ -1,5 +1,6 @@
 //! `tutti run`: starts the ranks of a job on this host and sees them to their end.
 
+pub mod bind;
 mod job;
 mod preload;
 mod unix;
@@ -9,8 +10,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use bind::Target;
 pub use job::Launch;
-pub use unix::allowed_cpus;
 
 use crate::output::tell;
 use crate::{Result, words};
@@ -24,6 +25,7 @@ use crate::{Result, words};
 Examples:
   tutti run -n 4 ./solver --steps 100
   tutti run -n 2 sh -c 'echo I am $TUTTI_RANK of $TUTTI_WORLD_SIZE'
+  tutti run -n 8 --bind numa --report-bindings ./solver
   tutti run -n 8 --keep-going ./survivor
   tutti run --as-nccl torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
@@ -33,6 +35,13 @@ pub struct Arguments {
     /// Put Tutti in NCCL's place. Without -n, this command becomes the program, which starts its own ranks
     #[arg(long)]
     as_nccl: bool,
+    /// Bind each rank to some of the CPUs that this command may use
+    #[arg(long, value_name = "TO", ignore_case = true, num_args = 0..=1, default_missing_value = "auto")]
+    #[arg(alias = "bind-to", requires = "ranks")]
+    bind: Option<Target>,
+    /// Say where each rank is bound
+    #[arg(long, requires = "bind")]
+    report_bindings: bool,
     /// Let the other ranks run on when one fails
     #[arg(long, requires = "ranks")]
     keep_going: bool,
@@ -45,12 +54,22 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { ranks, as_nccl, keep_going, grace, command } = arguments;
+    let Arguments { ranks, as_nccl, bind, report_bindings, keep_going, grace, command } = arguments;
     let variables = if as_nccl { preload::variables()? } else { Vec::new() };
     let Some(ranks) = ranks else {
         let cause = Command::new(&command[0]).args(&command[1..]).envs(variables).exec();
         tell(format_args!("cannot start {:?}: {cause}", command[0]));
         return Ok(job::unstarted(&cause).into());
     };
-    Launch { keep_going, grace: Duration::from_secs(grace.into()), variables, ..Launch::new(command, ranks) }.run()
+    let mut cpus = Vec::new();
+    if let Some(target) = bind {
+        let machine = bind::machine(target)?;
+        machine.warnings.iter().for_each(|warning| tell(format_args!("{warning}")));
+        for place in bind::place(&machine, target, ranks, true)? {
+            report_bindings.then(|| tell(format_args!("{}", place.describe(&machine))));
+            cpus.push(place.cpus);
+        }
+    }
+    Launch { keep_going, grace: Duration::from_secs(grace.into()), cpus, variables, ..Launch::new(command, ranks) }
+        .run()
 }

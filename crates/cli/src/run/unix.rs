@@ -8,7 +8,8 @@ use std::{mem, ptr};
 
 use libc::{c_int, pid_t, sigset_t};
 use rustix::process::{Pid, Signal, WaitOptions};
-use rustix::thread::CpuSet;
+use tutti_topology::IdSet;
+use tutti_topology::affinity::Mask;
 
 const FORWARDED: [c_int; 9] = [
     libc::SIGHUP,
@@ -111,17 +112,13 @@ impl Group {
         }
     }
 
-    /// Makes `command` start in this group, on `cpu` if one is given.
-    pub fn enrol(&self, command: &mut Command, signals: &Signals, cpu: Option<usize>) {
-        let mask = signals.original;
+    /// Makes `command` start in this group, on `cpus` if they are given.
+    pub fn enrol(&self, command: &mut Command, signals: &Signals, cpus: Option<&IdSet>) {
+        let (mask, cpus) = (signals.original, cpus.map(Mask::new));
         let prepare = move || {
             // Covers a rank that leaves the group, as `setsid` and `timeout` do.
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if let Some(cpu) = cpu {
-                let mut only = CpuSet::new();
-                only.set(cpu);
-                rustix::thread::sched_setaffinity(None, &only)?;
-            }
+            cpus.as_ref().map_or(Ok(()), Mask::apply)?;
             // SAFETY: the mask is initialised, and the old one is not asked for.
             unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut()) };
             Ok(())
@@ -146,10 +143,4 @@ impl Drop for Group {
         kill(-self.guard, libc::SIGKILL);
         let _ = rustix::process::waitpid(Pid::from_raw(self.guard), WaitOptions::empty());
     }
-}
-
-/// The CPUs that this process may run on.
-pub fn allowed_cpus() -> io::Result<Vec<usize>> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect())
 }

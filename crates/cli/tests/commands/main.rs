@@ -5,6 +5,7 @@ mod insight;
 mod inspect;
 mod namespaces;
 mod run;
+mod topo;
 
 use std::process::{Command, Output};
 
