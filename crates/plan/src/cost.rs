@@ -110,16 +110,24 @@ pub fn select(query: &Query, machine: &Machine) -> &'static Algorithm {
 }
 
 pub(crate) fn cheapest(
-    mut able: impl Iterator<Item = &'static Algorithm>,
+    able: impl Iterator<Item = &'static Algorithm>,
     query: &Query,
     machine: &Machine,
+) -> &'static Algorithm {
+    cheapest_by(able, query, |algorithm| algorithm.cost(query, machine))
+}
+
+pub(crate) fn cheapest_by(
+    mut able: impl Iterator<Item = &'static Algorithm>,
+    query: &Query,
+    cost: impl Fn(&'static Algorithm) -> f64,
 ) -> &'static Algorithm {
     let first = able.next().expect("every collective has an algorithm");
     // Two ranks cannot do better than one direct exchange, whatever the constants and their rounding say.
     if query.ranks <= 2 {
         return first;
     }
-    let priced = |algorithm: &'static Algorithm| (algorithm, algorithm.cost(query, machine));
+    let priced = |algorithm: &'static Algorithm| (algorithm, cost(algorithm));
     able.map(priced).fold(priced(first), |best, next| if next.1 < best.1 { next } else { best }).0
 }
 

@@ -125,6 +125,12 @@ impl Layout {
         self.groups.tiers.iter().find(|tier| tier.level > 0).map_or(1, |tier| tier.largest)
     }
 
+    /// How many groups the outermost level that joins anything has, and how many runs of consecutive ranks those make.
+    pub(crate) fn groups_and_runs(&self) -> [u32; 2] {
+        let trees = [&self.groups, self.runs.as_ref().unwrap_or(&self.groups)];
+        trees.map(|tree| tree.tiers.first().map_or(1, |tier| tier.most))
+    }
+
     /// The groups that `collective` works with. A prefix must reach every run of consecutive ranks separately.
     pub(crate) fn tree(&self, collective: Collective) -> &Tree {
         let scans = matches!(collective, Collective::Scan | Collective::ExclusiveScan);

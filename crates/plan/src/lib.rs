@@ -25,13 +25,15 @@ mod hierarchy;
 mod layout;
 mod listing;
 mod patterns;
+mod placement;
 mod schedule;
 mod verify;
 
 pub use algorithms::{ALGORITHMS, Algorithm};
 pub use collective::{Collective, Holding, Rank, Task};
 pub use cost::{Machine, Query, select};
-pub use hierarchy::{Cluster, Hierarchy, Shape, Stage, Strategy, Wishes};
+pub use hierarchy::{Cluster, Hierarchy, Recipe, Shape, Stage, Strategy, Wishes};
 pub use layout::{BadLayout, Layout};
+pub use placement::Placement;
 pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step, Window};
 pub use verify::{Flaw, FlawKind, Proof, Site, verify, verify_schedules, wire_switches};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective, FlawKind, Proof, Schedule, Task, verify};
 
 /// The algorithms whose schedules must stay small however many ranks there are.
-const SCALABLE: [&str; 9] = [
+const SCALABLE: [&str; 10] = [
     "ring",
     "recursive_doubling",
     "rabenseifner",
@@ -15,6 +15,7 @@ const SCALABLE: [&str; 9] = [
     "bruck",
     "pairwise",
     "dissemination",
+    "ordered_chain",
 ];
 
 fn named(name: &str) -> &'static Algorithm {
@@ -30,6 +31,12 @@ fn prove(algorithm: &Algorithm, collective: Collective, ranks: u32, root: u32) -
     let proof = verify(algorithm, collective, ranks, root).unwrap_or_else(|flaw| panic!("{instance}: {flaw}"));
     let declared = algorithm.schedule(&Task { collective, ranks, rank: 0, root }).scratch;
     assert_eq!(proof.scratch, declared, "{instance} shrinks its tiles for scratch that it does not use");
+    let claims_order = algorithm.keeps_rank_order(collective);
+    assert!(proof.is_in_rank_order || !claims_order, "{instance} is not in rank order");
+    assert!(
+        claims_order || !proof.is_in_rank_order || ranks < 5 || root == ranks - 1,
+        "{instance} could claim the order"
+    );
     proof
 }
 

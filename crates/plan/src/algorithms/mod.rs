@@ -11,6 +11,7 @@ mod dissemination;
 mod double_binary_tree;
 mod knomial_tree;
 mod one_shot;
+mod ordered_chain;
 mod pairwise;
 mod rabenseifner;
 mod recursive_doubling;
@@ -36,6 +37,7 @@ pub static ALGORITHMS: &[Algorithm] = &[
     bruck::ALGORITHM,
     pairwise::ALGORITHM,
     dissemination::ALGORITHM,
+    ordered_chain::ALGORITHM,
 ];
 
 /// A way to compute some collectives, for any number of ranks and any root, in place or not.
@@ -61,6 +63,22 @@ impl Algorithm {
     /// Whether it can compute `collective`.
     pub fn supports(&self, collective: Collective) -> bool {
         (self.supports)(collective)
+    }
+
+    /// Whether it can compute `collective`, and any reduction is then `((x0 + x1) + x2) + ...` with one rounding, for
+    /// every number of ranks and root. All such algorithms give the same bits.
+    pub fn keeps_rank_order(&self, collective: Collective) -> bool {
+        let is_ordered = match self.name {
+            "one_shot" | "two_shot" | "ordered_chain" => true,
+            "chain" => collective != Collective::Reduce,
+            _ => !collective.reduces(),
+        };
+        is_ordered && self.supports(collective)
+    }
+
+    /// Whether nearly all its bytes pass between ranks with consecutive numbers.
+    pub(crate) fn is_neighbourly(&self) -> bool {
+        matches!(self.name, "ring" | "chain" | "ordered_chain")
     }
 
     /// One rank's schedule. A lane may have no rounds, as in a barrier of one rank.

@@ -1,8 +1,8 @@
 //! Picks the shape of a hierarchy and the algorithm of each stage.
 
 use super::{Hierarchy, Shape, Stage, Strategy};
-use crate::cost::cheapest;
-use crate::{Algorithm, Layout, Machine, Query, select};
+use crate::cost::{cheapest, cheapest_by};
+use crate::{ALGORITHMS, Algorithm, Layout, Machine, Query};
 
 /// Ranks on several hosts, which are the outermost groups of the layout.
 #[derive(Debug)]
@@ -44,24 +44,32 @@ impl Cluster {
             return Strategy::Layered(best);
         }
         let wished = wishes.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
-        Strategy::Flat(wished.unwrap_or_else(|| select(query, &self.flat_machine(query))))
+        let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
+        Strategy::Flat(
+            wished.unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query))),
+        )
     }
 
     /// The best hierarchy of each shape that the collective can take here.
     pub fn hierarchies(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Hierarchy> {
         Shape::of(query.collective).iter().filter(|_| !wishes.flat).filter_map(move |&shape| {
             Hierarchy::new(query.collective, &self.layout, shape, |stage| {
-                let (query, machine) = self.load(stage, shape, query);
                 let wished = stage.algorithms().find(|&able| Some(able) == wishes.at(stage.level));
-                wished.unwrap_or_else(|| cheapest(stage.algorithms(), &query, &machine))
+                wished.unwrap_or_else(|| self.pick(stage, shape, query))
             })
         })
+    }
+
+    /// The algorithm that should be fastest at one stage.
+    pub(crate) fn pick(&self, stage: &Stage, shape: Shape, query: &Query) -> &'static Algorithm {
+        let (query, machine) = self.load(stage, shape, query);
+        cheapest(stage.algorithms(), &query, &machine)
     }
 
     /// The nanoseconds that a call should take.
     pub fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
         match strategy {
-            Strategy::Flat(algorithm) => algorithm.cost(query, &self.flat_machine(query)),
+            Strategy::Flat(algorithm) => self.price_flat(algorithm, query),
             Strategy::Layered(hierarchy) => self.price(hierarchy, query),
         }
     }
@@ -75,7 +83,7 @@ impl Cluster {
         hierarchy.stages.iter().map(price).sum()
     }
 
-    fn load(&self, stage: &Stage, shape: Shape, query: &Query) -> (Query, Machine) {
+    pub(crate) fn load(&self, stage: &Stage, shape: Shape, query: &Query) -> (Query, Machine) {
         let speakers = if shape == Shape::Columns { self.layout.tree(query.collective).columns.count() } else { 1 };
         (stage.query(query), self.machine(stage.level, speakers))
     }
@@ -85,8 +93,16 @@ impl Cluster {
         self.layout.tree(query.collective).tiers.first().map_or(1, |tier| tier.level)
     }
 
-    fn flat_machine(&self, query: &Query) -> Machine {
-        self.machine(self.flat_level(query), self.layout.most_on_a_host())
+    fn price_flat(&self, algorithm: &Algorithm, query: &Query) -> f64 {
+        let level = self.flat_level(query);
+        if !algorithm.is_neighbourly() || level > 0 {
+            return algorithm.cost(query, &self.machine(level, self.layout.most_on_a_host()));
+        }
+        // Only the link at the end of each run of consecutive ranks crosses the network.
+        let [hosts, runs] = self.layout.groups_and_runs();
+        let (far, near) = (self.machine(0, runs.div_ceil(hosts)), self.machine(1, 1));
+        let crossing = f64::from(runs) / f64::from(query.ranks);
+        algorithm.cost(query, &Machine { hop_ns: far.hop_ns * crossing + near.hop_ns * (1.0 - crossing), ..far })
     }
 
     fn machine(&self, level: usize, speakers: u32) -> Machine {

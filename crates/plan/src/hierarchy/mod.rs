@@ -9,15 +9,17 @@ mod alltoall;
 mod choice;
 mod composer;
 mod nested;
+mod recipe;
 mod scan;
 mod stages;
 
 use std::fmt;
 
 pub use choice::{Cluster, Wishes};
+pub use recipe::Recipe;
 pub use stages::{Shape, Stage};
 
-use crate::{Algorithm, Collective, Layout, Schedule, Task};
+use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task};
 use composer::Composer;
 
 /// How one collective runs over one layout.
@@ -63,6 +65,43 @@ impl Hierarchy {
         &self.stages
     }
 
+    /// The same with `algorithm` at the stage of that index, if it can run it.
+    #[must_use]
+    pub fn with(mut self, index: usize, algorithm: &'static Algorithm) -> Self {
+        if let Some((_, used)) = self.stages.get_mut(index).filter(|(stage, _)| algorithm.runs_stage(stage.collective))
+        {
+            *used = algorithm;
+        }
+        self
+    }
+
+    /// Who speaks for a group.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub(crate) fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    /// How many levels of its layout have stages.
+    pub fn depth(&self) -> usize {
+        self.stages.iter().map(|(stage, _)| stage.tier + 1).fold(2, usize::max)
+    }
+
+    /// The lowest rank of the team in which `rank` runs `stage`. The teams of an alltoall or a scan are like these in
+    /// size and links, but have other members.
+    pub(crate) fn team(&self, stage: &Stage, rank: Rank, layout: &Layout) -> Option<Rank> {
+        let tree = layout.tree(self.collective);
+        let (path, columns) = (tree.path(rank), if self.shape == Shape::Columns { &tree.columns } else { &tree.plain });
+        let mut first = tree.tiers[stage.tier].children(path[stage.tier].group).start;
+        for below in stage.tier + 1..path.len() {
+            (path[below].child < columns.fans[below]).then_some(())?;
+            first = tree.tiers[below].children(first).start + path[below].child;
+        }
+        Some(tree.rank_at(first))
+    }
+
     /// One rank's schedule.
     ///
     /// # Panics
@@ -81,6 +120,11 @@ impl Hierarchy {
 }
 
 impl Strategy {
+    /// Whether it is flat, and its algorithm [folds in rank order](Algorithm::keeps_rank_order).
+    pub fn keeps_rank_order(&self, collective: Collective) -> bool {
+        matches!(self, Self::Flat(algorithm) if algorithm.keeps_rank_order(collective))
+    }
+
     /// One rank's schedule. Only a hierarchy needs the layout.
     ///
     /// # Panics

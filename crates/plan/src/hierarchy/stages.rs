@@ -41,7 +41,7 @@ impl Shape {
     }
 
     /// What an inner level does on the way up, and on the way down.
-    fn inner(self, collective: Collective) -> [Option<Collective>; 2] {
+    pub(super) fn inner(self, collective: Collective) -> [Option<Collective>; 2] {
         let columns = self == Self::Columns;
         let (fold, spread) = if columns { (ReduceScatter, Allgather) } else { (Reduce, Broadcast) };
         match collective.uniform() {
@@ -76,9 +76,14 @@ impl Stage {
 }
 
 impl Algorithm {
-    fn runs_stage(&self, collective: Collective) -> bool {
-        // What two hosts exchange depends on both their sizes, so it cannot be passed on through a third.
-        self.supports(collective) && (collective != Alltoall || self.name() != "bruck")
+    pub(super) fn runs_stage(&self, collective: Collective) -> bool {
+        match self.name() {
+            // What two hosts exchange depends on both their sizes, so it cannot be passed on through a third.
+            "bruck" if collective == Alltoall => false,
+            // Its one merit is an order, which stages do not keep.
+            "ordered_chain" => false,
+            _ => self.supports(collective),
+        }
     }
 
     /// Whether it can run a stage of `collective` at `level` of a layout.

@@ -41,6 +41,8 @@ pub struct Proof {
     pub roundings: u32,
     /// The most scratch buffers that any rank touches.
     pub scratch: u8,
+    /// Whether every result is `((x0 + x1) + x2) + ...`, rounded only at the end.
+    pub is_in_rank_order: bool,
 }
 
 impl fmt::Display for Proof {
@@ -100,9 +102,9 @@ pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedul
 fn run(job: Job, scratch: u8) -> Result<Proof, Flaw> {
     let graph = Graph::build(job)?;
     let events = progress::order(&graph)?;
-    let roundings = values::check(&graph, &events)?;
+    let (roundings, is_in_rank_order) = values::check(&graph, &events)?;
     let hops = causality::trace(&graph, &events)?;
-    Ok(Proof { transfers: graph.transfers, hops, roundings, scratch })
+    Ok(Proof { transfers: graph.transfers, hops, roundings, scratch, is_in_rank_order })
 }
 
 fn check_root(ranks: u32, root: Rank) -> Result<(), Flaw> {

@@ -58,6 +58,19 @@ impl Terms {
         })
     }
 
+    /// Whether it adds one input at a time, of rising ranks, and is rounded only at the end.
+    pub fn is_in_rank_order(&self, mut term: Term) -> bool {
+        if let Some(((unrounded, None), _)) = self.node(term) {
+            term = unrounded;
+        }
+        let mut above = self.leaves;
+        while let Some(((left, right), _)) = self.node(term) {
+            let Some(Term(input)) = right.filter(|right| right.0 < above) else { return false };
+            (term, above) = (left, input);
+        }
+        term.0 < above
+    }
+
     /// The rank and chunk of each leaf. It is lazy because a tree that shares subtrees can have vastly many.
     pub fn inputs(&self, term: Term) -> impl Iterator<Item = (Rank, u32)> {
         let (mut next, mut rights) = (Some(term), Vec::new());

@@ -10,8 +10,8 @@ use super::terms::{Term, Terms};
 use crate::Operand::{Input, Output, Peer, Scratch};
 use crate::{Collective, Form, Operand, Rank, Step, Task};
 
-/// Returns the most roundings between an input and a result.
-pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<u32, Flaw> {
+/// Returns the most roundings between an input and a result, and whether all results are folded in rank order.
+pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<(u32, bool), Flaw> {
     let job = graph.job;
     let mut state = State {
         graph,
@@ -118,8 +118,8 @@ impl State<'_> {
         }
     }
 
-    fn check_outputs(&self) -> Result<u32, Flaw> {
-        let (job, mut roundings) = (self.graph.job, 0);
+    fn check_outputs(&self) -> Result<(u32, bool), Flaw> {
+        let (job, mut roundings, mut is_in_rank_order) = (self.graph.job, 0, true);
         let block = |chunk| job.schedules[0].block(chunk);
         for task in job.tasks() {
             for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(block(chunk), task.rank)) {
@@ -136,6 +136,7 @@ impl State<'_> {
                 if model.is_some_and(|model| model.term == term) {
                     continue;
                 }
+                is_in_rank_order &= self.terms.is_in_rank_order(term);
                 self.check_term(term, promise(&task, block(chunk))).map_err(|(kind, fault)| blame(kind, fault))?;
                 if model.is_some() {
                     return Err(blame(
@@ -145,7 +146,7 @@ impl State<'_> {
                 }
             }
         }
-        Ok(roundings)
+        Ok((roundings, is_in_rank_order))
     }
 
     fn check_term(&self, term: Term, (ranks, chunk): (Range<Rank>, u32)) -> Result<(), (FlawKind, String)> {

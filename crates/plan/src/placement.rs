@@ -1,0 +1,146 @@
+//! Where a communicator's ranks are, on one host or many, and what the cost model makes of that.
+
+use std::collections::HashSet;
+
+use crate::{
+    ALGORITHMS, Algorithm, BadLayout, Cluster, Collective, Hierarchy, Layout, Machine, Query, Rank, Recipe, Shape,
+    Stage, Strategy, Wishes, select,
+};
+
+/// All that ranks know alike about where they are.
+#[derive(Debug)]
+pub struct Placement {
+    ranks: u32,
+    hosts: u32,
+    cpus: u32,
+    rails: u32,
+    /// One for the hosts, if there are several, and one more for each level within them.
+    clusters: Box<[Cluster]>,
+}
+
+impl Placement {
+    /// `ranks` ranks that share memory and `cpus` CPUs.
+    pub fn one_host(ranks: u32, cpus: u32) -> Self {
+        Self { ranks, hosts: 1, cpus, rails: 1, clusters: Box::default() }
+    }
+
+    /// `levels` are as for a [`Layout`], hosts first. The ranks of the most crowded host have `cpus` between them.
+    ///
+    /// # Errors
+    ///
+    /// If the labels make no layout.
+    pub fn new(levels: &[&[u32]], cpus: u32, rails: u32) -> Result<Self, BadLayout> {
+        let labels = levels.first().copied().unwrap_or_default();
+        let hosts = labels.iter().collect::<HashSet<_>>().len() as u32;
+        let cluster = |depth: usize| Layout::new(&levels[..depth]).map(|layout| Cluster { layout, cpus, rails });
+        let depths = if hosts == 1 { 2 } else { levels.len().min(1) }..=levels.len();
+        Ok(Self {
+            ranks: labels.len() as u32,
+            hosts,
+            cpus,
+            rails,
+            clusters: depths.map(cluster).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> u32 {
+        self.ranks
+    }
+
+    /// How many hosts they are on.
+    pub fn hosts(&self) -> u32 {
+        self.hosts
+    }
+
+    /// The ranks on the host that has most.
+    pub fn most_on_a_host(&self) -> u32 {
+        self.across_hosts().map_or(self.ranks, |cluster| cluster.layout.most_on_a_host())
+    }
+
+    /// The CPUs that those can keep busy.
+    pub fn cpus(&self) -> u32 {
+        self.cpus.min(self.most_on_a_host())
+    }
+
+    /// The network paths of a host.
+    pub fn rails(&self) -> u32 {
+        self.rails
+    }
+
+    fn across_hosts(&self) -> Option<&Cluster> {
+        self.clusters.first().filter(|_| self.hosts > 1)
+    }
+
+    /// The first cluster over which `collective` has stages at `depth` levels.
+    fn cluster(&self, collective: Collective, depth: usize) -> Option<&Cluster> {
+        let most = if collective == Collective::Alltoall { 2 } else { usize::MAX };
+        self.clusters.iter().find(|cluster| depth > 1 && cluster.layout.tree(collective).tiers.len().min(most) == depth)
+    }
+
+    fn cluster_of(&self, hierarchy: &Hierarchy) -> &Cluster {
+        self.cluster(hierarchy.collective(), hierarchy.depth()).expect("the hierarchy was made for this placement")
+    }
+
+    /// What [`Strategy::schedule`] needs for a strategy of this placement.
+    pub fn layout(&self, strategy: &Strategy) -> Option<&Layout> {
+        match strategy {
+            Strategy::Flat(_) => None,
+            Strategy::Layered(hierarchy) => Some(&self.cluster_of(hierarchy).layout),
+        }
+    }
+
+    /// The strategy that should be fastest among those that grant the wishes.
+    pub fn choose(&self, query: &Query, wishes: &Wishes) -> Strategy {
+        match self.across_hosts() {
+            Some(cluster) => cluster.choose(query, wishes),
+            None => Strategy::Flat(select(query, &Machine::shared_memory(self.ranks, self.cpus))),
+        }
+    }
+
+    /// The same among those that [fold in rank order](Algorithm::keeps_rank_order).
+    pub fn choose_in_rank_order(&self, query: &Query) -> Strategy {
+        let able = ALGORITHMS.iter().filter(|algorithm| algorithm.keeps_rank_order(query.collective));
+        let cost = |algorithm| self.cost(&Strategy::Flat(algorithm), query);
+        Strategy::Flat(crate::cost::cheapest_by(able, query, cost))
+    }
+
+    /// The nanoseconds that a call should take.
+    pub fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
+        match (strategy, self.across_hosts()) {
+            (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).cost(strategy, query),
+            (_, Some(cluster)) => cluster.cost(strategy, query),
+            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::shared_memory(self.ranks, self.cpus)),
+        }
+    }
+
+    /// The best hierarchy of each depth and shape.
+    pub fn hierarchies(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Hierarchy> {
+        let clusters = (2..self.clusters.len() + 2).filter_map(|depth| self.cluster(query.collective, depth));
+        clusters.flat_map(|cluster| cluster.hierarchies(query, wishes))
+    }
+
+    /// Those, and then every flat algorithm that can run the call.
+    pub fn candidates(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Strategy> {
+        let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
+        self.hierarchies(query, wishes).map(Strategy::Layered).chain(flat.map(Strategy::Flat))
+    }
+
+    /// The strategy that a recipe for this collective gives here, unless it needs levels that the ranks lack.
+    pub fn follow(&self, recipe: &Recipe, query: &Query) -> Option<Strategy> {
+        let cluster = self.cluster(query.collective, recipe.depth());
+        let fill = |stage: &Stage, shape: Shape| cluster.expect("stages have a layout").pick(stage, shape, query);
+        recipe.follow(query.collective, cluster.map(|cluster| &cluster.layout), fill)
+    }
+
+    /// The nanoseconds that one stage of `query` should take alone under `algorithm`.
+    pub fn stage_cost(&self, hierarchy: &Hierarchy, stage: &Stage, algorithm: &Algorithm, query: &Query) -> f64 {
+        let (query, machine) = self.cluster_of(hierarchy).load(stage, hierarchy.shape(), query);
+        algorithm.cost(&query, &machine)
+    }
+
+    /// A number for the team in which `rank` runs a stage when rank 0 is the root, if it runs it.
+    pub fn team(&self, hierarchy: &Hierarchy, stage: &Stage, rank: Rank) -> Option<u32> {
+        hierarchy.team(stage, rank, &self.cluster_of(hierarchy).layout)
+    }
+}

@@ -1,0 +1,129 @@
+//! Tuning tables: which strategy and segment a collective takes, by hosts, ranks a host and size.
+
+mod place;
+mod read;
+mod write;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+
+pub use place::TableChoice;
+pub(crate) use place::folder;
+use tutti_plan::{Collective, Recipe};
+
+/// The newest format that this release understands.
+const VERSION: u64 = 1;
+
+/// The rules for one kind of machine.
+#[derive(Clone, Debug)]
+pub struct Table {
+    /// Where it was read, or is to be written.
+    pub path: PathBuf,
+    /// The kind of machine; any if there is none.
+    pub machine: Option<String>,
+    machine_line: usize,
+    /// No two have the same key and start.
+    rules: Vec<Rule>,
+}
+
+/// What a rule is for, apart from the size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// A form with one count, which stands for that with counts too.
+    pub collective: Collective,
+    /// How many hosts the communicator spans.
+    pub hosts: u32,
+    /// The ranks on the host that has most.
+    pub ranks_a_host: u32,
+    /// The CPUs that those can keep busy; any number if there is none.
+    pub cpus: Option<u32>,
+    /// What joins the ranks that are furthest apart; anything if there is none.
+    pub links: Option<Links>,
+}
+
+/// A transport, and its number of rails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Links {
+    /// As in the `transports` setting.
+    pub transport: &'static str,
+    /// One for shared memory.
+    pub rails: u32,
+}
+
+/// One row of a table. It holds up to the start of the next with its key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    /// What it is for.
+    pub key: Key,
+    /// The least size of the larger buffer.
+    pub from: u64,
+    /// Without one, the cost model picks.
+    pub recipe: Option<Recipe>,
+    /// Without one, the library decides.
+    pub segment: Option<usize>,
+    /// Where it was read, from 1.
+    pub line: usize,
+}
+
+impl Key {
+    /// Whether rules with this key hold for `actual`, whatever its collective.
+    pub fn covers(&self, actual: &Self) -> bool {
+        (self.hosts, self.ranks_a_host) == (actual.hosts, actual.ranks_a_host)
+            && self.cpus.is_none_or(|cpus| Some(cpus.min(self.ranks_a_host)) == actual.cpus)
+            && self.links.is_none_or(|links| Some(links) == actual.links)
+    }
+}
+
+impl Rule {
+    /// Of the rules that cover a call and start at or below its size, the one for which this is greatest holds.
+    pub fn precedence(&self) -> impl Ord + use<> {
+        (self.key.cpus.is_some(), self.key.links.is_some(), self.from)
+    }
+}
+
+impl Table {
+    /// The largest file that is read, which is about 10,000 rules.
+    pub const MAX_BYTES: usize = 1 << 20;
+
+    /// A table without rules.
+    pub fn new(path: PathBuf, machine: &str) -> Self {
+        Self { path, machine: Some(machine.into()), machine_line: 0, rules: Vec::new() }
+    }
+
+    /// All its rules.
+    pub fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
+    /// Puts `rules`, which have `key` and start within `sizes`, in place of what held for those sizes.
+    pub fn replace(&mut self, key: Key, sizes: Range<u64>, rules: impl IntoIterator<Item = Rule>) {
+        let beyond = self.rules.iter().filter(|rule| rule.key == key && rule.from <= sizes.end);
+        let open = Rule { key, from: 0, recipe: None, segment: None, line: 0 };
+        let resumed = Rule { from: sizes.end, ..beyond.max_by_key(|rule| rule.from).cloned().unwrap_or(open) };
+        self.rules.retain(|rule| rule.key != key || !(sizes.start..=sizes.end).contains(&rule.from));
+        self.rules.extend(rules.into_iter().chain((sizes.end < u64::MAX).then_some(resumed)));
+        self.rules.sort_by_key(|Rule { key, from, .. }| {
+            (key.hosts, key.ranks_a_host, key.cpus, key.links, key.collective as u8, *from)
+        });
+        self.rules.dedup_by(|next, rule| (next.key, &next.recipe, next.segment) == (rule.key, &rule.recipe, rule.segment));
+    }
+}
+
+/// Such as `shm`, or `tcp x2` for two rails.
+impl fmt::Display for Links {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.transport)?;
+        if self.rails == 1 { Ok(()) } else { write!(out, " x{}", self.rails) }
+    }
+}
+
+/// The ranks, such as `2 hosts x 4 ranks on 4 CPUs, tcp`.
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |count: u32, what: &str| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+        write!(out, "{} x {}", counted(self.hosts, "host"), counted(self.ranks_a_host, "rank"))?;
+        self.cpus.iter().try_for_each(|&cpus| write!(out, " on {}", counted(cpus, "CPU")))?;
+        self.links.iter().try_for_each(|links| write!(out, ", {links}"))
+    }
+}

@@ -1,0 +1,186 @@
+//! Reads a table, and names the line of whatever is wrong with it.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+use tutti_plan::{Collective, Recipe, Shape};
+
+use super::{Key, Links, Rule, Table, VERSION};
+use crate::algorithms::named;
+use crate::error::did_you_mean;
+use crate::file::{contents, scalar};
+use crate::segments::{LARGEST, has_segments};
+use crate::syntax::{Number, Refusal, Syntax, canonical, pick};
+use crate::{SettingsError, Transports, size};
+
+pub(super) const COLUMNS: [&str; 8] =
+    ["collective", "hosts", "ranks a host", "CPUs", "links", "from", "segment", "algorithm"];
+const KEYS: [&str; 3] = ["version", "machine", "rules"];
+
+fn refusal(path: &Path, line: usize, why: &str) -> SettingsError {
+    SettingsError(format!("tuning table {}, line {line}: {why}", path.display()))
+}
+
+impl Table {
+    /// The text of the file at `path`, or nothing if there is none.
+    pub fn source(path: &Path) -> Result<Option<String>, SettingsError> {
+        match contents(path, Self::MAX_BYTES) {
+            Ok(text) => Ok(Some(text)),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(cause) => Err(SettingsError(format!("cannot read the tuning table {}: {cause}", path.display()))),
+        }
+    }
+
+    /// Reads `source`, which is the text of the file at `path`.
+    pub fn parse(path: &Path, source: &str) -> Result<Self, SettingsError> {
+        let ends: Vec<_> = source.match_indices('\n').map(|(at, _)| at).collect();
+        let line = |offset: usize| 1 + ends.partition_point(|&end| end < offset);
+        let last = source.trim_end().len();
+        let refuse = |offset: usize, why: &str| refusal(path, line(offset.min(last)), why);
+
+        let document = DeTable::parse(source).map_err(|error| {
+            let at = error.span().unwrap_or_default();
+            let is_cut = at.end >= last && !source.trim_end().ends_with(']');
+            let what = if is_cut { "the file seems to be cut short" } else { "not valid TOML" };
+            refuse(at.start, &format!("{what}: {}", error.message()))
+        })?;
+        let entries = || document.get_ref().iter().map(|(key, value)| (canonical(key.get_ref()), key.span(), value));
+        let value = |name: &str| {
+            let mut given = entries().filter(|(key, ..)| key == name);
+            match (given.next(), given.next()) {
+                (Some((.., value)), None) => Ok(value),
+                (Some((_, one, _)), Some((_, other, _))) => {
+                    Err(refuse(one.start.max(other.start), &format!("`{name}` is set twice")))
+                }
+                _ => Err(refuse(last, &format!("the file ends without `{name}`, so it is cut short or is no table"))),
+            }
+        };
+
+        // The version goes first: a newer file may be wrong by today's rules anywhere else.
+        let version = value("version")?;
+        let text = scalar(version.get_ref()).unwrap_or_default();
+        if !text.trim().parse().is_ok_and(|version| (1..=VERSION).contains(&version)) {
+            let why = format!("it has version {text:?}, but this release reads only version {VERSION}");
+            return Err(refuse(version.span().start, &why));
+        }
+        if let Some((key, at, _)) = entries().find(|(key, ..)| !KEYS.contains(&key.as_str())) {
+            return Err(refuse(at.start, &format!("a table has no key {key:?}{}", did_you_mean(&key, KEYS))));
+        }
+        let (machine, rows) = (value("machine")?, value("rules")?);
+        let kind = scalar(machine.get_ref()).ok_or_else(|| refuse(machine.span().start, "`machine` must be text"))?;
+        let rows = rows.get_ref().as_array().ok_or_else(|| refuse(rows.span().start, "`rules` must be a list"))?;
+
+        let (mut rules, mut seen) = (Vec::with_capacity(rows.len()), HashMap::new());
+        for row in rows.iter() {
+            let at = row.span().start;
+            let rule = rule(row, line(at)).map_err(|why| refuse(at, &why))?;
+            if let Some(earlier) = seen.insert((rule.key, rule.from), rule.line) {
+                return Err(refuse(at, &format!("line {earlier} already has a rule for these ranks and this size")));
+            }
+            rules.push(rule);
+        }
+        Ok(Self {
+            path: path.into(),
+            machine: (canonical(&kind) != "any").then(|| kind.trim().into()),
+            machine_line: line(machine.span().start),
+            rules,
+        })
+    }
+
+    /// Refuses a table that was made for another kind of machine.
+    pub fn check_machine(&self, actual: &str) -> Result<(), SettingsError> {
+        let Some(other) = self.machine.as_ref().filter(|kind| canonical(kind) != canonical(actual)) else { return Ok(()) };
+        let why = format!("it is for the machine {other:?}, but this is {actual:?}; `machine = \"any\"` would allow that");
+        Err(refusal(&self.path, self.machine_line, &why))
+    }
+}
+
+fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
+    let cells = row.get_ref().as_array().and_then(|cells| cells.iter().map(|cell| scalar(cell.get_ref())).collect());
+    let cells: [String; COLUMNS.len()] = cells.and_then(|cells: Vec<_>| cells.try_into().ok()).ok_or_else(|| {
+        format!("a rule is a list of {} strings or numbers: {}", COLUMNS.len(), COLUMNS.join(", "))
+    })?;
+    let cell = |column: usize| Cell { column: COLUMNS[column], text: &cells[column] };
+
+    let collective = cell(0).read(collective)?;
+    let (hosts, ranks_a_host) = (cell(1).read(count)?, cell(2).read(count)?);
+    let (cpus, links) = (cell(3).unless("any", count)?, cell(4).unless("any", |text| links(text, hosts))?);
+    Ok(Rule {
+        key: Key { collective, hosts, ranks_a_host, cpus: cpus.map(|cpus| cpus.min(ranks_a_host)), links },
+        from: cell(5).read(size)? as u64,
+        segment: cell(6).unless("auto", |text| segment(text, collective))?,
+        recipe: cell(7).unless("auto", |text| recipe(text, collective))?,
+        line,
+    })
+}
+
+struct Cell<'a> {
+    column: &'static str,
+    text: &'a str,
+}
+
+impl Cell<'_> {
+    fn read<T>(&self, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, String> {
+        parse(self.text).map_err(|why| format!("`{}` cannot be {:?}: {why}", self.column, self.text))
+    }
+
+    /// Nothing if the cell holds the word `open`.
+    fn unless<T>(&self, open: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+        (canonical(self.text) != open).then(|| self.read(parse)).transpose()
+    }
+}
+
+fn one_of<T>(
+    text: &str,
+    what: &'static str,
+    named: impl IntoIterator<Item = (&'static str, T), IntoIter: Clone>,
+) -> Result<T, String> {
+    pick(text, what, named).map_err(|refusal| {
+        let hint = if let Refusal::Unknown { hint, .. } = refusal { hint } else { String::new() };
+        format!("there is no {what} {:?}{hint}", text.trim())
+    })
+}
+
+fn collective(text: &str) -> Result<Collective, String> {
+    match one_of(text, "collective", Collective::ALL.map(|each| (each.name(), each)))? {
+        Collective::Alltoallv => Err("it always runs pairwise".into()),
+        counted if counted.has_counts() => Err(format!("it follows the rules of {}", counted.uniform())),
+        collective => Ok(collective),
+    }
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    Number::<1>::parse(text).map_err(|_| "give a whole number from 1".into())
+}
+
+fn links(text: &str, hosts: u32) -> Result<Links, String> {
+    let text = canonical(text);
+    let (name, rails) = text.split_once('x').unwrap_or((&text, "1"));
+    let links = Links { transport: one_of(name, "transport", Transports::NAMES.map(|it| (it, it)))?, rails: count(rails)? };
+    match (hosts, links.transport, links.rails) {
+        (1, "shm", 1) | (2.., "tcp" | "ofi", _) => Ok(links),
+        _ => Err("one host has `shm`, and several have `tcp` or `ofi`, as in `tcp x2` for two rails".into()),
+    }
+}
+
+fn segment(text: &str, collective: Collective) -> Result<usize, String> {
+    match size(text)? {
+        _ if !has_segments(collective) => Err(format!("{collective} is never cut into segments")),
+        bytes @ 1..=LARGEST => Ok(bytes),
+        _ => Err("a segment has from 1 byte to 1 GiB".into()),
+    }
+}
+
+fn recipe(text: &str, collective: Collective) -> Result<Recipe, String> {
+    let Some((shape, stages)) = text.split_once('(') else {
+        let algorithm = one_of(text, "algorithm", named())?.ok_or("spell it `auto`")?;
+        return Recipe::flat(collective, algorithm);
+    };
+    let shape = one_of(shape, "shape", [("leaders", Shape::Leaders), ("columns", Shape::Columns)])?;
+    let stages = stages.trim_end().strip_suffix(')').ok_or("it lacks its `)`")?;
+    let algorithms: Result<Vec<_>, _> = stages.split(',').map(|name| one_of(name, "algorithm", named())).collect();
+    Recipe::layered(collective, shape, &algorithms?)
+}

@@ -1,0 +1,43 @@
+//! Prints a table in columns.
+
+use std::fmt;
+
+use super::read::COLUMNS;
+use super::{Rule, Table, VERSION};
+use crate::short_size;
+
+const PREFACE: &str = "\
+# A tuning table of Tutti. You may edit it; `tutti tune` keeps the rules that it does not measure again, but no comments.
+# A rule holds from its size up to that of the next for the same collective and ranks.";
+
+fn cells(Rule { key, from, recipe, segment, .. }: &Rule) -> [String; COLUMNS.len()] {
+    let quoted = |text: Option<String>, open: &str| format!("\"{}\"", text.as_deref().unwrap_or(open));
+    [
+        format!("\"{}\"", key.collective),
+        key.hosts.to_string(),
+        key.ranks_a_host.to_string(),
+        key.cpus.map_or("\"any\"".into(), |cpus| cpus.to_string()),
+        quoted(key.links.map(|links| links.to_string()), "any"),
+        format!("\"{}\"", short_size(*from)),
+        quoted(segment.map(|bytes| short_size(bytes as u64)), "auto"),
+        quoted(recipe.as_ref().map(ToString::to_string), "auto"),
+    ]
+}
+
+/// The text of the file. It ends with the bracket that closes the rules, so no part of it is a table.
+impl fmt::Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let machine = toml::Value::from(self.machine.as_deref().unwrap_or("any"));
+        writeln!(out, "{PREFACE}\nversion = {VERSION}\nmachine = {machine}\nrules = [")?;
+        let (heading, rows) = (COLUMNS.map(String::from), Vec::from_iter(self.rules.iter().map(cells)));
+        let widths: [usize; COLUMNS.len()] =
+            std::array::from_fn(|column| rows.iter().chain([&heading]).map(|row| row[column].len() + 2).fold(0, usize::max));
+        let line = |[cells @ .., last]: &[String; COLUMNS.len()], comma: &str| {
+            let padded = cells.iter().zip(widths).map(|(cell, width)| format!("{:width$}", format!("{cell}{comma}")));
+            padded.collect::<String>() + last
+        };
+        writeln!(out, " # {}", line(&heading, ""))?;
+        rows.iter().try_for_each(|row| writeln!(out, "  [{}],", line(row, ",")))?;
+        writeln!(out, "]")
+    }
+}
