@@ -2,8 +2,10 @@
 
 mod bench;
 mod doctor;
+mod explain;
 mod output;
 mod plan;
+mod relaunch;
 mod run;
 mod settings;
 mod status;
@@ -31,6 +33,7 @@ Examples:
   tutti run -n 4 ./solver        start four ranks of a program
   tutti plan allreduce -n 8      print and prove the schedule that would run
   tutti topo                     show this machine's CPUs, GPUs and NICs
+  tutti explain allreduce -n 4   say which algorithm a call gets, and why
   tutti status                   see whom each rank of a running job waits for
   tutti doctor                   check this host, and say what to change
   tutti settings                 list every setting and where its value came from";
@@ -41,6 +44,7 @@ enum Command {
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Topo(topo::Arguments),
+    Explain(explain::Arguments),
     Settings(settings::Arguments),
     Status(status::Arguments),
     Doctor(doctor::Arguments),
@@ -52,6 +56,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Topo(arguments) => topo::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Explain(arguments) => explain::main(&arguments),
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments),

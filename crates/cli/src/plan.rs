@@ -1,19 +1,16 @@
 //! `tutti plan`.
 
-use std::collections::HashSet;
-
 use serde_json::{Value, json};
 use tutti_kernels::{DataType, Isa, Kernel, Operation};
-use tutti_plan::{
-    ALGORITHMS, Algorithm, Cluster, Collective, Layout, Machine, Proof, Query, Schedule, Strategy, Task, Wishes,
-};
+use tutti_plan::{ALGORITHMS, Algorithm, Collective, Placement, Proof, Query, Schedule, Strategy, Task, Wishes};
+use tutti_runtime::depends_on_order;
 use tutti_settings::Settings;
 
+use crate::explain::{estimates, imagine};
 use crate::{Result, output, words};
 
 /// The proof's time and memory grow with the square of the ranks; at this many it takes under a second.
 const MOST_PROVED: u32 = 256;
-const MOST_RANKS: u32 = 1 << 20;
 
 /// Print a rank's schedule for a collective, and prove all ranks' schedules together
 ///
@@ -32,15 +29,15 @@ pub struct Arguments {
     collective: Collective,
     /// How many ranks take part
     #[arg(short = 'n', long, required_unless_present = "hosts")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_RANKS)))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(words::MOST_RANKS)))]
     ranks: Option<u32>,
     /// Each rank's host, such as 0,0,1,1, or hosts x ranks a host, such as 32x4 [default: all on one]
-    #[arg(long, value_parser = placement)]
-    hosts: Option<Placement>,
+    #[arg(long, value_parser = words::hosts)]
+    hosts: Option<words::Hosts>,
     /// The network paths of each host, for the cost model
     #[arg(long, requires = "hosts", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     rails: u32,
-    /// A flat algorithm [default: what the settings force, or else the cost model's choice]
+    /// A flat algorithm [default: what a call would get]
     #[arg(long, value_parser = words::algorithm)]
     algorithm: Option<&'static Algorithm>,
     /// The size of the larger buffer, for the cost model
@@ -63,29 +60,11 @@ pub struct Arguments {
     json: bool,
 }
 
-/// A label for each rank's host.
-#[derive(Clone)]
-struct Placement(Vec<u32>);
-
-fn placement(text: &str) -> std::result::Result<Placement, String> {
-    let number = |text: &str| {
-        text.trim().parse::<u32>().map_err(|_| format!("{text:?} is not a whole number; give 0,0,1,1 or 32x4, say"))
-    };
-    let Some((hosts, each)) = text.split_once('x') else {
-        return text.split(',').map(number).collect::<std::result::Result<_, _>>().map(Placement);
-    };
-    let (hosts, each) = (number(hosts)?, number(each)?);
-    match hosts.checked_mul(each) {
-        Some(ranks @ 1..=MOST_RANKS) => Ok(Placement((0..ranks).map(|rank| rank / each).collect())),
-        _ => Err(format!("there must be 1 to {MOST_RANKS} ranks in all")),
-    }
-}
-
 struct Plan {
     task: Task,
     query: Query,
     cpus: u32,
-    hosts: usize,
+    hosts: u32,
     algorithm: Strategy,
     chosen_by: &'static str,
     /// Names and microseconds, the cheapest first.
@@ -121,36 +100,30 @@ impl Plan {
         let widening = if collective.reduces() { sum.wide_size() / sum.element_size() } else { 1 } as u32;
         let bytes = if collective == Collective::Barrier { 0 } else { arguments.bytes as u64 };
         let query = Query { collective, ranks, bytes, widening };
-        let hosts = labels.iter().collect::<HashSet<_>>().len().max(1);
-        let layout = (hosts > 1).then(|| Layout::new(&[labels])).transpose()?;
-        let cpus = arguments.cpus.unwrap_or(layout.as_ref().map_or(ranks, Layout::most_on_a_host));
-        let (cluster, machine) =
-            (layout.map(|layout| Cluster { layout, cpus, rails }), Machine::shared_memory(ranks, cpus));
+        let cpus = arguments.cpus.unwrap_or(ranks);
+        let placement =
+            if labels.is_empty() { Placement::one_host(ranks, cpus) } else { Placement::new(&[labels], cpus, rails)? };
+        let (hosts, cpus) = (placement.hosts(), arguments.cpus.unwrap_or(placement.most_on_a_host()));
 
         let settings = Settings::load()?;
         let levels = settings.level_algorithms(collective);
         let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
-        let able = || ALGORITHMS.iter().filter(|algorithm| algorithm.supports(collective));
-        let mut candidates = Vec::new();
-        if let Some(cluster) = &cluster {
-            let all = cluster.hierarchies(&query, &wishes).map(Strategy::Layered).chain(able().map(Strategy::Flat));
-            candidates.extend(all.map(|each| (each.to_string(), cluster.cost(&each, &query) / 1e3)));
-        } else {
-            candidates.extend(able().map(|each| (each.to_string(), each.cost(&query, &machine) / 1e3)));
-        }
-        candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
-
-        let (algorithm, chosen_by) = match (arguments.algorithm, settings.algorithm.forced(collective), &cluster) {
-            (Some(algorithm), ..) if !algorithm.supports(collective) => {
-                let able: Vec<_> = able().map(Algorithm::name).collect();
+        let chooser = imagine(placement, settings)?;
+        let (algorithm, chosen_by) = match arguments.algorithm {
+            Some(algorithm) if !algorithm.supports(collective) => {
+                let able: Vec<_> =
+                    ALGORITHMS.iter().filter(|it| it.supports(collective)).map(Algorithm::name).collect();
                 return Err(format!("{algorithm} cannot run {collective}; these can: {}", able.join(", ")).into());
             }
-            (Some(algorithm), ..) => (Strategy::Flat(algorithm), "--algorithm"),
-            (_, Some(algorithm), _) => (Strategy::Flat(algorithm), "the algorithm setting"),
-            (.., Some(cluster)) => (cluster.choose(&query, &wishes), "the hierarchy settings and the cost model"),
-            (.., None) => (Strategy::Flat(tutti_plan::select(&query, &machine)), "the cost model"),
+            Some(algorithm) => (Strategy::Flat(algorithm), "--algorithm"),
+            None => {
+                let (choice, reason) =
+                    chooser.choose(&query, depends_on_order(collective, arguments.datatype, Operation::Sum));
+                (choice.strategy, reason.name())
+            }
         };
-        let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, cluster.as_ref().map(|it| &it.layout));
+        let candidates = estimates(&chooser.placement, &query, &wishes, &algorithm);
+        let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, chooser.placement.layout(&algorithm));
         let prove = || tutti_plan::verify_schedules(collective, task.root, &Vec::from_iter((0..ranks).map(schedule)));
         let proof = (ranks <= MOST_PROVED).then(prove).transpose();
         let proof = proof.map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?;

@@ -4,12 +4,32 @@ use tutti_kernels::{DataType, Operation};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective};
 pub use tutti_settings::size;
 
-/// The most ranks in a communicator.
+/// The most ranks in a job.
+pub const MOST_RANKS: u32 = 1 << 20;
+/// The most ranks on a host.
 const MOST_LOCAL_RANKS: u32 = tutti_runtime::MAX_RANKS_A_HOST as u32;
 
 pub fn local_ranks(text: &str) -> Result<u32, String> {
     let ranks = text.parse().ok().filter(|ranks| (1..=MOST_LOCAL_RANKS).contains(ranks));
     ranks.ok_or(format!("give a number from 1 to {MOST_LOCAL_RANKS}"))
+}
+
+/// A label for each rank's host.
+#[derive(Clone)]
+pub struct Hosts(pub Vec<u32>);
+
+pub fn hosts(text: &str) -> Result<Hosts, String> {
+    let number = |text: &str| {
+        text.trim().parse::<u32>().map_err(|_| format!("{text:?} is not a whole number; give 0,0,1,1 or 32x4, say"))
+    };
+    let Some((hosts, each)) = text.split_once(['x', 'X']) else {
+        return text.split(',').map(number).collect::<Result<_, _>>().map(Hosts);
+    };
+    let (hosts, each) = (number(hosts)?, number(each)?);
+    match hosts.checked_mul(each) {
+        Some(ranks @ 1..=MOST_RANKS) => Ok(Hosts((0..ranks).map(|rank| rank / each).collect())),
+        _ => Err(format!("there must be 1 to {MOST_RANKS} ranks in all")),
+    }
 }
 
 pub fn rank(text: &str) -> Result<usize, String> {

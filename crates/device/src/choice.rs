@@ -17,6 +17,7 @@ pub fn chooser<'a>(terms: &'a Terms, settings: &Settings, collective: Collective
         algorithm: settings.gpu_algorithm.forced(collective),
         protocols: Protocol::ALL.map(|protocol| settings.gpu_protocol.allows(collective, protocol)),
         hierarchy: settings.hierarchy,
+        is_ordered: false,
         rails: settings.interfaces.len() as u32,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use tutti_plan::gpu::{Choice, Chooser, Protocol, Terms};
 use tutti_plan::{Collective, Holding, Query, Rank, Strategy, Task};
-use tutti_runtime::{Call, Error, ErrorKind, Result, Settings, Signature};
+use tutti_runtime::{Call, Error, ErrorKind, Result, Settings, Signature, depends_on_order};
 use tutti_settings::Level;
 
 use crate::call::{GRAIN, Limits, wide_size};
@@ -112,7 +112,9 @@ impl Planner<'_> {
         let (collective, size) = (call.collective, call.data_type.size());
         let widening = if collective.reduces() { wide_size(call.data_type) / size } else { 1 } as u32;
         let (ranks, bytes) = (self.task(call).ranks, (self.total(call) * size) as u64);
-        chooser(self.terms, self.settings, collective).collective(&Query { collective, ranks, bytes, widening })
+        let is_ordered = self.settings.reproducible && depends_on_order(collective, call.data_type, call.operation);
+        let chooser = Chooser { is_ordered, ..chooser(self.terms, self.settings, collective) };
+        chooser.collective(&Query { collective, ranks, bytes, widening })
     }
 
     pub fn for_messages(&self) -> Chooser<'_> {

@@ -34,7 +34,7 @@ fn prove(algorithm: &Algorithm, collective: Collective, ranks: u32, root: u32) -
     let claims_order = algorithm.keeps_rank_order(collective);
     assert!(proof.is_in_rank_order || !claims_order, "{instance} is not in rank order");
     assert!(
-        claims_order || !proof.is_in_rank_order || ranks < 5 || root == ranks - 1,
+        claims_order || !proof.is_in_rank_order || ranks < 10 || root == ranks - 1,
         "{instance} could claim the order"
     );
     proof

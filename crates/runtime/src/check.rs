@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use tutti_kernels::{Isa, Kernel};
-use tutti_plan::{Collective, Holding, Rank, Task};
+use tutti_plan::{Collective, Holding, Query, Rank, Task};
 
 use crate::call::{Blocks, Call, Work};
+use crate::choice::depends_on_order;
 use crate::error::{Error, Result};
 
 /// The caller's place in its communicator.
@@ -25,6 +26,16 @@ pub struct Outline {
     /// The elements of the larger buffer, as every rank would count them; zero for alltoallv.
     pub elements: usize,
     pub footprint: Footprint,
+}
+
+impl Outline {
+    /// What a choice depends on: the call as the cost model sees it, and whether its order of reduction matters.
+    pub fn query(&self, call: &Call) -> (Query, bool) {
+        let Task { collective, ranks, .. } = self.task;
+        let widening = self.kernel.map_or(1, |kernel| kernel.wide_size() / kernel.element_size()) as u32;
+        let bytes = (self.elements * self.element_size) as u64;
+        (Query { collective, ranks, bytes, widening }, depends_on_order(collective, call.data_type, call.operation))
+    }
 }
 
 /// The memory that a call uses, in bytes from its two pointers.

@@ -54,7 +54,12 @@ pub fn depends_on_order(collective: Collective, data_type: DataType, operation: 
 
 impl Chooser {
     /// `transport` is what joins the hosts, if there are several.
-    pub fn new(placement: Placement, transport: &'static str, settings: Arc<Settings>, table: Option<Arc<Table>>) -> Self {
+    pub fn new(
+        placement: Placement,
+        transport: &'static str,
+        settings: Arc<Settings>,
+        table: Option<Arc<Table>>,
+    ) -> Self {
         let links = match placement.hosts() {
             1 => Links { transport: "shm", rails: 1 },
             _ => Links { transport, rails: placement.rails() },
@@ -79,7 +84,8 @@ impl Chooser {
     fn rule(&self, query: &Query) -> Option<&Rule> {
         let all = self.table.as_ref().filter(|_| query.collective != Collective::Alltoallv)?.rules();
         let covering = self.rules.iter().map(|&at| &all[at as usize]);
-        let begun = covering.filter(|rule| rule.key.collective == query.collective.uniform() && rule.from <= query.bytes);
+        let begun =
+            covering.filter(|rule| rule.key.collective == query.collective.uniform() && rule.from <= query.bytes);
         begun.max_by_key(|rule| rule.precedence())
     }
 
@@ -89,6 +95,10 @@ impl Chooser {
         let strategy = self.placement.follow(recipe, query).ok_or("needs levels that these ranks do not have")?;
         if is_ordered && !strategy.keeps_rank_order(query.collective) {
             return Err("does not fold in rank order");
+        }
+        let usual_depth = self.placement.hosts().min(2) as usize;
+        if query.widening > 1 && matches!(&strategy, Strategy::Layered(it) if it.depth() > usual_depth) {
+            return Err("has levels within a host, each of which would round this narrow type once more");
         }
         // Tables are measured in f32.
         let penalty = |strategy: &Strategy| {
@@ -102,7 +112,11 @@ impl Chooser {
 
     /// The cost model's choice, whatever the settings and the table say.
     pub fn modelled(&self, query: &Query, is_ordered: bool) -> Strategy {
-        if is_ordered { self.placement.choose_in_rank_order(query) } else { self.placement.choose(query, &Wishes::default()) }
+        if is_ordered {
+            self.placement.choose_in_rank_order(query)
+        } else {
+            self.placement.choose(query, &Wishes::default())
+        }
     }
 
     /// How the call runs, and why. `order_matters` is from [`depends_on_order`].
@@ -139,7 +153,9 @@ impl Chooser {
         match reason {
             Reason::Forced => "the `algorithm` setting forces it".into(),
             Reason::Wished => format!("{least} that `hierarchy`, `network_algorithm` and `host_algorithm` allow"),
-            Reason::Tuned(rule) => format!("{} has it for {}, from size {}", self.cite(rule), rule.key, short_size(rule.from)),
+            Reason::Tuned(rule) => {
+                format!("{} has it for {}, from size {}", self.cite(rule), rule.key, short_size(rule.from))
+            }
             Reason::Reproducible => format!("`reproducible` needs rank order, in which {least}; {}", silence()),
             Reason::Modelled => format!("{least}; {}", silence()),
         }
@@ -158,7 +174,11 @@ impl Chooser {
                 format!("{} {why}", self.cite(rule))
             }
             (Some(table), None) => {
-                format!("the tuning table {} has no rule for it on {}", table.path.display(), self.key(query.collective))
+                format!(
+                    "the tuning table {} has no rule for it on {}",
+                    table.path.display(),
+                    self.key(query.collective)
+                )
             }
             (None, _) if self.settings.table == TableChoice::Off => "the `table` setting is off".into(),
             (None, _) => "there is no tuning table for this kind of machine, which `tutti tune` would make".into(),

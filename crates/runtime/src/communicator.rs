@@ -5,16 +5,18 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tutti_kernels::{DataType, Isa, Operation};
-use tutti_plan::{Collective, Rank};
-use tutti_settings::{Level, Settings, WaitChoice};
+use tutti_plan::{Collective, Placement, Query, Rank};
+use tutti_settings::{Level, Settings, Table, WaitChoice};
 
 use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
 use crate::call::{Call, Incoming, Work};
 use crate::check::Seat;
+use crate::choice::{Choice, Chooser};
 use crate::device_track::DeviceTrack;
 use crate::driver::{Core, Handle};
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
+use crate::explain::{self, Explanation};
 use crate::net::reach::Reach;
 use crate::patience::Pace;
 use crate::process::unpoisoned;
@@ -33,6 +35,7 @@ pub struct Communicator {
     seat: Seat,
     crowding: Crowding,
     settings: Arc<Settings>,
+    chooser: Arc<Chooser>,
 }
 
 impl Communicator {
@@ -63,8 +66,8 @@ impl Communicator {
         }
     }
 
-    fn joined(Joined { roster, crowding, .. }: Joined, settings: &Settings) -> Result<Self> {
-        let this = Self::first(settings, Some(roster), crowding)?;
+    fn joined(Joined { roster, crowding, tuning, .. }: Joined, settings: &Settings) -> Result<Self> {
+        let this = Self::first(settings, Some(roster), crowding, tuning)?;
         let (Seat { rank, isa, .. }, Crowding { cpus, ranks }, wait) = (this.seat, crowding, settings.wait);
         let verb = if this.core.pace == Pace::Spin { "spins" } else { "yields" };
         let choices = format_args!(
@@ -75,17 +78,22 @@ impl Communicator {
     }
 
     fn alone(settings: &Settings) -> Result<Self> {
-        Self::first(settings, None, Crowding { cpus: 1, ranks: 1 })
+        Self::first(settings, None, Crowding { cpus: 1, ranks: 1 }, None)
     }
 
     /// A communicator that has no parent.
-    fn first(settings: &Settings, roster: Option<Roster>, crowding: Crowding) -> Result<Self> {
+    fn first(
+        settings: &Settings,
+        roster: Option<Roster>,
+        crowding: Crowding,
+        table: Option<Arc<Table>>,
+    ) -> Result<Self> {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
-        Ok(Self::new(Arc::new(settings), roster, crowding))
+        Ok(Self::new(Arc::new(settings), roster, crowding, table))
     }
 
-    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding) -> Self {
+    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding, table: Option<Arc<Table>>) -> Self {
         let hosts = roster.as_ref().map_or(vec![0], Roster::hosts);
         let rank = roster.as_ref().map_or(0, |roster| roster.rank);
         let seat = Seat { rank, ranks: hosts.len() as u32, isa: settings.kernels.unwrap_or_else(Isa::best) };
@@ -98,9 +106,13 @@ impl Communicator {
         sorted.sort_unstable();
         let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
-        let policy = Policy::new(seat, settings.clone(), crowding.cpus_of(fullest as u32), &hosts, rails as u32);
+        let placement = Placement::new(&[&hosts], crowding.cpus_of(fullest as u32), rails as u32);
+        let placement = placement.expect("levels with a label for each rank are a layout");
+        let transport = roster.as_ref().map_or("shm", explain::transport);
+        let chooser = Arc::new(Chooser::new(placement, transport, settings.clone(), table));
+        let policy = Policy::new(seat, settings.clone(), chooser.clone());
         let trace = Trace::new(&settings, roster.as_ref(), Side::Host);
-        Self { seat, crowding, settings, core: Handle::new(Core::new(policy, roster, pace, trace)) }
+        Self { seat, crowding, settings, chooser, core: Handle::new(Core::new(policy, roster, pace, trace)) }
     }
 
     /// This rank's place, from zero.
@@ -165,7 +177,7 @@ impl Communicator {
 
     /// A communicator of some of this one's ranks; of this rank alone without a roster.
     fn child(&self, roster: Option<Roster>) -> Self {
-        let child = Self::new(self.settings.clone(), roster, self.crowding);
+        let child = Self::new(self.settings.clone(), roster, self.crowding, self.chooser.table().cloned());
         child.core.timeout.set(self.timeout());
         child
     }
@@ -254,14 +266,41 @@ impl Communicator {
 
     /// The name of the algorithm that `call` would get; for a hierarchy, its shape and each stage's algorithm.
     pub fn algorithm(&self, call: &Call) -> Result<String> {
-        let outline = self.seat.outline(call)?;
-        Ok(self.core.lock()?.policy().strategy(&outline).to_string())
+        let (query, order_matters) = self.query(call)?;
+        Ok(self.chooser.choose(&query, order_matters).0.strategy.to_string())
     }
 
     /// The cost model's time for `call`, in nanoseconds.
     pub fn estimate(&self, call: &Call) -> Result<f64> {
-        let outline = self.seat.outline(call)?;
-        Ok(self.core.lock()?.policy().estimate(&outline))
+        let (query, order_matters) = self.query(call)?;
+        Ok(self.chooser.placement.cost(&self.chooser.choose(&query, order_matters).0.strategy, &query))
+    }
+
+    fn query(&self, call: &Call) -> Result<(Query, bool)> {
+        self.core.failure().map_or(Ok(()), Err)?;
+        Ok(self.seat.outline(call)?.query(call))
+    }
+
+    /// What decides how calls run.
+    pub fn chooser(&self) -> &Chooser {
+        &self.chooser
+    }
+
+    /// How `call` would run. Its pointers are not looked at. No work may be under way.
+    pub fn explain(&self, call: &Call) -> Result<Explanation> {
+        self.core.lock()?.explain(call)
+    }
+
+    /// The transport by which `peer` is reached, and what else there is to say of the link; nothing for this rank.
+    pub fn link(&self, peer: usize) -> Option<(&'static str, String)> {
+        let roster = self.core.roster.as_ref().filter(|_| peer != self.rank() && peer < self.size())?;
+        Some(explain::link(roster, peer as Rank))
+    }
+
+    /// Makes one collective run by a choice for this placement, whatever the settings say, until the next call of this.
+    /// Ways to copy are not tried meanwhile, and are tried afresh afterwards. All ranks must do the same, while idle.
+    pub fn impose(&self, imposed: Option<(Collective, Choice)>) -> Result<()> {
+        self.core.lock()?.impose(imposed)
     }
 
     /// Runs a collective, after those already started.

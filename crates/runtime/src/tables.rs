@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tutti_settings::{Level, Settings, Table, TableChoice};
+use tutti_topology::Source;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -22,8 +23,8 @@ impl Text {
 }
 
 /// What names the machines that can share a table.
-pub fn machine_kind(_settings: &Settings) -> String {
-    format!("{}-{}cpus", std::env::consts::ARCH, std::thread::available_parallelism().map_or(1, usize::from))
+pub fn machine_kind(settings: &Settings) -> String {
+    Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref()).kind()
 }
 
 /// The table that the settings lead to on this machine, if there is one.
@@ -48,7 +49,8 @@ pub(crate) fn find(settings: &Settings) -> Result<Option<Text>> {
         {
             return Err(refuse(&format_args!("the `table` setting names {}, which does not exist", named.display())));
         }
-        settings.log(Level::Info, format_args!("there is no tuning table {}, so the cost model chooses", path.display()));
+        settings
+            .log(Level::Info, format_args!("there is no tuning table {}, so the cost model chooses", path.display()));
         return Ok(None);
     };
     let table = Table::parse(&path, &source).map_err(|error| refuse(&error))?;

@@ -49,7 +49,7 @@ impl Settings {
 }
 
 /// Every name that may be given; `auto` forces nothing.
-fn named() -> impl Iterator<Item = (&'static str, Option<&'static Algorithm>)> + Clone {
+pub(crate) fn named() -> impl Iterator<Item = (&'static str, Option<&'static Algorithm>)> + Clone {
     [("auto", None)].into_iter().chain(ALGORITHMS.iter().map(|algorithm| (algorithm.name(), Some(algorithm))))
 }
 

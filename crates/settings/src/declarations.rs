@@ -1,5 +1,6 @@
 //! The settings. A new one is one more entry in the list below.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tutti_kernels::Isa;
@@ -7,7 +8,7 @@ use tutti_kernels::Isa;
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{
     Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, NetworkAlgorithms, Origin, Protocols, Secret, Segments,
-    Transports, WaitChoice,
+    TableChoice, Transports, WaitChoice,
 };
 
 /// A setting with its type erased.
@@ -31,12 +32,14 @@ macro_rules! declare {
             $($(#[doc = $help])+ pub $name: $type,)+
             /// Where each value came from, in the order of `DECLARATIONS`.
             pub(crate) origins: Vec<Origin>,
+            /// The user's folder of tuning tables, once the environment has been read.
+            pub(crate) table_folder: Option<PathBuf>,
         }
 
         impl Default for Settings {
             /// The defaults alone, whatever the environment says.
             fn default() -> Self {
-                Self { $($name: $default,)+ origins: vec![Origin::Default; DECLARATIONS.len()] }
+                Self { $($name: $default,)+ origins: vec![Origin::Default; DECLARATIONS.len()], table_folder: None }
             }
         }
 
@@ -129,6 +132,16 @@ declare! {
     /// collective but alltoallv, and pairs, such as `allreduce:1M`, outrank it. A segment has at least one element of
     /// each chunk, and no more than fits the 2 MiB of scratch memory. All ranks must agree.
     segment: Segments as Segments = Segments::default();
+
+    /// The [tuning table](tuning.md), which outranks the cost model and yields to the settings above. `auto` takes the
+    /// one for this kind of machine in `tutti/tables` under `XDG_DATA_HOME` or `~/.local/share`, if there is one. Only
+    /// rank 0's value counts, since the others get the table from it.
+    table: TableChoice as TableChoice = TableChoice::Auto;
+
+    /// Whether floats are [reduced in rank order](tuning.md#reproducible-results), so that the same inputs on the same
+    /// ranks give the same bits whatever the size, placement, transport or table, in host and GPU memory alike. It
+    /// outranks every setting and rule that asks for another order. All ranks must agree.
+    reproducible: bool as Flag = false;
 
     /// How large messages cross between ranks: `cached` through shared slots with ordinary stores, `streamed` through
     /// shared slots with non-temporal stores, `direct` by the receiver reading the sender's buffer where that is

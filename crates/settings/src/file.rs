@@ -24,7 +24,7 @@ pub(crate) struct Assignment {
 
 /// The file's assignments, in the order written, without `version`.
 pub(crate) fn read(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
-    let source = contents(path)
+    let source = contents(path, MAX_BYTES)
         .map_err(|cause| SettingsError(format!("cannot read {}, named by TUTTI_CONFIG: {cause}", path.display())))?;
     let at = |offset: usize| {
         let line = 1 + source.bytes().take(offset).filter(|&byte| byte == b'\n').count();
@@ -60,13 +60,17 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
     Ok(assignments)
 }
 
-fn contents(path: &Path) -> io::Result<String> {
+pub(crate) fn contents(path: &Path, limit: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} KiB", MAX_BYTES >> 10)));
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit {
+        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
     }
-    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text, as TOML must be"))
+    String::from_utf8(bytes).map_err(|error| {
+        let line =
+            1 + error.as_bytes()[..error.utf8_error().valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+        io::Error::other(format!("it is not UTF-8 text, as TOML must be (line {line})"))
+    })
 }
 
 fn text(value: &DeValue<'_>) -> Option<String> {
@@ -78,7 +82,7 @@ fn text(value: &DeValue<'_>) -> Option<String> {
     }
 }
 
-fn scalar(value: &DeValue<'_>) -> Option<String> {
+pub(crate) fn scalar(value: &DeValue<'_>) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.to_string()),
         DeValue::Integer(number) => Some(

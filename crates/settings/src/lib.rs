@@ -13,6 +13,7 @@ mod reference;
 mod segments;
 mod sources;
 mod syntax;
+mod table;
 mod values;
 
 pub use algorithms::{Algorithms, HostAlgorithms, NetworkAlgorithms};
@@ -20,6 +21,7 @@ pub use declarations::Settings;
 pub use error::{SettingsError, suggest};
 pub use protocols::{Protocol, Protocols};
 pub use reference::reference;
-pub use segments::{Segments, size};
+pub use segments::{Segments, short_size, size};
 pub use sources::{Entry, Origin};
+pub use table::{Key, Links, Rule, Table, TableChoice};
 pub use values::{CopyChoice, GpuWait, Level, Secret, Transports, WaitChoice};

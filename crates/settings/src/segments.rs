@@ -13,10 +13,10 @@ use crate::syntax::{Refusal, Syntax, canonical};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segments([u32; Collective::ALL.len()]);
 
-const LARGEST: usize = 1 << 30;
+pub(crate) const LARGEST: usize = 1 << 30;
 
 /// Whether all ranks know how long every block is, as they must to cut blocks alike.
-fn has_segments(collective: Collective) -> bool {
+pub(crate) fn has_segments(collective: Collective) -> bool {
     !matches!(collective, Collective::Alltoallv | Collective::Barrier)
 }
 
@@ -84,4 +84,10 @@ pub fn size(text: &str) -> Result<usize, String> {
         bytes if bytes.fract() != 0.0 => Err(format!("that is {bytes} bytes, which is not a whole number")),
         bytes => Ok(bytes as usize),
     }
+}
+
+/// A size as [`size`] reads it, in the largest unit that divides it: `0`, `100` or `64K`.
+pub fn short_size(bytes: u64) -> String {
+    let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
+    format!("{}{}", bytes >> (10 * power), ["", "K", "M", "G", "T"][power])
 }

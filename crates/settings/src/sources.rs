@@ -9,7 +9,7 @@ use std::sync::Once;
 use crate::declarations::DECLARATIONS;
 use crate::error::did_you_mean;
 use crate::syntax::{Refusal, canonical};
-use crate::{Level, Settings, SettingsError, file, suggest};
+use crate::{Level, Settings, SettingsError, file, suggest, table};
 
 /// Where a value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,13 +71,14 @@ impl Settings {
         let mut variables: BTreeMap<String, OsString> = environment
             .into_iter()
             .map(|(name, value)| (name.into().to_string_lossy().into_owned(), value.into()))
-            .filter(|(name, value)| name.starts_with("TUTTI_") && !value.is_empty())
             .collect();
+        let table_folder = table::folder(|name| variables.get(name).cloned());
+        variables.retain(|name, value| name.starts_with("TUTTI_") && !value.is_empty());
         // The project's tests find their data and the launchers through these.
         variables.remove("TUTTI_REFERENCE_DATA");
         variables.remove("TUTTI_TEST_LAUNCHERS");
 
-        let mut settings = Self::default();
+        let mut settings = Self { table_folder, ..Self::default() };
         if let Some(path) = variables.remove("TUTTI_CONFIG") {
             for file::Assignment { key, text, origin } in file::read(Path::new(&path))? {
                 settings.assign(&key, &text, origin)?;
@@ -110,7 +111,8 @@ impl Settings {
 
     /// The names and values of the settings that all ranks must share. Equal values are spelled alike.
     pub fn shared_terms(&self) -> Vec<(&'static str, String)> {
-        const SHARED: [&str; 6] = ["algorithm", "hierarchy", "network_algorithm", "host_algorithm", "segment", "copy"];
+        const SHARED: &[&str] =
+            &["algorithm", "hierarchy", "network_algorithm", "host_algorithm", "segment", "reproducible", "copy"];
         let shared = DECLARATIONS.iter().filter(|declaration| SHARED.contains(&declaration.name));
         shared.map(|declaration| (declaration.name, (declaration.show)(self))).collect()
     }

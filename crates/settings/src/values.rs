@@ -142,7 +142,7 @@ pub struct Transports {
 
 impl Transports {
     pub(crate) const ALL: Self = Self { shm: true, tcp: true, ofi: true };
-    const NAMES: [&str; 3] = ["shm", "tcp", "ofi"];
+    pub(crate) const NAMES: [&str; 3] = ["shm", "tcp", "ofi"];
 }
 
 impl fmt::Display for Transports {

@@ -15,7 +15,7 @@ use tutti_kernels::{DataType, Isa, Kernel, Operation};
 use tutti_plan::Collective;
 use tutti_runtime::{Communicator, Settings};
 
-use crate::run::{self, Launch};
+use crate::relaunch::{check_table, relaunch};
 use crate::{Result, output, words};
 use case::{Case, Pattern};
 use measure::Bench;
@@ -120,14 +120,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn launch(arguments: &Arguments, ranks: u32) -> Result<ExitCode> {
-    // A mistake is reported here once, and not by every rank.
-    Settings::load_from(std::env::vars_os())?;
     arguments.cases(ranks as usize)?;
-
-    let mut command = vec![std::env::current_exe()?.into(), "bench".into(), "--launched".into()];
-    command.extend(std::env::args_os().skip(2));
-    let cpus = run::bind::thread_each(ranks)?;
-    Launch { cpus, ..Launch::new(command, ranks) }.run()
+    check_table()?;
+    relaunch(ranks)
 }
 
 fn take_part(arguments: &Arguments, comm: &Communicator) -> Result<ExitCode> {

@@ -77,7 +77,7 @@ fn a_misspelt_variable_draws_a_warning_and_a_bad_value_an_error() {
 
 #[test]
 fn every_command_has_examples_in_its_help() {
-    for command in ["", "run", "bench", "plan", "settings", "status", "doctor"] {
+    for command in ["", "run", "bench", "plan", "explain", "settings", "status", "doctor"] {
         assert!(printed(tutti(command).arg("--help")).contains(&format!("Examples:\n  tutti {command}")));
     }
 }

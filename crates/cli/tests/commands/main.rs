@@ -1,6 +1,7 @@
 //! Drives the real binary.
 
 mod bench;
+mod explain;
 mod insight;
 mod inspect;
 mod namespaces;
@@ -17,7 +18,11 @@ fn tutti(words: &str) -> Command {
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("TUTTI_")) {
         command.env_remove(name);
     }
-    command.args(words.split_whitespace()).env("TUTTI_INTERFACES", "lo").env("TUTTI_TIMEOUT", "60");
+    command
+        .args(words.split_whitespace())
+        .env("TUTTI_INTERFACES", "lo")
+        .env("TUTTI_TIMEOUT", "60")
+        .env("TUTTI_TABLE", "off");
     command
 }
 

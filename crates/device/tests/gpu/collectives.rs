@@ -85,6 +85,17 @@ fn special_values_and_roundings_have_the_hosts_bits() {
 }
 
 #[test]
+fn reproducible_results_are_the_hosts_wherever_the_ranks_are() {
+    let is_ordered = |case: &Case| case.collective.reduces() && case.data_type.is_float();
+    let wild = cases::all(&[3, 777]).into_iter().filter(is_ordered).map(|case| Case { is_wild: true, ..case });
+    let cases = sample(&Vec::from_iter(wild), if is_real() { 1 } else { 8 }, 0);
+    for (hosts, algorithm) in [([0, 0, 0, 0], "ring"), ([0, 0, 1, 1], "auto"), ([0, 1, 0, 1], "ordered_chain")] {
+        let pairs = [("reproducible", "on"), ("gpu_algorithm", algorithm)];
+        placed(&hosts.map(|host| (host, 0)), &pairs, |rank| check(&rank, &cases, 8));
+    }
+}
+
+#[test]
 fn every_algorithm() {
     for (salt, algorithm) in ALGORITHMS.iter().enumerate() {
         let ways = [(5, "spin", "simple"), (4, "spin", PROTOCOLS[salt % 2]), (3, "gate", "simple")];

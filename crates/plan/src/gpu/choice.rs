@@ -31,6 +31,8 @@ pub struct Chooser<'a> {
     pub protocols: [bool; 3],
     /// Whether a call may run in stages.
     pub hierarchy: bool,
+    /// Whether only algorithms that [fold in rank order](Algorithm::keeps_rank_order) will do, whatever `algorithm` is.
+    pub is_ordered: bool,
     /// The network interfaces of a host.
     pub rails: u32,
 }
@@ -38,7 +40,7 @@ pub struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     /// With nothing overruled.
     pub fn new(terms: &'a Terms, rails: u32) -> Self {
-        Self { terms, algorithm: None, protocols: [true; 3], hierarchy: true, rails }
+        Self { terms, algorithm: None, protocols: [true; 3], hierarchy: true, is_ordered: false, rails }
     }
 
     /// The choice that should be fastest.
@@ -70,7 +72,9 @@ impl<'a> Chooser<'a> {
         let (layout, collective) = (&self.terms.layout, query.collective);
         let flat_machine = self.machine(self.outermost(), protocol, self.terms.crowds[0]);
         let flat = |algorithm| (self.price(algorithm, query, &flat_machine), Strategy::Flat(algorithm));
-        if let Some(forced) = self.algorithm {
+        let is_able =
+            |it: &&Algorithm| it.supports(collective) && (!self.is_ordered || it.keeps_rank_order(collective));
+        if let Some(forced) = self.algorithm.filter(is_able) {
             return flat(forced);
         }
         let layered = |&shape: &Shape| {
@@ -86,9 +90,9 @@ impl<'a> Chooser<'a> {
         };
         // Relaying an alltoall saves messages only by joining chunks, which the kernel does not do.
         let shapes = Shape::of(collective).iter().filter(|_| self.hierarchy && collective != Collective::Alltoall);
-        let hierarchies: Vec<_> = shapes.filter_map(layered).collect();
+        let hierarchies: Vec<_> = shapes.filter(|_| !self.is_ordered).filter_map(layered).collect();
         if hierarchies.is_empty() {
-            let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(collective));
+            let able = ALGORITHMS.iter().filter(is_able).filter(|it| self.is_ordered || it.name() != "ordered_chain");
             return flat(self.best(able, query, &flat_machine).1);
         }
         cheapest(hierarchies.into_iter(), |it| it.0)

@@ -95,9 +95,9 @@ impl Hierarchy {
         let tree = layout.tree(self.collective);
         let (path, columns) = (tree.path(rank), if self.shape == Shape::Columns { &tree.columns } else { &tree.plain });
         let mut first = tree.tiers[stage.tier].children(path[stage.tier].group).start;
-        for below in stage.tier + 1..path.len() {
-            (path[below].child < columns.fans[below]).then_some(())?;
-            first = tree.tiers[below].children(first).start + path[below].child;
+        for (below, seat) in path.iter().enumerate().skip(stage.tier + 1) {
+            (seat.child < columns.fans[below]).then_some(())?;
+            first = tree.tiers[below].children(first).start + seat.child;
         }
         Some(tree.rank_at(first))
     }

@@ -2,7 +2,7 @@
 //!
 //! 1. a [`Hello`] and a [`Card`], for a [`Table`];
 //! 2. if the job is networked, its listeners' addresses, for everybody's;
-//! 3. what keeps it from single copy, if anything, for the first such obstacle.
+//! 3. its [`Remarks`], for the first of each kind.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -71,4 +71,18 @@ pub struct Table {
     pub tag: u64,
     /// The address at which most ranks reached the root over TCP. Absent if all are on one site, whatever they pretend.
     pub root_ip: Option<IpAddr>,
+}
+
+/// What a rank says last.
+#[derive(Serialize, Deserialize)]
+pub struct Remarks {
+    /// What keeps it from single copy, if anything.
+    pub obstacle: Option<String>,
+    /// From rank 0, the tuning table.
+    pub tuning: Option<crate::tables::Text>,
+}
+
+impl Remarks {
+    /// How much longer than other messages it can be.
+    pub const BYTES: usize = tutti_settings::Table::MAX_BYTES;
 }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub(crate) use environment::{Launched, Membership};
 pub use id::UniqueId;
 pub(crate) use messages::Crowding;
-use messages::{Card, Door, GRACE, Hello, Table};
+use messages::{Card, Door, GRACE, Hello, Remarks, Table};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
@@ -32,7 +32,7 @@ use crate::net::rail::{self, Rail};
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
 use crate::signature::digest;
-use crate::trace;
+use crate::{tables, trace};
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -47,6 +47,8 @@ pub struct Joined {
     pub crowding: Crowding,
     /// Whether some ranks could reach the root only over TCP.
     pub is_spread: bool,
+    /// Rank 0's.
+    pub tuning: Option<Arc<tutti_settings::Table>>,
 }
 
 /// Joins the ranks that share `id`, of which there are several.
@@ -168,10 +170,14 @@ impl Meeting<'_> {
             Ok(single_copy_obstacle(&roster, settings))
         });
         // This exchange also keeps every rank here until all have mapped its memory.
-        let obstacle: Option<String> = self.ask(obstacle, 0)?;
+        let remarks = obstacle.and_then(|obstacle| {
+            Ok(Remarks { obstacle, tuning: if rank == 0 { tables::find(settings)? } else { None } })
+        });
+        let Remarks { obstacle, tuning } = self.ask(remarks, Remarks::BYTES.div_ceil(self.size as usize))?;
+        let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
         roster.single_copy_obstacle = obstacle.map(Arc::from);
         log_links(&roster, settings);
-        Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some() })
+        Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some(), tuning })
     }
 
     fn card(&self, roster: &Roster) -> Result<Card> {

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 use tutti_plan::Rank;
 
-use super::messages::{Card, Crowding, GRACE, Hello, Table};
+use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST};
 use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
@@ -220,8 +220,10 @@ fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
         let addresses = addresses.concat();
         tell(guests, |_| Ok(&addresses), timeout);
     }
-    let obstacle = collect::<Option<String>>(guests, timeout)?.into_iter().flatten().next();
-    tell(guests, |_| Ok(&obstacle), timeout);
+    let first = |all: Remarks, next: Remarks| Remarks { obstacle: all.obstacle.or(next.obstacle), ..all };
+    if let Some(remarks) = collect(guests, timeout)?.into_iter().reduce(first) {
+        tell(guests, |_| Ok(&remarks), timeout);
+    }
     Ok(())
 }
 
@@ -237,7 +239,8 @@ fn collect<T: DeserializeOwned>(guests: &[Guest], timeout: Duration) -> Result<V
         for Guest { wire, hello, .. } in ready.into_iter().rev().map(|at| silent.swap_remove(at)) {
             said.insert(
                 hello.rank,
-                wire.receive::<Result<T, Report>>(SMALL, deadline).map_err(|error| lost(hello.rank, &error))??,
+                wire.receive::<Result<T, Report>>(SMALL + Remarks::BYTES, deadline)
+                    .map_err(|error| lost(hello.rank, &error))??,
             );
         }
     }

@@ -20,7 +20,7 @@ use crate::signature::mix;
 /// The collective under way, and what is kept from earlier ones.
 pub struct Collectives {
     pub policy: Policy,
-    plans: Plans,
+    pub plans: Plans,
     /// The number of the latest collective.
     pub sequence: u64,
     /// A hash of all calls so far. Messages carry it, so a rank that receives from another learns of any call on which

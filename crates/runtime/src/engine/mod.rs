@@ -22,10 +22,13 @@ use links::{LINGER, Links};
 pub(crate) use plans::Policy;
 use program::Pass;
 pub(crate) use scratch::ScratchPool;
+use tutti_plan::Collective;
 
 use crate::call::{Call, Status, Work};
+use crate::choice::Choice;
 use crate::diagnose::{Awaited, Vigil, Wait};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::explain::Explanation;
 use crate::mail::Post;
 use crate::patience::{Pace, Patience, Timeout};
 use crate::roster::Roster;
@@ -91,6 +94,20 @@ impl Engine {
 
     pub fn is_idle(&self) -> bool {
         !self.collectives.is_running() && self.queue.is_empty() && self.mail.as_ref().is_none_or(|mail| mail.is_idle())
+    }
+
+    /// The collectives, for what changes their plans.
+    fn idle_collectives(&mut self) -> Result<(&mut Collectives, &mut Links)> {
+        let busy = || Error::new(ErrorKind::Usage, "a communicator with work under way cannot be asked for its plans");
+        self.is_idle().then_some((&mut self.collectives, &mut self.links)).ok_or_else(busy)
+    }
+
+    pub fn explain(&mut self, call: &Call) -> Result<Explanation> {
+        self.idle_collectives().and_then(|(it, links)| it.plans.explain(call, &it.policy, links))
+    }
+
+    pub fn impose(&mut self, imposed: Option<(Collective, Choice)>) -> Result<()> {
+        self.idle_collectives().map(|(it, _)| it.plans.impose(imposed, &mut it.policy))
     }
 
     /// Whether a collective may skip the queue.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_plan::{Cluster, Collective, Layout, Machine, Query, Strategy, Wishes, select};
+use tutti_plan::{Collective, Strategy};
 use tutti_settings::{CopyChoice, Level, Settings};
 
 use super::express::Express;
@@ -13,7 +13,9 @@ use super::tiling::Tiling;
 use super::trials::Trial;
 use crate::call::Call;
 use crate::check::{Footprint, Outline, Seat};
+use crate::choice::{Choice, Chooser};
 use crate::error::Result;
+use crate::explain::Explanation;
 use crate::shm::arena::SLOTS_A_RANK;
 use crate::signature::{Signature, mix};
 
@@ -26,53 +28,23 @@ const DIRECT_FROM_BYTES: usize = 128 << 10;
 pub struct Policy {
     pub seat: Seat,
     pub settings: Arc<Settings>,
-    /// The CPUs that the ranks have between them.
-    pub cpus: u32,
-    /// Absent on one host.
-    cluster: Option<Box<Cluster>>,
-    /// Whether any two ranks share memory.
-    shares_memory: bool,
+    chooser: Arc<Chooser>,
+    /// What the tuner is timing.
+    imposed: Option<Box<(Collective, Choice)>>,
 }
 
 impl Policy {
-    /// `hosts` has a label for each rank, and ranks with equal labels share memory. `cpus` are those that the ranks of
-    /// the most crowded host have between them.
-    pub fn new(seat: Seat, settings: Arc<Settings>, cpus: u32, hosts: &[u32], rails: u32) -> Self {
-        debug_assert!(hosts.len() == seat.ranks as usize && rails > 0);
-        let cluster = hosts.iter().any(|&host| host != hosts[0]).then(|| {
-            let layout = Layout::new(&[hosts]).expect("one level with a label for each rank is a layout");
-            Box::new(Cluster { layout, cpus, rails })
-        });
-        let shares_memory = hosts.iter().collect::<std::collections::HashSet<_>>().len() < hosts.len();
-        Self { seat, settings, cpus, cluster, shares_memory }
+    pub fn new(seat: Seat, settings: Arc<Settings>, chooser: Arc<Chooser>) -> Self {
+        Self { seat, settings, chooser, imposed: None }
     }
 
-    fn query(&self, outline: &Outline) -> (Query, Machine) {
-        let widening = outline.kernel.map_or(1, |kernel| kernel.wide_size() / kernel.element_size()) as u32;
-        let bytes = (outline.elements * outline.element_size) as u64;
-        let query = Query { collective: outline.task.collective, ranks: self.seat.ranks, bytes, widening };
-        (query, Machine::shared_memory(self.seat.ranks, self.cpus))
-    }
-
-    pub fn strategy(&self, outline: &Outline) -> Strategy {
-        let ((query, machine), settings) = (self.query(outline), &self.settings);
-        match (settings.algorithm.forced(query.collective), &self.cluster) {
-            (Some(forced), _) => Strategy::Flat(forced),
-            (None, None) => Strategy::Flat(select(&query, &machine)),
-            (None, Some(cluster)) => {
-                let levels = settings.level_algorithms(query.collective);
-                cluster.choose(&query, &Wishes { flat: !settings.hierarchy, levels: &levels })
+    fn choose(&self, call: &Call, outline: &Outline) -> Choice {
+        match self.imposed.as_deref() {
+            Some((collective, choice)) if *collective == call.collective => choice.clone(),
+            _ => {
+                let (query, order_matters) = outline.query(call);
+                self.chooser.choose(&query, order_matters).0
             }
-        }
-    }
-
-    /// The cost model's time for a call, in nanoseconds.
-    pub fn estimate(&self, outline: &Outline) -> f64 {
-        let (query, machine) = self.query(outline);
-        match (&self.cluster, self.strategy(outline)) {
-            (Some(cluster), strategy) => cluster.cost(&strategy, &query),
-            (None, Strategy::Flat(algorithm)) => algorithm.cost(&query, &machine),
-            (None, Strategy::Layered(_)) => unreachable!("one host has no hierarchy"),
         }
     }
 
@@ -91,21 +63,13 @@ impl Policy {
         if self.seat.ranks as usize * 4 <= SLOTS_A_RANK { 4 } else { 2 }
     }
 
-    fn log_choice(&self, signature: Signature, strategy: &Strategy, outline: &Outline, tiles: usize) {
-        if self.settings.log >= Level::Debug && self.seat.rank == 0 {
-            let (query, _) = self.query(outline);
-            let least = format!("the cost model's {:.2} us is the least", self.estimate(outline) / 1e3);
-            let reason = match &self.cluster {
-                _ if self.settings.algorithm.forced(query.collective).is_some() => {
-                    "the `algorithm` setting forces it".into()
-                }
-                Some(_) => {
-                    format!("{least} that the settings allow; {tiles} segment{}", if tiles == 1 { "" } else { "s" })
-                }
-                None => least,
-            };
+    fn log_choice(&self, call: &Call, outline: &Outline, signature: Signature, strategy: &Strategy, tiles: usize) {
+        if self.settings.log >= Level::Debug && self.seat.rank == 0 && self.imposed.is_none() {
+            let (query, order_matters) = outline.query(call);
+            let (ranks, why) = (query.ranks, self.chooser.why(&query, order_matters));
+            let segments = format!("{tiles} segment{}", if tiles == 1 { "" } else { "s" });
             self.settings
-                .log(Level::Debug, format_args!("{signature} on {} ranks runs {strategy:#}: {reason}", query.ranks));
+                .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {segments}"));
         }
     }
 }
@@ -151,7 +115,8 @@ impl Plans {
     #[inline(never)]
     fn make(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<usize> {
         let outline = policy.seat.outline(call)?;
-        let program = self.program(policy, &outline, links)?;
+        let Choice { strategy, segment } = policy.choose(call, &outline);
+        let program = self.program(strategy, policy, &outline, links)?;
         let (collective, ranks, rank) = (call.collective, policy.seat.ranks, policy.seat.rank);
 
         let (mut key, mut signature) = (Signature::of(call), Signature::of(call));
@@ -163,10 +128,14 @@ impl Plans {
             }
         }
 
-        let tried = policy.settings.copy == CopyChoice::Auto && policy.shares_memory;
+        let tried = policy.settings.copy == CopyChoice::Auto && policy.chooser.placement.most_on_a_host() > 1;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
-            known.unwrap_or_else(|| append(&mut self.trials, Trial::new(collective, class)))
+            known.unwrap_or_else(|| {
+                let mut trial = Trial::new(collective, class);
+                trial.hold(policy.imposed.is_some());
+                append(&mut self.trials, trial)
+            })
         });
         if let (Collective::Alltoallv, Some(blocks)) = (collective, &call.blocks) {
             bytes = blocks.input.iter().map(|block| block.len() * outline.element_size).max().unwrap_or(0);
@@ -181,9 +150,8 @@ impl Plans {
             Collective::ExclusiveScan => rank.max(1),
             _ => ranks,
         };
-        let segment = policy.settings.segment.bytes(collective);
         let tiling = Tiling::new(call, &outline, &self.programs[program], frame.format.widest(), segment);
-        policy.log_choice(signature, &self.programs[program].strategy, &outline, tiling.tiles);
+        policy.log_choice(call, &outline, signature, &self.programs[program].strategy, tiling.tiles);
         (frame.method, frame.scratch_stride) = (policy.method(bytes), tiling.scratch_stride);
         let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
         let plan =
@@ -191,15 +159,34 @@ impl Plans {
         Ok(self.store(key, plan))
     }
 
-    fn program(&mut self, policy: &Policy, outline: &Outline, links: &mut Links) -> Result<usize> {
-        let (strategy, layout) = (policy.strategy(outline), policy.cluster.as_ref().map(|cluster| &cluster.layout));
+    fn program(&mut self, strategy: Strategy, policy: &Policy, outline: &Outline, links: &mut Links) -> Result<usize> {
         if let Some(known) = self.programs.iter().position(|it| it.task == outline.task && it.strategy == strategy) {
             return Ok(known);
         }
         if self.programs.len() == MAX_PROGRAMS {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
+        let layout = policy.chooser.placement.layout(&strategy);
         Ok(append(&mut self.programs, Program::lower(strategy, layout, outline.task, links)?))
+    }
+
+    pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {
+        let (choice, at) = (policy.choose(call, &policy.seat.outline(call)?), self.find(call, policy, links)?);
+        let plan = &self.plans[at];
+        let moves = self.programs[plan.program].lanes.iter().flat_map(|lane| &lane.moves);
+        let mut peers: Vec<_> =
+            moves.flat_map(|it| it.transfer.links()).map(|link| links.peer(link) as usize).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        let trial_calls = plan.trial.map_or(0, |trial| self.trials[trial].calls());
+        Ok(Explanation { choice, segments: plan.tiling.tiles, trial_calls, peers })
+    }
+
+    pub fn impose(&mut self, imposed: Option<(Collective, Choice)>, policy: &mut Policy) {
+        policy.imposed = imposed.map(Box::new);
+        self.keys.clear();
+        self.plans.clear();
+        self.trials.iter_mut().for_each(|trial| trial.hold(policy.imposed.is_some()));
     }
 
     fn store(&mut self, key: Signature, plan: Plan) -> usize {

@@ -66,6 +66,17 @@ impl Trial {
         (METHODS[call / self.samples], self.tries_streaming() && (call + 1).is_multiple_of(self.samples))
     }
 
+    /// How many calls a trial takes.
+    pub fn calls(&self) -> usize {
+        self.samples * METHODS.len()
+    }
+
+    /// Keeps the last verdict for as long as any program runs, or else starts a trial with the next call.
+    pub fn hold(&mut self, is_held: bool) {
+        self.resting = if is_held { usize::MAX } else { 0 };
+        self.readings.clear();
+    }
+
     fn tries_streaming(&self) -> bool {
         1 << self.class >= STREAMED_OUTPUT_BYTES
     }
@@ -77,7 +88,7 @@ impl Trial {
             return None;
         }
         self.readings.push(now());
-        (self.readings.len() == 2 * self.samples * METHODS.len()).then_some(&mut self.readings)
+        (self.readings.len() == 2 * self.calls()).then_some(&mut self.readings)
     }
 
     /// Picks the winner. Returns each method's time in nanoseconds.

@@ -17,3 +17,4 @@ mod reference;
 mod resources;
 mod start_up;
 mod timeouts;
+mod tuning;

@@ -2,6 +2,8 @@
 
 mod place;
 mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::fmt;
@@ -106,7 +108,8 @@ impl Table {
         self.rules.sort_by_key(|Rule { key, from, .. }| {
             (key.hosts, key.ranks_a_host, key.cpus, key.links, key.collective as u8, *from)
         });
-        self.rules.dedup_by(|next, rule| (next.key, &next.recipe, next.segment) == (rule.key, &rule.recipe, rule.segment));
+        self.rules
+            .dedup_by(|next, rule| (next.key, &next.recipe, next.segment) == (rule.key, &rule.recipe, rule.segment));
     }
 }
 

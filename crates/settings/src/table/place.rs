@@ -55,7 +55,9 @@ impl TableChoice {
         match self {
             Self::Auto => settings.table_folder.as_ref().map(within),
             Self::Off => None,
-            Self::At(path) if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") => Some(within(path)),
+            Self::At(path) if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                Some(within(path))
+            }
             Self::At(path) => Some(path.clone()),
         }
     }

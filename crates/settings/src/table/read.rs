@@ -43,9 +43,10 @@ impl Table {
 
         let document = DeTable::parse(source).map_err(|error| {
             let at = error.span().unwrap_or_default();
-            let is_cut = at.end >= last && !source.trim_end().ends_with(']');
+            let is_end = |rest: &str| rest.lines().all(|line| line.trim().is_empty() || line.trim().starts_with('#'));
+            let is_cut = source.get(at.end..).is_none_or(is_end) && !source.trim_end().ends_with(']');
             let what = if is_cut { "the file seems to be cut short" } else { "not valid TOML" };
-            refuse(at.start, &format!("{what}: {}", error.message()))
+            refuse(if is_cut { last } else { at.start }, &format!("{what}: {}", error.message()))
         })?;
         let entries = || document.get_ref().iter().map(|(key, value)| (canonical(key.get_ref()), key.span(), value));
         let value = |name: &str| {
@@ -92,17 +93,20 @@ impl Table {
 
     /// Refuses a table that was made for another kind of machine.
     pub fn check_machine(&self, actual: &str) -> Result<(), SettingsError> {
-        let Some(other) = self.machine.as_ref().filter(|kind| canonical(kind) != canonical(actual)) else { return Ok(()) };
-        let why = format!("it is for the machine {other:?}, but this is {actual:?}; `machine = \"any\"` would allow that");
+        let Some(other) = self.machine.as_ref().filter(|kind| canonical(kind) != canonical(actual)) else {
+            return Ok(());
+        };
+        let why =
+            format!("it is for the machine {other:?}, but this is {actual:?}; `machine = \"any\"` would allow that");
         Err(refusal(&self.path, self.machine_line, &why))
     }
 }
 
 fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
     let cells = row.get_ref().as_array().and_then(|cells| cells.iter().map(|cell| scalar(cell.get_ref())).collect());
-    let cells: [String; COLUMNS.len()] = cells.and_then(|cells: Vec<_>| cells.try_into().ok()).ok_or_else(|| {
-        format!("a rule is a list of {} strings or numbers: {}", COLUMNS.len(), COLUMNS.join(", "))
-    })?;
+    let cells: [String; COLUMNS.len()] = cells
+        .and_then(|cells: Vec<_>| cells.try_into().ok())
+        .ok_or_else(|| format!("a rule is a list of {} strings or numbers: {}", COLUMNS.len(), COLUMNS.join(", ")))?;
     let cell = |column: usize| Cell { column: COLUMNS[column], text: &cells[column] };
 
     let collective = cell(0).read(collective)?;
@@ -159,7 +163,8 @@ fn count(text: &str) -> Result<u32, String> {
 fn links(text: &str, hosts: u32) -> Result<Links, String> {
     let text = canonical(text);
     let (name, rails) = text.split_once('x').unwrap_or((&text, "1"));
-    let links = Links { transport: one_of(name, "transport", Transports::NAMES.map(|it| (it, it)))?, rails: count(rails)? };
+    let links =
+        Links { transport: one_of(name, "transport", Transports::NAMES.map(|it| (it, it)))?, rails: count(rails)? };
     match (hosts, links.transport, links.rails) {
         (1, "shm", 1) | (2.., "tcp" | "ofi", _) => Ok(links),
         _ => Err("one host has `shm`, and several have `tcp` or `ofi`, as in `tcp x2` for two rails".into()),

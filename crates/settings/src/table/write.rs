@@ -30,8 +30,9 @@ impl fmt::Display for Table {
         let machine = toml::Value::from(self.machine.as_deref().unwrap_or("any"));
         writeln!(out, "{PREFACE}\nversion = {VERSION}\nmachine = {machine}\nrules = [")?;
         let (heading, rows) = (COLUMNS.map(String::from), Vec::from_iter(self.rules.iter().map(cells)));
-        let widths: [usize; COLUMNS.len()] =
-            std::array::from_fn(|column| rows.iter().chain([&heading]).map(|row| row[column].len() + 2).fold(0, usize::max));
+        let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {
+            rows.iter().chain([&heading]).map(|row| row[column].len() + 2).fold(0, usize::max)
+        });
         let line = |[cells @ .., last]: &[String; COLUMNS.len()], comma: &str| {
             let padded = cells.iter().zip(widths).map(|(cell, width)| format!("{:width$}", format!("{cell}{comma}")));
             padded.collect::<String>() + last

@@ -1,0 +1,297 @@
+//! `tutti explain`.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tutti_kernels::{DataType, Isa, Kernel, Operation};
+use tutti_plan::{Collective, Placement, Query, Strategy, Wishes};
+use tutti_runtime::{Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, find_table};
+use tutti_settings::short_size;
+
+use crate::relaunch::{check_table, cpus_here, relaunch};
+use crate::{Result, output, words};
+
+/// The overview follows a collective up to this size.
+const LARGEST_SHOWN: u64 = 1 << 32;
+
+/// Say which algorithm a call gets and why, and by which links it reaches each rank
+///
+/// With -n it starts the ranks, and with --hosts it imagines them. Otherwise it joins the job in the environment.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tutti explain allreduce -n 4
+  tutti explain allreduce -n 4 --bytes 16M -d bf16
+  tutti explain broadcast --hosts 32x8 --bytes 1M --json
+  mpirun tutti explain allgather --bytes 64k --rank 3")]
+pub struct Arguments {
+    /// Such as allreduce, reduce_scatter or barrier
+    #[arg(value_parser = words::collective)]
+    collective: Collective,
+    /// The size of the larger buffer [default: an overview of all sizes]
+    #[arg(long, value_name = "SIZE", value_parser = words::size)]
+    bytes: Option<usize>,
+    /// The element type
+    #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::data_type, default_value = "f32")]
+    datatype: DataType,
+    /// The operation of a reduction
+    #[arg(short = 'o', long, value_parser = words::operation, default_value = "sum")]
+    op: Operation,
+    /// Start this many ranks, each on its own CPU if there are enough
+    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    ranks: Option<u32>,
+    /// Start nothing, and take each rank's host from this: such as 0,0,1,1, or hosts x ranks a host, such as 32x4
+    #[arg(long, value_parser = words::hosts, conflicts_with = "ranks")]
+    hosts: Option<words::Hosts>,
+    /// The network paths of each of those hosts
+    #[arg(long, requires = "hosts", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    rails: u32,
+    /// The CPUs of each of those hosts [default: as many as here]
+    #[arg(long, requires = "hosts", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// Whose links to show; that rank prints
+    #[arg(long, default_value_t = 0, conflicts_with = "hosts")]
+    rank: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Marks the ranks that -n starts.
+    #[arg(long, hide = true)]
+    launched: bool,
+}
+
+pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    arguments.element()?;
+    if let Some(ranks) = arguments.ranks.filter(|_| !arguments.launched) {
+        arguments.check_rank(ranks as usize)?;
+        check_table()?;
+        return relaunch(ranks);
+    }
+    let settings = Settings::load()?;
+    if let Some(words::Hosts(labels)) = &arguments.hosts {
+        let cpus = arguments.cpus.unwrap_or_else(cpus_here);
+        let chooser = imagine(Placement::new(&[labels], cpus, arguments.rails)?, settings)?;
+        return Account::new(arguments, &chooser, None)?.print().map(|()| ExitCode::SUCCESS);
+    }
+    let comm = Communicator::from_env(&settings)?;
+    arguments.check_rank(comm.size())?;
+    let printed =
+        (comm.rank() == arguments.rank).then(|| Account::new(arguments, comm.chooser(), Some(&comm))?.print());
+    // The others stay until the rank has looked at its links to them.
+    // SAFETY: a barrier has no buffers.
+    unsafe { comm.run(&bare_call(Collective::Barrier, DataType::U8, Operation::Sum, 0)) }?;
+    printed.transpose().map(|_| ExitCode::SUCCESS)
+}
+
+/// The choices of a job that would run here with these settings.
+pub fn imagine(placement: Placement, settings: Settings) -> Result<Chooser> {
+    let (table, transport) = (find_table(&settings)?, if settings.transports.tcp { "tcp" } else { "ofi" });
+    Ok(Chooser::new(placement, transport, Arc::new(settings), table))
+}
+
+/// The names and microseconds of the chosen strategy and its rivals, the cheapest first.
+pub fn estimates(placement: &Placement, query: &Query, wishes: &Wishes, chosen: &Strategy) -> Vec<(String, f64)> {
+    let rivals = placement.candidates(query, wishes).filter(|rival| rival != chosen);
+    let priced = |it: Strategy| (it.to_string(), placement.cost(&it, query) / 1e3);
+    let mut all: Vec<_> = [chosen.clone()].into_iter().chain(rivals).map(priced).collect();
+    all.sort_by(|a, b| a.1.total_cmp(&b.1));
+    all
+}
+
+/// A call at root 0 that has no buffers yet.
+pub fn bare_call(collective: Collective, data_type: DataType, operation: Operation, count: usize) -> Call {
+    let (input, output) = (std::ptr::null(), std::ptr::null_mut());
+    Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None }
+}
+
+impl Arguments {
+    fn check_rank(&self, ranks: usize) -> Result<()> {
+        if self.rank < ranks {
+            Ok(())
+        } else {
+            Err(format!("--rank is {}, but the ranks are 0 to {}", self.rank, ranks - 1).into())
+        }
+    }
+
+    /// The bytes of an element, and how many times as many a running result has.
+    fn element(&self) -> Result<(usize, u32)> {
+        if !self.collective.reduces() {
+            return Ok((self.datatype.size(), 1));
+        }
+        let kernel = Kernel::new(self.datatype, self.op, Isa::Scalar)?;
+        Ok((kernel.element_size(), (kernel.wide_size() / kernel.element_size()) as u32))
+    }
+}
+
+struct Account<'a> {
+    arguments: &'a Arguments,
+    chooser: &'a Chooser,
+    /// The call, or for an overview the least call.
+    query: Query,
+    order_matters: bool,
+    /// Known where there is a job and a size.
+    run: Option<tutti_runtime::Explanation>,
+    /// Each peer with its transport and the details.
+    links: Vec<(usize, &'static str, String)>,
+}
+
+impl<'a> Account<'a> {
+    fn new(arguments: &'a Arguments, chooser: &'a Chooser, comm: Option<&Communicator>) -> Result<Self> {
+        let (&Arguments { collective, datatype, op, .. }, ranks) = (arguments, chooser.placement.ranks());
+        let (element, widening) = arguments.element()?;
+        // As `tutti bench` does, it rounds down to whole blocks but not to nothing.
+        let unit = element * if collective.has_blocks() { ranks as usize } else { 1 };
+        let asked = arguments.bytes.filter(|_| !matches!(collective, Collective::Barrier | Collective::Alltoallv));
+        let count = asked.map_or(0, |bytes| (bytes / unit).max(bytes.min(1)));
+        let query = Query { collective, ranks, bytes: (count * unit) as u64, widening };
+
+        let asks = comm.filter(|_| !collective.has_counts() && (asked.is_some() || collective == Collective::Barrier));
+        let run = asks.map(|comm| comm.explain(&bare_call(collective, datatype, op, count))).transpose()?;
+        let link = |peer| comm?.link(peer).map(|(transport, detail)| (peer, transport, detail));
+        let links = (0..comm.map_or(0, Communicator::size)).filter_map(link).collect();
+        Ok(Self { arguments, chooser, query, order_matters: depends_on_order(collective, datatype, op), run, links })
+    }
+
+    fn print(&self) -> Result<()> {
+        if self.arguments.json { output::print_json(&self.to_json()) } else { output::print(&self.to_text()).map(drop) }
+    }
+
+    fn is_overview(&self) -> bool {
+        self.arguments.bytes.is_none() && !matches!(self.query.collective, Collective::Barrier | Collective::Alltoallv)
+    }
+
+    /// The first size of each range with one choice: a power of two, or the start of a rule.
+    fn ranges(&self) -> Vec<(Query, Choice, Reason<'_>)> {
+        let starts = self.chooser.table().into_iter().flat_map(|table| table.rules()).map(|rule| rule.from);
+        let mut sizes: Vec<u64> = starts.chain([0]).chain((0..=LARGEST_SHOWN.ilog2()).map(|bits| 1 << bits)).collect();
+        sizes.sort_unstable();
+        let choose = |bytes| {
+            let query = Query { bytes, ..self.query };
+            let (choice, reason) = self.chooser.choose(&query, self.order_matters);
+            (query, choice, reason)
+        };
+        let mut ranges: Vec<_> = sizes.into_iter().map(choose).collect();
+        ranges.dedup_by(|next, range| (&next.1, next.2) == (&range.1, range.2));
+        ranges
+    }
+
+    fn candidates(&self, chosen: &Choice) -> Vec<(String, f64)> {
+        estimates(&self.chooser.placement, &self.query, &Wishes::default(), &chosen.strategy)
+    }
+
+    fn is_used(&self, peer: usize) -> Option<bool> {
+        self.run.as_ref().map(|run| run.peers.binary_search(&peer).is_ok())
+    }
+
+    fn to_text(&self) -> String {
+        let Arguments { collective, datatype, op, rank, .. } = *self.arguments;
+        let what = match collective {
+            Collective::Barrier => String::new(),
+            _ if self.is_overview() || collective == Collective::Alltoallv => format!(" of {datatype}"),
+            _ => format!(" of {} bytes of {datatype}", self.query.bytes),
+        };
+        let op = if collective.reduces() { format!(", {op},") } else { String::new() };
+        let mut text = format!("{collective}{what}{op} among {}\n\n", self.chooser.key(collective));
+        text += &if self.is_overview() { self.overview() } else { self.one_call() };
+        if self.query.ranks == 1 && self.arguments.ranks.is_none() && self.arguments.hosts.is_none() {
+            text += "\nThis process is a job of one rank. Give -n or --hosts, or start it under a launcher.\n";
+        }
+        if !self.links.is_empty() {
+            text += &format!("\nlinks of rank {rank}\n");
+        }
+        let alike = |a: &(usize, &str, String), b: &(usize, &str, String)| {
+            (a.0 + 1, a.1, &a.2, self.is_used(a.0)) == (b.0, b.1, &b.2, self.is_used(b.0))
+        };
+        for run in self.links.chunk_by(alike) {
+            let (first, transport, detail) = &run[0];
+            let peers = if run.len() == 1 {
+                format!("rank {first}")
+            } else {
+                format!("ranks {first}-{}", first + run.len() - 1)
+            };
+            let idle = if self.is_used(*first) == Some(false) { " (not used by this call)" } else { "" };
+            text += &format!("  {peers:14}{transport}, {detail}{idle}\n");
+        }
+        text
+    }
+
+    fn overview(&self) -> String {
+        let ranges = self.ranges();
+        let width = ranges.iter().map(|(_, choice, _)| choice.strategy.to_string().len()).fold(9, usize::max);
+        let mut text = format!("{:>8}  {:width$}  {:8} because\n", "from", "algorithm", "segment");
+        for (query, choice, _) in &ranges {
+            let (from, why) = (short_size(query.bytes), self.chooser.why(query, self.order_matters));
+            text += &format!("{from:>8}  {:width$}  {:8} {why}\n", choice.strategy, segment(choice.segment));
+        }
+        text
+    }
+
+    fn one_call(&self) -> String {
+        let (choice, _) = self.chooser.choose(&self.query, self.order_matters);
+        let why = self.chooser.why(&self.query, self.order_matters);
+        let mut text =
+            format!("runs      {:#}\nbecause   {why}\nsegment   {}", choice.strategy, segment(choice.segment));
+        if let Some(run) = &self.run {
+            text += &format!(", which makes {}", run.segments);
+            if run.trial_calls > 0 {
+                text += &format!("\ncopies    whichever way is fastest in {} of the program's calls", run.trial_calls);
+            }
+        }
+        let candidates = self.candidates(&choice);
+        let width = candidates.iter().map(|(name, _)| name.len()).fold(22, usize::max);
+        text += &format!("\n\n{:width$}{:>14}\n", "by the cost model", "estimate (us)");
+        for (name, time) in candidates {
+            let mark = if name == choice.strategy.to_string() { "  <- runs" } else { "" };
+            text += &format!("{name:width$}{time:14.2}{mark}\n");
+        }
+        text
+    }
+
+    fn describe(&self, query: &Query, choice: &Choice, reason: Reason) -> Value {
+        json!({
+            "bytes": query.bytes,
+            "algorithm": choice.strategy.to_string(),
+            "segment": choice.segment,
+            "chosen_by": reason.name(),
+            "line": if let Reason::Tuned(rule) = reason { Some(rule.line) } else { None },
+            "why": self.chooser.why(query, self.order_matters),
+        })
+    }
+
+    fn to_json(&self) -> Value {
+        let mut all = if self.is_overview() {
+            let ranges =
+                self.ranges().into_iter().map(|(query, choice, reason)| self.describe(&query, &choice, reason));
+            json!({ "ranges": ranges.collect::<Vec<_>>() })
+        } else {
+            let (choice, reason) = self.chooser.choose(&self.query, self.order_matters);
+            let mut call = self.describe(&self.query, &choice, reason);
+            let candidate = |(name, time)| json!({ "algorithm": name, "time_us": time });
+            call["candidates"] = self.candidates(&choice).into_iter().map(candidate).collect();
+            call["segments"] = json!(self.run.as_ref().map(|run| run.segments));
+            call
+        };
+        let link = |(peer, transport, detail): &(usize, &str, String)| {
+            let used = self.is_used(*peer);
+            json!({ "rank": peer, "transport": transport, "detail": detail, "used": used })
+        };
+        let key = self.chooser.key(self.query.collective);
+        for (name, value) in [
+            ("collective", json!(key.collective.name())),
+            ("ranks", json!(self.query.ranks)),
+            ("hosts", json!(key.hosts)),
+            ("ranks_a_host", json!(key.ranks_a_host)),
+            ("cpus", json!(key.cpus)),
+            ("table", json!(self.chooser.table().map(|table| table.path.to_string_lossy()))),
+            ("links", self.links.iter().map(link).collect()),
+        ] {
+            all[name] = value;
+        }
+        all
+    }
+}
+
+pub fn segment(bytes: Option<usize>) -> String {
+    bytes.map_or("auto".into(), |bytes| short_size(bytes as u64))
+}
