@@ -10,6 +10,7 @@ mod run;
 mod settings;
 mod status;
 mod topo;
+mod tune;
 mod words;
 
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ Examples:
   tutti run -n 4 ./solver        start four ranks of a program
   tutti plan allreduce -n 8      print and prove the schedule that would run
   tutti topo                     show this machine's CPUs, GPUs and NICs
+  tutti tune                     measure this machine, so that later jobs choose well
   tutti explain allreduce -n 4   say which algorithm a call gets, and why
   tutti status                   see whom each rank of a running job waits for
   tutti doctor                   check this host, and say what to change
@@ -44,6 +46,7 @@ enum Command {
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Topo(topo::Arguments),
+    Tune(tune::Arguments),
     Explain(explain::Arguments),
     Settings(settings::Arguments),
     Status(status::Arguments),
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Topo(arguments) => topo::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Tune(arguments) => tune::main(&arguments),
         Command::Explain(arguments) => explain::main(&arguments),
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),

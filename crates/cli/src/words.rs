@@ -32,6 +32,17 @@ pub fn hosts(text: &str) -> Result<Hosts, String> {
     }
 }
 
+/// The sizes that `-b`, `-e` and `-f` stand for.
+pub fn sizes(first: Option<usize>, limit: Option<usize>, factor: u32) -> Result<Vec<usize>, String> {
+    let first = first.unwrap_or(limit.unwrap_or(8).min(8));
+    let limit = limit.unwrap_or(first.max(16 << 20));
+    if first > limit {
+        return Err(format!("-b is {first} bytes, which is more than the {limit} of -e"));
+    }
+    let next = |size: &usize| size.checked_mul(factor as usize).map(|size| size.max(1));
+    Ok(std::iter::successors(Some(first), next).take_while(|&size| size <= limit).collect())
+}
+
 pub fn rank(text: &str) -> Result<usize, String> {
     text.parse().map_err(|_| "a rank is a whole number from 0".into())
 }

@@ -19,6 +19,7 @@ use crate::relaunch::{check_table, relaunch};
 use crate::{Result, output, words};
 use case::{Case, Pattern};
 use measure::Bench;
+pub use memory::Memory;
 use report::Report;
 
 /// Time a collective over a range of sizes, and check its results
@@ -155,16 +156,6 @@ impl Arguments {
         self.device == Processor::Cuda
     }
 
-    fn sizes(&self) -> Result<Vec<usize>> {
-        let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(8).min(8));
-        let limit = self.maxbytes.unwrap_or(first.max(16 << 20));
-        if first > limit {
-            return Err(format!("-b is {first} bytes, which is more than the {limit} of -e").into());
-        }
-        let next = |size: &usize| size.checked_mul(self.stepfactor as usize).map(|size| size.max(1));
-        Ok(std::iter::successors(Some(first), next).take_while(|&size| size <= limit).collect())
-    }
-
     /// The pairs of type and operation. `all` leaves out those that do not exist, but a pair that is named must.
     fn arithmetic(&self) -> Result<Vec<(DataType, Operation)>> {
         let operations = if self.pattern.is(Collective::reduces) { self.op } else { Pick(Some(Operation::Sum)) };
@@ -189,7 +180,7 @@ impl Arguments {
         if let Some(root) = roots.iter().find(|&&root| root >= ranks) {
             return Err(format!("-r is {root}, but the ranks are 0 to {}", ranks - 1).into());
         }
-        let sizes = self.sizes()?;
+        let sizes = words::sizes(self.minbytes, self.maxbytes, self.stepfactor)?;
         let mut cases = Vec::new();
         for (data_type, operation) in self.arithmetic()? {
             for &root in &roots {

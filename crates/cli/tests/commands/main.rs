@@ -7,6 +7,7 @@ mod inspect;
 mod namespaces;
 mod run;
 mod topo;
+mod tune;
 
 use std::process::{Command, Output};
 

@@ -1,0 +1,105 @@
+//! What there is to choose from.
+
+use tutti_plan::{ALGORITHMS, Algorithm, Collective, Hierarchy, Query, Strategy, Task, Wishes};
+use tutti_runtime::{Choice, Chooser};
+
+use super::stopwatch::Stopwatch;
+use crate::Result;
+
+/// The segment sizes that are tried beside the engine's own.
+const SEGMENTS: [usize; 4] = [64 << 10, 256 << 10, 1 << 20, 4 << 20];
+/// Only among so few ranks do different algorithms come to the same schedules.
+const FEW_RANKS: u32 = 4;
+
+/// The choices of one group of ranks.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    pub chooser: &'a Chooser,
+    /// Whether reductions must fold in rank order.
+    pub is_reproducible: bool,
+}
+
+/// The strategy with the engine's own segments.
+pub fn plain(strategy: Strategy) -> Choice {
+    Choice { strategy, segment: None }
+}
+
+/// The algorithms without those whose schedules are an earlier one's.
+pub fn distinct(algorithms: impl IntoIterator<Item = &'static Algorithm>, query: &Query) -> Vec<&'static Algorithm> {
+    let &Query { collective, ranks, .. } = query;
+    let mut kept: Vec<&Algorithm> = Vec::new();
+    for algorithm in algorithms {
+        let tasks = (0..ranks).map(|rank| Task { collective, ranks, rank, root: 0 });
+        let is_twin = |other: &&Algorithm| {
+            *other == algorithm
+                || (ranks <= FEW_RANKS && tasks.clone().all(|it| other.schedule(&it) == algorithm.schedule(&it)))
+        };
+        if !kept.iter().any(is_twin) {
+            kept.push(algorithm);
+        }
+    }
+    kept
+}
+
+impl Field<'_> {
+    fn unit(&self, collective: Collective) -> u64 {
+        size_of::<f32>() as u64 * if collective.has_blocks() { self.chooser.placement.ranks().into() } else { 1 }
+    }
+
+    /// The sizes of the grid that have an element for each block; the largest if none has.
+    pub fn sizes(&self, collective: Collective, grid: &[u64]) -> Vec<u64> {
+        if collective == Collective::Barrier {
+            return vec![0];
+        }
+        grid[grid.partition_point(|&size| size < self.unit(collective)).min(grid.len() - 1)..].to_vec()
+    }
+
+    pub fn query(&self, collective: Collective, bytes: u64) -> Query {
+        Query { collective, ranks: self.chooser.placement.ranks(), bytes, widening: 1 }
+    }
+
+    fn is_ordered(&self, query: &Query) -> bool {
+        self.is_reproducible && query.collective.reduces()
+    }
+
+    /// What runs without a table.
+    pub fn default(&self, query: &Query) -> Choice {
+        plain(self.chooser.modelled(query, self.is_ordered(query)))
+    }
+
+    pub fn cost(&self, choice: &Choice, query: &Query) -> f64 {
+        self.chooser.placement.cost(&choice.strategy, query)
+    }
+
+    /// The flat strategies. The default stands for its twins.
+    pub fn flat(&self, query: &Query) -> Vec<Choice> {
+        let first = if let Strategy::Flat(algorithm) = self.default(query).strategy { Some(algorithm) } else { None };
+        let is_able = |it: &&Algorithm| {
+            it.supports(query.collective) && (!self.is_ordered(query) || it.keeps_rank_order(query.collective))
+        };
+        let able = first.into_iter().chain(ALGORITHMS).filter(is_able);
+        distinct(able, query).into_iter().map(|algorithm| plain(Strategy::Flat(algorithm))).collect()
+    }
+
+    /// The cost model's hierarchy of each depth and shape.
+    pub fn hierarchies(&self, query: &Query) -> Vec<Hierarchy> {
+        self.chooser.placement.hierarchies(query, &Wishes::default()).filter(|_| !self.is_ordered(query)).collect()
+    }
+
+    /// The strategy with each segment size that cuts the call in a way of its own, the engine's first.
+    pub fn cuts(&self, watch: &mut impl Stopwatch, query: &Query, strategy: &Strategy) -> Result<Vec<Choice>> {
+        let mut choices = vec![plain(strategy.clone())];
+        if query.bytes > SEGMENTS[0] as u64 {
+            let mut seen = vec![watch.segments(query, &choices[0])?];
+            for bytes in SEGMENTS {
+                let choice = Choice { strategy: strategy.clone(), segment: Some(bytes) };
+                let segments = watch.segments(query, &choice)?;
+                if !seen.contains(&segments) {
+                    seen.push(segments);
+                    choices.push(choice);
+                }
+            }
+        }
+        Ok(choices)
+    }
+}

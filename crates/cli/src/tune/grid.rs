@@ -1,0 +1,91 @@
+//! The numbers of hosts and of ranks a host that are tuned for, and which of a job's ranks stand for each.
+
+use std::collections::HashMap;
+
+use tutti_plan::{Collective, Query, Wishes};
+use tutti_runtime::Communicator;
+
+use super::digest;
+use super::stopwatch::greatest;
+use crate::Result;
+
+/// A shape of communicator. The job is cut into as many *groups* of that shape as it holds, and all run at once, as a
+/// program's would.
+pub struct Point {
+    pub hosts: u32,
+    pub ranks_a_host: u32,
+    /// Each rank's group, if it is in one. Rank 0 always is.
+    pub groups: Vec<Option<u32>>,
+}
+
+/// The points for a job whose ranks have these hosts, the smallest first. Empty lists of counts take the defaults.
+pub fn points(labels: &[u32], hosts: &[u32], ranks_a_host: &[u32]) -> Result<Vec<Point>, String> {
+    let mut members: Vec<Vec<usize>> = Vec::new();
+    let mut places = HashMap::new();
+    for (rank, label) in labels.iter().enumerate() {
+        let place = *places.entry(label).or_insert(members.len());
+        members.resize(members.len().max(place + 1), Vec::new());
+        members[place].push(rank);
+    }
+    let (all, own) = (members.len() as u32, members[0].len() as u32);
+    let most = members.iter().map(Vec::len).fold(0, usize::max) as u32;
+
+    let mut shapes: Vec<(u32, u32)> = if hosts.is_empty() && ranks_a_host.is_empty() {
+        let within = [2, 4, 8, own].into_iter().filter(|&ranks| ranks <= own).map(|ranks| (1, ranks));
+        within.chain([(all, 1), (all, most)]).collect()
+    } else {
+        let or = |given: &[u32], whole| if given.is_empty() { vec![whole] } else { given.to_vec() };
+        let ranks = or(ranks_a_host, most);
+        or(hosts, all).into_iter().flat_map(|hosts| ranks.iter().map(move |&ranks| (hosts, ranks))).collect()
+    };
+    shapes.retain(|&shape| shape != (1, 1));
+    shapes.sort_by_key(|&(hosts, ranks)| (u64::from(hosts) * u64::from(ranks), hosts));
+    shapes.dedup();
+    if shapes.is_empty() {
+        return Err("a single rank has nothing to tune".into());
+    }
+
+    let point = |(hosts, ranks_a_host): (u32, u32)| {
+        let mut point = Point { hosts, ranks_a_host, groups: vec![None; labels.len()] };
+        if (hosts, ranks_a_host) == (all, most) {
+            point.groups.fill(Some(0));
+            return Ok(point);
+        }
+        let (hosts, each) = (hosts as usize, ranks_a_host as usize);
+        let roomy: Vec<_> = members.iter().filter(|ranks| ranks.len() >= each).collect();
+        if roomy.len() < hosts || own < ranks_a_host {
+            let lack = if roomy.len() < hosts {
+                format!("the job's hosts with that many ranks number {}", roomy.len())
+            } else {
+                format!("rank 0 must take part, and its host has only {own}")
+            };
+            return Err(format!("cannot tune for {hosts} x {each} ranks: {lack}"));
+        }
+        for block in roomy.chunks_exact(hosts) {
+            for turn in 0..block.iter().map(|ranks| ranks.len() / each).fold(usize::MAX, usize::min) {
+                let ranks = block.iter().flat_map(|ranks| &ranks[turn * each..][..each]);
+                ranks.for_each(|&rank| point.groups[rank] = Some(block[0][turn * each] as u32));
+            }
+        }
+        Ok(point)
+    };
+    shapes.into_iter().map(point).collect()
+}
+
+impl Point {
+    /// The ranks that take part, and this one's group, if it is among them. All ranks of `world` must call it.
+    pub fn seat(&self, world: &Communicator) -> Result<Option<(Communicator, Communicator)>> {
+        let group = world.split(self.groups[world.rank()], 0)?;
+        // Groups that lie differently across NUMA nodes have other strategies, so only those like rank 0's take part.
+        let outline = group.as_ref().map(|group| {
+            let chooser = group.chooser();
+            let strategies = |collective| {
+                let query = Query { collective, ranks: group.size() as u32, bytes: 1 << 20, widening: 1 };
+                format!("{:?}", Vec::from_iter(chooser.placement.candidates(&query, &Wishes::default())))
+            };
+            digest((chooser.key(Collective::Barrier), Collective::ALL.map(strategies)))
+        });
+        let [first] = greatest(world, [outline.filter(|_| world.rank() == 0).unwrap_or(0)])?;
+        Ok(world.split((outline == Some(first)).then_some(0), 0)?.zip(group))
+    }
+}

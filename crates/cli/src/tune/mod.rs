@@ -1,0 +1,205 @@
+//! `tutti tune`.
+
+mod comparison;
+mod contest;
+mod field;
+mod grid;
+mod report;
+mod search;
+mod stopwatch;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use tutti_plan::Collective;
+use tutti_runtime::{Communicator, MAX_RANKS_A_HOST, Settings};
+use tutti_settings::TableChoice;
+
+use crate::relaunch::{cpus_here, relaunch};
+use crate::{Result, output, words};
+use comparison::Comparison;
+use field::Field;
+use grid::Point;
+use report::Finding;
+use search::Search;
+use stopwatch::{Clock, Stopwatch, greatest};
+use store::Store;
+
+/// Measure this machine, and write the table by which later jobs on it choose algorithms
+///
+/// Under a launcher it joins that job, and rank 0 writes the table. Otherwise it starts a rank for each CPU.
+#[derive(clap::Args, Hash)]
+#[command(after_help = "\
+Examples:
+  tutti tune
+  tutti tune allreduce allgather -n 8 --ranks-a-host 4,8
+  srun -N 16 --ntasks-per-node 8 tutti tune --hosts 2,4,16 --seconds 120
+  tutti tune allreduce -n 4 --compare --dry-run")]
+pub struct Arguments {
+    /// Such as allreduce or reduce_scatter [default: all]
+    #[arg(value_name = "COLLECTIVE", value_parser = tunable, value_delimiter = ',')]
+    collectives: Vec<Collective>,
+    /// Start this many ranks, each on its own CPU if there are enough
+    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    ranks: Option<u32>,
+    /// The numbers of hosts to tune for, such as 1,2,8 [default: the job's, and 1]
+    #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
+    hosts: Vec<u32>,
+    /// The numbers of ranks on each [default: the job's, 1 across hosts, and 2, 4 and 8 on one]
+    #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
+    ranks_a_host: Vec<u32>,
+    /// The first size of the larger buffer [default: 8, whose rule holds below it too]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = words::size)]
+    minbytes: Option<usize>,
+    /// The limit of the sizes [default: 16M, whose rule holds above it too]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = words::size)]
+    maxbytes: Option<usize>,
+    /// The factor between the sizes at which a rule may start
+    #[arg(short = 'f', long, value_name = "FACTOR", default_value_t = 2)]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..))]
+    stepfactor: u32,
+    /// About the most time to take; with too little, the larger sizes are left to the cost model
+    #[arg(long, default_value_t = 45, value_parser = count)]
+    seconds: u32,
+    /// The table, or its folder [default: where the `table` setting leads]
+    #[arg(short = 'o', long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// Drop all that the table holds, even if it cannot be read
+    #[arg(long)]
+    replace: bool,
+    /// Print the rules, and write nothing
+    #[arg(long, conflicts_with_all = ["output", "replace"])]
+    dry_run: bool,
+    /// Also time every combination at every size, however long that takes, and report how close the tuner came
+    #[arg(long)]
+    compare: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Marks the ranks that the command starts.
+    #[arg(long, hide = true)]
+    launched: bool,
+}
+
+fn tunable(text: &str) -> Result<Collective, String> {
+    match words::collective(text.trim())? {
+        Collective::Alltoallv => Err("it always runs pairwise, so there is nothing to tune".into()),
+        collective => Ok(collective.uniform()),
+    }
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    text.trim().parse().ok().filter(|&count| count > 0).ok_or("give a whole number from 1".into())
+}
+
+pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    let started = Instant::now();
+    arguments.sizes()?;
+    let settings = Settings::load_from(std::env::vars_os())?.0;
+    if let Some(ranks) = arguments.ranks.filter(|_| !arguments.launched) {
+        return arguments.launch(ranks, &settings);
+    }
+    let mut untuned = Settings::load()?;
+    untuned.table = TableChoice::Off;
+    let world = Communicator::from_env(&untuned)?;
+    if world.size() == 1 {
+        return arguments.launch(cpus_here().clamp(2, MAX_RANKS_A_HOST as u32), &settings);
+    }
+
+    // Only rank 0 says what is wrong, and does so before another rank's exit can make a launcher end it.
+    let is_writer = world.rank() == 0;
+    let prepared = arguments
+        .points(&world.hosts())
+        .and_then(|points| Ok((points, if is_writer { arguments.store(&settings)? } else { None })));
+    let own = digest(arguments);
+    let [most, least] = greatest(&world, [own, !own])?;
+    let prepared = if most == !least { prepared } else { Err("the ranks were given different arguments".into()) };
+    prepared.as_ref().err().filter(|_| is_writer).inspect(|error| output::tell(format_args!("{error}")));
+    let ([0], Ok((points, store))) = (greatest(&world, [prepared.is_err().into()])?, prepared) else {
+        return Ok(ExitCode::FAILURE);
+    };
+
+    let findings = measure(arguments, &world, &points, started)?;
+    let seconds = started.elapsed().as_secs_f64();
+    let reported = is_writer.then(|| report::conclude(arguments, &findings, store, seconds));
+    greatest(&world, [0])?;
+    reported.transpose().map(|_| ExitCode::SUCCESS)
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// What this rank finds, which on rank 0 is everything.
+fn measure(arguments: &Arguments, world: &Communicator, points: &[Point], started: Instant) -> Result<Vec<Finding>> {
+    let (collectives, sizes, mut findings) = (arguments.collectives(), arguments.sizes()?, Vec::new());
+    let (total, timeout) = (points.len() * collectives.len(), world.timeout());
+    let weight = |point: &Point| f64::from((point.hosts * point.ranks_a_host).ilog2());
+    // An exhaustive search does not count against the limit.
+    let mut limit = f64::from(arguments.seconds);
+    for (at, point) in points.iter().enumerate() {
+        if let Some((crew, group)) = point.seat(world)? {
+            let field = Field { chooser: group.chooser(), is_reproducible: world.settings().reproducible };
+            let mut clock = Clock::new(&crew, &group, started)?;
+            let mut search = Search::new(field);
+            limit = f64::from_bits(greatest(&crew, [limit.to_bits()])?[0]);
+            let later = points[at + 1..].iter().map(weight).sum::<f64>() * collectives.len() as f64;
+            for (done, &collective) in collectives.iter().enumerate() {
+                let (begun, sizes) = (clock.seconds(), field.sizes(collective, &sizes));
+                let share = weight(point) / (later + weight(point) * (collectives.len() - done) as f64);
+                let tuned = search.tune(&mut clock, collective, &sizes, begun + (limit - begun) * share)?;
+                let (key, seconds) = (group.chooser().key(collective), clock.seconds() - begun);
+                let mut finding = Finding { key, sizes, tuned, seconds, comparison: None };
+                if arguments.compare {
+                    let Finding { sizes, tuned, .. } = &finding;
+                    finding.comparison = Some(Comparison::run(&mut clock, field, collective, sizes, &tuned.choices)?);
+                    limit += clock.seconds() - begun - seconds;
+                }
+                if world.rank() == 0 {
+                    output::tell(format_args!("[{}/{total}] {}", findings.len() + 1, finding.progress()));
+                }
+                findings.push(finding);
+            }
+        }
+        // Ranks without a seat wait for as long as the others take. Those time out, and a rank that ends is noticed.
+        world.set_timeout(timeout.max(Duration::from_secs(1 << 24)))?;
+        greatest(world, [0])?;
+        world.set_timeout(timeout)?;
+    }
+    Ok(findings)
+}
+
+impl Arguments {
+    /// Starts the ranks, once it is known that they would have no mistake to report.
+    fn launch(&self, ranks: u32, settings: &Settings) -> Result<ExitCode> {
+        // Without shared memory every rank is a host.
+        self.points(&Vec::from_iter((0..ranks).map(|rank| if settings.transports.shm { 0 } else { rank })))?;
+        self.store(settings)?;
+        relaunch(ranks)
+    }
+
+    fn points(&self, hosts: &[u32]) -> Result<Vec<Point>> {
+        Ok(grid::points(hosts, &self.hosts, &self.ranks_a_host)?)
+    }
+
+    fn store(&self, settings: &Settings) -> Result<Option<Store>> {
+        (!self.dry_run).then(|| Store::open(settings, self.output.as_deref(), self.replace)).transpose()
+    }
+
+    fn collectives(&self) -> Vec<Collective> {
+        let is_wanted = |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
+        Collective::ALL.into_iter().filter(|it| !it.has_counts()).filter(is_wanted).collect()
+    }
+
+    fn sizes(&self) -> Result<Vec<u64>> {
+        let sizes = words::sizes(self.minbytes, self.maxbytes, self.stepfactor)?;
+        Ok(sizes.into_iter().map(|size| size as u64).collect())
+    }
+}

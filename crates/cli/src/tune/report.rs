@@ -1,0 +1,182 @@
+//! Turns what was found into rules, and says it.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tutti_plan::{Collective, Recipe};
+use tutti_runtime::{Choice, Settings, machine_kind};
+use tutti_settings::{Key, Rule, Table, short_size};
+
+use super::Arguments;
+use super::comparison::{Comparison, Row};
+use super::search::Tuned;
+use super::store::Store;
+use crate::{Result, output};
+
+/// One collective at one point of the grid.
+pub struct Finding {
+    pub key: Key,
+    pub sizes: Vec<u64>,
+    pub tuned: Tuned,
+    /// The tuner's own time.
+    pub seconds: f64,
+    pub comparison: Option<Comparison>,
+}
+
+impl Finding {
+    /// The first size that time did not suffice for.
+    fn untuned_from(&self) -> Option<u64> {
+        self.sizes.get(self.tuned.choices.len()).copied()
+    }
+
+    pub fn progress(&self) -> String {
+        let outcome = match (self.tuned.timed_to, self.untuned_from()) {
+            (None, _) => "not tuned, for lack of --seconds".into(),
+            (_, Some(size)) => format!("not tuned from {}, for lack of --seconds", short_size(size)),
+            (Some(0), _) => "timed".into(),
+            (Some(size), _) => format!("timed up to {}", short_size(size)),
+        };
+        format!("{} on {}: {outcome} ({:.2} s)", self.key.collective, self.key, self.seconds)
+    }
+
+    /// Puts its rules in place of the table's for the same sizes.
+    fn enter(&self, arguments: &Arguments, table: &mut Table) {
+        let is_sized = self.key.collective != Collective::Barrier;
+        let start = arguments.minbytes.filter(|_| is_sized).map_or(0, |bytes| bytes as u64);
+        let limit = arguments.maxbytes.filter(|_| is_sized).map_or(u64::MAX, |bytes| bytes as u64 + 1);
+        let rule = |(at, choice): (usize, &Choice)| Rule {
+            key: self.key,
+            from: if at == 0 { start } else { self.sizes[at] },
+            recipe: Some(Recipe::from(&choice.strategy)),
+            segment: choice.segment,
+            line: 0,
+        };
+        if !self.tuned.choices.is_empty() {
+            let rules = self.tuned.choices.iter().enumerate().map(rule);
+            table.replace(self.key, start..self.untuned_from().unwrap_or(limit), rules);
+        }
+    }
+}
+
+/// Writes the table if there is a store, and prints the new rules and any comparison.
+pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store>, seconds: f64) -> Result<()> {
+    if findings.iter().all(|finding| finding.tuned.choices.is_empty()) {
+        return Err(format!("nothing could be timed in --seconds {}, so nothing was written", arguments.seconds).into());
+    }
+    let enter = |table: &mut Table| findings.iter().for_each(|finding| finding.enter(arguments, table));
+    let mut fresh = Table::new(PathBuf::new(), &machine_kind(&Settings::load()?));
+    enter(&mut fresh);
+    // The rules are printed even if they cannot be written, so that the measurements are not lost.
+    let stored = store.as_ref().map(|store| store.update(enter)).transpose();
+    let written = store.as_ref().filter(|_| stored.is_ok());
+    let summary = arguments.compare.then(|| Summary::of(findings));
+    if arguments.json {
+        output::print_json(&json!({
+            "table": written.map(|store| store.path().to_string_lossy()),
+            "machine": fresh.machine,
+            "seconds": seconds,
+            "rules": fresh.rules().iter().map(rule_json).collect::<Vec<_>>(),
+            "tuned": findings.iter().map(finding_json).collect::<Vec<_>>(),
+            "comparison": summary.map(|summary| summary.to_json()),
+        }))?;
+    } else {
+        output::print(&format!("{fresh}{}", summary.map_or(String::new(), |it| comparison_text(findings, &it))))?;
+    }
+    if let Some(store) = written {
+        let path = store.path().display();
+        let hint = if store.is_found { String::new() } else { "; name it in TUTTI_TABLE for a job to use it".into() };
+        output::tell(format_args!("wrote {} rules to {path} after {seconds:.1} s{hint}", fresh.rules().len()));
+    }
+    stored.map(drop)
+}
+
+/// Comparisons taken together.
+struct Summary {
+    /// The geometric means of [`Row::ratios`].
+    means: [f64; 3],
+    worst: [f64; 3],
+    /// Of the tuner and of the exhaustive search.
+    seconds: [f64; 2],
+    combinations: usize,
+}
+
+impl Summary {
+    fn of(findings: &[Finding]) -> Self {
+        let comparisons = || findings.iter().filter_map(|finding| finding.comparison.as_ref());
+        let ratios: Vec<_> = comparisons().flat_map(|it| &it.rows).map(Row::ratios).collect();
+        let column = |at: usize| ratios.iter().map(move |ratios| ratios[at]);
+        Self {
+            means: [0, 1, 2].map(|at| (column(at).map(f64::ln).sum::<f64>() / ratios.len() as f64).exp()),
+            worst: [0, 1, 2].map(|at| column(at).fold(1.0, f64::max)),
+            seconds: [findings.iter().map(|it| it.seconds).sum(), comparisons().map(|it| it.seconds).sum()],
+            combinations: comparisons().map(|it| it.combinations).sum(),
+        }
+    }
+
+    fn to_json(&self) -> Value {
+        let side = |at: usize| json!({ "mean": self.means[at], "worst": self.worst[at] });
+        json!({
+            "default": side(0),
+            "tuned": side(1),
+            "searched": side(2),
+            "tuner_seconds": self.seconds[0],
+            "search_seconds": self.seconds[1],
+            "combinations": self.combinations,
+        })
+    }
+}
+
+/// Comments, so that all the output is still a table.
+fn comparison_text(findings: &[Finding], all: &Summary) -> String {
+    let mut text =
+        String::from("\n# Time over that of the fastest of the three: the geometric mean (and the worst).\n");
+    let line = |name: &str, [a, b, c, d, e]: [&str; 5]| format!("# {name:16}{a:>14}{b:>14}{c:>14}{d:>10}{e:>10}\n");
+    let figures = |name: &str, it: &Summary| {
+        let [a, b, c] = [0, 1, 2].map(|at| format!("{:.3} ({:.2})", it.means[at], it.worst[at]));
+        let [d, e] = it.seconds.map(|seconds| format!("{seconds:.2} s"));
+        line(name, [&a, &b, &c, &d, &e])
+    };
+    let ranks = |it: &Finding| Key { collective: Collective::Barrier, ..it.key };
+    for point in findings.chunk_by(|a, b| ranks(a) == ranks(b)) {
+        text += &format!("#\n# {}\n", point[0].key);
+        text += &line("", ["default", "tuned", "searched", "tuner", "search"]);
+        point.chunks(1).for_each(|one| text += &figures(one[0].key.collective.name(), &Summary::of(one)));
+    }
+    text + "#\n" + &figures("all", all)
+}
+
+fn key_json(key: &Key) -> Value {
+    json!({
+        "collective": key.collective.name(),
+        "hosts": key.hosts,
+        "ranks_a_host": key.ranks_a_host,
+        "cpus": key.cpus,
+        "links": key.links.map(|links| links.to_string()),
+    })
+}
+
+fn rule_json(rule: &Rule) -> Value {
+    let mut all = key_json(&rule.key);
+    all["from"] = json!(rule.from);
+    all["segment"] = json!(rule.segment);
+    all["algorithm"] = json!(rule.recipe.as_ref().map(Recipe::to_string));
+    all
+}
+
+fn finding_json(finding: &Finding) -> Value {
+    let row = |Row { bytes, entries }: &Row| {
+        let [default, tuned, searched] = entries.each_ref().map(|(choice, time)| {
+            json!({ "algorithm": choice.strategy.to_string(), "segment": choice.segment, "time_us": time / 1e3 })
+        });
+        json!({ "bytes": bytes, "default": default, "tuned": tuned, "searched": searched })
+    };
+    let mut all = key_json(&finding.key);
+    all["seconds"] = json!(finding.seconds);
+    all["timed_to"] = json!(finding.tuned.timed_to);
+    all["untuned_from"] = json!(finding.untuned_from());
+    if let Some(comparison) = &finding.comparison {
+        all["comparison"] = Summary::of(std::slice::from_ref(finding)).to_json();
+        all["comparison"]["sizes"] = comparison.rows.iter().map(row).collect();
+    }
+    all
+}
