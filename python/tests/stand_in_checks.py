@@ -82,6 +82,16 @@ for words, call in [
     with pytest.raises(InvalidArgumentError, match=words):
         call()
 
+machine = tutti_ccl.Topology()
+assert machine.gpu() == machine.gpu(f"cuda:{rank}") == machine.visible_gpus()[rank] and machine.gpu().ordinal() == rank
+assert (machine.gpu(np.int8(3)).bus_id, machine.gpu(3).memory_node) == ("beef:a3:00.0", 250)
+for node in machine.to_dict()["allowed"]["numa_nodes"][:1]:
+    with machine.allocate(node, 4096, register=True) as memory:
+        kind, address = ctypes.c_int(), ctypes.c_void_p(memory.address)
+        ask = lambda: cuda.cuPointerGetAttributes(1, (ctypes.c_int * 1)(2), ctypes.byref(ctypes.pointer(kind)), address)  # noqa: B023
+        assert (ask(), kind.value) == (0, 1)
+    assert (ask(), kind.value) == (0, 0)
+
 comm.barrier()
 with pytest.raises(tutti_ccl.Error, match="allreduce|rank"):
     queue.allreduce(x, x, "max" if rank else "sum")

@@ -26,7 +26,9 @@ from tutti_ccl._errors import (
     UsageError,
 )
 from tutti_ccl._gpu import Gpu
+from tutti_ccl._native import NodeMemory
 from tutti_ccl._requests import Request, Status
+from tutti_ccl._topology import GpuSite, Topology
 
 __version__: str = _native.VERSION
 __all__ = [
@@ -35,8 +37,10 @@ __all__ = [
     "Communicator",
     "Error",
     "Gpu",
+    "GpuSite",
     "InvalidArgumentError",
     "MismatchError",
+    "NodeMemory",
     "Op",
     "PeerLostError",
     "PremulSum",
@@ -44,6 +48,7 @@ __all__ = [
     "SettingError",
     "Status",
     "TimedOutError",
+    "Topology",
     "UsageError",
     "generate_id",
     "located",

@@ -43,6 +43,7 @@ mod id;
 mod layout;
 mod settings;
 mod threads;
+mod topology;
 
 pub use buffer::Buffer;
 pub use call::Call;
@@ -54,8 +55,10 @@ pub use id::UniqueId;
 pub use layout::Block;
 pub use settings::Settings;
 pub use threads::threads;
+pub use topology::{GpuSite, NodeMemory, Topology};
 pub use tutti_kernels::{F8E4M3, F8E5M2, Located, bf16, f16};
 pub use tutti_runtime::{Error, ErrorKind, Status};
+pub use tutti_topology::GpuName;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

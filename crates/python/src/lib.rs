@@ -12,6 +12,7 @@ mod operation;
 mod request;
 mod settings;
 mod shared;
+mod topology;
 mod waiting;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -25,6 +26,7 @@ mod _native {
         request::Request,
         settings::setting,
         shared::SharedBuffer,
+        topology::{Detector, NodeMemory},
     };
 
     #[pymodule_export]

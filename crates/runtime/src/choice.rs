@@ -2,11 +2,12 @@
 //!
 //! All that goes in is the same on every rank.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use tutti_kernels::{DataType, Operation};
-use tutti_plan::{Collective, Placement, Query, Strategy, Wishes};
-use tutti_settings::{Key, Links, Rule, Settings, Table, TableChoice, short_size};
+use tutti_plan::{Algorithm, Collective, Placement, Query, Strategy, Wishes};
+use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
 
 /// How much more than the cost model's own choice a rule may suffer from wide running results before it is passed over.
 const WIDENING_TOLERANCE: f64 = 1.05;
@@ -29,6 +30,8 @@ pub enum Reason<'a> {
     Reproducible,
     /// The cost model, within the settings for hierarchies.
     Wished,
+    /// The cost model, among the hierarchies that the `levels` setting asks for.
+    Levelled,
     /// This rule of the table.
     Tuned(&'a Rule),
     /// The cost model alone.
@@ -110,6 +113,20 @@ impl Chooser {
         Ok(strategy)
     }
 
+    /// The cheapest of the deepest hierarchies, if the settings ask for levels within hosts and the call can take them.
+    fn layered_within_hosts(&self, query: &Query, levels: &[Option<&'static Algorithm>]) -> Option<Strategy> {
+        let is_asked = self.settings.hierarchy && matches!(self.settings.levels, LevelChoice::Numa | LevelChoice::L3);
+        // Each level would round a narrow float once more.
+        (is_asked && query.widening == 1).then_some(())?;
+        let (wishes, usual_depth) = (Wishes { flat: false, levels }, self.placement.hosts().min(2) as usize);
+        let deeper = self.placement.hierarchies(query, &wishes).filter(|hierarchy| hierarchy.depth() > usual_depth);
+        let priced = deeper.map(|hierarchy| {
+            let (depth, strategy) = (hierarchy.depth(), Strategy::Layered(hierarchy));
+            ((Reverse(depth), self.placement.cost(&strategy, query)), strategy)
+        });
+        Some(priced.reduce(|best, next| if next.0 < best.0 { next } else { best })?.1)
+    }
+
     /// The cost model's choice, whatever the settings and the table say.
     pub fn modelled(&self, query: &Query, is_ordered: bool) -> Strategy {
         if is_ordered {
@@ -129,6 +146,9 @@ impl Chooser {
             return (choice(Strategy::Flat(forced), None), Reason::Forced);
         }
         let (levels, spans_hosts) = (settings.level_algorithms(collective), self.placement.hosts() > 1);
+        if let Some(strategy) = self.layered_within_hosts(query, &levels).filter(|_| !is_ordered) {
+            return (choice(strategy, None), Reason::Levelled);
+        }
         if spans_hosts && !is_ordered && (!settings.hierarchy || levels.iter().any(Option::is_some)) {
             let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
             return (choice(self.placement.choose(query, &wishes), None), Reason::Wished);
@@ -153,6 +173,7 @@ impl Chooser {
         match reason {
             Reason::Forced => "the `algorithm` setting forces it".into(),
             Reason::Wished => format!("{least} that `hierarchy`, `network_algorithm` and `host_algorithm` allow"),
+            Reason::Levelled => format!("{least} with the levels that the `levels` setting asks for"),
             Reason::Tuned(rule) => {
                 format!("{} has it for {}, from size {}", self.cite(rule), rule.key, short_size(rule.from))
             }
@@ -193,6 +214,7 @@ impl Reason<'_> {
             Self::Forced => "the algorithm setting",
             Self::Reproducible => "the reproducible setting and the cost model",
             Self::Wished => "the hierarchy settings and the cost model",
+            Self::Levelled => "the levels setting and the cost model",
             Self::Tuned(_) => "the tuning table",
             Self::Modelled => "the cost model",
         }

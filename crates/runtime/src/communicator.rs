@@ -94,7 +94,8 @@ impl Communicator {
     }
 
     fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding, table: Option<Arc<Table>>) -> Self {
-        let hosts = roster.as_ref().map_or(vec![0], Roster::hosts);
+        let levels = roster.as_ref().map_or(vec![vec![0]], |roster| roster.levels(&settings));
+        let (hosts, levels) = (&levels[0], Vec::from_iter(levels.iter().map(Vec::as_slice)));
         let rank = roster.as_ref().map_or(0, |roster| roster.rank);
         let seat = Seat { rank, ranks: hosts.len() as u32, isa: settings.kernels.unwrap_or_else(Isa::best) };
         let pace = match settings.wait {
@@ -106,7 +107,7 @@ impl Communicator {
         sorted.sort_unstable();
         let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
-        let placement = Placement::new(&[&hosts], crowding.cpus_of(fullest as u32), rails as u32);
+        let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
         let transport = roster.as_ref().map_or("shm", explain::transport);
         let chooser = Arc::new(Chooser::new(placement, transport, settings.clone(), table));

@@ -7,7 +7,6 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use crate::bootstrap::cpus::{allowed as allowed_cpus, quota as cpu_quota};
 use crate::error::{Context, Result};
 pub use crate::net::rail::interfaces;
 pub use crate::shm::arena::ARENA_BYTES;
@@ -15,6 +14,7 @@ use crate::shm::arena::{Arena, LAYOUT};
 use crate::shm::board::Board;
 use crate::shm::track::Side;
 use crate::sketch::Sketch;
+pub use crate::surroundings::{allowed_cpus, cpu_quota};
 
 /// A waiting rank renews its word ten times in this span.
 const FRESH: Duration = Duration::from_secs(1);

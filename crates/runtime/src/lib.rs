@@ -27,6 +27,7 @@ mod shrink;
 mod signature;
 mod sketch;
 mod split;
+pub mod surroundings;
 mod tables;
 mod trace;
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
 use tutti_plan::{MAX_LANES, Rank};
+use tutti_settings::Settings;
 
 use crate::engine::ScratchPool;
 use crate::error::{Error, Result};
@@ -12,8 +13,10 @@ use crate::process::{Hub, Process, unpoisoned};
 use crate::shm::arena::Allotment;
 use crate::shm::bell::wake_where;
 use crate::shm::board::Board;
+use crate::shm::homes::Home;
 use crate::shm::mapping::Pinned;
 use crate::sketch::Sketch;
+use crate::surroundings::Localities;
 
 /// The kinds of link between two ranks: one for each lane, and two each for messages and for relayed ones.
 pub const CHANNELS: usize = MAX_LANES + 4;
@@ -60,6 +63,8 @@ pub struct Roster {
     pub job: (u64, Rank),
     /// Why the members on this host may not read each other through the kernel, unless they may.
     pub single_copy_obstacle: Option<Arc<str>>,
+    /// Where within its host each rank was bound when the job started.
+    pub localities: Localities,
     /// Whether all members on this host are threads of this process.
     pub one_process: bool,
     own: Member,
@@ -87,6 +92,7 @@ impl Roster {
             tag: 0,
             job: (0, 0),
             single_copy_obstacle: None,
+            localities: Localities::default(),
             one_process: false,
             own,
             board,
@@ -162,8 +168,19 @@ impl Roster {
             .collect()
     }
 
-    fn allot(&self, bytes: usize) -> Result<u32> {
-        let record = self.hub.allot(bytes)?;
+    /// The labels of [`Self::hosts`], and then those of the levels within hosts.
+    pub fn levels(&self, settings: &Settings) -> Vec<Vec<u32>> {
+        self.localities.levels(self.hosts(), settings.levels)
+    }
+
+    /// Where to put what `reader` reads.
+    pub fn home(&self, reader: Rank) -> Option<Home> {
+        let of = self.localities.nodes();
+        self.localities.of(reader).node.filter(|_| of > 1).map(|node| Home { node, of })
+    }
+
+    fn allot(&self, bytes: usize, home: Option<Home>) -> Result<u32> {
+        let record = self.hub.allot(bytes, home.map(|home| home.node))?;
         unpoisoned(self.records.lock()).push(record);
         Ok(record.offset)
     }
@@ -180,9 +197,9 @@ impl Roster {
     pub fn open_ring(&self, peer: Rank, channel: usize, bytes: usize) -> Result<u32> {
         let directory = &self.board.directory;
         if directory.load(Ordering::Relaxed) == 0 {
-            directory.store(self.allot(self.members.len() * CHANNELS * 4)?, Ordering::Release);
+            directory.store(self.allot(self.members.len() * CHANNELS * 4, None)?, Ordering::Release);
         }
-        let ring = self.allot(bytes)?;
+        let ring = self.allot(bytes, self.home(peer))?;
         self.entry(self.rank, peer, channel).expect("the directory exists").store(ring, Ordering::Release);
         Ok(ring)
     }

@@ -57,6 +57,7 @@ impl Split {
         if let Some(reach) = &mut roster.reach {
             reach.seat(chosen.len() as u32, chosen.iter().map(|&old| parent.reach().place(old)).collect());
         }
+        roster.localities = parent.localities.among(&chosen);
         roster.seat(rank as Rank, chosen.len() as u32, members, self.tag);
         Some(roster)
     }

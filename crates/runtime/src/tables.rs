@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tutti_settings::{Level, Settings, Table, TableChoice};
-use tutti_topology::Source;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -24,7 +23,7 @@ impl Text {
 
 /// What names the machines that can share a table.
 pub fn machine_kind(settings: &Settings) -> String {
-    Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref()).kind()
+    crate::surroundings::source(settings).kind()
 }
 
 /// The table that the settings lead to on this machine, if there is one.

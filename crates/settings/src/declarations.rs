@@ -7,8 +7,8 @@ use tutti_kernels::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{
-    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, NetworkAlgorithms, Origin, Protocols, Secret, Segments,
-    TableChoice, Transports, WaitChoice,
+    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin, Protocols, Secret,
+    Segments, TableChoice, Transports, WaitChoice,
 };
 
 /// A setting with its type erased.
@@ -70,7 +70,7 @@ declare! {
 
     /// The network interfaces, by name or by address, that carry traffic between hosts. Each is a rail, and large
     /// messages are striped over all of them; all hosts list the same networks in the same order. Without it a rank
-    /// takes the one by which it met the others.
+    /// takes the one by which it met the others, or a [nearer one](topology.md#the-default-rail).
     interfaces: Vec<String> as Names = Vec::new();
 
     /// How many sets of listeners and scratch memory a rank has. Successive splits of a communicator take successive
@@ -119,13 +119,18 @@ declare! {
     /// run flat. All ranks must agree.
     hierarchy: bool as Flag = true;
 
+    /// The [levels within a host](topology.md#levels-within-a-host) that ranks have if they are bound. `auto` uses NUMA
+    /// nodes and L3 caches where `tutti tune` found them faster, `numa` uses nodes for every call, and `l3` both. All
+    /// ranks must agree.
+    levels: LevelChoice as Choice<LevelChoice> = LevelChoice::Auto;
+
     /// Forces the algorithm between hosts, spelled as for `algorithm`. It also holds for a flat schedule that crosses
     /// hosts. All ranks must agree.
     network_algorithm: NetworkAlgorithms as NetworkAlgorithms = Algorithms::default();
 
     /// Forces the algorithm within each host of a hierarchy, spelled as for `algorithm`. It takes every stage there
-    /// that it can run, and the cost model fills the others. A communicator on one host has no stages, and ignores
-    /// this. All ranks must agree.
+    /// that it can run, and the cost model fills the others. A communicator on one host ignores this, unless
+    /// `levels` gives it stages. All ranks must agree.
     host_algorithm: HostAlgorithms as HostAlgorithms = Algorithms::default();
 
     /// How many bytes of a call's larger buffer pass through its schedule at a time. A bare size holds for every

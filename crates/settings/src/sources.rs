@@ -111,8 +111,16 @@ impl Settings {
 
     /// The names and values of the settings that all ranks must share. Equal values are spelled alike.
     pub fn shared_terms(&self) -> Vec<(&'static str, String)> {
-        const SHARED: &[&str] =
-            &["algorithm", "hierarchy", "network_algorithm", "host_algorithm", "segment", "reproducible", "copy"];
+        const SHARED: &[&str] = &[
+            "algorithm",
+            "hierarchy",
+            "levels",
+            "network_algorithm",
+            "host_algorithm",
+            "segment",
+            "reproducible",
+            "copy",
+        ];
         let shared = DECLARATIONS.iter().filter(|declaration| SHARED.contains(&declaration.name));
         shared.map(|declaration| (declaration.name, (declaration.show)(self))).collect()
     }

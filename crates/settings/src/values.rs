@@ -73,6 +73,20 @@ choices! {
 }
 
 choices! {
+    /// Which groups of a host's ranks are levels of the hierarchy.
+    LevelChoice {
+        /// NUMA nodes and L3 caches, for the calls that the tuning table has them for.
+        Auto = "auto",
+        /// None.
+        Off = "off",
+        /// NUMA nodes, for every call.
+        Numa = "numa",
+        /// NUMA nodes and L3 caches, for every call.
+        L3 = "l3",
+    }
+}
+
+choices! {
     /// How a GPU waits for other ranks.
     GpuWait {
         /// At gates if two processes share a GPU, and otherwise by spinning.

@@ -217,7 +217,7 @@ impl Reader {
         }
         let mut gpu = Gpu::new(bus_id, node);
         // RCCL names the architecture, and counts compute units in `sm`.
-        gpu.name = element.text("gcn").map(String::from);
+        gpu.name = element.text("gcn").map(|name| format!("gfx{}", name.trim_start_matches("gfx")));
         gpu.capability = element.positive("sm")?.filter(|_| gpu.name.is_none());
         for child in element.children() {
             let kind = match child.name().as_str() {

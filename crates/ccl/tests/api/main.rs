@@ -4,6 +4,7 @@ mod arguments;
 mod collectives;
 mod flight;
 mod gpu;
+mod topology;
 
 use tutti_ccl::{Communicator, Result, Settings};
 

@@ -3,10 +3,11 @@
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use tutti_runtime::surroundings::source;
 use tutti_settings::Settings;
 use tutti_topology::{Binding, BusId, IdSet, Topology, affinity};
 
-use crate::{Result, topo};
+use crate::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Target {
@@ -47,7 +48,7 @@ pub fn machine(target: Target) -> Result<Topology> {
 
 /// CUDA is asked in another process, since the launcher must keep to one thread and hold no GPU.
 fn detect(target: Target) -> Result<Topology> {
-    let source = topo::source(&Settings::load_from(std::env::vars_os())?.0);
+    let source = source(&Settings::load_from(std::env::vars_os())?.0);
     if target != Target::Gpu {
         return Ok(source.detect_cpus()?);
     }

@@ -7,6 +7,7 @@ mod tree;
 use std::path::PathBuf;
 
 use serde_json::json;
+use tutti_runtime::surroundings::source;
 use tutti_settings::Settings;
 use tutti_topology::{Source, Topology};
 
@@ -44,11 +45,6 @@ pub struct Arguments {
     /// How many ranks to place
     #[arg(short = 'n', long, value_parser = words::local_ranks, requires = "bind")]
     ranks: Option<u32>,
-}
-
-/// Where the settings say that this machine is described.
-pub fn source(settings: &Settings) -> Source {
-    Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref())
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {

@@ -2,6 +2,9 @@
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
+
+use tutti_stand_in::sysfs::Tree;
 
 /// Two hosts. Rail `r` joins 10.88.r.1 to 10.88.r.2, and fd88:r::1 to fd88:r::2.
 struct Hosts([String; 2]);
@@ -96,6 +99,43 @@ fn a_rank_takes_the_rail_that_reached_the_rendezvous_or_stripes_over_those_named
     assert!(unused == 0 && over_ipv6 >= 8, "{over_ipv6} and {unused} MiB");
     let halves = hosts.traffic(&[("TUTTI_RENDEZVOUS", "10.88.0.1:29400"), ("TUTTI_INTERFACES", "rail0,rail1")]);
     assert!(halves.iter().all(|half| half.abs_diff(whole / 2) <= whole / 8), "{halves:?} of {whole} MiB");
+}
+
+/// Describes the rails and the decoy as NICs with these nodes and speeds, on a host whose CPUs are all on node 1.
+fn described(rails: [(i32, i32); 2]) -> Tree {
+    let tree = Tree::empty();
+    tree.file("sys/devices/system/cpu/online", "0-8191");
+    tree.file("sys/devices/system/node/node0/cpulist", "");
+    tree.file("sys/devices/system/node/node1/cpulist", "0-8191");
+    tree.nic("0000:00:09.0", 1, "decoy", 100_000);
+    for (rail, (node, mbit)) in rails.into_iter().enumerate() {
+        tree.nic(&format!("0000:00:0{rail}.0"), node, &format!("rail{rail}"), mbit);
+    }
+    tree
+}
+
+#[test]
+fn a_rank_takes_its_nearest_nic_among_the_fastest_that_work() {
+    let Some(hosts) = Hosts::new("nearest") else { return };
+    // The kernel reports a new link's carrier up to a second late.
+    let is_up = |name: &String| ip(&format!("-n {name} link show type veth")).unwrap().matches("state UP").count() == 2;
+    assert!((0..3000).any(|_| hosts.0.iter().all(is_up) || (std::thread::sleep(Duration::from_millis(10)), false).1));
+    let used = |rendezvous, rails, more: &[(&str, &str)]| {
+        let tree = described(rails);
+        let variables = [("TUTTI_RENDEZVOUS", rendezvous), ("TUTTI_SYSROOT", tree.path().to_str().unwrap())];
+        hosts.traffic(&[&variables, more].concat()).map(|mebibytes| mebibytes > 0)
+    };
+    let (near, far, slow, first) = ((1, 100_000), (0, 100_000), (1, 1000), "10.88.0.1:29400");
+    assert_eq!(used(first, [far, near], &[]), [false, true]);
+    assert_eq!(used(first, [near, near], &[]), [true, true]);
+    assert_eq!(used("[fd88::1]:29400", [near, near], &[]), [true, true]);
+    assert_eq!(used(first, [far, slow], &[]), [true, false]);
+    assert_eq!(used(first, [far, near], &[("TUTTI_INTERFACES", "rail0")]), [true, false]);
+    // Now a rank's peers in flat schedules are on the other network.
+    assert_eq!(used(first, [near, near], &[("TUTTI_ALGORITHM", "one_shot")]), [true, true]);
+
+    hosts.configure(1, "route add blackhole 10.88.1.1/32");
+    assert_eq!(used(first, [far, near], &[]), [true, false]);
 }
 
 #[test]

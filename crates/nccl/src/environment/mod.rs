@@ -17,6 +17,7 @@ type Translate = fn(&str) -> std::result::Result<String, String>;
 const VARIABLES: &[(&str, &str, Translate)] = &[
     ("NCCL_DEBUG", "log", |text| Ok(verbosity(text).unwrap_or(Level::Warn).to_string())),
     ("NCCL_HOSTID", "host_id", |text| Ok(text.into())),
+    ("NCCL_TOPO_FILE", "topology_file", |text| Ok(text.into())),
     ("NCCL_SOCKET_IFNAME", "interfaces", interface::choose),
     ("NCCL_ALGO", "gpu_algorithm", selection::algorithms),
     ("NCCL_PROTO", "gpu_protocol", selection::protocols),

@@ -1,6 +1,6 @@
 //! What is said at the meeting. Each rank sends, and the root answers all alike or with the first error:
 //!
-//! 1. a [`Hello`] and a [`Card`], for a [`Table`];
+//! 1. a [`Hello`] and a [`Card`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
 //! 2. if the job is networked, its listeners' addresses, for everybody's;
 //! 3. its [`Remarks`], for the first of each kind.
 
@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
+use tutti_topology::Locality;
+
+use crate::surroundings::Localities;
 
 /// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.
 pub const GRACE: Duration = Duration::from_secs(1);
@@ -42,6 +45,7 @@ pub struct Card {
     pub host: u64,
     pub cpus: Vec<u16>,
     pub quota: Option<u32>,
+    pub locality: Locality,
     pub timeout: Duration,
 }
 
@@ -66,11 +70,20 @@ pub struct Table {
     pub hosts: Vec<u32>,
     /// The ranks on this rank's host, in order.
     pub near: Vec<(Rank, Door)>,
+    pub localities: Localities,
     pub crowding: Crowding,
     /// Random, and the same for all ranks.
     pub tag: u64,
     /// The address at which most ranks reached the root over TCP. Absent if all are on one site, whatever they pretend.
     pub root_ip: Option<IpAddr>,
+}
+
+impl Table {
+    /// How many ranks before `rank` are on its host and its NUMA node, and so have the same NICs nearest.
+    pub fn turn(&self, rank: Rank) -> usize {
+        let node = |rank| self.localities.of(rank).node;
+        self.near.iter().filter(|&&(near, _)| near < rank && node(near) == node(rank)).count()
+    }
 }
 
 /// What a rank says last.

@@ -1,15 +1,14 @@
 //! Start-up: from a meeting place to a roster whose members on this host are mapped, and whose others have addresses.
 
-pub(crate) mod cpus;
 mod environment;
 mod id;
 mod messages;
+mod rails;
 mod root;
 mod venue;
 mod wire;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,11 +27,11 @@ use wire::{SMALL, Wire};
 use crate::error::{Error, ErrorKind, Report, Result};
 use crate::net::address::{Address, AddressTable};
 use crate::net::network::{Listeners, Network};
-use crate::net::rail::{self, Rail};
+use crate::net::rail::Rail;
 use crate::process::{self, random};
 use crate::roster::{Member, Roster};
 use crate::signature::digest;
-use crate::{tables, trace};
+use crate::{surroundings, tables, trace};
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -136,14 +135,16 @@ impl Meeting<'_> {
         let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
         let roster =
             ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(process::hub()?));
-        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 32)?;
+        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 48)?;
         let mut roster = roster?;
         let is_sound = table.hosts.len() == self.size as usize && table.near.iter().any(|&(near, _)| near == rank);
         is_sound.then_some(()).ok_or_else(garbled)?;
+        roster.localities = table.localities.clone();
 
         let mut network = None;
         if table.near.len() < table.hosts.len() {
-            let listeners = self.listen(venue, &table, &roster);
+            let rail = self.default_rail(&table)?;
+            let listeners = rail.and_then(|rail| self.listen(venue, &table, &roster, rail));
             let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
             let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
             let listeners = listeners?;
@@ -177,6 +178,7 @@ impl Meeting<'_> {
         let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
         roster.single_copy_obstacle = obstacle.map(Arc::from);
         log_links(&roster, settings);
+        surroundings::log_place(&roster, settings);
         Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some(), tuning })
     }
 
@@ -194,18 +196,21 @@ impl Meeting<'_> {
         let (names, user) = (rustix::system::uname(), rustix::process::geteuid());
         let site = digest(format!("{:?}", (&boot, namespace, user)));
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
+        let (source, cpus) = (surroundings::source(settings), tutti_topology::affinity::current());
+        source.check().map_err(surroundings::misdescribed)?;
         Ok(Card {
             door: Door { hub: roster.hub.id, board: roster.own().board, id: roster.own().id },
             machine: digest(format!("{boot:?}")),
             site,
             host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
-            cpus: cpus::allowed(),
-            quota: cpus::quota(),
+            cpus: cpus.iter().map(|cpu| cpu as u16).collect(),
+            quota: surroundings::cpu_quota(),
+            locality: source.locality(&cpus),
             timeout: settings.timeout,
         })
     }
 
-    fn listen(&self, venue: &Venue, table: &Table, roster: &Roster) -> Result<Listeners> {
+    fn listen(&self, venue: &Venue, table: &Table, roster: &Roster, default: Rail) -> Result<Listeners> {
         let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank));
         let refuse =
             |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
@@ -215,13 +220,9 @@ impl Meeting<'_> {
         if !venue.is_secret {
             return refuse("and a job across hosts needs TUTTI_SECRET");
         }
-        // All ranks go by the same address of the root's, whichever each met it at, and so end up on one network.
-        let towards = |root: IpAddr| if rail::is_own(root) { Some(root) } else { rail::source_towards(root).ok() };
-        let own_route = || self.wire.route().map(|(ip, _)| ip);
-        let ip = table.root_ip.and_then(|root| towards(root).or_else(own_route)).unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let mut rails = Rail::named(&settings.interfaces, ip.is_ipv6())?;
+        let mut rails = Rail::named(&settings.interfaces, default.ip.is_ipv6())?;
         if rails.is_empty() {
-            rails.push(Rail::at(ip));
+            rails.push(default);
         }
         if rails.len() * settings.endpoints as usize > MAX_LISTENERS {
             return Err(Error::new(
@@ -280,10 +281,10 @@ fn log_links(roster: &Roster, settings: &Settings) {
     if let Some(reach) = &roster.reach {
         let rails =
             (0..reach.rails()).map(|rail| reach.address(rank, rail).to_string()).collect::<Vec<_>>().join(" and ");
-        let why = if settings.interfaces.is_empty() {
-            "the address that reached the meeting"
-        } else {
-            "as `interfaces` says"
+        let why = match reach.network.listeners.rails[0].is_nearest() {
+            true => "its nearest NIC",
+            false if settings.interfaces.is_empty() => "the address that reached the meeting",
+            false => "as `interfaces` says",
         };
         settings.log(Level::Info, format_args!("rank {rank} uses TCP with the rest, at {rails}: {why}"));
     }

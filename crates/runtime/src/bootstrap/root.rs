@@ -16,6 +16,7 @@ use socket2::Socket;
 use tutti_plan::Rank;
 
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
+use super::rails::{self, Offer};
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST};
 use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
@@ -24,6 +25,7 @@ use crate::net::gate::{Event, Gate};
 use crate::net::handshake::Key;
 use crate::process::socket::readable;
 use crate::process::{random, spawn};
+use crate::surroundings::Localities;
 
 /// How long a root waits for its first rank, where an id may be made long before it is used.
 pub const UNTIL_USED: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -203,10 +205,24 @@ fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
     }
     let root_ip = root_ip(guests).filter(|_| cards.iter().any(|card| card.site != cards[0].site));
     let (crowding, tag) = (crowding(&cards), u64::from_ne_bytes(random()?));
-    let table =
-        |rank: usize| Table { hosts: hosts.clone(), near: near[hosts[rank] as usize].clone(), crowding, tag, root_ip };
+    let localities: Localities = cards.iter().map(|card| card.locality).collect();
+    let table = |rank: usize| {
+        let (near, localities) = (near[hosts[rank] as usize].clone(), localities.clone());
+        Table { hosts: hosts.clone(), near, localities, crowding, tag, root_ip }
+    };
     tell(guests, |rank| Ok(table(rank)), timeout);
 
+    if root_ip.is_some() {
+        let firsts = || near.iter().map(|ranks| ranks[0].0 as usize);
+        let offers: Vec<Offer> = collect(guests, timeout)?;
+        let trials = rails::trials(&Vec::from_iter(firsts().map(|rank| (&offers[rank], cards[rank].site))));
+        tell(guests, |rank| Ok(trials.as_ref().map(|trials| &trials[hosts[rank] as usize])), timeout);
+        if trials.is_some() {
+            let verdicts = collect(guests, timeout)?;
+            let sound = rails::agreed(firsts().map(|rank| &verdicts[rank]));
+            tell(guests, |_| Ok(&sound), timeout);
+        }
+    }
     if near.len() > 1 {
         let addresses: Vec<Vec<Address>> = collect(guests, timeout)?;
         if let Some((guest, odd)) = guests.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {

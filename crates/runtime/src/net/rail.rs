@@ -4,8 +4,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
+use if_addrs::{IfAddr, Ifv4Addr, Ifv6Addr};
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
+use super::address::pack;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::process::keep_from_children;
 
@@ -15,6 +18,37 @@ pub struct Rail {
     pub ip: IpAddr,
     /// The interface that traffic must leave by, where routing alone might pick another rail's.
     device: Option<String>,
+    /// Its network, if the rank took it as its nearest. Peers may have taken others, which are reached by their routes.
+    subnet: Option<Subnet>,
+}
+
+/// The addresses that an interface reaches without a router.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Subnet {
+    first: u128,
+    mask: u128,
+}
+
+impl Subnet {
+    fn of(ip: IpAddr, prefix: u8) -> Self {
+        let free = if ip.is_ipv4() { 32_u8 } else { 128 }.saturating_sub(prefix);
+        let mask = u128::MAX.checked_shl(free.into()).unwrap_or(0);
+        Self { first: u128::from_be_bytes(pack(ip)) & mask, mask }
+    }
+
+    fn has(self, ip: IpAddr) -> bool {
+        u128::from_be_bytes(pack(ip)) & self.mask == self.first
+    }
+}
+
+/// The addresses of the interfaces that are up, each with its interface's name and its network.
+pub fn subnets() -> Result<Vec<(String, IpAddr, Subnet)>> {
+    let all = if_addrs::get_if_addrs().to("list the network interfaces")?;
+    let entry = |it: if_addrs::Interface| {
+        let (IfAddr::V4(Ifv4Addr { prefixlen, .. }) | IfAddr::V6(Ifv6Addr { prefixlen, .. })) = it.addr;
+        (it.name.clone(), it.ip(), Subnet::of(it.ip(), prefixlen))
+    };
+    Ok(all.into_iter().filter(|it| it.is_oper_up() && !it.is_link_local()).map(entry).collect())
 }
 
 /// The interfaces' names and addresses. Link-local addresses mean nothing on another host, so they are left out.
@@ -48,7 +82,16 @@ pub fn source_towards(ip: IpAddr) -> io::Result<IpAddr> {
 
 impl Rail {
     pub fn at(ip: IpAddr) -> Self {
-        Self { ip, device: None }
+        Self { ip, device: None, subnet: None }
+    }
+
+    /// The rail of a rank's nearest NIC.
+    pub fn nearest(ip: IpAddr, subnet: Subnet) -> Self {
+        Self { subnet: Some(subnet), ..Self::at(ip) }
+    }
+
+    pub fn is_nearest(&self) -> bool {
+        self.subnet.is_some()
     }
 
     /// The rails of the `interfaces` setting: names, or addresses of this host. Of an interface's addresses it takes
@@ -60,13 +103,15 @@ impl Rail {
                 return Ok(Self::at(ip));
             }
             let found = known.iter().filter(|(known, _)| known == name).min_by_key(|(_, ip)| ip.is_ipv6() != ipv6);
-            found.map(|&(_, ip)| Self { ip, device: (names.len() > 1).then(|| name.clone()) }).ok_or_else(|| {
-                let known = known.iter().map(|(name, ip)| format!("{name} ({ip})")).collect::<Vec<_>>().join(", ");
-                Error::new(
-                    ErrorKind::Setting,
-                    format!("TUTTI_INTERFACES names {name:?}, but this host has only {known}"),
-                )
-            })
+            found.map(|&(_, ip)| Self { device: (names.len() > 1).then(|| name.clone()), ..Self::at(ip) }).ok_or_else(
+                || {
+                    let known = known.iter().map(|(name, ip)| format!("{name} ({ip})")).collect::<Vec<_>>().join(", ");
+                    Error::new(
+                        ErrorKind::Setting,
+                        format!("TUTTI_INTERFACES names {name:?}, but this host has only {known}"),
+                    )
+                },
+            )
         };
         names.iter().map(rail).collect()
     }
@@ -77,6 +122,9 @@ impl Rail {
             return Err(io::Error::other("one is IPv4 and the other IPv6"));
         }
         let socket = open(to)?;
+        if self.subnet.is_some_and(|subnet| !subnet.has(to.ip())) {
+            return connect(socket, to);
+        }
         if let Some(device) = &self.device {
             socket.bind_device(Some(device.as_bytes()))?;
         }

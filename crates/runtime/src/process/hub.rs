@@ -83,9 +83,9 @@ impl Hub {
         if id == self.id { Ok(self.own.clone()) } else { self.control.attach(id, deadline) }
     }
 
-    /// A zeroed record of `bytes` bytes in the arena.
-    pub fn allot(&self, bytes: usize) -> Result<Allotment> {
-        unpoisoned(self.estate.lock()).allotments.allot(&self.own.arena, Purpose::Other { bytes: bytes as u32 })
+    /// A zeroed record of `bytes` bytes in the arena, on `node` if one is given.
+    pub fn allot(&self, bytes: usize, node: Option<u32>) -> Result<Allotment> {
+        unpoisoned(self.estate.lock()).allotments.allot(&self.own.arena, Purpose::Other { bytes: bytes as u32, node })
     }
 
     /// A record in the arena that holds `value`.

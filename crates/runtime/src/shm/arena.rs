@@ -3,6 +3,7 @@
 //! Every peer process maps it once, whatever the number of communicators. It is sparse: only touched pages exist.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
@@ -12,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::bell::Bell;
 use super::board::Board;
+use super::homes::{self, Home, Leases, SPAN};
 use super::mapping::Mapping;
 use super::slot::Claim;
 use crate::clock::Moment;
@@ -24,7 +26,8 @@ pub const SLOT_BYTES: usize = 32 << 10;
 /// The slots that a process may touch for each rank that it hosts: 6 MiB.
 pub const SLOTS_A_RANK: usize = 192;
 const MAX_SLOTS: usize = 2048;
-const SLOTS_START: usize = size_of::<Header>().next_multiple_of(64 << 10);
+const SLOTS_A_SPAN: usize = SPAN / SLOT_BYTES;
+const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
@@ -119,10 +122,16 @@ impl Arena {
 }
 
 /// Finds idle slots in this process's arena.
-#[derive(Default)]
 pub struct SlotPool {
     next: AtomicUsize,
     limit: AtomicUsize,
+    leases: Leases,
+}
+
+impl Default for SlotPool {
+    fn default() -> Self {
+        Self { next: AtomicUsize::new(0), limit: AtomicUsize::new(0), leases: Leases::new(MAX_SLOTS / SLOTS_A_SPAN) }
+    }
 }
 
 impl SlotPool {
@@ -131,11 +140,22 @@ impl SlotPool {
         self.limit.fetch_max((ranks * SLOTS_A_RANK).min(MAX_SLOTS), Ordering::Relaxed);
     }
 
-    /// Claims the idle slot that was handed out longest ago, so that links seldom share one.
-    pub fn take(&self, arena: &Arena, tag: u64, readers: u16) -> Option<u16> {
+    /// Claims the idle slot that was handed out longest ago, so that links seldom share one. It is one with that
+    /// `home`, unless all of those are busy.
+    pub fn take(&self, arena: &Arena, tag: u64, readers: u16, home: Option<Home>) -> Option<u16> {
         let (first, limit) = (self.next.load(Ordering::Relaxed), self.limit.load(Ordering::Relaxed));
-        let found =
-            (first..first + limit).map(|at| (at % limit) as u16).find(|&at| arena.slot(at).0.take(tag, readers))?;
+        let mut all = (first..first + limit).map(|at| (at % limit) as u16);
+        let take = |&at: &u16| arena.slot(at).0.take(tag, readers);
+        let at_home = home.and_then(|Home { node, of }| {
+            let spans = limit / SLOTS_A_SPAN;
+            let may_grow = self.leases.count(spans, node) * of < spans;
+            let suits = |&at: &u16| {
+                let span = usize::from(at) / SLOTS_A_SPAN;
+                self.leases.suits(span, node, may_grow.then(|| arena.slot((span * SLOTS_A_SPAN) as u16).1))
+            };
+            all.clone().filter(suits).find(take)
+        });
+        let found = at_home.or_else(|| all.find(take))?;
         self.next.store(usize::from(found) + 1, Ordering::Relaxed);
         Some(found)
     }
@@ -150,7 +170,7 @@ impl SlotPool {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Board,
-    Other { bytes: u32 },
+    Other { bytes: u32, node: Option<u32> },
 }
 
 /// A record in this process's arena.
@@ -166,6 +186,8 @@ pub struct Allotments {
     used: usize,
     boards: usize,
     free: HashMap<Purpose, Vec<u32>>,
+    /// What is left of the latest span on each node.
+    spans: HashMap<u32, Range<usize>>,
 }
 
 impl Allotments {
@@ -173,27 +195,52 @@ impl Allotments {
     pub fn allot(&mut self, arena: &Arena, purpose: Purpose) -> Result<Allotment> {
         let bytes = match purpose {
             Purpose::Board => size_of::<Board>(),
-            Purpose::Other { bytes } => (bytes as usize).next_multiple_of(RECORD_ALIGN),
+            Purpose::Other { bytes, .. } => (bytes as usize).next_multiple_of(RECORD_ALIGN),
         };
         if let Some(offset) = self.free.get_mut(&purpose).and_then(Vec::pop) {
             // A late look at a reused board may run beside this, so the stores are atomic.
             arena.records::<AtomicU32>(offset, bytes / 4).iter().for_each(|word| word.store(0, Ordering::Release));
             return Ok(Allotment { offset, purpose });
         }
-        let boards = &arena.header().boards;
-        let (offset, end) = (RECORDS_START + self.used, ARENA_BYTES - self.boards * size_of::<Board>());
-        if offset + bytes > end {
+        let offset = match purpose {
+            Purpose::Board => {
+                self.room(bytes, RECORD_ALIGN)?;
+                self.boards += 1;
+                arena.header().boards.store(self.boards as u32, Ordering::Release);
+                ARENA_BYTES - self.boards * size_of::<Board>()
+            }
+            Purpose::Other { node: Some(node), .. } if bytes <= SPAN => self.extend_on(arena, node, bytes)?,
+            Purpose::Other { .. } => self.extend(bytes, RECORD_ALIGN)?,
+        };
+        Ok(Allotment { offset: offset as u32, purpose })
+    }
+
+    /// Where the next record would start, if it ends before the boards.
+    fn room(&self, bytes: usize, alignment: usize) -> Result<usize> {
+        let offset = (RECORDS_START + self.used).next_multiple_of(alignment);
+        if offset + bytes > ARENA_BYTES - self.boards * size_of::<Board>() {
             let limit = (ARENA_BYTES - RECORDS_START) >> 20;
             let message = format!("this process's links fill their limit of {limit} MiB; destroy unused communicators");
             return Err(Error::new(ErrorKind::System, message));
         }
-        if purpose == Purpose::Board {
-            self.boards += 1;
-            boards.store(self.boards as u32, Ordering::Release);
-            return Ok(Allotment { offset: (end - bytes) as u32, purpose });
-        }
-        self.used += bytes;
-        Ok(Allotment { offset: offset as u32, purpose })
+        Ok(offset)
+    }
+
+    fn extend(&mut self, bytes: usize, alignment: usize) -> Result<usize> {
+        self.room(bytes, alignment).inspect(|offset| self.used = offset + bytes - RECORDS_START)
+    }
+
+    fn extend_on(&mut self, arena: &Arena, node: u32, bytes: usize) -> Result<usize> {
+        let rest = match self.spans.get(&node) {
+            Some(rest) if rest.len() >= bytes => rest.clone(),
+            _ => {
+                let start = self.extend(SPAN, SPAN)?;
+                homes::settle(arena.0.start().wrapping_add(start), node);
+                start..start + SPAN
+            }
+        };
+        self.spans.insert(node, rest.start + bytes..rest.end);
+        Ok(rest.start)
     }
 
     /// A record that holds `value`, for others to read once they have its offset by a release and an acquire.
@@ -203,7 +250,7 @@ impl Allotments {
         bytes[..4].copy_from_slice(&len.to_ne_bytes());
         // Few sizes, since a record is reused only at its own.
         bytes.resize(bytes.len().next_power_of_two().max(RECORD_ALIGN), 0);
-        let record = self.allot(arena, Purpose::Other { bytes: bytes.len() as u32 })?;
+        let record = self.allot(arena, Purpose::Other { bytes: bytes.len() as u32, node: None })?;
         for (word, bytes) in arena.records::<AtomicU32>(record.offset, bytes.len() / 4).iter().zip(bytes.as_chunks().0)
         {
             word.store(u32::from_ne_bytes(*bytes), Ordering::Relaxed);

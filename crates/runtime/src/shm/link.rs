@@ -238,10 +238,11 @@ impl Link {
     #[inline(never)]
     fn claim_cold(&mut self, roster: &Roster, readers: usize, depth: usize) -> Option<Slot> {
         let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
-        let turn = self.turn;
+        let (turn, peer) = (self.turn, self.peer);
+        let home = || roster.home(peer);
         self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
         let slot = self.familiar[turn].map(|index| self.slot(roster, index, true)).filter(take).or_else(|| {
-            self.familiar[turn] = roster.hub.slots.take(&roster.hub.own.arena, roster.tag, readers as u16);
+            self.familiar[turn] = roster.hub.slots.take(&roster.hub.own.arena, roster.tag, readers as u16, home());
             Some(self.slot(roster, self.familiar[turn]?, true))
         });
         // Its reader wrote the next claim last, and an atomic operation would wait for the line.

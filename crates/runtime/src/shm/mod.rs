@@ -4,6 +4,7 @@ pub(crate) mod arena;
 pub(crate) mod bell;
 pub(crate) mod board;
 pub(crate) mod heap;
+pub(crate) mod homes;
 pub(crate) mod link;
 pub(crate) mod mapping;
 pub(crate) mod ring;

@@ -16,5 +16,6 @@ mod recovery;
 mod reference;
 mod resources;
 mod start_up;
+mod surroundings;
 mod timeouts;
 mod tuning;

@@ -1,0 +1,72 @@
+//! The machine around a rank, as the settings say that it is described.
+
+mod localities;
+
+pub(crate) use localities::Localities;
+use std::collections::BTreeSet;
+
+use tutti_settings::{Level, Settings};
+use tutti_topology::{Detector, Source};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::roster::Roster;
+use crate::shm::homes;
+
+/// Where the machine is described.
+pub fn source(settings: &Settings) -> Source {
+    Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref())
+}
+
+/// Reads all of the machine, and logs what was there but could not be used.
+pub fn detect(settings: &Settings) -> Result<Detector> {
+    let detector = Detector::new(&source(settings)).map_err(misdescribed)?;
+    detector.machine.warnings.iter().for_each(|it| settings.log(Level::Warn, format_args!("{it}")));
+    Ok(detector)
+}
+
+/// Reading a machine fails only over a path that a setting gave.
+pub(crate) fn misdescribed(error: tutti_topology::Error) -> Error {
+    Error::new(ErrorKind::Setting, error.to_string())
+}
+
+/// The whole CPUs' worth of time that this process's control groups allow, if they set a limit.
+pub fn cpu_quota() -> Option<u32> {
+    // A described machine does not change what this one grants.
+    Source::new(None::<&str>, None::<&str>).cpu_quota().map(|cpus| (cpus as u32).max(1))
+}
+
+/// The CPUs that this thread may run on.
+pub fn allowed_cpus() -> Vec<u16> {
+    tutti_topology::affinity::current().iter().map(|cpu| cpu as u16).collect()
+}
+
+/// Says what follows from where the ranks are bound, if anything does.
+pub(crate) fn log_place(roster: &Roster, settings: &Settings) {
+    if settings.log < Level::Info {
+        return;
+    }
+    let rank = roster.rank;
+    for node in BTreeSet::from_iter(roster.neighbours().filter_map(|member| Some(roster.home(member.rank)?.node))) {
+        let (verb, why) =
+            homes::obstacle(node).map_or(("puts", String::new()), |why| ("cannot put", format!(": {why}")));
+        let what =
+            format_args!("rank {rank} {verb} what it sends to ranks on NUMA node {node} in that node's memory{why}");
+        settings.log(Level::Info, what);
+    }
+    let groups = |labels: &Vec<u32>| BTreeSet::from_iter(labels).len().to_string();
+    let inner = Vec::from_iter(roster.levels(settings)[1..].iter().map(groups));
+    if rank == 0 && !inner.is_empty() {
+        let (groups, choice) = (inner.join(" and "), settings.levels);
+        let what = format_args!("within hosts, the ranks are bound in {groups} groups; `levels` is {choice}");
+        settings.log(Level::Info, what);
+    }
+}
+
+impl From<tutti_topology::Error> for Error {
+    fn from(error: tutti_topology::Error) -> Self {
+        match error {
+            tutti_topology::Error::Input(message) => Self::new(ErrorKind::InvalidArgument, message),
+            tutti_topology::Error::System(message) => Self::new(ErrorKind::System, message),
+        }
+    }
+}
