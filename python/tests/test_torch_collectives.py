@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import tutti_ccl
 from torch.distributed import ReduceOp
 from torch_jobs import data, everyone, gather_flat, group_of, needs_backend_class, same, scatter_flat
-import tutti_ccl
 from tutti_ccl import InvalidArgumentError, MismatchError
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
