@@ -1,0 +1,15 @@
+//! The parts of libfabric that Tutti uses, loaded at run time.
+//!
+//! A [`Library`] makes [`Offer`]s, each a provider on one NIC. An offer opens as a [`Port`]: a reliable unconnected
+//! endpoint with its own domain, address vector and completion queue.
+
+mod abi;
+mod library;
+mod offer;
+mod port;
+mod signals;
+mod strict;
+
+pub use library::{Library, has_device};
+pub use offer::{HARDWARE, Offer};
+pub use port::{Buffer, Completion, Peer, Port, Region};
