@@ -86,7 +86,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 /// The choices of a job that would run here with these settings.
 pub fn imagine(placement: Placement, settings: Settings) -> Result<Chooser> {
-    let (table, transport) = (find_table(&settings)?, if settings.transports.tcp { "tcp" } else { "ofi" });
+    let (table, transport) =
+        (find_table(&settings)?, if tutti_runtime::inspect::is_fabric_forced(&settings) { "ofi" } else { "tcp" });
     Ok(Chooser::new(placement, transport, Arc::new(settings), table))
 }
 

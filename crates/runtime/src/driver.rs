@@ -161,7 +161,7 @@ impl Core {
         cores.iter().for_each(|core| core.device_trace(Trace::flush));
         for roster in cores.iter().flat_map(|core| &core.roster) {
             roster.hub.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
-            roster.reach.iter().for_each(|reach| reach.network.grapevine.close(has_succeeded));
+            roster.reach.iter().for_each(|reach| reach.network.close(has_succeeded));
         }
     }
 

@@ -20,14 +20,17 @@ pub struct Explanation {
 }
 
 /// What joins the hosts, as the `transports` setting spells it.
-pub(crate) fn transport(_roster: &Roster) -> &'static str {
-    "tcp"
+pub(crate) fn transport(roster: &Roster) -> &'static str {
+    if roster.reach.as_ref().is_some_and(|reach| reach.network.fabric.is_some()) { "ofi" } else { "tcp" }
 }
 
 /// The link to `peer`: its transport, and then what else there is to say.
 pub(crate) fn link(roster: &Roster, peer: Rank) -> (&'static str, String) {
     let Some(member) = roster.member(peer) else {
         let reach = roster.reach();
+        if let Some(fabric) = &reach.network.fabric {
+            return (transport(roster), format!("by the provider {}", fabric.name));
+        }
         let addresses: Vec<_> = (0..reach.rails()).map(|rail| reach.address(peer, rail).to_string()).collect();
         return (transport(roster), format!("at {}", addresses.join(" and ")));
     };

@@ -7,7 +7,13 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tutti_fabric::Offer;
+use tutti_settings::Settings;
+
 use crate::error::{Context, Result};
+use crate::net::fabric::choice;
+pub use crate::net::fabric::choice::{has_device as has_fabric_device, is_forced as is_fabric_forced};
+use crate::net::rail::Rail;
 pub use crate::net::rail::interfaces;
 pub use crate::shm::arena::ARENA_BYTES;
 use crate::shm::arena::{Arena, LAYOUT};
@@ -122,5 +128,32 @@ pub fn processes() -> Result<Vec<Process>> {
 
 /// The addresses on which a rank with these `interfaces` would listen.
 pub fn rails(interfaces: &[String]) -> Result<Vec<std::net::IpAddr>> {
-    Ok(crate::net::rail::Rail::named(interfaces, false)?.iter().map(|rail| rail.ip).collect())
+    Ok(Rail::named(interfaces, false)?.iter().map(|rail| rail.ip).collect())
+}
+
+/// What libfabric can do on this host.
+#[non_exhaustive]
+pub struct Libfabric {
+    /// Such as `1.17`.
+    pub version: String,
+    /// The providers that can carry a link, each with its NICs.
+    pub providers: Vec<(String, Vec<String>)>,
+}
+
+/// Loads the libfabric that `settings` name, and asks it.
+pub fn libfabric(settings: &Settings) -> Result<Libfabric> {
+    let library = choice::library(settings)?;
+    Ok(Libfabric { version: library.version(), providers: choice::providers(library)? })
+}
+
+/// Opens what a rank with these `settings` would open on a fabric, and names the provider and the NICs.
+pub fn fabric_choice(settings: &Settings) -> Result<Option<String>> {
+    let offers = choice::provider(settings)?;
+    let mut rails = if offers.is_empty() { Vec::new() } else { Rail::named(&settings.interfaces, false)? };
+    rails.extend(rails.is_empty().then(|| Rail::at(std::net::Ipv4Addr::LOCALHOST.into())));
+    let offers = choice::nics(offers, settings, &rails, 0)?;
+    choice::open(&offers, settings)?;
+    // Without `interfaces`, the rail of software over IP is known only when ranks meet.
+    let is_known = |first: &Offer| !first.is_over_ip || !settings.interfaces.is_empty();
+    Ok(offers.first().map(|first| if is_known(first) { choice::name(&offers) } else { first.provider.clone() }))
 }

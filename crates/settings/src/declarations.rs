@@ -77,9 +77,32 @@ declare! {
     /// endpoints, and communicators on different endpoints share no lock. All ranks must agree.
     endpoints: u32 as Number<1> = 1;
 
-    /// The transports that may be used: `shm` within a host and `tcp` between hosts. Without `shm`, all ranks use TCP.
-    /// This version has no `ofi`. All ranks must agree.
+    /// The transports that may be used: `shm` within a host, and `tcp` or [`ofi`](libfabric.md) between hosts. Of
+    /// those two, `ofi` is taken where every host has a fabric's NIC. Without `shm`, every rank is a host of its own.
+    /// All ranks must agree.
     transports: Transports as Transports = Transports::ALL;
+
+    /// The libfabric provider, such as `verbs`, `efa`, `cxi` or `tcp`. Naming one forces `ofi` between hosts, if
+    /// `transports` allows that. All ranks must agree.
+    ofi_provider: Option<String> as Optional<Text> = None;
+
+    /// How many of a fabric's NICs a rank stripes large messages over. It takes the nearest. All ranks must agree.
+    ofi_rails: u32 as Number<1> = 1;
+
+    /// The fabric's NICs that a rank stripes over, as `tutti doctor` names them, in place of the nearest. All hosts list
+    /// the same networks in the same order. The `tcp` provider goes by `interfaces` instead.
+    ofi_nics: Vec<String> as Names = Vec::new();
+
+    /// Whether libfabric moves long copies straight between the callers' buffers, which are then registered.
+    /// Otherwise everything passes through memory of Tutti's own. Without it they do, except with software over IP,
+    /// such as the `tcp` provider, where that is slower.
+    ofi_direct: Option<bool> as Optional<Flag> = None;
+
+    /// The libfabric to load. Without it, the system's `libfabric.so.1`.
+    ofi_library: Option<String> as Optional<Text> = None;
+
+    /// A slow [test mode](libfabric.md#tests) that makes any provider as demanding as hardware. All ranks must agree.
+    ofi_strict: bool as Flag = false;
 
     /// Ranks with different values are treated as being on different hosts.
     host_id: Option<String> as Optional<Text> = None;

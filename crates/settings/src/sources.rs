@@ -74,9 +74,9 @@ impl Settings {
             .collect();
         let table_folder = table::folder(|name| variables.get(name).cloned());
         variables.retain(|name, value| name.starts_with("TUTTI_") && !value.is_empty());
-        // The project's tests find their data and the launchers through these.
+        // The project's tests find their data, the launchers and the libraries through these.
         variables.remove("TUTTI_REFERENCE_DATA");
-        variables.remove("TUTTI_TEST_LAUNCHERS");
+        variables.retain(|name, _| !name.starts_with("TUTTI_TEST_"));
 
         let mut settings = Self { table_folder, ..Self::default() };
         if let Some(path) = variables.remove("TUTTI_CONFIG") {

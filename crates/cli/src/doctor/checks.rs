@@ -138,3 +138,28 @@ pub fn interfaces(settings: &Settings) -> Finding {
         (false, _) => finding(format!("TUTTI_INTERFACES gives {shown}")),
     }
 }
+
+/// What libfabric has, and what a job across hosts would take.
+pub fn fabric(settings: &Settings) -> [Finding; 2] {
+    let has = match inspect::libfabric(settings) {
+        Ok(library) => {
+            let providers = library.providers.iter().map(|(name, nics)| format!("{name} ({})", nics.join(", ")));
+            let providers = Some(Vec::from_iter(providers).join(", ")).filter(|all| !all.is_empty());
+            format!("version {}, with {}", library.version, providers.unwrap_or("no provider".into()))
+        }
+        Err(error) => error.to_string(),
+    };
+    let between = |found: String| Finding::new("between hosts", found);
+    let tcp = if settings.transports.tcp { "TCP" } else { "nothing" };
+    let taken = match inspect::fabric_choice(settings) {
+        Ok(Some(name)) => between(format!("libfabric's {name}")),
+        Ok(None) if inspect::has_fabric_device(settings) => between(format!("{tcp}, although there is a fabric's NIC"))
+            .graded(Grade::Warn, "add ofi to TUTTI_TRANSPORTS"),
+        Ok(None) => between(format!("{tcp}; there is no fabric's NIC")),
+        Err(error) if inspect::is_fabric_forced(settings) => between(error.to_string())
+            .graded(Grade::Fail, "correct the TUTTI_OFI settings, or set TUTTI_TRANSPORTS=shm,tcp"),
+        Err(error) => between(format!("TCP, although there is a fabric's NIC: {error}"))
+            .graded(Grade::Warn, "install a libfabric with that NIC's provider, or name one in TUTTI_OFI_LIBRARY"),
+    };
+    [Finding::new("libfabric", has), taken]
+}

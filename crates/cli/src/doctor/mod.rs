@@ -12,7 +12,7 @@ use tutti_settings::Settings;
 
 use crate::{Result, output};
 
-/// Check this host's limits, CPUs, shared memory and interfaces, and say what to change
+/// Check this host's limits, CPUs, shared memory, interfaces and fabrics, and say what to change
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -44,6 +44,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     findings.push(checks::cpus(ranks, cpus, inspect::cpu_quota()));
     findings.extend(checks::sharing(&settings, pair::lead()));
     findings.push(checks::interfaces(&settings));
+    findings.extend(checks::fabric(&settings));
 
     let is_fit = findings.iter().all(|finding| finding.grade != Grade::Fail);
     if arguments.json {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod explain;
+mod fabric;
 mod insight;
 mod inspect;
 mod namespaces;

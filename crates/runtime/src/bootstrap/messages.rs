@@ -1,7 +1,7 @@
 //! What is said at the meeting. Each rank sends, and the root answers all alike or with the first error:
 //!
 //! 1. a [`Hello`] and a [`Card`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
-//! 2. if the job is networked, its listeners' addresses, for everybody's;
+//! 2. if the job is networked, its listeners' addresses, for everybody's, and then what it has on a fabric, likewise;
 //! 3. its [`Remarks`], for the first of each kind.
 
 use std::net::IpAddr;

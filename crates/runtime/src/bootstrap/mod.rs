@@ -1,6 +1,7 @@
 //! Start-up: from a meeting place to a roster whose members on this host are mapped, and whose others have addresses.
 
 mod environment;
+mod fabric;
 mod id;
 mod messages;
 mod rails;
@@ -19,6 +20,7 @@ use messages::{Card, Door, GRACE, Hello, Remarks, Table};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
+use tutti_fabric::Port;
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 use venue::Venue;
@@ -26,6 +28,7 @@ use wire::{SMALL, Wire};
 
 use crate::error::{Error, ErrorKind, Report, Result};
 use crate::net::address::{Address, AddressTable};
+use crate::net::fabric::{Fabric, choice};
 use crate::net::network::{Listeners, Network};
 use crate::net::rail::Rail;
 use crate::process::{self, random};
@@ -86,7 +89,12 @@ fn meet(
 
 /// What must be equal on all ranks, because it decides the layout of shared memory, the links or the algorithms.
 fn terms(settings: &Settings) -> Vec<(String, String)> {
-    let own = [("transports", settings.transports.to_string()), ("endpoints", settings.endpoints.to_string())];
+    let own = [
+        ("transports", settings.transports.to_string()),
+        ("endpoints", settings.endpoints.to_string()),
+        ("ofi_provider", settings.ofi_provider.as_deref().map_or("none".into(), str::to_lowercase)),
+        ("ofi_strict", settings.ofi_strict.to_string()),
+    ];
     let named =
         settings.shared_terms().into_iter().chain(own).map(|(name, value)| (format!("`{name}` setting"), value));
     [("version of Tutti".into(), env!("CARGO_PKG_VERSION").into())].into_iter().chain(named).collect()
@@ -147,21 +155,23 @@ impl Meeting<'_> {
             let listeners = rail.and_then(|rail| self.listen(venue, &table, &roster, rail));
             let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
             let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
-            let listeners = listeners?;
+            let (listeners, turn) = (listeners?, table.turn(rank));
             let addresses =
                 AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
-            network = Some((Arc::new(listeners), addresses.ok_or_else(garbled)?));
+            let (addresses, ports) = self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, turn)?;
+            network = Some((Arc::new(listeners), addresses, ports));
         }
 
         // A rank that fails from here on still listens until all have heard why, or they would report only that it does not.
-        let _listeners = network.as_ref().map(|(listeners, _)| listeners.clone());
+        let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
         let obstacle = self.attach(&roster, &table.near).and_then(|near| {
             roster.job = (table.tag, rank);
             roster.seat(rank, self.size, near, table.tag);
-            if let Some((listeners, addresses)) = network {
+            if let Some((listeners, addresses, ports)) = network {
                 let ward = neighbour(addresses.hosts(), rank);
-                let network =
+                let mut network =
                     Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.timeout)?;
+                network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
                 // Half the time, so that the root hears why before it gives up on this rank.
                 let deadline = Instant::now() + (settings.timeout / 2).min(Duration::from_secs(60));
                 network.probe(rank, ward, deadline)?;
@@ -184,11 +194,9 @@ impl Meeting<'_> {
 
     fn card(&self, roster: &Roster) -> Result<Card> {
         let settings = self.settings;
-        if !(settings.transports.shm || settings.transports.tcp) {
-            return Err(Error::new(
-                ErrorKind::Setting,
-                "`transports` must allow shm or tcp; this version has no other",
-            ));
+        // A wrong name is an error even in a job that turns out to have one host.
+        if settings.ofi_provider.is_some() {
+            choice::provider(settings)?;
         }
         // Ranks can pass each other descriptors if they are one user's, under one kernel, in one network namespace.
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -214,8 +222,8 @@ impl Meeting<'_> {
         let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank));
         let refuse =
             |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
-        if !settings.transports.tcp {
-            return refuse("which is on another host, and TUTTI_TRANSPORTS does not allow tcp");
+        if !(settings.transports.tcp || settings.transports.ofi) {
+            return refuse("which is on another host, and TUTTI_TRANSPORTS does not allow tcp or ofi");
         }
         if !venue.is_secret {
             return refuse("and a job across hosts needs TUTTI_SECRET");
@@ -232,6 +240,31 @@ impl Meeting<'_> {
         }
         let key = blake3::keyed_hash(&venue.key, &table.tag.to_le_bytes()).into();
         Listeners::open(roster.hub.control.switchboard()?, key, rails, settings.endpoints as usize)
+    }
+
+    /// If the job is to use libfabric, adds everybody's addresses there to `table`, and returns this rank's ports.
+    fn open_fabric(&self, table: AddressTable, rails: &[Rail], turn: usize) -> Result<(AddressTable, Vec<Vec<Port>>)> {
+        let opened = fabric::bid(self.settings, rails, turn);
+        let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
+        let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
+        let (award, (_, ports)) = (self.ask::<fabric::Award>(bid, own * Port::ADDRESS_BYTES)?, opened?);
+        match award {
+            Ok(addresses) => {
+                let rails = ports.first().ok_or_else(garbled)?.len();
+                Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
+            }
+            Err(Some(cause)) if choice::is_forced(self.settings) => {
+                Err(Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {cause}")))
+            }
+            Err(cause) => {
+                if let Some(cause) = cause.filter(|_| self.rank == 0) {
+                    let warning =
+                        format_args!("the job uses TCP, since {cause}; TUTTI_TRANSPORTS=shm,tcp silences this");
+                    self.settings.log(Level::Warn, warning);
+                }
+                Ok((table, Vec::new()))
+            }
+        }
     }
 
     fn attach(&self, roster: &Roster, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
@@ -278,7 +311,10 @@ fn log_links(roster: &Roster, settings: &Settings) {
         Level::Info,
         format_args!("rank {rank} of {size} uses shared memory with {near} others; single copy is {single_copy}"),
     );
-    if let Some(reach) = &roster.reach {
+    if let Some(fabric) = roster.reach.as_ref().and_then(|reach| reach.network.fabric.as_ref()) {
+        let why = if choice::is_forced(settings) { "as the settings say" } else { "every host has such a NIC" };
+        settings.log(Level::Info, format_args!("rank {rank} uses libfabric's {} with the rest: {why}", fabric.name));
+    } else if let Some(reach) = &roster.reach {
         let rails =
             (0..reach.rails()).map(|rail| reach.address(rank, rail).to_string()).collect::<Vec<_>>().join(" and ");
         let why = match reach.network.listeners.rails[0].is_nearest() {

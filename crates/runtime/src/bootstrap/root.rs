@@ -18,7 +18,7 @@ use tutti_plan::Rank;
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::rails::{self, Offer};
 use super::wire::{SMALL, Wire};
-use super::{MAX_RANKS, MAX_RANKS_A_HOST};
+use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
 use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
 use crate::net::address::Address;
 use crate::net::gate::{Event, Gate};
@@ -235,6 +235,8 @@ fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
         }
         let addresses = addresses.concat();
         tell(guests, |_| Ok(&addresses), timeout);
+        let award = fabric::award(&collect(guests, timeout)?);
+        tell(guests, |_| Ok(&award), timeout);
     }
     let first = |all: Remarks, next: Remarks| Remarks { obstacle: all.obstacle.or(next.obstacle), ..all };
     if let Some(remarks) = collect(guests, timeout)?.into_iter().reduce(first) {

@@ -5,16 +5,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use tutti_kernels::{Destination, Source};
 use tutti_plan::Rank;
 
 use super::plans::append;
 use crate::diagnose::Breakage;
 use crate::error::{Context, Result};
+use crate::net::fabric::Station;
+use crate::net::far::{self, Carrier};
 use crate::roster::Roster;
+use crate::shm;
 use crate::shm::bell::wake_where;
-use crate::{net, shm};
 
 /// An index into [`Links::near`], or [`FAR`] more than an index into [`Links::far`].
 pub type LinkId = usize;
@@ -31,7 +32,7 @@ pub fn is_far(link: LinkId) -> bool {
 /// The links, and the room that a transfer needs to list its operands without allocating.
 pub struct Links {
     pub near: Vec<shm::link::Link>,
-    far: Vec<net::link::Link>,
+    far: Vec<far::Link>,
     ids: BTreeMap<(Rank, u8), u32>,
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
@@ -53,7 +54,7 @@ impl Links {
         }
         let id = match roster.member(peer) {
             Some(member) => append(&mut self.near, shm::link::Link::open(roster, member, channel)?),
-            None => FAR + append(&mut self.far, net::link::Link::open(roster, peer, channel)),
+            None => FAR + append(&mut self.far, far::Link::open(roster, peer, channel)),
         };
         self.ids.insert(key, id as u32);
         Ok(id)
@@ -64,21 +65,23 @@ impl Links {
     }
 
     /// A far link that is known to be connected.
-    pub fn far(&mut self, link: LinkId) -> &mut net::link::Link {
-        &mut self.far[link - FAR]
+    #[inline]
+    pub fn far(&mut self, link: LinkId) -> &mut Carrier {
+        &mut self.far[link - FAR].carrier
     }
 
     /// Does something on a far link, or gives the default while it is still connecting and once it is broken.
-    pub fn across<T: Default>(&mut self, link: LinkId, act: impl FnOnce(&mut net::link::Link) -> io::Result<T>) -> T {
-        let (roster, link) = (present(&self.roster), &mut self.far[link - FAR]);
-        if link.breakage.is_some() {
-            return T::default();
-        }
-        let done = link.is_connected(roster).and_then(|connected| if connected { act(link) } else { Ok(T::default()) });
-        done.unwrap_or_else(|error| {
-            link.breakage = Some(Breakage::new(link.peer, link.lost(roster, &error)));
-            T::default()
-        })
+    pub fn across<T: Default>(&mut self, link: LinkId, act: impl FnOnce(&mut Carrier) -> io::Result<T>) -> T {
+        self.far[link - FAR].attempt(present(&self.roster), act)
+    }
+
+    /// Uses a far link no more.
+    pub fn condemn(&mut self, link: LinkId, breakage: Breakage) {
+        self.far[link - FAR].breakage = Some(breakage);
+    }
+
+    fn station(&self) -> Option<&Station> {
+        Some(self.roster.as_ref()?.reach.as_ref()?.station()?)
     }
 
     /// The first broken link, apart from those that nothing needs now.
@@ -93,14 +96,23 @@ impl Links {
     pub fn has_room(&mut self, link: LinkId, depth: usize) -> bool {
         match self.near.get_mut(link) {
             Some(link) => link.has_room(depth),
-            None => self.across(link, net::link::Link::flush),
+            None => self.across(link, Carrier::has_room),
+        }
+    }
+
+    /// Whether nothing that was sent on a link still needs this rank.
+    #[inline(always)]
+    pub fn is_settled(&mut self, link: LinkId) -> bool {
+        match self.near.get_mut(link) {
+            Some(link) => link.has_room(1),
+            None => self.across(link, Carrier::is_settled),
         }
     }
 
     /// Where the unread bytes that have come on a link start.
     #[inline(always)]
     pub fn data(&self, link: LinkId) -> *const u8 {
-        self.near.get(link).map_or_else(|| self.far[link - FAR].staged().as_ptr(), |link| link.fragment().data)
+        self.near.get(link).map_or_else(|| self.far[link - FAR].carrier.staged().as_ptr(), |link| link.fragment().data)
     }
 
     /// Marks the first `bytes` of those as read.
@@ -118,12 +130,13 @@ impl Links {
         wake_where(self.near.iter().map(shm::link::Link::sleeper));
     }
 
-    /// Forgets which sockets would have blocked, so that the next poll finds those that still matter.
+    /// Forgets which far links would have blocked, so that the next poll finds those that still matter.
     pub fn forget_blocked(&mut self) {
-        self.far.iter_mut().for_each(|link| link.stream.blocked = EventFlags::empty());
+        self.far.iter_mut().for_each(|link| link.carrier.forget_blocked());
+        self.station().inspect(|station| station.expect_sleeper());
     }
 
-    /// Has the bell rung when any socket that would have blocked no longer would.
+    /// Has the bell rung when any far link that would have blocked no longer would.
     pub fn watch_blocked(&self) -> Result<()> {
         if self
             .roster
@@ -133,20 +146,20 @@ impl Links {
         {
             return Err(rustix::io::Errno::MFILE).to("accept a connection from another host");
         }
-        let mut awaited = self.far.iter().flat_map(|link| link.stream.awaited());
-        awaited
-            .try_for_each(|(socket, events)| present(&self.roster).hub.control.ring_when(socket, events))
-            .to("watch a socket")
+        self.far.iter().try_for_each(|link| link.carrier.watch_blocked(present(&self.roster))).to("watch a socket")?;
+        self.station().inspect(|station| station.hand_over());
+        Ok(())
     }
 
     /// Waits until what was sent has reached the other hosts, or until `deadline`.
     pub fn linger(&self, deadline: Instant) {
-        self.far.iter().for_each(|link| link.stream.linger(deadline));
+        self.far.iter().for_each(|link| link.carrier.linger(deadline));
+        self.station().inspect(|station| station.linger(present(&self.roster).tag, deadline));
     }
 
-    /// Ends the far links, so that their peers wait no longer.
+    /// Ends the far links, so that their peers wait no longer and no provider touches a buffer again.
     pub fn hang_up(&mut self) {
-        self.far.drain(..).for_each(|link| link.stream.close());
+        self.far.drain(..).for_each(|link| link.carrier.close());
         self.roster.iter().flat_map(|roster| &roster.reach).for_each(|reach| reach.close());
     }
 }

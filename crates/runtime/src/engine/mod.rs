@@ -273,10 +273,11 @@ impl Engine {
     /// Forgets all work, so that no caller's buffer is touched again.
     pub fn stop(&mut self, error: &Error) {
         self.trace.iter_mut().for_each(|trace| trace.fail(error));
+        // First, since a provider may be writing to scratch memory.
+        self.links.hang_up();
         self.collectives.stop();
         self.queue.clear();
         (self.completion, self.mail) = (None, None);
-        self.links.hang_up();
     }
 
     /// Writes the trace out, and waits, at most until `deadline`, for what was sent to reach the other hosts.

@@ -238,8 +238,10 @@ impl Mail {
             .neighbours()
             .map(|member| member.rank)
             .filter(|&peer| roster.find_ring(peer, self.channel).is_some() && !self.places.contains_key(&peer));
-        let strangers: Vec<_> =
-            near.chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(self.channel))).collect();
+        let strangers: Vec<_> = near
+            .chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(self.channel)))
+            .filter(|&peer| peer < roster.size)
+            .collect();
         strangers.into_iter().try_for_each(|peer| self.place(peer, policy, links).map(drop))
     }
 

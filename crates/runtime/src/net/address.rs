@@ -29,6 +29,22 @@ impl From<SocketAddr> for Address {
     }
 }
 
+/// Addresses that only libfabric understands, each padded with zeros to the longest.
+#[derive(Default, Serialize, Deserialize)]
+pub struct RawAddresses {
+    stride: usize,
+    bytes: Box<[u8]>,
+}
+
+impl RawAddresses {
+    /// Fails if there are none.
+    pub fn new<'a>(addresses: impl Iterator<Item = &'a [u8]> + Clone) -> Option<Self> {
+        let stride = addresses.clone().map(<[u8]>::len).max()?;
+        let padded = |address: &'a [u8]| address.iter().copied().chain(std::iter::repeat(0)).take(stride);
+        Some(Self { stride, bytes: addresses.flat_map(padded).collect() })
+    }
+}
+
 /// One flat table for the job, shared by all communicators split from it. Its stride, rails times endpoints, is
 /// fixed at start-up, so a rank pays only for what the job uses.
 pub struct AddressTable {
@@ -36,13 +52,28 @@ pub struct AddressTable {
     endpoints: usize,
     addresses: Box<[Address]>,
     hosts: Box<[u32]>,
+    /// On the fabric, if the job uses one: in the same order, for a number of rails of its own.
+    fabric: RawAddresses,
+    fabric_rails: usize,
 }
 
 impl AddressTable {
     /// `addresses` is by rank, then endpoint, then rail. Fails unless it has an entry for each of those.
     pub fn new(hosts: Vec<u32>, addresses: Vec<Address>, rails: usize, endpoints: usize) -> Option<Self> {
         let whole = addresses.len() == hosts.len() * rails * endpoints;
-        whole.then(|| Self { rails, endpoints, addresses: addresses.into(), hosts: hosts.into() })
+        let (fabric, fabric_rails) = Default::default();
+        whole.then(|| Self { rails, endpoints, addresses: addresses.into(), hosts: hosts.into(), fabric, fabric_rails })
+    }
+
+    /// Adds the addresses on a fabric with that many `rails`. Fails unless there is one for each.
+    pub fn with_fabric(self, fabric: RawAddresses, rails: usize) -> Option<Self> {
+        let wanted = fabric.stride.checked_mul(self.hosts.len() * rails * self.endpoints);
+        (Some(fabric.bytes.len()) == wanted).then_some(Self { fabric, fabric_rails: rails, ..self })
+    }
+
+    pub fn fabric_address(&self, rank: u32, endpoint: usize, rail: usize) -> &[u8] {
+        let RawAddresses { stride, bytes } = &self.fabric;
+        &bytes[((rank as usize * self.endpoints + endpoint) * self.fabric_rails + rail) * stride..][..*stride]
     }
 
     pub fn address(&self, rank: u32, endpoint: usize, rail: usize) -> SocketAddr {
@@ -85,6 +116,18 @@ mod tests {
         let bytes = size_of_val(&table) + size_of_val(&*table.addresses) + size_of_val(&*table.hosts);
         eprintln!("{:.2} bytes a peer", bytes as f64 / 1e6);
         assert!(bytes <= 24_000_000);
+    }
+
+    #[test]
+    fn a_fabric_adds_nothing_but_its_raw_addresses() {
+        let raw = Vec::from_iter((0..1000 * 2 * 3).map(|entry| format!("port {entry}")));
+        let with =
+            |rails| table(1000, 1, 2).with_fabric(RawAddresses::new(raw.iter().map(String::as_bytes)).unwrap(), rails);
+        let table = with(3).unwrap();
+        assert_eq!(table.fabric_address(1, 1, 2), b"port 11\0\0");
+        assert_eq!(table.fabric_address(999, 1, 0), b"port 5997");
+        assert_eq!(table.fabric.bytes.len(), raw.len() * 9);
+        assert!(with(2).is_none());
     }
 
     #[test]

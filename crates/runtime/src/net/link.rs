@@ -11,7 +11,6 @@ use tutti_plan::Rank;
 use super::handshake::{REDIALS, was_dropped};
 use super::stream::Stream;
 use super::switchboard::Line;
-use crate::diagnose::Breakage;
 use crate::error::{Error, ErrorKind, descriptor_remedy};
 use crate::roster::Roster;
 use crate::signature::Signature;
@@ -30,6 +29,26 @@ const GRAIN: usize = 16;
 pub struct Header {
     pub stamp: u64,
     pub bytes: usize,
+}
+
+impl Header {
+    /// As it travels, with the sender's latest collective.
+    #[inline]
+    pub fn words(self, call: Option<(u64, Signature)>) -> [u64; 5] {
+        let (sequence, Signature { kind, count }) = call.unwrap_or((0, Signature::NONE));
+        [self.stamp, self.bytes as u64, sequence, kind, count]
+    }
+
+    #[inline]
+    pub fn of([stamp, bytes, sequence, kind, count]: [u64; 5]) -> (Self, (u64, Signature)) {
+        (Self { stamp, bytes: bytes as usize }, (sequence, Signature { kind, count }))
+    }
+
+    /// What is left when `bytes` have been read, if anything.
+    #[inline]
+    pub fn after(self, bytes: usize) -> Option<Self> {
+        Some(Self { bytes: self.bytes - bytes, ..self }).filter(|left| left.bytes > 0)
+    }
 }
 
 /// A queue of bytes whose memory is allocated when first used.
@@ -70,7 +89,7 @@ impl Stage {
 
 /// This rank's end of a link.
 pub struct Link {
-    pub peer: Rank,
+    peer: Rank,
     channel: u32,
     pub stream: Stream,
     connected: bool,
@@ -81,8 +100,6 @@ pub struct Link {
     /// What the peer had last called when it sent that message. It is for showing, should the stamp be wrong.
     pub call: (u64, Signature),
     outbound: Stage,
-    /// Why nothing more can come or go. Whose fault that is may take a moment to learn.
-    pub breakage: Option<Breakage>,
 }
 
 impl Link {
@@ -104,7 +121,6 @@ impl Link {
             inbound: Stage::default(),
             front: None,
             call: (0, Signature::NONE),
-            breakage: None,
             outbound: Stage::default(),
         }
     }
@@ -159,10 +175,7 @@ impl Link {
 
     /// Stages the start of a message.
     pub fn begin(&mut self, header: Header, call: Option<(u64, Signature)>) {
-        let (sequence, Signature { kind, count }) = call.unwrap_or((0, Signature::NONE));
-        self.outbound
-            .bytes
-            .extend([header.stamp, header.bytes as u64, sequence, kind, count].map(u64::to_le_bytes).as_flattened());
+        self.outbound.bytes.extend(header.words(call).map(u64::to_le_bytes).as_flattened());
     }
 
     /// Where to put up to [`STAGE_BYTES`] bytes for `commit`.
@@ -207,10 +220,9 @@ impl Link {
     /// The oldest message's stamp and the bytes left of it, once its header has come.
     pub fn header(&mut self) -> io::Result<Option<Header>> {
         if self.front.is_none() && self.gather(HEADER, HEADER + FIRST_READ)? {
-            let [stamp, bytes, sequence, kind, count] =
-                std::array::from_fn(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
-            self.call = (sequence, Signature { kind, count });
-            self.front = Some(Header { stamp, bytes: bytes as usize });
+            let words = std::array::from_fn(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
+            let (header, call) = Header::of(words);
+            (self.front, self.call) = (Some(header), call);
             self.inbound.advance(HEADER);
         }
         Ok(self.front)
@@ -253,8 +265,7 @@ impl Link {
     }
 
     fn pass(&mut self, bytes: usize) {
-        self.front =
-            self.front.map(|header| Header { bytes: header.bytes - bytes, ..header }).filter(|left| left.bytes > 0);
+        self.front = self.front.and_then(|header| header.after(bytes));
     }
 }
 

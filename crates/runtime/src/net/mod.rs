@@ -1,6 +1,8 @@
-//! TCP between hosts: who may connect, where ranks listen, and the links themselves.
+//! Between hosts: who may connect, where ranks listen, and the links themselves.
 
 pub(crate) mod address;
+pub(crate) mod fabric;
+pub(crate) mod far;
 pub(crate) mod gate;
 pub(crate) mod grapevine;
 pub(crate) mod handshake;

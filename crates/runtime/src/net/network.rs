@@ -9,6 +9,7 @@ use socket2::Socket;
 use tutti_plan::Rank;
 
 use super::address::{Address, AddressTable};
+use super::fabric::Fabric;
 use super::gate::{Event, Gate, Token};
 use super::grapevine::{Dialer, Doorbell, Grapevine};
 use super::handshake::{Key, REDIALS, was_dropped};
@@ -65,6 +66,8 @@ pub struct Network {
     pub grapevine: Grapevine,
     pub listeners: Arc<Listeners>,
     pub table: Arc<AddressTable>,
+    /// If it is present it carries all links, and TCP only the grapevine.
+    pub fabric: Option<Fabric>,
 }
 
 impl Network {
@@ -80,15 +83,22 @@ impl Network {
         let dialer =
             Dialer { place, key: listeners.key, rail: listeners.rails[0].clone(), table: table.clone(), timeout };
         let grapevine = Grapevine::start(dialer, ward, listeners.endpoints[0].grapevine.clone(), own)?;
-        Ok(Self { grapevine, listeners, table })
+        Ok(Self { grapevine, listeners, table, fabric: None })
     }
 
     /// Lets peers connect to the communicator `tag` from now on, at `endpoint`, and ask about `own`'s board.
     pub fn admit(self: Arc<Self>, tag: u64, endpoint: usize, own: Member) -> Reach {
         let inbox = Arc::new(Inbox::new(tag));
         unpoisoned(self.listeners.endpoints[endpoint].inboxes.lock()).insert(tag, Arc::downgrade(&inbox));
+        self.fabric.iter().for_each(|fabric| fabric.stations[endpoint].lock().admit(inbox.clone()));
         self.grapevine.with(|known| known.enter(tag, own));
         Reach::new(self, inbox, endpoint)
+    }
+
+    /// Ends the threads that answer for this rank, with a goodbye if it `is_leaving`.
+    pub fn close(&self, is_leaving: bool) {
+        self.grapevine.close(is_leaving);
+        self.fabric.iter().for_each(Fabric::close);
     }
 
     /// Makes sure that there are descriptors for the links of a tree or a butterfly, and for questions about a fault.
@@ -121,6 +131,16 @@ impl Network {
                     "rank {rank} at {} cannot reach rank {peer} at {address}: {error}; \
                      TUTTI_INTERFACES must name networks that all hosts share, in the same order",
                     rail.ip
+                );
+                Error::blaming(peer, ErrorKind::PeerLost, message)
+            })?;
+        }
+        if let Some(fabric) = &self.fabric {
+            fabric.probe(peer, deadline).map_err(|error| {
+                let message = format!(
+                    "rank {rank} reaches rank {peer} over TCP, but not through libfabric's {}: {error}; \
+                     all hosts need the same fabrics in the same order, or else TUTTI_TRANSPORTS=shm,tcp",
+                    fabric.name
                 );
                 Error::blaming(peer, ErrorKind::PeerLost, message)
             })?;

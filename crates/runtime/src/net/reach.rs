@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tutti_plan::Rank;
 
+use super::fabric::Station;
 use super::grapevine::{Contact, Seating};
 use super::network::Network;
 use super::switchboard::{Inbox, Line};
@@ -30,8 +31,14 @@ impl Reach {
         self.network.grapevine.with(|known| known.seat(self.inbox.tag, self.seating.clone()));
     }
 
+    /// How many rails its links have.
     pub fn rails(&self) -> usize {
-        self.network.listeners.rails.len()
+        self.network.fabric.as_ref().map_or(self.network.listeners.rails.len(), |fabric| fabric.rails)
+    }
+
+    /// Where its links are, if they go through libfabric.
+    pub fn station(&self) -> Option<&Arc<Station>> {
+        Some(&self.network.fabric.as_ref()?.stations[self.endpoint])
     }
 
     pub fn place(&self, rank: Rank) -> Rank {
@@ -51,6 +58,7 @@ impl Reach {
 
     pub fn close(&self) {
         self.network.listeners.switchboard.close(&self.inbox);
+        self.station().inspect(|station| station.lock().close(self.inbox.tag));
     }
 
     /// Trades boards with `peer`, unless that has been tried lately, and since the moment `changed` of
@@ -75,15 +83,15 @@ impl Reach {
 
     /// Tells all members that this rank has given up, as its board says.
     pub fn raise_alarm(&self) {
+        self.station().inspect(|station| station.lock().wire.reinforce());
         self.network.grapevine.with(|known| known.raise(self.inbox.tag));
     }
 
     /// Stops answering for this rank's board, and says goodbye if it is in no other communicator. That must be done
     /// when the program lets go, since its process may end before the progress thread does too.
     pub fn leave(&self) {
-        let grapevine = &self.network.grapevine;
-        if grapevine.with(|known| (known.leave(self.inbox.tag), known.is_retired()).1) {
-            grapevine.close(true);
+        if self.network.grapevine.with(|known| (known.leave(self.inbox.tag), known.is_retired()).1) {
+            self.network.close(true);
         }
     }
 

@@ -85,6 +85,14 @@ impl Inbox {
         Some(socket.inspect_err(|_| _ = lines.as_mut().map(|lines| lines.remove(&line))))
     }
 
+    /// Notes that `peer` has opened a link that needs no socket.
+    pub fn note_caller(&self, peer: Rank, channel: u32) {
+        if let Some(lines) = self.lines().as_mut() {
+            lines.insert(Line { peer, channel, rail: 0 }, State::Taken);
+            self.news.store(true, Ordering::Release);
+        }
+    }
+
     pub fn has_news(&self) -> bool {
         self.news.load(Ordering::Acquire)
     }

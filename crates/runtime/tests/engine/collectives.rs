@@ -31,7 +31,11 @@ pub fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Ca
     });
     let case = case.prop_filter("bitwise operations take integers", Case::is_valid);
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed), ..Config::default() });
-    (0..how_many).map(|_| case.new_tree(&mut runner).unwrap().current()).collect()
+    let all = (0..how_many).map(|_| case.new_tree(&mut runner).unwrap().current());
+    // With `TEST_SHARE=1/4`, the second of every four, so that runs over several transports can divide the work.
+    let share = std::env::var("TEST_SHARE").unwrap_or("0/1".into());
+    let (first, step) = share.split_once('/').unwrap();
+    all.skip(first.parse().unwrap()).step_by(step.parse().unwrap()).collect()
 }
 
 pub fn supported(algorithm: &Algorithm) -> Vec<Collective> {

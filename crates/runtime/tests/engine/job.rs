@@ -12,7 +12,10 @@ pub fn settings(pairs: &[(&str, &str)]) -> Settings {
     // A hang becomes a failure that names the rank.
     settings.set("timeout", "60").unwrap();
     settings.set("interfaces", "lo").unwrap();
-    pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
+    // So that the same tests can run over another transport. A line is `name=value`.
+    let imposed = std::env::var("TEST_SETTINGS").unwrap_or_default();
+    let imposed = imposed.lines().map(|line| line.split_once('=').unwrap());
+    imposed.chain(pairs.iter().copied()).for_each(|(name, value)| settings.set(name, value).unwrap());
     settings
 }
 
@@ -138,6 +141,12 @@ pub fn signal(pid: u32, signal: libc::c_int) {
     assert_eq!(unsafe { libc::kill(pid as libc::pid_t, signal) }, 0);
 }
 
+/// What libfabric's `shm` provider has made for a process.
+pub fn provider_files(pid: u32) -> Vec<std::path::PathBuf> {
+    let files = std::fs::read_dir("/dev/shm").into_iter().flatten().flatten();
+    files.filter(|it| it.file_name().to_string_lossy().starts_with(&format!("{pid}:"))).map(|it| it.path()).collect()
+}
+
 /// The exit code of a rank that had to be ended.
 pub const HUNG: i32 = -1;
 
@@ -149,10 +158,11 @@ pub fn finish(mut ranks: Vec<Child>) -> Vec<Option<i32>> {
             ranks.iter_mut().filter_map(|it| it.try_wait().unwrap().is_none().then(|| it.id())).collect();
         if running.is_empty() || Instant::now() > deadline {
             running.iter().for_each(|&pid| signal(pid, libc::SIGKILL));
-            return ranks
-                .iter_mut()
-                .map(|it| it.wait().unwrap().code().or(running.contains(&it.id()).then_some(HUNG)))
-                .collect();
+            let code = |it: &mut Child| it.wait().unwrap().code().or(running.contains(&it.id()).then_some(HUNG));
+            let codes = Vec::from_iter(ranks.iter_mut().map(code));
+            let killed = ranks.iter().zip(&codes).filter(|&(_, &code)| code == KILLED || code == Some(HUNG));
+            killed.flat_map(|(it, _)| provider_files(it.id())).for_each(|file| _ = std::fs::remove_file(file));
+            return codes;
         }
         if running.iter().all(|&pid| is_stopped(pid)) {
             running.iter().for_each(|&pid| signal(pid, libc::SIGCONT));

@@ -6,6 +6,7 @@ mod collectives;
 mod containers;
 mod device_side;
 mod edges;
+mod fabric;
 mod faults;
 mod hierarchy;
 mod job;

@@ -101,7 +101,7 @@ fn a_rank_that_waits_in_another_communicator_comes_after_one_that_does_not() {
 #[test]
 fn a_slow_call_does_not_time_out_even_on_a_rank_that_sees_none_of_its_progress() {
     const COUNT: usize = 12 << 20;
-    on_any_hosts(3, &[("copy", "cached"), ("algorithm", "one_shot")], |comm, together| {
+    on_any_hosts(3, &[("copy", "cached"), ("ofi_direct", "off"), ("algorithm", "one_shot")], |comm, together| {
         let rank = comm.rank();
         let (input, mut output) =
             (vec![3; if rank == 0 { COUNT } else { 0 }], vec![0; if rank == 1 { COUNT } else { 0 }]);

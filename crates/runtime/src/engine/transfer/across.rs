@@ -2,12 +2,15 @@
 
 use std::mem::MaybeUninit;
 
+use tutti_plan::Form;
+
 use super::Transfer;
 use crate::copy::copy;
 use crate::diagnose::{self, Breakage};
 use crate::engine::frame::{Frame, Port};
 use crate::engine::links::{LinkId, Links, is_far, present};
-use crate::net::link::{Header, Link};
+use crate::net::far::{Carrier, Straight};
+use crate::net::link::Header;
 use crate::shm::track::Side;
 
 /// From this length on, a stretch goes straight between the kernel and memory; shorter ones share a system call.
@@ -26,13 +29,13 @@ impl Transfer {
     /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
     fn far_message(&self, link: LinkId, class: usize, stamp: u64, frame: &Frame, links: &mut Links) -> Option<usize> {
         let left = (self.total - self.done) << frame.format.shifts[class];
-        let header = links.across(link, Link::header)?;
+        let header = links.across(link, Carrier::header)?;
         if (header.stamp, header.bytes) == (stamp, left) {
             return Some(left);
         }
-        let Link { peer, call, .. } = *links.far(link);
+        let (peer, call) = (links.peer(link), links.far(link).call());
         let error = diagnose::stray_message(present(&links.roster), peer, self.total, Some(call));
-        links.far(link).breakage = Some(Breakage::new(peer, error));
+        links.condemn(link, Breakage::new(peer, error));
         None
     }
 
@@ -57,8 +60,8 @@ impl Transfer {
         }
     }
 
-    /// If this is a plain copy between memory and one far link, and up to `count` elements are worth a system call of
-    /// their own, moves as many as the kernel will and returns how many that was.
+    /// If this is a plain copy between memory and one far link, and up to `count` elements are worth it, moves as many
+    /// as it can past the link's own memory, and returns how many that was.
     ///
     /// # Safety
     /// As for [`Self::advance`].
@@ -71,44 +74,56 @@ impl Transfer {
     ) -> Option<usize> {
         let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return None };
         let (format, shift) = (&frame.format, frame.format.shifts[source.class]);
-        let bytes = (count.min(piece.len - self.within) << shift).min(if format.kernel.is_some() {
-            REDUCING_CALL_BYTES
-        } else {
-            CALL_BYTES
-        });
-        let is_copy = |class: usize| bytes >= STRAIGHT_BYTES && format.forms[class] == format.forms[source.class];
+        let (stretch, whole) = (count.min(piece.len - self.within) << shift, self.total << shift);
+        let bytes = stretch.min(if format.kernel.is_some() { REDUCING_CALL_BYTES } else { CALL_BYTES });
+        let is_copy = |class: usize| whole >= STRAIGHT_BYTES && format.forms[class] == format.forms[source.class];
         let moved = match (source.link(), &*self.destinations, &*self.sends) {
             (None, [], &[link]) if is_copy(self.sent_class) => {
                 self.begin_far(stamp, frame, links);
-                let bytes = if self.total << shift <= SHORT_BYTES { bytes.min(PACKET_BYTES) } else { bytes };
-                // SAFETY: the piece has these bytes, and nothing writes them during the call. Only the kernel and a
-                // byte copy look at them, so padding does no harm.
-                let data =
-                    unsafe { std::slice::from_raw_parts(frame.address(source, &piece.read, self.within), bytes) };
-                links.across(link, |link| link.write(data, 1 << shift))
+                let data = frame.address(source, &piece.read, self.within);
+                // What is not finished will be folded, which the receiver does out of packets. If a write trails this
+                // send, the peer's receive may trail one too, and neither would begin.
+                let may_lend = self.is_stable && format.forms[source.class] == Form::Final;
+                links.across(link, |carrier| match carrier {
+                    Carrier::Tcp(link) if bytes >= STRAIGHT_BYTES => {
+                        let bytes = if whole <= SHORT_BYTES { bytes.min(PACKET_BYTES) } else { bytes };
+                        // SAFETY: the piece has these bytes, and nothing writes them during the call. Only the kernel
+                        // and a byte copy look at them, so padding does no harm.
+                        link.write(unsafe { std::slice::from_raw_parts(data, bytes) }, 1 << shift).map(Straight::Moved)
+                    }
+                    // SAFETY: the piece has these bytes, which stay until the transfer is done or the engine stops.
+                    Carrier::Fabric(link) if may_lend => unsafe { link.lend(data, stretch) },
+                    _ => Ok(Straight::Staged),
+                })
             }
             (Some(link), &[port @ Port { class, .. }], []) if is_copy(class) => {
                 if self.far_message(link, class, stamp, frame, links).is_none() {
                     return Some(0);
                 }
-                if !links.far(link).staged().is_empty() {
-                    return None;
-                }
-                let room = frame.address(port, &piece.write, self.within).cast::<MaybeUninit<u8>>();
-                // SAFETY: the piece has these bytes, and no earlier move still has to read them.
-                let room = unsafe { std::slice::from_raw_parts_mut(room, bytes) };
-                links.across(link, |link| link.read(room, 1 << shift))
+                let room = frame.address(port, &piece.write, self.within);
+                links.across(link, |carrier| match carrier {
+                    Carrier::Tcp(link) if bytes >= STRAIGHT_BYTES && link.staged().is_empty() => {
+                        // SAFETY: the piece has these bytes, and no earlier move still has to read them.
+                        let room = unsafe { std::slice::from_raw_parts_mut(room.cast::<MaybeUninit<u8>>(), bytes) };
+                        link.read(room, 1 << shift).map(Straight::Moved)
+                    }
+                    // SAFETY: as above, and nothing else uses them until they are counted or the engine stops.
+                    Carrier::Fabric(link) => unsafe { link.borrow(room, stretch) },
+                    _ => Ok(Straight::Staged),
+                })
             }
             _ => return None,
         };
+        let Straight::Moved(moved) = moved else { return None };
         self.step_over(moved >> shift);
         Some(moved >> shift)
     }
 
-    /// Where to fold up to `bytes` that go to far links alone.
-    pub(super) fn far_room(&mut self, bytes: usize, stamp: u64, frame: &Frame, links: &mut Links) -> *mut u8 {
+    /// Where to fold up to `bytes` that go to far links alone, and how many fit.
+    pub(super) fn far_room(&mut self, bytes: usize, stamp: u64, frame: &Frame, links: &mut Links) -> (*mut u8, usize) {
         self.begin_far(stamp, frame, links);
-        links.far(self.sends[0]).room(bytes)
+        let link = links.far(self.sends[0]);
+        (link.room(bytes.min(link.capacity())), link.capacity())
     }
 
     /// Sends the `bytes` at `folded` on every far link.

@@ -10,7 +10,6 @@ use super::links::{LinkId, Links, is_far, present};
 use crate::copy::copy;
 use crate::diagnose;
 use crate::error::Result;
-use crate::net::link::STAGE_BYTES;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::{DIRECT_BYTES, Slot};
 use crate::shm::ring::PAYLOAD;
@@ -45,6 +44,8 @@ pub struct Transfer {
     piece: usize,
     within: usize,
     phase: Phase,
+    /// Nothing overwrites the source before the transfer is done.
+    is_stable: bool,
     may_lend: bool,
     has_lent: bool,
     /// Whether any of its links is far, and whether those have been sent their header.
@@ -69,6 +70,7 @@ impl Transfer {
             piece: 0,
             within: 0,
             phase,
+            is_stable: false,
             may_lend: false,
             has_lent: false,
             near_sends,
@@ -82,7 +84,7 @@ impl Transfer {
     pub fn start(&mut self, frame: &Frame, stable: bool) {
         self.total = self.pieces.iter().map(|piece| piece.len).sum();
         (self.done, self.piece, self.within, self.phase, self.has_lent) = (0, 0, 0, Phase::Moving, false);
-        self.has_begun = false;
+        (self.has_begun, self.is_stable) = (false, stable);
         self.may_lend = frame.method == Method::Direct
             && !self.crosses
             && stable
@@ -145,7 +147,7 @@ impl Transfer {
     fn settle(&mut self, links: &mut Links) -> bool {
         let mut is_settled = true;
         for &link in &self.sends[if self.has_lent { 0 } else { self.near_sends }..] {
-            is_settled &= links.has_room(link, 1);
+            is_settled &= links.is_settled(link);
         }
         if is_settled {
             self.phase = Phase::Done;
@@ -243,7 +245,7 @@ impl Transfer {
                 slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, SLOT_BYTES))
             }
             Some(first) => (first.payload(), PAYLOAD),
-            None => (self.far_room(STAGE_BYTES.min(count << shift), stamp, frame, links), STAGE_BYTES),
+            None => self.far_room(count << shift, stamp, frame, links),
         };
         let count = count.min(capacity >> shift);
         let stores = match slot {

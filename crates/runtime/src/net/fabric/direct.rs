@@ -1,0 +1,213 @@
+//! Long copies, as tagged transfers from one caller's buffer to the other's.
+//!
+//! The sender offers a stretch. The receiver posts a receive for a piece of it and only then grants that piece, so no
+//! message is ever unexpected, and nobody writes to a buffer but its owner's provider. Providers may read the sender's
+//! buffer late, even after it has been taken back, so a piece counts only once the sender has sealed it.
+//!
+//! Only closing an endpoint stops a transfer that has begun. These ports therefore belong to one communicator, and
+//! close when it fails.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use tutti_fabric::{Buffer, Completion, Peer, Port};
+use tutti_plan::Rank;
+
+use super::line::Line;
+use super::packet::{Key, Kind, Packet};
+use super::wire::Wire;
+
+/// The most in one transfer, so that rails share a stretch and a slow one shows progress.
+const PIECE_BYTES: usize = 1 << 20;
+const PIECES_A_RAIL: usize = 4;
+
+pub fn garbled() -> io::Error {
+    io::Error::other("a packet from it is garbled")
+}
+
+/// One end of an offered stretch.
+pub struct Passage {
+    /// The start of the sender's buffer.
+    data: *const u8,
+    len: usize,
+    granted: usize,
+    /// The tokens and lengths of the pieces that have not been confirmed, in order.
+    pieces: VecDeque<(u64, usize)>,
+    /// The bytes that this end and the other have confirmed, and that the engine has been told of.
+    ours: usize,
+    theirs: usize,
+    counted: usize,
+    is_declined: bool,
+}
+
+impl Passage {
+    pub fn new(data: *const u8, len: usize) -> Self {
+        Self { data, len, granted: 0, pieces: VecDeque::new(), ours: 0, theirs: 0, counted: 0, is_declined: false }
+    }
+
+    /// The bytes that both ends have confirmed since this was last asked.
+    pub fn count(&mut self) -> usize {
+        let confirmed = self.ours.min(self.theirs);
+        confirmed - std::mem::replace(&mut self.counted, confirmed)
+    }
+
+    /// The bytes that have been granted and not counted.
+    pub fn under_way(&self) -> usize {
+        self.granted - self.counted
+    }
+
+    pub fn ungranted(&self) -> usize {
+        self.len - self.granted
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.under_way() == 0 && (self.is_declined || self.ungranted() == 0)
+    }
+}
+
+/// A transfer that has not succeeded yet.
+struct Piece {
+    key: Key,
+    rail: usize,
+    buffer: Buffer,
+    /// Where it goes, and with what tag, unless it comes.
+    to: Option<(Peer, u64)>,
+}
+
+/// One communicator's ports, one on each rail.
+pub struct Direct {
+    pub ports: Vec<Port>,
+    addresses: Vec<Vec<u8>>,
+    peers: BTreeMap<(Rank, usize), Peer>,
+    /// By token, which for one that comes is also its tag.
+    pieces: BTreeMap<u64, Piece>,
+    tokens: u64,
+    /// The granted bytes that the other ends have yet to confirm. A provider may still owe them a reply.
+    unconfirmed: usize,
+    /// The sends of which the provider has said "try again".
+    backlog: Vec<u64>,
+    completions: Vec<Completion>,
+}
+
+impl Direct {
+    pub fn open(wire: &mut Wire, is_strict: bool) -> io::Result<Self> {
+        let ports = wire.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
+        let addresses = ports.iter().map(Port::address).collect::<io::Result<_>>()?;
+        let (peers, pieces, backlog, completions) = Default::default();
+        Ok(Self { ports, addresses, peers, pieces, tokens: 0, unconfirmed: 0, backlog, completions })
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.pieces.is_empty() || self.unconfirmed > 0
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Grants pieces of what the peer has offered on `line`, the uncounted bytes of which belong at `room`.
+    ///
+    /// # Safety
+    /// The `len` bytes there must be left to the provider until they have been counted, or these ports have closed.
+    pub unsafe fn grant(&mut self, line: &mut Line, room: *mut u8, len: usize, wire: &mut Wire) -> io::Result<()> {
+        while let Some(passage) = line.borrowed.as_mut().filter(|it| it.pieces.len() < PIECES_A_RAIL * self.ports.len())
+        {
+            let (token, ahead) = (self.tokens + 1, passage.under_way());
+            let rail = token as usize % self.ports.len();
+            let (port, address) = (&mut self.ports[rail], &self.addresses[rail]);
+            let len = (len - ahead).min(passage.ungranted()).min(PIECE_BYTES).min(port.message_bytes / 64 * 64);
+            if len == 0 {
+                break;
+            }
+            let (data, slot);
+            // SAFETY: the caller vouches for the room, and a slot has room for any address.
+            unsafe {
+                data = room.add(ahead);
+                let buffer = Buffer { data, len, region: port.register(data, len, true)? };
+                if !port.receive(buffer, Some(token), token)? {
+                    port.release(buffer.region);
+                    break;
+                }
+                self.pieces.insert(token, Piece { key: line.key, rail, buffer, to: None });
+                slot = wire.pool.take();
+                slot.body().copy_from_nonoverlapping(address.as_ptr(), address.len());
+            }
+            (self.tokens, passage.granted) = (token, passage.granted + len);
+            self.unconfirmed += len;
+            passage.pieces.push_back((token, len));
+            line.send(Kind::Grant, [len as u64, token, rail as u64, 0, 0], slot, address.len(), wire);
+        }
+        Ok(())
+    }
+
+    /// Acts on what the peer says of a passage.
+    pub fn heed(&mut self, line: &mut Line, packet: &Packet) -> io::Result<()> {
+        let ([len, tag, rail, ..], kind) = (packet.head.words, packet.head.kind);
+        let passage = if kind == Kind::Seal { &mut line.borrowed } else { &mut line.lent };
+        let (passage, len, rail) = (passage.as_mut().ok_or_else(garbled)?, len as usize, rail as usize);
+        match kind {
+            Kind::Decline => passage.is_declined = true,
+            Kind::Grant if len <= passage.ungranted() && rail < self.ports.len() => {
+                let (port, data) = (&mut self.ports[rail], passage.data.wrapping_add(passage.granted).cast_mut());
+                let peer = match self.peers.entry((line.key.place, rail)) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
+                };
+                // SAFETY: these bytes are within what was lent until it has been counted, or these ports have closed.
+                let buffer = Buffer { data, len, region: unsafe { port.register(data, len, false) }? };
+                (self.tokens, passage.granted) = (self.tokens + 1, passage.granted + len);
+                self.pieces.insert(self.tokens, Piece { key: line.key, rail, buffer, to: Some((peer, tag)) });
+                passage.pieces.push_back((self.tokens, len));
+                self.unconfirmed += len;
+                self.backlog.push(self.tokens);
+            }
+            Kind::Seal | Kind::Landed if len <= passage.granted - passage.theirs => {
+                (passage.theirs, self.unconfirmed) = (passage.theirs + len, self.unconfirmed - len);
+            }
+            _ => return Err(garbled()),
+        }
+        Ok(())
+    }
+
+    /// Gives the provider a turn, and confirms the pieces that are done. Says whether any has ended.
+    pub fn poll(&mut self, lines: &mut BTreeMap<Key, Line>, wire: &mut Wire) -> io::Result<bool> {
+        self.backlog.retain(|&token| {
+            let Some(&Piece { rail, buffer, to: Some((peer, tag)), .. }) = self.pieces.get(&token) else {
+                return false;
+            };
+            // SAFETY: as where it was registered.
+            match unsafe { self.ports[rail].send(buffer, peer, Some(tag), token) } {
+                Ok(is_started) => !is_started,
+                Err(error) => (self.completions.push(Completion { token, outcome: Err(error) }), false).1,
+            }
+        });
+        self.ports.iter_mut().try_for_each(|port| port.poll(&mut self.completions))?;
+        let has_moved = !self.completions.is_empty();
+        for Completion { token, outcome } in self.completions.drain(..) {
+            let Some(&Piece { key, rail, buffer, to }) = self.pieces.get(&token) else { continue };
+            let Some(line) = lines.get_mut(&key) else { continue };
+            match outcome {
+                Ok(len) if to.is_some() || len == buffer.len => self.pieces.remove(&token),
+                // The piece stays, so that none after it is confirmed either.
+                failure => {
+                    line.doubt(&failure.err().unwrap_or_else(garbled));
+                    continue;
+                }
+            };
+            // SAFETY: the region was this transfer's alone.
+            unsafe { self.ports[rail].release(buffer.region) };
+            let (passage, kind) =
+                if to.is_some() { (&mut line.lent, Kind::Seal) } else { (&mut line.borrowed, Kind::Landed) };
+            let Some(passage) = passage else { continue };
+            let done =
+                std::iter::from_fn(|| passage.pieces.pop_front_if(|(token, _)| !self.pieces.contains_key(token)));
+            let bytes: usize = done.map(|(_, len)| len).sum();
+            passage.ours += bytes;
+            if bytes > 0 {
+                line.say(kind, bytes, wire);
+            }
+        }
+        Ok(has_moved)
+    }
+}

@@ -1,0 +1,229 @@
+//! One link's packets in both directions: their order, their credit, and how they end.
+//!
+//! A provider says nothing when a peer dies. A line ends with a last packet if the peer could send one, and otherwise
+//! when it has been quiet for a moment since there was word that the peer is gone.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::direct::Passage;
+use super::packet::{Head, Key, Kind, Packet};
+use super::pool::Slot;
+use super::wire::Wire;
+
+/// How much may be on its way or unread, for each rail. At 100 Gbit/s it lasts for a round trip of 60 us.
+pub const WINDOW_BYTES: usize = 1 << 20;
+/// The most packets on each rail that the provider has yet to finish sending.
+const DEPTH: usize = 8;
+/// What keeping a packet costs beyond its body.
+const PACKET_COST: usize = 256;
+/// How long packets may still take when their sender is known to be gone.
+const QUIET: Duration = Duration::from_millis(200);
+
+pub const GONE: &str = "it has died, failed or left";
+
+/// Why a line is expected to end, and when it was last heard from since.
+struct Trouble {
+    cause: String,
+    since: Instant,
+}
+
+pub struct Line {
+    pub key: Key,
+    window: usize,
+    /// The numbers of the next packet each way.
+    sent: u32,
+    expected: u32,
+    early: BTreeMap<u32, Packet>,
+    /// Parts of messages, in order.
+    pub inbound: VecDeque<Packet>,
+    /// The cost of those, of the early ones, and of the one that is being read.
+    held: usize,
+    /// Running totals, which wrap: the credit that this end has spent and got back, and what it has read and told of.
+    spent: u32,
+    refunded: u32,
+    read: u32,
+    told: u32,
+    /// Parts of messages that the provider has not finished sending.
+    unfinished: usize,
+    /// How many questions are open, and since when.
+    questions: usize,
+    asked: Option<Instant>,
+    pub is_parting: bool,
+    has_ended: bool,
+    trouble: Option<Trouble>,
+    /// The loans each way.
+    pub lent: Option<Passage>,
+    pub borrowed: Option<Passage>,
+}
+
+fn cost(bytes: usize) -> usize {
+    bytes + PACKET_COST
+}
+
+impl Line {
+    pub fn new(key: Key, rails: usize) -> Self {
+        let (early, inbound, asked, trouble, lent, borrowed) = Default::default();
+        Self {
+            key,
+            window: WINDOW_BYTES * rails,
+            sent: 0,
+            expected: 0,
+            early,
+            inbound,
+            held: 0,
+            spent: 0,
+            refunded: 0,
+            read: 0,
+            told: 0,
+            unfinished: 0,
+            questions: 0,
+            asked,
+            is_parting: false,
+            has_ended: false,
+            trouble,
+            lent,
+            borrowed,
+        }
+    }
+
+    /// The head of the next packet.
+    pub fn head(&mut self, kind: Kind, words: [u64; 5]) -> Head {
+        let number = self.sent;
+        (self.sent, self.told) = (number.wrapping_add(1), self.read);
+        Head { key: self.key, kind, number, credit: self.read, words }
+    }
+
+    /// Sends a packet with the first `bytes` of the body of `slot`.
+    pub fn send(&mut self, kind: Kind, words: [u64; 5], slot: Slot, bytes: usize, wire: &mut Wire) {
+        let is_done = wire.send(self.head(kind, words), slot, bytes);
+        if kind.is_data() {
+            self.spent = self.spent.wrapping_add(cost(bytes) as u32);
+            self.unfinished += usize::from(!is_done);
+        }
+    }
+
+    /// Sends a packet of one word.
+    pub fn say(&mut self, kind: Kind, word: usize, wire: &mut Wire) {
+        if kind.is_data() || self.is_heard() {
+            self.send(kind, [word as u64, 0, 0, 0, 0], wire.pool.take(), 0, wire);
+        }
+    }
+
+    /// The same, for one that is answered.
+    pub fn ask(&mut self, kind: Kind, word: usize, wire: &mut Wire) {
+        self.questions += 1;
+        self.asked.get_or_insert_with(Instant::now);
+        self.say(kind, word, wire);
+    }
+
+    pub fn sent(&mut self, is_data: bool, outcome: io::Result<()>) {
+        match outcome {
+            Ok(()) => self.unfinished -= usize::from(is_data),
+            Err(error) => self.doubt(&error),
+        }
+    }
+
+    /// Whether another packet may go.
+    pub fn has_room(&self, wire: &Wire) -> bool {
+        (self.spent.wrapping_sub(self.refunded) as usize) < self.window
+            && (self.unfinished == 0
+                || self.spent == self.refunded
+                || (self.unfinished < DEPTH * self.window / WINDOW_BYTES && !wire.is_held_up(self.key)))
+    }
+
+    /// Whether nothing that was sent still needs this rank. A peer may read a packet and leave before the provider has
+    /// said that it was sent.
+    pub fn is_settled(&self) -> bool {
+        self.unfinished == 0 || self.spent == self.refunded
+    }
+
+    /// Keeps a packet until it is its turn. Gives it back if the peer cannot have sent it.
+    pub fn admit(&mut self, packet: Packet) -> Result<(), Packet> {
+        let (number, cost) = (packet.head.number, cost(packet.body.bytes().len()));
+        let is_ahead = (number.wrapping_sub(self.expected) as usize) < self.window;
+        if self.has_ended || !is_ahead || self.held + cost > 4 * self.window || self.early.contains_key(&number) {
+            return Err(packet);
+        }
+        self.trouble.iter_mut().for_each(|trouble| trouble.since = Instant::now());
+        self.held += cost;
+        self.early.insert(number, packet);
+        Ok(())
+    }
+
+    /// Acts on the packets whose turn has come, up to one that is for the station.
+    pub fn next(&mut self, wire: &mut Wire) -> Option<Packet> {
+        loop {
+            let packet = self.early.remove(&self.expected)?;
+            (self.expected, self.refunded) = (self.expected.wrapping_add(1), packet.head.credit);
+            if packet.head.kind.is_data() {
+                self.inbound.push_back(packet);
+                continue;
+            }
+            self.held -= cost(packet.body.bytes().len());
+            match packet.head.kind {
+                Kind::Hello | Kind::Parting => {
+                    self.is_parting |= packet.head.kind == Kind::Parting;
+                    self.say(Kind::Answer, 0, wire);
+                }
+                Kind::Answer => {
+                    self.questions = self.questions.saturating_sub(1);
+                    self.asked.take_if(|_| self.questions == 0);
+                }
+                Kind::End => self.has_ended = true,
+                _ => {}
+            }
+            return Some(packet);
+        }
+    }
+
+    /// Gives back the memory and the credit of a part of a message.
+    pub fn release(&mut self, packet: Packet, wire: &mut Wire) {
+        let cost = cost(packet.body.bytes().len());
+        wire.discard(packet.body);
+        (self.held, self.read) = (self.held - cost, self.read.wrapping_add(cost as u32));
+        if self.read.wrapping_sub(self.told) as usize >= self.window / 4 {
+            self.say(Kind::Credit, 0, wire);
+        }
+    }
+
+    /// Gives back the memory of all that has come.
+    pub fn clear(self, wire: &mut Wire) {
+        self.inbound.into_iter().chain(self.early.into_values()).for_each(|packet| wire.discard(packet.body));
+    }
+
+    /// Notes a reason to think that nothing more will come.
+    #[cold]
+    pub fn doubt(&mut self, cause: &dyn std::fmt::Display) {
+        self.trouble.get_or_insert_with(|| Trouble { cause: cause.to_string(), since: Instant::now() });
+    }
+
+    /// Whether the peer is still thought to listen.
+    pub fn is_heard(&self) -> bool {
+        !self.has_ended && self.trouble.is_none()
+    }
+
+    /// Whether it has answered all questions, or needs no more.
+    pub fn is_up_to_date(&self) -> bool {
+        self.questions == 0 || self.is_parting || !self.is_heard()
+    }
+
+    /// Whether the peer may have gone without a word.
+    pub fn is_suspect(&self) -> bool {
+        self.is_parting || self.asked.is_some_and(|asked| asked.elapsed() > QUIET)
+    }
+
+    /// Why the peer is not heard.
+    #[cold]
+    pub fn loss(&self) -> io::Error {
+        io::Error::other(self.trouble.as_ref().filter(|_| !self.has_ended).map_or(GONE, |it| &it.cause).to_string())
+    }
+
+    /// Fails if there is no point in waiting.
+    #[inline]
+    pub fn check(&self) -> io::Result<()> {
+        let is_over = self.has_ended || self.trouble.as_ref().is_some_and(|trouble| trouble.since.elapsed() > QUIET);
+        if is_over { Err(self.loss()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,337 @@
+//! A line as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
+
+use std::io;
+use std::sync::Arc;
+
+use tutti_plan::Rank;
+
+use super::Station;
+use super::direct::{Passage, garbled};
+use super::exchange::Exchange;
+use super::line::{GONE, Line};
+use super::packet::{Key, Kind, Packet};
+use super::pool::Slot;
+use super::wire::Wire;
+use crate::error::{Error, ErrorKind};
+use crate::net::far::Straight;
+use crate::net::link::Header;
+use crate::roster::Roster;
+use crate::signature::Signature;
+
+/// This rank's end of a link. It must be dropped before its communicator is closed at the station.
+pub struct Link {
+    peer: Rank,
+    key: Key,
+    station: Arc<Station>,
+    /// The most bytes for one `commit`.
+    pub capacity: usize,
+    direct_bytes: usize,
+    /// The message being read, with the bytes that are left of it.
+    front: Option<Header>,
+    /// What the peer had last called when it sent that message.
+    pub call: (u64, Signature),
+    /// The packet being read, and how much of it has been.
+    inbound: Option<(Packet, usize)>,
+    is_borrowing: bool,
+    /// The header that is to go with the next packet.
+    header: Option<[u64; 5]>,
+    outbound: Option<Slot>,
+    is_lending: bool,
+    /// How many more bytes the peer wants in packets.
+    declined: usize,
+    /// The engine has yet to ask how its last packet fared, and the peer's leaving does not mean that it was lost.
+    is_owed: bool,
+    /// Something could not be done for want of the peer, since this was last reset.
+    pub is_blocked: bool,
+}
+
+impl Exchange {
+    fn line(&mut self, key: Key) -> (&mut Line, &mut Wire) {
+        (self.lines.get_mut(&key).expect("a line lasts as long as its link"), &mut self.wire)
+    }
+
+    /// What `look` finds on a line, at once or after a poll. Without a find, it fails if there will be none.
+    #[inline]
+    fn find<T>(&mut self, key: Key, mut look: impl FnMut(&mut Line, &mut Wire) -> Option<T>) -> io::Result<Option<T>> {
+        let mut look = |exchange: &mut Self| {
+            let (line, wire) = exchange.line(key);
+            look(line, wire)
+        };
+        match look(self).or_else(|| self.poll().then(|| look(self))?) {
+            None => self.check().and_then(|()| self.line(key).0.check()).map(|()| None),
+            found => Ok(found),
+        }
+    }
+}
+
+impl Link {
+    pub fn open(roster: &Roster, station: &Arc<Station>, peer: Rank, channel: usize) -> Self {
+        let key = Key { tag: roster.tag, place: roster.reach().place(peer), channel: channel as u8 };
+        let mut exchange = station.lock();
+        exchange.open(key, roster.rank);
+        Self {
+            peer,
+            key,
+            station: station.clone(),
+            capacity: exchange.wire.body_bytes,
+            direct_bytes: exchange.direct_bytes,
+            front: None,
+            call: (0, Signature::NONE),
+            inbound: None,
+            is_borrowing: false,
+            header: None,
+            outbound: None,
+            is_lending: false,
+            declined: 0,
+            is_owed: false,
+            is_blocked: false,
+        }
+    }
+
+    /// The error for a failure on this link.
+    #[cold]
+    pub fn lost(&self, roster: &Roster, error: &io::Error) -> Error {
+        let (rank, peer) = (roster.rank, self.peer);
+        // Lines give their causes as text, so an error of a known kind is this rank's own failure to set a copy up.
+        if error.kind() != io::ErrorKind::Other {
+            let remedy = "TUTTI_OFI_DIRECT=false needs no more endpoints and registers no buffers";
+            return Error::new(
+                ErrorKind::System,
+                format!("rank {rank} cannot copy for rank {peer}: {error}; {remedy}"),
+            );
+        }
+        Error::blaming(peer, ErrorKind::PeerLost, format!("rank {rank} lost rank {peer} on the fabric: {error}"))
+    }
+
+    /// For a rank that has waited long: if the link is blocked, looks whether the peer is gone. The provider would
+    /// never tell.
+    pub fn examine(&self, roster: &Roster) {
+        if !self.is_blocked {
+            return;
+        }
+        let is_lost = roster.reach().heard(self.peer).1.is_some_and(|it| it.absence.is_some() || it.cause.is_some());
+        let mut exchange = self.station.lock();
+        let (line, wire) = exchange.line(self.key);
+        if is_lost {
+            line.doubt(&GONE);
+            wire.abandon(self.key..=self.key, std::time::Instant::now());
+        } else if line.is_suspect() {
+            drop(exchange);
+            roster.reach().ask(self.peer, 0);
+        }
+    }
+
+    #[inline]
+    fn unless_blocked<T>(&mut self, found: Option<T>) -> Option<T> {
+        self.is_blocked |= found.is_none();
+        found
+    }
+
+    fn is_clear(&mut self, test: impl Fn(&Line, &Wire) -> bool) -> io::Result<bool> {
+        let found = self.station.lock().find(self.key, |line, wire| test(line, wire).then_some(()))?;
+        self.is_owed &= found.is_none();
+        Ok(self.unless_blocked(found).is_some())
+    }
+
+    /// Whether another packet may go.
+    pub fn has_room(&mut self) -> io::Result<bool> {
+        let is_owed = self.is_owed;
+        self.is_clear(|line, wire| line.has_room(wire) || (is_owed && !line.is_heard() && line.is_settled()))
+    }
+
+    /// Whether all packets have gone.
+    pub fn is_settled(&mut self) -> io::Result<bool> {
+        self.is_clear(|line, _| line.is_settled())
+    }
+
+    pub fn begin(&mut self, header: Header, call: Option<(u64, Signature)>) {
+        self.header = Some(header.words(call));
+    }
+
+    /// Where to put up to `capacity` bytes for `commit`.
+    pub fn room(&mut self) -> *mut u8 {
+        self.outbound.get_or_insert_with(|| self.station.lock().wire.pool.take()).body()
+    }
+
+    /// Sends the bytes put in `room`.
+    ///
+    /// # Safety
+    /// They must have been written.
+    pub unsafe fn commit(&mut self, bytes: usize) -> io::Result<()> {
+        let mut exchange = self.station.lock();
+        let (line, wire) = exchange.line(self.key);
+        if !line.is_heard() {
+            return Err(line.loss());
+        }
+        let (kind, words) = self.header.take().map_or((Kind::More, [0; 5]), |words| (Kind::Begin, words));
+        line.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, wire);
+        (self.declined, self.is_owed) = (self.declined.saturating_sub(bytes), true);
+        Ok(())
+    }
+
+    /// Sends the `len` bytes at `data` from where they lie, if they are enough. Says how many more have arrived.
+    ///
+    /// # Safety
+    /// They must stay as they are until all have been counted or declined, or the communicator is closed at the station.
+    pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Straight> {
+        if !self.is_lending && (len < self.direct_bytes || self.declined > 0) {
+            return Ok(Straight::Staged);
+        }
+        let mut exchange = self.station.lock();
+        if !self.is_lending {
+            if !exchange.open_direct(self.key.tag).map_err(own_failure)? {
+                self.declined = len;
+                return Ok(Straight::Staged);
+            }
+            let (line, wire) = exchange.line(self.key);
+            if let Some(words) = self.header.take() {
+                line.send(Kind::Begin, words, wire.pool.take(), 0, wire);
+            }
+            line.say(Kind::Offer, len, wire);
+            (line.lent, self.is_lending) = (Some(Passage::new(data, len)), true);
+        }
+        let found = exchange.find(self.key, |line, _| {
+            let arrived = line.lent.as_mut()?.count();
+            let ended = line.lent.take_if(|passage| passage.is_over());
+            ended.iter().for_each(|passage| (self.is_lending, self.declined) = (false, passage.ungranted()));
+            (arrived > 0 || ended.is_some()).then_some(arrived)
+        })?;
+        drop(exchange);
+        Ok(match self.unless_blocked(found) {
+            Some(0) => Straight::Staged,
+            arrived => Straight::Moved(arrived.unwrap_or(0)),
+        })
+    }
+
+    /// Takes the next packet, which must be of a kind that `is_due`.
+    fn next(&mut self, is_due: fn(Kind) -> bool) -> io::Result<Option<&Packet>> {
+        let found = self.station.lock().find(self.key, |line, _| line.inbound.pop_front());
+        let Some(packet) = self.unless_blocked(if self.is_owed { found.unwrap_or(None) } else { found? }) else {
+            return Ok(None);
+        };
+        let (packet, _) = self.inbound.insert((packet, 0));
+        if is_due(packet.head.kind) { Ok(Some(packet)) } else { Err(garbled()) }
+    }
+
+    fn release(&mut self) {
+        if let Some((packet, _)) = self.inbound.take() {
+            let mut exchange = self.station.lock();
+            let (line, wire) = exchange.line(self.key);
+            line.release(packet, wire);
+        }
+    }
+
+    /// The oldest message's stamp and the bytes left of it, once its header has come.
+    pub fn header(&mut self) -> io::Result<Option<Header>> {
+        if self.front.is_none()
+            && let Some(packet) = self.next(|kind| kind == Kind::Begin)?
+        {
+            let ((header, call), len) = (Header::of(packet.head.words), packet.body.bytes().len());
+            (self.front, self.call) = (Some(header), call);
+            if len > header.bytes {
+                return Err(garbled());
+            } else if len == 0 {
+                self.release();
+            }
+        }
+        Ok(self.front)
+    }
+
+    fn left(&self) -> usize {
+        self.front.map_or(0, |header| header.bytes)
+    }
+
+    /// The bytes of that message that can be read now. Packets hold whole elements.
+    pub fn staged(&self) -> &[u8] {
+        self.inbound.as_ref().map_or(&[], |(packet, read)| &packet.body.bytes()[*read..])
+    }
+
+    /// Takes more of that message if all that was staged has been read: bytes, or an offer of them.
+    fn fetch(&mut self) -> io::Result<()> {
+        let left = self.left();
+        if self.inbound.is_some() || self.is_borrowing || left == 0 {
+            return Ok(());
+        }
+        let Some(packet) = self.next(|kind| kind != Kind::Begin)? else { return Ok(()) };
+        let is_offer = packet.head.kind == Kind::Offer;
+        let len = if is_offer { packet.head.words[0] as usize } else { packet.body.bytes().len() };
+        if !(1..=left).contains(&len) {
+            return Err(garbled());
+        }
+        if is_offer {
+            self.release();
+            self.station.lock().line(self.key).0.borrowed = Some(Passage::new(std::ptr::null(), len));
+            self.is_borrowing = true;
+        }
+        Ok(())
+    }
+
+    /// Says whether there is something to read, which must be all of the message if `whole`. It declines an offer.
+    pub fn stage(&mut self, whole: bool) -> io::Result<bool> {
+        self.fetch()?;
+        if std::mem::take(&mut self.is_borrowing) {
+            let mut exchange = self.station.lock();
+            let (line, wire) = exchange.line(self.key);
+            assert!(line.borrowed.take().is_some_and(|it| it.under_way() == 0), "a copy that has begun goes on");
+            line.say(Kind::Decline, 0, wire);
+            self.is_blocked = true;
+        }
+        if whole && self.staged().len() < self.left() {
+            return Err(garbled());
+        }
+        Ok(self.inbound.is_some() || self.left() == 0)
+    }
+
+    /// Has what the peer offers of that message come to the `len` bytes at `room`. Says how many more have arrived.
+    ///
+    /// # Safety
+    /// The room must be left alone until it has been counted, or the communicator is closed at the station. Until then
+    /// each call must give all of it that has not been counted.
+    pub unsafe fn borrow(&mut self, room: *mut u8, len: usize) -> io::Result<Straight> {
+        self.fetch()?;
+        if !self.is_borrowing {
+            return Ok(if self.inbound.is_some() { Straight::Staged } else { Straight::Moved(0) });
+        }
+        let (key, mut exchange) = (self.key, self.station.lock());
+        let passage = exchange.line(key).0.borrowed.as_ref().expect("it is borrowing");
+        let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
+        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag).map_err(own_failure)?) {
+            return Ok(Straight::Staged);
+        }
+        let Exchange { lines, directs, wire, .. } = &mut *exchange;
+        if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key)) {
+            // SAFETY: passed on from the caller.
+            unsafe { direct.grant(line, room, len, wire) }.map_err(own_failure)?;
+        }
+        let found = exchange.find(key, |line, _| {
+            let arrived = line.borrowed.as_mut()?.count();
+            self.is_borrowing = line.borrowed.take_if(|passage| passage.is_over()).is_none();
+            (arrived > 0).then_some(arrived)
+        })?;
+        drop(exchange);
+        let arrived = self.unless_blocked(found).unwrap_or(0);
+        self.front = self.front.and_then(|header| header.after(arrived));
+        Ok(Straight::Moved(arrived))
+    }
+
+    /// Marks `bytes` of what is staged as read.
+    pub fn consume(&mut self, bytes: usize) {
+        self.inbound.iter_mut().for_each(|(_, read)| *read += bytes);
+        if self.staged().is_empty() {
+            self.release();
+        }
+        self.front = self.front.and_then(|header| header.after(bytes));
+    }
+}
+
+fn own_failure(error: io::Error) -> io::Error {
+    io::Error::new(io::ErrorKind::ResourceBusy, error)
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let wire = &mut self.station.lock().wire;
+        self.inbound.take().into_iter().for_each(|(packet, _)| wire.discard(packet.body));
+        self.outbound.take().into_iter().for_each(|slot| wire.pool.give(slot));
+    }
+}

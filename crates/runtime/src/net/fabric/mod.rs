@@ -1,0 +1,76 @@
+//! Links through libfabric.
+//!
+//! All communicators on one of a rank's endpoints share a [`Station`], which has a port on each rail. A link is a
+//! [`line`] of numbered packets in registered memory of the library's own, with credit of its own. Nothing that the
+//! provider does with those can touch a caller's buffer, so a communicator can fail and the station go on. Long copies
+//! go [`direct`], through ports that belong to one communicator and end with it.
+
+pub(crate) mod choice;
+mod direct;
+mod exchange;
+mod kin;
+mod line;
+pub(crate) mod link;
+mod packet;
+mod pool;
+mod station;
+mod wire;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use exchange::Exchange;
+pub use station::Station;
+use tutti_fabric::Port;
+use tutti_plan::Rank;
+use tutti_settings::Settings;
+use wire::Wire;
+
+use super::address::AddressTable;
+use crate::error::Result;
+use crate::process::Process;
+
+/// A rank's presence on the fabric.
+pub struct Fabric {
+    /// One for each endpoint.
+    pub stations: Vec<Arc<Station>>,
+    pub rails: usize,
+    /// The provider and the NICs.
+    pub name: String,
+}
+
+impl Fabric {
+    /// For the rank at `place` of the job `tag`, in the process `own`. `ports` are by endpoint, then rail;
+    /// without any there is no fabric.
+    pub fn start(
+        ports: Vec<Vec<Port>>,
+        table: &Arc<AddressTable>,
+        (tag, place): (u64, Rank),
+        own: &Arc<Process>,
+        settings: &Settings,
+    ) -> Result<Option<Self>> {
+        let Some(first) = ports.first() else { return Ok(None) };
+        let (rails, name) = (first.len(), choice::name(first.iter().map(Port::offer)));
+        let station = |(endpoint, ports)| {
+            let wire = Wire::new(ports, table.clone(), (place, endpoint), kin::Kin::of(tag));
+            Station::start(Exchange::new(wire, own.clone(), settings)).map(Arc::new)
+        };
+        Ok(Some(Self { stations: ports.into_iter().enumerate().map(station).collect::<Result<_>>()?, rails, name }))
+    }
+
+    /// Fails unless the rank at `place` answers on every rail by `deadline`.
+    pub fn probe(&self, place: Rank, deadline: Instant) -> io::Result<()> {
+        let station = &self.stations[0];
+        station.lock().probe(place, deadline);
+        let is_over = station.drive(deadline, |exchange| exchange.unanswered.is_empty() || exchange.check().is_err());
+        station.lock().check()?;
+        is_over.then_some(()).ok_or_else(|| io::Error::other("there is no answer"))
+    }
+
+    /// Ends the threads, once the last packets have arrived. A process must do so before it exits, when libfabric
+    /// takes itself apart.
+    pub fn close(&self) {
+        self.stations.iter().for_each(|station| station.close());
+    }
+}

@@ -1,0 +1,135 @@
+//! What travels between stations: a head of one cache line, and perhaps a body.
+
+use tutti_plan::Rank;
+
+use super::pool::Slot;
+
+pub const HEAD_BYTES: usize = 64;
+
+/// Names a line at one of its ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    /// The communicator.
+    pub tag: u64,
+    /// The other end's rank in the job.
+    pub place: Rank,
+    pub channel: u8,
+}
+
+impl Key {
+    /// All of one communicator's.
+    pub fn all(tag: u64) -> std::ops::RangeInclusive<Self> {
+        Self { tag, place: 0, channel: 0 }..=Self { tag, place: Rank::MAX, channel: u8::MAX }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The start of a message, whose header is the words.
+    Begin,
+    /// More of its bytes.
+    More,
+    /// So many more of its bytes wait in the sender's buffer.
+    Offer,
+    /// Send so many of those with this tag, on this rail, to the address in the body.
+    Grant,
+    /// Send the rest of those in packets.
+    Decline,
+    /// So many granted bytes were read while the buffer was still lent.
+    Seal,
+    /// So many granted bytes have come.
+    Landed,
+    /// Nothing but the head's credit.
+    Credit,
+    /// Opens a line, from the rank that the word gives.
+    Hello,
+    /// The sender is about to leave or exit.
+    Parting,
+    /// To either of those two, and so everything before it has come.
+    Answer,
+    /// The last of a line.
+    End,
+    /// The communicator is not at this station, or no longer. It alone has no number.
+    Gone,
+}
+
+impl Kind {
+    #[rustfmt::skip]
+    const ALL: [Self; 13] = [
+        Self::Begin, Self::More, Self::Offer, Self::Grant, Self::Decline, Self::Seal, Self::Landed, Self::Credit,
+        Self::Hello, Self::Parting, Self::Answer, Self::End, Self::Gone,
+    ];
+
+    /// Whether it is part of a message, and so waits for the engine and costs credit.
+    pub fn is_data(self) -> bool {
+        matches!(self, Self::Begin | Self::More | Self::Offer)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    /// As the receiver knows the line.
+    pub key: Key,
+    pub kind: Kind,
+    /// Its place on the line. Rails and providers keep no order.
+    pub number: u32,
+    /// The running total of what the sender has read.
+    pub credit: u32,
+    pub words: [u64; 5],
+}
+
+impl Head {
+    pub fn encode(&self) -> [u8; HEAD_BYTES] {
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let (Key { tag, place, channel }, [a, b, c, d, e]) = (self.key, self.words);
+        let sort = u32::from(channel) | (self.kind as u32) << 8;
+        let words = [tag, pair(place, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);
+        std::array::from_fn(|at| words[at / 8][at % 8])
+    }
+
+    pub fn decode(bytes: &[u8; HEAD_BYTES]) -> Option<Self> {
+        let [tag, origin, counts, words @ ..]: [u64; 8] =
+            std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
+        let key = Key { tag, place: origin as Rank, channel: (origin >> 32) as u8 };
+        let kind = *Kind::ALL.get((origin >> 40) as usize)?;
+        Some(Self { key, kind, number: counts as u32, credit: (counts >> 32) as u32, words })
+    }
+}
+
+/// The bytes after a head.
+pub enum Body {
+    /// Where the provider put them.
+    Slot(Slot, usize),
+    Heap(Box<[u8]>),
+}
+
+impl Body {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            // SAFETY: the provider has written these, and the slot is this body's until it is given back.
+            Self::Slot(slot, len) => unsafe { std::slice::from_raw_parts(slot.body(), *len) },
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
+
+/// One that has come.
+pub struct Packet {
+    pub head: Head,
+    pub body: Body,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heads_come_back_as_they_went_and_unknown_kinds_do_not() {
+        let key = Key { tag: u64::MAX - 1, place: Rank::MAX - 2, channel: 253 };
+        for kind in Kind::ALL {
+            let head = Head { key, kind, number: u32::MAX - 3, credit: u32::MAX - 4, words: [1, 2, 3, 4, u64::MAX] };
+            assert_eq!(Head::decode(&head.encode()), Some(head));
+        }
+        assert_eq!(Head::decode(&[0xff; HEAD_BYTES]), None);
+    }
+}

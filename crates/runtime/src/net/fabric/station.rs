@@ -1,0 +1,181 @@
+//! An exchange behind its lock, and the thread that keeps it moving when no call does.
+//!
+//! Most providers do nothing unless they are polled: they accept no connection, finish no send and acknowledge nothing.
+//! The thread stands aside while the program polls, and otherwise does what the kernel does for a socket.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::exchange::Exchange;
+use super::packet::{Key, Kind};
+use crate::error::{Context, Result};
+use crate::process::{spawn, unpoisoned};
+
+/// How often the thread looks whether the program still polls.
+const ASIDE: Duration = Duration::from_millis(4);
+/// The shortest and the longest sleep when no descriptor will tell of what is awaited, and the longest if one will.
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(10)];
+const REST: Duration = Duration::from_millis(100);
+
+struct Shared {
+    exchange: Mutex<Exchange>,
+    /// The program has been here since the thread last looked.
+    is_attended: AtomicBool,
+    is_closing: AtomicBool,
+    event: OwnedFd,
+}
+
+pub struct Station {
+    shared: Arc<Shared>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Station {
+    pub(super) fn start(exchange: Exchange) -> Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).to("create an event")?;
+        let (is_attended, is_closing) = Default::default();
+        let shared = Arc::new(Shared { exchange: Mutex::new(exchange), is_attended, is_closing, event });
+        let served = shared.clone();
+        Ok(Self { thread: Mutex::new(Some(spawn("tutti-fabric", move || served.serve())?)), shared })
+    }
+
+    /// The exchange, for a thread of the program.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Exchange> {
+        self.shared.is_attended.store(true, Ordering::Relaxed);
+        let mut exchange = unpoisoned(self.shared.exchange.lock());
+        if std::mem::take(&mut exchange.is_resting) {
+            self.shared.ring();
+        }
+        exchange
+    }
+
+    /// Has the bell rung when anything happens after this. It must come before a sleeper's last poll.
+    pub fn expect_sleeper(&self) {
+        self.lock().has_sleeper = true;
+    }
+
+    /// Has the thread take over at once.
+    pub fn hand_over(&self) {
+        self.shared.is_attended.store(false, Ordering::Relaxed);
+        self.shared.ring();
+    }
+
+    /// Polls until `done`, or until `deadline`. Says whether it was the first.
+    pub(super) fn drive(&self, deadline: Instant, done: impl Fn(&Exchange) -> bool) -> bool {
+        let began = Instant::now();
+        loop {
+            let Some(mut exchange) = self.shared.lock_by(deadline) else { return false };
+            self.shared.is_attended.store(true, Ordering::Relaxed);
+            let (has_moved, is_done) = (exchange.poll(), done(&exchange));
+            drop(exchange);
+            if is_done || Instant::now() >= deadline {
+                return is_done;
+            }
+            if !has_moved {
+                std::thread::sleep(nap(began));
+            }
+        }
+    }
+
+    /// Waits until all that a communicator has sent is at the other stations, or until `deadline`.
+    pub fn linger(&self, tag: u64, deadline: Instant) {
+        let Some(mut exchange) = self.shared.lock_by(deadline) else { return };
+        let Exchange { lines, wire, .. } = &mut *exchange;
+        lines.range_mut(Key::all(tag)).for_each(|(_, line)| line.ask(Kind::Parting, 0, wire));
+        drop(exchange);
+        self.drive(deadline, |exchange| exchange.lines.range(Key::all(tag)).all(|(_, line)| line.is_up_to_date()));
+    }
+
+    /// Ends the thread, once the last packets of closed lines have arrived or had their time.
+    pub fn close(&self) {
+        // Held throughout, so that a second caller waits too.
+        let mut running = unpoisoned(self.thread.lock());
+        let Some(thread) = running.take() else { return };
+        self.shared.is_closing.store(true, Ordering::Relaxed);
+        self.shared.ring();
+        let _ = thread.join();
+        self.shared.lock_by(Instant::now() + ASIDE).iter_mut().for_each(|exchange| exchange.unlink());
+    }
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Longer, the longer that nothing has happened.
+fn nap(since: Instant) -> Duration {
+    (since.elapsed() / 4).clamp(NAPS[0], NAPS[1])
+}
+
+impl Shared {
+    /// For those who must not wait for ever: a signal handler may have called `exit` while its thread held the lock.
+    fn lock_by(&self, deadline: Instant) -> Option<MutexGuard<'_, Exchange>> {
+        loop {
+            match self.exchange.try_lock() {
+                Ok(exchange) => return Some(exchange),
+                Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+            }
+        }
+    }
+
+    fn ring(&self) {
+        // It fails only if it has been rung already.
+        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+    }
+
+    fn serve(&self) {
+        let mut moved = Instant::now();
+        loop {
+            let is_closing = self.is_closing.load(Ordering::Relaxed);
+            if self.is_attended.swap(false, Ordering::Relaxed) && !is_closing {
+                self.sleep(Vec::new(), ASIDE);
+                moved = Instant::now();
+                continue;
+            }
+            let Some(mut exchange) = self.lock_by(Instant::now() + if is_closing { REST } else { Duration::ZERO })
+            else {
+                if is_closing {
+                    return;
+                }
+                self.sleep(Vec::new(), NAPS[0]);
+                continue;
+            };
+            let (has_moved, now) = (exchange.poll(), Instant::now());
+            if is_closing && exchange.unanswered.values().all(|&expiry| expiry < now) {
+                return;
+            }
+            if has_moved {
+                moved = now;
+                continue;
+            }
+            let descriptors: Option<Vec<_>> =
+                exchange.ports().map(|port| port.may_sleep().then(|| port.descriptor())?).collect();
+            let limit = if descriptors.is_none() || exchange.is_retrying() || is_closing { nap(moved) } else { REST };
+            exchange.is_resting = limit > ASIDE;
+            drop(exchange);
+            self.sleep(descriptors.unwrap_or_default(), limit);
+        }
+    }
+
+    /// Until one of `descriptors` is readable or the thread is rung. They may close meanwhile, which does no harm.
+    fn sleep(&self, descriptors: Vec<RawFd>, limit: Duration) {
+        let all = [self.event.as_raw_fd()].into_iter().chain(descriptors);
+        let mut watched = Vec::from_iter(all.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }));
+        let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
+        // SAFETY: the list has that length.
+        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, std::ptr::null()) };
+        if watched[0].revents != 0 {
+            let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! What is particular to links through libfabric, with each library in `TUTTI_TEST_LIBFABRICS`.
+
+use std::time::Duration;
+
+use tutti_runtime::{Collective, Communicator, Drive, ErrorKind, Settings, Work};
+
+use crate::job::{
+    DONE, Launcher, allreduce, as_rank, barrier, call, each, eventually, finish, freeze, is_stopped, provider_files,
+    run, signal, skip,
+};
+use crate::messages::{post, send};
+use crate::network::{LISTENING, tcp_sockets};
+
+fn libraries() -> Vec<String> {
+    let listed = std::env::var("TUTTI_TEST_LIBFABRICS").unwrap_or_default();
+    let libraries = Vec::from_iter(listed.split(':').filter(|path| !path.is_empty()).map(String::from));
+    if libraries.is_empty() {
+        skip("a test of libfabric: it needs TUTTI_TEST_LIBFABRICS, which .ci/libfabric prints");
+    }
+    libraries
+}
+
+/// Runs `body` in a process for each rank, each a host of its own, with each library and each of `providers`. Returns
+/// the processes' ids.
+fn over(providers: &[&str], size: usize, body: impl FnOnce(Settings)) -> Vec<u32> {
+    as_rank(&[("ofi_direct", "on")], body);
+    let (test, libraries) = (std::thread::current(), libraries());
+    let jobs = libraries.iter().flat_map(|library| providers.iter().map(move |provider| (library, provider)));
+    let job = |(library, provider)| {
+        let (launcher, imposed) =
+            (Launcher::of(test.name().unwrap(), size), format!("ofi_library={library}\nofi_provider={provider}"));
+        let start = |rank: usize| {
+            launcher.command(rank, &[]).env("TEST_SETTINGS", &imposed).env("TEST_host_id", rank.to_string()).spawn()
+        };
+        let ranks = Vec::from_iter((0..size).map(|rank| start(rank).unwrap()));
+        let pids = Vec::from_iter(ranks.iter().map(|rank| rank.id()));
+        assert_eq!(finish(ranks), vec![DONE; size], "{imposed}");
+        pids
+    };
+    each(jobs, job).concat()
+}
+
+fn is_loaded() -> bool {
+    std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric.so")
+}
+
+fn listeners() -> usize {
+    tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count()
+}
+
+#[test]
+fn it_is_loaded_only_for_a_fabrics_nic_and_software_is_never_the_default() {
+    over(&["tcp"], 2, |mut settings| {
+        let root = tempfile::tempdir().unwrap();
+        (settings.ofi_provider, settings.sysroot) = (None, root.path().to_str().map(String::from));
+        let uses_tcp = |settings: &Settings| {
+            let comm = Communicator::from_env(settings).unwrap();
+            allreduce(&comm, &[1]).unwrap() == [2] && eventually(|| listeners() == 1)
+        };
+        // An emulated NIC has no device.
+        std::fs::create_dir_all(root.path().join("sys/class/infiniband/rxe0")).unwrap();
+        assert!(uses_tcp(&settings) && !is_loaded());
+
+        std::fs::create_dir_all(root.path().join("sys/class/infiniband/mlx5_0/device")).unwrap();
+        let mut forbidding = settings.clone();
+        forbidding.set("transports", "shm,tcp").unwrap();
+        assert!(uses_tcp(&forbidding) && !is_loaded());
+        if !std::path::Path::new("/sys/class/infiniband").exists() {
+            assert!(uses_tcp(&settings) && is_loaded());
+        }
+    });
+}
+
+#[test]
+fn a_library_or_provider_that_is_not_there_is_an_error_on_every_rank() {
+    over(&["tcp"], 2, |settings| {
+        let refusal = |pairs: &[(&str, &str)]| {
+            let mut settings = settings.clone();
+            pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
+            let error = Communicator::from_env(&settings).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::Setting, "{error}");
+            error.to_string()
+        };
+        let text = refusal(&[("ofi_library", "/no/libfabric.so")]);
+        assert!(text.contains("/no/libfabric.so") && text.contains("TUTTI_OFI_LIBRARY"), "{text}");
+        for host in ["the same", settings.host_id.as_ref().unwrap()] {
+            let text = refusal(&[("ofi_provider", "pigeon"), ("host_id", host)]);
+            let (wanted, present) = text.split_once("it has ").unwrap();
+            assert!(wanted.contains("\"pigeon\"") && present.contains("tcp") && present.contains("shm"), "{text}");
+        }
+        let text = refusal(&[("ofi_provider", ["tcp", "shm"][settings.rank.unwrap() as usize])]);
+        assert!(text.contains("the same `ofi_provider` setting"), "{text}");
+        assert!(refusal(&[("ofi_rails", "2")]).contains("takes its rails from TUTTI_INTERFACES"));
+        assert!(refusal(&[("ofi_provider", "shm"), ("ofi_nics", "ib0")]).ends_with("has only shm"));
+
+        let mut shouted = settings.clone();
+        shouted.set("ofi_provider", ["tcp", "TCP"][settings.rank.unwrap() as usize]).unwrap();
+        assert_eq!(allreduce(&Communicator::from_env(&shouted).unwrap(), &[1]).unwrap(), [2]);
+    });
+}
+
+fn broadcast(comm: &Communicator, count: usize) {
+    let (input, mut output) = (Vec::from_iter(0..count as u32), vec![0; count]);
+    run(comm, &call(Collective::Broadcast, count, &input, &mut output)).unwrap();
+    assert!(output == input);
+}
+
+#[test]
+fn signal_handlers_stay_and_an_exit_leaves_no_file() {
+    let pids = over(&["tcp", "shm"], 2, |settings| {
+        let handlers = || {
+            let status = std::fs::read_to_string("/proc/self/status").unwrap();
+            let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+            // SAFETY: all zeros is a valid action, and the call only writes it.
+            let on_fault = unsafe {
+                let mut action: libc::sigaction = std::mem::zeroed();
+                libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut action);
+                action.sa_sigaction
+            };
+            (u64::from_str_radix(caught.trim(), 16).unwrap() as u32, on_fault)
+        };
+        let (before, comm) = (handlers(), Communicator::from_env(&settings).unwrap());
+        broadcast(&comm, 1 << 20);
+        assert!(is_loaded() && handlers() == before);
+        assert_eq!(provider_files(std::process::id()).is_empty(), settings.ofi_provider.unwrap() == "tcp");
+        barrier(&comm).unwrap();
+        std::mem::forget(comm);
+    });
+    assert!(pids.into_iter().all(|pid| provider_files(pid).is_empty()));
+}
+
+#[test]
+fn peers_and_ports_for_long_copies_are_added_only_when_needed() {
+    over(&["tcp"], 6, |mut settings| {
+        settings.set("algorithm", "allreduce:ring,broadcast:chain").unwrap();
+        let is_direct = settings.rank != Some(5);
+        settings.ofi_direct = is_direct.then_some(true);
+        let comm = Communicator::from_env(&settings).unwrap();
+        assert_eq!(allreduce(&comm, &[1; 1000]).unwrap(), [6; 1000]);
+        // The grapevine's listener and the provider's; to each neighbour, one connection of each.
+        assert!(eventually(|| (listeners(), tcp_sockets().len()) == (2, 6)), "{:?}", tcp_sockets());
+        allreduce(&comm, &[1; 1000]).unwrap();
+        let (text, mut room) = (vec![7; 4 << 20], vec![0; 4 << 20]);
+        let requests = [send(&comm, &text, (comm.rank() + 1) % 6, 0), post(&comm, &mut room, None, None).unwrap()];
+        tutti_runtime::wait_all(&requests).unwrap();
+        assert!(room == text && listeners() == 2 + usize::from(is_direct));
+    });
+}
+
+#[test]
+fn a_sender_that_resumes_in_the_midst_of_a_long_copy_cannot_write_to_a_buffer_that_was_given_up() {
+    const COUNT: usize = 16 << 20;
+    over(&["tcp", "shm"], 2, |settings| {
+        let world = Communicator::from_env(&settings).unwrap();
+        let comm = world.split(Some(0), 0).unwrap().unwrap();
+        let sender = allreduce(&world, &[u32::from(world.rank() == 0) * std::process::id()]).unwrap()[0];
+        let mut data = vec![1 - world.rank() as u32; COUNT];
+        let (start, marker) = (data.as_mut_ptr(), COUNT / 16);
+        let mut copy = call(Collective::Broadcast, COUNT, &[], &mut data);
+        copy.input = copy.output;
+        // SAFETY: the data outlives the failure.
+        let request = unsafe { comm.start(Work::Collective(copy), Drive::Caller) }.unwrap();
+        if world.rank() == 0 {
+            let mut word = [0];
+            let told = post(&world, &mut word, Some(1), None).unwrap();
+            while told.test().is_none() {
+                request.test();
+            }
+            freeze();
+            assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::PeerLost);
+        } else {
+            // SAFETY: the word is within the data.
+            while unsafe { start.add(marker).read_volatile() } == 0 {
+                assert!(request.test().is_none());
+            }
+            send(&world, &[0], 0, 0).wait().unwrap();
+            assert!(eventually(|| is_stopped(sender)));
+            // So that receives are posted, which the sender will answer.
+            assert!(request.wait_for(Duration::from_millis(50)).is_none());
+            comm.abort();
+            data.fill(5);
+            signal(sender, libc::SIGCONT);
+        }
+        // The same endpoint still serves other communicators.
+        assert_eq!(allreduce(&world, &[1; 100_000]).unwrap(), [2; 100_000]);
+        assert!(world.rank() == 0 || data.iter().all(|&it| it == 5));
+    });
+}
