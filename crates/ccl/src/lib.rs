@@ -39,6 +39,7 @@ mod communicator;
 mod element;
 mod flight;
 mod gpu;
+pub mod groups;
 mod id;
 mod layout;
 mod settings;

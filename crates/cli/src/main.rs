@@ -8,6 +8,7 @@ mod plan;
 mod relaunch;
 mod run;
 mod settings;
+mod sim;
 mod status;
 mod topo;
 mod tune;
@@ -36,6 +37,7 @@ Examples:
   tutti topo                     show this machine's CPUs, GPUs and NICs
   tutti tune                     measure this machine, so that later jobs choose well
   tutti explain allreduce -n 4   say which algorithm a call gets, and why
+  tutti sim --help               predict a collective or a training step on any cluster
   tutti status                   see whom each rank of a running job waits for
   tutti doctor                   check this host, and say what to change
   tutti settings                 list every setting and where its value came from";
@@ -49,6 +51,7 @@ enum Command {
     Tune(tune::Arguments),
     Explain(explain::Arguments),
     Settings(settings::Arguments),
+    Sim(Box<sim::Arguments>),
     Status(status::Arguments),
     Doctor(doctor::Arguments),
 }
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Tune(arguments) => tune::main(&arguments),
         Command::Explain(arguments) => explain::main(&arguments),
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Sim(arguments) => sim::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments),
     };

@@ -7,6 +7,7 @@ mod insight;
 mod inspect;
 mod namespaces;
 mod run;
+mod sim;
 mod topo;
 mod tune;
 

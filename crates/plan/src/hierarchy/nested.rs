@@ -139,7 +139,10 @@ impl View<'_> {
         let bound =
             |member| self.tree.locate(self.columns, column, self.tree.start(tier + 1, child(member).min(children.end)));
         let team = Team { size, own: own / fan, root: self.origin[tier].child % size, member: &member };
-        composer.run(slot, &team, &Cut::Blocks(&bound), flow);
+        // Equal blocks let a ring keep its repeats, so that its schedule does not grow with the hosts.
+        let is_even = self.tree.tiers.iter().all(|tier| tier.fewest == tier.most);
+        let cut = if is_even { Cut::Even(bound(0)..bound(size)) } else { Cut::Blocks(&bound) };
+        composer.run(slot, &team, &cut, flow);
     }
 
     /// Whether the stage's algorithm may keep any chunk at all in scratch.

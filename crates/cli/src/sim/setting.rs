@@ -1,0 +1,215 @@
+//! The flags that all questions share: the cluster, what is wrong with it, and how it is simulated.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::{Value, json};
+use tutti_sim::{
+    Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape,
+};
+
+use crate::{Result, words};
+
+const BUILT: [&str; 7] = ["host", "nodes", "gpus_per_node", "nics_per_node", "nic_gbit", "shape", "oversubscription"];
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Setting {
+    /// The kind of GPU, in its usual host: a100, h100, h200, b200, gh200, or none for ranks in host memory
+    #[arg(long, required_unless_present_any = ["topology", "host"])]
+    gpu: Option<Gpu>,
+    /// A cluster file in TOML, or one of SimAI's topology files
+    #[arg(long, alias = "cluster", value_name = "FILE", conflicts_with_all = BUILT)]
+    topology: Option<PathBuf>,
+    /// Hosts like the one in a file of `tutti topo --json`
+    #[arg(long, value_name = "FILE")]
+    host: Option<PathBuf>,
+    /// How many GPUs take part [default: all]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    pub gpus: Option<u32>,
+    /// How many hosts there are [default: enough for the GPUs]
+    #[arg(long)]
+    nodes: Option<u32>,
+    /// [default: 4 for gh200, else 8]
+    #[arg(long)]
+    gpus_per_node: Option<u32>,
+    /// infiniband, roce, efa, slingshot or tcp
+    #[arg(long)]
+    fabric: Option<Network>,
+    /// [default: one for each GPU]
+    #[arg(long)]
+    nics_per_node: Option<u32>,
+    /// The rate of each NIC [default: 200 for a100 and gh200, else 400]
+    #[arg(long)]
+    nic_gbit: Option<f64>,
+    /// rail, fat_tree, dual_tor or dual_plane [default: rail]
+    #[arg(long)]
+    shape: Option<Shape>,
+    /// A leaf's rate down over its rate up [default: 1]
+    #[arg(long)]
+    oversubscription: Option<f64>,
+    /// adaptive or hashed [default: adaptive]
+    #[arg(long)]
+    routing: Option<Routing>,
+    /// Keep NCCL from crossing NVLink to send on the receiver's rail
+    #[arg(long)]
+    no_pxn: bool,
+    /// The fabric's switches can reduce
+    #[arg(long)]
+    collnet: bool,
+    /// A GPU that computes and moves data slower, as in 7:1.5
+    #[arg(long, value_name = "RANK:FACTOR", value_parser = slow_rank, help_heading = "Faults")]
+    slow_rank: Vec<(u32, f64)>,
+    /// A link with a share of its rate, as in leaf0-spine3:0.5, nic12:0.25 or gpu3:0.5
+    #[arg(long, value_name = "LINK:SHARE", value_parser = degraded, help_heading = "Faults")]
+    degrade: Vec<(String, f64)>,
+    /// A link, NIC or switch that has failed
+    #[arg(long, value_name = "LINK", help_heading = "Faults")]
+    fail: Vec<String>,
+    /// Whose choices of algorithm, protocol and channels: tutti or nccl
+    #[arg(long = "as", default_value = "tutti", help_heading = "Simulation")]
+    library: Library,
+    /// analytical, or flow for event-driven flows
+    #[arg(long, default_value = "analytical", help_heading = "Simulation")]
+    fidelity: Fidelity,
+    /// A file that `tutti sim fit` wrote [default: those fitted to published tables]
+    #[arg(long, value_name = "FILE", help_heading = "Simulation")]
+    constants: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Groups")]
+pub struct Sizes {
+    /// The ranks of a tensor group
+    #[arg(long, alias = "tensor", default_value = "1")]
+    tp: u32,
+    /// The stages of the pipeline
+    #[arg(long, alias = "pipeline", default_value = "1")]
+    pp: u32,
+    /// The ranks of an expert group; data groups take up the rest
+    #[arg(long, alias = "expert", default_value = "1")]
+    ep: u32,
+}
+
+impl Sizes {
+    pub fn product(&self) -> u32 {
+        self.tp.saturating_mul(self.pp).saturating_mul(self.ep).max(1)
+    }
+
+    pub fn of(&self, world: u32) -> Result<Parallelism> {
+        Ok(Parallelism::new(world, self.tp, self.pp, self.ep)?)
+    }
+}
+
+fn slow_rank(text: &str) -> Result<(u32, f64), String> {
+    let parsed = text.split_once(':').and_then(|(rank, factor)| Some((rank.parse().ok()?, factor.parse().ok()?)));
+    parsed.ok_or("give a rank and how many times slower it is, as in 7:1.5".into())
+}
+
+fn degraded(text: &str) -> Result<(String, f64), String> {
+    let parsed = text.rsplit_once(':').and_then(|(link, share)| Some((link.into(), share.parse().ok()?)));
+    parsed.ok_or("give a link and the share of its rate that is left, as in leaf0-spine3:0.5".into())
+}
+
+pub fn protocol(text: &str) -> Result<Protocol, String> {
+    let known = Protocol::ALL.into_iter().find(|protocol| protocol.name().eq_ignore_ascii_case(text));
+    known.ok_or_else(|| words::unknown(text, Protocol::ALL.map(Protocol::name)))
+}
+
+impl Setting {
+    /// Whether the flags say how large the job is.
+    pub fn has_size(&self) -> bool {
+        self.gpus.is_some() || self.nodes.is_some() || self.topology.is_some()
+    }
+
+    /// The cluster, and how many of its GPUs take part: what `--gpus` says, or else `stated`, or else all. Left open,
+    /// the cluster is the fewest whole hosts that `least` divides.
+    pub fn cluster(&self, stated: Option<u32>, least: u32) -> Result<(Cluster, u32)> {
+        let wanted = self.gpus.or(stated.filter(|_| self.nodes.is_none()));
+        let mut cluster = match &self.topology {
+            Some(file) => Cluster::read(file)?,
+            None => self.blueprint(wanted, least)?.build()?,
+        };
+        let (world, gpus) = (wanted.unwrap_or(cluster.gpus()), cluster.gpus());
+        if world > gpus {
+            return Err(format!(
+                "the job has {world} ranks, but {} has {gpus} GPUs; --gpus sets its size",
+                cluster.name
+            )
+            .into());
+        }
+        cluster.gpu = self.gpu.unwrap_or(cluster.gpu);
+        cluster.network = self.fabric.unwrap_or(cluster.network);
+        cluster.routing = self.routing.unwrap_or(cluster.routing);
+        cluster.pxn &= !self.no_pxn;
+        cluster.collnet |= self.collnet;
+        for &(rank, factor) in &self.slow_rank {
+            cluster.slow_down(rank, factor)?;
+        }
+        for (link, share) in self.degrade.iter().cloned().chain(self.fail.iter().map(|link| (link.clone(), 0.0))) {
+            cluster.degrade(&link, share)?;
+        }
+        Ok((cluster, world))
+    }
+
+    fn blueprint(&self, gpus: Option<u32>, least: u32) -> Result<Blueprint> {
+        let usual = match &self.host {
+            Some(file) => Blueprint::of_host(file, self.gpu)?,
+            None => Blueprint::of(self.gpu.ok_or("name the kind of GPU with --gpu")?),
+        };
+        let gpus_per_node = self.gpus_per_node.unwrap_or(usual.gpus_per_node);
+        let each = gpus_per_node.max(1);
+        let shared = (1..=each.min(least).min(1024)).rfind(|&it| each.is_multiple_of(it) && least.is_multiple_of(it));
+        Ok(Blueprint {
+            nodes: self.nodes.or(gpus.map(|gpus| gpus.div_ceil(each))).unwrap_or(least / shared.unwrap_or(1)),
+            gpus_per_node,
+            network: self.fabric.unwrap_or(usual.network),
+            nics_per_node: self.nics_per_node.or(usual.nics_per_node),
+            nic_gbit: self.nic_gbit.unwrap_or(usual.nic_gbit),
+            shape: self.shape.unwrap_or(usual.shape),
+            oversubscription: self.oversubscription.unwrap_or(usual.oversubscription),
+            ..usual
+        })
+    }
+
+    pub fn options(&self) -> Result<Options> {
+        super::progress("starting", 0.0);
+        let constants = self.constants.as_deref().map(Constants::read).transpose()?.unwrap_or_default();
+        Ok(Options {
+            library: self.library,
+            fidelity: self.fidelity,
+            constants,
+            progress: super::progress,
+            ..Options::default()
+        })
+    }
+
+    fn faults(&self) -> Vec<String> {
+        let slow = self.slow_rank.iter().map(|(rank, factor)| format!("rank {rank} is {factor} times slower"));
+        let degraded = self.degrade.iter().map(|(link, share)| format!("{link} has {share} of its rate"));
+        slow.chain(degraded).chain(self.fail.iter().map(|link| format!("{link} has failed"))).collect()
+    }
+
+    /// Lines that say what is simulated.
+    pub fn describe(&self, cluster: &Cluster) -> Vec<String> {
+        let routing = if cluster.nodes() > 1 { format!(", {} routing", cluster.routing) } else { String::new() };
+        let name: String = cluster.name.chars().filter(|letter| !letter.is_control()).collect();
+        [format!("{name}{routing}; as {}, {} fidelity", self.library, self.fidelity)]
+            .into_iter()
+            .chain(self.faults())
+            .collect()
+    }
+
+    /// Prints `answer` with the keys that say what is simulated.
+    pub fn print_json(&self, cluster: &Cluster, mut answer: Value) -> Result<()> {
+        (answer["version"], answer["as"], answer["fidelity"]) = (json!(1), json!(self.library), json!(self.fidelity));
+        answer["cluster"] = json!({
+            "name": cluster.name, "gpu": cluster.gpu, "nodes": cluster.nodes(), "gpus_per_node": cluster.gpus_per_node(),
+            "fabric": cluster.network, "routing": cluster.routing, "faults": self.faults(),
+        });
+        crate::output::print_json(&answer)
+    }
+}

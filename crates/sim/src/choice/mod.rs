@@ -1,0 +1,74 @@
+//! Which algorithm, protocol and channels a call gets.
+
+mod nccl;
+mod tutti;
+
+use serde::Serialize;
+use tutti_plan::gpu::Protocol;
+
+use crate::error::ensure;
+use crate::schedules::{Pattern, Seats};
+use crate::text::named;
+use crate::{Cluster, Gpu, Operation, Options, Result};
+
+named! {
+    /// Whose choices are predicted.
+    Library, "library" {
+        /// By Tutti's own cost models.
+        Tutti = "tutti",
+        /// By NCCL's cost model, as of version 2.30.
+        Nccl = "nccl",
+    }
+}
+
+/// What a call gets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Choice {
+    /// Such as `ring`, `nvls_tree` or `columns(one_shot,ring,one_shot)`.
+    pub algorithm: String,
+    /// `ll`, `ll128` or `simple`.
+    pub protocol: &'static str,
+    /// The thread blocks on each GPU.
+    pub channels: u32,
+    /// The threads of each block.
+    pub threads: u32,
+}
+
+/// A choice as the simulator works with it.
+#[derive(Clone)]
+pub(crate) struct Decision {
+    pub pattern: Pattern,
+    pub protocol: Protocol,
+    pub channels: u32,
+    pub threads: u32,
+    /// The most bytes of a chunk in a tile.
+    pub tile_bytes: u64,
+}
+
+/// A call of one group.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub cluster: &'a Cluster,
+    pub options: &'a Options,
+    pub seats: &'a Seats,
+    pub operation: Operation,
+    pub bytes: u64,
+}
+
+impl Request<'_> {
+    pub fn decide(&self) -> Result<Decision> {
+        if self.options.library == Library::Tutti {
+            return tutti::decide(self);
+        }
+        ensure!(self.cluster.gpu != Gpu::None, "NCCL needs GPUs");
+        nccl::decide(self)
+    }
+}
+
+impl Decision {
+    pub fn choice(&self) -> Choice {
+        let Self { channels, threads, .. } = *self;
+        Choice { algorithm: self.pattern.name(), protocol: self.protocol.name(), channels, threads }
+    }
+}

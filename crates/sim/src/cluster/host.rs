@@ -1,0 +1,94 @@
+//! A host as `tutti topo --json` describes it.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::Blueprint;
+use crate::error::{ensure, error};
+use crate::{Gpu, Network, Result, text};
+
+#[derive(Deserialize)]
+struct Topology {
+    version: u32,
+    gpus: Vec<Device>,
+    nics: Vec<Nic>,
+}
+
+#[derive(Deserialize)]
+struct Device {
+    name: Option<String>,
+    capability: Option<u32>,
+    c2c_mbytes: Option<u64>,
+    links: Vec<Link>,
+}
+
+#[derive(Deserialize)]
+struct Link {
+    to: String,
+    count: u32,
+}
+
+#[derive(Deserialize)]
+struct Nic {
+    mbit: Option<u32>,
+    ports: Vec<Port>,
+}
+
+#[derive(Deserialize)]
+struct Port {
+    name: String,
+    kind: String,
+}
+
+impl Device {
+    fn model(&self) -> Option<Gpu> {
+        self.name.as_deref().and_then(Gpu::in_name).or_else(|| match self.capability? {
+            80 => Some(Gpu::A100),
+            90 if self.c2c_mbytes.is_some() => Some(Gpu::Gh200),
+            90 => Some(Gpu::H100),
+            100 => Some(Gpu::B200),
+            _ => None,
+        })
+    }
+}
+
+impl Port {
+    fn network(&self) -> Option<Network> {
+        let named = [("efa", Network::Efa), ("cxi", Network::Slingshot), ("hsn", Network::Slingshot)];
+        let by_name = named.into_iter().find(|(prefix, _)| self.name.starts_with(prefix));
+        self.kind.parse().ok().or(by_name.map(|(_, network)| network))
+    }
+}
+
+impl Blueprint {
+    /// One host like that in a file of `tutti topo --json`: its GPUs, their NVLinks, and its fastest NICs. What the
+    /// file does not know is as in the GPU's usual host. `gpu` overrules the model.
+    ///
+    /// # Errors
+    ///
+    /// If the file is not such a report, or the model of its GPUs is not known.
+    pub fn of_host(path: &Path, gpu: Option<Gpu>) -> Result<Self> {
+        let (file, text) = text::read(path)?;
+        let Topology { version, gpus, nics } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|cause| error!("not a report of `tutti topo --json`: {cause}").at(&file, cause.line()))?;
+        ensure!(version == 1, "{file}: version {version} is not known; this Tutti reads version 1");
+        let gpu = gpu.or(gpus.first().map_or(Some(Gpu::None), Device::model));
+        let gpu =
+            gpu.ok_or_else(|| error!("{file}: the model of the GPUs is not known; name it with --gpu or `gpu`"))?;
+        let mut host = Self::of(gpu);
+        if let Some(first) = gpus.first().filter(|_| gpu != Gpu::None) {
+            host.gpus_per_node = gpus.len() as u32;
+            let links: f64 = first.links.iter().filter(|link| link.to != "cpu").map(|link| f64::from(link.count)).sum();
+            if links > 0.0 {
+                host.nvlink_gbyte = links * if gpu == Gpu::B200 { 50.0 } else { 25.0 };
+            }
+        }
+        let fastest = nics.iter().map(|nic| nic.mbit).max().flatten();
+        let used: Vec<_> = nics.iter().filter(|nic| nic.mbit == fastest).collect();
+        host.nics_per_node = (!used.is_empty()).then_some(used.len() as u32);
+        host.nic_gbit = fastest.map_or(host.nic_gbit, |mbit| f64::from(mbit) / 1000.0);
+        host.network = used.iter().flat_map(|nic| &nic.ports).find_map(Port::network).unwrap_or(host.network);
+        Ok(host)
+    }
+}

@@ -1,0 +1,161 @@
+//! Hosts, and the switches and cables between them.
+//!
+//! A host's NICs are ganged into *rails*: one for each GPU, or for each NIC if those are fewer. One rail of one host is
+//! a *port*, called `nic` in names. Ports and then switches are the *vertices* of the fabric.
+
+mod blueprint;
+mod faults;
+mod file;
+mod host;
+mod pools;
+mod router;
+mod simai;
+
+use std::path::Path;
+
+pub use blueprint::{Blueprint, Shape};
+pub(crate) use router::{Medium, Router, Use};
+
+use crate::sets::Sets;
+use crate::text::{self, named};
+use crate::{Gpu, Network, Result};
+
+pub(crate) const MAX_GPUS: u32 = 1 << 20;
+const MAX_PER_NODE: u32 = 1024;
+const MAX_CABLES: u32 = 1 << 23;
+/// Bytes a microsecond in a GB/s, and in a Gbit/s.
+pub(crate) const GBYTE: f64 = 1000.0;
+const GBIT: f64 = 125.0;
+
+named! {
+    /// How a fabric uses its equally short paths.
+    Routing, "routing" {
+        /// Every flow is sprayed over all of them, in proportion to what they can carry.
+        Adaptive = "adaptive",
+        /// Each connection keeps to the one that its ends hash to, so connections can collide.
+        Hashed = "hashed",
+    }
+}
+
+/// A full-duplex link between two vertices, in bytes a microsecond each way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Cable {
+    ends: [u32; 2],
+    rate: f64,
+    delay_us: f64,
+}
+
+/// GPUs and all that connects them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cluster {
+    /// What reports call it.
+    pub name: String,
+    /// The kind of GPU.
+    pub gpu: Gpu,
+    /// The kind of fabric.
+    pub network: Network,
+    /// How the fabric picks among paths.
+    pub routing: Routing,
+    /// Whether NCCL may cross NVLink to send from the NIC on the receiver's rail.
+    pub pxn: bool,
+    /// Whether the fabric's switches can reduce.
+    pub collnet: bool,
+    nodes: u32,
+    per_node: u32,
+    pub(crate) rails: u32,
+    /// The NICs in a port, and what a sound port carries.
+    pub(crate) ganged: u32,
+    pub(crate) port_rate: f64,
+    /// For each GPU.
+    nvlink: Vec<f64>,
+    switches: Vec<String>,
+    cables: Vec<Cable>,
+    /// GPUs that compute slower, and by what factor.
+    pub(crate) slow: Vec<(u32, f64)>,
+}
+
+impl Cluster {
+    /// Reads a cluster file in TOML, or one of SimAI's topology files, which start with a number.
+    ///
+    /// # Errors
+    ///
+    /// With the file, the line and the cause.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (file, text) = text::read(path)?;
+        Self::parse(&file, &text)
+    }
+
+    /// As [`Self::read`], for a text that errors call `file`.
+    ///
+    /// # Errors
+    ///
+    /// With the file, the line and the cause.
+    pub fn parse(file: &str, text: &str) -> Result<Self> {
+        match text::lines(text).next() {
+            Some((_, words)) if words[0].starts_with(|first: char| first.is_ascii_digit()) => simai::parse(file, text),
+            _ => file::parse(file, text),
+        }
+    }
+
+    /// How many hosts there are.
+    pub fn nodes(&self) -> u32 {
+        self.nodes
+    }
+
+    /// How many GPUs each has.
+    pub fn gpus_per_node(&self) -> u32 {
+        self.per_node
+    }
+
+    /// How many GPUs there are. They are numbered host by host.
+    pub fn gpus(&self) -> u32 {
+        self.nodes * self.per_node
+    }
+
+    /// What a sound GPU's NVLinks carry.
+    pub(crate) fn nvlink_rate(&self) -> f64 {
+        self.nvlink.iter().take(64).copied().fold(0.0, f64::max)
+    }
+
+    pub(crate) fn host(&self, gpu: u32) -> u32 {
+        gpu / self.per_node
+    }
+
+    pub(crate) fn rail(&self, gpu: u32) -> u32 {
+        gpu % self.per_node * self.rails / self.per_node
+    }
+
+    fn ports(&self) -> u32 {
+        self.nodes * self.rails
+    }
+
+    fn vertices(&self) -> usize {
+        self.ports() as usize + self.switches.len()
+    }
+
+    fn vertex_name(&self, vertex: u32) -> String {
+        vertex.checked_sub(self.ports()).map_or_else(|| format!("nic{vertex}"), |it| self.switches[it as usize].clone())
+    }
+
+    /// Two ports that no switches join. Ports do not forward, so two planes are two fabrics, of which one is enough.
+    fn gap(&self, is_needed: impl Fn(u32) -> bool) -> Option<[u32; 2]> {
+        let (mut sets, ports) = (Sets::new(self.vertices()), self.ports());
+        self.cables.iter().filter(|cable| cable.ends[0] >= ports).for_each(|cable| sets.join(cable.ends));
+        let mut planes = vec![Vec::new(); ports as usize];
+        for cable in self.cables.iter().filter(|cable| cable.ends[0] < ports) {
+            planes[cable.ends[0] as usize].push(sets.leader(cable.ends[1]));
+        }
+        // Ports are compared with one of each way to be attached, of which real fabrics have a few.
+        let mut kinds = Vec::<u32>::new();
+        for port in (0..ports).filter(|&port| self.nodes > 1 && is_needed(port)) {
+            let of = |port: u32| &planes[port as usize];
+            if let Some(&other) = kinds.iter().find(|&&other| !of(port).iter().any(|plane| of(other).contains(plane))) {
+                return Some([other, port]);
+            }
+            if kinds.len() < 64 && kinds.iter().all(|&other| of(other) != of(port)) {
+                kinds.push(port);
+            }
+        }
+        None
+    }
+}

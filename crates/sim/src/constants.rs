@@ -1,0 +1,191 @@
+//! The physical constants that turn flows into time: a few for each GPU, for each fabric, and for the protocols.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::ensure;
+use crate::{Gpu, Network, Result, text};
+
+const TIME: RangeInclusive<f64> = 0.01..=1000.0;
+const SHARE: RangeInclusive<f64> = 0.005..=1.0;
+/// Every packet has a header.
+const PAYLOAD: RangeInclusive<f64> = 0.005..=0.99;
+const AMOUNT: RangeInclusive<f64> = 1e-6..=1e6;
+
+/// A constant's name, what is physically possible for it, and its value.
+pub(crate) type Knob<'a> = (&'static str, RangeInclusive<f64>, &'a mut f64);
+
+macro_rules! table {
+    ($kind:ident { $($(#[$about:meta])* $name:ident: $range:expr,)+ }) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(crate) struct $kind {
+            $($(#[$about])* pub $name: f64,)+
+        }
+
+        impl $kind {
+            fn knobs(&mut self) -> Vec<Knob<'_>> {
+                vec![$((stringify!($name), $range, &mut self.$name)),+]
+            }
+        }
+    };
+}
+
+table!(OfGpu {
+    /// From a call's start to its first move, under LL.
+    launch_us: TIME,
+    /// A hop to another GPU of the host under LL, and under Simple, which needs a fence.
+    hop_us: TIME,
+    fence_us: TIME,
+    /// The share of NVLink's rate that long transfers reach.
+    efficiency: SHARE,
+    /// Pipelines fill slowly: a call of this size takes twice as long as its rate says, and the loss falls with the
+    /// square root of the size.
+    ramp_kib: AMOUNT,
+    /// What one thread block moves under Simple.
+    block_gbyte: AMOUNT,
+    /// A trip through the NVSwitch when it reduces or multicasts, and the share of NVLink's rate then.
+    switch_us: TIME,
+    switch_efficiency: SHARE,
+    switch_ramp_kib: AMOUNT,
+});
+
+table!(OfFabric {
+    /// A hop to another host under LL, apart from the delay of the cables.
+    hop_us: TIME,
+    /// What a hop takes more once its message is too long to be sent at once with its header.
+    long_us: TIME,
+    /// What Simple adds to a hop that passes on what it receives.
+    fence_us: TIME,
+    /// The least time from one turn of a link to the next, under Simple.
+    gap_us: TIME,
+    /// The share of the line rate that long transfers reach.
+    efficiency: PAYLOAD,
+    /// What remains of that under LL and LL128, whose lines hold flags that the CPU checks.
+    ll_efficiency: SHARE,
+    ll128_efficiency: SHARE,
+    /// As a GPU's, for the bytes of one rail.
+    ramp_kib: AMOUNT,
+});
+
+table!(OfProtocols {
+    /// LL128's and Simple's launches as multiples of LL's.
+    ll128_launch: AMOUNT,
+    simple_launch: AMOUNT,
+    /// LL128's hops as multiples of LL's, within a host and between hosts.
+    ll128_hop: AMOUNT,
+    ll128_network_hop: AMOUNT,
+    /// The share of NVLink's rate that LL keeps.
+    ll_efficiency: SHARE,
+    /// What a thread block moves under LL and under LL128, as shares of Simple's.
+    ll_block: SHARE,
+    ll128_block: SHARE,
+    /// What passing data on adds to a hop between hosts under LL and LL128, and what each message that is posted earlier
+    /// adds, as shares of a hop.
+    relay_hop: AMOUNT,
+    post_hop: AMOUNT,
+    /// LL128's gap as a share of Simple's.
+    ll128_gap: SHARE,
+    /// The largest message that a relay passes on in one slice.
+    slice_kib: AMOUNT,
+    /// The share of a slice's time for which a relay within a host holds it.
+    near_relay: SHARE,
+    /// The share of the network's rate that remains where streams from several hosts meet in a tree, or in an alltoall.
+    tree_efficiency: SHARE,
+    alltoall_efficiency: SHARE,
+    /// An alltoall fills a pipeline for each peer, so its ramps are so many times longer.
+    alltoall_ramp: AMOUNT,
+    /// The launch of sends and receives as a multiple of LL's.
+    matching_launch: AMOUNT,
+});
+
+/// Latencies and efficiencies. The default ones are [fitted](crate::fit) to published nccl-tests tables.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Constants {
+    version: u32,
+    pub(crate) protocols: OfProtocols,
+    gpu: BTreeMap<Gpu, OfGpu>,
+    fabric: BTreeMap<Network, OfFabric>,
+}
+
+/// The hardware that a constant describes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owner {
+    All,
+    Gpu(Gpu),
+    Fabric(Network),
+}
+
+impl Gpu {
+    /// The GPU whose constants this one shares.
+    pub(crate) fn twin(self) -> Self {
+        if self == Self::H200 { Self::H100 } else { self }
+    }
+}
+
+impl Default for Constants {
+    fn default() -> Self {
+        Self::parse("fitted.toml", include_str!("../constants/fitted.toml")).expect("the built-in constants are valid")
+    }
+}
+
+impl Constants {
+    /// Where a fit starts, and stays for hardware that no table shows.
+    pub(crate) fn priors() -> Self {
+        Self::parse("priors.toml", include_str!("../constants/priors.toml")).expect("the built-in constants are valid")
+    }
+
+    /// Reads a file that [`Self::to_toml`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// If it lacks a constant, or has an impossible one.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (file, text) = text::read(path)?;
+        Self::parse(&file, &text)
+    }
+
+    fn parse(file: &str, text: &str) -> Result<Self> {
+        let mut constants: Self = text::toml(file, text)?;
+        ensure!(
+            constants.version == 1,
+            "{file}: version {} is not known; this Tutti reads version 1",
+            constants.version
+        );
+        for gpu in Gpu::ALL {
+            ensure!(constants.gpu.contains_key(&gpu.twin()), "{file}: there is no [gpu.{}]", gpu.twin());
+        }
+        for network in Network::ALL {
+            ensure!(constants.fabric.contains_key(network), "{file}: there is no [fabric.{network}]");
+        }
+        for (_, (name, range, value)) in constants.knobs() {
+            ensure!(
+                range.contains(value),
+                "{file}: {name} must be from {} to {}, not {value}",
+                range.start(),
+                range.end()
+            );
+        }
+        Ok(constants)
+    }
+
+    /// The text of a file of these constants.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("tables of numbers are TOML")
+    }
+
+    pub(crate) fn of(&self, gpu: Gpu, network: Network) -> (&OfGpu, &OfFabric) {
+        (&self.gpu[&gpu.twin()], &self.fabric[&network])
+    }
+
+    pub(crate) fn knobs(&mut self) -> Vec<(Owner, Knob<'_>)> {
+        let gpus = self.gpu.iter_mut().map(|(&gpu, table)| (Owner::Gpu(gpu), table.knobs()));
+        let fabrics = self.fabric.iter_mut().map(|(&network, table)| (Owner::Fabric(network), table.knobs()));
+        let tables = [(Owner::All, self.protocols.knobs())].into_iter().chain(gpus).chain(fabrics);
+        tables.flat_map(|(owner, knobs)| knobs.into_iter().map(move |knob| (owner, knob))).collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! What the makers state about GPUs and their usual hosts. What they achieve is in the [constants](crate::Constants).
+
+use crate::text::named;
+
+named! {
+    /// A kind of GPU, with the host that it usually comes in.
+    Gpu, "GPU" {
+        /// Eight on an NVSwitch.
+        A100 = "a100",
+        /// Eight on an NVSwitch that can reduce.
+        H100 = "h100",
+        /// An H100 with more memory.
+        H200 = "h200",
+        /// Eight on an NVSwitch that can reduce.
+        B200 = "b200",
+        /// Four, linked to each other without a switch.
+        Gh200 = "gh200",
+        /// No GPU: ranks are processes with buffers in host memory.
+        None = "none",
+    }
+}
+
+named! {
+    /// What carries data between hosts.
+    Network, "fabric" {
+        /// InfiniBand.
+        Infiniband = "infiniband",
+        /// RDMA over converged Ethernet.
+        Roce = "roce",
+        /// Amazon's Elastic Fabric Adapter.
+        Efa = "efa",
+        /// HPE's Slingshot.
+        Slingshot = "slingshot",
+        /// TCP sockets.
+        Tcp = "tcp",
+    }
+}
+
+pub(crate) struct Datasheet {
+    /// Compute capability, times ten.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    /// GB/s each way to the host's other GPUs, and to the GPU's NICs.
+    pub nvlink_gbyte: f64,
+    pub pci_gbyte: f64,
+    /// Dense, in bf16.
+    pub teraflops: f64,
+    pub memory_gib: f64,
+    pub memory_gbyte: f64,
+    pub per_node: u32,
+    pub network: Network,
+    pub nic_gbit: f64,
+}
+
+impl Gpu {
+    pub(crate) fn datasheet(self) -> Datasheet {
+        let h100 = Datasheet {
+            capability: 90,
+            multiprocessors: 132,
+            nvlink_gbyte: 450.0,
+            pci_gbyte: 63.0,
+            teraflops: 989.0,
+            memory_gib: 80.0,
+            memory_gbyte: 3350.0,
+            per_node: 8,
+            network: Network::Infiniband,
+            nic_gbit: 400.0,
+        };
+        match self {
+            Self::A100 => Datasheet {
+                capability: 80,
+                multiprocessors: 108,
+                nvlink_gbyte: 300.0,
+                pci_gbyte: 31.5,
+                teraflops: 312.0,
+                memory_gbyte: 2039.0,
+                nic_gbit: 200.0,
+                ..h100
+            },
+            Self::H100 => h100,
+            Self::H200 => Datasheet { memory_gib: 141.0, memory_gbyte: 4800.0, ..h100 },
+            Self::B200 => Datasheet {
+                capability: 100,
+                multiprocessors: 148,
+                nvlink_gbyte: 900.0,
+                pci_gbyte: 126.0,
+                teraflops: 2250.0,
+                memory_gib: 180.0,
+                memory_gbyte: 8000.0,
+                ..h100
+            },
+            Self::Gh200 => Datasheet {
+                pci_gbyte: 126.0,
+                memory_gib: 96.0,
+                memory_gbyte: 4000.0,
+                per_node: 4,
+                network: Network::Slingshot,
+                nic_gbit: 200.0,
+                ..h100
+            },
+            // One core's copies through shared memory stand in for NVLink.
+            Self::None => Datasheet {
+                capability: 0,
+                multiprocessors: 1,
+                nvlink_gbyte: 10.0,
+                pci_gbyte: 63.0,
+                teraflops: 0.1,
+                memory_gib: 16.0,
+                memory_gbyte: 20.0,
+                per_node: 1,
+                network: Network::Tcp,
+                nic_gbit: 10.0,
+            },
+        }
+    }
+
+    /// Whether the host's NVSwitch can reduce and multicast.
+    pub(crate) fn has_nvls(self) -> bool {
+        matches!(self, Self::H100 | Self::H200 | Self::B200)
+    }
+
+    /// The share of its NVLinks over which a GPU reaches the others of `together` in its host.
+    pub(crate) fn reach(self, together: u32) -> f64 {
+        if self == Self::Gh200 && together > 1 { (f64::from(together - 1) / 3.0).min(1.0) } else { 1.0 }
+    }
+
+    /// The GPU that a product name such as `NVIDIA H800 80GB` means. Export models differ only in their links.
+    pub(crate) fn in_name(name: &str) -> Option<Self> {
+        let name = name.to_ascii_lowercase();
+        let known = [("gh200", Self::Gh200), ("b200", Self::B200), ("h200", Self::H200), ("h100", Self::H100)];
+        let export = [("h800", Self::H100), ("h20", Self::H100), ("a100", Self::A100), ("a800", Self::A100)];
+        known.into_iter().chain(export).find(|(model, _)| name.contains(model)).map(|(_, gpu)| gpu)
+    }
+}

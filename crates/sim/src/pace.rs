@@ -1,0 +1,193 @@
+//! What hops and bytes cost in one call. Both fidelities take their physics from here.
+
+use std::ops::{Add, Mul};
+
+use tutti_plan::gpu::Protocol;
+
+use crate::choice::{Decision, Request};
+use crate::cluster::GBYTE;
+use crate::graph::{FABRIC_SWITCH, Message, NVSWITCH};
+use crate::schedules::{Method, Pattern};
+use crate::{Cluster, Constants, Gpu, Network, Operation};
+
+/// The most tiles that are told apart. More would shorten a call by under 2 % for each stage.
+const MOST_TILES: u64 = 64;
+/// The payload of one of NCCL's slots, by protocol.
+const SLOT_BYTES: [f64; 3] = [32_768.0, 576_000.0, 524_288.0];
+
+/// Up to about this size a NIC sends a message without a handshake.
+const EAGER_BYTES: f64 = 8192.0;
+
+#[derive(Clone, Copy)]
+enum Hop {
+    Near,
+    Far,
+    Nvswitch,
+    /// Further costs of a hop that passes on what it receives.
+    NearRelay,
+    FarRelay,
+    /// A message to another host that is posted earlier.
+    Post,
+    /// A microsecond in cables.
+    Delay,
+}
+
+/// How many of each [`Hop`] a chain of messages has.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hops(pub [f32; 7]);
+
+impl Hops {
+    /// `ends` are the message's GPUs.
+    pub fn of(message: &Message, ends: [u32; 2], cluster: &Cluster, delay_us: f64) -> Self {
+        let mut hops = Self::default();
+        let mut count = |hop: Hop, amount: f32| hops.0[hop as usize] = amount;
+        let relays = f32::from(u8::from(message.is_relayed));
+        if ends.contains(&NVSWITCH) {
+            count(Hop::Nvswitch, 1.0);
+        } else if ends.contains(&FABRIC_SWITCH) || cluster.host(ends[0]) != cluster.host(ends[1]) {
+            count(Hop::Far, 1.0);
+            count(Hop::FarRelay, relays);
+            count(Hop::Post, message.queued);
+            count(Hop::Delay, delay_us as f32);
+        } else {
+            count(Hop::Near, 1.0);
+            count(Hop::NearRelay, relays);
+        }
+        hops
+    }
+
+    pub fn is_far(&self) -> bool {
+        self.0[Hop::Far as usize] > 0.0
+    }
+
+    /// By typical costs, to find the longest chain once for all sizes and protocols.
+    pub fn typical_us(&self) -> f64 {
+        self.cost(&[1.5, 8.0, 4.0, 0.5, 8.0, 1.0, 1.0])
+    }
+
+    fn cost(&self, costs: &[f64; 7]) -> f64 {
+        self.0.iter().zip(costs).map(|(&count, cost)| f64::from(count) * cost).sum()
+    }
+}
+
+impl Add for Hops {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] + other.0[at]))
+    }
+}
+
+impl Mul<f32> for Hops {
+    type Output = Self;
+
+    fn mul(self, times: f32) -> Self {
+        Self(self.0.map(|count| count * times))
+    }
+}
+
+/// All about a call that its pace depends on, but for the constants.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub gpu: Gpu,
+    pub network: Network,
+    pub bytes: f64,
+    pub tiles: u32,
+    protocol: Protocol,
+    channels: f64,
+    /// The bytes of a chunk, and what one channel moves in a step.
+    chunk_bytes: f64,
+    message_bytes: f64,
+    /// The rails of a host, and the bytes a microsecond of each.
+    rails: f64,
+    port_rate: f64,
+    reach: f64,
+    is_messages: bool,
+    uses_nvswitch: bool,
+    /// Whether streams from several hosts meet in a tree, or in an alltoall.
+    is_tree: bool,
+    is_alltoall: bool,
+}
+
+impl Call {
+    /// The schedules have `chunks` chunks. Only where they have stages do tiles matter.
+    pub fn new(request: &Request, decision: &Decision, chunks: u32, has_stages: bool) -> Self {
+        let Request { cluster, seats, operation, bytes, .. } = *request;
+        let tiles = bytes.div_ceil(chunks.into()).div_ceil(decision.tile_bytes).clamp(1, MOST_TILES);
+        let (is_nccl, channels) = (matches!(decision.pattern, Pattern::Nccl(_)), f64::from(decision.channels));
+        Self {
+            gpu: cluster.gpu,
+            network: cluster.network,
+            bytes: bytes as f64,
+            tiles: if has_stages { tiles as u32 } else { 1 },
+            protocol: decision.protocol,
+            channels,
+            chunk_bytes: bytes as f64 / f64::from(chunks),
+            message_bytes: if is_nccl { bytes } else { (bytes / u64::from(chunks)).min(decision.tile_bytes) } as f64
+                / channels,
+            rails: seats.rails.into(),
+            port_rate: cluster.port_rate.max(1e-9),
+            reach: cluster.gpu.reach(seats.crowd),
+            is_messages: decision.pattern == Pattern::Messages,
+            uses_nvswitch: matches!(decision.pattern, Pattern::Nccl(Method::Nvls | Method::NvlsTree)),
+            is_tree: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::NvlsTree)) && seats.hosts() > 2,
+            is_alltoall: operation == Operation::Alltoall,
+        }
+    }
+}
+
+pub(crate) struct Pace {
+    pub launch_us: f64,
+    hop_us: [f64; 7],
+    /// By medium, how many times longer bytes take than a link's rate says.
+    pub slowness: [f64; 3],
+    /// The least time between two turns of a link between hosts.
+    pub gap_us: f64,
+}
+
+impl Pace {
+    pub fn new(constants: &Constants, call: &Call) -> Self {
+        let ((gpu, fabric), all) = (constants.of(call.gpu, call.network), &constants.protocols);
+        let pick = |by_protocol: [f64; 3]| by_protocol[call.protocol as usize];
+        let when = |holds: bool, factor: f64| if holds { factor } else { 1.0 };
+        let kib_bytes = 1024.0 * when(call.is_alltoall, all.alltoall_ramp);
+        let ramp = |kib: f64, bytes: f64| 1.0 + (kib * kib_bytes / bytes.max(1.0)).sqrt();
+
+        let (peak, ramp_kib) = if call.uses_nvswitch {
+            (gpu.switch_efficiency, gpu.switch_ramp_kib)
+        } else {
+            (gpu.efficiency, gpu.ramp_kib)
+        };
+        let nvlink = peak * pick([all.ll_efficiency, 0.9375, 1.0]) * call.reach / ramp(ramp_kib, call.bytes);
+        let steady = fabric.efficiency * pick([fabric.ll_efficiency, fabric.ll128_efficiency, 1.0]);
+        let meeting = when(call.is_tree, all.tree_efficiency) * when(call.is_alltoall, all.alltoall_efficiency);
+        let network = steady * meeting / ramp(fabric.ramp_kib, call.bytes / call.rails);
+        let block_rate = gpu.block_gbyte * GBYTE * pick([all.ll_block, all.ll128_block, 1.0]);
+        let blocks = if call.is_messages { f64::INFINITY } else { call.channels * block_rate };
+
+        // A relay holds a slice before it passes it on. The best slice grows with the square root of the message.
+        let slice = (call.message_bytes * all.slice_kib * 1024.0).sqrt().min(call.message_bytes).min(pick(SLOT_BYTES));
+        let far_us = fabric.hop_us * pick([1.0, all.ll128_network_hop, all.ll128_network_hop]);
+        let handover_us = pick([far_us * all.relay_hop, far_us * all.relay_hop, fabric.fence_us]);
+        let far_rate = call.port_rate * steady * (call.rails / call.channels).min(1.0);
+        let launch_us = gpu.launch_us * pick([1.0, all.ll128_launch, all.simple_launch]);
+        Self {
+            launch_us: if call.is_messages { gpu.launch_us * all.matching_launch } else { launch_us },
+            hop_us: [
+                pick([gpu.hop_us, gpu.hop_us * all.ll128_hop, gpu.fence_us]),
+                far_us + fabric.long_us * (call.chunk_bytes / EAGER_BYTES).min(1.0),
+                gpu.switch_us / 2.0,
+                all.near_relay * slice / block_rate,
+                handover_us + slice / far_rate,
+                fabric.hop_us * all.post_hop,
+                1.0,
+            ],
+            slowness: [1.0 / nvlink, 1.0 / network, 1.0 / blocks],
+            gap_us: fabric.gap_us * pick([0.0, all.ll128_gap, 1.0]),
+        }
+    }
+
+    pub fn latency_us(&self, hops: &Hops) -> f64 {
+        hops.cost(&self.hop_us)
+    }
+}

@@ -1,0 +1,34 @@
+//! Results for people and for other programs: tables, one HTML page, Perfetto traces, and lists of flows.
+
+mod charts;
+mod export;
+mod page;
+mod tables;
+
+pub use export::{flows_csv, flows_json, flows_trace, step_trace};
+pub use page::{Curve, Page};
+pub use tables::Table;
+
+/// A time to three digits or more, in a unit that suits it.
+pub fn time(us: f64) -> String {
+    let (value, unit) = [(1e6, "s"), (1e3, "ms")]
+        .into_iter()
+        .find(|&(scale, _)| us >= scale)
+        .map_or((us, "µs"), |(scale, unit)| (us / scale, unit));
+    format!("{value:.*} {unit}", if value < 10.0 { 2 } else { 1 })
+}
+
+fn size(bytes: f64) -> String {
+    let power = (0..6).rfind(|&power| bytes >= 1024_f64.powi(power)).unwrap_or(0);
+    let value = (bytes / 1024_f64.powi(power) * 10.0).round() / 10.0;
+    format!("{value} {}", ["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power as usize])
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1} %", 100.0 * share)
+}
+
+/// Text that stays text in HTML, in an element or an attribute.
+fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}

@@ -1,0 +1,64 @@
+//! A group's channels, read off its schedules.
+
+use serde::Serialize;
+use tutti_plan::{Form, Operand};
+
+use super::{Method, Pattern, Seats};
+use crate::{Cluster, Operation};
+
+/// A rank's neighbours in a tree.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TreeNode {
+    /// Whose neighbours they are.
+    pub rank: u32,
+    /// The root has none.
+    pub parent: Option<u32>,
+    /// At most three.
+    pub children: Vec<u32>,
+}
+
+/// The distinct orders in which NCCL's algorithms link a group. A call's channels take them in turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Channels {
+    /// The ranks of each ring, in order.
+    pub rings: Vec<Vec<u32>>,
+    /// Two trees for each ring.
+    pub trees: Vec<Vec<TreeNode>>,
+    /// For each share that NVSwitches reduce, its *head* on every host: two trees of heads, or a lone head. Empty
+    /// without such switches.
+    pub nvls: Vec<Vec<TreeNode>>,
+}
+
+impl Channels {
+    pub(crate) fn new(cluster: &Cluster, seats: &Seats, gpus: &[u32]) -> Self {
+        // Running results go up, so a rank's parent is whom it sends them to.
+        let node = |method, gpus: &[u32], member: u32, lane: usize| {
+            let schedule = Pattern::Nccl(method).schedule(Operation::Allreduce, seats, member);
+            let steps = || schedule.lanes[lane].iter().flat_map(|round| &round.steps);
+            let rising = |link: &Operand| Some(gpus[link.peer().filter(|_| link.form() == Form::Partial)? as usize]);
+            TreeNode {
+                rank: gpus[member as usize],
+                parent: steps().flat_map(|step| &step.destinations).find_map(rising),
+                children: steps().flat_map(|step| &step.sources).filter_map(rising).collect(),
+            }
+        };
+        let mut channels = Self::default();
+        for order in 0..Pattern::Nccl(Method::Ring).orders(seats) {
+            let ring: Vec<_> = seats.turned(order, false).into_iter().map(|member| gpus[member as usize]).collect();
+            let tree = |lane| (0..seats.ranks()).map(|member| node(Method::Tree, &ring, member, lane)).collect();
+            channels.trees.extend([0, 1].map(tree));
+            channels.rings.push(ring);
+        }
+        let (method, lanes) = if seats.hosts() == 1 { (Method::Nvls, 1) } else { (Method::NvlsTree, 2) };
+        if method.obstacle(Operation::Allreduce, cluster, seats).is_none() {
+            for (head, lane) in (0..seats.heads()).flat_map(|head| (0..lanes).map(move |lane| (head, lane))) {
+                channels
+                    .nvls
+                    .push((0..seats.hosts()).map(|host| node(method, gpus, seats.head(host, head), lane)).collect());
+            }
+        }
+        channels
+    }
+}

@@ -1,0 +1,292 @@
+//! Groups that make a call at the same time, and what the call then takes.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::analytical::{Profile, Tally};
+use crate::choice::{Decision, Request};
+use crate::cluster::{GBYTE, Medium};
+use crate::error::{ensure, error};
+use crate::events::{self, Job, Spans};
+use crate::graph::{Census, Fold, Graph, Source};
+use crate::pace::{Call, Pace};
+use crate::placed::{Instance, Placed};
+use crate::schedules::Seats;
+use crate::{BusyLink, Channels, Choice, Fidelity, Flow, Library, Operation, Result, Simulator, flows};
+
+/// The largest call.
+pub(crate) const MAX_BYTES: u64 = 1 << 50;
+/// The most flows that are timed one by one, and that are listed.
+const MAX_FLOWS: u64 = 5_000_000;
+const MAX_LISTED: u64 = 2_000_000;
+
+/// What one call takes.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The size of the larger buffer.
+    pub bytes: u64,
+    /// Until the last rank has its result.
+    pub time_us: f64,
+    /// The part of that which is the launch and the longest chain of hops.
+    pub latency_us: f64,
+    /// The size over the time.
+    pub algbw_gb_s: f64,
+    /// The same, scaled as nccl-tests does.
+    pub busbw_gb_s: f64,
+    /// That of the first group.
+    #[serde(flatten)]
+    pub choice: Choice,
+    /// How long the busiest NVLink, and the busiest link of the fabric, are at work.
+    #[serde(skip)]
+    pub(crate) busy_us: [f64; 2],
+}
+
+/// The groups that sit alike.
+struct Part {
+    seats: Rc<Seats>,
+    groups: Vec<u32>,
+    known: RefCell<FxHashMap<(Operation, String), Rc<Known>>>,
+}
+
+/// What holds for a pattern at every size.
+struct Known {
+    census: Census,
+    profile: std::cell::OnceCell<Result<Rc<Profile>>>,
+}
+
+/// One call of one part.
+struct Share<'a> {
+    part: &'a Part,
+    operation: Operation,
+    decision: Decision,
+    known: Rc<Known>,
+    call: Call,
+}
+
+/// Groups that make the same calls at the same time, and so contend for links.
+pub struct Team<'a> {
+    simulator: &'a Simulator<'a>,
+    groups: Vec<Vec<u32>>,
+    parts: Vec<Part>,
+}
+
+impl<'a> Team<'a> {
+    pub(crate) fn new(simulator: &'a Simulator<'a>, groups: Vec<Vec<u32>>) -> Self {
+        let mut parts = Vec::<Part>::new();
+        for (number, group) in (0..).zip(&groups).filter(|(_, group)| group.len() > 1) {
+            let seats = simulator.seats(group);
+            match parts.iter_mut().find(|part| Rc::ptr_eq(&part.seats, &seats)) {
+                Some(part) => part.groups.push(number),
+                None => parts.push(Part { seats, groups: vec![number], known: RefCell::default() }),
+            }
+        }
+        Self { simulator, groups, parts }
+    }
+
+    /// The ranks of the first group.
+    pub fn ranks(&self) -> &[u32] {
+        &self.groups[0]
+    }
+
+    /// The first group's rings, trees and NVLS channels.
+    pub fn channels(&self) -> Channels {
+        Channels::new(self.simulator.cluster(), &self.simulator.seats(self.ranks()), self.ranks())
+    }
+
+    /// What a call of the first group gets.
+    ///
+    /// # Errors
+    ///
+    /// If the options force what the library cannot do here, or the size is over a pebibyte.
+    pub fn choose(&self, operation: Operation, bytes: u64) -> Result<Choice> {
+        let alone = Choice { algorithm: "copy".into(), protocol: "simple", channels: 0, threads: 0 };
+        Ok(self.shares(operation, bytes)?.first().map_or(alone, |share| share.decision.choice()))
+    }
+
+    /// Times a call. One of no bytes takes only its launch.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::choose`], or if it is too large for the fidelity.
+    pub fn predict(&self, operation: Operation, bytes: u64) -> Result<Prediction> {
+        let (cluster, options) = (self.simulator.cluster(), &self.simulator.options);
+        let mut shares = self.shares(operation, bytes)?;
+        shares.retain(|_| bytes > 0);
+        let by_flows = match options.fidelity {
+            Fidelity::Flow if !shares.is_empty() => Some(self.run(&shares, self.fold_for_flows(&shares)?, end_us)?),
+            _ => None,
+        };
+        let mut latency_us = options.constants.of(cluster.gpu, cluster.network).0.launch_us;
+        // A rank by itself reads and writes its buffer.
+        let copy_us = 2.0 * bytes as f64 / (cluster.gpu.datasheet().memory_gbyte * GBYTE);
+        let (mut time_us, mut busy_us) = (if shares.is_empty() { latency_us + copy_us } else { 0.0 }, [0.0_f64; 2]);
+        let profiles = shares.iter().map(|share| self.profile(share)).collect::<Result<Vec<_>>>()?;
+        let (router, tally) = (&self.simulator.router, &mut self.simulator.tallies.borrow_mut()[0]);
+        for (share, profile) in shares.iter().zip(&profiles) {
+            let pace = Pace::new(&options.constants, &share.call);
+            let own_us = profile.latency_us(&pace) + profile.transfer_us(&share.call, &pace);
+            if own_us > time_us {
+                (time_us, latency_us) = (own_us, profile.latency_us(&pace));
+            }
+            let cost = |medium: usize| share.call.bytes * pace.slowness[medium];
+            (0..2).for_each(|medium| busy_us[medium] = busy_us[medium].max(profile.loads[medium] * cost(medium)));
+            // Groups of different shapes meet on links too.
+            for &(link, load) in profile.shares.iter().filter(|_| shares.len() > 1) {
+                tally.add(link, f64::from(load) * cost(router.medium(link) as usize) / router.rates[link as usize]);
+            }
+        }
+        for (link, link_us) in tally.drain().filter(|&(link, _)| router.medium(link) != Medium::Blocks) {
+            let busiest = &mut busy_us[router.medium(link) as usize];
+            (*busiest, time_us) = (busiest.max(link_us), time_us.max(latency_us + link_us));
+        }
+        let time_us = by_flows.unwrap_or(time_us);
+        let algbw_gb_s = bytes as f64 / time_us / GBYTE;
+        let busbw_gb_s = algbw_gb_s * operation.bus_factor(self.ranks().len() as u32);
+        let choice = shares.first().map_or_else(|| self.choose(operation, bytes), |it| Ok(it.decision.choice()))?;
+        Ok(Prediction { bytes, time_us, latency_us: latency_us.min(time_us), algbw_gb_s, busbw_gb_s, choice, busy_us })
+    }
+
+    /// The links that a predicted call keeps busiest.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::predict`].
+    pub fn busiest(&self, operation: Operation, prediction: &Prediction) -> Result<Vec<BusyLink>> {
+        let mut tally = Tally::new(self.simulator.router.rates.len());
+        self.load(operation, prediction.bytes, 1.0, &mut tally)?;
+        Ok(self.simulator.busiest(tally.drain(), prediction.time_us))
+    }
+
+    /// Every message of a call, timed at the flow fidelity.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::choose`], or if there are over two million.
+    pub fn flows(&self, operation: Operation, bytes: u64) -> Result<Vec<Flow>> {
+        let shares = self.shares(operation, bytes)?;
+        let count = count_flows(&shares, Fold::NONE);
+        ensure!(count <= MAX_LISTED, "this call has about {count} flows, and at most {MAX_LISTED} can be listed");
+        if shares.is_empty() || bytes == 0 { Ok(Vec::new()) } else { self.run(&shares, Fold::NONE, flows::list) }
+    }
+
+    /// Adds the bytes that `calls` such calls put on each link.
+    pub(crate) fn load(&self, operation: Operation, bytes: u64, calls: f64, tally: &mut Tally) -> Result<()> {
+        for share in self.shares(operation, bytes)? {
+            let profile = self.profile(&share)?;
+            profile.shares.iter().for_each(|&(link, load)| tally.add(link, f64::from(load) * bytes as f64 * calls));
+        }
+        Ok(())
+    }
+
+    /// All of a call's analytical time that does not depend on the constants.
+    pub(crate) fn prepare(&self, operation: Operation, bytes: u64) -> Result<(Call, Rc<Profile>)> {
+        let share = self.shares(operation, bytes)?.pop().ok_or_else(|| error!("a call needs two ranks"))?;
+        Ok((share.call.clone(), self.profile(&share)?))
+    }
+
+    fn shares(&self, operation: Operation, bytes: u64) -> Result<Vec<Share<'_>>> {
+        ensure!(bytes <= MAX_BYTES, "a call of {bytes} bytes is over the limit of {MAX_BYTES}");
+        let (cluster, options, mut shares) = (self.simulator.cluster(), &self.simulator.options, Vec::new());
+        for part in &self.parts {
+            let request = Request { cluster, options, seats: &part.seats, operation, bytes };
+            let decision = request.decide()?;
+            let source = Source { pattern: &decision.pattern, operation, seats: &part.seats, widening: 1 };
+            let first = || Rc::new(Known { census: Census::new(&source), profile: Default::default() });
+            let known =
+                part.known.borrow_mut().entry((operation, decision.pattern.name())).or_insert_with(first).clone();
+            let call = Call::new(&request, &decision, known.census.chunks(), known.census.has_stages());
+            shares.push(Share { part, operation, decision, known, call });
+        }
+        Ok(shares)
+    }
+
+    fn lay(&self, share: &Share, fold: Fold) -> Result<(Rc<Graph>, Vec<Instance>)> {
+        let (pattern, seats, operation) = (&share.decision.pattern, &*share.part.seats, share.operation);
+        let source = Source { pattern, operation, seats, widening: self.simulator.options.widening() };
+        let (mut instances, has_root) = (Vec::new(), operation.collective().is_some_and(|it| it.has_root()));
+        for channel in 0..pattern.orders(seats) {
+            let order = seats.turned(channel, has_root);
+            instances.extend(share.part.groups.iter().map(|&group| {
+                let gpus = order.iter().map(|&member| self.groups[group as usize][member as usize]).collect();
+                Instance { group, channel, gpus }
+            }));
+        }
+        Ok((self.simulator.graph(&source, fold)?, instances))
+    }
+
+    fn place<'b>(&'b self, share: &Share, (graph, instances): &'b (Rc<Graph>, Vec<Instance>)) -> Placed<'b> {
+        let pxn = self.simulator.cluster().pxn && self.simulator.options.library == Library::Nccl;
+        let share = share.part.groups.len() as f64 / instances.len() as f64;
+        Placed { router: &self.simulator.router, graph, instances, share, pxn }
+    }
+
+    fn profile(&self, share: &Share) -> Result<Rc<Profile>> {
+        /// Up to so many messages are unrolled whole, and about so many are sampled where peers drift.
+        const WHOLE: u64 = 1 << 14;
+        const SAMPLED: u64 = 1 << 20;
+        let build = || {
+            let (census, mut fold) = (&share.known.census, Fold::NONE);
+            if census.messages(fold) > WHOLE {
+                fold.steady = 1;
+            }
+            if census.messages(fold) > SAMPLED {
+                fold.drifting = (SAMPLED as u32 / share.part.seats.ranks()).max(8);
+            }
+            let (count, name, limit) = (census.messages(fold), share.decision.pattern.name(), Graph::LIMIT);
+            ensure!(
+                count <= limit,
+                "{name} has about {count} distinct messages here, and either fidelity takes at most {limit}"
+            );
+            let laid = self.lay(share, fold)?;
+            Profile::new(&self.place(share, &laid), &mut self.simulator.tallies.borrow_mut()).map(Rc::new)
+        };
+        share.known.profile.get_or_init(build).clone()
+    }
+
+    /// Merges as few of a ring's turns as will fit.
+    fn fold_for_flows(&self, shares: &[Share]) -> Result<Fold> {
+        let merged = (4..16).rev().map(|bits| Fold { steady: 1 << bits, ..Fold::NONE });
+        [Fold::NONE].into_iter().chain(merged).find(|&fold| count_flows(shares, fold) <= MAX_FLOWS).ok_or_else(|| {
+            let count = count_flows(shares, Fold::NONE);
+            error!(
+                "this call has about {count} flows, which is too many for the flow fidelity; use --fidelity analytical"
+            )
+        })
+    }
+
+    fn run<T>(&self, shares: &[Share], fold: Fold, read: fn(&[Job], &[Spans]) -> Result<T>) -> Result<T> {
+        let options = &self.simulator.options;
+        let laid = shares.iter().map(|share| self.lay(share, fold)).collect::<Result<Vec<_>>>()?;
+        let jobs = shares.iter().zip(&laid).map(|(share, laid)| Job {
+            placed: self.place(share, laid),
+            call: &share.call,
+            pace: Pace::new(&options.constants, &share.call),
+        });
+        let (jobs, task) =
+            (jobs.collect::<Vec<_>>(), format!("{} of {} bytes", shares[0].operation, shares[0].call.bytes));
+        let spans =
+            events::run(&jobs, &mut self.simulator.tallies.borrow_mut()[0], &|done| (options.progress)(&task, done))?;
+        read(&jobs, &spans)
+    }
+}
+
+fn count_flows(shares: &[Share], fold: Fold) -> u64 {
+    let count = |Share { part, decision, known, call, .. }: &Share| {
+        let runs = part.groups.len() as u64 * u64::from(decision.pattern.orders(&part.seats) * call.tiles);
+        known.census.messages(fold).saturating_mul(runs)
+    };
+    shares.iter().map(count).fold(0, u64::saturating_add)
+}
+
+fn end_us(jobs: &[Job], spans: &[Spans]) -> Result<f64> {
+    let (instances, mut last) =
+        (jobs.iter().flat_map(|job| (0..job.placed.instances.len()).map(move |at| (job, at))), 0.0_f64);
+    for ((job, instance), spans) in instances.zip(spans) {
+        job.times(instance, spans, |_, _, [_, end]| last = last.max(end))?;
+    }
+    Ok(last)
+}

@@ -1,0 +1,362 @@
+//! Runs a workload's stages side by side, event by event.
+//!
+//! Each distinct call is timed once, with all of a stage's groups making it. Calls that are under way together then
+//! share the stage's NVLinks and its fabric, each in proportion to how busy it would keep them alone.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::pipeline::{Pass, passes};
+use super::{Action, Call, Task, Workload};
+use crate::analytical::Tally;
+use crate::error::ensure;
+use crate::sharing::Sharing;
+use crate::{Axis, BusyLink, Operation, Prediction, Result, Simulator, Team};
+
+/// The most tasks that all stages run in a step, and the most that are traced.
+const MAX_TASKS: u64 = 50_000_000;
+const MAX_TRACED: u64 = 2_000_000;
+
+/// Where a stage's time goes, in microseconds. The parts add up to the step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Breakdown {
+    /// Computing.
+    pub compute_us: f64,
+    /// Waiting for each kind of group. For the pipeline that is the bubble and the sends.
+    pub exposed_us: BTreeMap<Axis, f64>,
+}
+
+/// All calls of one kind and size.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct CallTotal {
+    /// Who makes them.
+    pub group: Axis,
+    /// What they do.
+    pub collective: Operation,
+    /// How many the stage makes.
+    pub count: u64,
+    /// One of them, with nothing else under way.
+    #[serde(flatten)]
+    pub alone: Prediction,
+    /// What they all took in the step, hidden or not.
+    pub total_us: f64,
+}
+
+/// Something that a stage does, for a timeline.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Span {
+    /// Who does it.
+    pub stage: u32,
+    /// The layer's name.
+    pub name: Rc<str>,
+    /// The group and the collective, unless it is computation.
+    pub call: Option<(Axis, Operation)>,
+    /// Whether it runs beside computation.
+    pub is_background: bool,
+    /// Its start and its end.
+    pub times_us: [f64; 2],
+}
+
+/// What a step takes.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Until the last stage ends.
+    pub total_us: f64,
+    /// How many pass the pipeline.
+    pub microbatches: u32,
+    /// The stage that waits least for others.
+    pub busiest_stage: usize,
+    /// Every stage's time.
+    pub stages: Vec<Breakdown>,
+    /// The busiest stage's calls, the costliest first.
+    pub calls: Vec<CallTotal>,
+    /// Over the whole step.
+    pub links: Vec<BusyLink>,
+    /// For each stage, when each of its passes starts and ends, and whether it goes backward.
+    #[serde(skip)]
+    pub passes: Vec<Vec<([f64; 2], bool)>>,
+    /// Every task, if asked for.
+    #[serde(skip)]
+    pub spans: Vec<Span>,
+}
+
+/// A call of one stage. Only a send can go backward.
+type Key = (Call, bool);
+
+/// What a stage waits for.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    Nothing,
+    Own,
+    Neighbour,
+    Background,
+    End,
+}
+
+struct Stage<'a> {
+    number: u32,
+    slowness: f64,
+    passes: Vec<Pass>,
+    /// Zero before the passes, and past their number after them.
+    section: usize,
+    task: usize,
+    wait: Wait,
+    since: f64,
+    /// The sends that have arrived for forward and for backward passes, and are yet to be used.
+    arrived: [u32; 2],
+    /// What the stage itself is doing, and then each kind of group's calls, of which the first is under way.
+    tracks: Vec<VecDeque<(Rc<str>, Option<Key>)>>,
+    teams: BTreeMap<(Axis, bool), Team<'a>>,
+    calls: BTreeMap<Key, CallTotal>,
+    breakdown: Breakdown,
+    times: Vec<([f64; 2], bool)>,
+}
+
+struct Run<'a> {
+    workload: &'a Workload,
+    simulator: &'a Simulator<'a>,
+    /// Tagged with the stage and the track. A stage has two links: its NVLinks, and its fabric.
+    sharing: Sharing<(u32, usize)>,
+}
+
+impl Workload {
+    /// The groups of one stage. For the pipeline they are pairs, each a rank and the one that it sends to.
+    pub(crate) fn groups(&self, stage: u32, axis: Axis, is_backward: bool) -> Vec<Vec<u32>> {
+        let world = self.parallelism.world();
+        let size = world / self.parallelism.size(Axis::Pipeline);
+        let (ranks, ahead) = (stage * size..(stage + 1) * size, if is_backward { world - size } else { size });
+        match axis {
+            Axis::Pipeline => ranks.map(|rank| vec![rank, (rank + ahead) % world]).collect(),
+            _ => self.parallelism.groups(axis, ranks),
+        }
+    }
+
+    /// Simulates the step on the cluster's first GPUs. `trace` keeps [every task](Step::spans).
+    ///
+    /// # Errors
+    ///
+    /// If the cluster is too small, or the step or one of its calls too large.
+    pub fn run<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<Step> {
+        let (world, gpus, count) =
+            (self.parallelism.world(), simulator.cluster().gpus(), self.parallelism.size(Axis::Pipeline));
+        ensure!(world <= gpus, "the workload has {world} ranks, but the cluster has {gpus} GPUs");
+        let each: usize = self.parts.iter().map(|part| 2 + part[0].len() + part[1].len()).sum();
+        let tasks = each as u64 * u64::from(self.microbatches)
+            + (self.before.len() + self.after.len()) as u64 * u64::from(count);
+        let (limit, verb) = if trace { (MAX_TRACED, "traced") } else { (MAX_TASKS, "simulated") };
+        ensure!(tasks <= limit, "the step has {tasks} tasks, and at most {limit} can be {verb}");
+
+        let mut run = Run { workload: self, simulator, sharing: Sharing::new(2 * count as usize, 0.0) };
+        let mut stages: Vec<_> = (0..count).map(|number| run.stage(number)).collect();
+        let (mut ended, mut spans, mut done) = (Vec::new(), Vec::new(), 0);
+        stages.iter_mut().try_for_each(|stage| run.proceed(stage))?;
+        loop {
+            run.sharing.advance(&mut ended);
+            if ended.is_empty() {
+                break;
+            }
+            for ((number, track), started) in ended.drain(..) {
+                let (stage, now) = (&mut stages[number as usize], run.sharing.now);
+                let (name, key) = stage.tracks[track].pop_front().expect("what ends was under way");
+                let call = key.map(|(call, _)| (call.axis, call.operation));
+                spans.extend(trace.then(|| Span {
+                    stage: number,
+                    name,
+                    call,
+                    is_background: track > 0,
+                    times_us: [started, now],
+                }));
+                run.end(stage, track, key, now - started)?;
+                if let Some((Call { axis: Axis::Pipeline, .. }, is_backward)) = key {
+                    let next = &mut stages[((number + if is_backward { count - 1 } else { 1 }) % count) as usize];
+                    next.arrived[usize::from(is_backward)] += 1;
+                    if next.wait == Wait::Neighbour {
+                        next.resume(Some(Axis::Pipeline), now);
+                        run.proceed(next)?;
+                    }
+                }
+                done += 1;
+                if done % 1024 == 0 {
+                    (simulator.options.progress)("the step", f64::from(done) / tasks as f64);
+                }
+            }
+        }
+        assert!(stages.iter().all(|stage| stage.wait == Wait::End), "1F1B completes");
+        run.sum_up(stages, spans)
+    }
+}
+
+impl Stage<'_> {
+    /// Ends a wait, and books it on a kind of group or on computation.
+    fn resume(&mut self, axis: Option<Axis>, now: f64) {
+        let Breakdown { compute_us, exposed_us } = &mut self.breakdown;
+        *axis.map_or(compute_us, |axis| exposed_us.entry(axis).or_default()) += now - self.since;
+        (self.wait, self.since) = (Wait::Nothing, now);
+    }
+
+    fn has_background(&self) -> bool {
+        Axis::ALL.iter().any(|&axis| axis != Axis::Pipeline && !self.tracks[track_of(axis)].is_empty())
+    }
+}
+
+fn track_of(axis: Axis) -> usize {
+    1 + axis as usize
+}
+
+impl<'a> Run<'a> {
+    fn stage(&self, number: u32) -> Stage<'a> {
+        let Workload { parallelism, parts, microbatches, .. } = self.workload;
+        let stages = parallelism.size(Axis::Pipeline);
+        let is_own = |gpu: u32| gpu < parallelism.world() && parallelism.index(Axis::Pipeline, gpu) == number;
+        let slow = self.simulator.cluster().slow.iter().filter(|&&(gpu, _)| is_own(gpu));
+        Stage {
+            number,
+            slowness: slow.map(|&(_, factor)| factor).fold(1.0, f64::max),
+            passes: passes(number, stages, parts.len() as u32 / stages, *microbatches),
+            section: 0,
+            task: 0,
+            wait: Wait::Nothing,
+            since: 0.0,
+            arrived: [0; 2],
+            tracks: vec![VecDeque::new(); 1 + Axis::ALL.len()],
+            teams: BTreeMap::new(),
+            calls: BTreeMap::new(),
+            breakdown: Breakdown { compute_us: 0.0, exposed_us: Axis::ALL.iter().map(|&axis| (axis, 0.0)).collect() },
+            times: Vec::new(),
+        }
+    }
+
+    /// Does a stage's tasks until it has to wait.
+    fn proceed(&mut self, stage: &mut Stage<'a>) -> Result<()> {
+        let (workload, now) = (self.workload, self.sharing.now);
+        let last_part = workload.parts.len() as u32 - 1;
+        while stage.wait == Wait::Nothing {
+            let Some(&Pass { microbatch, part, is_backward }) = stage.passes.get(stage.section.wrapping_sub(1)) else {
+                match if stage.section == 0 { &workload.before } else { &workload.after }.get(stage.task) {
+                    Some(task) => self.perform(stage, task, true)?,
+                    None if stage.section == 0 => (stage.section, stage.task) = (1, 0),
+                    None => stage.wait = if stage.has_background() { Wait::Background } else { Wait::End },
+                }
+                continue;
+            };
+            let (way, [first, last]) =
+                (usize::from(is_backward), if is_backward { [last_part, 0] } else { [0, last_part] });
+            if stage.times.len() < stage.section {
+                if part != first && stage.arrived[way] == 0 {
+                    stage.wait = Wait::Neighbour;
+                    break;
+                }
+                stage.arrived[way] -= u32::from(part != first);
+                stage.times.push(([now; 2], is_backward));
+            }
+            if let Some(task) = workload.parts[part as usize][way].get(stage.task) {
+                self.perform(stage, task, microbatch + 1 == workload.microbatches)?;
+                continue;
+            }
+            if part != last {
+                let send = Call { axis: Axis::Pipeline, operation: Operation::Send, bytes: workload.boundary_bytes };
+                let name = format!("{} of microbatch {microbatch}", ["activations", "gradients"][way]);
+                self.queue(stage, track_of(Axis::Pipeline), name.into(), (send, is_backward))?;
+            }
+            stage.times[stage.section - 1].0[1] = now;
+            (stage.section, stage.task) = (stage.section + 1, 0);
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, stage: &mut Stage<'a>, Task { name, action }: &Task, is_last: bool) -> Result<()> {
+        let is_needed = |call: &Call| call.bytes > 0 && self.workload.parallelism.size(call.axis) > 1;
+        match *action {
+            Action::Join if stage.has_background() => {
+                stage.wait = Wait::Background;
+                return Ok(());
+            }
+            Action::Compute(time_us) if time_us > 0.0 => {
+                stage.tracks[0].push_back((name.clone(), None));
+                self.sharing.start((stage.number, 0), 1.0, time_us * stage.slowness, &[]);
+                stage.wait = Wait::Own;
+            }
+            Action::Block(call) if is_needed(&call) => {
+                self.queue(stage, 0, name.clone(), (call, false))?;
+                stage.wait = Wait::Own;
+            }
+            Action::StartLast(_) if !is_last => {}
+            Action::Start(call) | Action::StartLast(call) if is_needed(&call) => {
+                self.queue(stage, track_of(call.axis), name.clone(), (call, false))?;
+            }
+            _ => {}
+        }
+        stage.task += 1;
+        Ok(())
+    }
+
+    fn queue(&mut self, stage: &mut Stage<'a>, track: usize, name: Rc<str>, key: Key) -> Result<()> {
+        let (Call { axis, operation, bytes }, is_backward) = key;
+        if !stage.calls.contains_key(&key) {
+            let team = || Team::new(self.simulator, self.workload.groups(stage.number, axis, is_backward));
+            let alone = stage.teams.entry((axis, is_backward)).or_insert_with(team).predict(operation, bytes)?;
+            stage.calls.insert(key, CallTotal { group: axis, collective: operation, count: 0, alone, total_us: 0.0 });
+        }
+        stage.tracks[track].push_back((name, Some(key)));
+        if stage.tracks[track].len() == 1 {
+            self.launch(stage, track);
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, stage: &Stage, track: usize) {
+        if let Some((_, Some(key))) = stage.tracks[track].front() {
+            let Prediction { time_us, busy_us, .. } = stage.calls[key].alone;
+            let link = |medium: usize| (2 * stage.number + medium as u32, (busy_us[medium] / time_us).min(1.0) as f32);
+            let links: Vec<_> = [0, 1].into_iter().map(link).filter(|&(_, weight)| weight > 0.0).collect();
+            self.sharing.start((stage.number, track), time_us, time_us, &links);
+        }
+    }
+
+    fn end(&mut self, stage: &mut Stage<'a>, track: usize, key: Option<Key>, time_us: f64) -> Result<()> {
+        if let Some(total) = key.and_then(|key| stage.calls.get_mut(&key)) {
+            (total.count, total.total_us) = (total.count + 1, total.total_us + time_us);
+        }
+        self.launch(stage, track);
+        if track == 0 || (stage.wait == Wait::Background && track != track_of(Axis::Pipeline)) {
+            stage.resume(key.map(|(call, _)| call.axis), self.sharing.now);
+            self.proceed(stage)?;
+        }
+        Ok(())
+    }
+
+    fn sum_up(&self, mut stages: Vec<Stage>, spans: Vec<Span>) -> Result<Step> {
+        let (total_us, mut tally) = (self.sharing.now, Tally::new(self.simulator.router.rates.len()));
+        for stage in &mut stages {
+            stage.resume(Some(Axis::Pipeline), total_us);
+            for (&(call, is_backward), total) in &stage.calls {
+                stage.teams[&(call.axis, is_backward)].load(
+                    call.operation,
+                    call.bytes,
+                    total.count as f64,
+                    &mut tally,
+                )?;
+            }
+        }
+        let bubble = |at: &usize| stages[*at].breakdown.exposed_us[&Axis::Pipeline] as f32;
+        let busiest_stage = (0..stages.len()).min_by(|one, other| bubble(one).total_cmp(&bubble(other))).unwrap_or(0);
+        let mut calls = Vec::<CallTotal>::new();
+        for call in std::mem::take(&mut stages[busiest_stage].calls).into_values() {
+            // Sends forward and backward are one row.
+            match calls.last_mut().filter(|last| last.group == Axis::Pipeline && call.group == Axis::Pipeline) {
+                Some(last) => (last.count, last.total_us) = (last.count + call.count, last.total_us + call.total_us),
+                None => calls.push(call),
+            }
+        }
+        calls.sort_by(|one, other| other.total_us.total_cmp(&one.total_us));
+        let (stages, passes) = stages.into_iter().map(|stage| (stage.breakdown, stage.times)).unzip();
+        let (microbatches, links) = (self.workload.microbatches, self.simulator.busiest(tally.drain(), total_us));
+        Ok(Step { total_us, microbatches, busiest_stage, stages, calls, links, passes, spans })
+    }
+}

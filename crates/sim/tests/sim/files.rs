@@ -1,0 +1,145 @@
+//! The readers, on files that are sound, untidy, wrong and mangled.
+
+use tutti_sim::workload::Rows;
+use tutti_sim::{Blueprint, Cluster, Gpu, Network, Operation, Options, Routing, Simulator};
+
+use crate::{by_flows, nccl, refused};
+
+const WORKLOAD: &str = "\
+HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: 2 ep: 2 pp: 2 vpp: 1 ga: 2 all_gpus: 16 checkpoints: 0 pp_comm 4096.0
+3
+sync -1 1 NONE 0 1 NONE 0 1 REDUCESCATTER_DP_EP 1000000 100
+layer -1 5000 ALLTOALL_EP 65536 7000 ALLGATHER 0 1 NONE 0 100
+layer -1 5000 ALLTOALL_EP 65536 7000 ALLGATHER 0 1 NONE 0 100
+";
+const TOPOLOGY: &str = "\
+9 2 2 3 10 A100
+4 5 6 7 8
+0 4 2400Gbps 0.000025ms 0
+1 4 2400Gbps 0.000025ms 0
+2 5 2400Gbps 0.000025ms 0
+3 5 2400Gbps 0.000025ms 0
+0 6 100Gbps 0.0005ms 0
+1 6 100Gbps 0.0005ms 0
+2 7 100Gbps 0.0005ms 0
+3 7 100Gbps 0.0005ms 0
+6 8 400Gbps 0.0005ms 0
+7 8 400Gbps 0.0005ms 0
+";
+const CLUSTER: &str = "\
+version = 1
+nodes = 4
+[host]
+gpu = \"b200\"
+gpus_per_node = 2
+nic_gbit = 800
+[fabric]
+kind = \"roce\"
+shape = \"dual_plane\"
+leaf_ports = 2
+oversubscription = 2
+routing = \"hashed\"
+";
+
+fn untidy(text: &str) -> [String; 5] {
+    [
+        text.replace('\n', "\r\n"),
+        text.replace(' ', " \t "),
+        text.replace('\n', "\n \n"),
+        text.trim_end().into(),
+        format!("\u{feff}{text}"),
+    ]
+}
+
+#[test]
+fn untidy_files_read_as_tidy_ones() {
+    for text in untidy(WORKLOAD).into_iter().chain([WORKLOAD.replace("ALLTOALL_EP", "AllToAll_ep")]) {
+        assert_eq!(Rows::parse("w", &text).unwrap(), Rows::parse("w", WORKLOAD).unwrap());
+    }
+    for tidy in [TOPOLOGY, CLUSTER] {
+        for text in untidy(tidy) {
+            assert_eq!(Cluster::parse("c", &text).unwrap(), Cluster::parse("c", tidy).unwrap());
+        }
+    }
+    let cluster = Cluster::parse("c", CLUSTER).unwrap();
+    assert_eq!(
+        (cluster.gpus(), cluster.gpu, cluster.network, cluster.routing),
+        (8, Gpu::B200, Network::Roce, Routing::Hashed)
+    );
+}
+
+#[test]
+fn mistakes_are_named_with_their_lines() {
+    let workload = |from, to| Rows::parse("w", &WORKLOAD.replacen(from, to, 1)).and_then(|rows| rows.workload(16));
+    refused(workload("\n3\n", "\n839\n"), "w:2: the file declares 839 rows, but has 3");
+    refused(workload("\n3\n", "\n2\n"), "w:2: the file declares 2 rows, but has 3");
+    refused(workload("ALLTOALL_EP", "ALLTOSOME"), "w:4: `ALLTOSOME` is not a known collective");
+    refused(workload("5000", "nan"), "w:4: a time in nanoseconds must be");
+    refused(workload("pp: 2", "pp: 3"), "w:1: tensor 2 x pipeline 3 x expert 2 = 12 does not divide");
+    refused(Cluster::parse("t", &TOPOLOGY.replace("7 8 400", "6 8 400")), "t:9: the fabric is disconnected");
+    refused(Cluster::parse("t", &TOPOLOGY.replace("3 10", "3 11")), "t:1: the header declares 11 links");
+    refused(Cluster::parse("c", &CLUSTER.replace("version = 1", "version = 2")), "c:1: version 2");
+    refused(Cluster::parse("c", &CLUSTER.replace("= 800", "= -1")), "c:6: nic_gbit must be");
+    refused(Cluster::parse("c", &CLUSTER.replace("kind", "kinds")), "c:8: unknown field `kinds`");
+}
+
+#[test]
+fn a_host_comes_from_tutti_topo() {
+    let folder = tempfile::tempdir().unwrap();
+    let gpu = serde_json::json!({ "name": "NVIDIA A100-SXM4-40GB", "links": [{ "to": "switch", "count": 8 }] });
+    let nic = |mbit| serde_json::json!({ "mbit": mbit, "ports": [{ "name": "mlx5_0", "kind": "roce" }] });
+    let report = serde_json::json!({ "version": 1, "gpus": [gpu, gpu], "nics": [nic(100_000), nic(1000)] });
+    std::fs::write(folder.path().join("host.json"), report.to_string()).unwrap();
+    std::fs::write(folder.path().join("c.toml"), "version = 1\nnodes = 3\nhost.topo = \"host.json\"").unwrap();
+    let usual = Blueprint { nodes: 3, gpus_per_node: 2, network: Network::Roce, ..Blueprint::of(Gpu::A100) };
+    let expected = Blueprint { nvlink_gbyte: 200.0, nics_per_node: Some(1), nic_gbit: 100.0, ..usual };
+    assert_eq!(Cluster::read(&folder.path().join("c.toml")).unwrap(), expected.build().unwrap());
+}
+
+/// Swaps, drops or repeats a few words and lines.
+fn mangled(text: &str, random: &mut fastrand::Rng) -> String {
+    const ODD: [&str; 16] =
+        ["0", "1", "2", "3", "7", "8", "-1", "4294967295", "1e308", "1e-9", "nan", "inf", "", "é\0", "ga:", "0Gbps"];
+    let mut lines: Vec<Vec<&str>> = text.lines().map(|line| line.split(' ').collect()).collect();
+    for _ in 0..random.u8(1..4) {
+        let (line, other) = (random.usize(..lines.len()), lines[random.usize(..lines.len())].clone());
+        let word = random.usize(..lines[line].len());
+        match random.u8(..10) {
+            0 => drop(lines.remove(line)),
+            1 => lines[line] = other,
+            2 | 3 => lines[line][word] = other[random.usize(..other.len())],
+            _ => lines[line][word] = ODD[random.usize(..ODD.len())],
+        }
+    }
+    lines.iter().map(|words| words.join(" ") + "\n").collect()
+}
+
+#[test]
+fn mangled_files_are_refused_by_name_or_give_a_time() {
+    let rounds = std::env::var("FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let (mut random, mut timed, cluster) = (fastrand::Rng::with_seed(8), [0; 3], crate::h100(2));
+    let simulator = Simulator::new(&cluster, Options::default()).unwrap();
+    for (kind, tidy) in [WORKLOAD, TOPOLOGY, CLUSTER].into_iter().enumerate().cycle().take(3 * rounds) {
+        let text = mangled(tidy, &mut random);
+        let options = if random.bool() { by_flows(nccl("")) } else { Options::default() };
+        let time_us = match kind {
+            0 => Rows::parse("file", &text)
+                .and_then(|rows| rows.workload(16))
+                .map(|it| it.run(&simulator, false).unwrap().total_us),
+            _ => Cluster::parse("file", &text).map(|cluster| {
+                Simulator::new(&cluster, options)
+                    .unwrap()
+                    .everyone()
+                    .predict(Operation::Allreduce, 1 << 20)
+                    .unwrap()
+                    .time_us
+            }),
+        };
+        match time_us {
+            Ok(time_us) => assert!(time_us.is_finite() && time_us > 0.0, "{text}"),
+            Err(ref cause) => assert!(cause.to_string().starts_with("file:"), "{cause}\n{text}"),
+        }
+        timed[kind] += usize::from(time_us.is_ok());
+    }
+    assert!(timed.iter().all(|&count| count > rounds / 200), "{timed:?}");
+}
