@@ -9,8 +9,10 @@ use crate::Result;
 pub const SAMPLE_NS: f64 = 1e6;
 /// From this many nanoseconds a call, one sample is steady enough to drop a choice on.
 const STEADY_NS: f64 = 8e6;
+/// A race ends if nothing beats its first choice after this many samples.
+const FAVOURITE_ROUNDS: usize = 3;
 /// By how much a choice must be faster to win over an earlier one.
-const MARGIN: f64 = 1.03;
+pub const MARGIN: f64 = 1.03;
 
 /// How hard a contest looks.
 #[derive(Clone, Copy)]
@@ -27,7 +29,7 @@ impl Effort {
     /// Finds the winner.
     pub const RACE: Self = Self { rounds: 7, allowance: 40e6, hopeless: 1.08 };
     /// Finds every choice's time.
-    pub const SURVEY: Self = Self { rounds: 5, allowance: 25e6, hopeless: f64::INFINITY };
+    pub const SURVEY: Self = Self { hopeless: f64::INFINITY, ..Self::RACE };
     /// Finds it well enough to report.
     pub const AUDIT: Self = Self { rounds: 21, allowance: 200e6, hopeless: f64::INFINITY };
 }
@@ -58,7 +60,9 @@ pub fn contest(watch: &mut impl Stopwatch, event: Event, choices: &[Choice], eff
         if round > 0 || lead > STEADY_NS {
             let hopeless = if round > 0 { effort.hopeless } else { effort.hopeless.powi(3) };
             running.retain(|&at| least(samples[at].iter().copied()) <= lead * hopeless);
-            if running.len() == 1 && effort.hopeless.is_finite() {
+            let times: Vec<_> = samples.iter().map(|own| typical(own)).collect();
+            let is_decided = running.len() == 1 || (round + 1 >= FAVOURITE_ROUNDS && winner(&times) == 0);
+            if is_decided && effort.hopeless.is_finite() {
                 break;
             }
         }

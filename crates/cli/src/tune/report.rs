@@ -33,8 +33,8 @@ impl Finding {
         let outcome = match (self.tuned.timed_to, self.untuned_from()) {
             (None, _) => "not tuned, for lack of --seconds".into(),
             (_, Some(size)) => format!("not tuned from {}, for lack of --seconds", short_size(size)),
-            (Some(0), _) => "timed".into(),
-            (Some(size), _) => format!("timed up to {}", short_size(size)),
+            _ if self.tuned.gain == 1.0 => "nothing beats the cost model's choice".into(),
+            _ => format!("up to {:.2} times as fast as the cost model's choice", self.tuned.gain),
         };
         format!("{} on {}: {outcome} ({:.2} s)", self.key.collective, self.key, self.seconds)
     }
@@ -172,6 +172,7 @@ fn finding_json(finding: &Finding) -> Value {
     };
     let mut all = key_json(&finding.key);
     all["seconds"] = json!(finding.seconds);
+    all["gain"] = json!(finding.tuned.gain);
     all["timed_to"] = json!(finding.tuned.timed_to);
     all["untuned_from"] = json!(finding.untuned_from());
     if let Some(comparison) = &finding.comparison {

@@ -11,7 +11,7 @@
 use tutti_plan::{Algorithm, Collective, Hierarchy, Query, Strategy};
 use tutti_runtime::Choice;
 
-use super::contest::{Effort, SAMPLE_NS, contest, least, winner};
+use super::contest::{Effort, MARGIN, SAMPLE_NS, contest, least, winner};
 use super::field::{Field, distinct, plain};
 use super::stopwatch::{EVERYBODY, Event, Stopwatch};
 use crate::Result;
@@ -30,6 +30,8 @@ const STEADY_BYTES: u64 = 256 << 10;
 const MODEL_DOUBT: f64 = 4.0;
 const STAGE_DOUBT: f64 = 2.0;
 const PROBE_DOUBT: f64 = 1.25;
+/// How many of the choices that beat the cost model's get the chance to do so again.
+const CHALLENGERS: usize = 2;
 /// About how many samples a probe takes.
 const SAMPLES_A_PROBE: f64 = 25.0;
 
@@ -39,6 +41,8 @@ pub struct Tuned {
     pub choices: Vec<Choice>,
     /// The largest size that was timed, if any was.
     pub timed_to: Option<u64>,
+    /// The most times faster than the cost model's choice that a probe's winner was.
+    pub gain: f64,
 }
 
 /// The search on one group of ranks. Collectives share the timings of their stages.
@@ -48,7 +52,7 @@ pub struct Search<'a> {
     alone: Vec<(Event, &'static Algorithm, f64)>,
 }
 
-/// The choices that were timed at one size, in order of preference.
+/// The choices that were timed at one size, in order of preference. The cost model's is the first.
 struct Probe {
     query: Query,
     choices: Vec<Choice>,
@@ -68,12 +72,29 @@ impl Probe {
         self.choices.iter().position(|known| known == choice).map(|at| self.times[at])
     }
 
-    /// The choices that are within `PROBE_DOUBT` of the lead, the fastest first.
+    /// The choices that are within `PROBE_DOUBT` of the lead with the engine's own segments, the fastest first.
     fn contenders(&self) -> Vec<Choice> {
         let mut near: Vec<_> = self.choices.iter().zip(&self.times).collect();
-        near.retain(|(_, time)| **time <= self.lead() * PROBE_DOUBT);
+        near.retain(|(choice, time)| choice.segment.is_none() && **time <= self.lead() * PROBE_DOUBT);
         near.sort_by(|a, b| a.1.total_cmp(b.1));
         near.into_iter().map(|(choice, _)| choice.clone()).collect()
+    }
+
+    /// Has the choices that beat the first do so again, and counts their worse result. One of many may win by luck, or
+    /// by how the ranks happened to lie on the CPUs.
+    fn confirm(&mut self, watch: &mut impl Stopwatch) -> Result<()> {
+        let standard = self.times[0];
+        let mut ahead: Vec<_> = (0..self.times.len()).filter(|&at| self.times[at] * MARGIN < standard).collect();
+        ahead.sort_by(|&a, &b| self.times[a].total_cmp(&self.times[b]));
+        ahead.drain(CHALLENGERS.min(ahead.len())..).for_each(|at| self.times[at] = standard);
+        if !ahead.is_empty() {
+            let entries: Vec<_> = [&0].into_iter().chain(&ahead).map(|&at| self.choices[at].clone()).collect();
+            let times = contest(watch, Event { teams: EVERYBODY, query: self.query }, &entries, Effort::RACE)?;
+            for (at, time) in ahead.into_iter().zip(&times[1..]) {
+                self.times[at] = self.times[at].max(time / times[0] * standard);
+            }
+        }
+        Ok(())
     }
 
     /// Times those of the choices that are new. The best so far runs with them, and puts their times on its scale.
@@ -117,13 +138,18 @@ impl<'a> Search<'a> {
             }
             probes.push(self.probe(watch, self.field.query(collective, bytes), probes.last())?);
         }
+        probes.iter_mut().try_for_each(|probe| probe.confirm(watch))?;
+        let gain = probes.iter().map(|probe| probe.times[0] / probe.times[winner(&probe.times)]).fold(1.0, f64::max);
         let timed_to = probes.last().map(|last| last.query.bytes);
-        let is_known = |&&size: &&u64| {
-            timed_to.is_some_and(|last| size <= last || last >= STEADY_BYTES || probes.len() == ladder.len())
-        };
-        let sizes: Vec<_> = sizes.iter().take_while(is_known).collect();
-        let choices = sizes.into_iter().map(|&size| predict(watch, &mut probes, size)).collect::<Result<_>>()?;
-        Ok(Tuned { choices, timed_to })
+        let is_steady = probes.len() == ladder.len() || timed_to >= Some(STEADY_BYTES);
+        let is_known = |&&size: &&u64| is_steady || Some(size) <= timed_to;
+        let winners: Vec<_> = probes.iter().map(|probe| probe.best().clone()).collect();
+        let mut choices = Vec::new();
+        for &size in sizes.iter().take_while(is_known) {
+            let default = self.field.default(&self.field.query(collective, size));
+            choices.push(predict(watch, &mut probes, &winners, size, &default)?);
+        }
+        Ok(Tuned { choices, timed_to, gain })
     }
 
     /// The sizes to time, which ascend.
@@ -197,14 +223,22 @@ impl<'a> Search<'a> {
     }
 }
 
-/// The choice that is fastest at `size` on the lines through the two nearest probes.
-fn predict(watch: &mut impl Stopwatch, probes: &mut [Probe], size: u64) -> Result<Choice> {
+/// The choice that is fastest at `size` on the lines through the two nearest probes. Only the probes' confirmed
+/// `winners` compete, and past the last probe whatever came close there. Between probes a tie goes to `default`.
+fn predict(
+    watch: &mut impl Stopwatch,
+    probes: &mut [Probe],
+    winners: &[Choice],
+    size: u64,
+    default: &Choice,
+) -> Result<Choice> {
     let above = probes.partition_point(|probe| probe.query.bytes < size).min(probes.len() - 1);
-    let [.., low, high] = &mut probes[..=above] else { return Ok(probes[0].best().clone()) };
+    let [.., low, high] = &mut probes[..=above] else { return Ok(winners[0].clone()) };
     let (from, to) = (low.query.bytes as f64, high.query.bytes as f64);
-    let mut choices = vec![high.best().clone()];
+    let mut choices = vec![winners[above].clone()];
     if size < high.query.bytes {
-        choices.push(low.best().clone());
+        choices.push(winners[above - 1].clone());
+        choices.sort_by_key(|choice| choice != default);
     } else if size > high.query.bytes {
         choices.extend(high.contenders());
     }
