@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-ROUNDS = 21
+# A pass varies by more than a 25 MiB allreduce costs, so the median needs many.
+ROUNDS = 81
 
 torch.set_num_threads(1)
 dist.init_process_group("tutti")
