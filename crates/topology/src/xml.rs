@@ -1,6 +1,6 @@
 //! Reads NCCL's topology XML, as clouds ship it and as `NCCL_TOPO_DUMP_FILE` writes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
@@ -128,7 +128,7 @@ fn read(system: Element) -> Parsed<Topology> {
     if system.children().all(|child| child.name() != "cpu") {
         return system.refuse("has no <cpu>");
     }
-    let Reader { mut machine, functions, nodes } = reader;
+    let Reader { mut machine, functions, nodes, homeless } = reader;
     (machine.pci, machine.numa_nodes) = (functions.into_values().collect(), nodes.into_values().collect());
     machine.gpus.sort_by_key(|gpu| gpu.bus_id);
     machine.nics.sort_by_key(|nic| nic.bus_id);
@@ -136,7 +136,7 @@ fn read(system: Element) -> Parsed<Topology> {
     if machine.gpus.len() > MAX_GPUS {
         return system.refuse(format_args!("has {} GPUs, but may have {MAX_GPUS}", machine.gpus.len()));
     }
-    machine.cpus = machine.cpus.iter().chain(machine.numa_nodes.iter().flat_map(|node| node.cpus.iter())).collect();
+    machine.cpus = homeless.into_iter().chain(machine.numa_nodes.iter().flat_map(|node| node.cpus.iter())).collect();
     (machine.allowed.cpus, machine.allowed.numa_nodes) = (machine.cpus.clone(), machine.node_ids());
     Ok(machine)
 }
@@ -146,6 +146,8 @@ struct Reader {
     machine: Topology,
     functions: BTreeMap<BusId, Function>,
     nodes: BTreeMap<u32, NumaNode>,
+    /// The CPUs whose node is not given.
+    homeless: BTreeSet<u32>,
 }
 
 impl Reader {
@@ -157,8 +159,7 @@ impl Reader {
             Some(MAX_IDS..) => return cpu.refuse(format_args!("has a numaid of {MAX_IDS} or more")),
             Some(id) if self.nodes.contains_key(&id) => return cpu.refuse(format_args!("repeats numaid {id}")),
             Some(id) => _ = self.nodes.insert(id, NumaNode { id, cpus, ..NumaNode::default() }),
-            None if cpus.is_empty() => {}
-            None => self.machine.cpus = self.machine.cpus.iter().chain(cpus.iter()).collect(),
+            None => self.homeless.extend(cpus.iter()),
         }
         let machine = &mut self.machine;
         let architecture = cpu.text("arch").map(|name| name.to_ascii_lowercase().replace("arm64", "aarch64"));

@@ -38,7 +38,9 @@ impl Item {
 
     /// Puts `item` under the smallest thing that has all of its CPUs.
     fn nest(&mut self, item: Self) {
-        match self.children.iter_mut().find(|child| child.kind != Kind::Cores && item.cpus.is_within(&child.cpus)) {
+        // Some clouds' files give several nodes one mask.
+        let may_hold = |kind| !matches!((kind, item.kind), (Kind::Cores, _) | (Kind::Node(_), Kind::Node(_)));
+        match self.children.iter_mut().find(|child| may_hold(child.kind) && item.cpus.is_within(&child.cpus)) {
             Some(child) => child.nest(item),
             None => self.children.push(item),
         }

@@ -84,6 +84,14 @@ fn names_stay_text_in_the_picture_and_on_the_terminal() {
 }
 
 #[test]
+fn nodes_with_one_mask_stand_side_by_side() {
+    let tree = Tree::empty();
+    let file = tree.file("a.xml", "<system><cpu numaid='0' affinity='f'/><cpu numaid='1' affinity='f'/></system>");
+    let shown = printed(tutti("topo --nccl-xml").arg(file));
+    assert!(shown.starts_with("Machine\n├─ NUMA node 0, CPUs 0-3\n└─ NUMA node 1, CPUs 0-3\n"), "{shown}");
+}
+
+#[test]
 fn a_wrong_root_or_file_is_named() {
     let tree = Tree::empty();
     refused(&mut topo(&tree, ""), "has no sys/devices/system/cpu");

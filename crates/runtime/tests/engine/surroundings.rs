@@ -73,7 +73,7 @@ fn the_setting_or_the_table_makes_levels_of_nodes_and_caches() {
     let rule = "['allreduce', 1, 6, 'any', 'any', 0, 'auto', 'leaders(one_shot,one_shot,one_shot)']";
     std::fs::write(&table, format!("version = 1\nmachine = 'any'\nrules = [{rule}]")).unwrap();
     let tuned = ("table", table.path().to_str().unwrap());
-    let cases: [(&str, &[(&str, &str)], usize); 8] = [
+    let cases: [(_, &[_], _); 8] = [
         (ONE_HOST, &[], 1),
         (ONE_HOST, &[tuned], 3),
         (ONE_HOST, &[tuned, ("levels", "off")], 1),
