@@ -57,6 +57,8 @@ fn it_is_loaded_only_for_a_fabrics_nic_and_software_is_never_the_default() {
             let comm = Communicator::from_env(settings).unwrap();
             allreduce(&comm, &[1]).unwrap() == [2] && eventually(|| listeners() == 1)
         };
+        std::fs::create_dir_all(root.path().join("sys/devices/system/cpu")).unwrap();
+        std::fs::write(root.path().join("sys/devices/system/cpu/online"), "0-1\n").unwrap();
         // An emulated NIC has no device.
         std::fs::create_dir_all(root.path().join("sys/class/infiniband/rxe0")).unwrap();
         assert!(uses_tcp(&settings) && !is_loaded());
