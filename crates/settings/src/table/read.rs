@@ -44,7 +44,8 @@ impl Table {
         let document = DeTable::parse(source).map_err(|error| {
             let at = error.span().unwrap_or_default();
             let is_end = |rest: &str| rest.lines().all(|line| line.trim().is_empty() || line.trim().starts_with('#'));
-            let is_cut = source.get(at.end..).is_none_or(is_end) && !source.trim_end().ends_with(']');
+            let is_open = source.matches('[').count() > source.matches(']').count() || !source[..last].ends_with(']');
+            let is_cut = is_open && source.get(at.end..).is_none_or(is_end);
             let what = if is_cut { "the file seems to be cut short" } else { "not valid TOML" };
             refuse(if is_cut { last } else { at.start }, &format!("{what}: {}", error.message()))
         })?;
