@@ -152,7 +152,8 @@ fn reproducible_results_are_a_serial_loops_whatever_the_size_placement_transport
     let rule = |(collective, algorithm)| format!("['{collective}', 1, 6, 'any', 'any', 0, '2k', '{algorithm}'],\n");
     let rules = [("allreduce", "ring"), ("reduce", "ordered_chain"), ("reduce_scatter", "pairwise"), ("scan", "chain")];
     let (_file, path) = table(&rules.map(rule).concat());
-    let jobs: [(&[usize], &[_]); 7] = [
+    type Pairs<'a> = &'a [(&'a str, &'a str)];
+    let jobs: [(&[usize], Pairs); 7] = [
         (&[0; RANKS], &[]),
         (&[0; RANKS], &[("table", &path)]),
         (&[0; RANKS], &[("transports", "tcp"), ("algorithm", "recursive_doubling")]),
