@@ -67,6 +67,8 @@ table!(OfFabric {
     /// What remains of that under LL and LL128, whose lines hold flags that the CPU checks.
     ll_efficiency: SHARE,
     ll128_efficiency: SHARE,
+    /// What remains where streams from several hosts meet in a tree.
+    tree_efficiency: SHARE,
     /// As a GPU's, for the bytes of one rail.
     ramp_kib: AMOUNT,
 });
@@ -93,8 +95,7 @@ table!(OfProtocols {
     slice_kib: AMOUNT,
     /// The share of a slice's time for which a relay within a host holds it.
     near_relay: SHARE,
-    /// The share of the network's rate that remains where streams from several hosts meet in a tree, or in an alltoall.
-    tree_efficiency: SHARE,
+    /// The share of the network's rate that remains in an alltoall.
     alltoall_efficiency: SHARE,
     /// An alltoall fills a pipeline for each peer, so its ramps are so many times longer.
     alltoall_ramp: AMOUNT,

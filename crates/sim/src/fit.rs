@@ -19,7 +19,7 @@ const SMALLEST: u64 = 1 << 10;
 const LARGE: f64 = (64 << 20) as f64;
 /// What it costs to be a factor of e from a prior, as a share of one table's time.
 const PULL: f64 = 0.03;
-const TRIALS: u32 = 40_000;
+const TRIALS: u32 = 80_000;
 
 /// A row of `index.csv`.
 #[derive(Deserialize)]

@@ -160,7 +160,7 @@ impl Pace {
         };
         let nvlink = peak * pick([all.ll_efficiency, 0.9375, 1.0]) * call.reach / ramp(ramp_kib, call.bytes);
         let steady = fabric.efficiency * pick([fabric.ll_efficiency, fabric.ll128_efficiency, 1.0]);
-        let meeting = when(call.is_tree, all.tree_efficiency) * when(call.is_alltoall, all.alltoall_efficiency);
+        let meeting = when(call.is_tree, fabric.tree_efficiency) * when(call.is_alltoall, all.alltoall_efficiency);
         let network = steady * meeting / ramp(fabric.ramp_kib, call.bytes / call.rails);
         let block_rate = gpu.block_gbyte * GBYTE * pick([all.ll_block, all.ll128_block, 1.0]);
         let blocks = if call.is_messages { f64::INFINITY } else { call.channels * block_rate };
