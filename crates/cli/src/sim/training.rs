@@ -197,7 +197,8 @@ impl Sweep {
         let sweep = model.sweep(&cluster, world, &self.setting.options()?, &training)?;
         let (title, mut lines) = (format!("{} on {world} GPUs", model.name), self.setting.describe(&cluster));
         lines.extend(
-            (sweep.too_large > 0).then(|| format!("{} more layouts would not fit the GPUs' memory", sweep.too_large)),
+            (sweep.too_large > 0)
+                .then(|| format!("Layouts left out as too large for the GPUs' memory: {}", sweep.too_large)),
         );
         if let Some(file) = &self.html {
             save(file, |out| out.write_all(Page::new(&title, &lines).sweep(&sweep).finish().as_bytes()))?;

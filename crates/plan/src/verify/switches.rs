@@ -1,4 +1,4 @@
-//! Spells out what switches do, so that the rest of the verifier, and the simulator, need know only peers.
+//! Spells out what switches do, so that the rest of the verifier need know only peers.
 //!
 //! Each [switch link](Operand::Switch) becomes a participant with no memory, numbered after the ranks. It has a round
 //! for each message, whose one step folds what the writers send and passes that to the readers.
@@ -12,6 +12,8 @@ use crate::{Collective, Form, Operand, Rank, Round, Schedule, Span, Step};
 
 /// One rank's end of one message.
 type End = (Rank, Span, Form);
+/// What is written to a link, and what is read from it.
+type Ends = [Vec<End>; 2];
 
 /// Turns the switch links of all ranks' schedules into peers, and appends the schedules of those peers. Returns the
 /// number of the link that each stands for.
@@ -21,8 +23,8 @@ type End = (Rank, Span, Form);
 /// If the ends of a link do not fit together.
 pub fn wire_switches(collective: Collective, schedules: &mut Vec<Schedule>) -> Result<Vec<u32>, Flaw> {
     let ranks = schedules.len() as Rank;
-    // By lane and link: the participant, what is written, and what is read.
-    let mut links: BTreeMap<(usize, u32), (Rank, [Vec<End>; 2])> = BTreeMap::new();
+    // By lane and link: the participant, and the ends.
+    let mut links: BTreeMap<(usize, u32), (Rank, Ends)> = BTreeMap::new();
     for (rank, schedule) in (0..).zip(schedules.iter_mut()) {
         for (lane, rounds) in schedule.lanes.iter_mut().enumerate() {
             for round in rounds {
@@ -59,7 +61,7 @@ pub(super) fn sides(step: &Step) -> Vec<(usize, Operand)> {
     all.filter(|(_, operand)| matches!(operand, Switch(..))).collect()
 }
 
-fn messages(collective: Collective, ends: &[Vec<End>; 2]) -> Result<Vec<Round>, rules::Breach> {
+fn messages(collective: Collective, ends: &Ends) -> Result<Vec<Round>, rules::Breach> {
     let [writers, readers] = ends.each_ref().map(|ends| ends.chunk_by(|a, b| a.0 == b.0).collect::<Vec<_>>());
     let (Some(first), false) = (writers.first(), readers.is_empty()) else {
         return Err((Unmatched, format!("has no {}", if writers.is_empty() { "writer" } else { "reader" })));

@@ -38,7 +38,7 @@ struct Nic {
 #[derive(Deserialize)]
 struct Port {
     name: String,
-    kind: String,
+    kind: Option<String>,
 }
 
 impl Device {
@@ -54,10 +54,11 @@ impl Device {
 }
 
 impl Port {
+    /// A report does not tell InfiniBand from RoCE.
     fn network(&self) -> Option<Network> {
-        let named = [("efa", Network::Efa), ("cxi", Network::Slingshot), ("hsn", Network::Slingshot)];
-        let by_name = named.into_iter().find(|(prefix, _)| self.name.starts_with(prefix));
-        self.kind.parse().ok().or(by_name.map(|(_, network)| network))
+        let named =
+            [("efa", Network::Efa), ("rdmap", Network::Efa), ("cxi", Network::Slingshot), ("hsn", Network::Slingshot)];
+        named.into_iter().find(|(prefix, _)| self.name.starts_with(prefix)).map(|(_, network)| network)
     }
 }
 
@@ -88,7 +89,11 @@ impl Blueprint {
         let used: Vec<_> = nics.iter().filter(|nic| nic.mbit == fastest).collect();
         host.nics_per_node = (!used.is_empty()).then_some(used.len() as u32);
         host.nic_gbit = fastest.map_or(host.nic_gbit, |mbit| f64::from(mbit) / 1000.0);
-        host.network = used.iter().flat_map(|nic| &nic.ports).find_map(Port::network).unwrap_or(host.network);
+        let ports = || used.iter().flat_map(|nic| &nic.ports);
+        let has_only_sockets =
+            ports().next().is_some() && ports().all(|port| port.kind.as_ref().is_some_and(|it| it != "rdma"));
+        host.network =
+            ports().find_map(Port::network).unwrap_or(if has_only_sockets { Network::Tcp } else { host.network });
         Ok(host)
     }
 }

@@ -163,7 +163,7 @@ impl Model {
             self.layers
         );
         ensure!(
-            global % (u64::from(data) * micro) == 0,
+            global.is_multiple_of(u64::from(data) * micro),
             "data {data} x micro batch {micro} does not divide the global batch of {global}"
         );
         let count = (global / u64::from(data) / micro) as u32;

@@ -165,7 +165,7 @@ impl Workload {
                 let (stage, now) = (&mut stages[number as usize], run.sharing.now);
                 let (name, key) = stage.tracks[track].pop_front().expect("what ends was under way");
                 let call = key.map(|(call, _)| (call.axis, call.operation));
-                spans.extend(trace.then(|| Span {
+                spans.extend(trace.then_some(Span {
                     stage: number,
                     name,
                     call,

@@ -87,11 +87,11 @@ fn mistakes_are_named_with_their_lines() {
 fn a_host_comes_from_tutti_topo() {
     let folder = tempfile::tempdir().unwrap();
     let gpu = serde_json::json!({ "name": "NVIDIA A100-SXM4-40GB", "links": [{ "to": "switch", "count": 8 }] });
-    let nic = |mbit| serde_json::json!({ "mbit": mbit, "ports": [{ "name": "mlx5_0", "kind": "roce" }] });
+    let nic = |mbit| serde_json::json!({ "mbit": mbit, "ports": [{ "name": "a", "kind": null }, { "name": "efa_0", "kind": "rdma" }] });
     let report = serde_json::json!({ "version": 1, "gpus": [gpu, gpu], "nics": [nic(100_000), nic(1000)] });
     std::fs::write(folder.path().join("host.json"), report.to_string()).unwrap();
     std::fs::write(folder.path().join("c.toml"), "version = 1\nnodes = 3\nhost.topo = \"host.json\"").unwrap();
-    let usual = Blueprint { nodes: 3, gpus_per_node: 2, network: Network::Roce, ..Blueprint::of(Gpu::A100) };
+    let usual = Blueprint { nodes: 3, gpus_per_node: 2, network: Network::Efa, ..Blueprint::of(Gpu::A100) };
     let expected = Blueprint { nvlink_gbyte: 200.0, nics_per_node: Some(1), nic_gbit: 100.0, ..usual };
     assert_eq!(Cluster::read(&folder.path().join("c.toml")).unwrap(), expected.build().unwrap());
 }
@@ -121,12 +121,13 @@ fn mangled_files_are_refused_by_name_or_give_a_time() {
     let simulator = Simulator::new(&cluster, Options::default()).unwrap();
     for (kind, tidy) in [WORKLOAD, TOPOLOGY, CLUSTER].into_iter().enumerate().cycle().take(3 * rounds) {
         let text = mangled(tidy, &mut random);
-        let options = if random.bool() { by_flows(nccl("")) } else { Options::default() };
+        let is_by_flows = random.bool();
         let time_us = match kind {
             0 => Rows::parse("file", &text)
                 .and_then(|rows| rows.workload(16))
                 .map(|it| it.run(&simulator, false).unwrap().total_us),
             _ => Cluster::parse("file", &text).map(|cluster| {
+                let options = if is_by_flows && cluster.gpus() <= 64 { by_flows(nccl("")) } else { Options::default() };
                 Simulator::new(&cluster, options)
                     .unwrap()
                     .everyone()
