@@ -68,17 +68,22 @@ pub struct Tables(Vec<Table>);
 /// The rows of a CSV file, with their lines.
 fn rows<T: DeserializeOwned>(path: &Path) -> Result<(String, Vec<(usize, T)>)> {
     let (file, text) = text::read(path)?;
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_reader(text.as_bytes());
+    let delimiter = text.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).trim(csv::Trim::All).from_reader(text.as_bytes());
     let blame = |cause: csv::Error| error!("{cause}").at(&file, cause.position().map_or(1, |at| at.line() as usize));
     let names = csv::StringRecord::from_iter(reader.headers().map_err(blame)?.iter().map(str::to_ascii_lowercase));
     let mut rows = Vec::new();
     for record in reader.records() {
         let record = record.map_err(blame)?;
         if record.iter().any(|field| !field.is_empty()) {
-            rows.push((
-                record.position().map_or(1, |at| at.line() as usize),
-                record.deserialize(Some(&names)).map_err(blame)?,
-            ));
+            let (line, found) = (record.position().map_or(1, |at| at.line() as usize), record.len());
+            ensure!(
+                found == names.len(),
+                "{file}:{line}: the row has {found} cells, but the header has {}",
+                names.len()
+            );
+            rows.push((line, record.deserialize(Some(&names)).map_err(blame)?));
         }
     }
     Ok((file, rows))

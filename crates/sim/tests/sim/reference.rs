@@ -35,8 +35,11 @@ fn a_fit_finds_a_cluster_that_is_slower_than_its_priors() {
     };
     std::fs::write(folder.path().join("a.csv"), format!("bytes,time_us\n{}", [12, 20, 28, 32].map(row).concat()))
         .unwrap();
-    std::fs::write(folder.path().join("index.csv"), "name,collective,gpu,nodes,gpus_per_node\na,allgather,h100,1,8\n")
-        .unwrap();
+    std::fs::write(
+        folder.path().join("index.csv"),
+        "Name;collective;gpu;nodes;gpus_per_node\r\n \r\na;allgather;h100;1;8",
+    )
+    .unwrap();
     let tables = Tables::read(folder.path()).unwrap();
     near(tables.scores(&Constants::default())[0].error, 100.0 / 3.0, 1e-6);
     std::fs::write(folder.path().join("fit.toml"), tables.fit().to_toml()).unwrap();
