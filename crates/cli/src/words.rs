@@ -9,6 +9,27 @@ pub const MOST_RANKS: u32 = 1 << 20;
 /// The most ranks on a host.
 const MOST_LOCAL_RANKS: u32 = tutti_runtime::MAX_RANKS_A_HOST as u32;
 
+// A geometric run of sizes, under the flags of nccl-tests. A doc comment would replace the command's own.
+#[derive(clap::Args)]
+pub struct Sizes<const FACTOR: u32> {
+    /// The first size of the larger buffer, such as 8, 64k or 16M [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size)]
+    minbytes: Option<usize>,
+    /// The limit on the size [default: 16M]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size)]
+    maxbytes: Option<usize>,
+    /// The factor from one size to the next
+    #[arg(short = 'f', long, value_name = "FACTOR", value_parser = clap::value_parser!(u32).range(2..))]
+    #[arg(default_value = FACTOR.to_string())]
+    stepfactor: u32,
+}
+
+impl<const FACTOR: u32> Sizes<FACTOR> {
+    pub fn list(&self) -> Result<Vec<usize>, String> {
+        sizes(self.minbytes, self.maxbytes, self.stepfactor)
+    }
+}
+
 pub fn local_ranks(text: &str) -> Result<u32, String> {
     let ranks = text.parse().ok().filter(|ranks| (1..=MOST_LOCAL_RANKS).contains(ranks));
     ranks.ok_or(format!("give a number from 1 to {MOST_LOCAL_RANKS}"))

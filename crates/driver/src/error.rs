@@ -18,6 +18,6 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// What the loader said, which `libloading` keeps as the error's source.
-pub(crate) fn loader_message(error: &libloading::Error) -> String {
+pub fn loader_message(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or(error.to_string(), ToString::to_string)
 }

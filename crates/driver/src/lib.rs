@@ -15,7 +15,7 @@ mod site;
 mod stream;
 
 pub use device::{Current, Device, Entered};
-pub use error::{Error, Result};
+pub use error::{Error, Result, loader_message};
 pub use memory::{DeviceMemory, Imported, IpcHandle, MemoryKind, PinnedMemory, Registered};
 pub use module::{Function, Module};
 pub use nvml::{NvlinkEnd, Nvml, NvmlGpu};

@@ -1,12 +1,12 @@
 //! `tutti bench`: which cases to run, and on which ranks.
 
-mod case;
+pub mod case;
 mod gpu;
 mod measure;
-mod memory;
+pub mod memory;
 mod report;
 mod threads;
-mod values;
+pub mod values;
 
 use std::process::ExitCode;
 
@@ -47,15 +47,8 @@ pub struct Arguments {
     /// Where the buffers are. A host's ranks take its GPUs in turn
     #[arg(long, value_enum, default_value_t = Processor::Cpu)]
     device: Processor,
-    /// The first size of the larger buffer, such as 8, 64k or 16M [default: 8]
-    #[arg(short = 'b', long, value_name = "SIZE", value_parser = words::size)]
-    minbytes: Option<usize>,
-    /// The limit on the size [default: 16M]
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = words::size)]
-    maxbytes: Option<usize>,
-    /// The factor from one size to the next
-    #[arg(short = 'f', long, value_name = "FACTOR", value_parser = value_parser!(u32).range(2..), default_value_t = 2)]
-    stepfactor: u32,
+    #[command(flatten)]
+    sizes: words::Sizes<2>,
     /// The element type, or all
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32")]
     #[arg(value_parser = |text: &str| Pick::parse(text, words::data_type))]
@@ -180,7 +173,7 @@ impl Arguments {
         if let Some(root) = roots.iter().find(|&&root| root >= ranks) {
             return Err(format!("-r is {root}, but the ranks are 0 to {}", ranks - 1).into());
         }
-        let sizes = words::sizes(self.minbytes, self.maxbytes, self.stepfactor)?;
+        let sizes = self.sizes.list()?;
         let mut cases = Vec::new();
         for (data_type, operation) in self.arithmetic()? {
             for &root in &roots {

@@ -92,3 +92,26 @@ fn a_closed_output_is_no_failure() {
         assert_eq!(printed(tutti(words).stdout(writer)), "");
     }
 }
+
+#[test]
+fn bash_completes_subcommands_and_flags() {
+    let script = printed(&mut tutti("completions Bash"));
+    for (line, completed) in [("tutti doc", "doctor"), ("tutti bench --ite", "--iters")] {
+        let ask = r#"COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _tutti tutti "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}""#;
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        let script = format!("{script}\nCOMP_WORDS=({line}); {ask}; echo \"${{COMPREPLY[@]}}\"");
+        std::io::Write::write_all(&mut file, script.as_bytes()).unwrap();
+        assert_eq!(printed(std::process::Command::new("bash").arg(file.path())).trim(), completed);
+    }
+}
+
+#[test]
+fn every_subcommand_has_examples_in_its_help() {
+    let help = printed(&mut tutti("--help"));
+    let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands = Vec::from_iter(commands.filter_map(|line| line.split_whitespace().next()));
+    assert!(commands.contains(&"bench"), "{help}");
+    for command in commands.into_iter().filter(|&command| command != "help") {
+        assert!(printed(tutti(command).arg("--help")).contains("\nExamples:\n"), "{command}");
+    }
+}

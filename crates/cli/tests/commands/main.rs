@@ -1,6 +1,7 @@
 //! Drives the real binary.
 
 mod bench;
+mod compare;
 mod explain;
 mod fabric;
 mod insight;
