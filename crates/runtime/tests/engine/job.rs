@@ -116,8 +116,9 @@ impl Launcher {
     /// The command for `rank`, behind a `wrapper` that runs its arguments.
     pub fn command(&self, rank: usize, wrapper: &[&str]) -> Command {
         let program = std::env::current_exe().unwrap();
-        let words =
-            [wrapper, &[program.to_str().unwrap(), &self.test, "--exact", "--nocapture", "--include-ignored"]].concat();
+        let emulator = std::env::var("TUTTI_TEST_EMULATOR").ok();
+        let test = [program.to_str().unwrap(), &self.test, "--exact", "--nocapture", "--include-ignored"];
+        let words = [wrapper, emulator.as_deref().as_slice(), &test].concat();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).stdout(Stdio::null()).env("TEST_secret", &self.secret);
         command.env("TEST_rank", rank.to_string()).env("TEST_world_size", self.size.to_string());
