@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,14 @@ import maturin
 
 # What `tool.maturin.data` names. An installer puts `scripts` in the prefix's bin, and `data` in the prefix.
 DATA = Path("target/wheel-data")
-PLACES = {"tutti": "scripts", "libtutti_nccl.so": "data/lib", "nccl.h": "data/include/tutti"}
+# Programs look for the library by its SONAME, and a wheel cannot hold links. Directly in `lib` it would hide NCCL.
+PLACES = {
+    "tutti": "scripts/tutti",
+    "libtutti_nccl.so": "data/lib/tutti/libnccl.so.2",
+    "nccl.h": "data/include/tutti/nccl.h",
+    "tutti.pc": "data/lib/pkgconfig/tutti.pc",
+}
+FOLDERS = "includedir=${pcfiledir}/../../include/tutti\nlibdir=${pcfiledir}/../tutti\n\n"
 
 
 def _build_data() -> None:
@@ -21,11 +29,14 @@ def _build_data() -> None:
     except FileNotFoundError:
         raise SystemExit("Building Tutti needs Rust, but there is no `cargo` on the PATH") from None
     built = [Path(name) for line in report.splitlines() for name in json.loads(line).get("filenames", [])]
-    files = {file.name: file for file in [*built, Path("crates/nccl/include/nccl.h")]}
+    files = {file.name: file for file in [*built, Path("crates/nccl/include/nccl.h"), Path("crates/nccl/tutti.pc")]}
     shutil.rmtree(DATA, ignore_errors=True)
     for name, place in PLACES.items():
-        (DATA / place).mkdir(parents=True, exist_ok=True)
+        (DATA / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(files[name], DATA / place)
+    version = tomllib.loads(Path("Cargo.toml").read_text())["workspace"]["package"]["version"]
+    description = DATA / PLACES["tutti.pc"]
+    description.write_text(FOLDERS + description.read_text().replace("@VERSION@", version))
 
 
 def __getattr__(name: str) -> Any:

@@ -22,10 +22,10 @@ def test_one_wheel_serves_every_python_and_needs_no_pytorch():
 
 def test_the_command_and_the_c_library():
     assert run(BIN / "tutti", "--version").split() == ["tutti", tutti_ccl.__version__]
-    library, version = ctypes.CDLL(str(Path(sys.prefix, "lib/libtutti_nccl.so"))), ctypes.c_int()
+    library, version = ctypes.CDLL(str(Path(sys.prefix, "lib/tutti/libnccl.so.2"))), ctypes.c_int()
     assert library.ncclGetVersion(ctypes.byref(version)) == 0 and version.value > 20000
     assert "ncclAllReduce" in Path(sys.prefix, "include/tutti/nccl.h").read_text()
-    assert "libtutti_nccl.so" in run(BIN / "tutti", "run", "-n", 1, "--as-nccl", "printenv", "LD_PRELOAD")
+    assert "lib/tutti/libnccl.so.2" in run(BIN / "tutti", "run", "-n", 1, "--as-nccl", "printenv", "LD_PRELOAD")
 
 
 def test_the_stub_matches_the_native_module():

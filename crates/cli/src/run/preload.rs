@@ -23,11 +23,12 @@ pub fn variables() -> Result<Vec<(&'static str, OsString)>> {
     Ok(vec![("LD_PRELOAD", preload), ("VLLM_NCCL_SO_PATH", library)])
 }
 
-/// Cargo and the Python package put it beside this command, and an installation under a prefix puts it in `lib`.
+/// Cargo's build puts it beside this command, and the Python package in a folder where it cannot hide NCCL.
 fn library() -> Result<PathBuf> {
     let command = std::env::current_exe().map_err(|cause| format!("cannot find this command's own file: {cause}"))?;
-    let prefix = command.ancestors().nth(2).map(|prefix| prefix.join("lib").join(LIBRARY));
+    let prefix = command.ancestors().nth(2).map(|prefix| prefix.join("lib/tutti/libnccl.so.2"));
     let places = Vec::from_iter([command.with_file_name(LIBRARY)].into_iter().chain(prefix));
     let found = places.iter().find(|place| place.is_file()).cloned();
-    found.ok_or_else(|| format!("--as-nccl needs the C library at one of {places:?}; `cargo build` makes it").into())
+    let advice = "`pip install` and `cargo build` bring it, but `cargo install` cannot";
+    found.ok_or_else(|| format!("--as-nccl needs the C library at one of {places:?}; {advice}").into())
 }

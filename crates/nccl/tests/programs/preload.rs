@@ -33,13 +33,13 @@ fn the_manual_lists_every_export_and_the_header_declares_those_offered() {
 #[test]
 fn the_command_finds_the_library_and_preloads_it() {
     let root = tempfile::tempdir_in(&*BUILT).unwrap();
-    let install = |file: &str, folder: &str| {
-        let place = root.path().join(folder).join(file);
+    let install = |file: &str, place: &str| {
+        let place = root.path().join(place);
         std::fs::create_dir_all(place.parent().unwrap()).unwrap();
         std::fs::hard_link(BUILT.join(file), &place).unwrap();
         place
     };
-    let script = r#"grep -q libtutti_nccl /proc/$$/maps && echo "$TUTTI_RANK|$LD_PRELOAD|$VLLM_NCCL_SO_PATH""#;
+    let script = r#"grep -qF "$VLLM_NCCL_SO_PATH" /proc/$$/maps && echo "$TUTTI_RANK|$LD_PRELOAD|$VLLM_NCCL_SO_PATH""#;
     let run = |tutti: &Path, options: &[&str]| {
         let mut command = isolated(tutti);
         command.args(["run", "--as-nccl"]).args(options).args(["sh", "-c", script]).env("LD_PRELOAD", "libm.so.6");
@@ -51,14 +51,15 @@ fn the_command_finds_the_library_and_preloads_it() {
         String::from_utf8(output.stderr).unwrap()
     };
 
-    let tutti = install("tutti", "bin");
+    let tutti = install("tutti", "bin/tutti");
     assert!(refusal(&tutti).contains("needs the C library"));
-    for (folder, options, rank) in [("lib", &[][..], ""), ("bin", &["-n", "1"], "0")] {
-        let library = install(LIBRARY, folder).canonicalize().unwrap();
+    for (place, options, rank) in [("lib/tutti/libnccl.so.2", &[][..], ""), ("bin/libtutti_nccl.so", &["-n", "1"], "0")]
+    {
+        let library = install(LIBRARY, place).canonicalize().unwrap();
         assert_eq!(succeed(&mut run(&tutti, options)), format!("{rank}|libm.so.6:{0}|{0}\n", library.display()));
     }
-    install(LIBRARY, "two words");
-    assert!(refusal(&install("tutti", "two words")).contains("has a space"));
+    install(LIBRARY, "two words/libtutti_nccl.so");
+    assert!(refusal(&install("tutti", "two words/tutti")).contains("has a space"));
 }
 
 #[test]
