@@ -47,6 +47,37 @@ pub struct Algorithm {
     /// Called only for supported collectives and two ranks or more, like `counts`.
     schedule: fn(&Task) -> Schedule,
     counts: fn(Load) -> Counts,
+    pub(crate) traits: Traits,
+}
+
+/// What choosers need to know of an algorithm besides its cost. None of them knows its name.
+pub(crate) struct Traits {
+    /// The reductions that it folds as `((x0 + x1) + x2) + ...`, which the tests have the verifier confirm.
+    folds_in_rank_order: fn(Collective) -> bool,
+    /// That order is its one merit, so it is never a stage of a hierarchy, nor a GPU's free choice.
+    pub is_only_for_order: bool,
+    /// Nearly all its bytes pass between ranks with consecutive numbers.
+    pub is_neighbourly: bool,
+    /// A rank has all others as peers in one step.
+    pub is_star: bool,
+    /// All peers get a rank's whole input, which its cost takes to be written once.
+    pub repeats_input: bool,
+    /// It gains by sending many chunks as one message.
+    pub joins_chunks: bool,
+    /// Its alltoall passes a pair's block through other ranks, which must know the block's length.
+    pub relays_pairs: bool,
+}
+
+impl Traits {
+    const NONE: Self = Self {
+        folds_in_rank_order: |_| false,
+        is_only_for_order: false,
+        is_neighbourly: false,
+        is_star: false,
+        repeats_input: false,
+        joins_chunks: false,
+        relays_pairs: false,
+    };
 }
 
 impl Algorithm {
@@ -68,17 +99,7 @@ impl Algorithm {
     /// Whether it can compute `collective`, and any reduction is then `((x0 + x1) + x2) + ...` with one rounding, for
     /// every number of ranks and root. All such algorithms give the same bits.
     pub fn keeps_rank_order(&self, collective: Collective) -> bool {
-        let is_ordered = match self.name {
-            "one_shot" | "two_shot" | "ordered_chain" => true,
-            "chain" => collective != Collective::Reduce,
-            _ => !collective.reduces(),
-        };
-        is_ordered && self.supports(collective)
-    }
-
-    /// Whether nearly all its bytes pass between ranks with consecutive numbers.
-    pub(crate) fn is_neighbourly(&self) -> bool {
-        matches!(self.name, "ring" | "chain" | "ordered_chain")
+        self.supports(collective) && (!collective.reduces() || (self.traits.folds_in_rank_order)(collective))
     }
 
     /// One rank's schedule. A lane may have no rounds, as in a barrier of one rank.

@@ -10,7 +10,7 @@
 //!
 //! **Source:** the "linear" algorithms of MPI libraries; the name is that of GPU inference libraries.
 
-use super::Algorithm;
+use super::{Algorithm, Traits};
 use crate::Collective::{self, *};
 use crate::Form::{Final, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -19,7 +19,8 @@ use crate::patterns::tree::Shape;
 use crate::patterns::{WHOLE, collect_blocks, direct_reduce_scatter, inputs_below, output_and};
 use crate::{Rank, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "one_shot", supports, schedule, counts };
+pub(super) const ALGORITHM: Algorithm = Algorithm { name: "one_shot", supports, schedule, counts, traits: TRAITS };
+const TRAITS: Traits = Traits { folds_in_rank_order: |_| true, is_star: true, repeats_input: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     collective != Alltoallv

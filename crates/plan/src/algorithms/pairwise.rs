@@ -10,7 +10,7 @@
 //!
 //! **Source:** Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH", 2005.
 
-use super::Algorithm;
+use super::{Algorithm, Traits};
 use crate::Collective::{self, Alltoall, ReduceScatter};
 use crate::Form::{Final, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -18,7 +18,8 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{Stretch, stretches};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "pairwise", supports, schedule, counts };
+pub(super) const ALGORITHM: Algorithm =
+    Algorithm { name: "pairwise", supports, schedule, counts, traits: Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective.uniform(), Alltoall | ReduceScatter)

@@ -92,7 +92,7 @@ impl<'a> Chooser<'a> {
         let shapes = Shape::of(collective).iter().filter(|_| self.hierarchy && collective != Collective::Alltoall);
         let hierarchies: Vec<_> = shapes.filter(|_| !self.is_ordered).filter_map(layered).collect();
         if hierarchies.is_empty() {
-            let able = ALGORITHMS.iter().filter(is_able).filter(|it| self.is_ordered || it.name() != "ordered_chain");
+            let able = ALGORITHMS.iter().filter(is_able).filter(|it| self.is_ordered || !it.traits.is_only_for_order);
             return flat(self.best(able, query, &flat_machine).1);
         }
         cheapest(hierarchies.into_iter(), |it| it.0)
@@ -105,13 +105,10 @@ impl<'a> Chooser<'a> {
         machine: &Machine,
     ) -> (f64, &'static Algorithm) {
         let priced = |algorithm: &'static Algorithm| {
-            let is_unfit = match algorithm.name() {
-                "one_shot" | "two_shot" => query.ranks > WIDEST_STAR,
-                // These live on messages of many chunks.
-                "bruck" | "rabenseifner" => true,
-                // Between two ranks the others are one of the first two in disguise.
-                _ => query.ranks == 2,
-            };
+            let traits = &algorithm.traits;
+            // Between two ranks every algorithm is a star in disguise.
+            let is_unfit =
+                if traits.is_star { query.ranks > WIDEST_STAR } else { traits.joins_chunks || query.ranks == 2 };
             (is_unfit, self.price(algorithm, query, machine), algorithm)
         };
         let (_, cost, best) = cheapest(able.map(priced), |it| (it.0, it.1));
@@ -121,7 +118,7 @@ impl<'a> Chooser<'a> {
     fn price(&self, algorithm: &Algorithm, query: &Query, machine: &Machine) -> f64 {
         // The host's formula has a rank write its input once for all readers, but the kernel writes it for each.
         let is_broadcast = matches!(query.collective, Collective::Allreduce | Collective::Broadcast);
-        let copies = if is_broadcast && algorithm.name() == "one_shot" { query.ranks.max(3) - 2 } else { 0 };
+        let copies = if is_broadcast && algorithm.traits.repeats_input { query.ranks.max(3) - 2 } else { 0 };
         algorithm.cost(query, machine) + f64::from(copies) * query.bytes as f64 / machine.write_rate
     }
 

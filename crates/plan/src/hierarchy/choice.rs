@@ -95,7 +95,7 @@ impl Cluster {
 
     fn price_flat(&self, algorithm: &Algorithm, query: &Query) -> f64 {
         let level = self.flat_level(query);
-        if !algorithm.is_neighbourly() || level > 0 {
+        if !algorithm.traits.is_neighbourly || level > 0 {
             return algorithm.cost(query, &self.machine(level, self.layout.most_on_a_host()));
         }
         // Only the link at the end of each run of consecutive ranks crosses the network.

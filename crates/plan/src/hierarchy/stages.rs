@@ -77,13 +77,9 @@ impl Stage {
 
 impl Algorithm {
     pub(super) fn runs_stage(&self, collective: Collective) -> bool {
-        match self.name() {
-            // What two hosts exchange depends on both their sizes, so it cannot be passed on through a third.
-            "bruck" if collective == Alltoall => false,
-            // Its one merit is an order, which stages do not keep.
-            "ordered_chain" => false,
-            _ => self.supports(collective),
-        }
+        // What two hosts exchange depends on both their sizes, so it cannot be passed on through a third.
+        let relays = collective == Alltoall && self.traits.relays_pairs;
+        self.supports(collective) && !relays && !self.traits.is_only_for_order
     }
 
     /// Whether it can run a stage of `collective` at `level` of a layout.
