@@ -198,7 +198,7 @@ def arrays_on_a_stream(job):
         gpu, stream, wanted = comm.attach(job.device.index), torch.cuda.Stream(), sum(job.everyone(1000))
         gpu.on(stream).allreduce(x := job.own(1000), x)
         gpu.on(None).allreduce(OnlyInterface(y := job.own(1000)), OnlyInterface(y))
-        gpu.finish()
+        gpu.synchronize()
         same([x, y], [wanted, wanted])
         try:
             import cupy
@@ -209,7 +209,7 @@ def arrays_on_a_stream(job):
                 z = cupy.asarray(job.own(1000).cpu().numpy())
                 gpu.on(stream).allreduce(wrap(z), wrap(z))
                 same(torch.from_numpy(z.get()), wanted.cpu())
-        gpu.finish()
+        gpu.synchronize()
 
 
 def run_rank(rank, arguments, folder):

@@ -37,7 +37,7 @@ class DeviceArray:
         everything.append(self)
 
     def get(self):
-        gpu.finish()
+        gpu.synchronize()
         result = np.empty_like(self.values)
         assert cuda.cuMemcpyAsync(ctypes.c_void_p(result.ctypes.data), self.address, self.size, producer) == 0
         assert cuda.cuStreamSynchronize(producer) == 0
@@ -95,5 +95,5 @@ for node in machine.to_dict()["allowed"]["numa_nodes"][:1]:
 comm.barrier()
 with pytest.raises(tutti_ccl.Error, match="allreduce|rank"):
     queue.allreduce(x, x, "max" if rank else "sum")
-    gpu.finish()
+    gpu.synchronize()
 print(f"rank {rank} passed", flush=True)

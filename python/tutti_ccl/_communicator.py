@@ -90,9 +90,9 @@ class Communicator(Calls[Any, Status | None]):
         core, former = self._core.recover()
         return type(self)(core), former
 
-    def attach(self, device: int | None = None) -> Gpu:
+    def attach(self, ordinal: int | None = None) -> Gpu:
         """Gives this rank a GPU, by default the current one, for calls on its arrays. Every rank must call it, once."""
-        self._core.attach(device)
+        self._core.attach(ordinal)
         return Gpu(self._core)
 
     def abort(self) -> None:

@@ -26,7 +26,7 @@ class Gpu:
         """
         return Queue(self._core, _handle(stream))
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Waits for all that was queued, and raises if a call failed. After a failure, outputs mean nothing."""
         self._core.finish()
 

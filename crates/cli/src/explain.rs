@@ -80,7 +80,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         (comm.rank() == arguments.rank).then(|| Account::new(arguments, comm.chooser(), Some(&comm))?.print());
     // The others stay until the rank has looked at its links to them.
     // SAFETY: a barrier has no buffers.
-    unsafe { comm.run(&bare_call(Collective::Barrier, DataType::U8, Operation::Sum, 0)) }?;
+    unsafe { comm.run(&Call::new(Collective::Barrier, DataType::U8, Operation::Sum, 0)) }?;
     printed.transpose().map(|_| ExitCode::SUCCESS)
 }
 
@@ -98,12 +98,6 @@ pub fn estimates(placement: &Placement, query: &Query, wishes: &Wishes, chosen: 
     let mut all: Vec<_> = [chosen.clone()].into_iter().chain(rivals).map(priced).collect();
     all.sort_by(|a, b| a.1.total_cmp(&b.1));
     all
-}
-
-/// A call at root 0 that has no buffers yet.
-pub fn bare_call(collective: Collective, data_type: DataType, operation: Operation, count: usize) -> Call {
-    let (input, output) = (std::ptr::null(), std::ptr::null_mut());
-    Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None }
 }
 
 impl Arguments {
@@ -148,7 +142,7 @@ impl<'a> Account<'a> {
         let query = Query { collective, ranks, bytes: (count * unit) as u64, widening };
 
         let asks = comm.filter(|_| !collective.has_counts() && (asked.is_some() || collective == Collective::Barrier));
-        let run = asks.map(|comm| comm.explain(&bare_call(collective, datatype, op, count))).transpose()?;
+        let run = asks.map(|comm| comm.explain(&Call::new(collective, datatype, op, count))).transpose()?;
         let link = |peer| comm?.link(peer).map(|(transport, detail)| (peer, transport, detail));
         let links = (0..comm.map_or(0, Communicator::size)).filter_map(link).collect();
         Ok(Self { arguments, chooser, query, order_matters: depends_on_order(collective, datatype, op), run, links })

@@ -65,22 +65,9 @@ impl Findings {
 
 fn exchange<T: Pod>(communicator: &Communicator, own: T) -> Result<Vec<T>> {
     let mut all = vec![own; communicator.size()];
-    let (collective, data_type, operation) = (Collective::Allgather, DataType::U8, Operation::Sum);
-    let (input, output, count) = ((&raw const own).cast(), all.as_mut_ptr().cast(), size_of::<T>());
+    let call = Call::new(Collective::Allgather, DataType::U8, Operation::Sum, size_of::<T>());
     // SAFETY: both buffers have the call's size and outlive it, and any bytes are a `T`.
-    unsafe {
-        communicator.run(&Call {
-            collective,
-            data_type,
-            operation,
-            scale: 0,
-            root: 0,
-            count,
-            input,
-            output,
-            blocks: None,
-        })
-    }?;
+    unsafe { communicator.run(&call.between(&raw const own, all.as_mut_ptr())) }?;
     Ok(all)
 }
 

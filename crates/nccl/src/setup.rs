@@ -86,22 +86,8 @@ pub fn side_by_side<T: Send>(mut jobs: Vec<T>, run: impl Fn(T) -> Result<()> + S
 
 /// Replaces each byte by the largest that any rank has there.
 pub fn largest(all: &Communicator, bytes: &mut [u8]) -> Result<()> {
-    let (collective, data_type, operation) = (Collective::Allreduce, DataType::U8, Operation::Max);
-    let (count, output) = (bytes.len(), bytes.as_mut_ptr());
     // SAFETY: the buffer has the call's size and outlives it.
-    unsafe {
-        all.run(&Call {
-            collective,
-            data_type,
-            operation,
-            scale: 0,
-            root: 0,
-            count,
-            input: output,
-            output,
-            blocks: None,
-        })
-    }
+    unsafe { all.run(&Call::allreduce(DataType::U8, Operation::Max, bytes)) }
 }
 
 fn no_thread(cause: &std::io::Error) -> Error {

@@ -32,6 +32,25 @@ pub struct Call {
     pub blocks: Option<Arc<Blocks>>,
 }
 
+impl Call {
+    /// A call at root 0, with no factor and no blocks, that has no buffers yet.
+    pub fn new(collective: Collective, data_type: DataType, operation: Operation, count: usize) -> Self {
+        let (input, output) = (std::ptr::null(), std::ptr::null_mut());
+        Self { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None }
+    }
+
+    /// The same on these buffers.
+    pub fn between<T>(self, input: *const T, output: *mut T) -> Self {
+        Self { input: input.cast(), output: output.cast(), ..self }
+    }
+
+    /// An allreduce of `values` in place. They must be of `data_type`.
+    pub fn allreduce<T>(data_type: DataType, operation: Operation, values: &mut [T]) -> Self {
+        let data = values.as_mut_ptr();
+        Self::new(Collective::Allreduce, data_type, operation, values.len()).between(data, data)
+    }
+}
+
 /// Where each rank's block lies, in elements. A side that holds only one block is left empty.
 #[derive(Clone, Debug, Default)]
 pub struct Blocks {

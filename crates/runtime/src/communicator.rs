@@ -195,9 +195,8 @@ impl Communicator {
             Split::begin(parent, *turn, color.map_or(COLORLESS, u64::from), key, self.settings.endpoints as usize)
                 .map_err(|error| self.fail(error))?;
         let mut cards = vec![split.card; self.size()];
-        let (collective, data_type, operation) = (Collective::Allgather, DataType::U64, Operation::Sum);
-        let (input, output, count) = (split.card.as_ptr().cast(), cards.as_mut_ptr().cast(), split.card.len());
-        let call = Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None };
+        let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, split.card.len());
+        let call = call.between(split.card.as_ptr(), cards.as_mut_ptr().cast());
         // SAFETY: both buffers have the call's size and outlive it.
         if let Err(error) = unsafe { self.run(&call) } {
             split.forsake(&error);

@@ -46,12 +46,14 @@ pub(crate) struct Report {
 impl Error {
     /// An error for which no rank is at fault.
     #[cold]
+    #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Report { kind, rank: None, message: message.into() }.into()
     }
 
     /// An error for which `rank` is at fault. The message should name it.
     #[cold]
+    #[doc(hidden)]
     pub fn blaming(rank: impl TryInto<u32>, kind: ErrorKind, message: impl Into<String>) -> Self {
         Report { kind, rank: rank.try_into().ok(), message: message.into() }.into()
     }

@@ -61,7 +61,7 @@ impl Gpu {
     }
 
     /// Sends `data` to another rank, whose buffer has the same type and length. Later calls may wait until it is being
-    /// received, so ranks that exchange use [`Self::send_receive`].
+    /// received, so ranks that exchange use [`Self::sendrecv`].
     pub fn send<T: Element>(&self, data: &GpuBuffer<T>, to: usize) -> Result<()> {
         // SAFETY: the buffer is this GPU's.
         unsafe { self.queue([self.outgoing(data, to)?]) }
@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     /// Sends `input` while it receives `output`.
-    pub fn send_receive<T: Element>(
+    pub fn sendrecv<T: Element>(
         &self,
         input: &GpuBuffer<T>,
         to: usize,

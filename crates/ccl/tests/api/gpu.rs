@@ -33,7 +33,7 @@ fn every_call_gives_what_the_host_gives() {
         same!(scatter(300, 100, 2));
 
         let (mut data, mut other) = (gpu.upload(&[rank as f32; 5])?, gpu.zeros(5)?);
-        gpu.send_receive(&data, (rank + 1) % 3, &mut other, (rank + 2) % 3)?;
+        gpu.sendrecv(&data, (rank + 1) % 3, &mut other, (rank + 2) % 3)?;
         gpu.allreduce_in_place(&mut data, Op::Sum)?;
         gpu.broadcast_in_place(&mut other, 0)?;
         assert_eq!((data.to_vec()?, other.to_vec()?), (vec![3.0; 5], vec![2.0; 5]));

@@ -94,19 +94,7 @@ impl<'a> Bench<'a> {
 
     /// The sum of `value` over all ranks, which none gets before all have given theirs.
     pub fn total(&self, mut value: f64) -> Result<f64> {
-        let data = (&raw mut value).cast::<u8>();
-        let (collective, data_type, operation) = (Collective::Allreduce, DataType::F64, Operation::Sum);
-        let call = Call {
-            collective,
-            data_type,
-            operation,
-            scale: 0,
-            root: 0,
-            count: 1,
-            input: data,
-            output: data,
-            blocks: None,
-        };
+        let call = Call::allreduce(DataType::F64, Operation::Sum, std::slice::from_mut(&mut value));
         // SAFETY: the buffer is one f64, which outlives the call.
         unsafe { self.comm.run(&call) }?;
         Ok(value)

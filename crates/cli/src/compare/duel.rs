@@ -63,10 +63,6 @@ fn now() -> f64 {
     time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
 }
 
-fn call(collective: Collective, data_type: DataType, operation: Operation, count: usize, ends: [*mut u8; 2]) -> Call {
-    Call { collective, data_type, operation, scale: 0, root: 0, count, input: ends[0], output: ends[1], blocks: None }
-}
-
 impl Duel {
     fn cell(&mut self, case: &Case, rounds: u32) -> Result<Cell> {
         let Pattern::Collective(collective) = case.pattern else { unreachable!("only collectives are compared") };
@@ -74,7 +70,7 @@ impl Duel {
         // MPI's broadcast has one buffer, so Tutti's gets the same.
         let output = usize::from(collective != Collective::Broadcast);
         let ends = [0, output].map(|at| self.buffers[at].bytes().as_mut_ptr());
-        let call = call(collective, case.data_type, case.operation, case.count, ends);
+        let call = Call::new(collective, case.data_type, case.operation, case.count).between(ends[0], ends[1]);
         let mut times = [Vec::new(), Vec::new()];
         // Round 0 warms up.
         for round in 0..=rounds {
@@ -104,8 +100,7 @@ impl Duel {
         if let Side::Mpi(_) = side {
             self.mpi.largest(&mut values);
         } else {
-            let ends = [values.as_mut_ptr().cast(); 2];
-            self.run(side, &call(Collective::Allreduce, DataType::F64, Operation::Max, 2, ends))?;
+            self.run(side, &Call::allreduce(DataType::F64, Operation::Max, &mut values))?;
         }
         Ok(values)
     }

@@ -8,7 +8,6 @@ use tutti_runtime::{Call, Choice, Communicator};
 
 use crate::Result;
 use crate::bench::Memory;
-use crate::explain::bare_call;
 
 /// The most nanoseconds that are spent on letting the engine find its way to copy for one event.
 const TRIAL_NS: f64 = 100e6;
@@ -52,7 +51,7 @@ pub trait Stopwatch {
 /// The greatest of each value over all ranks, which none gets before all have given theirs.
 pub fn greatest<const N: usize>(comm: &Communicator, mut values: [u64; N]) -> Result<[u64; N]> {
     let data = values.as_mut_ptr().cast::<u8>();
-    let call = Call { input: data, output: data, ..bare_call(Collective::Allreduce, DataType::U64, Operation::Max, N) };
+    let call = Call { input: data, output: data, ..Call::new(Collective::Allreduce, DataType::U64, Operation::Max, N) };
     // SAFETY: the buffer has `N` elements, and outlives the call.
     unsafe { comm.run(&call) }?;
     Ok(values)
@@ -109,7 +108,7 @@ impl<'a> Clock<'a> {
 fn unbound(query: &Query) -> Call {
     let blocks = if query.collective.has_blocks() { query.ranks as usize } else { 1 };
     let count = (query.bytes as usize / size_of::<f32>() / blocks).max(query.bytes.min(1) as usize);
-    bare_call(query.collective, DataType::F32, Operation::Sum, count)
+    Call::new(query.collective, DataType::F32, Operation::Sum, count)
 }
 
 /// A call on the clock's buffers. It is dropped before the next is made.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tutti_kernels::{DataType, Operation};
-use tutti_plan::{Collective, Rank};
+use tutti_plan::Rank;
 use tutti_settings::Level;
 
 use super::frame::Method;
@@ -132,8 +132,8 @@ impl Collectives {
         if let Some(trial) = self.plans.plans[at].trial
             && let Some(readings) = self.plans.trials[trial].exit()
         {
-            let (readings, count) = (readings.as_mut_ptr(), readings.len());
-            return self.vote(trial, readings, count, links);
+            let vote = Call::allreduce(DataType::U64, Operation::Max, readings);
+            return self.vote(trial, &vote, links);
         }
         if let Some(roster) = &links.roster {
             roster.board().track(Side::Host).finish(self.sequence);
@@ -143,13 +143,8 @@ impl Collectives {
 
     /// Starts the allreduce that ends a trial. It is too small to be tried itself.
     #[cold]
-    fn vote(&mut self, trial: usize, readings: *mut u64, count: usize, links: &mut Links) -> Result<Pass> {
-        let (collective, data_type, operation) = (Collective::Allreduce, DataType::U64, Operation::Max);
-        let (input, output) = (readings.cast_const().cast(), readings.cast());
-        let at = self.bind(
-            &Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None },
-            links,
-        )?;
+    fn vote(&mut self, trial: usize, call: &Call, links: &mut Links) -> Result<Pass> {
+        let at = self.bind(call, links)?;
         let plan = &mut self.plans.plans[at];
         plan.frame.stamp = mix(plan.fingerprint, !self.sequence);
         self.launch(at, links);
