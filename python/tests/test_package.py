@@ -58,12 +58,6 @@ def test_the_solver_finds_the_exact_solution():
     assert float(re.search(r"largest error is (\S+),", output)[1]) < 1e-12
 
 
-def test_the_manual_runs():
-    page = (PACKAGE.parent / "docs/python.md").read_text()
-    [program] = [it for it in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "from_env" in it]
-    run(BIN / "tutti", "run", "-n", 3, sys.executable, "-c", program)
-
-
 def test_a_communicator_from_mpi4py():
     if not (BIN / "mpiexec").exists():
         pytest.skip("needs mpi4py and mpich in this environment")

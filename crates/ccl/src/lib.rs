@@ -71,5 +71,11 @@ fn invalid(message: std::fmt::Arguments<'_>) -> Error {
 
 /// Runs the manual's examples as doc tests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust.md")]
-struct Manual;
+mod manual {
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../../docs/rust.md")]
+    struct Rust;
+    #[doc = include_str!("../../../docs/topology.md")]
+    struct Topology;
+}

@@ -23,7 +23,12 @@ A setting is given in one of three places. Each outranks those below it.
 `tutti settings` lists every value and where it came from. A bad value or an unknown key is an error. An unknown
 `TUTTI_*` variable draws a warning, and an empty one counts as not set.
 
+```sh
+TUTTI_CONFIG=job.toml tutti settings
+```
+
 ```toml
+# job.toml
 version = {version}  # optional; a newer version is refused
 timeout = 30
 log = \"info\"

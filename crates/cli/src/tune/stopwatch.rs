@@ -50,8 +50,7 @@ pub trait Stopwatch {
 
 /// The greatest of each value over all ranks, which none gets before all have given theirs.
 pub fn greatest<const N: usize>(comm: &Communicator, mut values: [u64; N]) -> Result<[u64; N]> {
-    let data = values.as_mut_ptr().cast::<u8>();
-    let call = Call { input: data, output: data, ..Call::new(Collective::Allreduce, DataType::U64, Operation::Max, N) };
+    let call = Call::allreduce(DataType::U64, Operation::Max, &mut values);
     // SAFETY: the buffer has `N` elements, and outlives the call.
     unsafe { comm.run(&call) }?;
     Ok(values)
