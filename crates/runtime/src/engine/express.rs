@@ -53,7 +53,7 @@ pub struct Action {
 }
 
 enum Kind {
-    Send { from: Spot, links: Box<[LinkId]> },
+    Send { from: Spot, links: Box<[LinkId]>, kept: Option<usize> },
     Copy { from: Spot, to: usize },
     Pair { from: [Spot; 2], to: usize, fold: PairFold },
     Fold { from: Box<[Spot]>, to: usize },
@@ -88,10 +88,17 @@ impl Express {
                 has_waited |= transfer.sources.iter().any(|port| port.link().is_some());
                 let kind = match (&*transfer.destinations, transfer.sends.is_empty()) {
                     // A send that came after a wait in the same round could leave two ranks waiting for each other.
-                    ([], false) if !has_waited && (from.is_empty() || copies(transfer.sent_class)) => Kind::Send {
-                        from: from.first().copied().unwrap_or(Spot::Input(0)),
-                        links: transfer.sends.clone(),
-                    },
+                    (kept @ ([] | [Port::OUTPUT]), false)
+                        if !has_waited
+                            && (from.is_empty() || copies(transfer.sent_class))
+                            && kept.iter().all(|port| copies(port.class)) =>
+                    {
+                        Kind::Send {
+                            from: from.first().copied().unwrap_or(Spot::Input(0)),
+                            links: transfer.sends.clone(),
+                            kept: kept.first().map(|_| to),
+                        }
+                    }
                     ([Port::OUTPUT], true) if copies(Port::OUTPUT.class) => Kind::Copy { from: from[0], to },
                     ([Port::OUTPUT], true) => match (&*from, format.kernel.and_then(|kernel| kernel.pair())) {
                         (&[a, b], Some(fold)) => Kind::Pair { from: [a, b], to, fold },
@@ -162,7 +169,7 @@ unsafe fn send(
 impl Trade {
     fn of(actions: &[Action]) -> Option<Self> {
         let [first, second] = actions else { return None };
-        let (Kind::Send { from: Spot::Input(sent), links }, &Kind::Pair { from, to, fold }) =
+        let (Kind::Send { from: Spot::Input(sent), links, kept: None }, &Kind::Pair { from, to, fold }) =
             (&first.kind, &second.kind)
         else {
             return None;
@@ -216,9 +223,15 @@ impl Action {
             Spot::Link(link) => near.get_mut(link)?.await_whole(roster?, stamp, bytes, spins),
         };
         let used = match &self.kind {
-            Kind::Send { from, links } => {
+            Kind::Send { from, links, kept } => {
+                let from = locate(*from)?;
                 // SAFETY: passed on from the caller.
-                return unsafe { send(locate(*from)?, bytes, stamp, frame, links, near, roster?) };
+                unsafe { send(from, bytes, stamp, frame, links, near, roster?) }?;
+                if let Some(to) = kept.map(|to| frame.output.wrapping_add(to)).filter(|&to| from != to) {
+                    // SAFETY: both have these bytes, and operands are either the same memory or apart.
+                    unsafe { copy(from, to, bytes) };
+                }
+                return Some(());
             }
             Kind::Copy { from: spot, to } => {
                 let (from, to) = (locate(*spot)?, frame.output.wrapping_add(*to));

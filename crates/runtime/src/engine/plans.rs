@@ -96,6 +96,8 @@ pub struct Plans {
     pub programs: Vec<Program>,
     pub trials: Vec<Trial>,
     evicted: usize,
+    /// By a signature's hash, where among the keys it was last found.
+    hints: [u8; MAX_PLANS],
 }
 
 /// The key of a plan that depends on more than a signature.
@@ -106,10 +108,17 @@ impl Plans {
     #[inline(always)]
     pub fn find(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<usize> {
         let wanted = Signature::of(call);
-        match self.keys.iter().position(|&key| key == wanted) {
-            Some(found) if call.blocks.is_none() => Ok(found),
-            _ => self.make(call, policy, links),
+        let hint = (wanted.hash() >> (u64::BITS - MAX_PLANS.ilog2())) as usize;
+        let at = usize::from(self.hints[hint]);
+        if self.keys.get(at) == Some(&wanted) && call.blocks.is_none() {
+            return Ok(at);
         }
+        let at = match self.keys.iter().position(|&key| key == wanted) {
+            Some(found) if call.blocks.is_none() => found,
+            _ => self.make(call, policy, links)?,
+        };
+        self.hints[hint] = at as u8;
+        Ok(at)
     }
 
     #[inline(never)]
