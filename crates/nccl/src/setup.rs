@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use tutti_runtime::{Call, Collective, Communicator, DataType, Error, ErrorKind, Operation};
+use tutti_runtime::{Call, Communicator, DataType, Error, ErrorKind, Operation};
 
 use crate::gpu;
 use crate::handle::Comm;

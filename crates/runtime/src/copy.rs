@@ -37,10 +37,27 @@ pub unsafe fn copy_into(from: *const u8, to: *mut u8, bytes: usize, is_cold: boo
             33..=64 => ends::<32>(from, to, bytes),
             0 => {}
             #[cfg(target_arch = "x86_64")]
-            amd::LEAST_BYTES.. if amd::is_here() => amd::copy(from, to, bytes, is_cold),
+            amd::LEAST_BYTES.. if amd::generation() == amd::Generation::BeforeZen5 => {
+                amd::copy(from, to, bytes, if is_cold { amd::Ahead::Destination } else { amd::Ahead::Neither })
+            }
             _ => copy_nonoverlapping(from, to, bytes),
         }
     }
+}
+
+/// [`copy`], from lines in another core's cache to a buffer too large for this core's own.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_out(from: *const u8, to: *mut u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if bytes >= amd::LEAST_BYTES && amd::generation() == amd::Generation::Zen5 {
+        // SAFETY: passed on from the caller.
+        return unsafe { amd::copy(from, to, bytes, amd::Ahead::Source) };
+    }
+    // SAFETY: as above.
+    unsafe { copy(from, to, bytes) }
 }
 
 /// Asks for a cache line in order to write it. Any address will do.
@@ -76,7 +93,8 @@ pub fn prefetch_to_read<T>(address: *const T) {
 /// From 2 KiB or so glibc's `memcpy` uses `rep movsb`, which on Zen 3 runs ten times slower when the destination lies
 /// a few bytes past the source within a page. That is just how a heap buffer lies to a slot.
 ///
-/// Zen 5 has no such flaw, and there `rep movsb` fills a slot twice as fast as this loop.
+/// Zen 5 has no such flaw, and there `rep movsb` fills a slot twice as fast as this loop. But the loop empties one
+/// faster, into a large buffer.
 #[cfg(target_arch = "x86_64")]
 mod amd {
     use std::arch::x86_64::__cpuid;
@@ -89,12 +107,32 @@ mod amd {
     const BLOCK: usize = 128;
     const ZEN_5: u32 = 0x1a;
 
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Generation {
+        /// Another maker's, or without AVX2.
+        None,
+        BeforeZen5,
+        /// Or later.
+        Zen5,
+    }
+
+    /// Whose lines are asked for ahead of the copy.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Ahead {
+        Neither,
+        Source,
+        Destination,
+    }
+
     #[inline(always)]
-    pub fn is_here() -> bool {
-        static HERE: LazyLock<bool> = LazyLock::new(|| {
+    pub fn generation() -> Generation {
+        static HERE: LazyLock<Generation> = LazyLock::new(|| {
             let version = __cpuid(1).eax;
-            let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-            __cpuid(0).ebx.to_le_bytes() == *b"Auth" && family < ZEN_5 && is_x86_feature_detected!("avx2")
+            match (version >> 8 & 0xf) + (version >> 20 & 0xff) {
+                _ if __cpuid(0).ebx.to_le_bytes() != *b"Auth" || !is_x86_feature_detected!("avx2") => Generation::None,
+                ..ZEN_5 => Generation::BeforeZen5,
+                _ => Generation::Zen5,
+            }
         });
         *HERE
     }
@@ -102,7 +140,7 @@ mod amd {
     /// # Safety
     /// As for [`super::copy`], with at least `LEAST_BYTES`, and only with AVX2.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
+    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, ahead: Ahead) {
         // In assembly, which keeps the stores ascending and may carry a struct's padding.
         // SAFETY: every `at` below leaves a whole block inside both.
         let block = |at: usize| unsafe {
@@ -120,14 +158,18 @@ mod amd {
                 options(nostack, preserves_flags),
             );
         };
-        let claimed = if is_cold { bytes } else { 0 };
-        (0..AHEAD.min(claimed)).step_by(64).for_each(|at| super::prefetch_to_write(to.wrapping_add(at)));
+        let claim = |at: usize| match ahead {
+            Ahead::Source => super::prefetch_to_read(from.wrapping_add(at)),
+            _ => super::prefetch_to_write(to.wrapping_add(at)),
+        };
+        let claimed = if ahead == Ahead::Neither { 0 } else { bytes };
+        (0..AHEAD.min(claimed)).step_by(64).for_each(claim);
         block(0);
         let mut at = BLOCK - to.addr() % 64;
         while at + BLOCK < bytes {
             if at + AHEAD + 64 < claimed {
-                super::prefetch_to_write(to.wrapping_add(at + AHEAD));
-                super::prefetch_to_write(to.wrapping_add(at + AHEAD + 64));
+                claim(at + AHEAD);
+                claim(at + AHEAD + 64);
             }
             block(at);
             at += BLOCK;
@@ -152,9 +194,11 @@ mod tests {
             assert!(room == expected, "{bytes} bytes at {shift}");
             #[cfg(target_arch = "x86_64")]
             if bytes >= super::amd::LEAST_BYTES && is_x86_feature_detected!("avx2") {
+                use super::amd::Ahead;
                 room.fill(0);
+                let ahead = [Ahead::Neither, Ahead::Source, Ahead::Destination][bytes % 3];
                 // SAFETY: as above, and it needs only AVX2.
-                unsafe { super::amd::copy(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, bytes % 2 == 0) };
+                unsafe { super::amd::copy(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, ahead) };
                 assert!(room == expected, "{bytes} bytes at {shift}, by the loop");
             }
         }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tutti_kernels::{DataType, Operation};
-use tutti_plan::Collective;
 use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Outgoing, Work, wait_all};
 
 use super::Arguments;

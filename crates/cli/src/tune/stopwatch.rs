@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use tutti_kernels::{DataType, Operation};
-use tutti_plan::{Collective, Hierarchy, Query, Stage};
+use tutti_plan::{Hierarchy, Query, Stage};
 use tutti_runtime::{Call, Choice, Communicator};
 
 use crate::Result;

@@ -112,6 +112,8 @@ pub struct Frame {
     pub method: Method,
     /// Whether the output is written with non-temporal stores, which do not first fetch what they overwrite.
     pub streams_output: bool,
+    /// Whether the call's buffers are too large for a core's own cache.
+    pub is_large: bool,
     /// The most fragments in flight on a link.
     pub depth: usize,
     /// Whether the call is in place.
@@ -131,6 +133,7 @@ impl Frame {
             stamp: 0,
             method: Method::Cached,
             streams_output: false,
+            is_large: false,
             depth,
             aliased: false,
         }

@@ -100,6 +100,9 @@ pub struct Plans {
     hints: [u8; MAX_PLANS],
 }
 
+/// The L2 cache of a large core.
+const CORE_CACHE_BYTES: usize = 1 << 20;
+
 /// The key of a plan that depends on more than a signature.
 const UNLISTED: Signature = Signature::NONE;
 
@@ -154,6 +157,7 @@ impl Plans {
         if let Some(kernel) = outline.kernel {
             frame.format = Format::reducing(kernel, call.operation);
         }
+        frame.is_large = bytes > CORE_CACHE_BYTES;
         frame.factors.divisor = match collective {
             Collective::Scan => rank + 1,
             Collective::ExclusiveScan => rank.max(1),

@@ -4,11 +4,11 @@ use crate::copy::copy;
 use crate::engine::links::{LinkId, Links, present};
 use crate::error::Result;
 use crate::net::link::Header;
-use crate::shm::arena::SLOT_BYTES;
+use crate::shm::arena::SHORT_SLOT_BYTES;
 use crate::shm::link::CELLS;
 use crate::shm::ring::PAYLOAD;
 
-pub const MAX_NOTE_BYTES: usize = SLOT_BYTES;
+pub const MAX_NOTE_BYTES: usize = SHORT_SLOT_BYTES;
 
 /// The oldest note's header and bytes. It stays on the link until it is consumed.
 pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8)>> {

@@ -21,11 +21,13 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// The size of the sparse file in which a process keeps what its peers read.
 pub const ARENA_BYTES: usize = 256 << 20;
-/// The size of a slot. Two slots and the slices that they feed fit the smallest L2 cache in use.
-pub const SLOT_BYTES: usize = 32 << 10;
-/// The slots that a process may touch for each rank that it hosts: 6 MiB.
-pub const SLOTS_A_RANK: usize = 192;
-const MAX_SLOTS: usize = 2048;
+/// The size of a slot. Two slots and the slices that they feed fit an L2 cache of 256 KiB.
+pub const SLOT_BYTES: usize = 64 << 10;
+/// The most in a slot whose bytes may also have to fit a network's packet.
+pub const SHORT_SLOT_BYTES: usize = 32 << 10;
+/// The slots that a process may touch for each rank that it hosts: 8 MiB.
+pub const SLOTS_A_RANK: usize = 128;
+const MAX_SLOTS: usize = 1024;
 const SLOTS_A_SPAN: usize = SPAN / SLOT_BYTES;
 const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;

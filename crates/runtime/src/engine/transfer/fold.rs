@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use tutti_kernels::{Destination, Kernel, Source, copy_streaming};
 
 use super::Transfer;
-use crate::copy::copy_into;
+use crate::copy::{copy_into, copy_out};
 use crate::diagnose;
 use crate::engine::frame::{Frame, Port};
 use crate::engine::links::{LinkId, Links, present};
@@ -110,6 +110,7 @@ impl Transfer {
                     .link()
                     .and_then(|link| links.near.get(link))
                     .filter(|link| matches!(link.fragment().home, Home::Private));
+                let is_long_receive = frame.is_large && port.link().is_some() && !self.crosses && room.is_none();
                 for (to, class, stores) in sent.into_iter().chain(kept) {
                     if format.forms[class] != format.forms[port.class] {
                         links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
@@ -121,6 +122,9 @@ impl Transfer {
                     } else if stores == Stores::Streamed && from != to {
                         // SAFETY: both have these bytes, and operands are either the same memory or apart.
                         unsafe { copy_streaming(to, from, bytes) };
+                    } else if is_long_receive && from != to {
+                        // SAFETY: as above.
+                        unsafe { copy_out(from, to, bytes) };
                     } else if from != to {
                         // SAFETY: as above.
                         unsafe { copy_into(from, to, bytes, stores == Stores::Cold) };

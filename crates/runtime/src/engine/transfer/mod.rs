@@ -10,7 +10,7 @@ use super::links::{LinkId, Links, is_far, present};
 use crate::copy::copy;
 use crate::diagnose;
 use crate::error::Result;
-use crate::shm::arena::SLOT_BYTES;
+use crate::shm::arena::{SHORT_SLOT_BYTES, SLOT_BYTES};
 use crate::shm::link::{DIRECT_BYTES, Slot};
 use crate::shm::ring::PAYLOAD;
 use crate::signature::mix;
@@ -242,7 +242,8 @@ impl Transfer {
                 if slot.is_none() && !first.has_room(1) {
                     return Ok(None);
                 }
-                slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, SLOT_BYTES))
+                let capacity = if self.crosses { SHORT_SLOT_BYTES } else { SLOT_BYTES };
+                slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
             Some(first) => (first.payload(), PAYLOAD),
             None => self.far_room(count << shift, stamp, frame, links),

@@ -13,12 +13,12 @@ use super::kin::Kin;
 use super::packet::{Body, HEAD_BYTES, Head, Key, Packet};
 use super::pool::{Pool, Slot};
 use crate::net::address::AddressTable;
-use crate::shm::arena::SLOT_BYTES;
+use crate::shm::arena::SHORT_SLOT_BYTES;
 
 /// The most in a packet's body. Large allreduces over `tcp` took a third longer with half, and no less with twice this.
 const BODY_BYTES: usize = 128 << 10;
 /// A note, or a slot that is passed on, must fit one packet.
-pub const LEAST_MESSAGE_BYTES: usize = HEAD_BYTES + SLOT_BYTES;
+pub const LEAST_MESSAGE_BYTES: usize = HEAD_BYTES + SHORT_SLOT_BYTES;
 /// Shorter packets all take the first rail, so that small calls connect no other.
 const STRIPED_BYTES: usize = 8 << 10;
 /// The receives that are kept posted on each rail, at first and at most.
