@@ -29,8 +29,10 @@
 //! - Every finished NaN is the type's positive quiet NaN without a payload.
 //!
 //! Like all Rust code, the kernels assume the default floating-point environment, which keeps subnormals.
+//! [`Kernel::insulated`] makes sure of it.
 
 mod block;
+mod environment;
 mod float;
 mod format;
 mod fp8;

@@ -155,6 +155,7 @@ impl Plans {
 
         let mut frame = Frame::moving(outline.element_size, policy.depth());
         if let Some(kernel) = outline.kernel {
+            let kernel = if policy.settings.reproducible { kernel.insulated() } else { kernel };
             frame.format = Format::reducing(kernel, call.operation);
         }
         frame.is_large = bytes > CORE_CACHE_BYTES;

@@ -181,6 +181,44 @@ fn reproducible_results_are_a_serial_loops_whatever_the_size_placement_transport
     assert!(Collective::ALL.iter().filter(|it| it.reduces()).all(|it| found.concat().contains(it)), "{found:?}");
 }
 
+/// Has this thread take subnormals for zero and round toward zero, as a program may.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn flush_and_truncate() {
+    // SAFETY: the thread is the test's own, and no memory access of the runtime's depends on a float's last bits.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("ldmxcsr [{}]", in(reg) &0xffc0_u32);
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("msr fpcr, {}", in(reg) 0b111_u64 << 22);
+    }
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[test]
+fn reproducible_results_depend_on_neither_a_threads_floating_point_mode_nor_the_bits_of_a_nan() {
+    // Subnormals, a sum that rounds up, two NaNs, and opposite infinities.
+    let inputs: [[u32; 4]; 2] =
+        [[3, 0x3f80_0000, 0xffc0_0123, 0x7f80_0000], [4, 0x33c0_0000, 0x7f80_0001, 0xff80_0000]];
+    let sums = |mode: &str, algorithm: &str, repeats: usize| {
+        placed(&[0, 0], &settings(&[("reproducible", mode), ("algorithm", algorithm)]), |comm| {
+            if comm.rank() == 1 {
+                flush_and_truncate();
+            }
+            let input = inputs[comm.rank()].repeat(repeats);
+            let mut output = vec![0; input.len()];
+            let sum = call(Allreduce, 4 * repeats, &input, &mut output);
+            run(&comm, &Call { data_type: DataType::F32, ..sum }).unwrap();
+            let keeps_its_mode = (std::hint::black_box(f32::MIN_POSITIVE) / 2.0).to_bits() == 0;
+            assert_eq!(keeps_its_mode, comm.rank() == 1);
+            output == [7, 0x3f80_0001, 0x7fc0_0000, 0x7fc0_0000].repeat(repeats)
+        })
+    };
+    for algorithm in ["one_shot", "two_shot", "ordered_chain"] {
+        assert_eq!([1, 20_000].map(|repeats| sums("on", algorithm, repeats)), [[true; 2]; 2], "{algorithm}");
+    }
+    assert_eq!(sums("off", "one_shot", 1), [true, false]);
+}
+
 #[test]
 fn exact_operations_keep_their_hierarchies_in_the_reproducible_mode() {
     placed(&[0, 0, 1, 1], &settings(&[("reproducible", "on")]), |comm| {
