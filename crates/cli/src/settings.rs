@@ -29,10 +29,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         return output::print_json(&json!({ "settings": entries.iter().map(to_json).collect::<Vec<_>>() }));
     }
+    let names = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
     let width = entries.iter().map(|entry| entry.value.chars().count()).max().unwrap_or(0);
-    let mut table = format!("{:14}{:width$}  from\n", "setting", "value");
+    let mut table = format!("{:names$}  {:width$}  from\n", "setting", "value");
     for Entry { name, value, origin, .. } in &entries {
-        table += &format!("{name:14}{:width$}  {origin}\n", if value.is_empty() { "-" } else { value });
+        table += &format!("{name:names$}  {:width$}  {origin}\n", if value.is_empty() { "-" } else { value });
     }
     output::print(&table).map(drop)
 }

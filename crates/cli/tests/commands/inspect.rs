@@ -57,6 +57,7 @@ fn settings_lists_values_with_their_origins_and_hides_the_secret() {
     let mut command = tutti("settings");
     let table = printed(command.env("TUTTI_CONFIG", file.path()).env("TUTTI_SECRET", "Hunter2"));
     assert!(table.contains(", line 2") && table.contains("variable TUTTI_TIMEOUT") && !table.contains("Hunter2"));
+    assert!(table.contains("\nnetwork_algorithm  "), "{table}");
 
     let listing = json(&mut command);
     let entry =
