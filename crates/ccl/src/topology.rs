@@ -87,7 +87,7 @@ impl Topology {
         Ok(NodeMemory(memory::NodeMemory::new(&self.0.machine, node, bytes)?))
     }
 
-    /// All that is known, as `tutti topo --json` has it, but for what CUDA adds.
+    /// All that is known, as `tutti topo --json` has it, but for `kind` and what CUDA adds.
     pub fn to_json(&self) -> String {
         self.0.machine.to_json().to_string()
     }

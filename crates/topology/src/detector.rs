@@ -30,6 +30,12 @@ impl<'a> From<&'a str> for GpuName<'a> {
     }
 }
 
+impl<'a> From<&'a String> for GpuName<'a> {
+    fn from(bus_id: &'a String) -> Self {
+        Self::BusId(bus_id)
+    }
+}
+
 /// What the Rust and Python APIs ask. A process that has started CUDA cannot use it after a fork, hence the delay.
 #[derive(Debug)]
 pub struct Detector {

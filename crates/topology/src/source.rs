@@ -38,8 +38,14 @@ impl Source {
         self.root.0 == Path::new("/")
     }
 
-    /// Fails if the root is plainly not one. A sandbox may hide all of sysfs, so `/` always is.
+    /// Fails if the root or the topology file that was named cannot be used, whether or not it will be needed.
     pub fn check(&self) -> Result<()> {
+        self.check_root()?;
+        self.overlay.iter().try_for_each(|path| Topology::from_nccl_xml(path).map(drop))
+    }
+
+    /// Fails if the root is plainly not one. A sandbox may hide all of sysfs, so `/` always is.
+    fn check_root(&self) -> Result<()> {
         let root = self.root.0.display();
         match self.root.0.read_dir() {
             _ if self.is_live() || self.root.join(cpus::DIRECTORY).exists() => Ok(()),
@@ -75,7 +81,7 @@ impl Source {
 
     /// Only the CPUs and the nodes.
     fn outline(&self) -> Result<Topology> {
-        self.check()?;
+        self.check_root()?;
         let mut cpus = cpus::online(&self.root);
         if cpus.is_empty() && self.is_live() {
             cpus = affinity::granted();

@@ -57,6 +57,8 @@ fn a_gpu_is_found_by_any_name_and_what_is_unknown_stays_so() {
     assert_eq!(ordinals, [None, Some(0), Some(1), Some(2), Some(3)]);
 
     assert_refused(machine.gpu(2).unwrap().cpus(), ErrorKind::System, "does not say which NUMA node");
+    let bus_id = machine.gpu(2).unwrap().bus_id();
+    assert_eq!(machine.gpu(&bus_id).unwrap().ordinal().unwrap(), Some(2));
     assert_refused(machine.gpu(4), ErrorKind::InvalidArgument, "there is no GPU 4: this process sees 4");
     assert_refused(machine.gpu("0000:02:00.0"), ErrorKind::InvalidArgument, "this machine has 0000:01:00.0, beef");
     assert_refused(machine.gpu("first"), ErrorKind::InvalidArgument, "is not a PCI bus id");
