@@ -6,8 +6,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tutti_kernels::{DataType, Isa, Kernel, Operation};
 use tutti_plan::{Collective, Placement, Query, Strategy, Wishes};
-use tutti_runtime::{Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, find_table};
-use tutti_settings::short_size;
+use tutti_runtime::{
+    Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, expected_network, find_table,
+};
+use tutti_settings::{Links, short_size};
 
 use crate::relaunch::{check_table, cpus_here, relaunch};
 use crate::{Result, output, words};
@@ -41,7 +43,7 @@ pub struct Arguments {
     /// Start this many ranks, each on its own CPU if there are enough
     #[arg(short = 'n', long, value_parser = words::local_ranks)]
     ranks: Option<u32>,
-    /// Start nothing, and take each rank's host from this: such as 0,0,1,1, or hosts x ranks a host, such as 32x4
+    /// Start nothing, and take each rank's host from this: such as 0,0,1,1, or hosts x ranks per host, such as 32x4
     #[arg(long, value_parser = words::hosts, conflicts_with = "ranks")]
     hosts: Option<words::Hosts>,
     /// The network paths of each of those hosts
@@ -86,9 +88,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 /// The choices of a job that would run here with these settings.
 pub fn imagine(placement: Placement, settings: Settings) -> Result<Chooser> {
-    let (table, transport) =
-        (find_table(&settings)?, if tutti_runtime::inspect::is_fabric_forced(&settings) { "ofi" } else { "tcp" });
-    Ok(Chooser::new(placement, transport, Arc::new(settings), table))
+    let network = if placement.hosts() > 1 { expected_network(&settings) } else { Links::of("shm") };
+    let table = find_table(&settings)?;
+    Ok(Chooser::new(placement, network, Arc::new(settings), table))
 }
 
 /// The names and microseconds of the chosen strategy and its rivals, the cheapest first.
@@ -244,8 +246,9 @@ impl<'a> Account<'a> {
     }
 
     fn describe(&self, query: &Query, choice: &Choice, reason: Reason) -> Value {
+        let size = if self.is_overview() { "from" } else { "bytes" };
         json!({
-            "bytes": query.bytes,
+            size: query.bytes,
             "algorithm": choice.strategy.to_string(),
             "segment": choice.segment,
             "chosen_by": reason.name(),
@@ -273,13 +276,15 @@ impl<'a> Account<'a> {
         };
         let key = self.chooser.key(self.query.collective);
         for (name, value) in [
+            ("version", json!(1)),
             ("collective", json!(key.collective.name())),
             ("ranks", json!(self.query.ranks)),
             ("hosts", json!(key.hosts)),
-            ("ranks_a_host", json!(key.ranks_a_host)),
+            ("ranks_per_host", json!(key.ranks_per_host)),
             ("cpus", json!(key.cpus)),
             ("table", json!(self.chooser.table().map(|table| table.path.to_string_lossy()))),
-            ("links", self.links.iter().map(link).collect()),
+            ("links", json!(key.links.map(|links| links.to_string()))),
+            ("peers", self.links.iter().map(link).collect()),
         ] {
             all[name] = value;
         }

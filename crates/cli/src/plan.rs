@@ -139,8 +139,11 @@ impl Plan {
         let width = self.candidates.iter().map(|(name, _)| name.len()).fold(22, usize::max);
         text += &format!("{:width$}{:>14}\n", "algorithm", "estimate (us)");
         for (name, time) in &self.candidates {
-            let mark =
-                if *name == algorithm.to_string() { format!("  <- chosen by {chosen_by}") } else { String::new() };
+            let mark = if *name == algorithm.to_string() {
+                format!("  <- chosen by {}", chosen_by.replace('_', " "))
+            } else {
+                String::new()
+            };
             text += &format!("{name:width$}{time:14.2}{mark}\n");
         }
         text += &format!("\n{algorithm:#} on rank {rank}: {schedule}\n\n");

@@ -46,7 +46,7 @@ pub struct Chooser {
     settings: Arc<Settings>,
     links: Links,
     table: Option<Arc<Table>>,
-    /// The table's rules that cover these ranks.
+    /// The table's rules that cover these ranks, by falling precedence.
     rules: Box<[u32]>,
 }
 
@@ -56,20 +56,16 @@ pub fn depends_on_order(collective: Collective, data_type: DataType, operation: 
 }
 
 impl Chooser {
-    /// `transport` is what joins the hosts, if there are several.
-    pub fn new(
-        placement: Placement,
-        transport: &'static str,
-        settings: Arc<Settings>,
-        table: Option<Arc<Table>>,
-    ) -> Self {
+    /// `network` is what joins the hosts, if there are several. Its rails are the placement's.
+    pub fn new(placement: Placement, network: Links, settings: Arc<Settings>, table: Option<Arc<Table>>) -> Self {
         let links = match placement.hosts() {
-            1 => Links { transport: "shm", rails: 1 },
-            _ => Links { transport, rails: placement.rails() },
+            1 => Links::of("shm"),
+            _ => Links { rails: placement.rails(), ..network },
         };
         let mut this = Self { placement, settings, links, table, rules: Box::default() };
-        let (actual, all) = (this.key(Collective::Barrier), this.table.iter().flat_map(|table| table.rules()));
+        let (actual, all) = (this.key(Collective::Barrier), this.table.as_ref().map_or(&[][..], |it| it.rules()));
         this.rules = (0..).zip(all).filter(|(_, rule)| rule.key.covers(&actual)).map(|(at, _)| at).collect();
+        this.rules.sort_by_key(|&at| Reverse(all[at as usize].precedence()));
         this
     }
 
@@ -80,16 +76,20 @@ impl Chooser {
 
     /// The key of a rule that is measured on these ranks.
     pub fn key(&self, collective: Collective) -> Key {
-        let (hosts, ranks_a_host) = (self.placement.hosts(), self.placement.most_on_a_host());
-        Key { collective, hosts, ranks_a_host, cpus: Some(self.placement.cpus()), links: Some(self.links) }
+        let (hosts, ranks_per_host) = (self.placement.hosts(), self.placement.most_on_a_host());
+        let (cpus, links) = (Some(self.placement.cpus()), Some(self.links.clone()));
+        let is_reproducible = self.settings.reproducible && collective.reduces();
+        Key { collective, is_reproducible, hosts, ranks_per_host, cpus, links }
     }
 
-    fn rule(&self, query: &Query) -> Option<&Rule> {
+    fn rule(&self, query: &Query, is_ordered: bool) -> Option<&Rule> {
         let all = self.table.as_ref().filter(|_| query.collective != Collective::Alltoallv)?.rules();
-        let covering = self.rules.iter().map(|&at| &all[at as usize]);
-        let begun =
-            covering.filter(|rule| rule.key.collective == query.collective.uniform() && rule.from <= query.bytes);
-        begun.max_by_key(|rule| rule.precedence())
+        let has_begun = |Rule { key, from, .. }: &&Rule| {
+            key.collective == query.collective.uniform() && (is_ordered || !key.is_reproducible) && *from <= query.bytes
+        };
+        let mut latest = Vec::from_iter(self.rules.iter().map(|&at| &all[at as usize]).filter(has_begun));
+        latest.dedup_by(|earlier, later| earlier.key == later.key);
+        latest.iter().find(|rule| !rule.is_silent()).or(latest.first()).copied()
     }
 
     /// The strategy of a rule, or why it does not hold for the call.
@@ -153,7 +153,7 @@ impl Chooser {
             let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
             return (choice(self.placement.choose(query, &wishes), None), Reason::Wished);
         }
-        let rule = self.rule(query);
+        let rule = self.rule(query, is_ordered);
         let tuned = rule.and_then(|rule| Some((rule, self.follow(rule, query, is_ordered).ok()?)));
         match tuned.filter(|(_, strategy)| settings.hierarchy || matches!(strategy, Strategy::Flat(_))) {
             Some((rule, strategy)) => (choice(strategy, rule.segment), Reason::Tuned(rule)),
@@ -188,7 +188,7 @@ impl Chooser {
     }
 
     fn silence(&self, query: &Query, is_ordered: bool) -> String {
-        match (&self.table, self.rule(query)) {
+        match (&self.table, self.rule(query, is_ordered)) {
             _ if query.ranks == 1 || query.collective == Collective::Alltoallv => "there is nothing to tune".into(),
             (_, Some(rule)) => {
                 let why = self.follow(rule, query, is_ordered).err().unwrap_or("has stages, but `hierarchy` is off");
@@ -208,15 +208,15 @@ impl Chooser {
 }
 
 impl Reason<'_> {
-    /// A few words for a column.
+    /// As `chosen_by` has it in the commands' JSON.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Forced => "the algorithm setting",
-            Self::Reproducible => "the reproducible setting and the cost model",
-            Self::Wished => "the hierarchy settings and the cost model",
-            Self::Levelled => "the levels setting and the cost model",
-            Self::Tuned(_) => "the tuning table",
-            Self::Modelled => "the cost model",
+            Self::Forced => "algorithm_setting",
+            Self::Reproducible => "reproducible_setting",
+            Self::Wished => "hierarchy_settings",
+            Self::Levelled => "levels_setting",
+            Self::Tuned(_) => "tuning_table",
+            Self::Modelled => "cost_model",
         }
     }
 }

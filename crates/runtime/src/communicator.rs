@@ -109,8 +109,8 @@ impl Communicator {
         let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
         let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
-        let transport = roster.as_ref().map_or("shm", explain::transport);
-        let chooser = Arc::new(Chooser::new(placement, transport, settings.clone(), table));
+        let network = explain::network(roster.as_ref());
+        let chooser = Arc::new(Chooser::new(placement, network, settings.clone(), table));
         let policy = Policy::new(seat, settings.clone(), chooser.clone());
         let trace = Trace::new(&settings, roster.as_ref(), Side::Host);
         Self { seat, crowding, settings, chooser, core: Handle::new(Core::new(policy, roster, pace, trace)) }

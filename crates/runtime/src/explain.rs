@@ -1,8 +1,10 @@
 //! What a communicator would do with a call, and by which links.
 
 use tutti_plan::Rank;
+use tutti_settings::{Links, Settings};
 
 use crate::choice::Choice;
+use crate::net::fabric::choice;
 use crate::roster::Roster;
 
 /// How the engine runs a call.
@@ -19,9 +21,19 @@ pub struct Explanation {
     pub peers: Vec<usize>,
 }
 
-/// What joins the hosts, as the `transports` setting spells it.
-pub(crate) fn transport(roster: &Roster) -> &'static str {
-    if roster.reach.as_ref().is_some_and(|reach| reach.network.fabric.is_some()) { "ofi" } else { "tcp" }
+/// What joins the hosts, if there are several.
+pub(crate) fn network(roster: Option<&Roster>) -> Links {
+    let fabric = roster.and_then(|roster| roster.reach.as_ref()?.network.fabric.as_ref());
+    fabric.map_or(Links::of("tcp"), |fabric| Links::of_fabric(&fabric.name))
+}
+
+/// What would join hosts like this one. A provider that the settings name need not be installed here.
+pub fn expected_network(settings: &Settings) -> Links {
+    let named = settings.ofi_provider.clone().filter(|_| choice::is_forced(settings));
+    match named.or_else(|| Some(choice::provider(settings).ok()?.first()?.provider.clone())) {
+        Some(provider) => Links::of_fabric(&provider),
+        None => Links::of(if choice::is_forced(settings) { "ofi" } else { "tcp" }),
+    }
 }
 
 /// The link to `peer`: its transport, and then what else there is to say.
@@ -29,10 +41,10 @@ pub(crate) fn link(roster: &Roster, peer: Rank) -> (&'static str, String) {
     let Some(member) = roster.member(peer) else {
         let reach = roster.reach();
         if let Some(fabric) = &reach.network.fabric {
-            return (transport(roster), format!("by the provider {}", fabric.name));
+            return ("ofi", format!("by the provider {}", fabric.name));
         }
         let addresses: Vec<_> = (0..reach.rails()).map(|rail| reach.address(peer, rail).to_string()).collect();
-        return (transport(roster), format!("at {}", addresses.join(" and ")));
+        return ("tcp", format!("at {}", addresses.join(" and ")));
     };
     let detail = match &roster.single_copy_obstacle {
         _ if member.process.is_local() => "a thread of this process".into(),

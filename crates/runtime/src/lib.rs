@@ -37,7 +37,7 @@ pub use choice::{Choice, Chooser, Reason, depends_on_order};
 pub use communicator::Communicator;
 pub use device_track::DeviceTrack;
 pub use error::{Error, ErrorKind, Result, list};
-pub use explain::Explanation;
+pub use explain::{Explanation, expected_network};
 pub use process::{random, spawn};
 pub use request::{Drive, Request, wait_all};
 pub use shm::heap::{SharedBuffer, View};

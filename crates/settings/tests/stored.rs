@@ -13,8 +13,8 @@ fn a_settings_file_of_version_1_is_read_whole() {
         let (name, value) = line.split_once(" = ").unwrap();
         let entry = entries.iter().find(|entry| entry.name == name).unwrap();
         assert!(matches!(entry.origin, Origin::File { .. }), "{name}");
-        let plain = value.replace(['"', '[', ']'], "").replace(", ", ",");
-        assert!(entry.value == plain || name == "secret", "{name} is {}", entry.value);
+        let plain = value.replace(['"', '[', ']'], "").replace(", ", ",").replace("512K", "524288");
+        assert_eq!(entry.value, plain, "{name}");
     }
 }
 
@@ -26,15 +26,24 @@ fn a_tuning_table_of_version_1_is_read_whole() {
     rules.sort_by_key(|rule| rule.line);
     let read = Vec::from_iter(rules.iter().map(|rule| {
         let (key, recipe) = (&rule.key, rule.recipe.as_ref().map_or("auto".into(), ToString::to_string));
-        let links = key.links.as_ref().map(|links| (links.transport, links.rails));
-        (key.collective.name(), [key.hosts, key.ranks_a_host], key.cpus, links, rule.from, rule.segment, recipe)
+        let links = key.links.as_ref().map(|links| (links.transport, links.provider.as_deref(), links.rails));
+        (key.calls(), [key.hosts, key.ranks_per_host], key.cpus, links, rule.from, rule.segment, recipe)
     }));
     let written = [
-        ("allreduce", [1, 4], Some(2), Some(("shm", 1)), 0, None, "one_shot".to_owned()),
-        ("allreduce", [1, 4], Some(2), Some(("shm", 1)), 65536, Some(1 << 20), "two_shot".into()),
-        ("allreduce", [2, 2], None, Some(("tcp", 2)), 524_288, Some(262_144), "columns(one_shot,ring,auto)".into()),
-        ("broadcast", [8, 4], Some(4), Some(("ofi", 1)), 0, None, "leaders(knomial_tree,one_shot)".into()),
-        ("barrier", [8, 1], Some(1), None, 0, None, "auto".into()),
+        ("allreduce".into(), [1, 4], Some(2), Some(("shm", None, 1)), 0, None, "one_shot".to_owned()),
+        ("allreduce".into(), [1, 4], Some(2), Some(("shm", None, 1)), 65536, Some(1 << 20), "two_shot".into()),
+        (
+            "allreduce".into(),
+            [2, 2],
+            None,
+            Some(("tcp", None, 2)),
+            524_288,
+            Some(262_144),
+            "columns(one_shot,ring,auto)".into(),
+        ),
+        ("broadcast".into(), [8, 4], Some(4), Some(("ofi", None, 1)), 0, None, "leaders(knomial_tree,one_shot)".into()),
+        ("barrier".to_owned(), [8, 1], Some(1), None, 0, None, "auto".into()),
+        ("reproducible scan".into(), [8, 4], Some(4), Some(("ofi", Some("cxi"), 4)), 0, None, "chain".into()),
     ];
     assert_eq!(read, written);
 }

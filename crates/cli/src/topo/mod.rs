@@ -37,7 +37,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     /// Print a picture as Graphviz text
-    #[arg(long, visible_alias = "graphviz", conflicts_with_all = ["json", "bind"])]
+    #[arg(long, conflicts_with_all = ["json", "bind"])]
     dot: bool,
     /// Print where `tutti run --bind` would put ranks
     #[arg(long, value_name = "TO", ignore_case = true, requires = "ranks", conflicts_with = "all")]
@@ -72,7 +72,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         let places = bind::place(&machine, target, ranks, is_here)?;
         return match arguments.json {
             true => {
-                output::print_json(&json!({ "ranks": Vec::from_iter(places.iter().map(|it| it.to_json(&machine))) }))
+                let bindings = Vec::from_iter(places.iter().map(|it| it.to_json(&machine)));
+                output::print_json(&json!({ "version": 1, "bindings": bindings }))
             }
             false => output::print(&places.iter().map(|it| it.describe(&machine) + "\n").collect::<String>()).map(drop),
         };

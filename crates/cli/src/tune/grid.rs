@@ -1,6 +1,7 @@
 //! The numbers of hosts and of ranks a host that are tuned for, and which of a job's ranks stand for each.
 
 use std::collections::HashMap;
+use std::fs;
 
 use tutti_plan::{Collective, Query, Wishes};
 use tutti_runtime::Communicator;
@@ -13,13 +14,13 @@ use crate::Result;
 /// program's would.
 pub struct Point {
     pub hosts: u32,
-    pub ranks_a_host: u32,
+    pub ranks_per_host: u32,
     /// Each rank's group, if it is in one. Rank 0 always is.
     pub groups: Vec<Option<u32>>,
 }
 
 /// The points for a job whose ranks have these hosts, the smallest first. Empty lists of counts take the defaults.
-pub fn points(labels: &[u32], hosts: &[u32], ranks_a_host: &[u32]) -> Result<Vec<Point>, String> {
+pub fn points(labels: &[u32], hosts: &[u32], ranks_per_host: &[u32]) -> Result<Vec<Point>, String> {
     let mut members: Vec<Vec<usize>> = Vec::new();
     let mut places = HashMap::new();
     for (rank, label) in labels.iter().enumerate() {
@@ -30,12 +31,12 @@ pub fn points(labels: &[u32], hosts: &[u32], ranks_a_host: &[u32]) -> Result<Vec
     let (all, own) = (members.len() as u32, members[0].len() as u32);
     let most = members.iter().map(Vec::len).fold(0, usize::max) as u32;
 
-    let mut shapes: Vec<(u32, u32)> = if hosts.is_empty() && ranks_a_host.is_empty() {
+    let mut shapes: Vec<(u32, u32)> = if hosts.is_empty() && ranks_per_host.is_empty() {
         let within = [2, 4, 8, own].into_iter().filter(|&ranks| ranks <= own).map(|ranks| (1, ranks));
         within.chain([(all, 1), (all, most)]).collect()
     } else {
         let or = |given: &[u32], whole| if given.is_empty() { vec![whole] } else { given.to_vec() };
-        let ranks = or(ranks_a_host, most);
+        let ranks = or(ranks_per_host, most);
         or(hosts, all).into_iter().flat_map(|hosts| ranks.iter().map(move |&ranks| (hosts, ranks))).collect()
     };
     shapes.retain(|&shape| shape != (1, 1));
@@ -45,15 +46,15 @@ pub fn points(labels: &[u32], hosts: &[u32], ranks_a_host: &[u32]) -> Result<Vec
         return Err("a single rank has nothing to tune".into());
     }
 
-    let point = |(hosts, ranks_a_host): (u32, u32)| {
-        let mut point = Point { hosts, ranks_a_host, groups: vec![None; labels.len()] };
-        if (hosts, ranks_a_host) == (all, most) {
+    let point = |(hosts, ranks_per_host): (u32, u32)| {
+        let mut point = Point { hosts, ranks_per_host, groups: vec![None; labels.len()] };
+        if (hosts, ranks_per_host) == (all, most) {
             point.groups.fill(Some(0));
             return Ok(point);
         }
-        let (hosts, each) = (hosts as usize, ranks_a_host as usize);
+        let (hosts, each) = (hosts as usize, ranks_per_host as usize);
         let roomy: Vec<_> = members.iter().filter(|ranks| ranks.len() >= each).collect();
-        if roomy.len() < hosts || own < ranks_a_host {
+        if roomy.len() < hosts || own < ranks_per_host {
             let lack = if roomy.len() < hosts {
                 format!("the job's hosts with that many ranks number {}", roomy.len())
             } else {
@@ -88,4 +89,18 @@ impl Point {
         let [first] = greatest(world, [outline.filter(|_| world.rank() == 0).unwrap_or(0)])?;
         Ok(world.split((outline == Some(first)).then_some(0), 0)?.zip(group))
     }
+}
+
+/// Whether any two of the job's hosts have one kernel and one network namespace, so that no network lies between them.
+/// All ranks of `world` must call it.
+pub fn has_pretended_hosts(world: &Communicator) -> Result<bool> {
+    if !world.spans_hosts() {
+        return Ok(false);
+    }
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").map_err(|_| world.hosts()[world.rank()]);
+    let site = digest((boot, fs::read_link("/proc/self/ns/net").ok()));
+    let alike = world.split(Some((site >> 33) as u32), 0)?.expect("every rank has a color");
+    // Among thousands of hosts, two may get one color by chance.
+    let [most, least] = greatest(&alike, [site, !site])?;
+    Ok(greatest(world, [(alike.spans_hosts() && most == !least).into()])? == [1])
 }

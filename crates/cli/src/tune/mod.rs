@@ -37,8 +37,8 @@ use store::Store;
 #[command(after_help = "\
 Examples:
   tutti tune
-  tutti tune allreduce allgather -n 8 --ranks-a-host 4,8
-  srun -N 16 --ntasks-per-node 8 tutti tune --hosts 2,4,16 --seconds 120
+  tutti tune allreduce allgather -n 8 --ranks-per-host 4,8
+  srun -N 16 --ntasks-per-node 8 tutti tune --host-counts 2,4,16 --seconds 120
   tutti tune allreduce -n 4 --compare --dry-run")]
 pub struct Arguments {
     /// Such as allreduce or reduce_scatter [default: all]
@@ -49,10 +49,10 @@ pub struct Arguments {
     ranks: Option<u32>,
     /// The numbers of hosts to tune for, such as 1,2,8 [default: the job's, and 1]
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
-    hosts: Vec<u32>,
+    host_counts: Vec<u32>,
     /// The numbers of ranks on each [default: the job's, 1 across hosts, and 2, 4 and 8 on one]
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
-    ranks_a_host: Vec<u32>,
+    ranks_per_host: Vec<u32>,
     /// The first size of the larger buffer [default: 8, whose rule holds below it too]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = words::size)]
     minbytes: Option<usize>,
@@ -67,7 +67,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 45, value_parser = count)]
     seconds: u32,
     /// The table, or its folder [default: where the `table` setting leads]
-    #[arg(short = 'o', long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// Drop all that the table holds, even if it cannot be read
     #[arg(long)]
@@ -113,9 +113,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 
     // Only rank 0 says what is wrong, and does so before another rank's exit can make a launcher end it.
     let is_writer = world.rank() == 0;
+    let is_pretence = grid::has_pretended_hosts(&world)?;
     let prepared = arguments
         .points(&world.hosts())
-        .and_then(|points| Ok((points, if is_writer { arguments.store(&settings)? } else { None })));
+        .and_then(|points| Ok((points, if is_writer { arguments.store(&settings, is_pretence)? } else { None })));
     let own = digest(arguments);
     let [most, least] = greatest(&world, [own, !own])?;
     let prepared = if most == !least { prepared } else { Err("the ranks were given different arguments".into()) };
@@ -141,7 +142,7 @@ fn digest(value: impl Hash) -> u64 {
 fn measure(arguments: &Arguments, world: &Communicator, points: &[Point], started: Instant) -> Result<Vec<Finding>> {
     let (collectives, sizes, mut findings) = (arguments.collectives(), arguments.sizes()?, Vec::new());
     let (total, timeout) = (points.len() * collectives.len(), world.timeout());
-    let weight = |point: &Point| f64::from((point.hosts * point.ranks_a_host).ilog2());
+    let weight = |point: &Point| f64::from((point.hosts * point.ranks_per_host).ilog2());
     // An exhaustive search does not count against the limit.
     let mut limit = f64::from(arguments.seconds);
     for (at, point) in points.iter().enumerate() {
@@ -181,15 +182,20 @@ impl Arguments {
     fn launch(&self, ranks: u32, settings: &Settings) -> Result<ExitCode> {
         // Without shared memory every rank is a host.
         self.points(&Vec::from_iter((0..ranks).map(|rank| if settings.transports.shm { 0 } else { rank })))?;
-        self.store(settings)?;
+        self.store(settings, !settings.transports.shm)?;
         relaunch(ranks)
     }
 
     fn points(&self, hosts: &[u32]) -> Result<Vec<Point>> {
-        Ok(grid::points(hosts, &self.hosts, &self.ranks_a_host)?)
+        Ok(grid::points(hosts, &self.host_counts, &self.ranks_per_host)?)
     }
 
-    fn store(&self, settings: &Settings) -> Result<Option<Store>> {
+    fn store(&self, settings: &Settings, has_pretended_hosts: bool) -> Result<Option<Store>> {
+        if has_pretended_hosts && !self.dry_run && self.output.is_none() && settings.table == TableChoice::Auto {
+            let why = "some of the job's hosts are one machine, parted by the `transports` or `host_id` setting or by \
+                       a container, and jobs on real hosts would follow what is timed over its loopback";
+            return Err(format!("{why}; name a table of their own in TUTTI_TABLE or --output").into());
+        }
         (!self.dry_run).then(|| Store::open(settings, self.output.as_deref(), self.replace)).transpose()
     }
 

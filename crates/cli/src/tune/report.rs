@@ -36,7 +36,7 @@ impl Finding {
             _ if self.tuned.gain == 1.0 => "nothing beats the cost model's choice".into(),
             _ => format!("up to {:.2} times as fast as the cost model's choice", self.tuned.gain),
         };
-        format!("{} on {}: {outcome} ({:.2} s)", self.key.collective, self.key, self.seconds)
+        format!("{} on {}: {outcome} ({:.2} s)", self.key.calls(), self.key, self.seconds)
     }
 
     /// Puts its rules in place of the table's for the same sizes.
@@ -45,7 +45,7 @@ impl Finding {
         let start = arguments.minbytes.filter(|_| is_sized).map_or(0, |bytes| bytes as u64);
         let limit = arguments.maxbytes.filter(|_| is_sized).map_or(u64::MAX, |bytes| bytes as u64 + 1);
         let rule = |(at, choice): (usize, &Choice)| Rule {
-            key: self.key,
+            key: self.key.clone(),
             from: if at == 0 { start } else { self.sizes[at] },
             recipe: Some(Recipe::from(&choice.strategy)),
             segment: choice.segment,
@@ -53,7 +53,7 @@ impl Finding {
         };
         if !self.tuned.choices.is_empty() {
             let rules = self.tuned.choices.iter().enumerate().map(rule);
-            table.replace(self.key, start..self.untuned_from().unwrap_or(limit), rules);
+            table.replace(&self.key, start..self.untuned_from().unwrap_or(limit), rules);
         }
     }
 }
@@ -72,6 +72,7 @@ pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store
     let summary = arguments.compare.then(|| Summary::of(findings));
     if arguments.json {
         output::print_json(&json!({
+            "version": 1,
             "table": written.map(|store| store.path().to_string_lossy()),
             "machine": fresh.machine,
             "seconds": seconds,
@@ -136,7 +137,7 @@ fn comparison_text(findings: &[Finding], all: &Summary) -> String {
         let [d, e] = it.seconds.map(|seconds| format!("{seconds:.2} s"));
         line(name, [&a, &b, &c, &d, &e])
     };
-    let ranks = |it: &Finding| Key { collective: Collective::Barrier, ..it.key };
+    let ranks = |it: &Finding| Key { collective: Collective::Barrier, is_reproducible: false, ..it.key.clone() };
     for point in findings.chunk_by(|a, b| ranks(a) == ranks(b)) {
         text += &format!("#\n# {}\n", point[0].key);
         text += &line("", ["default", "tuned", "searched", "tuner", "search"]);
@@ -148,10 +149,11 @@ fn comparison_text(findings: &[Finding], all: &Summary) -> String {
 fn key_json(key: &Key) -> Value {
     json!({
         "collective": key.collective.name(),
+        "reproducible": key.is_reproducible,
         "hosts": key.hosts,
-        "ranks_a_host": key.ranks_a_host,
+        "ranks_per_host": key.ranks_per_host,
         "cpus": key.cpus,
-        "links": key.links.map(|links| links.to_string()),
+        "links": key.links.as_ref().map(ToString::to_string),
     })
 }
 

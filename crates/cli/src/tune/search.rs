@@ -132,11 +132,11 @@ impl<'a> Search<'a> {
     ) -> Result<Tuned> {
         let (ladder, mut probes) = (self.ladder(sizes), Vec::<Probe>::new());
         for &bytes in &ladder {
-            let call = probes.last().map_or(0.0, |last| last.lead() * bytes as f64 / last.query.bytes.max(1) as f64);
-            if watch.seconds() + SAMPLES_A_PROBE * call.max(SAMPLE_NS) / 1e9 > deadline {
+            let query = self.field.query(collective, bytes);
+            if watch.seconds() + SAMPLES_A_PROBE * self.expected(&probes, &query).max(SAMPLE_NS) / 1e9 > deadline {
                 break;
             }
-            probes.push(self.probe(watch, self.field.query(collective, bytes), probes.last())?);
+            probes.push(self.probe(watch, query, probes.last())?);
         }
         probes.iter_mut().try_for_each(|probe| probe.confirm(watch))?;
         let gain = probes.iter().map(|probe| probe.times[0] / probe.times[winner(&probe.times)]).fold(1.0, f64::max);
@@ -150,6 +150,16 @@ impl<'a> Search<'a> {
             choices.push(predict(watch, &mut probes, &winners, size, &default)?);
         }
         Ok(Tuned { choices, timed_to, gain })
+    }
+
+    /// The nanoseconds of a call that is larger than all `probes`: on the line through the last two, or as the cost
+    /// model scales the last if that is more, but at most in proportion to the size.
+    fn expected(&self, probes: &[Probe], query: &Query) -> f64 {
+        let [earlier @ .., last] = probes else { return 0.0 };
+        let (time, bytes) = (last.lead(), last.query.bytes as f64);
+        let slope = earlier.last().map_or(0.0, |it| (time - it.lead()) / (bytes - it.query.bytes as f64));
+        let modelled = time * self.field.cost(last.best(), query) / self.field.cost(last.best(), &last.query);
+        (time + slope * (query.bytes as f64 - bytes)).max(modelled).min(time * query.bytes as f64 / bytes)
     }
 
     /// The sizes to time, which ascend.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tutti_plan::{Collective, Hierarchy, Placement, Query, Stage, Strategy};
 use tutti_runtime::{Choice, Chooser, Settings};
+use tutti_settings::Links;
 
 use super::comparison::Comparison;
 use super::field::Field;
@@ -21,11 +22,21 @@ struct Pretence<'a> {
     readings: u64,
     seconds: f64,
     largest: u64,
+    /// Nanoseconds that every call takes besides.
+    delay: f64,
 }
 
 impl<'a> Pretence<'a> {
     fn new(chooser: &'a Chooser, seed: u64) -> Self {
-        Self { placement: &chooser.placement, seed, stages: Vec::new(), readings: 0, seconds: 0.0, largest: 0 }
+        Self {
+            placement: &chooser.placement,
+            seed,
+            stages: Vec::new(),
+            readings: 0,
+            seconds: 0.0,
+            largest: 0,
+            delay: 0.0,
+        }
     }
 
     fn random(&self, name: impl std::hash::Hash) -> f64 {
@@ -49,7 +60,7 @@ impl<'a> Pretence<'a> {
                 f64::midpoint(times.clone().sum(), times.fold(0.0, f64::max))
             }
         };
-        time * if choice.segment == Some(256 << 10) && query.bytes > 256 << 10 { 0.8 } else { 1.0 }
+        self.delay + time * if choice.segment == Some(256 << 10) && query.bytes > 256 << 10 { 0.8 } else { 1.0 }
     }
 }
 
@@ -85,7 +96,7 @@ impl Stopwatch for Pretence<'_> {
 
 fn chooser(hosts: u32, each: u32) -> Chooser {
     let labels: Vec<_> = (0..hosts * each).map(|rank| rank / each).collect();
-    Chooser::new(Placement::new(&[&labels], each, 1).unwrap(), "tcp", Arc::new(Settings::default()), None)
+    Chooser::new(Placement::new(&[&labels], each, 1).unwrap(), Links::of("tcp"), Arc::new(Settings::default()), None)
 }
 
 fn sizes() -> Vec<u64> {
@@ -143,6 +154,16 @@ fn with_little_time_the_larger_sizes_are_left_untuned() {
 }
 
 #[test]
+fn a_long_latency_is_not_taken_for_a_narrow_link() {
+    let chooser = chooser(1, 8);
+    let field = Field { chooser: &chooser, is_reproducible: false };
+    let mut watch = Pretence { delay: 4e6, ..Pretence::new(&chooser, 1) };
+    // Eight times the latency, for the samples of one probe, would be 0.8 s.
+    let tuned = Search::new(field).tune(&mut watch, Collective::Allreduce, &sizes(), 0.8).unwrap();
+    assert!(tuned.timed_to >= Some(8 << 10) && watch.seconds < 1.0, "{:?} in {} s", tuned.timed_to, watch.seconds);
+}
+
+#[test]
 fn the_reproducible_mode_is_tuned_among_its_own_algorithms() {
     let chooser = chooser(3, 4);
     let (field, mut watch) = (Field { chooser: &chooser, is_reproducible: true }, Pretence::new(&chooser, 1));
@@ -156,7 +177,7 @@ fn a_job_is_cut_into_groups_of_each_shape() {
     let shown = |labels: &[u32], hosts: &[u32], ranks: &[u32]| {
         let word = |point: &grid::Point| {
             let groups: String = point.groups.iter().map(|it| it.map_or("-".into(), |it| it.to_string())).collect();
-            format!("{}x{}:{groups}", point.hosts, point.ranks_a_host)
+            format!("{}x{}:{groups}", point.hosts, point.ranks_per_host)
         };
         grid::points(labels, hosts, ranks).map(|points| points.iter().map(word).collect::<Vec<_>>().join(" "))
     };

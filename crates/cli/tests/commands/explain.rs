@@ -14,6 +14,13 @@ rules = [
 ]
 ";
 
+/// An object's keys, in alphabetical order.
+pub fn keys(object: &serde_json::Value) -> String {
+    let mut keys = Vec::from_iter(object.as_object().unwrap().keys().cloned());
+    keys.sort();
+    keys.join(" ")
+}
+
 #[test]
 fn it_names_the_rule_the_setting_or_the_model_that_chose() {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -25,8 +32,11 @@ fn it_names_the_rule_the_setting_or_the_model_that_chose() {
     };
     let tuned = json(&mut explain("-n 3 --bytes 64k"));
     assert_eq!((&tuned["algorithm"], &tuned["line"], &tuned["segments"]), (&"ring".into(), &5.into(), &5.into()));
+    let documented = "algorithm bytes candidates chosen_by collective cpus hosts line links peers ranks \
+                      ranks_per_host segment segments table version why";
+    assert_eq!(keys(&tuned), documented);
     let ranges = json(&mut explain("--hosts 1x3"))["ranges"].clone();
-    assert_eq!((&ranges[0]["algorithm"], &ranges[1]["bytes"]), (&"knomial_tree".into(), &65536.into()));
+    assert_eq!((&ranges[0]["algorithm"], &ranges[1]["from"]), (&"knomial_tree".into(), &65536.into()));
     assert!(printed(&mut explain("--hosts 8x4 --bytes 1M")).contains("allreduce between hosts by ring"));
 
     let why = |words: &str, variables: &[(&str, &str)]| {
@@ -44,12 +54,39 @@ fn it_names_the_rule_the_setting_or_the_model_that_chose() {
 }
 
 #[test]
+fn the_rule_that_names_most_holds_until_it_falls_silent() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let table = "version = 1\nmachine = 'any'\nrules = [
+        ['allreduce', 4, 1, 'any', 'any', 0, 'auto', 'ring'],
+        ['allreduce', 4, 1, 'any', 'any', '1M', 'auto', 'auto'],
+        ['allreduce', 4, 1, 1, 'ofi', 0, 'auto', 'knomial_tree'],
+        ['allreduce', 4, 1, 1, 'ofi', '8k', 'auto', 'auto'],
+        ['allreduce', 4, 1, 1, 'ofi:verbs', 0, 'auto', 'two_shot'],
+        ['allreduce', 4, 1, 1, 'ofi:verbs', '1k', 'auto', 'auto'],
+        ['reproducible allreduce', 4, 1, 'any', 'any', 64, 'auto', 'ordered_chain'],
+    ]";
+    std::fs::write(&file, table).unwrap();
+    let lines = |variables: &[(&str, &str)]| {
+        let mut explain = tutti("explain allreduce --hosts 4x1");
+        let all = json(explain.env("TUTTI_TABLE", file.path()).envs(variables.iter().copied()));
+        let tuned = all["ranges"].as_array().unwrap().iter().filter(|range| range["from"].as_u64() <= Some(1 << 20));
+        let ranges = Vec::from_iter(tuned.map(|range| format!("{}:{}", range["from"], range["line"])));
+        format!("{} {}", all["links"].as_str().unwrap(), ranges.join(" "))
+    };
+    let (verbs, efa) = (("TUTTI_OFI_PROVIDER", "Verbs;ofi_rxm"), ("TUTTI_OFI_PROVIDER", "efa"));
+    assert_eq!(lines(&[("TUTTI_TRANSPORTS", "shm,tcp")]), "tcp 0:4 1048576:null");
+    assert_eq!(lines(&[efa]), "ofi:efa 0:6 8192:4 1048576:null");
+    assert_eq!(lines(&[verbs]), "ofi:verbs 0:8 1024:6 8192:4 1048576:null");
+    assert_eq!(lines(&[verbs, ("TUTTI_REPRODUCIBLE", "on")]), "ofi:verbs 0:8 64:10");
+}
+
+#[test]
 fn it_says_which_link_each_peer_got_and_whether_the_call_uses_it() {
     let links = |transports| {
         let mut command = tutti("explain broadcast -n 3 --rank 2 --bytes 1k");
         let all = json(command.env("TUTTI_TRANSPORTS", transports).env("TUTTI_ALGORITHM", "chain"));
         let word = |link: &serde_json::Value| format!("{} {} {}", link["rank"], link["transport"], link["used"]);
-        all["links"].as_array().unwrap().iter().map(word).collect::<Vec<_>>().join(", ")
+        all["peers"].as_array().unwrap().iter().map(word).collect::<Vec<_>>().join(", ")
     };
     assert_eq!(links("shm"), r#"0 "shm" false, 1 "shm" true"#);
     assert_eq!(links("tcp"), r#"0 "tcp" false, 1 "tcp" true"#);

@@ -43,8 +43,9 @@ fn doctor_lists_the_providers_and_explain_names_the_one_that_a_peer_got() {
         assert!(takes.starts_with("ok: libfabric's tcp") && takes.ends_with(" on lo"), "{takes}");
 
         let mut explain = tutti("explain allreduce -n 2 --bytes 1k");
-        let link =
-            &json(explain.envs([library, ("TUTTI_TRANSPORTS", "ofi"), ("TUTTI_OFI_PROVIDER", "shm")]))["links"][0];
+        let all = json(explain.envs([library, ("TUTTI_TRANSPORTS", "ofi"), ("TUTTI_OFI_PROVIDER", "shm")]));
+        let link = &all["peers"][0];
+        assert_eq!(all["links"], "ofi:shm");
         assert!(link["transport"] == "ofi" && link["detail"] == "by the provider shm on shm", "{link}");
     }
 }

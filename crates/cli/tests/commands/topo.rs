@@ -7,6 +7,7 @@ use serde_json::json;
 use tutti_stand_in::sysfs::{GPUS, Tree};
 use tutti_topology::affinity;
 
+use crate::explain::keys;
 use crate::{finish, json, printed, refused, tutti};
 
 /// Two nodes, with a GPU and a NIC under one switch, a GPU on the other node, and a NIC that does not know its node.
@@ -66,6 +67,27 @@ fn json_has_the_fixed_keys_and_null_for_what_is_unknown() {
     let gpus = machine["gpus"].as_array().unwrap().iter().map(|gpu| json!([gpu["bus_id"], gpu["numa_node"]]));
     assert_eq!(json!(Vec::from_iter(gpus)), json!([["0000:03:00.0", 0], ["0000:80:00.0", 1], ["0000:e0:00.0", null]]));
     assert_eq!(machine["paths"]["gpu_to_nic"], json!([["PIX", null], ["SYS", null], [null, null]]));
+
+    // The keys are the names of fields, which must therefore stay.
+    for (object, names) in [
+        (
+            "",
+            "allowed architecture caches cores counts cpu_model cpus gpus kind nics numa_nodes packages paths pci \
+             usable version warnings",
+        ),
+        ("/allowed", "cpu_quota cpus numa_nodes"),
+        ("/counts", "cores l3_caches numa_nodes packages threads"),
+        ("/packages/0", "cpus id"),
+        ("/numa_nodes/0", "cpus distances id memory_bytes"),
+        ("/caches/0", "bytes cpus kind level line_bytes"),
+        ("/cores/0", "capacity cpus"),
+        ("/pci/0", "bus_id class device gigatransfers lanes numa_node parent switch vendor"),
+        ("/gpus/0", "bus_id c2c_mbytes capability cpus links memory_node name numa_node ordinal pci_gbytes uuid"),
+        ("/nics/0", "bus_id mbit name numa_node ports"),
+        ("/nics/0/ports/0", "is_up kind mbit name"),
+    ] {
+        assert_eq!(keys(machine.pointer(object).unwrap()), names);
+    }
 }
 
 #[test]
@@ -96,7 +118,10 @@ fn a_wrong_root_or_file_is_named() {
     let tree = Tree::empty();
     refused(&mut topo(&tree, ""), "has no sys/devices/system/cpu");
     refused(&mut tutti("topo --sysroot /nonesuch"), "cannot read the directory /nonesuch");
-    refused(tutti("topo").env("TUTTI_TOPOLOGY_FILE", "/nonesuch.xml"), "cannot read the topology file /nonesuch.xml");
+    for words in ["topo", "explain barrier -n 2"] {
+        refused(tutti(words).env("TUTTI_TOPOLOGY_FILE", "/none.xml"), "cannot read the topology file /none.xml");
+        refused(tutti(words).env("TUTTI_TOPOLOGY_FILE", tree.file("b.xml", "<system>\n<cpu")), "b.xml");
+    }
     refused(tutti("topo --nccl-xml").arg(tree.file("a.xml", "<system>\n<cpu numaid='x'/></system>")), "line 2");
     refused(&mut tutti("topo --nccl-xml /dev/zero"), "larger than 1 MiB");
 }
@@ -129,7 +154,9 @@ fn topo_says_where_ranks_would_go() {
     let expected = "rank 0: CPUs 0-1,4-5, NUMA node 0, beside GPU 0000:03:00.0\n\
                     rank 1: CPUs 2-3,6-7, NUMA node 1, beside GPU 0000:80:00.0\n";
     assert_eq!(places, expected);
-    assert_eq!(json(&mut topo(&server(), "--bind core -n 3"))["ranks"][2]["cpus"], json!([2, 6]));
+    let all = json(&mut topo(&server(), "--bind core -n 3"));
+    let last = json!({ "rank": 2, "cpus": [2, 6], "numa_nodes": [1], "gpu": null });
+    assert_eq!((&all["version"], &all["bindings"][2]), (&json!(1), &last));
 }
 
 #[test]

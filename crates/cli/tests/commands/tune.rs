@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::explain::keys;
 use crate::{TUTTI, finish, json, printed, refused, tutti};
 
 /// The command of a user whose data folder is `home`.
@@ -43,9 +44,9 @@ fn a_table_is_written_found_again_and_added_to() {
     assert!(path.starts_with(home.path().join("tutti/tables")));
 
     let chosen_by = |words: &str| json(&mut run(&format!("explain {words}")))["chosen_by"].clone();
-    assert_eq!(chosen_by("allreduce -n 3 --bytes 256k"), "the tuning table");
-    assert_eq!(chosen_by("allreduce -n 3 --bytes 1M"), "the cost model");
-    assert_eq!(chosen_by("allgather -n 3 --bytes 1k"), "the cost model");
+    assert_eq!(chosen_by("allreduce -n 3 --bytes 256k"), "tuning_table");
+    assert_eq!(chosen_by("allreduce -n 3 --bytes 1M"), "cost_model");
+    assert_eq!(chosen_by("allgather -n 3 --bytes 1k"), "cost_model");
     assert_eq!(json(&mut run("bench allreduce -n 3 -e 256k -f 8 --iters 2"))["wrong"], 0);
 
     // A reader that has the old file open keeps all of it.
@@ -53,29 +54,69 @@ fn a_table_is_written_found_again_and_added_to() {
     let old = std::fs::File::open(path).unwrap();
     let link = home.path().join("link.toml");
     std::os::unix::fs::symlink(path, &link).unwrap();
-    tuned(run("tune allgatherv -n 3 --ranks-a-host 3 -e 1k --seconds 600 --json -o").arg(&link));
+    tuned(run("tune allgatherv -n 3 --ranks-per-host 3 -e 1k --seconds 600 --json --output").arg(&link));
     let new = path.metadata().unwrap();
     assert!(new.ino() != old.metadata().unwrap().ino() && new.mode() & 0o777 == 0o640 && link.is_symlink());
     assert_eq!(path.parent().unwrap().read_dir().unwrap().count(), 1);
-    assert_eq!([chosen_by("allgather -n 3 --bytes 1k"), chosen_by("barrier -n 3")], ["the tuning table"; 2]);
+    assert_eq!([chosen_by("allgather -n 3 --bytes 1k"), chosen_by("barrier -n 3")], ["tuning_table"; 2]);
 }
 
 #[test]
 fn every_collective_is_tuned_across_uneven_hosts_under_a_launcher() {
     let home = tempfile::tempdir().unwrap();
-    let run = |words: &str| spread(home.path(), 5, "TUTTI_RANK % 2", words);
-    let (all, _) = tuned(&mut run("tune -b 96k -e 96k --hosts 2 --seconds 600 --json"));
+    let run = |words: &str| {
+        let mut command = spread(home.path(), 5, "TUTTI_RANK % 2", words);
+        command.env("TUTTI_TABLE", home.path());
+        command
+    };
+    let (all, _) = tuned(&mut run("tune -b 96k -e 96k --host-counts 2 --seconds 600 --json"));
     let found = all["tuned"].as_array().unwrap();
     assert_eq!(found.len(), 11);
     assert!(
-        found.iter().all(|it| it["hosts"] == 2 && it["ranks_a_host"] == 3 && it["untuned_from"].is_null()),
+        found.iter().all(|it| it["hosts"] == 2 && it["ranks_per_host"] == 3 && it["untuned_from"].is_null()),
         "{all}"
     );
-    assert_eq!(tuned(&mut run("explain allreduce --bytes 96k --json")).0["chosen_by"], "the tuning table");
+    assert_eq!(tuned(&mut run("explain allreduce --bytes 96k --json")).0["chosen_by"], "tuning_table");
     assert_eq!(tuned(&mut run("bench allreduce -b 96k -e 96k --iters 1 --json")).0["wrong"], 0);
 
     let (_, _, errors) = finish(&mut run("tune barrier --dry-run -f $((2 + TUTTI_RANK))"));
     assert_eq!(errors.matches("the ranks were given different arguments").count(), 1, "{errors}");
+}
+
+#[test]
+fn hosts_that_are_one_machine_do_not_write_the_table_of_real_ones() {
+    let home = tempfile::tempdir().unwrap();
+    refused(at_home(home.path(), "tune barrier -n 2").env("TUTTI_TRANSPORTS", "tcp"), "hosts are one machine");
+    let (code, _, errors) = finish(&mut spread(home.path(), 3, "TUTTI_RANK / 2", "tune barrier"));
+    assert_eq!((code, errors.matches("hosts are one machine").count()), (Some(1), 1), "{errors}");
+    assert_eq!(home.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn the_reproducible_mode_gets_rules_of_its_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let ordinary = "version = 1\nmachine = 'any'\nrules = [['allreduce', 1, 2, 2, 'shm', 0, 'auto', 'ring'],\n\
+                    ['allreduce', 1, 2, 1, 'shm', 0, 'auto', 'ring']]";
+    std::fs::write(&file, ordinary).unwrap();
+    let run = |words: &str, mode: &str| {
+        let mut command = tutti(words);
+        command.env("TUTTI_TABLE", file.path()).env("TUTTI_REPRODUCIBLE", mode);
+        command
+    };
+    let (all, _) = tuned(&mut run("tune allreduce barrier -n 2 -e 64 --seconds 600 --json", "on"));
+    let marks =
+        all["tuned"].as_array().unwrap().iter().map(|it| format!("{} {}", it["collective"], it["reproducible"]));
+    assert_eq!(Vec::from_iter(marks), [r#""allreduce" true"#, r#""barrier" false"#]);
+    assert_eq!(keys(&all), "comparison machine rules seconds table tuned version");
+    assert_eq!(
+        keys(&all["rules"][0]),
+        "algorithm collective cpus from hosts links ranks_per_host reproducible segment"
+    );
+
+    for (data_type, mode, is_ordinary) in [("f32", "off", true), ("i32", "on", true), ("f32", "on", false)] {
+        let call = json(&mut run(&format!("explain allreduce -n 2 --bytes 64 -d {data_type}"), mode));
+        assert!(call["chosen_by"] == "tuning_table" && (call["algorithm"] == "ring") == is_ordinary, "{call}");
+    }
 }
 
 #[test]
@@ -98,21 +139,22 @@ fn mistakes_are_reported_before_anything_is_timed_and_lose_nothing() {
         ("version = 1\nmachine = 'another'\nrules = []", "line 2: it is for the machine \"another\""),
     ] {
         std::fs::write(&file, text).unwrap();
-        refused(tutti("tune -n 2 -o").arg(file.path()), cause);
+        refused(tutti("tune -n 2 --output").arg(file.path()), cause);
         refused(tutti("bench barrier -n 2").env("TUTTI_TABLE", file.path()), cause);
         assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
     }
-    tuned(tutti("tune barrier -n 2 --replace --seconds 600 --json -o").arg(file.path()));
+    tuned(tutti("tune barrier -n 2 --replace --seconds 600 --json --output").arg(file.path()));
     printed(tutti("explain barrier -n 2").env("TUTTI_TABLE", file.path()));
 
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("socket");
     drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-    refused(tutti("tune -n 2 --replace -o").arg(socket), "not a regular file");
-    refused(tutti("tune -n 2 -o").arg(file.path().join("below")), "cannot write the tuning table");
+    refused(tutti("tune -n 2 --replace --output").arg(socket), "not a regular file");
+    refused(tutti("tune -n 2 --output").arg(file.path().join("below")), "cannot write the tuning table");
     refused(&mut tutti("tune -n 2"), "the `table` setting is off");
     refused(&mut tutti("tune -n 1 --dry-run"), "nothing to tune");
-    refused(&mut tutti("tune -n 2 --hosts 2 --dry-run"), "cannot tune for 2 x 2 ranks");
+    refused(&mut tutti("tune -n 2 --host-counts 2 --dry-run"), "cannot tune for 2 x 2 ranks");
+    refused(&mut tutti("tune allreduce -o max"), "unexpected argument '-o'");
     refused(&mut tutti("tune alltoallv"), "always runs pairwise");
     refused(&mut tutti("tune -b 2k -e 1k"), "more than the 1024 of -e");
 }

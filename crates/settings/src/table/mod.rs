@@ -1,5 +1,6 @@
 //! Tuning tables: which strategy and segment a collective takes, by hosts, ranks a host and size.
 
+mod links;
 mod place;
 mod read;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 
+pub use links::Links;
 pub use place::TableChoice;
 pub(crate) use place::folder;
 use tutti_plan::{Collective, Recipe};
@@ -30,27 +32,20 @@ pub struct Table {
 }
 
 /// What a rule is for, apart from the size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     /// A form with one count, which stands for that with counts too.
     pub collective: Collective,
+    /// Whether it is only for the calls that the `reproducible` setting has fold in rank order.
+    pub is_reproducible: bool,
     /// How many hosts the communicator spans.
     pub hosts: u32,
     /// The ranks on the host that has most.
-    pub ranks_a_host: u32,
+    pub ranks_per_host: u32,
     /// The CPUs that those can keep busy; any number if there is none.
     pub cpus: Option<u32>,
     /// What joins the ranks that are furthest apart; anything if there is none.
     pub links: Option<Links>,
-}
-
-/// A transport, and its number of rails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Links {
-    /// As in the `transports` setting.
-    pub transport: &'static str,
-    /// One for shared memory.
-    pub rails: u32,
 }
 
 /// One row of a table. It holds up to the start of the next with its key.
@@ -69,18 +64,29 @@ pub struct Rule {
 }
 
 impl Key {
-    /// Whether rules with this key hold for `actual`, whatever its collective.
+    /// Whether rules with this key hold for the ranks of `actual`, whatever the call.
     pub fn covers(&self, actual: &Self) -> bool {
-        (self.hosts, self.ranks_a_host) == (actual.hosts, actual.ranks_a_host)
-            && self.cpus.is_none_or(|cpus| Some(cpus.min(self.ranks_a_host)) == actual.cpus)
-            && self.links.is_none_or(|links| Some(links) == actual.links)
+        (self.hosts, self.ranks_per_host) == (actual.hosts, actual.ranks_per_host)
+            && self.cpus.is_none_or(|cpus| Some(cpus.min(self.ranks_per_host)) == actual.cpus)
+            && self.links.as_ref().is_none_or(|links| actual.links.as_ref().is_some_and(|actual| links.covers(actual)))
+    }
+
+    /// The first column, such as `scan` or `reproducible scan`.
+    pub fn calls(&self) -> String {
+        format!("{}{}", if self.is_reproducible { "reproducible " } else { "" }, self.collective)
     }
 }
 
 impl Rule {
-    /// Of the rules that cover a call and start at or below its size, the one for which this is greatest holds.
+    /// Orders the rules that cover a call: by how much their keys name, and those of one key by their start.
     pub fn precedence(&self) -> impl Ord + use<> {
-        (self.key.cpus.is_some(), self.key.links.is_some(), self.from)
+        let Key { is_reproducible, cpus, links, .. } = &self.key;
+        (*is_reproducible, cpus.is_some(), links.as_ref().map(|links| links.provider.is_some()), self.from)
+    }
+
+    /// Whether it only ends the rule before it, and leaves its sizes to keys that name less.
+    pub fn is_silent(&self) -> bool {
+        self.recipe.is_none() && self.segment.is_none()
     }
 }
 
@@ -99,25 +105,18 @@ impl Table {
     }
 
     /// Puts `rules`, which have `key` and start within `sizes`, in place of what held for those sizes.
-    pub fn replace(&mut self, key: Key, sizes: Range<u64>, rules: impl IntoIterator<Item = Rule>) {
-        let beyond = self.rules.iter().filter(|rule| rule.key == key && rule.from <= sizes.end);
-        let open = Rule { key, from: 0, recipe: None, segment: None, line: 0 };
+    pub fn replace(&mut self, key: &Key, sizes: Range<u64>, rules: impl IntoIterator<Item = Rule>) {
+        let beyond = self.rules.iter().filter(|rule| rule.key == *key && rule.from <= sizes.end);
+        let open = Rule { key: key.clone(), from: 0, recipe: None, segment: None, line: 0 };
         let resumed = Rule { from: sizes.end, ..beyond.max_by_key(|rule| rule.from).cloned().unwrap_or(open) };
-        self.rules.retain(|rule| rule.key != key || !(sizes.start..=sizes.end).contains(&rule.from));
+        self.rules.retain(|rule| rule.key != *key || !(sizes.start..=sizes.end).contains(&rule.from));
         self.rules.extend(rules.into_iter().chain((sizes.end < u64::MAX).then_some(resumed)));
-        self.rules.sort_by_key(|Rule { key, from, .. }| {
-            (key.hosts, key.ranks_a_host, key.cpus, key.links, key.collective as u8, *from)
+        self.rules.sort_by_cached_key(|Rule { key, from, .. }| {
+            let ranks = (key.hosts, key.ranks_per_host, key.cpus, key.links.clone());
+            (ranks, key.is_reproducible, key.collective as u8, *from)
         });
         self.rules
-            .dedup_by(|next, rule| (next.key, &next.recipe, next.segment) == (rule.key, &rule.recipe, rule.segment));
-    }
-}
-
-/// Such as `shm`, or `tcp x2` for two rails.
-impl fmt::Display for Links {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.transport)?;
-        if self.rails == 1 { Ok(()) } else { write!(out, " x{}", self.rails) }
+            .dedup_by(|next, rule| (&next.key, &next.recipe, next.segment) == (&rule.key, &rule.recipe, rule.segment));
     }
 }
 
@@ -125,7 +124,7 @@ impl fmt::Display for Links {
 impl fmt::Display for Key {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counted = |count: u32, what: &str| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
-        write!(out, "{} x {}", counted(self.hosts, "host"), counted(self.ranks_a_host, "rank"))?;
+        write!(out, "{} x {}", counted(self.hosts, "host"), counted(self.ranks_per_host, "rank"))?;
         self.cpus.iter().try_for_each(|&cpus| write!(out, " on {}", counted(cpus, "CPU")))?;
         self.links.iter().try_for_each(|links| write!(out, ", {links}"))
     }

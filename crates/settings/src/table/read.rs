@@ -8,6 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use tutti_plan::{Collective, Recipe, Shape};
 
+use super::links::is_in_name;
 use super::{Key, Links, Rule, Table, VERSION};
 use crate::algorithms::named;
 use crate::error::did_you_mean;
@@ -17,7 +18,7 @@ use crate::syntax::{Number, Refusal, Syntax, canonical, pick};
 use crate::{SettingsError, Transports, size};
 
 pub(super) const COLUMNS: [&str; 8] =
-    ["collective", "hosts", "ranks a host", "CPUs", "links", "from", "segment", "algorithm"];
+    ["collective", "hosts", "ranks per host", "CPUs", "links", "from", "segment", "algorithm"];
 const KEYS: [&str; 3] = ["version", "machine", "rules"];
 
 fn refusal(path: &Path, line: usize, why: &str) -> SettingsError {
@@ -79,7 +80,7 @@ impl Table {
         for row in rows.iter() {
             let at = row.span().start;
             let rule = rule(row, line(at)).map_err(|why| refuse(at, &why))?;
-            if let Some(earlier) = seen.insert((rule.key, rule.from), rule.line) {
+            if let Some(earlier) = seen.insert((rule.key.clone(), rule.from), rule.line) {
                 return Err(refuse(at, &format!("line {earlier} already has a rule for these ranks and this size")));
             }
             rules.push(rule);
@@ -110,11 +111,18 @@ fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
         .ok_or_else(|| format!("a rule is a list of {} strings or numbers: {}", COLUMNS.len(), COLUMNS.join(", ")))?;
     let cell = |column: usize| Cell { column: COLUMNS[column], text: &cells[column] };
 
-    let collective = cell(0).read(collective)?;
-    let (hosts, ranks_a_host) = (cell(1).read(count)?, cell(2).read(count)?);
+    let (collective, is_reproducible) = cell(0).read(calls)?;
+    let (hosts, ranks_per_host) = (cell(1).read(count)?, cell(2).read(count)?);
     let (cpus, links) = (cell(3).unless("any", count)?, cell(4).unless("any", |text| links(text, hosts))?);
     Ok(Rule {
-        key: Key { collective, hosts, ranks_a_host, cpus: cpus.map(|cpus| cpus.min(ranks_a_host)), links },
+        key: Key {
+            collective,
+            is_reproducible,
+            hosts,
+            ranks_per_host,
+            cpus: cpus.map(|cpus| cpus.min(ranks_per_host)),
+            links,
+        },
         from: cell(5).read(size)? as u64,
         segment: cell(6).unless("auto", |text| segment(text, collective))?,
         recipe: cell(7).unless("auto", |text| recipe(text, collective))?,
@@ -149,6 +157,18 @@ fn one_of<T>(
     })
 }
 
+/// The collective, and whether `reproducible` stands before it.
+fn calls(text: &str) -> Result<(Collective, bool), String> {
+    let Some((mark, name)) = text.trim().split_once(char::is_whitespace) else { return Ok((collective(text)?, false)) };
+    if canonical(mark) != "reproducible" {
+        return Err("give one name, such as `reduce_scatter`, with nothing but `reproducible` before it".into());
+    }
+    match collective(name)? {
+        collective if collective.reduces() => Ok((collective, true)),
+        collective => Err(format!("{collective} reduces nothing, so its ordinary rules hold in that mode too")),
+    }
+}
+
 fn collective(text: &str) -> Result<Collective, String> {
     match one_of(text, "collective", Collective::ALL.map(|each| (each.name(), each)))? {
         Collective::Alltoallv => Err("it always runs pairwise".into()),
@@ -163,12 +183,27 @@ fn count(text: &str) -> Result<u32, String> {
 
 fn links(text: &str, hosts: u32) -> Result<Links, String> {
     let text = canonical(text);
-    let (name, rails) = text.split_once('x').unwrap_or((&text, "1"));
-    let links =
-        Links { transport: one_of(name, "transport", Transports::NAMES.map(|it| (it, it)))?, rails: count(rails)? };
-    match (hosts, links.transport, links.rails) {
-        (1, "shm", 1) | (2.., "tcp" | "ofi", _) => Ok(links),
-        _ => Err("one host has `shm`, and several have `tcp` or `ofi`, as in `tcp x2` for two rails".into()),
+    // A provider's name may have an `x` of its own, so it is taken off first.
+    let (name, provider, rails) = match text.split_once(':') {
+        Some((name, rest)) => {
+            let rest = rest.trim_start();
+            let (provider, rails) = rest.split_at(rest.find(|it| !is_in_name(it)).unwrap_or(rest.len()));
+            (name, Some(provider), rails.trim())
+        }
+        None => {
+            let (name, rails) = text.split_at(text.find('x').unwrap_or(text.len()));
+            (name, None, rails)
+        }
+    };
+    let transport = one_of(name, "transport", Transports::NAMES.map(|it| (it, it)))?;
+    let rails = if rails.is_empty() { Some(1) } else { rails.strip_prefix('x').map(count).transpose()? };
+    match (hosts, transport, provider.map(str::len), rails) {
+        (1, "shm", None, Some(rails @ 1))
+        | (2.., "tcp", None, Some(rails))
+        | (2.., "ofi", None | Some(1..), Some(rails)) => {
+            Ok(Links { transport, provider: provider.map(String::from), rails })
+        }
+        _ => Err("one host has `shm`, and several have `tcp` or `ofi`, as in `tcp x2` or `ofi:verbs x2`".into()),
     }
 }
 

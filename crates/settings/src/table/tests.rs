@@ -12,6 +12,7 @@ rules = [
   ["allreduce", 1, 4, 2, "shm", "64K", "1M", "two_shot"],
   ["reduce_scatter", 2, 4, "any", "tcp x2", "0", "256K", "columns(one_shot,ring,auto)"],
   ["barrier", 8, 1, 1, "any", "0", "auto", "auto"],
+  ["reproducible scan", 3, 1, 1, "ofi:cxi x4", "0", "auto", "chain"],
 ]
 "#;
 
@@ -25,7 +26,11 @@ fn a_table_reads_back_as_it_was_printed() {
     let large = &table.rules[1];
     assert_eq!((large.from, large.segment, large.line), (65536, Some(1 << 20), 5));
     assert_eq!(table.rules[2].key.to_string(), "2 hosts x 4 ranks, tcp x2");
+    let Key { collective, is_reproducible, links, .. } = table.rules[4].key.clone();
+    assert_eq!((collective, is_reproducible), (Collective::Scan, true));
+    assert_eq!(links, Some(Links { rails: 4, ..Links::of_fabric("CXI;ofi_rxm on cxi0") }));
     let printed = table.to_string();
+    assert_eq!(parse(&printed).unwrap().rules[4].key, table.rules[4].key);
     assert!(printed.contains(r#""256K",  "columns(one_shot,ring,auto)"],"#), "{printed}");
     assert_eq!(parse(&printed).unwrap().to_string(), printed);
 }
@@ -46,6 +51,7 @@ fn tables_as_people_save_them_read_the_same() {
             .replace(",ring,", " , ring , ")
             .replace("s(", "s ("),
         CLEAN.replace("tcp x2", "TCPx2"),
+        CLEAN.replace("ofi:cxi x4", "ofi : cxi  x 4").replace("reproducible ", " Reproducible\t "),
     ];
     let clean = parse(CLEAN).unwrap().to_string();
     forms.iter().for_each(|form| assert_eq!(parse(form).unwrap().to_string(), clean, "{form}"));
@@ -79,6 +85,11 @@ fn a_wrong_edit_is_named_with_its_line() {
         ("\"1M\"", "[\"1M\"]", 5, "a list of 8 strings or numbers"),
         ("reduce_scatter", "reduce_scatterv", 6, "follows the rules of reduce_scatter"),
         ("tcp x2", "shm", 6, "several have `tcp` or `ofi`"),
+        ("tcp x2", "tcp:verbs", 6, "as in `tcp x2` or `ofi:verbs x2`"),
+        ("cxi x4", "", 8, "`links` cannot be \"ofi:\""),
+        ("cxi x4", "verbs;ofi_rxm", 8, "`ofi:verbs x2`"),
+        ("reproducible scan", "reproducible gather", 8, "gather reduces nothing"),
+        ("reproducible scan", "exclusive scan", 8, "give one name"),
         ("tcp x2", "udp", 6, "there is no transport"),
         (",auto)", ")", 6, "each of reduce_scatter, reduce_scatter, scatter, not 2"),
         (",auto)", ",ring)", 6, "ring cannot run the scatter stage"),
@@ -117,18 +128,19 @@ fn new_rules_replace_only_their_own_sizes() {
     let mut table = parse(CLEAN).unwrap();
     let old = table.rules[0].clone();
     let ring = Recipe::flat(Collective::Allreduce, Algorithm::named("ring").unwrap()).ok();
-    let mut replace = |key: Key, sizes: Range<u64>| {
-        table.replace(key, sizes.clone(), [Rule { key, from: sizes.start, recipe: ring.clone(), ..old.clone() }]);
-        let own = table.rules.iter().filter(|rule| rule.key == key);
+    let mut replace = |key: &Key, sizes: Range<u64>| {
+        let rule = Rule { key: key.clone(), from: sizes.start, recipe: ring.clone(), ..old.clone() };
+        table.replace(key, sizes, [rule]);
+        let own = table.rules.iter().filter(|rule| rule.key == *key);
         let word =
             |rule: &Rule| format!("{}:{}", rule.from, rule.recipe.as_ref().map_or("auto".into(), Recipe::to_string));
         own.map(word).collect::<Vec<_>>().join(" ")
     };
-    assert_eq!(replace(old.key, 100..200), "0:one_shot 100:ring 200:one_shot 65536:two_shot");
-    assert_eq!(replace(old.key, 150..70_000), "0:one_shot 100:ring 70000:two_shot");
-    assert_eq!(replace(Key { hosts: 3, ..old.key }, 8..16), "8:ring 16:auto");
-    assert_eq!(replace(old.key, 0..u64::MAX), "0:ring");
-    assert_eq!(table.rules.len(), 5);
+    assert_eq!(replace(&old.key, 100..200), "0:one_shot 100:ring 200:one_shot 65536:two_shot");
+    assert_eq!(replace(&old.key, 150..70_000), "0:one_shot 100:ring 70000:two_shot");
+    assert_eq!(replace(&Key { hosts: 3, ..old.key.clone() }, 8..16), "8:ring 16:auto");
+    assert_eq!(replace(&old.key, 0..u64::MAX), "0:ring");
+    assert_eq!(table.rules.len(), 6);
 }
 
 #[test]

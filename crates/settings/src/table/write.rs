@@ -13,11 +13,11 @@ const PREFACE: &str = "\
 fn cells(Rule { key, from, recipe, segment, .. }: &Rule) -> [String; COLUMNS.len()] {
     let quoted = |text: Option<String>, open: &str| format!("\"{}\"", text.as_deref().unwrap_or(open));
     [
-        format!("\"{}\"", key.collective),
+        format!("\"{}\"", key.calls()),
         key.hosts.to_string(),
-        key.ranks_a_host.to_string(),
+        key.ranks_per_host.to_string(),
         key.cpus.map_or("\"any\"".into(), |cpus| cpus.to_string()),
-        quoted(key.links.map(|links| links.to_string()), "any"),
+        quoted(key.links.as_ref().map(ToString::to_string), "any"),
         format!("\"{}\"", short_size(*from)),
         quoted(segment.map(|bytes| short_size(bytes as u64)), "auto"),
         quoted(recipe.as_ref().map(ToString::to_string), "auto"),
