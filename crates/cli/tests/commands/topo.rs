@@ -8,7 +8,7 @@ use tutti_stand_in::sysfs::{GPUS, Tree};
 use tutti_topology::affinity;
 
 use crate::explain::keys;
-use crate::{finish, json, printed, refused, tutti};
+use crate::{TUTTI, finish, json, printed, refused, tutti};
 
 /// Two nodes, with a GPU and a NIC under one switch, a GPU on the other node, and a NIC that does not know its node.
 fn server() -> Tree {
@@ -122,6 +122,9 @@ fn a_wrong_root_or_file_is_named() {
         refused(tutti(words).env("TUTTI_TOPOLOGY_FILE", "/none.xml"), "cannot read the topology file /none.xml");
         refused(tutti(words).env("TUTTI_TOPOLOGY_FILE", tree.file("b.xml", "<system>\n<cpu")), "b.xml");
     }
+    let mut job = tutti("run -n 2");
+    let (code, _, errors) = finish(job.args([TUTTI, "explain", "barrier"]).env("TUTTI_TOPOLOGY_FILE", "/none.xml"));
+    assert!(code == Some(1) && errors.contains("cannot read the topology file /none.xml"), "{errors}");
     refused(tutti("topo --nccl-xml").arg(tree.file("a.xml", "<system>\n<cpu numaid='x'/></system>")), "line 2");
     refused(&mut tutti("topo --nccl-xml /dev/zero"), "larger than 1 MiB");
 }
