@@ -2,6 +2,10 @@
 //!
 //! Loads are in proportion to the bytes, so one [`Profile`] serves every size and protocol.
 
+use std::hash::Hasher;
+
+use rustc_hash::{FxHashSet, FxHasher};
+
 use crate::Result;
 use crate::pace::{Call, Hops, Pace};
 use crate::placed::Placed;
@@ -71,12 +75,16 @@ impl Profile {
             *load = load.max(bytes / router.rates[link as usize]);
         };
         let (mut levels, mut uses) = (Vec::<(Level, f64)>::new(), Vec::new());
+        // Instances whose hops hash alike have the same chains.
+        let mut marks = vec![FxHasher::default(); instances.len()];
         for level in 0..graph.levels.len() {
             let (mut lane, mut loads, mut turns, mut largest) = (u8::MAX, [0.0; 3], 0.0_f32, f32::MIN_POSITIVE);
-            for instance in instances {
+            for (instance, mark) in instances.iter().zip(&mut marks) {
                 for &message in graph.levels.of(level).iter().flat_map(|&stream| graph.streams.of(stream)) {
                     let message = &graph.messages[message as usize];
-                    if placed.route(instance, message, &mut uses)?.is_far() {
+                    let hops = placed.route(instance, message, &mut uses)?;
+                    mark.write_u32((hops.typical_us() as f32).to_bits());
+                    if hops.is_far() {
                         turns = turns.max(message.turns);
                     }
                     (lane, largest) = (lane.min(message.lane), largest.max(message.share));
@@ -96,10 +104,14 @@ impl Profile {
         let mut loads = [0.0; 3];
         let shares = totals.drain().inspect(|&(link, bytes)| busiest(&mut loads, link, bytes));
         let shares = shares.map(|(link, bytes)| (link, bytes as f32)).collect();
-        let hops = placed.hops(&instances[0])?;
-        let chains = graph.chains(|message| hops[message as usize], Hops::typical_us);
-        let chain = chains.into_iter().max_by(|one, other| one.typical_us().total_cmp(&other.typical_us()));
-        Ok(Self { levels, shares, loads, chain: chain.unwrap_or_default() })
+        let (mut seen, mut chain) = (FxHashSet::default(), Hops::default());
+        for (instance, _) in instances.iter().zip(marks).filter(|(_, mark)| seen.insert(mark.finish())) {
+            let hops = placed.hops(instance)?;
+            let chains = graph.chains(|message| hops[message as usize], Hops::typical_us);
+            let longer = |one: Hops, other: Hops| if other.typical_us() >= one.typical_us() { other } else { one };
+            chain = chains.into_iter().fold(chain, longer);
+        }
+        Ok(Self { levels, shares, loads, chain })
     }
 
     /// The launch and the hops.

@@ -124,7 +124,7 @@ pub(crate) enum Owner {
 impl Gpu {
     /// The GPU whose constants this one shares.
     pub(crate) fn twin(self) -> Self {
-        if self == Self::H200 { Self::H100 } else { self }
+        if matches!(self, Self::H200 | Self::H20) { Self::H100 } else { self }
     }
 }
 
@@ -135,6 +135,9 @@ impl Default for Constants {
 }
 
 impl Constants {
+    /// What `tutti sim fit --leave-out` scores on the tables of the default constants: from 1 KiB, and from 64 MiB.
+    pub const ERROR_PERCENT: [f64; 2] = [12.7, 7.4];
+
     /// Where a fit starts, and stays for hardware that no table shows.
     pub(crate) fn priors() -> Self {
         Self::parse("priors.toml", include_str!("../constants/priors.toml")).expect("the built-in constants are valid")
@@ -151,12 +154,7 @@ impl Constants {
     }
 
     fn parse(file: &str, text: &str) -> Result<Self> {
-        let mut constants: Self = text::toml(file, text)?;
-        ensure!(
-            constants.version == 1,
-            "{file}: version {} is not known; this Tutti reads version 1",
-            constants.version
-        );
+        let mut constants: Self = text::versioned_toml(file, text)?;
         for gpu in Gpu::ALL {
             ensure!(constants.gpu.contains_key(&gpu.twin()), "{file}: there is no [gpu.{}]", gpu.twin());
         }

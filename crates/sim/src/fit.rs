@@ -57,8 +57,10 @@ pub struct Score {
     /// The table, or `mean`.
     pub name: String,
     /// From 1 KiB.
+    #[serde(rename = "error_percent")]
     pub error: f64,
     /// From 64 MiB, if there are such sizes.
+    #[serde(rename = "large_error_percent")]
     pub large_error: Option<f64>,
 }
 

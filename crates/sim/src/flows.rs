@@ -14,8 +14,8 @@ pub struct Flow {
     pub id: u32,
     /// Which of the groups that make the call it is in.
     pub group: u32,
-    /// The order of the ranks that it follows.
-    pub channel: u32,
+    /// The ring of the group's [`Channels`](crate::Channels) whose order of ranks it follows.
+    pub order: u32,
     /// Its lane in the schedules.
     pub lane: u8,
     /// Its pass over the chunks.
@@ -76,7 +76,7 @@ pub(crate) fn list(jobs: &[Job], spans: &[Spans]) -> Result<Vec<Flow>> {
                 flows[id(&number) as usize] = Flow {
                     id: id(&number),
                     group: instance.group,
-                    channel: instance.channel,
+                    order: instance.order,
                     lane: message.lane,
                     tile,
                     source,

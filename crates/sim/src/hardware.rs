@@ -11,6 +11,8 @@ named! {
         H100 = "h100",
         /// An H100 with more memory.
         H200 = "h200",
+        /// An H100's links, and under a sixth of its computation.
+        H20 = "h20",
         /// Eight on an NVSwitch that can reduce.
         B200 = "b200",
         /// Four, linked to each other without a switch.
@@ -79,6 +81,9 @@ impl Gpu {
             },
             Self::H100 => h100,
             Self::H200 => Datasheet { memory_gib: 141.0, memory_gbyte: 4800.0, ..h100 },
+            Self::H20 => {
+                Datasheet { multiprocessors: 78, teraflops: 148.0, memory_gib: 96.0, memory_gbyte: 4000.0, ..h100 }
+            }
             Self::B200 => Datasheet {
                 capability: 100,
                 multiprocessors: 148,
@@ -116,7 +121,7 @@ impl Gpu {
 
     /// Whether the host's NVSwitch can reduce and multicast.
     pub(crate) fn has_nvls(self) -> bool {
-        matches!(self, Self::H100 | Self::H200 | Self::B200)
+        matches!(self, Self::H100 | Self::H200 | Self::H20 | Self::B200)
     }
 
     /// The share of its NVLinks over which a GPU reaches the others of `together` in its host.
@@ -124,11 +129,13 @@ impl Gpu {
         if self == Self::Gh200 && together > 1 { (f64::from(together - 1) / 3.0).min(1.0) } else { 1.0 }
     }
 
-    /// The GPU that a product name such as `NVIDIA H800 80GB` means. Export models differ only in their links.
+    /// The GPU that a product name such as `NVIDIA H800 80GB` means. A800 and H800 differ only in their links.
     pub(crate) fn in_name(name: &str) -> Option<Self> {
-        let name = name.to_ascii_lowercase();
-        let known = [("gh200", Self::Gh200), ("b200", Self::B200), ("h200", Self::H200), ("h100", Self::H100)];
-        let export = [("h800", Self::H100), ("h20", Self::H100), ("a100", Self::A100), ("a800", Self::A100)];
-        known.into_iter().chain(export).find(|(model, _)| name.contains(model)).map(|(_, gpu)| gpu)
+        let model = |word: &str| match word {
+            "a800" => Some(Self::A100),
+            "h800" => Some(Self::H100),
+            _ => word.parse().ok().filter(|&gpu| gpu != Self::None),
+        };
+        name.to_ascii_lowercase().split(|letter: char| !letter.is_ascii_alphanumeric()).find_map(model)
     }
 }

@@ -1,5 +1,7 @@
 //! Tutti's simulator: predicts a collective or a training step on a cluster of any size.
 //!
+//! This crate's interface may change in any release. The stable ones are `tutti sim` and `tutti_ccl::groups`.
+//!
 //! A call goes through four steps:
 //!
 //! 1. A [`Library`] makes a [`Choice`] of algorithm, protocol and channels, as Tutti or NCCL would.
@@ -31,6 +33,7 @@ mod flows;
 mod graph;
 mod groups;
 mod hardware;
+mod loads;
 mod operation;
 mod pace;
 mod placed;
@@ -50,8 +53,9 @@ pub use error::{Error, Result};
 pub use flows::Flow;
 pub use groups::{Axis, Parallelism};
 pub use hardware::{Gpu, Network};
+pub use loads::BusyLink;
 pub use operation::Operation;
 pub use schedules::{Channels, TreeNode};
-pub use simulator::{BusyLink, Fidelity, Options, Simulator};
+pub use simulator::{Fidelity, Options, Simulator};
 pub use team::{Prediction, Team};
 pub use tutti_plan::gpu::Protocol;

@@ -42,13 +42,13 @@ impl Hops {
         let mut hops = Self::default();
         let mut count = |hop: Hop, amount: f32| hops.0[hop as usize] = amount;
         let relays = f32::from(u8::from(message.is_relayed));
+        count(Hop::Delay, delay_us as f32);
         if ends.contains(&NVSWITCH) {
             count(Hop::Nvswitch, 1.0);
         } else if ends.contains(&FABRIC_SWITCH) || cluster.host(ends[0]) != cluster.host(ends[1]) {
             count(Hop::Far, 1.0);
             count(Hop::FarRelay, relays);
             count(Hop::Post, message.queued);
-            count(Hop::Delay, delay_us as f32);
         } else {
             count(Hop::Near, 1.0);
             count(Hop::NearRelay, relays);

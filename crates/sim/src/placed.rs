@@ -1,18 +1,21 @@
-//! A graph laid on the cluster, once for each group and channel that runs it.
+//! A graph laid on the cluster, once for each group and order that runs it.
 
+use rustc_hash::FxHashMap;
 use tutti_plan::MAX_LANES;
 
 use crate::Result;
-use crate::cluster::{Router, Use};
-use crate::graph::{Graph, Message};
+use crate::cluster::{Climb, Router, Use};
+use crate::graph::{FABRIC_SWITCH, Graph, Message};
 use crate::pace::Hops;
 
-/// One channel of one group.
+/// One group in one [order](crate::schedules::Seats::turned).
 pub(crate) struct Instance {
     pub group: u32,
-    pub channel: u32,
+    pub order: u32,
     /// The GPU of each member.
-    pub gpus: Vec<u32>,
+    gpus: Vec<u32>,
+    /// By the step of each reduction in the fabric, its way. That is booked on the messages of one member.
+    climbs: FxHashMap<u32, (u32, Climb)>,
 }
 
 pub(crate) struct Placed<'a> {
@@ -25,6 +28,17 @@ pub(crate) struct Placed<'a> {
 }
 
 impl Instance {
+    pub fn new(router: &Router, graph: &Graph, [group, order]: [u32; 2], gpus: Vec<u32>) -> Result<Self> {
+        let mut members = FxHashMap::<u32, Vec<u32>>::default();
+        if router.cluster.collnet {
+            for message in graph.messages.iter().filter(|message| message.ends[1] == FABRIC_SWITCH) {
+                members.entry(message.steps[1]).or_default().push(gpus[message.ends[0] as usize]);
+            }
+        }
+        let climb = |(step, gpus): (u32, Vec<u32>)| Ok((step, (gpus[0], router.climb(&gpus)?)));
+        Ok(Self { group, order, gpus, climbs: members.into_iter().map(climb).collect::<Result<_>>()? })
+    }
+
     pub fn ends(&self, message: &Message) -> [u32; 2] {
         message.ends.map(|end| self.gpus.get(end as usize).copied().unwrap_or(end))
     }
@@ -34,7 +48,14 @@ impl Placed<'_> {
     /// Adds a message's links, and returns what one turn of it counts for.
     pub fn route(&self, instance: &Instance, message: &Message, uses: &mut Vec<Use>) -> Result<Hops> {
         let ends = instance.ends(message);
-        let delay_us = self.router.route(ends, self.pxn, instance.channel, uses)?;
+        let mut delay_us = self.router.route(ends, self.pxn, instance.order, uses)?;
+        if let Some(side) = ends.iter().position(|&end| end == FABRIC_SWITCH) {
+            let (booked, climb) = &instance.climbs[&message.steps[side]];
+            delay_us += climb.delay_us;
+            if ends[1 - side] == *booked {
+                uses.extend(climb.uses.iter().map(|&it| Use { link: it.link ^ u32::from(side == 0), ..it }));
+            }
+        }
         Ok(Hops::of(message, ends, self.router.cluster, delay_us))
     }
 

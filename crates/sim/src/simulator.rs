@@ -4,16 +4,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
-use serde::Serialize;
 use tutti_plan::gpu::Protocol;
 
 use crate::analytical::Tally;
-use crate::cluster::{GBYTE, Medium, Router};
+use crate::cluster::Router;
 use crate::error::ensure;
 use crate::graph::{Fold, Graph, Source};
 use crate::schedules::Seats;
 use crate::text::named;
-use crate::{Cluster, Constants, Library, Operation, Result, Team};
+use crate::{Cluster, Constants, Gpu, Library, Operation, Result, Team};
 
 named! {
     /// How flows are timed.
@@ -36,6 +35,8 @@ pub struct Options {
     pub algorithm: Option<String>,
     /// Overrules the library's protocol.
     pub protocol: Option<Protocol>,
+    /// The most thread blocks of one of Tutti's calls on GPUs, as `TUTTI_GPU_CHANNELS` sets it.
+    pub channels: Option<u32>,
     /// Bytes of an element's running sum for each of its own: 2 for 16-bit floats, which Tutti sums as f32.
     pub widening: u32,
     /// The physics.
@@ -47,7 +48,16 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (library, fidelity, constants) = (Library::Tutti, Fidelity::Analytical, Constants::default());
-        Self { library, fidelity, algorithm: None, protocol: None, widening: 1, constants, progress: |_, _| {} }
+        Self {
+            library,
+            fidelity,
+            algorithm: None,
+            protocol: None,
+            channels: None,
+            widening: 1,
+            constants,
+            progress: |_, _| {},
+        }
     }
 }
 
@@ -55,22 +65,6 @@ impl Options {
     pub(crate) fn widening(&self) -> u32 {
         if self.library == Library::Tutti { self.widening } else { 1 }
     }
-}
-
-/// One direction of a link, or of several that are loaded alike.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct BusyLink {
-    /// Such as `nic3 > leaf0`.
-    pub name: String,
-    /// Its rate.
-    pub gb_s: f64,
-    /// What it carries.
-    pub bytes: f64,
-    /// The share of the whole time that this takes at its full rate.
-    pub utilisation: f64,
-    /// How many links are as busy, itself included.
-    pub equals: usize,
 }
 
 type GraphKey = (*const Seats, Operation, String, Fold);
@@ -88,8 +82,14 @@ pub struct Simulator<'a> {
 impl<'a> Simulator<'a> {
     /// # Errors
     ///
-    /// If the fabric is too irregular to route.
+    /// If the fabric is too irregular to route, or an option does not apply.
     pub fn new(cluster: &'a Cluster, options: Options) -> Result<Self> {
+        let has_kernels = cluster.gpu != Gpu::None;
+        ensure!(
+            options.channels.is_none() || (has_kernels && options.library == Library::Tutti),
+            "--channels is for Tutti on GPUs"
+        );
+        ensure!(options.protocol.is_none() || has_kernels, "--protocol is for GPUs");
         let router = Router::new(cluster)?;
         let tallies = RefCell::new([(); 2].map(|()| Tally::new(router.rates.len())));
         Ok(Self { router, options, seats: RefCell::default(), graphs: RefCell::default(), tallies })
@@ -141,25 +141,5 @@ impl<'a> Simulator<'a> {
             graphs.insert(key.clone(), Rc::new(Graph::new(source, fold)?));
         }
         Ok(graphs[&key].clone())
-    }
-
-    /// The busiest links, given the bytes on each. Links of a kind that are equally busy are listed once.
-    pub(crate) fn busiest(&self, loads: impl Iterator<Item = (u32, f64)>, time_us: f64) -> Vec<BusyLink> {
-        const LISTED: usize = 10;
-        let router = &self.router;
-        let loads = loads.filter(|&(link, bytes)| bytes > 0.0 && router.medium(link) != Medium::Blocks);
-        // Rounding must not tell equals apart.
-        let key = |&(link, bytes): &(u32, f64)| {
-            let rate = router.rates[link as usize];
-            (-(bytes / rate / time_us * 1e3).round() as i64, rate.round() as u64)
-        };
-        let mut loads: Vec<_> = loads.collect();
-        loads.sort_by_cached_key(|load| (key(load), load.0));
-        let describe = |equals: &[(u32, f64)]| {
-            let ((link, bytes), equals) = (equals[0], equals.len());
-            let rate = router.rates[link as usize];
-            BusyLink { name: router.name(link), gb_s: rate / GBYTE, bytes, utilisation: bytes / rate / time_us, equals }
-        };
-        loads.chunk_by(|one, other| key(one) == key(other)).take(LISTED).map(describe).collect()
     }
 }

@@ -6,16 +6,17 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::analytical::{Profile, Tally};
+use crate::analytical::Profile;
 use crate::choice::{Decision, Request};
 use crate::cluster::{GBYTE, Medium};
 use crate::error::{ensure, error};
 use crate::events::{self, Job, Spans};
 use crate::graph::{Census, Fold, Graph, Source};
+use crate::loads::Loads;
 use crate::pace::{Call, Pace};
 use crate::placed::{Instance, Placed};
 use crate::schedules::Seats;
-use crate::{BusyLink, Channels, Choice, Fidelity, Flow, Library, Operation, Result, Simulator, flows};
+use crate::{BusyLink, Channels, Choice, Fidelity, Flow, Gpu, Library, Operation, Protocol, Result, Simulator, flows};
 
 /// The largest call.
 pub(crate) const MAX_BYTES: u64 = 1 << 50;
@@ -94,7 +95,7 @@ impl<'a> Team<'a> {
 
     /// The first group's rings, trees and NVLS channels.
     pub fn channels(&self) -> Channels {
-        Channels::new(self.simulator.cluster(), &self.simulator.seats(self.ranks()), self.ranks())
+        Channels::new(self.simulator.cluster(), self.ranks())
     }
 
     /// What a call of the first group gets.
@@ -103,7 +104,7 @@ impl<'a> Team<'a> {
     ///
     /// If the options force what the library cannot do here, or the size is over a pebibyte.
     pub fn choose(&self, operation: Operation, bytes: u64) -> Result<Choice> {
-        let alone = Choice { algorithm: "copy".into(), protocol: "simple", channels: 0, threads: 0 };
+        let alone = Choice { algorithm: "copy".into(), protocol: Protocol::Simple, channels: 0, threads: 0 };
         Ok(self.shares(operation, bytes)?.first().map_or(alone, |share| share.decision.choice()))
     }
 
@@ -113,11 +114,30 @@ impl<'a> Team<'a> {
     ///
     /// As [`Self::choose`], or if it is too large for the fidelity.
     pub fn predict(&self, operation: Operation, bytes: u64) -> Result<Prediction> {
+        self.time(operation, bytes, &self.progress(operation, bytes))
+    }
+
+    /// Refuses a call that is too large for flows, without building it.
+    pub(crate) fn admit(&self, operation: Operation, bytes: u64) -> Result<()> {
+        if self.simulator.options.fidelity == Fidelity::Flow {
+            self.fold_for_flows(&self.shares(operation, bytes)?)?;
+        }
+        Ok(())
+    }
+
+    fn progress(&self, operation: Operation, bytes: u64) -> impl Fn(f64) {
+        move |done| (self.simulator.options.progress)(&format!("{operation} of {bytes} bytes"), done)
+    }
+
+    /// As [`Self::predict`]. `progress` hears the share of the flows that are done.
+    pub(crate) fn time(&self, operation: Operation, bytes: u64, progress: &dyn Fn(f64)) -> Result<Prediction> {
         let (cluster, options) = (self.simulator.cluster(), &self.simulator.options);
         let mut shares = self.shares(operation, bytes)?;
         shares.retain(|_| bytes > 0);
         let by_flows = match options.fidelity {
-            Fidelity::Flow if !shares.is_empty() => Some(self.run(&shares, self.fold_for_flows(&shares)?, end_us)?),
+            Fidelity::Flow if !shares.is_empty() => {
+                Some(self.run(&shares, self.fold_for_flows(&shares)?, progress, end_us)?)
+            }
             _ => None,
         };
         let mut latency_us = options.constants.of(cluster.gpu, cluster.network).0.launch_us;
@@ -156,9 +176,9 @@ impl<'a> Team<'a> {
     ///
     /// As [`Self::predict`].
     pub fn busiest(&self, operation: Operation, prediction: &Prediction) -> Result<Vec<BusyLink>> {
-        let mut tally = Tally::new(self.simulator.router.rates.len());
-        self.load(operation, prediction.bytes, 1.0, &mut tally)?;
-        Ok(self.simulator.busiest(tally.drain(), prediction.time_us))
+        let mut loads = Loads::new(&self.simulator.router);
+        self.load(operation, prediction.bytes, 1.0, &mut loads)?;
+        Ok(loads.busiest(&self.simulator.router, prediction.time_us))
     }
 
     /// Every message of a call, timed at the flow fidelity.
@@ -170,14 +190,27 @@ impl<'a> Team<'a> {
         let shares = self.shares(operation, bytes)?;
         let count = count_flows(&shares, Fold::NONE);
         ensure!(count <= MAX_LISTED, "this call has about {count} flows, and at most {MAX_LISTED} can be listed");
-        if shares.is_empty() || bytes == 0 { Ok(Vec::new()) } else { self.run(&shares, Fold::NONE, flows::list) }
+        if shares.is_empty() || bytes == 0 {
+            Ok(Vec::new())
+        } else {
+            self.run(&shares, Fold::NONE, &self.progress(operation, bytes), flows::list)
+        }
     }
 
     /// Adds the bytes that `calls` such calls put on each link.
-    pub(crate) fn load(&self, operation: Operation, bytes: u64, calls: f64, tally: &mut Tally) -> Result<()> {
+    pub(crate) fn load(&self, operation: Operation, bytes: u64, calls: f64, loads: &mut Loads) -> Result<()> {
+        let Simulator { router, options, .. } = self.simulator;
         for share in self.shares(operation, bytes)? {
-            let profile = self.profile(&share)?;
-            profile.shares.iter().for_each(|&(link, load)| tally.add(link, f64::from(load) * bytes as f64 * calls));
+            let blocks = 1.0 / Pace::new(&options.constants, &share.call).slowness[Medium::Blocks as usize];
+            let has_blocks = blocks.is_finite() && router.cluster.gpu != Gpu::None;
+            for &(link, load) in &self.profile(&share)?.shares {
+                let (bytes, rate) = (f64::from(load) * bytes as f64 * calls, router.rates[link as usize]);
+                match router.medium(link) {
+                    Medium::Blocks if has_blocks => loads.add(link, bytes, rate * blocks),
+                    Medium::Blocks => {}
+                    _ => loads.add(link, bytes, rate),
+                }
+            }
         }
         Ok(())
     }
@@ -208,14 +241,15 @@ impl<'a> Team<'a> {
         let (pattern, seats, operation) = (&share.decision.pattern, &*share.part.seats, share.operation);
         let source = Source { pattern, operation, seats, widening: self.simulator.options.widening() };
         let (mut instances, has_root) = (Vec::new(), operation.collective().is_some_and(|it| it.has_root()));
-        for channel in 0..pattern.orders(seats) {
-            let order = seats.turned(channel, has_root);
-            instances.extend(share.part.groups.iter().map(|&group| {
-                let gpus = order.iter().map(|&member| self.groups[group as usize][member as usize]).collect();
-                Instance { group, channel, gpus }
-            }));
+        let graph = self.simulator.graph(&source, fold)?;
+        for order in 0..pattern.orders(seats) {
+            let members = seats.turned(order, has_root);
+            for &group in &share.part.groups {
+                let gpus = members.iter().map(|&member| self.groups[group as usize][member as usize]).collect();
+                instances.push(Instance::new(&self.simulator.router, &graph, [group, order], gpus)?);
+            }
         }
-        Ok((self.simulator.graph(&source, fold)?, instances))
+        Ok((graph, instances))
     }
 
     fn place<'b>(&'b self, share: &Share, (graph, instances): &'b (Rc<Graph>, Vec<Instance>)) -> Placed<'b> {
@@ -258,7 +292,13 @@ impl<'a> Team<'a> {
         })
     }
 
-    fn run<T>(&self, shares: &[Share], fold: Fold, read: fn(&[Job], &[Spans]) -> Result<T>) -> Result<T> {
+    fn run<T>(
+        &self,
+        shares: &[Share],
+        fold: Fold,
+        progress: &dyn Fn(f64),
+        read: fn(&[Job], &[Spans]) -> Result<T>,
+    ) -> Result<T> {
         let options = &self.simulator.options;
         let laid = shares.iter().map(|share| self.lay(share, fold)).collect::<Result<Vec<_>>>()?;
         let jobs = shares.iter().zip(&laid).map(|(share, laid)| Job {
@@ -266,10 +306,8 @@ impl<'a> Team<'a> {
             call: &share.call,
             pace: Pace::new(&options.constants, &share.call),
         });
-        let (jobs, task) =
-            (jobs.collect::<Vec<_>>(), format!("{} of {} bytes", shares[0].operation, shares[0].call.bytes));
-        let spans =
-            events::run(&jobs, &mut self.simulator.tallies.borrow_mut()[0], &|done| (options.progress)(&task, done))?;
+        let jobs: Vec<_> = jobs.collect();
+        let spans = events::run(&jobs, &mut self.simulator.tallies.borrow_mut()[0], progress)?;
         read(&jobs, &spans)
     }
 }

@@ -31,14 +31,33 @@ pub(crate) fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
 }
 
 /// Reads TOML, naming the line of a mistake.
-pub(crate) fn toml<T: DeserializeOwned>(file: &str, text: &str) -> Result<T> {
+fn toml<T: DeserializeOwned>(file: &str, text: &str) -> Result<T> {
     toml::from_str(text).map_err(|cause| {
         error!("{}", cause.message().trim_end()).at(file, line_at(text, cause.span().map_or(0, |span| span.start)))
     })
 }
 
+/// Reads the version first, so that a later one is not blamed for its keys.
+pub(crate) fn versioned_toml<T: DeserializeOwned>(file: &str, text: &str) -> Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        version: toml::Spanned<u32>,
+    }
+    let Versioned { version } = toml(file, text)?;
+    if *version.get_ref() != 1 {
+        let cause = error!("version {version} is not known; this Tutti reads version 1");
+        return Err(cause.at(file, line_at(text, version.span().start)));
+    }
+    toml(file, text)
+}
+
+/// The last part of a file's path.
+pub(crate) fn file_name(file: &str) -> String {
+    Path::new(file).file_name().unwrap_or_default().to_string_lossy().into()
+}
+
 /// The number of the line that holds a byte.
-pub(crate) fn line_at(text: &str, offset: usize) -> usize {
+fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 

@@ -8,6 +8,7 @@ use tutti_kernels::DataType;
 use tutti_sim::report::{self, Curve, Page, Table};
 use tutti_sim::{Axis, Operation, Options, Protocol, Simulator, Team, TreeNode};
 
+use super::heading::Heading;
 use super::save;
 use super::setting::{self, Setting, Sizes};
 use crate::{Result, output, words};
@@ -74,17 +75,16 @@ impl Collective {
             "{operation} among {ranks} ranks{}",
             if count > 1 { format!(", in {count} groups at once") } else { String::new() }
         );
-        let (lines, during) =
-            (self.setting.describe(&cluster), format!("the call of {} bytes", points[points.len() - 1].bytes));
+        let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: false };
+        let (lines, during) = (heading.lines(), format!("the call of {} bytes", points[points.len() - 1].bytes));
         if let Some(file) = &self.html {
             let curve = Curve { name: operation.to_string(), points: points.clone() };
             let page = Page::new(&title, &lines).curves(&[curve]).links(&during, &links).finish();
             save(file, |out| out.write_all(page.as_bytes()))?;
         }
         if self.setting.json {
-            let answer =
-                json!({ "collective": operation, "ranks": ranks, "groups": count, "results": points, "links": links });
-            return self.setting.print_json(&cluster, answer);
+            let answer = json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
+            return heading.print_json(answer);
         }
         let busiest = Table::of_links(&links[..links.len().min(4)]);
         let busiest = if links.is_empty() { String::new() } else { format!("\nBusiest links in {during}:\n{busiest}") };
@@ -137,27 +137,32 @@ impl Groups {
             for (at, ring) in channels.rings.iter().enumerate().filter(|(_, ring)| ring.len() > 1) {
                 text += &format!("  ring {at}: {}\n", listed(ring));
             }
-            for (kind, trees) in [("tree", &channels.trees), ("nvls", &channels.nvls)] {
-                let own = trees
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(at, tree)| Some((at, tree.iter().find(|it| it.rank == rank)?)));
-                for (at, TreeNode { parent, children, .. }) in own.filter(|_| team.ranks().len() > 1) {
-                    text += &format!(
-                        "  {kind} {at}: parent {}, children {}\n",
-                        listed(parent.as_slice()),
-                        listed(children)
-                    );
+            if team.ranks().len() == 1 {
+                continue;
+            }
+            for (at, tree) in channels.trees.iter().enumerate() {
+                text.extend(
+                    tree.iter().find(|it| it.rank == rank).map(|own| format!("  tree {at}: {}\n", neighbours(own))),
+                );
+            }
+            let host = |rank: u32| rank / cluster.gpus_per_node();
+            for (at, heads) in channels.nvls.iter().enumerate() {
+                for head in heads.iter().filter(|it| host(it.rank) == host(rank)) {
+                    let beyond = if heads.len() > 1 { format!(", {}", neighbours(head)) } else { String::new() };
+                    text += &format!("  nvls {at}: head {}{beyond}\n", head.rank);
                 }
             }
         }
         if self.setting.json {
-            return self
-                .setting
-                .print_json(&cluster, json!({ "rank": rank, "parallelism": parallelism, "groups": groups }));
+            let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: false };
+            return heading.print_json(json!({ "rank": rank, "parallelism": parallelism, "groups": groups }));
         }
         output::print(&text).map(drop)
     }
+}
+
+fn neighbours(node: &TreeNode) -> String {
+    format!("parent {}, children {}", listed(node.parent.as_slice()), listed(&node.children))
 }
 
 fn listed(ranks: &[u32]) -> String {

@@ -2,6 +2,7 @@
 
 mod collective;
 mod fit;
+mod heading;
 mod setting;
 mod training;
 

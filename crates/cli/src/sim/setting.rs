@@ -3,24 +3,36 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::{Value, json};
 use tutti_sim::{
     Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape,
 };
 
 use crate::{Result, words};
 
-const BUILT: [&str; 7] = ["host", "nodes", "gpus_per_node", "nics_per_node", "nic_gbit", "shape", "oversubscription"];
+const BUILT: [&str; 12] = [
+    "host",
+    "nodes",
+    "gpus_per_node",
+    "nvlink_gbyte",
+    "pci_gbyte",
+    "nics_per_node",
+    "nic_gbit",
+    "fabric_shape",
+    "leaf_ports",
+    "pod_leaves",
+    "oversubscription",
+    "core_oversubscription",
+];
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct Setting {
-    /// The kind of GPU, in its usual host: a100, h100, h200, b200, gh200, or none for ranks in host memory
-    #[arg(long, required_unless_present_any = ["topology", "host"])]
+    /// The kind of GPU, in its usual host: a100, h100, h200, h20, b200, gh200, or none for ranks in host memory
+    #[arg(long, required_unless_present_any = ["cluster", "host"])]
     gpu: Option<Gpu>,
     /// A cluster file in TOML, or one of SimAI's topology files
-    #[arg(long, alias = "cluster", value_name = "FILE", conflicts_with_all = BUILT)]
-    topology: Option<PathBuf>,
+    #[arg(long, visible_alias = "topology", value_name = "FILE", conflicts_with_all = BUILT)]
+    cluster: Option<PathBuf>,
     /// Hosts like the one in a file of `tutti topo --json`
     #[arg(long, value_name = "FILE")]
     host: Option<PathBuf>,
@@ -33,6 +45,12 @@ pub struct Setting {
     /// [default: 4 for gh200, else 8]
     #[arg(long)]
     gpus_per_node: Option<u32>,
+    /// GB/s each way between a GPU and the others of its host [default: the GPU's]
+    #[arg(long)]
+    nvlink_gbyte: Option<f64>,
+    /// GB/s each way between a GPU and its NICs [default: the GPU's]
+    #[arg(long)]
+    pci_gbyte: Option<f64>,
     /// infiniband, roce, efa, slingshot or tcp
     #[arg(long)]
     fabric: Option<Network>,
@@ -44,22 +62,31 @@ pub struct Setting {
     nic_gbit: Option<f64>,
     /// rail, fat_tree, dual_tor or dual_plane [default: rail]
     #[arg(long)]
-    shape: Option<Shape>,
+    fabric_shape: Option<Shape>,
+    /// The most ports down from a leaf [default: 64]
+    #[arg(long)]
+    leaf_ports: Option<u32>,
+    /// The most leaves under the same spines [default: 64]
+    #[arg(long)]
+    pod_leaves: Option<u32>,
     /// A leaf's rate down over its rate up [default: 1]
     #[arg(long)]
     oversubscription: Option<f64>,
+    /// The same for a spine, where there are several pods [default: 1]
+    #[arg(long)]
+    core_oversubscription: Option<f64>,
     /// adaptive or hashed [default: adaptive]
     #[arg(long)]
     routing: Option<Routing>,
     /// Keep NCCL from crossing NVLink to send on the receiver's rail
     #[arg(long)]
     no_pxn: bool,
-    /// The fabric's switches can reduce
+    /// The fabric's switches can reduce, for NCCL
     #[arg(long)]
     collnet: bool,
     /// A GPU that computes and moves data slower, as in 7:1.5
     #[arg(long, value_name = "RANK:FACTOR", value_parser = slow_rank, help_heading = "Faults")]
-    slow_rank: Vec<(u32, f64)>,
+    pub slow_rank: Vec<(u32, f64)>,
     /// A link with a share of its rate, as in leaf0-spine3:0.5, nic12:0.25 or gpu3:0.5
     #[arg(long, value_name = "LINK:SHARE", value_parser = degraded, help_heading = "Faults")]
     degrade: Vec<(String, f64)>,
@@ -68,13 +95,16 @@ pub struct Setting {
     fail: Vec<String>,
     /// Whose choices of algorithm, protocol and channels: tutti or nccl
     #[arg(long = "as", default_value = "tutti", help_heading = "Simulation")]
-    library: Library,
+    pub library: Library,
+    /// The most thread blocks of Tutti's calls, as TUTTI_GPU_CHANNELS sets it
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Simulation")]
+    channels: Option<u32>,
     /// analytical, or flow for event-driven flows
     #[arg(long, default_value = "analytical", help_heading = "Simulation")]
-    fidelity: Fidelity,
+    pub fidelity: Fidelity,
     /// A file that `tutti sim fit` wrote [default: those fitted to published tables]
     #[arg(long, value_name = "FILE", help_heading = "Simulation")]
-    constants: Option<PathBuf>,
+    pub constants: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long, help_heading = "Output")]
     pub json: bool,
@@ -122,35 +152,51 @@ pub fn protocol(text: &str) -> Result<Protocol, String> {
 impl Setting {
     /// Whether the flags say how large the job is.
     pub fn has_size(&self) -> bool {
-        self.gpus.is_some() || self.nodes.is_some() || self.topology.is_some()
+        self.gpus.is_some() || self.nodes.is_some() || self.cluster.is_some()
     }
 
     /// The cluster, and how many of its GPUs take part: what `--gpus` says, or else `stated`, or else all. Left open,
     /// the cluster is the fewest whole hosts that `least` divides.
     pub fn cluster(&self, stated: Option<u32>, least: u32) -> Result<(Cluster, u32)> {
         let wanted = self.gpus.or(stated.filter(|_| self.nodes.is_none()));
-        let mut cluster = match &self.topology {
+        let mut cluster = match &self.cluster {
             Some(file) => Cluster::read(file)?,
             None => self.blueprint(wanted, least)?.build()?,
         };
         let (world, gpus) = (wanted.unwrap_or(cluster.gpus()), cluster.gpus());
         if world > gpus {
-            return Err(format!(
-                "the job has {world} ranks, but {} has {gpus} GPUs; --gpus sets its size",
-                cluster.name
-            )
-            .into());
+            return Err(
+                format!("the job has {world} ranks, but the cluster has {gpus} GPUs; --gpus sets its size").into()
+            );
         }
-        cluster.gpu = self.gpu.unwrap_or(cluster.gpu);
+        if self.library != Library::Nccl && (self.collnet || self.no_pxn) {
+            return Err("--collnet and --no-pxn need --as nccl: Tutti uses neither CollNet nor PXN".into());
+        }
+        if let Some(gpu) = self.gpu.filter(|&gpu| gpu != cluster.gpu) {
+            let own = std::mem::replace(&mut cluster.gpu, gpu);
+            if cluster.blueprint().is_some() {
+                return Err(format!(
+                    "--gpu is {gpu}, but the cluster file has {own}; leave out the flag, or change the file"
+                )
+                .into());
+            }
+            cluster.notes.push(format!("--gpu replaces the file's {own}, but not the rates of its links"));
+        }
         cluster.network = self.fabric.unwrap_or(cluster.network);
         cluster.routing = self.routing.unwrap_or(cluster.routing);
         cluster.pxn &= !self.no_pxn;
         cluster.collnet |= self.collnet;
         for &(rank, factor) in &self.slow_rank {
+            if rank >= world {
+                return Err(format!("there is no rank {rank} among {world}").into());
+            }
             cluster.slow_down(rank, factor)?;
         }
-        for (link, share) in self.degrade.iter().cloned().chain(self.fail.iter().map(|link| (link.clone(), 0.0))) {
-            cluster.degrade(&link, share)?;
+        for (link, share) in self.links() {
+            if let Some(host) = cluster.host_of(link).filter(|host| host * cluster.gpus_per_node() >= world) {
+                return Err(format!("{link} is on host {host}, which has none of the job's {world} ranks").into());
+            }
+            cluster.degrade(link, share)?;
         }
         Ok((cluster, world))
     }
@@ -169,7 +215,12 @@ impl Setting {
             network: self.fabric.unwrap_or(usual.network),
             nics_per_node: self.nics_per_node.or(usual.nics_per_node),
             nic_gbit: self.nic_gbit.unwrap_or(usual.nic_gbit),
-            shape: self.shape.unwrap_or(usual.shape),
+            nvlink_gbyte: self.nvlink_gbyte.unwrap_or(usual.nvlink_gbyte),
+            pci_gbyte: self.pci_gbyte.unwrap_or(usual.pci_gbyte),
+            shape: self.fabric_shape.unwrap_or(usual.shape),
+            leaf_ports: self.leaf_ports.unwrap_or(usual.leaf_ports),
+            pod_leaves: self.pod_leaves.unwrap_or(usual.pod_leaves),
+            core_oversubscription: self.core_oversubscription.unwrap_or(usual.core_oversubscription),
             oversubscription: self.oversubscription.unwrap_or(usual.oversubscription),
             ..usual
         })
@@ -181,35 +232,16 @@ impl Setting {
         Ok(Options {
             library: self.library,
             fidelity: self.fidelity,
+            channels: self.channels,
             constants,
             progress: super::progress,
             ..Options::default()
         })
     }
 
-    fn faults(&self) -> Vec<String> {
-        let slow = self.slow_rank.iter().map(|(rank, factor)| format!("rank {rank} is {factor} times slower"));
-        let degraded = self.degrade.iter().map(|(link, share)| format!("{link} has {share} of its rate"));
-        slow.chain(degraded).chain(self.fail.iter().map(|link| format!("{link} has failed"))).collect()
-    }
-
-    /// Lines that say what is simulated.
-    pub fn describe(&self, cluster: &Cluster) -> Vec<String> {
-        let routing = if cluster.nodes() > 1 { format!(", {} routing", cluster.routing) } else { String::new() };
-        let name: String = cluster.name.chars().filter(|letter| !letter.is_control()).collect();
-        [format!("{name}{routing}; as {}, {} fidelity", self.library, self.fidelity)]
-            .into_iter()
-            .chain(self.faults())
-            .collect()
-    }
-
-    /// Prints `answer` with the keys that say what is simulated.
-    pub fn print_json(&self, cluster: &Cluster, mut answer: Value) -> Result<()> {
-        (answer["version"], answer["as"], answer["fidelity"]) = (json!(1), json!(self.library), json!(self.fidelity));
-        answer["cluster"] = json!({
-            "name": cluster.name, "gpu": cluster.gpu, "nodes": cluster.nodes(), "gpus_per_node": cluster.gpus_per_node(),
-            "fabric": cluster.network, "routing": cluster.routing, "faults": self.faults(),
-        });
-        crate::output::print_json(&answer)
+    /// Each link with a fault, and the share of its rate that is left.
+    pub fn links(&self) -> impl Iterator<Item = (&str, f64)> {
+        let degraded = self.degrade.iter().map(|(link, share)| (link.as_str(), *share));
+        degraded.chain(self.fail.iter().map(|link| (link.as_str(), 0.0)))
     }
 }

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 use tutti_sim::report::{self, Curve, Page, Table};
 use tutti_sim::workload::{Model, Rows, Training, Workload};
 use tutti_sim::{Axis, Cluster, Fidelity, Options, Simulator};
 
+use super::heading::{Heading, printable};
 use super::save;
 use super::setting::{Setting, Sizes};
 use crate::{Result, output};
@@ -115,7 +116,7 @@ impl Shape {
             (None, Some(hidden)) => Model {
                 key_value: hidden,
                 feed_forward: hidden.saturating_mul(4),
-                ..Model { name: "model".into(), .."gpt3-13b".parse()? }
+                ..Model { name: "custom".into(), .."gpt3-13b".parse()? }
             },
             (known, _) => known.clone().ok_or("name a model, or give --layers and --hidden")?,
         };
@@ -131,10 +132,21 @@ impl Shape {
         ];
         flags.into_iter().for_each(|(size, given)| *size = given.unwrap_or(*size));
         model.is_gated |= self.gated;
-        model.name += &format!(" ({:.1} B weights)", model.parameters() / 1e9);
+        if self.model.as_ref().is_some_and(|known| *known != model) {
+            model.name.insert_str(0, "modified ");
+        }
         let Self { global_batch, micro_batch, interleave, efficiency, recompute, .. } = *self;
         Ok((model, Training { global_batch, micro_batch, interleave, efficiency, recompute }))
     }
+}
+
+/// A line, and JSON's `model`, that say what a step trains.
+fn trained(model: &Model, training: &Training, world: u32) -> (String, Value) {
+    let (weights, samples, mut keys) = (model.parameters(), training.samples(world), json!(model));
+    (keys["weights"], keys["global_batch"]) = (json!(weights as u64), json!(samples));
+    (keys["micro_batch"], keys["interleave"]) = (json!(training.micro_batch), json!(training.interleave));
+    (keys["efficiency"], keys["recompute"]) = (json!(training.efficiency), json!(training.recompute));
+    (format!("{:.1} B weights; a step has {samples} samples of {} tokens", weights / 1e9, model.sequence), keys)
 }
 
 impl File {
@@ -147,7 +159,7 @@ impl File {
                 .notes
                 .push(format!("the header has no all_gpus, so there are {world}; --gpus sets another number"));
         }
-        step(&workload, &cluster, &self.setting, &self.files)
+        step(&workload, None, &cluster, &self.setting, &self.files)
     }
 }
 
@@ -155,19 +167,33 @@ impl Generated {
     pub fn answer(&self) -> Result<()> {
         let ((model, training), (cluster, world)) =
             (self.shape.model()?, self.setting.cluster(None, self.groups.product())?);
-        step(&model.workload(cluster.gpu, self.groups.of(world)?, &training)?, &cluster, &self.setting, &self.files)
+        let workload = model.workload(cluster.gpu, self.groups.of(world)?, &training)?;
+        step(&workload, Some((&model, &training)), &cluster, &self.setting, &self.files)
     }
 }
 
-fn step(workload: &Workload, cluster: &Cluster, setting: &Setting, files: &Files) -> Result<()> {
+fn step(
+    workload: &Workload,
+    model: Option<(&Model, &Training)>,
+    cluster: &Cluster,
+    setting: &Setting,
+    files: &Files,
+) -> Result<()> {
     let (simulator, groups) = (Simulator::new(cluster, setting.options()?)?, workload.parallelism);
     let step = workload.run(&simulator, files.trace.is_some())?;
-    let title = format!("{}: {} a step", workload.name, report::time(step.total_us));
+    let title = format!("{}: {} a step", printable(&workload.name), report::time(step.total_us));
     let sizes =
         [Axis::Tensor, Axis::Pipeline, Axis::Data, Axis::Expert].map(|axis| format!("{axis} {}", groups.size(axis)));
     let mut lines = vec![format!("{} ranks: {}", groups.world(), sizes.join(", "))];
-    lines
-        .extend(setting.describe(cluster).into_iter().chain(workload.notes.iter().map(|note| format!("Note: {note}"))));
+    let mut answer = json!(step);
+    if let Some((model, training)) = model {
+        let (line, keys) = trained(model, training, groups.world());
+        let tokens_per_s = model.tokens_per_s(training, groups.world(), step.total_us);
+        lines.push(format!("{line}; {tokens_per_s:.0} tokens a second"));
+        (answer["model"], answer["tokens_per_s"]) = (keys, json!(tokens_per_s));
+    }
+    let heading = Heading { setting, cluster, notes: &workload.notes, is_step: true };
+    lines.extend(heading.lines());
     if let Some(file) = &files.trace {
         save(file, |out| report::step_trace(&step, out))?;
     }
@@ -177,10 +203,8 @@ fn step(workload: &Workload, cluster: &Cluster, setting: &Setting, files: &Files
         save(file, |out| out.write_all(page.links("the step", &step.links).finish().as_bytes()))?;
     }
     if setting.json {
-        let mut answer = json!(step);
-        (answer["name"], answer["parallelism"], answer["notes"]) =
-            (json!(workload.name), json!(groups), json!(workload.notes));
-        return setting.print_json(cluster, answer);
+        (answer["name"], answer["parallelism"]) = (json!(workload.name), json!(groups));
+        return heading.print_json(answer);
     }
     let stage =
         if step.stages.len() > 1 { format!("Stage {}, the busiest:\n", step.busiest_stage) } else { String::new() };
@@ -195,7 +219,9 @@ impl Sweep {
     pub fn answer(&self) -> Result<()> {
         let ((model, training), (cluster, world)) = (self.shape.model()?, self.setting.cluster(None, 1)?);
         let sweep = model.sweep(&cluster, world, &self.setting.options()?, &training)?;
-        let (title, mut lines) = (format!("{} on {world} GPUs", model.name), self.setting.describe(&cluster));
+        let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: true };
+        let (title, (line, keys)) = (format!("{} on {world} GPUs", model.name), trained(&model, &training, world));
+        let mut lines = [vec![line], heading.lines()].concat();
         lines.extend(
             (sweep.too_large > 0)
                 .then(|| format!("Layouts left out as too large for the GPUs' memory: {}", sweep.too_large)),
@@ -204,10 +230,8 @@ impl Sweep {
             save(file, |out| out.write_all(Page::new(&title, &lines).sweep(&sweep).finish().as_bytes()))?;
         }
         if self.setting.json {
-            return self.setting.print_json(
-                &cluster,
-                json!({ "model": model, "layouts": sweep.layouts, "too_large": sweep.too_large }),
-            );
+            return heading
+                .print_json(json!({ "model": keys, "layouts": sweep.layouts, "too_large": sweep.too_large }));
         }
         output::print(&format!("{title}\n{}\n\n{}", lines.join("\n"), Table::of_sweep(&sweep))).map(drop)
     }

@@ -1,5 +1,7 @@
 //! `tutti sim`.
 
+use serde_json::json;
+
 use crate::{json, printed, refused, tutti};
 
 #[test]
@@ -12,7 +14,7 @@ fn a_collective_is_timed_in_the_order_asked() {
     refused(&mut tutti(&format!("{words} --algorithm nvls")), "add --as nccl");
     refused(&mut tutti(&format!("{words} --group tensor --tp 3")), "does not divide");
     let groups = json(&mut tutti("sim groups --gpu h100 --gpus 32 --tp 8 --rank 9"));
-    assert_eq!(groups["groups"]["data"]["channels"]["rings"][0], serde_json::json!([1, 9, 17, 25]));
+    assert_eq!(groups["groups"]["data"]["channels"]["rings"][0], json!([1, 9, 17, 25]));
 }
 
 #[test]
@@ -28,4 +30,48 @@ fn answers_are_written_to_files() {
     let step = json(tutti("sim workload w.txt --gpu h100 --html r.html").current_dir(&folder));
     assert_eq!((&step["total_us"], &step["parallelism"]["world"]), (&1.0.into(), &8.into()));
     assert!(read("r.html").contains("<h1>w.txt: 1.00 µs a step</h1>"));
+    std::fs::rename(folder.path().join("w.txt"), folder.path().join("w\x1b[2J")).unwrap();
+    assert!(printed(tutti("sim workload w\x1b[2J --gpu h100").current_dir(&folder)).starts_with("w[2J: "));
+}
+
+#[test]
+fn flags_that_could_have_no_effect_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("c.toml"), "version = 1\nnodes = 4\nhost.gpu = 'h100'").unwrap();
+    for (flags, cause) in [
+        ("--gpus 16 --slow-rank 16:2", "no rank 16 among 16"),
+        ("--gpus 16 --fail nic16", "host 2, which has none"),
+        ("--gpus 16 --degrade GPU31:0.5", "host 3, which has none"),
+        ("--slow-rank 0:2 --slow-rank 0:2", "named twice"),
+        ("--collnet", "need --as nccl"),
+        ("--no-pxn", "need --as nccl"),
+        ("--gpu b200", "the cluster file has h100"),
+    ] {
+        refused(tutti(&format!("sim collective allreduce --topology c.toml {flags}")).current_dir(&folder), cause);
+    }
+}
+
+#[test]
+fn an_answer_says_what_was_simulated_and_how_far_to_trust_it() {
+    let words = "sim model llama3-8b --layers 2 --gpu h100 --nodes 2 --tp 8 --micro-batch 2 --fabric-shape fat_tree \
+                 --leaf-ports 8 --oversubscription 4 --slow-rank 3:1.5 --degrade nic1:0.5 --fail nic2";
+    let answer = json(&mut tutti(words));
+    let cluster = json!({
+        "name": null, "gpu": "h100", "nodes": 2, "gpus_per_node": 8, "nvlink_gbyte": 450.0, "pci_gbyte": 63.0,
+        "nics_per_node": 8, "nic_gbit": 400.0, "fabric": "infiniband", "fabric_shape": "fat_tree", "leaf_ports": 8,
+        "pod_leaves": 64, "oversubscription": 4.0, "core_oversubscription": 1.0, "routing": "adaptive", "pxn": true,
+        "collnet": false,
+    });
+    let links = json!([{ "link": "nic1", "share": 0.5 }, { "link": "nic2", "share": 0.0 }]);
+    assert_eq!(answer["cluster"], cluster);
+    assert_eq!(answer["faults"], json!({ "slow_ranks": [{ "rank": 3, "factor": 1.5 }], "links": links }));
+    assert_eq!(answer["accuracy"]["unchecked"], json!(["tutti_on_gpus", "congestion", "faults", "steps"]));
+    assert_eq!([&answer["name"], &answer["model"]["global_batch"]], [&json!("modified llama3-8b"), &json!(32)]);
+    let [rate, total_us] = ["tokens_per_s", "total_us"].map(|key| answer[key].as_f64().unwrap());
+    assert!((rate * total_us / 1e6 - 32.0 * 8192.0).abs() < 1e-3);
+    let text = printed(&mut tutti(&format!("{words} --as nccl")));
+    for part in ["leaves 4:1", "32 samples of 8192 tokens", "% from 64 MiB", "congestion, faults, whole steps"] {
+        assert!(text.contains(part), "{part:?} in {text}");
+    }
+    assert!(printed(&mut tutti("sim groups --gpu h100 --tp 8")).contains("nvls 3: head 3\n"));
 }

@@ -27,12 +27,18 @@ named! {
 pub struct Choice {
     /// Such as `ring`, `nvls_tree` or `columns(one_shot,ring,one_shot)`.
     pub algorithm: String,
-    /// `ll`, `ll128` or `simple`.
-    pub protocol: &'static str,
+    /// Between the kernels.
+    #[serde(serialize_with = "by_name")]
+    pub protocol: Protocol,
     /// The thread blocks on each GPU.
     pub channels: u32,
     /// The threads of each block.
     pub threads: u32,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde lends the field")]
+fn by_name<S: serde::Serializer>(protocol: &Protocol, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(protocol.name())
 }
 
 /// A choice as the simulator works with it.
@@ -69,6 +75,6 @@ impl Request<'_> {
 impl Decision {
     pub fn choice(&self) -> Choice {
         let Self { channels, threads, .. } = *self;
-        Choice { algorithm: self.pattern.name(), protocol: self.protocol.name(), channels, threads }
+        Choice { algorithm: self.pattern.name(), protocol: self.protocol, channels, threads }
     }
 }

@@ -14,7 +14,11 @@ const SEGMENT_BYTES: u64 = 256 << 10;
 
 pub(super) fn decide(request: &Request) -> Result<Decision> {
     let Request { cluster, options, seats, operation, bytes } = *request;
-    let terms = seats.terms.get_or_init(|| terms(cluster.gpu, seats)).as_ref().map_err(|cause| error!("{cause}"))?;
+    let terms = seats
+        .terms
+        .get_or_init(|| terms(cluster.gpu, seats, options.channels))
+        .as_ref()
+        .map_err(|cause| error!("{cause}"))?;
     let (ranks, nics) = (seats.ranks(), seats.rails * cluster.ganged);
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
@@ -65,7 +69,7 @@ fn forced(name: &str, request: &Request) -> Result<&'static Algorithm> {
 }
 
 /// A process and a GPU for each rank, with NVLink between those of a host.
-fn terms(gpu: Gpu, seats: &Seats) -> Result<Terms, String> {
+fn terms(gpu: Gpu, seats: &Seats, channels: Option<u32>) -> Result<Terms, String> {
     let multiprocessors = gpu.datasheet().multiprocessors;
     let site = |rank| Site {
         host: seats.host(rank),
@@ -74,7 +78,7 @@ fn terms(gpu: Gpu, seats: &Seats) -> Result<Terms, String> {
         multiprocessors,
     };
     let survey = Survey { is_whole: true, has_direct: seats.crowd > 1, has_long_stores: true };
-    Terms::new(&(0..seats.ranks()).map(site).collect::<Vec<_>>(), survey, Limits::default())
+    Terms::new(&(0..seats.ranks()).map(site).collect::<Vec<_>>(), survey, Limits { channels, ..Limits::default() })
 }
 
 /// With a CPU for each rank.

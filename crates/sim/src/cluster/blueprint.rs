@@ -3,6 +3,8 @@
 //! Ports hang from *leaves*. The leaves of a *pod* all link to the same *spines*, and with several pods, spine `j` of
 //! each links to the `j`th group of *cores*.
 
+use std::fmt;
+
 use super::{Cable, Cluster, GBIT, GBYTE, MAX_CABLES, MAX_GPUS, MAX_PER_NODE, Routing};
 use crate::error::ensure;
 use crate::text::named;
@@ -36,6 +38,8 @@ pub struct Blueprint {
     pub gpus_per_node: u32,
     /// GB/s each way between a GPU and the others of its host.
     pub nvlink_gbyte: f64,
+    /// GB/s each way between a GPU and its NICs.
+    pub pci_gbyte: f64,
     /// The kind of fabric.
     pub network: Network,
     /// The NICs of a host; one for each GPU unless given.
@@ -63,6 +67,7 @@ impl Blueprint {
             nodes: 1,
             gpus_per_node: sheet.per_node,
             nvlink_gbyte: sheet.nvlink_gbyte,
+            pci_gbyte: sheet.pci_gbyte,
             network: sheet.network,
             nics_per_node: None,
             nic_gbit: sheet.nic_gbit,
@@ -74,7 +79,8 @@ impl Blueprint {
         }
     }
 
-    fn nics(&self) -> u32 {
+    /// The NICs of a host.
+    pub fn nics(&self) -> u32 {
         self.nics_per_node.unwrap_or(if self.gpu == Gpu::None { 1 } else { self.gpus_per_node })
     }
 
@@ -85,6 +91,7 @@ impl Blueprint {
             ("gpus_per_node", self.gpus_per_node.into(), 1.0, most),
             ("nodes", self.nodes.into(), 1.0, (MAX_GPUS / self.gpus_per_node.max(1)).into()),
             ("nvlink_gbyte", self.nvlink_gbyte, 0.001, 1e6),
+            ("pci_gbyte", self.pci_gbyte, 0.001, 1e6),
             ("nics_per_node", self.nics().into(), 1.0, most),
             ("nic_gbit", self.nic_gbit, 0.001, 1e6),
             ("leaf_ports", self.leaf_ports.into(), 1.0, most),
@@ -110,10 +117,10 @@ impl Blueprint {
         // On the host every link is striped over all NICs.
         let rails = if self.gpu == Gpu::None { 1 } else { nics.min(per_node) };
         let port_rate = self.nic_gbit * GBIT * f64::from(nics) / f64::from(rails);
-        let ranks = if self.gpu == Gpu::None { "ranks".into() } else { self.gpu.to_string() };
-        let fabric = format!(", {nics} x {} Gbit/s {}, {}", self.nic_gbit, self.network, self.shape);
         let mut cluster = Cluster {
-            name: format!("{nodes} x {per_node} {ranks}{}", if nodes > 1 { &fabric } else { "" }),
+            name: None,
+            notes: Vec::new(),
+            blueprint: Some(self.clone()),
             gpu: self.gpu,
             network: self.network,
             routing: Routing::Adaptive,
@@ -123,16 +130,59 @@ impl Blueprint {
             per_node,
             rails,
             ganged: nics / rails,
-            port_rate: port_rate.min(self.gpu.datasheet().pci_gbyte * GBYTE),
+            port_rate: port_rate.min(self.pci_gbyte * GBYTE),
             nvlink: vec![self.nvlink_gbyte * GBYTE; (nodes * per_node) as usize],
+            nvlink_delays_us: Vec::new(),
             switches: Vec::new(),
             cables: Vec::new(),
             slow: Vec::new(),
         };
+        let mut builder = Builder { cluster: &mut cluster, counts: [0; 3] };
         if nodes > 1 {
-            Builder { cluster: &mut cluster, counts: [0; 3] }.wire(self)?;
+            builder.wire(self)?;
+        }
+        let [_, spines, cores] = builder.counts;
+        if nodes > 1 && port_rate > cluster.port_rate {
+            let (pci, offered) = (self.pci_gbyte, port_rate / GBYTE);
+            cluster.notes.push(format!("PCIe lets through {pci} of a rail's {offered} GB/s; pci_gbyte sets that"));
+        }
+        if spines == 0 && self.oversubscription != 1.0 {
+            cluster
+                .notes
+                .push("oversubscription has no effect, because the hosts need no spine; see leaf_ports".into());
+        }
+        if cores == 0 && self.core_oversubscription != 1.0 {
+            cluster
+                .notes
+                .push("core_oversubscription has no effect, because the leaves fit one pod; see pod_leaves".into());
         }
         Ok(cluster)
+    }
+}
+
+/// One line, such as `4 x 8 h100, 8 x 400 Gbit/s infiniband, rail, adaptive routing`.
+impl fmt::Display for Cluster {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.name {
+            write!(out, "{name}: ")?;
+        }
+        let ranks = if self.gpu == Gpu::None { "ranks" } else { self.gpu.name() };
+        write!(out, "{} x {} {ranks}", self.nodes, self.per_node)?;
+        if self.nodes == 1 {
+            return Ok(());
+        }
+        match &self.blueprint {
+            Some(plan) => {
+                write!(out, ", {} x {} Gbit/s {}, {}", plan.nics(), plan.nic_gbit, self.network, plan.shape)?;
+                for (tier, ratio) in [("leaves", plan.oversubscription), ("spines", plan.core_oversubscription)] {
+                    if ratio != 1.0 {
+                        write!(out, ", {tier} {ratio}:1")?;
+                    }
+                }
+            }
+            None => write!(out, ", {}", self.network)?,
+        }
+        write!(out, ", {} routing", self.routing)
     }
 }
 

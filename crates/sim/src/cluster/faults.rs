@@ -10,14 +10,19 @@ impl Cluster {
     ///
     /// # Errors
     ///
-    /// If there is no such GPU, or the factor is below one.
+    /// If there is no such GPU, it is slow already, or the factor is below one.
     pub fn slow_down(&mut self, gpu: u32, factor: f64) -> Result<()> {
         ensure!(gpu < self.gpus(), "there is no rank {gpu} among {}", self.gpus());
         ensure!((1.0..=1e6).contains(&factor), "a slow rank's factor must be from 1 to 1000000, not {factor}");
-        self.slow.push((gpu, factor));
+        ensure!(self.slow.iter().all(|&(other, _)| other != gpu), "rank {gpu} is named twice as slow");
+        // A port that several slow GPUs share goes at the pace of the slowest.
+        let port_of = |gpu: u32| self.host(gpu) * self.rails + self.rail(gpu);
+        let port = port_of(gpu);
+        let before = self.slow.iter().filter(|it| port_of(it.0) == port).map(|it| it.1).fold(1.0, f64::max);
+        let further = (factor / before).max(1.0);
+        self.cables.iter_mut().filter(|cable| cable.ends[0] == port).for_each(|cable| cable.rate /= further);
         self.nvlink[gpu as usize] /= factor;
-        let port = self.host(gpu) * self.rails + self.rail(gpu);
-        self.cables.iter_mut().filter(|cable| cable.ends[0] == port).for_each(|cable| cable.rate /= factor);
+        self.slow.push((gpu, factor));
         Ok(())
     }
 
@@ -61,6 +66,14 @@ impl Cluster {
             }
             None => Ok(()),
         }
+    }
+
+    /// The host of a link as [`Self::degrade`] names it, unless it is between switches.
+    pub fn host_of(&self, link: &str) -> Option<u32> {
+        link.to_ascii_lowercase().split(['-', '>']).map(str::trim).find_map(|end| {
+            let by_gpu = numbered(end, "gpu", self.gpus()).map(|gpu| self.host(gpu));
+            by_gpu.or_else(|| numbered(end, "nic", self.ports()).map(|port| port / self.rails))
+        })
     }
 
     fn vertex(&self, name: &str) -> Result<u32> {

@@ -8,12 +8,6 @@ use super::{Blueprint, Cluster, Routing, Shape};
 use crate::error::error;
 use crate::{Error, Gpu, Network, Result, text};
 
-/// Read first, so that a later version is not blamed for its keys.
-#[derive(Deserialize)]
-struct Versioned {
-    version: toml::Spanned<u32>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
@@ -33,6 +27,7 @@ struct Host {
     gpu: Option<Gpu>,
     gpus_per_node: Option<u32>,
     nvlink_gbyte: Option<f64>,
+    pci_gbyte: Option<f64>,
     nics_per_node: Option<u32>,
     nic_gbit: Option<f64>,
 }
@@ -52,12 +47,7 @@ struct Fabric {
 }
 
 pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
-    let Versioned { version } = text::toml(file, text)?;
-    if *version.get_ref() != 1 {
-        let cause = error!("version {version} is not known; this Tutti reads version 1");
-        return Err(cause.at(file, text::line_at(text, version.span().start)));
-    }
-    let File { name, nodes, host, fabric, .. } = text::toml(file, text)?;
+    let File { name, nodes, host, fabric, .. } = text::versioned_toml(file, text)?;
     let blame = |key: &str, cause: Error| {
         let is_key = |word: &str| word.split('=').next().and_then(|path| path.rsplit('.').next()) == Some(key);
         cause.at(file, text::lines(text).find(|(_, words)| is_key(words[0])).map_or(1, |(line, _)| line))
@@ -74,6 +64,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         nodes,
         gpus_per_node: host.gpus_per_node.unwrap_or(usual.gpus_per_node),
         nvlink_gbyte: host.nvlink_gbyte.unwrap_or(usual.nvlink_gbyte),
+        pci_gbyte: host.pci_gbyte.unwrap_or(usual.pci_gbyte),
         network: fabric.kind.unwrap_or(usual.network),
         nics_per_node: host.nics_per_node.or(usual.nics_per_node),
         nic_gbit: host.nic_gbit.unwrap_or(usual.nic_gbit),
@@ -88,7 +79,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
     }
     let cluster = blueprint.build().map_err(|cause| blame("nodes", cause))?;
     Ok(Cluster {
-        name: name.unwrap_or(cluster.name),
+        name,
         routing: fabric.routing.unwrap_or(cluster.routing),
         pxn: fabric.pxn.unwrap_or(cluster.pxn),
         collnet: fabric.collnet.unwrap_or(cluster.collnet),

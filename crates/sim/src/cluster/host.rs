@@ -43,13 +43,15 @@ struct Port {
 
 impl Device {
     fn model(&self) -> Option<Gpu> {
-        self.name.as_deref().and_then(Gpu::in_name).or_else(|| match self.capability? {
-            80 => Some(Gpu::A100),
-            90 if self.c2c_mbytes.is_some() => Some(Gpu::Gh200),
-            90 => Some(Gpu::H100),
-            100 => Some(Gpu::B200),
+        match (&self.name, self.capability) {
+            // Models of one capability differ too much for it to overrule a name.
+            (Some(name), _) => Gpu::in_name(name),
+            (_, Some(80)) => Some(Gpu::A100),
+            (_, Some(90)) if self.c2c_mbytes.is_some() => Some(Gpu::Gh200),
+            (_, Some(90)) => Some(Gpu::H100),
+            (_, Some(100)) if self.c2c_mbytes.is_none() => Some(Gpu::B200),
             _ => None,
-        })
+        }
     }
 }
 

@@ -14,7 +14,7 @@ mod simai;
 use std::path::Path;
 
 pub use blueprint::{Blueprint, Shape};
-pub(crate) use router::{Medium, Router, Use};
+pub(crate) use router::{Climb, Medium, Router, Use};
 
 use crate::sets::Sets;
 use crate::text::{self, named};
@@ -48,8 +48,11 @@ struct Cable {
 /// GPUs and all that connects them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
-    /// What reports call it.
-    pub name: String,
+    /// What its file calls it.
+    pub name: Option<String>,
+    /// Where it is not as its description suggests.
+    pub notes: Vec<String>,
+    blueprint: Option<Blueprint>,
     /// The kind of GPU.
     pub gpu: Gpu,
     /// The kind of fabric.
@@ -68,6 +71,8 @@ pub struct Cluster {
     pub(crate) port_rate: f64,
     /// For each GPU.
     nvlink: Vec<f64>,
+    /// The same, or empty where the constants have all of a hop's time.
+    nvlink_delays_us: Vec<f64>,
     switches: Vec<String>,
     cables: Vec<Cable>,
     /// GPUs that compute slower, and by what factor.
@@ -97,6 +102,11 @@ impl Cluster {
         }
     }
 
+    /// What it was built from, unless that is one of SimAI's files.
+    pub fn blueprint(&self) -> Option<&Blueprint> {
+        self.blueprint.as_ref()
+    }
+
     /// How many hosts there are.
     pub fn nodes(&self) -> u32 {
         self.nodes
@@ -110,6 +120,12 @@ impl Cluster {
     /// How many GPUs there are. They are numbered host by host.
     pub fn gpus(&self) -> u32 {
         self.nodes * self.per_node
+    }
+
+    /// Whether flows can collide above the leaves, as far as the routing and the blueprint tell.
+    pub fn may_congest(&self) -> bool {
+        let is_thin = |plan: &Blueprint| plan.oversubscription.max(plan.core_oversubscription) > 1.0;
+        self.routing == Routing::Hashed || self.blueprint().is_some_and(is_thin)
     }
 
     /// What a sound GPU's NVLinks carry.

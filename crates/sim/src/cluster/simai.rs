@@ -31,7 +31,9 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
     let (line, words) = lines.next().ok_or_else(|| error!("the line of switch ids is missing").at(file, top))?;
     let nodes = nodes(&header, &words).map_err(|cause| cause.at(file, line))?;
     let mut cluster = Cluster {
-        name: std::path::Path::new(file).file_name().unwrap_or_default().to_string_lossy().into(),
+        name: Some(text::file_name(file)),
+        notes: Vec::new(),
+        blueprint: None,
         gpu: header.gpu,
         network: Network::Roce,
         routing: Routing::Adaptive,
@@ -43,6 +45,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         ganged: 1,
         port_rate: 0.0,
         nvlink: vec![0.0; header.gpus as usize],
+        nvlink_delays_us: vec![0.0; header.gpus as usize],
         switches: words[header.nvswitches as usize..].iter().map(|id| format!("switch{id}")).collect(),
         cables: Vec::new(),
         slow: Vec::new(),
@@ -131,6 +134,7 @@ fn link(cluster: &mut Cluster, nodes: &[Node], hosts: &mut [Option<u32>], words:
             let (own, host) = (cluster.host(gpu), *hosts[high].get_or_insert(cluster.host(gpu)));
             ensure!(host == own, "NVSwitch {high} joins GPUs of server {host} and of server {own}");
             cluster.nvlink[gpu as usize] += rate;
+            cluster.nvlink_delays_us[gpu as usize] = cluster.nvlink_delays_us[gpu as usize].max(delay_us);
         }
         (Node::Gpu(from) | Node::Switch(from), Node::Switch(to)) if from != to => {
             cluster.cables.push(Cable { ends: [from, to], rate, delay_us });

@@ -105,7 +105,7 @@ pub(super) fn curves(curves: &[Curve]) -> String {
                 size(point.bytes as f64),
                 time(point.time_us),
                 choice.algorithm,
-                choice.protocol
+                choice.protocol.name()
             );
             body += &format!(
                 "<circle class=c{colour} cx='{x:.1}' cy='{y:.1}' r='3.5'><title>{}</title></circle>",

@@ -23,16 +23,15 @@ pub fn flows_json(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
 pub fn flows_csv(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
     let mut out = csv::Writer::from_writer(out);
     out.write_record(
-        "id,group,channel,lane,tile,source,destination,via,bytes,start_us,end_us,after,fed_by".split(','),
+        "id,group,order,lane,tile,source,destination,via,bytes,start_us,end_us,after,fed_by,version".split(','),
     )?;
-    for Flow { id, group, channel, lane, tile, source, destination, via, bytes, start_us, end_us, after, fed_by } in
-        flows
+    for Flow { id, group, order, lane, tile, source, destination, via, bytes, start_us, end_us, after, fed_by } in flows
     {
         let [after, fed_by] = [after, fed_by].map(|ids| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "));
         out.serialize((
             id,
             group,
-            channel,
+            order,
             lane,
             tile,
             source,
@@ -43,6 +42,7 @@ pub fn flows_csv(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
             end_us,
             after,
             fed_by,
+            1,
         ))?;
     }
     out.flush()
@@ -85,7 +85,7 @@ fn trace(slices: impl Iterator<Item = Slice>, out: &mut dyn Write) -> io::Result
     writeln!(out, "\n]}}")
 }
 
-/// Writes a process for each rank, with a track for each channel.
+/// Writes a process for each rank, with a track for each order.
 pub fn flows_trace(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
     let mut flows: Vec<_> = flows.iter().collect();
     flows.sort_by(|one, other| one.start_us.total_cmp(&other.start_us));
@@ -97,7 +97,7 @@ pub fn flows_trace(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
             _ => "from the switch".into(),
         };
         let (track, details) =
-            (format!("channel {}", flow.channel), json!({ "id": flow.id, "bytes": flow.bytes, "via": flow.via }));
+            (format!("order {}", flow.order), json!({ "id": flow.id, "bytes": flow.bytes, "via": flow.via }));
         Slice { process: (rank, format!("rank {rank}")), track, name, times_us: [flow.start_us, flow.end_us], details }
     };
     trace(flows.into_iter().map(slice), out)

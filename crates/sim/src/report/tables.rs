@@ -38,7 +38,16 @@ impl Table {
         Self::new(headings, predictions, |Prediction { bytes, time_us, algbw_gb_s, busbw_gb_s, choice, .. }| {
             let [time, algbw, busbw] = [time_us, algbw_gb_s, busbw_gb_s].map(|value| format!("{value:.2}"));
             let [channels, threads] = [choice.channels, choice.threads].map(|count| count.to_string());
-            [bytes.to_string(), time, algbw, busbw, channels, threads, choice.protocol.into(), choice.algorithm.clone()]
+            [
+                bytes.to_string(),
+                time,
+                algbw,
+                busbw,
+                channels,
+                threads,
+                choice.protocol.name().into(),
+                choice.algorithm.clone(),
+            ]
         })
     }
 
@@ -57,7 +66,7 @@ impl Table {
             let Prediction { bytes, time_us, busbw_gb_s, choice, .. } = &call.alone;
             let (group, collective, count) =
                 (call.group.to_string(), call.collective.to_string(), call.count.to_string());
-            let algorithm = format!("{}, {}", choice.algorithm, choice.protocol);
+            let algorithm = format!("{}, {}", choice.algorithm, choice.protocol.name());
             [
                 group,
                 collective,
@@ -75,11 +84,15 @@ impl Table {
     pub fn of_links(links: &[BusyLink]) -> Self {
         Self::new(&["<link", "busy", "carries", "rate (GB/s)", "links as busy"], links, |link| {
             [
-                link.name.clone(),
+                if link.cables > 1 {
+                    format!("{} and {} like it", link.name, link.cables - 1)
+                } else {
+                    link.name.clone()
+                },
                 percent(link.utilisation),
                 size(link.bytes),
-                format!("{:.1}", link.gb_s),
-                link.equals.to_string(),
+                format!("{:.1}", link.rate_gb_s),
+                link.count.to_string(),
             ]
         })
     }
@@ -93,6 +106,7 @@ impl Table {
             "expert",
             "microbatches",
             "step",
+            "tokens/s",
             "of peak",
             "exposed calls",
             "bubble",
@@ -112,6 +126,7 @@ impl Table {
                 expert,
                 layout.microbatches.to_string(),
                 time(layout.total_us),
+                format!("{:.0}", layout.tokens_per_s),
                 peak,
                 calls,
                 bubble,

@@ -32,7 +32,9 @@ pub struct Channels {
 }
 
 impl Channels {
-    pub(crate) fn new(cluster: &Cluster, seats: &Seats, gpus: &[u32]) -> Self {
+    /// Those of a group that is not empty.
+    pub fn new(cluster: &Cluster, gpus: &[u32]) -> Self {
+        let seats = &Seats::new(cluster, gpus);
         // Running results go up, so a rank's parent is whom it sends them to.
         let node = |method, gpus: &[u32], member: u32, lane: usize| {
             let schedule = Pattern::Nccl(method).schedule(Operation::Allreduce, seats, member);

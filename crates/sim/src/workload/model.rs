@@ -29,6 +29,7 @@ pub struct Model {
     /// The width of a feed-forward block, or of one expert.
     pub feed_forward: u32,
     /// Whether such a block has three matrices and not two.
+    #[serde(rename = "gated")]
     pub is_gated: bool,
     /// One for a dense model.
     pub experts: u32,
@@ -43,7 +44,7 @@ pub struct Model {
 /// How a model is trained, apart from its groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Training {
-    /// The samples of a step; as many as there are GPUs unless given.
+    /// The samples of a step; a microbatch for each GPU unless given.
     pub global_batch: Option<u32>,
     /// The samples of a microbatch.
     pub micro_batch: u32,
@@ -60,6 +61,16 @@ impl Default for Training {
         Self { global_batch: None, micro_batch: 1, interleave: 1, efficiency: 0.55, recompute: false }
     }
 }
+
+impl Training {
+    /// The samples of a step on `world` GPUs.
+    pub fn samples(&self, world: u32) -> u64 {
+        self.global_batch.map_or(u64::from(world) * u64::from(self.micro_batch), u64::from)
+    }
+}
+
+/// The width of a head of attention in all known models.
+const HEAD: u32 = 128;
 
 /// Layers, hidden, key and value, feed-forward, experts, top k, vocabulary and sequence.
 const KNOWN: [(&str, [u32; 8]); 7] = [
@@ -102,6 +113,11 @@ impl Model {
     pub fn parameters(&self) -> f64 {
         let [attention, expert, embedding] = self.weights();
         f64::from(self.layers) * (attention + f64::from(self.experts) * expert) + 2.0 * embedding
+    }
+
+    /// What a step of `total_us` on `world` GPUs trains on in a second.
+    pub fn tokens_per_s(&self, training: &Training, world: u32, total_us: f64) -> f64 {
+        training.samples(world) as f64 * f64::from(self.sequence) * 1e6 / total_us
     }
 
     /// The forward operations for a token in a layer's attention, in its experts, and in the output layer.
@@ -150,7 +166,7 @@ impl Model {
         let [tensor, data, stages, expert] =
             [Axis::Tensor, Axis::Data, Axis::Pipeline, Axis::Expert].map(|it| groups.size(it));
         let (micro, interleave) = (u64::from(training.micro_batch), training.interleave);
-        let global = training.global_batch.map_or(u64::from(groups.world()) * micro, u64::from);
+        let global = training.samples(groups.world());
         ensure!(
             self.hidden.is_multiple_of(tensor),
             "tensor {tensor} does not divide the hidden size of {}",
@@ -158,8 +174,8 @@ impl Model {
         );
         ensure!(self.experts.is_multiple_of(expert), "expert {expert} does not divide the {} experts", self.experts);
         ensure!(
-            stages <= self.layers / interleave,
-            "pipeline {stages} x interleave {interleave} is more than the {} layers",
+            stages <= (self.layers + 2) / interleave,
+            "pipeline {stages} x interleave {interleave} is more than the {} layers, the embedding and the output",
             self.layers
         );
         ensure!(
@@ -231,8 +247,10 @@ impl Model {
 
         let (count, embedding) = (stages * training.interleave, (Axis::Data, self.weights()[2] / tensor));
         let part = |at: u32| {
-            // The last part has the output layer too, so it is the last to get a layer that is left over.
-            let layers = (self.layers / count + u32::from(at < self.layers % count)) as usize;
+            // The last part has the output layer too, so it is the last to get a layer that is left over. Where two
+            // parts get none, the other is the one with the embedding.
+            let turn = if count == self.layers + 2 { (at + count - 1) % count } else { at };
+            let layers = (self.layers / count + u32::from(turn < self.layers % count)) as usize;
             let mut part: Part =
                 [&forward, &backward].map(|tasks| tasks.iter().cycle().take(layers * tasks.len()).cloned().collect());
             if at == 0 {
@@ -256,14 +274,19 @@ impl Model {
         let gather =
             weights.map(|(axis, weights)| task("weights", Action::Block(call(axis, Allgather, 2.0 * weights))));
         let memory_gib = self.memory_gib(&groups, training, microbatches);
-        let is_too_large = memory_gib > sheet.memory_gib;
+        let mut notes = Vec::new();
+        if memory_gib > sheet.memory_gib {
+            notes.push(format!("a GPU would need about {memory_gib:.0} GiB, and has {}", sheet.memory_gib));
+        }
+        if groups.size(Axis::Tensor) > (self.key_value / HEAD).max(1) {
+            notes.push(format!(
+                "tensor {tensor} leaves a rank less than one head of keys, taken as {HEAD} wide; copies of heads are not counted"
+            ));
+        }
         Ok(Workload {
             name: self.name.clone(),
             parallelism: groups,
-            notes: Vec::from_iter(
-                is_too_large
-                    .then(|| format!("a GPU would need about {memory_gib:.0} GiB, and has {}", sheet.memory_gib)),
-            ),
+            notes,
             microbatches,
             parts: (0..count).map(part).collect(),
             boundary_bytes: (activations / tensor).ceil() as u64,

@@ -52,6 +52,8 @@ struct Header {
     /// Rows whose inputs are kept, and rows before whose backward pass the forward pass is run again from those.
     checkpoints: Vec<u32>,
     recomputed: Vec<u32>,
+    /// The first words that are no known key, which SimAI skips too.
+    skipped: Vec<String>,
 }
 
 /// One of SimAI's workload files, which may leave the number of GPUs open.
@@ -61,6 +63,8 @@ pub struct Rows {
     header_line: usize,
     header: Header,
     rows: Vec<Row>,
+    /// Whether every microbatch runs all rows, so that weights' gradients are ready only in the last.
+    is_divided: bool,
 }
 
 impl Header {
@@ -98,7 +102,10 @@ impl Header {
                     value()?;
                     continue;
                 }
-                _ => return Err(error!("{} is not a known key of the header", quoted(key))),
+                _ => {
+                    header.skipped.extend((header.skipped.len() < 8).then(|| quoted(key)));
+                    continue;
+                }
             };
             ensure!(size.replace(whole(value()?, key, 1..=MAX_GPUS)?).is_none(), "{key} is given twice");
         }
@@ -133,9 +140,8 @@ impl Row {
         Ok(Self { name: words[0].into(), phases, update_us: time_us(words[11])? })
     }
 
-    /// Whether they differ at most in their times.
-    fn is_like(&self, other: &Self) -> bool {
-        self.name == other.name && self.phases.map(|(_, call)| call) == other.phases.map(|(_, call)| call)
+    fn calls(&self) -> [Option<Call>; 3] {
+        self.phases.map(|(_, call)| call)
     }
 
     fn tasks(&self, phase: usize, make: fn(Call) -> Action) -> impl Iterator<Item = Task> {
@@ -181,7 +187,7 @@ impl Rows {
                 error!("a checkpoint names row {row}, but the rows are 0 to {}", declared - 1).at(file, header_line)
             );
         }
-        Ok(Self { file: file.into(), header_line, header, rows })
+        Ok(Self { file: file.into(), header_line, header, rows, is_divided: false })
     }
 
     /// The number of GPUs, if the header gives it.
@@ -205,7 +211,7 @@ impl Rows {
     pub fn workload(&self, world: u32) -> Result<Workload> {
         let (header, all, mut notes) = (&self.header, 0..self.rows.len(), Vec::new());
         let tensor = header.tensor.unwrap_or(if header.policy == "MODEL" { world } else { 1 });
-        let [stages, expert, mut microbatches, mut interleave] =
+        let [stages, expert, microbatches, mut interleave] =
             [header.pipeline, header.expert, header.microbatches, header.interleave].map(|size| size.unwrap_or(1));
         let blame = |cause: crate::Error| cause.at(&self.file, self.header_line);
         let parallelism = Parallelism::new(world, tensor, stages, expert).map_err(blame)?;
@@ -216,16 +222,32 @@ impl Rows {
         }
         let mut calls = self.rows.iter().flat_map(|row| row.phases).filter_map(|(_, call)| call);
         if let Some(call) = calls.find(|call| call.bytes > 0 && parallelism.size(call.axis) == 1) {
-            notes.push(format!("a {} group has one rank, so its collectives take no time", call.axis));
+            notes.push(format!("{} groups have one rank, so their collectives take no time", call.axis));
+        }
+        if !header.skipped.is_empty() {
+            notes.push(format!(
+                "these words of the header are not known, and are skipped: {}",
+                header.skipped.join(" ")
+            ));
         }
 
         // Without a pipeline the order of the microbatches changes nothing, and the rows run as they stand.
-        let found = if stages > 1 { self.microbatch(microbatches as usize) } else { None };
-        if found.is_none() && stages > 1 && microbatches > 1 {
-            notes.push(format!("the rows do not repeat {microbatches} times, so they run as one microbatch"));
+        let microbatches = if stages > 1 { microbatches } else { 1 };
+        // Names tell a microbatch from its margins where calls do not, but some files number them.
+        let by_name = self.microbatch(microbatches as usize, 0, |row| (&row.name, row.calls()));
+        let found = by_name.or_else(|| self.microbatch(microbatches as usize, all.end - all.end / 2, Row::calls));
+        let (typical, body, end) = match found {
+            Some(first) => {
+                let end = first.start + first.len() * microbatches as usize;
+                (self.averaged(first.clone(), microbatches), first, end)
+            }
+            None => (self.divided(microbatches), all.clone(), all.end),
+        };
+        if typical.is_divided {
+            notes.push(format!(
+                "the rows do not repeat {microbatches} times, so each microbatch does an equal part of every row"
+            ));
         }
-        microbatches = if found.is_some() { microbatches } else { 1 };
-        let body = found.unwrap_or(all.clone());
         if stages > 1 && interleave > 1 && (microbatches % stages != 0 || interleave as usize > body.len()) {
             notes.push(format!("vpp {interleave} needs as many rows, and a multiple of {stages} microbatches, so stages do not interleave"));
             interleave = 1;
@@ -237,16 +259,15 @@ impl Rows {
         if u64::from(stages) * u64::from(interleave) > u64::from(MAX_ROWS) {
             return Err(blame(error!("pp x vpp is over the limit of {MAX_ROWS}")));
         }
-        let typical = self.averaged(body.clone(), microbatches);
         let part =
             |rows: Range<usize>| Rc::new([typical.forward(rows.clone()).collect(), typical.backward(rows).collect()]);
         let parts = typical.cut(body.clone(), interleave).into_iter().map(part);
-        let (head, tail) = (0..body.start, body.start + body.len() * microbatches as usize..all.end);
+        let (head, tail) = (0..body.start, end..all.end);
         let update_us = self.rows.iter().map(|row| row.update_us).sum();
         let update =
             [Action::Join, Action::Compute(update_us)].map(|action| Task { name: "weight update".into(), action });
         Ok(Workload {
-            name: Path::new(&self.file).file_name().unwrap_or_default().to_string_lossy().into(),
+            name: text::file_name(&self.file),
             parallelism,
             notes,
             microbatches,
@@ -270,7 +291,7 @@ impl Rows {
         rows.rev().filter(|_| self.header.policy != "DISTRIBUTED_INFERENCE").flat_map(|at| {
             self.forward(self.again(at))
                 .chain(self.rows[at].tasks(1, Action::Block))
-                .chain(self.rows[at].tasks(2, Action::Start))
+                .chain(self.rows[at].tasks(2, if self.is_divided { Action::StartLast } else { Action::Start }))
         })
     }
 
@@ -283,13 +304,19 @@ impl Rows {
     }
 
     /// The first of `count` like runs of rows in a row. Files spell out every microbatch, between rows that run once.
-    fn microbatch(&self, count: usize) -> Option<Range<usize>> {
+    /// The runs have at least `least` rows in all.
+    fn microbatch<'a, K: PartialEq>(
+        &'a self,
+        count: usize,
+        least: usize,
+        key: impl Fn(&'a Row) -> K,
+    ) -> Option<Range<usize>> {
         let (rows, longest) = (&self.rows, self.rows.len() / count);
-        let shortest = rows.len().saturating_sub(MAX_MARGIN).div_ceil(count).max(1);
+        let shortest = (rows.len() - MAX_MARGIN.min(rows.len() - least)).div_ceil(count).max(1);
         (shortest..=longest).rev().filter(|_| count > 1).find_map(|length| {
             let mut start = 0;
             for at in 0..rows.len() - length {
-                if !rows[at].is_like(&rows[at + length]) {
+                if key(&rows[at]) != key(&rows[at + length]) {
                     start = at + 1;
                 } else if at + 1 - start == length * (count - 1) {
                     return Some(start..start + length);
@@ -310,6 +337,18 @@ impl Rows {
             typical.rows[at].phases[phase].0 = like.map(|row| row.phases[phase].0).sum::<f64>() / f64::from(count);
         }
         typical
+    }
+
+    /// The same, with one of `count` parts of each row's computation and of the calls that it waits for.
+    fn divided(&self, count: u32) -> Self {
+        let mut part = Self { is_divided: count > 1, ..self.clone() };
+        for (phase, (time_us, call)) in part.rows.iter_mut().flat_map(|row| row.phases.iter_mut().enumerate()) {
+            *time_us /= f64::from(count);
+            if let Some(call) = call.as_mut().filter(|_| phase < 2) {
+                call.bytes = call.bytes.div_ceil(count.into());
+            }
+        }
+        part
     }
 
     /// Cuts rows into parts with about the same computation.

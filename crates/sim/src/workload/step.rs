@@ -3,15 +3,15 @@
 //! Each distinct call is timed once, with all of a stage's groups making it. Calls that are under way together then
 //! share the stage's NVLinks and its fabric, each in proportion to how busy it would keep them alone.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use serde::Serialize;
 
 use super::pipeline::{Pass, passes};
 use super::{Action, Call, Task, Workload};
-use crate::analytical::Tally;
 use crate::error::ensure;
+use crate::loads::Loads;
 use crate::sharing::Sharing;
 use crate::{Axis, BusyLink, Operation, Prediction, Result, Simulator, Team};
 
@@ -154,8 +154,9 @@ impl Workload {
 
         let mut run = Run { workload: self, simulator, sharing: Sharing::new(2 * count as usize, 0.0) };
         let mut stages: Vec<_> = (0..count).map(|number| run.stage(number)).collect();
+        run.time_calls(&mut stages)?;
         let (mut ended, mut spans, mut done) = (Vec::new(), Vec::new(), 0);
-        stages.iter_mut().try_for_each(|stage| run.proceed(stage))?;
+        stages.iter_mut().for_each(|stage| run.proceed(stage));
         loop {
             run.sharing.advance(&mut ended);
             if ended.is_empty() {
@@ -172,13 +173,13 @@ impl Workload {
                     is_background: track > 0,
                     times_us: [started, now],
                 }));
-                run.end(stage, track, key, now - started)?;
+                run.end(stage, track, key, now - started);
                 if let Some((Call { axis: Axis::Pipeline, .. }, is_backward)) = key {
                     let next = &mut stages[((number + if is_backward { count - 1 } else { 1 }) % count) as usize];
                     next.arrived[usize::from(is_backward)] += 1;
                     if next.wait == Wait::Neighbour {
                         next.resume(Some(Axis::Pipeline), now);
-                        run.proceed(next)?;
+                        run.proceed(next);
                     }
                 }
                 done += 1;
@@ -232,14 +233,53 @@ impl<'a> Run<'a> {
         }
     }
 
+    fn is_needed(&self, call: &Call) -> bool {
+        call.bytes > 0 && self.workload.parallelism.size(call.axis) > 1
+    }
+
+    /// The distinct calls of a stage.
+    fn keys(&self, number: u32) -> BTreeSet<Key> {
+        let Workload { parallelism, parts, before, after, boundary_bytes, .. } = self.workload;
+        let own = (number as usize..parts.len()).step_by(parallelism.size(Axis::Pipeline) as usize);
+        let tasks = own.clone().flat_map(|at| parts[at].iter().flatten()).chain(before).chain(after);
+        let calls = tasks.filter_map(|task| match task.action {
+            Action::Block(call) | Action::Start(call) | Action::StartLast(call) => Some((call, false)),
+            _ => None,
+        });
+        let send = Call { axis: Axis::Pipeline, operation: Operation::Send, bytes: *boundary_bytes };
+        let sends =
+            own.flat_map(|at| [(at + 1 < parts.len()).then_some((send, false)), (at > 0).then_some((send, true))]);
+        calls.filter(|(call, _)| self.is_needed(call)).chain(sends.flatten()).collect()
+    }
+
+    /// Times each distinct call by itself, once it is clear that none is too large.
+    fn time_calls(&self, stages: &mut [Stage<'a>]) -> Result<()> {
+        let keys: Vec<_> =
+            (0..stages.len()).flat_map(|at| self.keys(at as u32).into_iter().map(move |key| (at, key))).collect();
+        for &(at, (Call { axis, operation, bytes }, is_backward)) in &keys {
+            let team = || Team::new(self.simulator, self.workload.groups(at as u32, axis, is_backward));
+            stages[at].teams.entry((axis, is_backward)).or_insert_with(team).admit(operation, bytes)?;
+        }
+        for (done, &(at, key @ (Call { axis, operation, bytes }, is_backward))) in keys.iter().enumerate() {
+            let progress =
+                |part: f64| (self.simulator.options.progress)("the calls", (done as f64 + part) / keys.len() as f64);
+            progress(0.0);
+            let alone = stages[at].teams[&(axis, is_backward)].time(operation, bytes, &progress)?;
+            stages[at]
+                .calls
+                .insert(key, CallTotal { group: axis, collective: operation, count: 0, alone, total_us: 0.0 });
+        }
+        Ok(())
+    }
+
     /// Does a stage's tasks until it has to wait.
-    fn proceed(&mut self, stage: &mut Stage<'a>) -> Result<()> {
+    fn proceed(&mut self, stage: &mut Stage<'a>) {
         let (workload, now) = (self.workload, self.sharing.now);
         let last_part = workload.parts.len() as u32 - 1;
         while stage.wait == Wait::Nothing {
             let Some(&Pass { microbatch, part, is_backward }) = stage.passes.get(stage.section.wrapping_sub(1)) else {
                 match if stage.section == 0 { &workload.before } else { &workload.after }.get(stage.task) {
-                    Some(task) => self.perform(stage, task, true)?,
+                    Some(task) => self.perform(stage, task, true),
                     None if stage.section == 0 => (stage.section, stage.task) = (1, 0),
                     None => stage.wait = if stage.has_background() { Wait::Background } else { Wait::End },
                 }
@@ -256,58 +296,48 @@ impl<'a> Run<'a> {
                 stage.times.push(([now; 2], is_backward));
             }
             if let Some(task) = workload.parts[part as usize][way].get(stage.task) {
-                self.perform(stage, task, microbatch + 1 == workload.microbatches)?;
+                self.perform(stage, task, microbatch + 1 == workload.microbatches);
                 continue;
             }
             if part != last {
                 let send = Call { axis: Axis::Pipeline, operation: Operation::Send, bytes: workload.boundary_bytes };
                 let name = format!("{} of microbatch {microbatch}", ["activations", "gradients"][way]);
-                self.queue(stage, track_of(Axis::Pipeline), name.into(), (send, is_backward))?;
+                self.queue(stage, track_of(Axis::Pipeline), name.into(), (send, is_backward));
             }
             stage.times[stage.section - 1].0[1] = now;
             (stage.section, stage.task) = (stage.section + 1, 0);
         }
-        Ok(())
     }
 
-    fn perform(&mut self, stage: &mut Stage<'a>, Task { name, action }: &Task, is_last: bool) -> Result<()> {
-        let is_needed = |call: &Call| call.bytes > 0 && self.workload.parallelism.size(call.axis) > 1;
+    fn perform(&mut self, stage: &mut Stage<'a>, Task { name, action }: &Task, is_last: bool) {
         match *action {
             Action::Join if stage.has_background() => {
                 stage.wait = Wait::Background;
-                return Ok(());
+                return;
             }
             Action::Compute(time_us) if time_us > 0.0 => {
                 stage.tracks[0].push_back((name.clone(), None));
                 self.sharing.start((stage.number, 0), 1.0, time_us * stage.slowness, &[]);
                 stage.wait = Wait::Own;
             }
-            Action::Block(call) if is_needed(&call) => {
-                self.queue(stage, 0, name.clone(), (call, false))?;
+            Action::Block(call) if self.is_needed(&call) => {
+                self.queue(stage, 0, name.clone(), (call, false));
                 stage.wait = Wait::Own;
             }
             Action::StartLast(_) if !is_last => {}
-            Action::Start(call) | Action::StartLast(call) if is_needed(&call) => {
-                self.queue(stage, track_of(call.axis), name.clone(), (call, false))?;
+            Action::Start(call) | Action::StartLast(call) if self.is_needed(&call) => {
+                self.queue(stage, track_of(call.axis), name.clone(), (call, false));
             }
             _ => {}
         }
         stage.task += 1;
-        Ok(())
     }
 
-    fn queue(&mut self, stage: &mut Stage<'a>, track: usize, name: Rc<str>, key: Key) -> Result<()> {
-        let (Call { axis, operation, bytes }, is_backward) = key;
-        if !stage.calls.contains_key(&key) {
-            let team = || Team::new(self.simulator, self.workload.groups(stage.number, axis, is_backward));
-            let alone = stage.teams.entry((axis, is_backward)).or_insert_with(team).predict(operation, bytes)?;
-            stage.calls.insert(key, CallTotal { group: axis, collective: operation, count: 0, alone, total_us: 0.0 });
-        }
+    fn queue(&mut self, stage: &mut Stage<'a>, track: usize, name: Rc<str>, key: Key) {
         stage.tracks[track].push_back((name, Some(key)));
         if stage.tracks[track].len() == 1 {
             self.launch(stage, track);
         }
-        Ok(())
     }
 
     fn launch(&mut self, stage: &Stage, track: usize) {
@@ -319,20 +349,19 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn end(&mut self, stage: &mut Stage<'a>, track: usize, key: Option<Key>, time_us: f64) -> Result<()> {
+    fn end(&mut self, stage: &mut Stage<'a>, track: usize, key: Option<Key>, time_us: f64) {
         if let Some(total) = key.and_then(|key| stage.calls.get_mut(&key)) {
             (total.count, total.total_us) = (total.count + 1, total.total_us + time_us);
         }
         self.launch(stage, track);
         if track == 0 || (stage.wait == Wait::Background && track != track_of(Axis::Pipeline)) {
             stage.resume(key.map(|(call, _)| call.axis), self.sharing.now);
-            self.proceed(stage)?;
+            self.proceed(stage);
         }
-        Ok(())
     }
 
     fn sum_up(&self, mut stages: Vec<Stage>, spans: Vec<Span>) -> Result<Step> {
-        let (total_us, mut tally) = (self.sharing.now, Tally::new(self.simulator.router.rates.len()));
+        let (total_us, mut loads) = (self.sharing.now, Loads::new(&self.simulator.router));
         for stage in &mut stages {
             stage.resume(Some(Axis::Pipeline), total_us);
             for (&(call, is_backward), total) in &stage.calls {
@@ -340,7 +369,7 @@ impl<'a> Run<'a> {
                     call.operation,
                     call.bytes,
                     total.count as f64,
-                    &mut tally,
+                    &mut loads,
                 )?;
             }
         }
@@ -356,7 +385,7 @@ impl<'a> Run<'a> {
         }
         calls.sort_by(|one, other| other.total_us.total_cmp(&one.total_us));
         let (stages, passes) = stages.into_iter().map(|stage| (stage.breakdown, stage.times)).unzip();
-        let (microbatches, links) = (self.workload.microbatches, self.simulator.busiest(tally.drain(), total_us));
+        let (microbatches, links) = (self.workload.microbatches, loads.busiest(&self.simulator.router, total_us));
         Ok(Step { total_us, microbatches, busiest_stage, stages, calls, links, passes, spans })
     }
 }

@@ -17,6 +17,8 @@ pub struct Layout {
     pub microbatches: u32,
     /// The step.
     pub total_us: f64,
+    /// Of all GPUs together.
+    pub tokens_per_s: f64,
     /// The model's operations as a share of what all GPUs could do at their peak in that time.
     pub utilisation: f64,
     /// An estimate for the fullest GPU.
@@ -82,7 +84,16 @@ impl Model {
                 * f64::from(parallelism.size(Axis::Data));
             let (total_us, breakdown) = (step.total_us, step.stages.swap_remove(step.busiest_stage));
             let utilisation = work_us / f64::from(world) / total_us;
-            layouts.push(Layout { parallelism, microbatches, total_us, utilisation, memory_gib, breakdown });
+            let tokens_per_s = self.tokens_per_s(&training, world, total_us);
+            layouts.push(Layout {
+                parallelism,
+                microbatches,
+                total_us,
+                tokens_per_s,
+                utilisation,
+                memory_gib,
+                breakdown,
+            });
         }
         layouts.sort_by(|one, other| one.total_us.total_cmp(&other.total_us));
         Ok(Sweep { layouts, too_large })

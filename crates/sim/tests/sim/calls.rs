@@ -64,7 +64,7 @@ fn merged_turns_keep_the_load_on_every_link() {
 fn nccl_chooses_as_its_cost_model_says() {
     let chosen = |cluster: &Cluster, bytes| {
         let choice = Simulator::new(cluster, nccl("")).unwrap().everyone().choose(Allreduce, bytes).unwrap();
-        format!("{} {} {}", choice.algorithm, choice.protocol, choice.channels)
+        format!("{} {} {}", choice.algorithm, choice.protocol.name(), choice.channels)
     };
     assert_eq!(chosen(&h100(1), 1 << 10), "ring ll 1");
     assert_eq!(chosen(&h100(1), GIB), "nvls simple 16");
@@ -197,4 +197,60 @@ fn channels_use_every_rail() {
             );
         }
     }
+}
+
+#[test]
+fn thread_blocks_that_limit_a_call_are_its_busiest_link() {
+    let cluster = h100(4);
+    let busiest = |channels| {
+        let simulator = Simulator::new(&cluster, Options { channels, ..Options::default() }).unwrap();
+        let (team, prediction) = (simulator.everyone(), simulator.everyone().predict(Allreduce, GIB).unwrap());
+        (team.busiest(Allreduce, &prediction).unwrap().remove(0), prediction.time_us)
+    };
+    let [(few, few_us), (many, many_us)] = [Some(4), Some(32)].map(busiest);
+    assert_eq!((few.name.as_str(), few.count), ("gpu0 thread blocks", 32));
+    assert!((0.9..=1.0).contains(&few.utilisation) && !many.name.contains("blocks") && many_us < few_us / 2.0);
+    refused(Simulator::new(&cluster, Options { channels: Some(4), ..nccl("") }), "for Tutti on GPUs");
+}
+
+#[test]
+fn a_reduction_in_the_fabric_climbs_to_the_tier_that_joins_its_ranks() {
+    let cluster = |nodes, oversubscription, routing| {
+        let plan = Blueprint { nodes, leaf_ports: 2, pod_leaves: 16, oversubscription, ..Blueprint::of(Gpu::H100) };
+        let mut cluster = plan.build().unwrap();
+        (cluster.collnet, cluster.routing) = (true, routing);
+        cluster
+    };
+    for (options, routing) in [(nccl("nvls"), Routing::Adaptive), (by_flows(nccl("nvls")), Routing::Hashed)] {
+        let call = |nodes, ratio, bytes| predict(&cluster(nodes, ratio, routing), options.clone(), Allreduce, bytes);
+        // A cable up and one down, for the spines and again for the cores.
+        let [leaf, spine, core] = [2, 4, 8].map(|nodes| call(nodes, 1.0, 1024).time_us);
+        near(spine - leaf, 1.0, 0.01);
+        near(core - spine, 1.0, 0.01);
+        // A leaf sends up one copy for its two ports.
+        let [full, half, eighth] = [1.0, 2.0, 8.0].map(|ratio| call(4, ratio, 64 * GIB).time_us);
+        near(half, full, 0.001);
+        near(eighth, 1.02 * 8.0 * GIB as f64 / 12_500.0, 0.02);
+        near(call(4, 16.0, 64 * GIB).time_us, 2.0 * eighth, 0.001);
+    }
+}
+
+#[test]
+fn slow_ranks_that_share_a_nic_slow_it_once() {
+    let mut cluster = Blueprint { nodes: 2, nics_per_node: Some(1), ..Blueprint::of(Gpu::H100) }.build().unwrap();
+    let sound_us = predict(&cluster, nccl(""), Alltoall, GIB).time_us;
+    (0..3).for_each(|gpu| cluster.slow_down(gpu, 2.0).unwrap());
+    near(predict(&cluster, nccl(""), Alltoall, GIB).time_us, 2.0 * sound_us, 0.01);
+    refused(cluster.slow_down(1, 2.0), "named twice");
+}
+
+#[test]
+fn numbers_without_their_full_effect_are_noted() {
+    let usual = Blueprint { nodes: 2, nic_gbit: 800.0, ..Blueprint::of(Gpu::H100) };
+    let [narrow, wide] = [63.0, 126.0].map(|pci_gbyte| Blueprint { pci_gbyte, ..usual.clone() }.build().unwrap());
+    assert!(narrow.notes[0].contains("63 of a rail's 100 GB/s") && wide.notes.is_empty());
+    let [narrow_us, wide_us] = [narrow, wide].map(|it| predict(&it, nccl(""), Alltoall, 16 * GIB).time_us);
+    near(narrow_us / wide_us, 100.0 / 63.0, 0.01);
+    let flat = Blueprint { shape: Shape::FatTree, oversubscription: 8.0, core_oversubscription: 2.0, ..usual };
+    assert_eq!(flat.build().unwrap().notes.iter().filter(|note| note.contains("has no effect")).count(), 2);
 }

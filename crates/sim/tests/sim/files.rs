@@ -3,7 +3,7 @@
 use tutti_sim::workload::Rows;
 use tutti_sim::{Blueprint, Cluster, Gpu, Network, Operation, Options, Routing, Simulator};
 
-use crate::{by_flows, nccl, refused};
+use crate::{by_flows, nccl, near, refused};
 
 const WORKLOAD: &str = "\
 HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: 2 ep: 2 pp: 2 vpp: 1 ga: 2 all_gpus: 16 checkpoints: 0 pp_comm 4096.0
@@ -94,6 +94,41 @@ fn a_host_comes_from_tutti_topo() {
     let usual = Blueprint { nodes: 3, gpus_per_node: 2, network: Network::Efa, ..Blueprint::of(Gpu::A100) };
     let expected = Blueprint { nvlink_gbyte: 200.0, nics_per_node: Some(1), nic_gbit: 100.0, ..usual };
     assert_eq!(Cluster::read(&folder.path().join("c.toml")).unwrap(), expected.build().unwrap());
+}
+
+#[test]
+fn a_gpu_is_known_by_a_whole_word_of_its_name() {
+    let gpu = |name| Cluster::parse("t", &TOPOLOGY.replace("A100", name)).map(|cluster| cluster.gpu);
+    let known = ["H20", "h200", "NVIDIA_H800", "A100-SXM4-80GB"].map(|name| gpu(name).unwrap());
+    assert_eq!(known, [Gpu::H20, Gpu::H200, Gpu::H100, Gpu::A100]);
+    for name in ["GB200", "RTX_A1000", "none"] {
+        refused(gpu(name), "not a known type of GPU");
+    }
+}
+
+#[test]
+fn every_cable_of_a_topology_has_its_delay_in_every_group() {
+    for options in [nccl("ring"), by_flows(nccl("ring"))] {
+        let time_us = |text: &str, groups: [[u32; 2]; 2]| {
+            let cluster = Cluster::parse("t", text).unwrap();
+            let simulator = Simulator::new(&cluster, options.clone()).unwrap();
+            simulator.team(groups.map(Vec::from).into()).unwrap().predict(Operation::Allreduce, 1024).unwrap().time_us
+        };
+        // Only the second group crosses the long cable, on both hops of its ring.
+        for (cable, groups) in [("3 7 100Gbps ", [[0, 2], [1, 3]]), ("3 5 2400Gbps ", [[0, 1], [2, 3]])] {
+            let line = TOPOLOGY.lines().find(|line| line.starts_with(cable)).unwrap();
+            let long = TOPOLOGY.replace(line, &format!("{cable}10ms 0"));
+            near(time_us(&long, groups) - time_us(TOPOLOGY, groups), 20_000.0, 0.001);
+        }
+    }
+}
+
+#[test]
+fn unknown_keys_of_a_header_are_skipped_with_a_note() {
+    let [mut noted, plain] = [&WORKLOAD.replace("pp: 2", "note: 3 pp: 2"), WORKLOAD]
+        .map(|text| Rows::parse("w", text).unwrap().workload(16).unwrap());
+    assert!(noted.notes.pop().unwrap().ends_with("skipped: `note` `3`"));
+    assert_eq!(noted, plain);
 }
 
 /// Swaps, drops or repeats a few words and lines.

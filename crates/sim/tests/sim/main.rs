@@ -4,6 +4,7 @@ mod calls;
 mod files;
 mod reference;
 mod steps;
+mod stored;
 
 use tutti_sim::{Blueprint, Cluster, Fidelity, Gpu, Library, Operation, Options, Prediction, Simulator};
 

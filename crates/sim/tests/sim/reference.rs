@@ -69,3 +69,10 @@ fn simais_files_run() {
         near(time_us(by_flows(nccl("tree"))), time_us(nccl("tree")), 0.05);
     }
 }
+
+#[test]
+fn answers_state_the_error_that_the_manual_does() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/simulator.md")).unwrap();
+    let [all, large] = Constants::ERROR_PERCENT;
+    assert!(manual.contains(&format!("leaves it out | {all} % | {large} % |")));
+}

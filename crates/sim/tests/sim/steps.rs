@@ -4,7 +4,7 @@ use tutti_sim::report::{self, Page};
 use tutti_sim::workload::{Model, Rows, Step, Training};
 use tutti_sim::{Axis, Blueprint, Cluster, Gpu, Options, Parallelism, Simulator};
 
-use crate::{h100, near, refused};
+use crate::{by_flows, h100, near, refused};
 
 fn run(cluster: &Cluster, header: &str, rows: &[&str]) -> Step {
     let text = format!("HYBRID_TRANSFORMER {header}\n{}\n{}", rows.len(), rows.join("\n"));
@@ -97,4 +97,51 @@ fn names_stay_text() {
     assert!(
         trace["traceEvents"].as_array().unwrap().iter().any(|event| event["name"] == name && event["dur"] == 20_000.0)
     );
+}
+
+#[test]
+fn rows_that_do_not_repeat_exactly_still_fill_the_pipeline() {
+    let numbered = |at| LAYER.replace("layer", &format!("layer{at}"));
+    let unlike = |at| format!("layer -1 10000000 ALLGATHER {at} 20000000 NONE 0 0 ALLREDUCE 8 0");
+    for (rows, syncs) in [(Vec::from_iter((0..8).map(numbered)), 0), (Vec::from_iter((0..8).map(unlike)), 8)] {
+        let step = run(&h100(1), "pp: 4 ga: 8", &Vec::from_iter(rows.iter().map(String::as_str)));
+        near(step.total_us, 30_000.0 * (8.0 + 3.0), 0.002);
+        assert_eq!(step.calls.iter().filter(|it| it.group == Axis::Data).map(|it| it.count).sum::<u64>(), syncs);
+    }
+}
+
+fn generated(name: &str, gpu: Gpu, [tensor, stages, interleave]: [u32; 3]) -> (Step, Vec<String>) {
+    let (world, training) = (tensor * stages, Training { interleave, global_batch: Some(16), ..Training::default() });
+    let groups = Parallelism::new(world, tensor, stages, 1).unwrap();
+    let workload = name.parse::<Model>().unwrap().workload(gpu, groups, &training).unwrap();
+    let cluster = Blueprint { nodes: world / 8, ..Blueprint::of(gpu) }.build().unwrap();
+    (workload.run(&Simulator::new(&cluster, Options::default()).unwrap(), false).unwrap(), workload.notes)
+}
+
+#[test]
+fn an_h20_computes_at_its_own_rate() {
+    let [slow, fast] = [Gpu::H20, Gpu::H100].map(|gpu| generated("llama3-8b", gpu, [8, 1, 1]).0.stages[0].compute_us);
+    near(slow / fast, 989.0 / 148.0, 0.02);
+}
+
+#[test]
+fn the_embedding_and_the_output_can_be_parts_of_their_own() {
+    let [whole, parted] = [1, 8].map(|parts| generated("llama3-405b", Gpu::H100, [1, 16, parts]).0.stages);
+    let [before, after] = [&whole, &parted].map(|stages| stages.iter().map(|stage| stage.compute_us).sum());
+    near(after, before, 1e-6);
+    near(parted[0].compute_us / parted[1].compute_us, 7.0 / 8.0, 0.01);
+}
+
+#[test]
+fn more_ranks_than_heads_of_keys_are_noted() {
+    let [fitting, over] = [8, 16].map(|tensor| generated("llama3-8b", Gpu::H100, [tensor, 1, 1]).1);
+    assert!(fitting.is_empty() && over[0].contains("less than one head"), "{fitting:?} {over:?}");
+}
+
+#[test]
+fn a_step_with_a_call_too_large_for_flows_is_refused_before_any_is_timed() {
+    let text = "DATA model_parallel_NPU_group: 2\n1\nrow -1 1 ALLREDUCE 1024 1 NONE 0 1 ALLTOALL 1073741824 1";
+    let options = Options { progress: |task, _| panic!("{task} began"), ..by_flows(crate::nccl("")) };
+    let workload = Rows::parse("w", text).unwrap().workload(4096).unwrap();
+    refused(workload.run(&Simulator::new(&h100(512), options).unwrap(), false), "analytical");
 }

@@ -1,11 +1,16 @@
 //! Finds the links between two GPUs.
 //!
 //! A *link* here has one direction. Link `2 g` leaves GPU `g` over NVLink and link `2 g + 1` enters it; the fabric's
-//! follow, also in pairs, and last one for each GPU that stands for its thread blocks. Under adaptive routing, all cables between two [pools](super::pools) are one link.
+//! follow, also in pairs, and last one for each GPU that stands for its thread blocks. Under adaptive routing, all
+//! cables between two [pools](super::pools) are one link.
+
+mod climb;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
+use std::ops::Range;
 
+pub(crate) use climb::Climb;
 use rustc_hash::FxHashMap;
 
 use super::pools::{self, scramble};
@@ -60,6 +65,8 @@ pub(crate) struct Router<'a> {
     /// Ports on the same leaves share a table of each pool's distance from them.
     access: Vec<u32>,
     distances: Vec<OnceCell<Vec<u8>>>,
+    /// Each pool's distance from the nearest leaf.
+    heights: OnceCell<Vec<u8>>,
     spray: RefCell<Spray>,
 }
 
@@ -127,7 +134,18 @@ impl<'a> Router<'a> {
             "a fabric of {leaves} leaves and {kinds} distinct switches is too large"
         );
         let (distances, spray) = (vec![OnceCell::new(); leaves], RefCell::default());
-        Ok(Self { cluster, rates, trunks, edges, pools, neighbours, access, distances, spray })
+        Ok(Self {
+            cluster,
+            rates,
+            trunks,
+            edges,
+            pools,
+            neighbours,
+            access,
+            distances,
+            heights: OnceCell::new(),
+            spray,
+        })
     }
 
     fn nvlinks(&self) -> u32 {
@@ -150,13 +168,15 @@ impl<'a> Router<'a> {
         &self.trunks[(link - self.nvlinks()) as usize / 2]
     }
 
-    pub fn name(&self, link: u32) -> String {
-        let (mut ends, mut cables) = ([format!("gpu{}", link / 2), "nvlink".into()], 1);
-        if self.medium(link) == Medium::Fabric {
-            (ends, cables) = (self.trunk(link).ends.map(|end| self.cluster.vertex_name(end)), self.trunk(link).cables);
-        }
+    /// A link's name, and how many cables it pools.
+    pub fn name(&self, link: u32) -> (String, u32) {
+        let (mut ends, cables) = match self.medium(link) {
+            Medium::Nvlink => ([format!("gpu{}", link / 2), "nvlink".into()], 1),
+            Medium::Fabric => (self.trunk(link).ends.map(|end| self.cluster.vertex_name(end)), self.trunk(link).cables),
+            Medium::Blocks => return (format!("gpu{} thread blocks", link - self.blocks(0).link), 1),
+        };
         ends.rotate_left(link as usize % 2);
-        ends.join(" > ") + &if cables > 1 { format!(" and {} like it", cables - 1) } else { String::new() }
+        (ends.join(" > "), cables)
     }
 
     fn leave(&self, gpu: u32) -> Use {
@@ -186,17 +206,20 @@ impl<'a> Router<'a> {
     /// Adds the links of a message, whose ends are GPUs or switches that reduce, and returns the delay of the cables.
     /// `salt` tells channels apart.
     pub fn route(&self, ends: [u32; 2], pxn: bool, salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
+        let (start, mut delay_us) = (uses.len(), 0.0);
         match ends {
             [NVSWITCH, to] => uses.push(self.enter(to)),
             [from, NVSWITCH] => uses.push(self.leave(from)),
-            [FABRIC_SWITCH, to] => return Ok(self.to_switch(to, false, uses)),
-            [from, FABRIC_SWITCH] => return Ok(self.to_switch(from, true, uses)),
+            [FABRIC_SWITCH, to] => delay_us = self.to_switch(to, false, uses),
+            [from, FABRIC_SWITCH] => delay_us = self.to_switch(from, true, uses),
             [from, _] => {
                 uses.push(self.blocks(from));
-                return self.between(ends, pxn, salt, uses);
+                delay_us = self.between(ends, pxn, salt, uses)?;
             }
         }
-        Ok(0.0)
+        // Only NVLinks have numbers within the list.
+        let delays_us = &self.cluster.nvlink_delays_us;
+        Ok(delay_us + uses[start..].iter().filter_map(|it| delays_us.get(it.link as usize / 2)).sum::<f64>())
     }
 
     fn between(&self, [from, to]: [u32; 2], pxn: bool, salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
@@ -209,11 +232,7 @@ impl<'a> Router<'a> {
         let (source, first) = self.port(from, if pxn { sink % cluster.rails } else { cluster.rail(from) });
         self.within(from, first, uses);
         self.within(last, to, uses);
-        let distances = self.distances(sink);
-        let nearest =
-            self.edges[source as usize].iter().map(|edge| distances[self.pools[edge.to as usize] as usize]).min();
-        let depth = nearest.filter(|&depth| depth < FAR);
-        let depth = depth.ok_or_else(|| error!("the fabric is disconnected: nic{source} cannot reach nic{sink}"))?;
+        let (distances, depth) = (self.distances(sink), self.depth(source, sink)?);
         let onward = |at: u32, left: Option<u8>, next: &mut Vec<Edge>| match left {
             Some(left) => {
                 let edges = self.edges[at as usize].iter();
@@ -290,25 +309,39 @@ impl<'a> Router<'a> {
     }
 
     fn distances(&self, sink: u32) -> &[u8] {
-        self.distances[self.access[sink as usize] as usize].get_or_init(|| {
-            let mut distances = vec![FAR; self.neighbours.len()];
-            let mut queue: VecDeque<_> =
-                self.edges[sink as usize].iter().map(|edge| self.pools[edge.to as usize]).collect();
-            queue.iter().for_each(|&pool| distances[pool as usize] = 0);
-            while let Some(pool) = queue.pop_front() {
-                let further = distances[pool as usize] + 1;
-                for &next in &self.neighbours[pool as usize] {
-                    if further < distances[next as usize] {
-                        distances[next as usize] = further;
-                        queue.push_back(next);
-                    }
-                }
-            }
-            distances
-        })
+        self.distances[self.access[sink as usize] as usize].get_or_init(|| self.distances_from(sink..sink + 1))
     }
 
-    /// Adds the links between a GPU and the switches above its NIC, which reduce. Returns their delay.
+    /// Each pool's distance from the nearest leaf of these ports.
+    fn distances_from(&self, ports: Range<u32>) -> Vec<u8> {
+        let mut distances = vec![FAR; self.neighbours.len()];
+        let mut queue: VecDeque<_> = ports
+            .flat_map(|port| &self.edges[port as usize])
+            .map(|edge| self.pools[edge.to as usize])
+            .filter(|&pool| std::mem::replace(&mut distances[pool as usize], 0) == FAR)
+            .collect();
+        while let Some(pool) = queue.pop_front() {
+            let further = distances[pool as usize] + 1;
+            for &next in &self.neighbours[pool as usize] {
+                if further < distances[next as usize] {
+                    distances[next as usize] = further;
+                    queue.push_back(next);
+                }
+            }
+        }
+        distances
+    }
+
+    /// The hops between switches from a port's leaves to those of `sink`.
+    fn depth(&self, source: u32, sink: u32) -> Result<u8> {
+        let distances = self.distances(sink);
+        let nearest =
+            self.edges[source as usize].iter().map(|edge| distances[self.pools[edge.to as usize] as usize]).min();
+        let depth = nearest.filter(|&depth| depth < FAR);
+        depth.ok_or_else(|| error!("the fabric is disconnected: nic{source} cannot reach nic{sink}"))
+    }
+
+    /// Adds the links between a GPU and the leaves of its NIC, where a [`Climb`] starts. Returns their delay.
     fn to_switch(&self, gpu: u32, is_upward: bool, uses: &mut Vec<Use>) -> f64 {
         let (port, beside) = self.port(gpu, self.cluster.rail(gpu));
         let (from, to) = if is_upward { (gpu, beside) } else { (beside, gpu) };
