@@ -42,6 +42,7 @@ mod schedules;
 mod sets;
 mod sharing;
 mod simulator;
+mod sizes;
 mod team;
 mod text;
 pub mod workload;

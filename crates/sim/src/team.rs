@@ -70,8 +70,8 @@ struct Share<'a> {
 
 /// Groups that make the same calls at the same time, and so contend for links.
 pub struct Team<'a> {
-    simulator: &'a Simulator<'a>,
-    groups: Vec<Vec<u32>>,
+    pub(crate) simulator: &'a Simulator<'a>,
+    pub(crate) groups: Vec<Vec<u32>>,
     parts: Vec<Part>,
 }
 

@@ -64,11 +64,7 @@ impl Collective {
         let simulator = Simulator::new(&cluster, options)?;
         let team = simulator.team(groups)?;
         self.export(&team)?;
-        let predict = |(at, &bytes): (usize, &usize)| {
-            super::progress("the sizes", at as f64 / self.sizes.len() as f64);
-            team.predict(operation, bytes as u64)
-        };
-        let points = self.sizes.iter().enumerate().map(predict).collect::<Result<Vec<_>, _>>()?;
+        let points = team.predict_sizes(operation, &Vec::from_iter(self.sizes.iter().map(|&bytes| bytes as u64)))?;
         let links = team.busiest(operation, &points[points.len() - 1])?;
 
         let title = format!(

@@ -254,3 +254,12 @@ fn numbers_without_their_full_effect_are_noted() {
     let flat = Blueprint { shape: Shape::FatTree, oversubscription: 8.0, core_oversubscription: 2.0, ..usual };
     assert_eq!(flat.build().unwrap().notes.iter().filter(|note| note.contains("has no effect")).count(), 2);
 }
+
+#[test]
+fn sizes_that_are_timed_side_by_side_take_what_they_do_alone() {
+    let (cluster, sizes) = (h100(128), [GIB, 1 << 10, 1 << 22, 0, 1 << 26, 1 << 10]);
+    let [one, other] = [(); 2].map(|()| Simulator::new(&cluster, Options::default()).unwrap());
+    let (together, team) = (one.everyone().predict_sizes(Allreduce, &sizes).unwrap(), other.everyone());
+    assert_eq!(together, sizes.map(|bytes| team.predict(Allreduce, bytes).unwrap()));
+    assert_ne!(together[0].choice.algorithm, together[1].choice.algorithm);
+}
