@@ -10,6 +10,6 @@ mod port;
 mod signals;
 mod strict;
 
-pub use library::{Library, has_device};
+pub use library::{LOCAL, Library, devices, local};
 pub use offer::{HARDWARE, Offer};
 pub use port::{Buffer, Completion, Peer, Port, Region};

@@ -22,11 +22,21 @@ pub struct Library {
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-/// Whether the sysfs at `root` shows a NIC for InfiniBand, RoCE, EFA, Omni-Path or Slingshot. Emulated ones have no
+/// The kind of an error that no peer can have caused.
+pub const LOCAL: io::ErrorKind = io::ErrorKind::QuotaExceeded;
+
+/// An error of that kind.
+#[cold]
+pub fn local(cause: impl ToString) -> io::Error {
+    io::Error::new(LOCAL, cause.to_string())
+}
+
+/// The NICs for InfiniBand, RoCE, EFA, Omni-Path or Slingshot that the sysfs at `root` shows. Emulated ones have no
 /// device.
-pub fn has_device(root: &Path) -> bool {
+pub fn devices(root: &Path) -> Vec<String> {
     let classes = ["infiniband", "cxi"].into_iter().filter_map(|class| root.join("class").join(class).read_dir().ok());
-    classes.flatten().flatten().any(|entry| entry.path().join("device").exists())
+    let real = classes.flatten().flatten().filter(|entry| entry.path().join("device").exists());
+    real.map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
 /// Runs a call that loads the library, starts a provider or opens an endpoint.
@@ -109,7 +119,9 @@ impl Library {
     pub(crate) fn error(&self, code: c_int, purpose: &str) -> io::Error {
         // SAFETY: it gives a static string for any number.
         let text = unsafe { string((self.strerror)(code)) };
-        io::Error::new(io::Error::from_raw_os_error(code).kind(), format!("libfabric cannot {purpose}: {text}"))
+        let is_shortage = matches!(code, libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC);
+        let kind = if is_shortage { LOCAL } else { io::ErrorKind::Other };
+        io::Error::new(kind, format!("libfabric cannot {purpose}: {text}"))
     }
 
     pub(crate) fn check(&self, status: c_int, purpose: &str) -> io::Result<()> {

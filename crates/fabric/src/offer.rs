@@ -102,6 +102,11 @@ impl Offer {
         unsafe { Self::copy(self.library, self.info) }
     }
 
+    /// The NIC's name in sysfs. The `efa` provider adds the kind of endpoint to it.
+    pub fn device(&self) -> &str {
+        self.nic.strip_suffix("-rdm").unwrap_or(&self.nic)
+    }
+
     /// The provider without the layers on top of it: `verbs` for `verbs;ofi_rxm`.
     pub fn core(&self) -> &str {
         self.provider.split(';').next().unwrap_or_default()

@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
 use crate::abi::*;
-use crate::library::setting_up;
+use crate::library::{local, setting_up};
 use crate::offer::Offer;
 use crate::strict::{self, Strict};
 
@@ -41,6 +41,11 @@ pub struct Completion {
     pub token: u64,
     /// For a receive, how many bytes have come.
     pub outcome: io::Result<usize>,
+}
+
+impl Completion {
+    /// The token of a failure that belongs to no known operation, as that of an injected message does.
+    pub const UNKNOWN: u64 = u64::MAX;
 }
 
 /// What is lent to the provider for each operation.
@@ -190,7 +195,7 @@ impl Port {
     }
 
     /// Registers memory for sending, and for receiving if it `is_written`, where the provider wants that. No other
-    /// port gets access to it.
+    /// port gets access to it. All errors are [`LOCAL`](crate::LOCAL).
     ///
     /// # Safety
     /// The memory must stay mapped until the region is released or the port dropped.
@@ -202,16 +207,18 @@ impl Port {
         // Unique even where the provider is to choose, since a layer may pass it to one below that does not.
         self.keys += 1;
         let (purpose, mut mr) = ("register memory, of which `ulimit -l` may allow too little", null_mut());
+        let check = |status, purpose| library.check(status, purpose).map_err(local);
+        check(self.strict.as_ref().map_or(0, |_| strict::pinning()), purpose)?;
         // SAFETY: the caller vouches for the memory, and the region is used only once it has been made.
         unsafe {
             let register = (*(*self.domain).mr).reg;
-            library.check(register(self.domain, data, len, access, 0, self.keys, 0, &mut mr, null_mut()), purpose)?;
+            check(register(self.domain, data, len, access, 0, self.keys, 0, &mut mr, null_mut()), purpose)?;
             let region = Region(mr.expose_provenance());
             self.regions.insert(region);
             if self.mr_mode & FI_MR_ENDPOINT != 0 {
                 let does = &*(*mr).fid.ops;
-                library.check((does.bind)(mr.cast(), self.ep.cast(), 0), "bind a region")?;
-                library.check((does.control)(mr.cast(), FI_ENABLE, null_mut()), "enable a region")?;
+                check((does.bind)(mr.cast(), self.ep.cast(), 0), "bind a region")?;
+                check((does.control)(mr.cast(), FI_ENABLE, null_mut()), "enable a region")?;
             }
             self.strict.iter_mut().for_each(|it| it.registered(region, data.addr()..data.addr() + len, access));
             Ok(region)
@@ -345,7 +352,7 @@ impl Port {
         let context = context.cast::<Context>();
         // An injected message that fails has no context, and providers differ in what they put there.
         if outcome.is_err() && (!self.contexts.contains(&context) || self.idle.contains(&context)) {
-            return None;
+            return Some(Completion { token: Completion::UNKNOWN, outcome });
         }
         // SAFETY: the provider has given it back.
         let Context { scratch, token } = unsafe { context.as_mut() }?;

@@ -1,8 +1,8 @@
 //! A test mode that makes any provider as demanding as the most demanding hardware.
 //!
 //! The provider is told that memory is registered and that it chooses the keys. On top of it, this checks every
-//! descriptor, writes all over every context, lowers the size limits, says "try again" at random, and gives completions
-//! late and out of order.
+//! descriptor, writes all over every context, lowers the size limits, says "try again" at random and then until the
+//! next poll, gives completions late and out of order, and registers nothing while `ulimit -l` is zero.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::abi::{FI_CONTEXT2, FI_MR_ALLOCATED, FI_MR_LOCAL, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, Info, Scratch};
+use crate::library::local;
 use crate::port::{Buffer, Completion, Region};
 
 pub const MR_MODE: c_int = FI_MR_LOCAL | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED;
@@ -22,11 +23,20 @@ pub struct Strict {
     /// Whether the provider leaves contexts alone, so that they can be used here.
     owns_contexts: bool,
     late: Vec<Completion>,
+    is_refusing: bool,
     dice: u64,
 }
 
 fn broken(rule: &str) -> io::Error {
-    io::Error::other(format!("a rule of `ofi_strict` was broken: {rule}"))
+    local(format!("a rule of `ofi_strict` was broken: {rule}"))
+}
+
+/// The status that hardware would give a registration now, as far as `ulimit -l` allows none at all.
+pub fn pinning() -> c_int {
+    let mut limit = libc::rlimit { rlim_cur: 1, rlim_max: 1 };
+    // SAFETY: it writes one limit.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    if limit.rlim_cur == 0 { -libc::ENOMEM } else { 0 }
 }
 
 impl Strict {
@@ -42,7 +52,7 @@ impl Strict {
             // SAFETY: passed on from the caller.
             unsafe { (*info.domain_attr).mr_mode |= MR_MODE };
         }
-        Self { regions: HashMap::new(), owns_contexts, late: Vec::new(), dice: 1 }
+        Self { regions: HashMap::new(), owns_contexts, late: Vec::new(), is_refusing: false, dice: 1 }
     }
 
     fn roll(&mut self, sides: usize) -> usize {
@@ -52,7 +62,8 @@ impl Strict {
 
     /// Whether to say "try again".
     pub fn refuses(&mut self) -> bool {
-        self.roll(8) == 0
+        self.is_refusing = self.is_refusing || self.roll(8) == 0;
+        self.is_refusing
     }
 
     pub fn registered(&mut self, region: Region, addresses: Range<usize>, access: u64) {
@@ -94,8 +105,9 @@ impl Strict {
         self.regions.get(&Region(region)).map(drop).ok_or_else(|| broken("a region was released while in use"))
     }
 
-    /// Takes the completions from `first` on, and gives back some of all that it holds, in any order.
+    /// For a poll: takes the completions from `first` on, and gives back some of all that it holds, in any order.
     pub fn shuffle(&mut self, completions: &mut Vec<Completion>, first: usize) {
+        self.is_refusing = false;
         self.late.extend(completions.drain(first..));
         while !self.late.is_empty() && self.roll(4) != 0 {
             let at = self.roll(self.late.len());
@@ -114,7 +126,8 @@ mod tests {
 
     #[test]
     fn each_broken_rule_is_named() {
-        let mut strict = Strict { regions: HashMap::new(), owns_contexts: true, late: Vec::new(), dice: 1 };
+        let mut strict =
+            Strict { regions: HashMap::new(), owns_contexts: true, late: Vec::new(), is_refusing: false, dice: 1 };
         let (region, (reading, writing)) = (Region(7), (1, 2));
         strict.registered(region, 1000..100_000, reading);
         let buffer = |at, len| Buffer { data: std::ptr::without_provenance_mut(at), len, region };

@@ -86,12 +86,16 @@ declare! {
     /// `transports` allows that. All ranks must agree.
     ofi_provider: Option<String> as Optional<Text> = None;
 
-    /// How many of a fabric's NICs a rank stripes large messages over. It takes the nearest. All ranks must agree.
+    /// How many of a fabric's NICs a rank stripes large messages over. It takes the fastest, and of those the nearest.
+    /// All ranks must agree.
     ofi_rails: u32 as Number<1> = 1;
 
     /// The fabric's NICs that a rank stripes over, as `tutti doctor` names them, in place of the nearest. All hosts list
     /// the same networks in the same order. The `tcp` provider goes by `interfaces` instead.
     ofi_nics: Vec<String> as Names = Vec::new();
+
+    /// The fabric's NICs that a rank passes over, as if its host had none of that name. `ofi_nics` outranks this.
+    ofi_exclude: Vec<String> as Names = Vec::new();
 
     /// Whether libfabric moves long copies straight between the callers' buffers, which are then registered.
     /// Otherwise everything passes through memory of Tutti's own. Without it they do, except with software over IP,

@@ -2,7 +2,8 @@
 //!
 //! 1. a [`Hello`] and a [`Card`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
 //! 2. if the job is networked, its listeners' addresses, for everybody's, and then what it has on a fabric, likewise;
-//! 3. its [`Remarks`], for the first of each kind.
+//! 3. if all have one, that it is ready there, and then whether its neighbour answered, for the likeliest fault;
+//! 4. its [`Remarks`], for the first of each kind.
 
 use std::net::IpAddr;
 use std::time::Duration;

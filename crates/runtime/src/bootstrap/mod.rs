@@ -20,7 +20,6 @@ use messages::{Card, Door, GRACE, Hello, Remarks, Table};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
-use tutti_fabric::Port;
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 use venue::Venue;
@@ -42,6 +41,8 @@ pub const MAX_RANKS: usize = 1 << 20;
 pub const MAX_RANKS_A_HOST: usize = 4096;
 /// The most listeners a rank, which is rails times endpoints, that fit its message to the root.
 const MAX_LISTENERS: usize = SMALL / 20;
+/// How long a neighbour has to answer on a network that the job cannot do without.
+const PROBING: Duration = Duration::from_secs(60);
 
 /// A rank that has met its job.
 pub struct Joined {
@@ -113,6 +114,11 @@ impl Meeting<'_> {
         Instant::now() + self.settings.timeout + GRACE
     }
 
+    /// Within half the timeout, so that the root hears why a probe has failed before it gives up on this rank.
+    fn probing_until(&self, patience: Duration) -> Instant {
+        Instant::now() + patience.min(self.settings.timeout / 2)
+    }
+
     /// Sends this rank's part, or its error, and returns the root's answer of up to `bytes_a_rank` for each rank.
     fn ask<Answer: DeserializeOwned>(&self, part: Result<impl Serialize>, bytes_a_rank: usize) -> Result<Answer> {
         let rank = self.rank;
@@ -164,21 +170,27 @@ impl Meeting<'_> {
 
         // A rank that fails from here on still listens until all have heard why, or they would report only that it does not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
-        let obstacle = self.attach(&roster, &table.near).and_then(|near| {
+        let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
+        let mut network = self.attach(&roster, &table.near).and_then(|near| {
             roster.job = (table.tag, rank);
             roster.seat(rank, self.size, near, table.tag);
-            if let Some((listeners, addresses, ports)) = network {
-                let ward = neighbour(addresses.hosts(), rank);
-                let mut network =
-                    Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.timeout)?;
-                network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
-                // Half the time, so that the root hears why before it gives up on this rank.
-                let deadline = Instant::now() + (settings.timeout / 2).min(Duration::from_secs(60));
-                network.probe(rank, ward, deadline)?;
+            let Some((listeners, addresses, ports)) = network else { return Ok(None) };
+            let ward = neighbour(addresses.hosts(), rank);
+            let mut network =
+                Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.timeout)?;
+            network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
+            network.probe(rank, ward, self.probing_until(PROBING))?;
+            Ok(Some(network))
+        });
+        if has_fabric {
+            self.try_fabric(&mut network)?;
+        }
+        let obstacle = network.map(|network| {
+            if let Some(network) = network {
                 let reach = Arc::new(network).admit(table.tag, 0, roster.own().clone());
                 roster.reach.insert(reach).seat(self.size, Arc::default());
             }
-            Ok(single_copy_obstacle(&roster, settings))
+            single_copy_obstacle(&roster, settings)
         });
         // This exchange also keeps every rank here until all have mapped its memory.
         let remarks = obstacle.and_then(|obstacle| {
@@ -240,31 +252,6 @@ impl Meeting<'_> {
         }
         let key = blake3::keyed_hash(&venue.key, &table.tag.to_le_bytes()).into();
         Listeners::open(roster.hub.control.switchboard()?, key, rails, settings.endpoints as usize)
-    }
-
-    /// If the job is to use libfabric, adds everybody's addresses there to `table`, and returns this rank's ports.
-    fn open_fabric(&self, table: AddressTable, rails: &[Rail], turn: usize) -> Result<(AddressTable, Vec<Vec<Port>>)> {
-        let opened = fabric::bid(self.settings, rails, turn);
-        let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
-        let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
-        let (award, (_, ports)) = (self.ask::<fabric::Award>(bid, own * Port::ADDRESS_BYTES)?, opened?);
-        match award {
-            Ok(addresses) => {
-                let rails = ports.first().ok_or_else(garbled)?.len();
-                Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
-            }
-            Err(Some(cause)) if choice::is_forced(self.settings) => {
-                Err(Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {cause}")))
-            }
-            Err(cause) => {
-                if let Some(cause) = cause.filter(|_| self.rank == 0) {
-                    let warning =
-                        format_args!("the job uses TCP, since {cause}; TUTTI_TRANSPORTS=shm,tcp silences this");
-                    self.settings.log(Level::Warn, warning);
-                }
-                Ok((table, Vec::new()))
-            }
-        }
     }
 
     fn attach(&self, roster: &Roster, near: &[(Rank, Door)]) -> Result<Vec<Member>> {

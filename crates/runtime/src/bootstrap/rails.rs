@@ -11,12 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tutti_settings::{Level, Settings};
-use tutti_topology::Topology;
 
 use super::Meeting;
 use super::messages::Table;
 use crate::error::Result;
-use crate::net::rail::{self, Rail, Subnet};
+use crate::net::rail::{self, Rail, Subnet, fastest};
 use crate::surroundings::{misdescribed, source};
 
 /// More than any host has, and few enough for one message.
@@ -127,16 +126,6 @@ fn answered(socket: &Socket, deadline: Instant) -> std::io::Result<()> {
             Err(cause) => return Err(cause.into()),
         }
     }
-}
-
-/// Drops the NICs that are known to be slower than another, or are not known to be as fast. Otherwise a management
-/// port would get its share of the ranks.
-fn fastest<'n>(machine: &Topology, mut names: Vec<&'n str>) -> Vec<&'n str> {
-    let ports = |name: &str| Vec::from_iter(machine.nics_named(name).flat_map(|nic| &nic.ports).cloned());
-    let mbit = |name: &str| ports(name).iter().filter(|port| port.name == name).filter_map(|port| port.mbit).max();
-    let most = names.iter().filter_map(|name| mbit(name)).max();
-    names.retain(|name| mbit(name) == most);
-    names
 }
 
 /// The root's part. It takes each host's offer, and its site, which tells the hosts that are really one. The result is

@@ -148,7 +148,9 @@ fn disagreement(name: &str, (first, ours): (&Guest, String), (other, theirs): (&
 fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) -> Result<Vec<&'g Card>> {
     let Some(first) = guests.first() else { return Ok(Vec::new()) };
     guests.iter().find_map(|guest| difference(first, guest)).map_or(Ok(()), Err)?;
-    let cards = guests.iter().map(|guest| guest.card.as_ref().map_err(Report::clone)).collect::<Result<Vec<_>, _>>()?;
+    // One rank's error cuts the others' time short, so a stall may be no fault.
+    let errors = guests.iter().filter_map(|guest| guest.card.as_ref().err());
+    errors.min_by_key(|error| error.kind == ErrorKind::Timeout).map_or(Ok(()), |error| Err(error.clone()))?;
     if let Some([one, other]) = guests.array_windows().find(|[a, b]| a.hello.rank == b.hello.rank) {
         let message =
             format!("both {} and {} joined; each needs its own rank, or TUTTI_RANK", one.name(), other.name());
@@ -163,7 +165,7 @@ fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) 
         });
         return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{hint}")));
     }
-    Ok(cards)
+    Ok(guests.iter().flat_map(|guest| &guest.card).collect())
 }
 
 fn crowding(cards: &[&Card]) -> Crowding {
@@ -237,6 +239,12 @@ fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
         tell(guests, |_| Ok(&addresses), timeout);
         let award = fabric::award(&collect(guests, timeout)?);
         tell(guests, |_| Ok(&award), timeout);
+        if award.is_ok() {
+            collect::<()>(guests, timeout)?;
+            tell(guests, |_| Ok(()), timeout);
+            let silence = fabric::likeliest(collect(guests, timeout)?);
+            tell(guests, |_| Ok(&silence), timeout);
+        }
     }
     let first = |all: Remarks, next: Remarks| Remarks { obstacle: all.obstacle.or(next.obstacle), ..all };
     if let Some(remarks) = collect(guests, timeout)?.into_iter().reduce(first) {
@@ -270,5 +278,25 @@ fn tell<T: Serialize>(guests: &[Guest], message: impl Fn(usize) -> Result<T, Rep
     for (at, guest) in guests.iter().enumerate() {
         // A rank that has ended is noticed at the next exchange, or by the first call that needs it.
         let _ = guest.wire.send(&message(at), deadline);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_ranks_own_error_is_told_rather_than_the_stall_of_one_that_it_hurried() {
+        let guest = |rank, error: Error| Guest {
+            wire: Wire(UnixStream::pair().unwrap().0.into()),
+            hello: Hello { rank, size: 2, terms: Vec::new() },
+            card: Err(error.report()),
+        };
+        let own = Error::blaming(1, ErrorKind::Setting, "no such provider");
+        let guests = [guest(0, lost(0, &io::ErrorKind::TimedOut.into())), guest(1, own)];
+        let error = roll_call(&guests, &Gathered { timeout: GRACE, refused: None }).err().unwrap();
+        assert_eq!((error.rank(), error.kind()), (Some(1), ErrorKind::Setting));
     }
 }

@@ -135,16 +135,6 @@ impl Network {
                 Error::blaming(peer, ErrorKind::PeerLost, message)
             })?;
         }
-        if let Some(fabric) = &self.fabric {
-            fabric.probe(peer, deadline).map_err(|error| {
-                let message = format!(
-                    "rank {rank} reaches rank {peer} over TCP, but not through libfabric's {}: {error}; \
-                     all hosts need the same fabrics in the same order, or else TUTTI_TRANSPORTS=shm,tcp",
-                    fabric.name
-                );
-                Error::blaming(peer, ErrorKind::PeerLost, message)
-            })?;
-        }
         let unwatched = || {
             let message =
                 format!("rank {rank} cannot keep a connection to rank {peer}; check `ulimit -n` on both hosts");

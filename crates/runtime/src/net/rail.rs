@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use if_addrs::{IfAddr, Ifv4Addr, Ifv6Addr};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
+use tutti_topology::Topology;
 
 use super::address::pack;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -171,4 +172,14 @@ pub fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     socket.listen(i32::MAX)?;
     let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
     Ok((socket, SocketAddr::new(address.ip(), port)))
+}
+
+/// Drops the NICs that are known to be slower than another, or are not known to be as fast. Otherwise a management
+/// port would get its share of the ranks.
+pub fn fastest<'n>(machine: &Topology, mut names: Vec<&'n str>) -> Vec<&'n str> {
+    let ports = |name: &str| Vec::from_iter(machine.nics_named(name).flat_map(|nic| &nic.ports).cloned());
+    let mbit = |name: &str| ports(name).iter().filter(|port| port.name == name).filter_map(|port| port.mbit).max();
+    let most = names.iter().filter_map(|name| mbit(name)).max();
+    names.retain(|name| mbit(name) == most);
+    names
 }

@@ -1,12 +1,14 @@
 //! What is particular to links through libfabric, with each library in `TUTTI_TEST_LIBFABRICS`.
 
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use tutti_runtime::{Collective, Communicator, Drive, ErrorKind, Settings, Work};
+use tutti_runtime::{Collective, Communicator, Drive, Error, ErrorKind, Settings, Work};
 
 use crate::job::{
-    DONE, Launcher, allreduce, as_rank, barrier, call, each, eventually, finish, freeze, is_stopped, provider_files,
-    run, signal, skip,
+    DONE, Launcher, allreduce, as_rank, barrier, call, each, eventually, finish, freeze, idle_error, is_stopped,
+    provider_files, run, signal, skip,
 };
 use crate::messages::{post, send};
 use crate::network::{LISTENING, tcp_sockets};
@@ -48,25 +50,33 @@ fn listeners() -> usize {
     tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count()
 }
 
+/// A machine for the `sysroot` setting, with these folders among its InfiniBand devices.
+fn machine(folders: &[&str]) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(root.path().join("sys/devices/system/cpu")).unwrap();
+    std::fs::write(root.path().join("sys/devices/system/cpu/online"), "0-1\n").unwrap();
+    folders.iter().for_each(|it| std::fs::create_dir_all(root.path().join("sys/class/infiniband").join(it)).unwrap());
+    root
+}
+
 #[test]
 fn it_is_loaded_only_for_a_fabrics_nic_and_software_is_never_the_default() {
     over(&["tcp"], 2, |mut settings| {
-        let root = tempfile::tempdir().unwrap();
+        // An emulated NIC has no device.
+        let root = machine(&["rxe0"]);
         (settings.ofi_provider, settings.sysroot) = (None, root.path().to_str().map(String::from));
         let uses_tcp = |settings: &Settings| {
             let comm = Communicator::from_env(settings).unwrap();
             allreduce(&comm, &[1]).unwrap() == [2] && eventually(|| listeners() == 1)
         };
-        std::fs::create_dir_all(root.path().join("sys/devices/system/cpu")).unwrap();
-        std::fs::write(root.path().join("sys/devices/system/cpu/online"), "0-1\n").unwrap();
-        // An emulated NIC has no device.
-        std::fs::create_dir_all(root.path().join("sys/class/infiniband/rxe0")).unwrap();
         assert!(uses_tcp(&settings) && !is_loaded());
 
         std::fs::create_dir_all(root.path().join("sys/class/infiniband/mlx5_0/device")).unwrap();
-        let mut forbidding = settings.clone();
-        forbidding.set("transports", "shm,tcp").unwrap();
-        assert!(uses_tcp(&forbidding) && !is_loaded());
+        for (name, value) in [("transports", "shm,tcp"), ("ofi_exclude", "mlx5_0")] {
+            let mut forbidding = settings.clone();
+            forbidding.set(name, value).unwrap();
+            assert!(uses_tcp(&forbidding) && !is_loaded());
+        }
         if !std::path::Path::new("/sys/class/infiniband").exists() {
             assert!(uses_tcp(&settings) && is_loaded());
         }
@@ -94,6 +104,8 @@ fn a_library_or_provider_that_is_not_there_is_an_error_on_every_rank() {
         assert!(text.contains("the same `ofi_provider` setting"), "{text}");
         assert!(refusal(&[("ofi_rails", "2")]).contains("takes its rails from TUTTI_INTERFACES"));
         assert!(refusal(&[("ofi_provider", "shm"), ("ofi_nics", "ib0")]).ends_with("has only shm"));
+        assert!(refusal(&[("ofi_provider", "shm"), ("ofi_exclude", "shm")]).contains("`ofi_exclude` leaves none"));
+        assert!(refusal(&[("ofi_provider", "^shm")]).contains("has no provider \"^shm\""));
 
         let mut shouted = settings.clone();
         shouted.set("ofi_provider", ["tcp", "TCP"][settings.rank.unwrap() as usize]).unwrap();
@@ -186,5 +198,108 @@ fn a_sender_that_resumes_in_the_midst_of_a_long_copy_cannot_write_to_a_buffer_th
         // The same endpoint still serves other communicators.
         assert_eq!(allreduce(&world, &[1; 100_000]).unwrap(), [2; 100_000]);
         assert!(world.rank() == 0 || data.iter().all(|&it| it == 5));
+    });
+}
+
+/// Has the strict mode register memory in this process, or refuse to.
+fn allow_pinning(is_allowed: bool) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: they write and read one limit.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit);
+        limit.rlim_cur = if is_allowed { limit.rlim_max } else { 0 };
+        assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
+    }
+}
+
+/// The error of a broadcast from rank 0, or of the barrier after it.
+fn failed_broadcast(comm: &Communicator, count: usize) -> Error {
+    let (input, mut output) = (vec![1; count], vec![0; count]);
+    run(comm, &call(Collective::Broadcast, count, &input, &mut output)).and_then(|()| barrier(comm)).unwrap_err()
+}
+
+#[test]
+fn a_rank_that_cannot_register_memory_is_named_and_not_its_peer() {
+    over(&["tcp"], 2, |mut settings| {
+        settings.ofi_strict = true;
+        let own = settings.rank.unwrap();
+        // At start-up; the sender's buffer; the receiver's; more packets.
+        for (culprit, is_direct) in [(1, None), (0, Some(true)), (1, Some(true)), (1, Some(false))] {
+            settings.ofi_direct = is_direct;
+            allow_pinning(own != culprit || is_direct.is_some());
+            let error = Communicator::from_env(&settings).map_or_else(
+                |error| error,
+                |comm| {
+                    barrier(&comm).unwrap();
+                    allow_pinning(own != culprit);
+                    // So that packets pile up.
+                    std::thread::sleep(Duration::from_millis(200 * u64::from(own)));
+                    failed_broadcast(&comm, 1 << 20)
+                },
+            );
+            let (text, is_own) = (error.to_string(), own == culprit);
+            assert!(text.contains(&format!("rank {culprit} cannot use")) && text.contains("ulimit -l"), "{text}");
+            assert_eq!(text.contains("TUTTI_OFI_DIRECT"), is_direct == Some(true), "{text}");
+            assert!(error.rank().map_or(is_own, |rank| rank == culprit as usize), "{text}");
+            assert!(!is_own || error.kind() == ErrorKind::System, "{text}");
+        }
+    });
+}
+
+#[test]
+fn a_fabric_that_nobody_asked_for_gives_way_to_tcp_if_it_does_not_carry() {
+    over(&["tcp"], 2, |mut settings| {
+        // The strict mode takes the provider for this NIC's.
+        let root = machine(&["mlx5_0/device"]);
+        (settings.ofi_provider, settings.sysroot) = (None, root.path().to_str().map(String::from));
+        settings.ofi_strict = true;
+        for (carries, timeout) in [(true, "60"), (false, "6")] {
+            allow_pinning(carries || settings.rank == Some(0));
+            settings.set("timeout", timeout).unwrap();
+            let comm = Communicator::from_env(&settings).unwrap();
+            assert_eq!(allreduce(&comm, &[1; 1000]).unwrap(), [2; 1000]);
+            assert!(eventually(|| listeners() == 1 + usize::from(carries)));
+            barrier(&comm).unwrap();
+        }
+    });
+}
+
+/// The socket of this process's that has sent the most.
+fn busiest_socket() -> RawFd {
+    const BYTES_ACKED: usize = 15;
+    let sent = |&fd: &RawFd| {
+        let (mut info, mut len) = ([0u64; BYTES_ACKED + 1], 8 * (BYTES_ACKED as u32 + 1));
+        // SAFETY: it writes at most that many bytes.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len) };
+        info[BYTES_ACKED]
+    };
+    (0..1024).max_by_key(sent).unwrap()
+}
+
+#[test]
+fn a_lost_packet_is_an_error_before_the_timeout_though_none_follows_it() {
+    over(&["tcp"], 2, |mut settings| {
+        settings.ofi_direct = Some(false);
+        settings.set("timeout", "12").unwrap();
+        let comm = Communicator::from_env(&settings).unwrap();
+        broadcast(&comm, 1 << 18);
+        let (mut word, (sink, _reader)) = ([0], UnixStream::pair().unwrap());
+        let error = if comm.rank() == 0 {
+            post(&comm, &mut word, Some(1), None).unwrap().wait().unwrap();
+            let fd = busiest_socket();
+            // SAFETY: the descriptor is open throughout, and only what it stands for changes.
+            unsafe {
+                let socket = BorrowedFd::borrow_raw(fd).try_clone_to_owned().unwrap();
+                libc::dup2(sink.as_raw_fd(), fd);
+                send(&comm, &[7], 1, 0).wait().unwrap();
+                libc::dup2(socket.as_raw_fd(), fd);
+            }
+            post(&comm, &mut word, Some(1), None).and_then(|reply| reply.wait()).unwrap_err()
+        } else {
+            // It never waits on the link, so only its station can tell of the gap.
+            send(&comm, &[7], 0, 0).wait().unwrap();
+            idle_error(&comm)
+        };
+        assert!(error.kind() == ErrorKind::PeerLost && error.to_string().contains("was lost"), "{error}");
     });
 }

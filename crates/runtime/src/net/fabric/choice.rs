@@ -8,7 +8,7 @@ use tutti_settings::Settings;
 
 use super::wire::LEAST_MESSAGE_BYTES;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::rail::Rail;
+use crate::net::rail::{Rail, fastest};
 use crate::surroundings::{misdescribed, source};
 
 /// The most endpoints times rails, whose addresses must fit one message at start-up.
@@ -23,9 +23,14 @@ pub fn is_forced(settings: &Settings) -> bool {
     settings.transports.ofi && (!settings.transports.tcp || settings.ofi_provider.is_some())
 }
 
-/// Whether this host has a fabric's NIC.
+fn is_excluded(nic: &str, settings: &Settings) -> bool {
+    settings.ofi_nics.is_empty() && settings.ofi_exclude.iter().any(|name| name == nic)
+}
+
+/// Whether this host has a fabric's NIC that it may use.
 pub fn has_device(settings: &Settings) -> bool {
-    tutti_fabric::has_device(&Path::new(settings.sysroot.as_deref().unwrap_or("/")).join("sys"))
+    let devices = tutti_fabric::devices(&Path::new(settings.sysroot.as_deref().unwrap_or("/")).join("sys"));
+    devices.iter().any(|device| !is_excluded(device, settings))
 }
 
 pub fn library(settings: &Settings) -> Result<&'static Library> {
@@ -47,6 +52,10 @@ pub fn providers(library: &'static Library) -> Result<Vec<(String, Vec<String>)>
 
 /// What a provider offers, one for each NIC. Of the layers that can lie on it, it takes the library's favourite.
 fn offers_of(library: &'static Library, provider: &str) -> Result<Vec<Offer>> {
+    // The library would take it for any provider but that one.
+    if provider.contains('^') {
+        return Ok(Vec::new());
+    }
     let mut offers = library.offers(Some(provider), None).map_err(refusal)?;
     let best = offers.first().map(|offer| offer.provider.clone());
     offers.retain(|offer| Some(&offer.provider) == best.as_ref());
@@ -62,13 +71,22 @@ pub fn provider(settings: &Settings) -> Result<Vec<Offer>> {
     let library = library(settings)?;
     let candidates = match &settings.ofi_provider {
         Some(name) => vec![name.as_str()],
-        None => HARDWARE.into_iter().chain(is_forced(settings).then_some("tcp")).collect(),
+        None => HARDWARE.into_iter().chain((is_forced(settings) || settings.ofi_strict).then_some("tcp")).collect(),
     };
+    let mut excluded = Vec::new();
     for candidate in candidates {
-        let offers = offers_of(library, candidate)?;
+        let mut offers = offers_of(library, candidate)?;
+        let is_out = |it: &mut Offer| is_excluded(it.device(), settings) || is_excluded(&it.nic, settings);
+        excluded.extend(offers.extract_if(.., |it| !it.is_over_ip && is_out(it)).map(|it| it.nic.clone()));
         if !offers.is_empty() {
             return Ok(offers);
         }
+    }
+    if !excluded.is_empty() {
+        return Err(refusal(format!(
+            "`ofi_exclude` leaves none of libfabric's NICs, which are {}",
+            excluded.join(", ")
+        )));
     }
     let wanted = match &settings.ofi_provider {
         Some(name) => format!("provider {name:?}, which TUTTI_OFI_PROVIDER names"),
@@ -101,6 +119,17 @@ fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result
     Ok(picked)
 }
 
+/// The place of the nearest among the fastest `nics`, each a name in sysfs and perhaps a bus id.
+fn best(nics: &[(&str, Option<&str>)], settings: &Settings, turn: usize) -> Result<usize> {
+    let names = Vec::from_iter(nics.iter().map(|&(name, _)| name));
+    let known = Vec::from_iter(names.iter().copied().chain(nics.iter().filter_map(|&(_, bus_id)| bus_id)));
+    let machine = source(settings).detect_nics(&known).map_err(misdescribed)?;
+    let fastest = fastest(&machine, names);
+    let places = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
+    let names = Vec::from_iter(places.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));
+    Ok(places[machine.nearest_to_thread(&names, turn).unwrap_or(turn % places.len())])
+}
+
 /// An offer for each rail, out of a provider's `offers`. Software over IP takes the `rails` that TCP would, and
 /// equally near NICs are taken in `turn`.
 pub fn nics(offers: Vec<Offer>, settings: &Settings, rails: &[Rail], turn: usize) -> Result<Vec<Offer>> {
@@ -120,12 +149,8 @@ pub fn nics(offers: Vec<Offer>, settings: &Settings, rails: &[Rail], turn: usize
         return rails.iter().map(at).collect();
     }
     let nearest = |places: &[usize]| {
-        let names = Vec::from_iter(places.iter().map(|&at| offers[at].bus_id.as_deref().unwrap_or(&offers[at].nic)));
-        let rails = settings.ofi_rails as usize;
-        Ok(source(settings)
-            .nearest_nic(&names, turn * rails)
-            .map_err(misdescribed)?
-            .unwrap_or(turn * rails % places.len()))
+        let nics = Vec::from_iter(places.iter().map(|&at| (offers[at].device(), offers[at].bus_id.as_deref())));
+        best(&nics, settings, turn * settings.ofi_rails as usize)
     };
     let picked = pick(&Vec::from_iter(offers.iter().map(|offer| &*offer.nic)), settings, nearest)?;
     picked.into_iter().map(|at| offers[at].try_clone().map_err(refusal)).collect()
@@ -173,5 +198,26 @@ mod tests {
         for wrong in [("ofi_rails", "5"), ("ofi_nics", "mlx5_0,ib0")] {
             assert!(picked(&[wrong]).unwrap_err().ends_with("has only mlx5_0, mlx5_1, mlx5_2, mlx5_3"));
         }
+    }
+
+    #[test]
+    fn slower_nics_and_those_that_are_down_get_no_turn() {
+        let root = tempfile::tempdir().unwrap();
+        let (sys, mut settings) = (root.path().join("sys"), Settings::default());
+        settings.sysroot = root.path().to_str().map(String::from);
+        ["class/infiniband", "devices/system/cpu"].iter().for_each(|it| std::fs::create_dir_all(sys.join(it)).unwrap());
+        std::fs::write(sys.join("devices/system/cpu/online"), "0-1\n").unwrap();
+        let nics = [("mlx5_0", None), ("mlx5_1", Some("0000:00:01.0")), ("mlx5_2", None), ("mlx5_3", None)];
+        let states = [(25, "4: ACTIVE"), (400, "4: ACTIVE"), (400, "1: DOWN"), (400, "4: ACTIVE")];
+        for (at, ((name, _), (rate, state))) in nics.iter().zip(states).enumerate() {
+            let device = format!("devices/pci0000:00/0000:00:0{at}.0/infiniband/{name}");
+            let port = sys.join(&device).join("ports/1");
+            std::fs::create_dir_all(&port).unwrap();
+            std::fs::write(port.join("rate"), format!("{rate} Gb/sec (4X)\n")).unwrap();
+            std::fs::write(port.join("state"), format!("{state}\n")).unwrap();
+            std::os::unix::fs::symlink(format!("../../{device}"), sys.join("class/infiniband").join(name)).unwrap();
+        }
+        assert_eq!([0, 1, 2, 3].map(|turn| best(&nics, &settings, turn).unwrap()), [1, 3, 1, 3]);
+        assert_eq!(best(&[nics[2], nics[0]], &settings, 0).unwrap(), 1);
     }
 }

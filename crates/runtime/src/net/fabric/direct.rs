@@ -11,7 +11,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use tutti_fabric::{Buffer, Completion, Peer, Port};
+use tutti_fabric::{Buffer, Completion, Peer, Port, local};
 use tutti_plan::Rank;
 
 use super::line::Line;
@@ -24,6 +24,11 @@ const PIECES_A_RAIL: usize = 4;
 
 pub fn garbled() -> io::Error {
     io::Error::other("a packet from it is garbled")
+}
+
+/// For this rank's own failure to set a copy up.
+pub fn unable(error: io::Error) -> io::Error {
+    local(format!("{error}; TUTTI_OFI_DIRECT=false needs no more endpoints and registers no buffers"))
 }
 
 /// One end of an offered stretch.
@@ -87,6 +92,8 @@ pub struct Direct {
     unconfirmed: usize,
     /// The sends of which the provider has said "try again".
     backlog: Vec<u64>,
+    /// A line for whose receive it has said so.
+    refused: Option<Key>,
     completions: Vec<Completion>,
 }
 
@@ -95,15 +102,15 @@ impl Direct {
         let ports = wire.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
         let addresses = ports.iter().map(Port::address).collect::<io::Result<_>>()?;
         let (peers, pieces, backlog, completions) = Default::default();
-        Ok(Self { ports, addresses, peers, pieces, tokens: 0, unconfirmed: 0, backlog, completions })
+        Ok(Self { ports, addresses, peers, pieces, tokens: 0, unconfirmed: 0, backlog, refused: None, completions })
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.pieces.is_empty() || self.unconfirmed > 0
+        !self.pieces.is_empty() || self.unconfirmed > 0 || self.refused.is_some()
     }
 
     pub fn is_retrying(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.backlog.is_empty() || self.refused.is_some()
     }
 
     /// Grants pieces of what the peer has offered on `line`, the uncounted bytes of which belong at `room`.
@@ -111,6 +118,7 @@ impl Direct {
     /// # Safety
     /// The `len` bytes there must be left to the provider until they have been counted, or these ports have closed.
     pub unsafe fn grant(&mut self, line: &mut Line, room: *mut u8, len: usize, wire: &mut Wire) -> io::Result<()> {
+        self.refused.take_if(|key| *key == line.key);
         while let Some(passage) = line.borrowed.as_mut().filter(|it| it.pieces.len() < PIECES_A_RAIL * self.ports.len())
         {
             let (token, ahead) = (self.tokens + 1, passage.under_way());
@@ -127,6 +135,7 @@ impl Direct {
                 let buffer = Buffer { data, len, region: port.register(data, len, true)? };
                 if !port.receive(buffer, Some(token), token)? {
                     port.release(buffer.region);
+                    self.refused = Some(line.key);
                     break;
                 }
                 self.pieces.insert(token, Piece { key: line.key, rail, buffer, to: None });
@@ -155,7 +164,7 @@ impl Direct {
                     Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
                 };
                 // SAFETY: these bytes are within what was lent until it has been counted, or these ports have closed.
-                let buffer = Buffer { data, len, region: unsafe { port.register(data, len, false) }? };
+                let buffer = Buffer { data, len, region: unsafe { port.register(data, len, false) }.map_err(unable)? };
                 (self.tokens, passage.granted) = (self.tokens + 1, passage.granted + len);
                 self.pieces.insert(self.tokens, Piece { key: line.key, rail, buffer, to: Some((peer, tag)) });
                 passage.pieces.push_back((self.tokens, len));
@@ -172,6 +181,7 @@ impl Direct {
 
     /// Gives the provider a turn, and confirms the pieces that are done. Says whether any has ended.
     pub fn poll(&mut self, lines: &mut BTreeMap<Key, Line>, wire: &mut Wire) -> io::Result<bool> {
+        self.refused.take_if(|key| lines.get(key).is_none_or(|line| line.borrowed.is_none()));
         self.backlog.retain(|&token| {
             let Some(&Piece { rail, buffer, to: Some((peer, tag)), .. }) = self.pieces.get(&token) else {
                 return false;

@@ -5,13 +5,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tutti_fabric::Port;
+use tutti_fabric::{Port, local};
 use tutti_plan::Rank;
 use tutti_settings::Settings;
 
-use super::direct::{Direct, garbled};
-use super::line::{GONE, Line};
+use super::direct::{Direct, garbled, unable};
+use super::line::{Line, gone};
 use super::packet::{Head, Key, Kind, Packet};
+use super::stall;
 use super::wire::{Event, Wire};
 use crate::net::switchboard::Inbox;
 use crate::process::Process;
@@ -32,6 +33,8 @@ pub struct Exchange {
     /// The probes and the lines' last packets that have had no reply, and how long to wait for one.
     pub unanswered: BTreeMap<Key, Instant>,
     pub direct_bytes: usize,
+    /// Between the questions about a line on which nothing comes.
+    pub pause: Duration,
     is_strict: bool,
     /// Why the provider cannot go on at all.
     failure: Option<String>,
@@ -61,6 +64,7 @@ impl Exchange {
             wire,
             unanswered,
             direct_bytes,
+            pause: stall::pause(settings.timeout),
             is_strict,
             failure,
             own,
@@ -95,7 +99,7 @@ impl Exchange {
     /// Sees to it that the communicator has ports of its own, unless too many have. Says whether it has.
     pub fn open_direct(&mut self, tag: u64) -> io::Result<bool> {
         if !self.directs.contains_key(&tag) && self.directs.len() < MOST_DIRECT {
-            self.directs.insert(tag, Direct::open(&mut self.wire, self.is_strict)?);
+            self.directs.insert(tag, Direct::open(&mut self.wire, self.is_strict).map_err(unable)?);
         }
         Ok(self.directs.contains_key(&tag))
     }
@@ -133,7 +137,7 @@ impl Exchange {
 
     /// Fails if the provider has.
     pub fn check(&self) -> io::Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone())))
+        self.failure.as_ref().map_or(Ok(()), |cause| Err(local(cause)))
     }
 
     /// Gives the provider a turn. Says whether anything happened.
@@ -157,6 +161,7 @@ impl Exchange {
                     Event::Sent { key, is_data, outcome } => {
                         _ = self.lines.get_mut(&key).map(|line| line.sent(is_data, outcome));
                     }
+                    Event::Lost(error) => self.lines.values_mut().for_each(|line| line.query(&error, &mut self.wire)),
                 }
             }
             self.events = events;
@@ -170,18 +175,18 @@ impl Exchange {
     fn receive(&mut self, packet: Packet, rail: usize) {
         let (Head { key, kind, .. }, wire) = (packet.head, &mut self.wire);
         let inbox = self.inboxes.get(&key.tag).filter(|_| kind != Kind::Gone);
-        if kind == Kind::End || (inbox.is_none() && matches!(kind, Kind::Hello | Kind::Parting)) {
+        if kind == Kind::End || (inbox.is_none() && kind.is_question()) {
             wire.send_stray(Head { kind: Kind::Gone, ..packet.head }, rail, Instant::now() + LAST_WORDS);
         }
         let Some(inbox) = inbox else {
             if matches!(kind, Kind::Gone | Kind::End) {
                 self.unanswered.remove(&key);
-                self.lines.get_mut(&key).into_iter().for_each(|line| line.doubt(&GONE));
+                self.lines.get_mut(&key).into_iter().for_each(|line| line.doubt(&gone()));
             }
             return wire.discard(packet.body);
         };
         let line = self.lines.entry(key).or_insert_with(|| Line::new(key, wire.rails()));
-        if let Err(packet) = line.admit(packet) {
+        if let Err(packet) = line.admit(packet, wire) {
             line.doubt(&garbled());
             return wire.discard(packet.body);
         }

@@ -1,15 +1,19 @@
 //! One link's packets in both directions: their order, their credit, and how they end.
 //!
 //! A provider says nothing when a peer dies. A line ends with a last packet if the peer could send one, and otherwise
-//! when it has been quiet for a moment since there was word that the peer is gone.
+//! when it has been quiet for a moment since there was word that the peer is gone. Nor need it say that it has lost a
+//! packet, or whose. A query shows that, since it is answered only if nothing is missing either way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
+use tutti_fabric::{LOCAL, local};
+
 use super::direct::Passage;
 use super::packet::{Head, Key, Kind, Packet};
 use super::pool::Slot;
+use super::stall::{Advice, Stall};
 use super::wire::Wire;
 
 /// How much may be on its way or unread, for each rail. At 100 Gbit/s it lasts for a round trip of 60 us.
@@ -18,14 +22,22 @@ pub const WINDOW_BYTES: usize = 1 << 20;
 const DEPTH: usize = 8;
 /// What keeping a packet costs beyond its body.
 const PACKET_COST: usize = 256;
+/// The most open questions, after which a peer that is stopped gets no more queries.
+const QUESTIONS: usize = 4;
 /// How long packets may still take when their sender is known to be gone.
 const QUIET: Duration = Duration::from_millis(200);
 
-pub const GONE: &str = "it has died, failed or left";
+const OVERTAKEN: &str = "a later one has come";
+
+pub fn gone() -> io::Error {
+    io::Error::other("it has died, failed or left")
+}
 
 /// Why a line is expected to end, and when it was last heard from since.
 struct Trouble {
     cause: String,
+    /// The peer has no part in it.
+    is_local: bool,
     since: Instant,
 }
 
@@ -53,6 +65,9 @@ pub struct Line {
     pub is_parting: bool,
     has_ended: bool,
     trouble: Option<Trouble>,
+    /// A sign that a packet was lost, until all questions have been answered.
+    mishap: Option<String>,
+    stall: Stall,
     /// The loans each way.
     pub lent: Option<Passage>,
     pub borrowed: Option<Passage>,
@@ -64,7 +79,7 @@ fn cost(bytes: usize) -> usize {
 
 impl Line {
     pub fn new(key: Key, rails: usize) -> Self {
-        let (early, inbound, asked, trouble, lent, borrowed) = Default::default();
+        let (early, inbound, asked, trouble, mishap, stall, lent, borrowed) = Default::default();
         Self {
             key,
             window: WINDOW_BYTES * rails,
@@ -83,6 +98,8 @@ impl Line {
             is_parting: false,
             has_ended: false,
             trouble,
+            mishap,
+            stall,
             lent,
             borrowed,
         }
@@ -140,13 +157,16 @@ impl Line {
     }
 
     /// Keeps a packet until it is its turn. Gives it back if the peer cannot have sent it.
-    pub fn admit(&mut self, packet: Packet) -> Result<(), Packet> {
+    pub fn admit(&mut self, packet: Packet, wire: &mut Wire) -> Result<(), Packet> {
         let (number, cost) = (packet.head.number, cost(packet.body.bytes().len()));
         let is_ahead = (number.wrapping_sub(self.expected) as usize) < self.window;
         if self.has_ended || !is_ahead || self.held + cost > 4 * self.window || self.early.contains_key(&number) {
             return Err(packet);
         }
         self.trouble.iter_mut().for_each(|trouble| trouble.since = Instant::now());
+        if packet.head.kind == Kind::Query && number != self.expected {
+            self.say(Kind::Gap, 0, wire);
+        }
         self.held += cost;
         self.early.insert(number, packet);
         Ok(())
@@ -163,14 +183,17 @@ impl Line {
             }
             self.held -= cost(packet.body.bytes().len());
             match packet.head.kind {
-                Kind::Hello | Kind::Parting => {
-                    self.is_parting |= packet.head.kind == Kind::Parting;
+                kind if kind.is_question() => {
+                    self.is_parting |= kind == Kind::Parting;
                     self.say(Kind::Answer, 0, wire);
                 }
                 Kind::Answer => {
                     self.questions = self.questions.saturating_sub(1);
-                    self.asked.take_if(|_| self.questions == 0);
+                    if self.questions == 0 {
+                        (self.asked, self.mishap) = (None, None);
+                    }
                 }
+                Kind::Gap => _ = self.mishap.get_or_insert_with(|| OVERTAKEN.into()),
                 Kind::End => self.has_ended = true,
                 _ => {}
             }
@@ -195,8 +218,34 @@ impl Line {
 
     /// Notes a reason to think that nothing more will come.
     #[cold]
-    pub fn doubt(&mut self, cause: &dyn std::fmt::Display) {
-        self.trouble.get_or_insert_with(|| Trouble { cause: cause.to_string(), since: Instant::now() });
+    pub fn doubt(&mut self, cause: &io::Error) {
+        let is_local = cause.kind() == LOCAL;
+        self.trouble.get_or_insert_with(|| Trouble { cause: cause.to_string(), is_local, since: Instant::now() });
+    }
+
+    /// Finds out whether the packet that the provider has lost to `error` was this line's.
+    #[cold]
+    pub fn query(&mut self, error: &io::Error, wire: &mut Wire) {
+        if self.mishap.replace(error.to_string()).is_none() {
+            self.ask(Kind::Query, 0, wire);
+        }
+    }
+
+    /// For a rank that waits: gives the line up if a packet is lost. Says whether to ask the peer over TCP, where its last
+    /// answer was to a question put at `answered`.
+    pub fn audit(&mut self, answered: u64, now: u64, pause: Duration, wire: &mut Wire) -> bool {
+        let sign = self.mishap.as_deref().or((!self.early.is_empty()).then_some(OVERTAKEN));
+        let advice = self.stall.advise(self.expected, sign.map(|_| answered), now, pause);
+        match (&advice, sign) {
+            (Advice::Query, _) if self.questions < QUESTIONS => self.ask(Kind::Query, 0, wire),
+            // In case ranks that are stopped in the midst of packets have taken all receives.
+            (Advice::Ask, _) => wire.reinforce(),
+            (Advice::GiveUp, Some(sign)) => {
+                self.doubt(&io::Error::other(format!("both live, but a packet between them was lost: {sign}")));
+            }
+            _ => {}
+        }
+        advice == Advice::Ask
     }
 
     /// Whether the peer is still thought to listen.
@@ -217,13 +266,17 @@ impl Line {
     /// Why the peer is not heard.
     #[cold]
     pub fn loss(&self) -> io::Error {
-        io::Error::other(self.trouble.as_ref().filter(|_| !self.has_ended).map_or(GONE, |it| &it.cause).to_string())
+        match &self.trouble {
+            Some(trouble) if trouble.is_local => local(&trouble.cause),
+            Some(trouble) if !self.has_ended => io::Error::other(trouble.cause.clone()),
+            _ => gone(),
+        }
     }
 
     /// Fails if there is no point in waiting.
     #[inline]
     pub fn check(&self) -> io::Result<()> {
-        let is_over = self.has_ended || self.trouble.as_ref().is_some_and(|trouble| trouble.since.elapsed() > QUIET);
-        if is_over { Err(self.loss()) } else { Ok(()) }
+        let is_final = |trouble: &Trouble| trouble.is_local || trouble.since.elapsed() > QUIET;
+        if self.has_ended || self.trouble.as_ref().is_some_and(is_final) { Err(self.loss()) } else { Ok(()) }
     }
 }

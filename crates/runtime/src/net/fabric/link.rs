@@ -3,17 +3,19 @@
 use std::io;
 use std::sync::Arc;
 
+use tutti_fabric::LOCAL;
 use tutti_plan::Rank;
 
 use super::Station;
-use super::direct::{Passage, garbled};
+use super::direct::{Passage, garbled, unable};
 use super::exchange::Exchange;
-use super::line::{GONE, Line};
+use super::line::{Line, gone};
 use super::packet::{Key, Kind, Packet};
 use super::pool::Slot;
 use super::wire::Wire;
 use crate::error::{Error, ErrorKind};
 use crate::net::far::Straight;
+use crate::net::grapevine::now;
 use crate::net::link::Header;
 use crate::roster::Roster;
 use crate::signature::Signature;
@@ -92,30 +94,26 @@ impl Link {
     #[cold]
     pub fn lost(&self, roster: &Roster, error: &io::Error) -> Error {
         let (rank, peer) = (roster.rank, self.peer);
-        // Lines give their causes as text, so an error of a known kind is this rank's own failure to set a copy up.
-        if error.kind() != io::ErrorKind::Other {
-            let remedy = "TUTTI_OFI_DIRECT=false needs no more endpoints and registers no buffers";
-            return Error::new(
-                ErrorKind::System,
-                format!("rank {rank} cannot copy for rank {peer}: {error}; {remedy}"),
-            );
+        if error.kind() == LOCAL {
+            return Error::new(ErrorKind::System, format!("rank {rank} cannot use its fabric: {error}"));
         }
         Error::blaming(peer, ErrorKind::PeerLost, format!("rank {rank} lost rank {peer} on the fabric: {error}"))
     }
 
-    /// For a rank that has waited long: if the link is blocked, looks whether the peer is gone. The provider would
-    /// never tell.
+    /// For a rank that has waited long: if the link is blocked, looks whether the peer or a packet is gone. The
+    /// provider would never tell.
     pub fn examine(&self, roster: &Roster) {
         if !self.is_blocked {
             return;
         }
-        let is_lost = roster.reach().heard(self.peer).1.is_some_and(|it| it.absence.is_some() || it.cause.is_some());
+        let (contact, sketch) = roster.reach().heard(self.peer);
+        let is_lost = sketch.is_some_and(|it| it.absence.is_some() || it.cause.is_some());
         let mut exchange = self.station.lock();
-        let (line, wire) = exchange.line(self.key);
+        let (pause, (line, wire)) = (exchange.pause, exchange.line(self.key));
         if is_lost {
-            line.doubt(&GONE);
+            line.doubt(&gone());
             wire.abandon(self.key..=self.key, std::time::Instant::now());
-        } else if line.is_suspect() {
+        } else if line.audit(contact.answered, now(), pause, wire) || line.is_suspect() {
             drop(exchange);
             roster.reach().ask(self.peer, 0);
         }
@@ -179,7 +177,7 @@ impl Link {
         }
         let mut exchange = self.station.lock();
         if !self.is_lending {
-            if !exchange.open_direct(self.key.tag).map_err(own_failure)? {
+            if !exchange.open_direct(self.key.tag)? {
                 self.declined = len;
                 return Ok(Straight::Staged);
             }
@@ -295,13 +293,13 @@ impl Link {
         let (key, mut exchange) = (self.key, self.station.lock());
         let passage = exchange.line(key).0.borrowed.as_ref().expect("it is borrowing");
         let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
-        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag).map_err(own_failure)?) {
+        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag)?) {
             return Ok(Straight::Staged);
         }
         let Exchange { lines, directs, wire, .. } = &mut *exchange;
         if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key)) {
             // SAFETY: passed on from the caller.
-            unsafe { direct.grant(line, room, len, wire) }.map_err(own_failure)?;
+            unsafe { direct.grant(line, room, len, wire) }.map_err(unable)?;
         }
         let found = exchange.find(key, |line, _| {
             let arrived = line.borrowed.as_mut()?.count();
@@ -322,10 +320,6 @@ impl Link {
         }
         self.front = self.front.and_then(|header| header.after(bytes));
     }
-}
-
-fn own_failure(error: io::Error) -> io::Error {
-    io::Error::new(io::ErrorKind::ResourceBusy, error)
 }
 
 impl Drop for Link {

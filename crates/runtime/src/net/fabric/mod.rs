@@ -13,12 +13,13 @@ mod line;
 pub(crate) mod link;
 mod packet;
 mod pool;
+mod stall;
 mod station;
 mod wire;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use exchange::Exchange;
 pub use station::Station;
@@ -30,6 +31,9 @@ use wire::Wire;
 use super::address::AddressTable;
 use crate::error::Result;
 use crate::process::Process;
+
+/// How soon a probe is sent again. Neither it nor its answer is on a line, so either may be dropped.
+const REPROBING: Duration = Duration::from_secs(1);
 
 /// A rank's presence on the fabric.
 pub struct Fabric {
@@ -62,8 +66,12 @@ impl Fabric {
     /// Fails unless the rank at `place` answers on every rail by `deadline`.
     pub fn probe(&self, place: Rank, deadline: Instant) -> io::Result<()> {
         let station = &self.stations[0];
-        station.lock().probe(place, deadline);
-        let is_over = station.drive(deadline, |exchange| exchange.unanswered.is_empty() || exchange.check().is_err());
+        let mut is_over = false;
+        while !is_over && Instant::now() < deadline {
+            let until = deadline.min(Instant::now() + REPROBING);
+            station.lock().probe(place, until);
+            is_over = station.drive(until, |exchange| exchange.unanswered.is_empty() || exchange.check().is_err());
+        }
         station.lock().check()?;
         is_over.then_some(()).ok_or_else(|| io::Error::other("there is no answer"))
     }

@@ -45,8 +45,12 @@ pub enum Kind {
     Hello,
     /// The sender is about to leave or exit.
     Parting,
-    /// To either of those two, and so everything before it has come.
+    /// The sender wants to know whether a packet has been lost.
+    Query,
+    /// To any of those three, and so everything before it has come.
     Answer,
+    /// A query has come, but not everything before it.
+    Gap,
     /// The last of a line.
     End,
     /// The communicator is not at this station, or no longer. It alone has no number.
@@ -55,10 +59,14 @@ pub enum Kind {
 
 impl Kind {
     #[rustfmt::skip]
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 15] = [
         Self::Begin, Self::More, Self::Offer, Self::Grant, Self::Decline, Self::Seal, Self::Landed, Self::Credit,
-        Self::Hello, Self::Parting, Self::Answer, Self::End, Self::Gone,
+        Self::Hello, Self::Parting, Self::Query, Self::Answer, Self::Gap, Self::End, Self::Gone,
     ];
+
+    pub fn is_question(self) -> bool {
+        matches!(self, Self::Hello | Self::Parting | Self::Query)
+    }
 
     /// Whether it is part of a message, and so waits for the engine and costs credit.
     pub fn is_data(self) -> bool {

@@ -52,6 +52,8 @@ pub enum Event {
     Came(Packet, usize),
     /// Of a packet that was not done with at once.
     Sent { key: Key, is_data: bool, outcome: io::Result<()> },
+    /// A packet has failed on its way here or from here. The provider does not say whose.
+    Lost(io::Error),
 }
 
 pub struct Wire {
@@ -185,10 +187,12 @@ impl Wire {
             let mut completions = std::mem::take(&mut self.completions);
             self.rails[at].port.poll(&mut completions)?;
             for Completion { token, outcome } in completions.drain(..) {
-                if token & RECEIVE != 0 {
+                if token == Completion::UNKNOWN {
+                    self.events.extend(outcome.err().map(Event::Lost));
+                } else if token & RECEIVE != 0 {
                     self.rails[at].posted -= 1;
-                    // One that fails was cut short by its sender's end, which is found out elsewhere.
-                    self.unpack(self.pool.slot((token - RECEIVE) as usize), outcome.unwrap_or(0), at);
+                    let len = outcome.unwrap_or_else(|error| (self.events.push(Event::Lost(error)), 0).1);
+                    self.unpack(self.pool.slot((token - RECEIVE) as usize), len, at);
                 } else if let Some(parcel) = self.flights.remove(&(token as usize)) {
                     self.finish(parcel, outcome.map(drop));
                 }
