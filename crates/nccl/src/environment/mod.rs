@@ -1,5 +1,7 @@
 //! NCCL's variables, read into the settings that nothing else has set.
 
+mod adapters;
+mod filter;
 mod interface;
 mod selection;
 
@@ -11,16 +13,19 @@ use tutti_settings::{Level, Origin};
 use crate::properties::VERSION;
 use crate::result::Result;
 
-/// Turns a variable's value into a setting's, or says what is wrong with it.
-type Translate = fn(&str) -> std::result::Result<String, String>;
+/// Turns a variable's value into a setting's, or says what is wrong with it. An empty one sets nothing.
+type Translate = fn(&str, &Settings) -> std::result::Result<String, String>;
 
+/// Of two for one setting, the first wins.
 const VARIABLES: &[(&str, &str, Translate)] = &[
-    ("NCCL_DEBUG", "log", |text| Ok(verbosity(text).unwrap_or(Level::Warn).to_string())),
-    ("NCCL_HOSTID", "host_id", |text| Ok(text.into())),
-    ("NCCL_TOPO_FILE", "topology_file", |text| Ok(text.into())),
-    ("NCCL_SOCKET_IFNAME", "interfaces", interface::choose),
-    ("NCCL_ALGO", "gpu_algorithm", selection::algorithms),
-    ("NCCL_PROTO", "gpu_protocol", selection::protocols),
+    ("NCCL_DEBUG", "log", |text, _| Ok(verbosity(text).unwrap_or(Level::Warn).to_string())),
+    ("NCCL_HOSTID", "host_id", |text, _| Ok(text.into())),
+    ("NCCL_TOPO_FILE", "topology_file", |text, _| Ok(text.into())),
+    ("NCCL_SOCKET_IFNAME", "interfaces", |text, _| interface::choose(text)),
+    ("NCCL_IB_DISABLE", "ofi_exclude", |text, settings| Ok(adapters::disabled(text, settings))),
+    ("NCCL_IB_HCA", "ofi_exclude", |text, settings| Ok(adapters::unlisted(text, settings))),
+    ("NCCL_ALGO", "gpu_algorithm", |text, _| selection::algorithms(text)),
+    ("NCCL_PROTO", "gpu_protocol", |text, _| selection::protocols(text)),
 ];
 
 fn variable(name: &str) -> Option<String> {
@@ -34,10 +39,12 @@ pub fn settings() -> Result<Settings> {
     let (entries, mut taken) = (settings.list(), Vec::new());
     for &(name, setting, translate) in VARIABLES {
         let unset = entries.iter().any(|entry| entry.name == setting && entry.origin == Origin::Default);
-        if let Some(text) = variable(name).filter(|_| unset) {
-            translate(&text)
-                .and_then(|value| settings.set(setting, &value).map_err(|cause| cause.to_string()))
-                .map_err(|cause| Error::new(ErrorKind::Setting, format!("{name} is {text:?}: {cause}")))?;
+        let is_free = unset && taken.iter().all(|&(_, set)| set != setting);
+        let Some(text) = variable(name).filter(|_| is_free) else { continue };
+        let refusal = |cause: String| Error::new(ErrorKind::Setting, format!("{name} is {text:?}: {cause}"));
+        let value = translate(&text, &settings).map_err(refusal)?;
+        if !value.is_empty() {
+            settings.set(setting, &value).map_err(|cause| refusal(cause.to_string()))?;
             taken.push((name, setting));
         }
     }

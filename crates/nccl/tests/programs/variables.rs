@@ -47,3 +47,36 @@ fn nccls_variables_become_settings_or_errors() {
     assert_eq!(start(&program, &[("NCCL_PROTO", "fast")]), (5, String::new()));
     assert_eq!(start(&program, &[("NCCL_PROTO", "fast"), ("TUTTI_GPU_PROTOCOL", "ll")]), (0, String::new()));
 }
+
+#[test]
+fn the_variables_for_infiniband_exclude_adapters_but_not_efa() {
+    let (program, root) = (Program::new(include_str!("../c/greeting.c")), tempfile::tempdir().unwrap());
+    let (sys, class) = (root.path().join("sys"), root.path().join("sys/class/infiniband"));
+    for folder in ["mlx4_0/ports/1", "mlx4_0/ports/2", "mlx5_1/ports/1", "mlx5_10/ports/1", "rdmap0s6/device"] {
+        std::fs::create_dir_all(class.join(folder)).unwrap();
+    }
+    std::os::unix::fs::symlink("../../bus/pci/drivers/efa", class.join("rdmap0s6/device/driver")).unwrap();
+    std::fs::create_dir_all(sys.join("devices/system/cpu")).unwrap();
+    std::fs::write(sys.join("devices/system/cpu/online"), "0-1\n").unwrap();
+    let all = "mlx4_0,mlx5_1,mlx5_10";
+    // The two variables, what they exclude, and a part of the log.
+    let cases = [
+        ("1", "", all, "NCCL_IB_DISABLE sets"),
+        ("1", "mlx5", all, "NCCL_IB_DISABLE sets"),
+        ("0", "", "", ""),
+        ("true", "", "", "takes 0 or 1"),
+        ("0", "mlx5_1", "mlx4_0", "NCCL_IB_HCA sets"),
+        ("", "mlx", "", ""),
+        ("", "=mlx5_1:1, mlx4_0:2", "mlx5_10", ""),
+        ("", "=mlx5_1::0:0,mlx5_10:2", "mlx4_0,mlx5_10", ""),
+        ("", "^=mlx5_1,mlx4_0:1", "mlx5_1", ""),
+        ("", "^mlx5_1", "mlx5_1,mlx5_10", ""),
+        ("", "ib0", all, "admits none of this host's adapters"),
+    ];
+    for (disable, list, excluded, text) in cases {
+        let common = [("NCCL_DEBUG", "INFO"), ("TUTTI_SYSROOT", root.path().to_str().unwrap())];
+        let (code, log) = start(&program, &[common, [("NCCL_IB_DISABLE", disable), ("NCCL_IB_HCA", list)]].concat());
+        let set = log.lines().find_map(|line| Some(line.split_once("`ofi_exclude` to ")?.1)).unwrap_or_default();
+        assert!(code == 0 && set == excluded && log.contains(text), "{disable} and {list}: {code}\n{log}");
+    }
+}
