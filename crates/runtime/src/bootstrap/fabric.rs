@@ -1,6 +1,6 @@
 //! How the ranks of a job across hosts agree on libfabric. All use it, on the same terms, or none does.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tutti_fabric::{LOCAL, Port};
@@ -13,6 +13,7 @@ use crate::net::address::{AddressTable, RawAddresses};
 use crate::net::fabric::choice;
 use crate::net::network::Network;
 use crate::net::rail::Rail;
+use crate::process::socket::readable;
 
 /// How long a neighbour has to answer on a fabric that nobody asked for. It covers a lost request for a route.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -88,7 +89,9 @@ impl Meeting<'_> {
         let Ok(Some(Network { fabric: Some(fabric), table, .. })) = network else { return Err(garbled()) };
         let (rank, is_forced) = (self.rank, choice::is_forced(self.settings));
         let (peer, name) = (neighbour(table.hosts(), rank), &fabric.name);
-        let own = match fabric.probe(peer, self.probing_until(if is_forced { PROBING } else { PATIENCE })) {
+        // The root speaks out of turn only to end the meeting.
+        let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());
+        let own = match fabric.probe(peer, self.probing_until(if is_forced { PROBING } else { PATIENCE }), is_moot) {
             Ok(()) => Ok(None),
             Err(error) if error.kind() == LOCAL => {
                 let message = format!("rank {rank} cannot use libfabric's {name}: {error}");

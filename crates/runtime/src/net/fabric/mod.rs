@@ -63,14 +63,14 @@ impl Fabric {
         Ok(Some(Self { stations: ports.into_iter().enumerate().map(station).collect::<Result<_>>()?, rails, name }))
     }
 
-    /// Fails unless the rank at `place` answers on every rail by `deadline`.
-    pub fn probe(&self, place: Rank, deadline: Instant) -> io::Result<()> {
+    /// Fails unless the rank at `place` answers on every rail by `deadline`, or it `is_moot` before.
+    pub fn probe(&self, place: Rank, deadline: Instant, is_moot: impl Fn() -> bool) -> io::Result<()> {
         let station = &self.stations[0];
         let mut is_over = false;
         while !is_over && Instant::now() < deadline {
             let until = deadline.min(Instant::now() + REPROBING);
             station.lock().probe(place, until);
-            is_over = station.drive(until, |exchange| exchange.unanswered.is_empty() || exchange.check().is_err());
+            is_over = station.drive(until, |it| it.unanswered.is_empty() || it.check().is_err() || is_moot());
         }
         station.lock().check()?;
         is_over.then_some(()).ok_or_else(|| io::Error::other("there is no answer"))
