@@ -53,6 +53,8 @@ choices! {
         Auto = "auto",
         /// Through shared slots, with ordinary stores.
         Cached = "cached",
+        /// The same, and the reader writes to each cache line that it has read.
+        Returned = "returned",
         /// Through shared slots, with non-temporal stores.
         Streamed = "streamed",
         /// The receiver reads the sender's buffer, where that is possible.

@@ -77,8 +77,9 @@ impl Collectives {
             }
         }
         let program = &mut self.plans.programs[plan.program];
+        let express = plan.express.as_ref().filter(|_| plan.frame.method != Method::Returned);
         // SAFETY: passed on from the caller.
-        match plan.express.as_ref().map(|express| unsafe { express.run(&plan.frame, links, spins) }) {
+        match express.map(|express| unsafe { express.run(&plan.frame, links, spins) }) {
             Some(None) => return self.end(at, links),
             Some(Some(next)) => program.resume(next, &plan.frame, &plan.tiling),
             None => self.launch(at, links),

@@ -5,11 +5,13 @@ use tutti_plan::Form;
 
 use super::links::LinkId;
 
-/// How a sender gets large fragments across. It changes neither the protocol nor the result.
+/// How large fragments get across. It changes neither the protocol nor the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     /// Ordinary stores into a slot, if possible one that was just read.
     Cached,
+    /// The same, and a slot's only reader writes to each line that it has read.
+    Returned,
     /// Non-temporal stores into a slot, which spare the sender fetching lines from a distant cache.
     Streamed,
     /// The receiver reads the sender's buffer. Where it cannot, this is `Cached`.

@@ -52,6 +52,7 @@ impl Policy {
     pub fn method(&self, bytes: usize) -> Method {
         match self.settings.copy {
             CopyChoice::Cached => Method::Cached,
+            CopyChoice::Returned => Method::Returned,
             CopyChoice::Streamed => Method::Streamed,
             CopyChoice::Auto if bytes < DIRECT_FROM_BYTES => Method::Cached,
             _ => Method::Direct,

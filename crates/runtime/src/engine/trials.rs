@@ -15,7 +15,7 @@ use crate::clock::nanoseconds;
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
 /// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
-const METHODS: [Method; 3] = [Method::Cached, Method::Direct, Method::Streamed];
+const METHODS: [Method; 4] = [Method::Cached, Method::Returned, Method::Direct, Method::Streamed];
 /// Calls a method. The first, which warms its memory, is not counted.
 const SAMPLES: std::ops::RangeInclusive<usize> = 3..=10;
 /// Small calls get more samples, about this many bytes' worth, since their times scatter more.
@@ -135,7 +135,7 @@ mod tests {
         let mut trial = Trial::new(Collective::Allreduce, 24);
         let streaming_wins = |(method, streams)| u64::from(streams) + if method == Method::Streamed { 5 } else { 9 };
         let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
-        assert_eq!((trial.best, calls), ((Method::Streamed, false), [9, 17 * 9, 33 * 9]));
+        assert_eq!((trial.best, calls), ((Method::Streamed, false), [12, 17 * 12, 33 * 12]));
         run_until_verdict(&mut trial, |(method, streams)| {
             u64::from(!streams) + if method == Method::Direct { 5 } else { 9 }
         });

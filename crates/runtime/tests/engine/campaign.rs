@@ -111,7 +111,7 @@ impl Run {
         settings
             .set("algorithm", ALGORITHMS.get(self.below(2 * ALGORITHMS.len(), 7)).map_or("auto", |it| it.name()))
             .unwrap();
-        settings.set("copy", ["auto", "cached", "streamed", "direct"][self.below(4, 8)]).unwrap();
+        settings.set("copy", ["auto", "cached", "streamed", "direct", "returned"][self.below(5, 8)]).unwrap();
         let (comm, mut planned) =
             (Communicator::from_env(&settings).unwrap(), cases(self.seed, Collective::ALL.into(), 16));
         // Across hosts a sum is rounded twice, unlike the reference's. F16 holds any sum of eight ranks' values.

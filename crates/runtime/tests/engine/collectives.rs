@@ -11,7 +11,7 @@ use tutti_runtime::{Call, Collective, Communicator, DataType, Drive, ErrorKind, 
 use crate::job::{allreduce, call, processes, run, settings, threads};
 use crate::reference::Case;
 
-const COPIES: [&str; 4] = ["auto", "cached", "streamed", "direct"];
+const COPIES: [&str; 5] = ["auto", "cached", "returned", "streamed", "direct"];
 
 /// The same cases on every rank and in every run.
 pub fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Case> {
@@ -52,7 +52,7 @@ fn every_algorithm_matches_the_reference_on_threads() {
                 collectives.clone(),
                 collectives.len() * if ranks < 6 { 12 } else { 4 },
             );
-            let settings = settings(&[("algorithm", algorithm.name()), ("copy", COPIES[(at + ranks) % 4])]);
+            let settings = settings(&[("algorithm", algorithm.name()), ("copy", COPIES[(at + ranks) % COPIES.len()])]);
             threads(ranks, &settings, |comm| cases.iter().for_each(|case| case.check(&comm)));
         }
     }

@@ -2,6 +2,7 @@
 
 mod across;
 mod fold;
+mod returning;
 
 use fold::Stores;
 
@@ -180,9 +181,13 @@ impl Transfer {
             count = count.min(bytes >> frame.format.shifts[port.class]);
         }
 
-        if self.sends.is_empty() {
+        let mut must_mark = frame.method == Method::Returned;
+        // SAFETY: the caller vouches for the frame, and each source has `count` elements.
+        if must_mark && let Some(folded) = unsafe { self.fold_and_mark(count, frame, links) } {
+            (count, must_mark) = (folded, false);
+        } else if self.sends.is_empty() {
             count = count.min(DIRECT_BYTES >> frame.format.shifts[Port::OUTPUT.class]);
-            // SAFETY: the caller vouches for the frame, and each source has `count` elements.
+            // SAFETY: as above.
             unsafe { self.fold_guarded(count, None, borrowed, frame, links) }?;
         } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
             count = lent;
@@ -190,6 +195,10 @@ impl Transfer {
             // SAFETY: as above.
             let Some(sent) = (unsafe { self.send(count, stamp, borrowed, frame, links) })? else { return Ok(None) };
             count = sent;
+        }
+        if must_mark {
+            // SAFETY: those elements have been folded.
+            unsafe { self.mark_sources(count, frame, links) };
         }
         for port in &self.sources {
             if let Some(link) = port.link() {
