@@ -163,16 +163,11 @@ impl Source {
         nics::read(found, &mut machine);
         self.overlaid(machine)
     }
-
-    /// Which of `names` is nearest to the calling thread's GPU or, if it uses none, to its CPUs. A name is an
-    /// interface's, an RDMA device's or a bus id. Equally near ones are taken in `turn`.
-    pub fn nearest_nic(&self, names: &[&str], turn: usize) -> Result<Option<usize>> {
-        Ok(self.detect_nics(names)?.nearest_to_thread(names, turn))
-    }
 }
 
 impl Topology {
-    /// As [`Source::nearest_nic`].
+    /// Which of `names` is nearest to the calling thread's GPU or, if it uses none, to its CPUs. A name is an
+    /// interface's, an RDMA device's or a bus id. Equally near ones are taken in `turn`.
     pub fn nearest_to_thread(&self, names: &[&str], turn: usize) -> Option<usize> {
         self.nearest_nic(names, nvidia::gpu_in_use(), &affinity::current(), turn)
     }

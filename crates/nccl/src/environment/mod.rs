@@ -20,7 +20,7 @@ type Translate = fn(&str, &Settings) -> std::result::Result<String, String>;
 const VARIABLES: &[(&str, &str, Translate)] = &[
     ("NCCL_DEBUG", "log", |text, _| Ok(verbosity(text).unwrap_or(Level::Warn).to_string())),
     ("NCCL_HOSTID", "host_id", |text, _| Ok(text.into())),
-    ("NCCL_TOPO_FILE", "topology_file", |text, _| Ok(text.into())),
+    ("NCCL_TOPO_FILE", "topology_file", |text, settings| Ok(existing(text, settings))),
     ("NCCL_SOCKET_IFNAME", "interfaces", |text, _| interface::choose(text)),
     ("NCCL_IB_DISABLE", "ofi_exclude", |text, settings| Ok(adapters::disabled(text, settings))),
     ("NCCL_IB_HCA", "ofi_exclude", |text, settings| Ok(adapters::unlisted(text, settings))),
@@ -57,6 +57,15 @@ pub fn settings() -> Result<Settings> {
         }
     });
     Ok(settings)
+}
+
+/// Clouds' images set this for files that a container may lack, and NCCL goes on without them.
+fn existing(path: &str, settings: &Settings) -> String {
+    if std::path::Path::new(path).exists() {
+        return path.into();
+    }
+    settings.log(Level::Warn, format_args!("NCCL_TOPO_FILE is {path:?}, which is not there; going on without it"));
+    String::new()
 }
 
 fn verbosity(text: &str) -> Option<Level> {

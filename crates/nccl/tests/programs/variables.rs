@@ -16,6 +16,7 @@ fn nccls_variables_become_settings_or_errors() {
     let all_but_loopback = format!("^={}", Vec::from_iter(others).join(","));
     let cases = [
         ("NCCL_HOSTID", "left", 0, "`host_id` to left\n"),
+        ("NCCL_TOPO_FILE", "absent.xml", 0, "\"absent.xml\", which is not there; going on without it"),
         ("NCCL_SOCKET_IFNAME", "absent,lo", 0, "`interfaces` to lo\n"),
         ("NCCL_SOCKET_IFNAME", "=lo:1", 0, "`interfaces` to lo\n"),
         ("NCCL_SOCKET_IFNAME", &all_but_loopback, 0, "`interfaces` to lo\n"),
