@@ -57,7 +57,7 @@ def test_every_block_runs(name, tmp_path):
     (tmp_path / "bin/python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     (tmp_path / "bin/python").chmod(0o755)
     (tmp_path / "bin/mpirun").symlink_to(Path(launchers, "openmpi/bin/mpirun"))
-    for program in "mpicc", "mpiexec":
+    for program in "mpicc", "mpiexec", "hydra_pmi_proxy":
         (tmp_path / "bin" / program).symlink_to(Path(launchers, "mpich/bin", program))
 
     def shell(commands):

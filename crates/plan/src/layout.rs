@@ -14,7 +14,7 @@ const MAX_LEVELS: usize = 100;
 ///
 /// *Level* 0 joins the outermost groups, level 1 joins the parts of one such group, and so on down to single ranks.
 /// It takes a few words a rank, so a communicator builds it once.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Layout {
     groups: Tree,
     /// The same with every group cut into runs of consecutive ranks, unless that changes nothing.
@@ -26,7 +26,7 @@ pub struct Layout {
 pub struct BadLayout(String);
 
 /// Nested groups. Ranks have *places*, numbered so that every group is a range of them.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Tree {
     /// The levels that join anything, outermost first.
     pub tiers: Vec<Tier>,
@@ -38,7 +38,7 @@ pub(crate) struct Tree {
 }
 
 /// The groups of one level. Their *children* are the groups of the next tier, or at the last tier places.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Tier {
     pub level: usize,
     /// The first place of each group, and the end of the last.
@@ -56,7 +56,7 @@ pub(crate) struct Tier {
 ///
 /// A rank's column has a digit for each tier but the first: which child it is in, modulo that tier's *fan*. The
 /// innermost tier's digit counts most, so the columns that one stage leaves to a rank are neighbours.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Columns {
     pub order: Arc<[Rank]>,
     /// Where each column starts in `order`, and where the last ends.

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// All that ranks know alike about where they are.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Placement {
     ranks: u32,
     hosts: u32,

@@ -90,27 +90,35 @@ impl Communicator {
     ) -> Result<Self> {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
-        Ok(Self::new(Arc::new(settings), roster, crowding, table))
+        let settings = Arc::new(settings);
+        let chooser = Arc::new(Self::chooser_for(&settings, roster.as_ref(), crowding, table));
+        Ok(Self::new(settings, roster, crowding, chooser))
     }
 
-    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding, table: Option<Arc<Table>>) -> Self {
-        let levels = roster.as_ref().map_or(vec![vec![0]], |roster| roster.levels(&settings));
-        let (hosts, levels) = (&levels[0], Vec::from_iter(levels.iter().map(Vec::as_slice)));
+    fn chooser_for(
+        settings: &Arc<Settings>,
+        roster: Option<&Roster>,
+        crowding: Crowding,
+        table: Option<Arc<Table>>,
+    ) -> Chooser {
+        let levels = roster.map_or(vec![vec![0]], |roster| roster.levels(settings));
+        let (mut hosts, levels) = (levels[0].clone(), Vec::from_iter(levels.iter().map(Vec::as_slice)));
+        hosts.sort_unstable();
+        let fullest = hosts.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
+        let rails = roster.and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
+        let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
+        let placement = placement.expect("levels with a label for each rank are a layout");
+        Chooser::new(placement, explain::network(roster), settings.clone(), table)
+    }
+
+    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding, chooser: Arc<Chooser>) -> Self {
         let rank = roster.as_ref().map_or(0, |roster| roster.rank);
-        let seat = Seat { rank, ranks: hosts.len() as u32, isa: settings.kernels.unwrap_or_else(Isa::best) };
+        let seat = Seat { rank, ranks: chooser.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
         let pace = match settings.wait {
             WaitChoice::Auto if crowding.ranks <= crowding.cpus => Pace::Spin,
             WaitChoice::Spin => Pace::Spin,
             _ => Pace::Yield,
         };
-        let mut sorted = hosts.clone();
-        sorted.sort_unstable();
-        let fullest = sorted.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
-        let rails = roster.as_ref().and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
-        let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
-        let placement = placement.expect("levels with a label for each rank are a layout");
-        let network = explain::network(roster.as_ref());
-        let chooser = Arc::new(Chooser::new(placement, network, settings.clone(), table));
         let policy = Policy::new(seat, settings.clone(), chooser.clone());
         let trace = Trace::new(&settings, roster.as_ref(), Side::Host);
         Self { seat, crowding, settings, chooser, core: Handle::new(Core::new(policy, roster, pace, trace)) }
@@ -178,7 +186,10 @@ impl Communicator {
 
     /// A communicator of some of this one's ranks; of this rank alone without a roster.
     fn child(&self, roster: Option<Roster>) -> Self {
-        let child = Self::new(self.settings.clone(), roster, self.crowding, self.chooser.table().cloned());
+        let own = Self::chooser_for(&self.settings, roster.as_ref(), self.crowding, self.chooser.table().cloned());
+        // A child's network is its parent's, so where its ranks lie alike it chooses alike.
+        let chooser = if own.placement == self.chooser.placement { self.chooser.clone() } else { Arc::new(own) };
+        let child = Self::new(self.settings.clone(), roster, self.crowding, chooser);
         child.core.timeout.set(self.timeout());
         child
     }

@@ -5,7 +5,7 @@ use crate::cost::{cheapest, cheapest_by};
 use crate::{ALGORITHMS, Algorithm, Layout, Machine, Query};
 
 /// Ranks on several hosts, which are the outermost groups of the layout.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Cluster {
     /// Where the ranks are.
     pub layout: Layout,

@@ -1,6 +1,5 @@
 //! A communicator's links, through shared memory or over the network, each opened when first needed.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,7 +32,8 @@ pub fn is_far(link: LinkId) -> bool {
 pub struct Links {
     pub near: Vec<shm::link::Link>,
     far: Vec<far::Link>,
-    ids: BTreeMap<(Rank, u8), u32>,
+    /// By peer and channel, sorted. A map's first node would add a twentieth to a small communicator.
+    ids: Vec<((Rank, u8), u32)>,
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
     /// Absent for a single rank, which has no links.
@@ -49,14 +49,15 @@ impl Links {
     /// The link with `peer` on `channel`.
     pub fn with(&mut self, peer: Rank, channel: usize) -> Result<LinkId> {
         let (key, roster) = ((peer, channel as u8), present(&self.roster));
-        if let Some(&id) = self.ids.get(&key) {
-            return Ok(id as usize);
-        }
+        let at = match self.ids.binary_search_by_key(&key, |&(key, _)| key) {
+            Ok(at) => return Ok(self.ids[at].1 as usize),
+            Err(at) => at,
+        };
         let id = match roster.member(peer) {
             Some(member) => append(&mut self.near, shm::link::Link::open(roster, member, channel)?),
             None => FAR + append(&mut self.far, far::Link::open(roster, peer, channel)),
         };
-        self.ids.insert(key, id as u32);
+        self.ids.insert(at, (key, id as u32));
         Ok(id)
     }
 
