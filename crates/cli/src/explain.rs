@@ -276,7 +276,6 @@ impl<'a> Account<'a> {
         };
         let key = self.chooser.key(self.query.collective);
         for (name, value) in [
-            ("version", json!(1)),
             ("collective", json!(key.collective.name())),
             ("ranks", json!(self.query.ranks)),
             ("hosts", json!(key.hosts)),

@@ -5,6 +5,9 @@ use std::io::{self, ErrorKind, Write};
 
 use crate::Result;
 
+/// Of every JSON answer that is not a stored format with a version of its own.
+const JSON_VERSION: u32 = 1;
+
 /// Writes to standard output. Returns whether anybody still reads it, since `| head` is no failure.
 pub fn print(text: &str) -> Result<bool> {
     let mut out = io::stdout().lock();
@@ -17,7 +20,11 @@ pub fn print(text: &str) -> Result<bool> {
 
 /// Writes one JSON object to standard output.
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
-    print(&format!("{value:#}\n")).map(drop)
+    let mut object = value.clone();
+    if object.get("version").is_none() {
+        object["version"] = JSON_VERSION.into();
+    }
+    print(&format!("{object:#}\n")).map(drop)
 }
 
 /// Writes a line to standard error, in one piece so that the lines of several ranks stay apart.

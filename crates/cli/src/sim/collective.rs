@@ -22,7 +22,7 @@ pub struct Collective {
     #[arg(long, value_delimiter = ',', value_parser = words::size, default_value = "1k,16k,256k,4M,64M,1G")]
     sizes: Vec<usize>,
     /// The elements' type; Tutti sends running sums of narrow floats as f32
-    #[arg(short = 'd', long = "type", value_parser = words::data_type, default_value = "f32")]
+    #[arg(short = 'd', long = "datatype", value_parser = words::data_type, default_value = "f32")]
     data_type: DataType,
     /// One of Tutti's, or with `--as nccl`: ring, tree, nvls, nvls_tree, collnet_direct, collnet_chain or pat
     #[arg(long)]

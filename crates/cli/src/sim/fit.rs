@@ -35,7 +35,7 @@ impl Fit {
         let scores = if self.leave_out { tables.held_out_scores(super::progress) } else { tables.scores(&constants) };
         if self.json {
             return output::print_json(
-                &json!({ "version": 1, "leave_out": self.leave_out, "scores": scores, "constants": constants }),
+                &json!({ "leave_out": self.leave_out, "scores": scores, "constants": constants }),
             );
         }
         output::print(&Table::of_scores(&scores).to_string()).map(drop)

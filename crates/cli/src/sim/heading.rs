@@ -67,7 +67,7 @@ impl Heading<'_> {
     /// Prints `answer` with the same as keys.
     pub fn print_json(&self, mut answer: Value) -> Result<()> {
         let Self { setting, cluster, .. } = self;
-        (answer["version"], answer["as"]) = (json!(1), json!(setting.library));
+        answer["as"] = json!(setting.library);
         (answer["fidelity"], answer["notes"]) = (json!(setting.fidelity), json!(Vec::from_iter(self.notes())));
         let planned = |value: fn(&Blueprint) -> Value| cluster.blueprint().map(value);
         answer["cluster"] = json!({

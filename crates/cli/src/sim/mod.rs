@@ -16,7 +16,7 @@ use crate::Result;
 
 /// Predict a collective or a training step on a cluster of any size
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_subcommands = with_examples)]
 pub struct Arguments {
     #[command(subcommand)]
     question: Question,
@@ -28,7 +28,16 @@ Examples:
   tutti sim collective alltoall --gpu h100 --nodes 32 --as nccl --fidelity flow --routing hashed
   tutti sim workload gpt.txt --gpu h100 --gpus 1024 --html report.html
   tutti sim model llama3-70b --gpu h100 --gpus 1024 --tp 8 --pp 4 --slow-rank 7:1.5
-  tutti sim sweep mixtral-8x7b --gpu b200 --gpus 512";
+  tutti sim sweep mixtral-8x7b --gpu b200 --gpus 512
+  tutti sim groups --gpu h100 --gpus 64 --tp 8 --pp 2 --rank 9
+  tutti sim fit measured/ -o mine.toml";
+
+/// Gives a question those of the examples that are its own.
+fn with_examples(question: clap::Command) -> clap::Command {
+    let start = format!("  tutti sim {} ", question.get_name());
+    let own = Vec::from_iter(EXAMPLES.lines().filter(|line| line.starts_with(&start)));
+    question.after_help(format!("Examples:\n{}", own.join("\n")))
+}
 
 #[derive(Subcommand)]
 enum Question {

@@ -73,7 +73,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         return match arguments.json {
             true => {
                 let bindings = Vec::from_iter(places.iter().map(|it| it.to_json(&machine)));
-                output::print_json(&json!({ "version": 1, "bindings": bindings }))
+                output::print_json(&json!({ "bindings": bindings }))
             }
             false => output::print(&places.iter().map(|it| it.describe(&machine) + "\n").collect::<String>()).map(drop),
         };

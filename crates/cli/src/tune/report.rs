@@ -72,7 +72,6 @@ pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store
     let summary = arguments.compare.then(|| Summary::of(findings));
     if arguments.json {
         output::print_json(&json!({
-            "version": 1,
             "table": written.map(|store| store.path().to_string_lossy()),
             "machine": fresh.machine,
             "seconds": seconds,

@@ -77,13 +77,6 @@ fn a_misspelt_variable_draws_a_warning_and_a_bad_value_an_error() {
 }
 
 #[test]
-fn every_command_has_examples_in_its_help() {
-    for command in ["", "run", "bench", "plan", "explain", "settings", "status", "doctor"] {
-        assert!(printed(tutti(command).arg("--help")).contains(&format!("Examples:\n  tutti {command}")));
-    }
-}
-
-#[test]
 fn a_closed_output_is_no_failure() {
     for words in
         ["settings", "plan allreduce -n 8", "bench allreduce -n 2 -e 64", "bench barrier -n 2 --json", "--help"]
@@ -107,12 +100,17 @@ fn bash_completes_subcommands_and_flags() {
 }
 
 #[test]
-fn every_subcommand_has_examples_in_its_help() {
-    let help = printed(&mut tutti("--help"));
-    let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands = Vec::from_iter(commands.filter_map(|line| line.split_whitespace().next()));
-    assert!(commands.contains(&"bench"), "{help}");
-    for command in commands.into_iter().filter(|&command| command != "help") {
-        assert!(printed(tutti(command).arg("--help")).contains("\nExamples:\n"), "{command}");
+fn every_command_has_examples_in_its_help() {
+    let mut commands = vec![String::new()];
+    let mut seen = Vec::new();
+    while let Some(command) = commands.pop() {
+        let help = printed(tutti(&command).arg("--help"));
+        let examples = help.split_once("\nExamples:\n").map_or("", |(_, examples)| examples);
+        assert!(examples.contains(&format!("tutti{command} ")), "{help}");
+        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        let names = listed.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help");
+        commands.extend(names.map(|name| format!("{command} {name}")));
+        seen.push(command);
     }
+    assert!(seen.iter().any(|command| command == " sim sweep"), "{seen:?}");
 }
