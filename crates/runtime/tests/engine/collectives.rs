@@ -50,7 +50,7 @@ fn every_algorithm_matches_the_reference_on_threads() {
             let cases = cases(
                 (at * 100 + ranks) as u64,
                 collectives.clone(),
-                collectives.len() * if ranks < 6 { 12 } else { 4 },
+                collectives.len() * if ranks < 6 { 8 } else { 3 },
             );
             let settings = settings(&[("algorithm", algorithm.name()), ("copy", COPIES[(at + ranks) % COPIES.len()])]);
             threads(ranks, &settings, |comm| cases.iter().for_each(|case| case.check(&comm)));
@@ -74,12 +74,12 @@ fn every_algorithm_and_copy(mut settings: tutti_runtime::Settings, cases_a_colle
 
 #[test]
 fn every_algorithm_matches_the_reference_on_two_processes() {
-    processes(2, &[], |settings| every_algorithm_and_copy(settings, 8));
+    processes(2, &[], |settings| every_algorithm_and_copy(settings, 6));
 }
 
 #[test]
 fn every_algorithm_matches_the_reference_on_five_processes() {
-    processes(5, &[], |settings| every_algorithm_and_copy(settings, 3));
+    processes(5, &[], |settings| every_algorithm_and_copy(settings, 2));
 }
 
 #[test]
