@@ -2,7 +2,7 @@
 
 
 class Error(RuntimeError):
-    """Why a call failed. Except for a refused argument, the communicator has failed for good."""
+    """Why a call failed. After a mismatch, a lost rank, a timeout or an abort, the communicator has failed for good."""
 
     __module__ = "tutti_ccl"
     rank: int | None

@@ -15,7 +15,7 @@ use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
 pub struct Communicator(pub(crate) runtime::Communicator);
 
 impl Communicator {
-    /// Joins the job that the environment describes, as `tutti run` sets it up, and waits for all its ranks. A program
+    /// Joins the job that `tutti run`, torchrun, an MPI's launcher or Slurm started, and waits for all its ranks. A program
     /// that was started on its own becomes a job of one rank.
     pub fn from_env() -> Result<Self> {
         Self::from_settings(&Settings::load()?)

@@ -84,7 +84,7 @@ pub struct NvmlGpu {
     /// Each active link, with the address of its far end if that is shown.
     pub nvlinks: Vec<(NvlinkEnd, Option<String>)>,
     /// The bandwidth of its coherent link to the CPU, in MB/s.
-    pub c2c_mbytes: Option<u64>,
+    pub c2c_mbyte: Option<u64>,
 }
 
 impl Nvml {
@@ -153,7 +153,7 @@ impl Nvml {
                 capability: has_capability.then_some((major * 10 + minor) as u32),
                 memory_node: Some(node).filter(|&node| is_node && node as c_int >= 0),
                 nvlinks: (0..MAX_NVLINKS).filter_map(|link| self.nvlink(gpu, link)).collect(),
-                c2c_mbytes: has_c2c.then(|| fields.iter().map(|field| u64::from(field.value[0])).product()),
+                c2c_mbyte: has_c2c.then(|| fields.iter().map(|field| u64::from(field.value[0])).product()),
             })
         }
     }

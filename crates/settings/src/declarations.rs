@@ -178,7 +178,7 @@ declare! {
     /// How large messages cross between ranks: `cached` through shared slots with ordinary stores, `returned` the same
     /// with the reader writing to each cache line that it has read, `streamed` through shared slots with non-temporal
     /// stores, `direct` by the receiver reading the sender's buffer where that is possible, or `auto` by whichever
-    /// measures fastest.
+    /// measures fastest. Sends and receives take `returned` for `cached`. All ranks must agree.
     copy: CopyChoice as Choice<CopyChoice> = CopyChoice::Auto;
 
     /// Whether a rank may read another process's buffer with `process_vm_readv`, where the kernel permits that.

@@ -169,7 +169,7 @@ impl Syntax for Address {
     type Value = String;
 
     fn allowed() -> String {
-        "`host:port`, such as `localhost:29500` or `[::1]:29500`".into()
+        "`host:port`, such as `localhost:29871` or `[::1]:29871`".into()
     }
 
     fn parse(text: &str) -> Result<String, Refusal> {

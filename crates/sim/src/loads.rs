@@ -17,7 +17,7 @@ pub struct BusyLink {
     /// What it carries.
     pub bytes: f64,
     /// The share of the whole time that this takes at its full rate.
-    pub utilisation: f64,
+    pub utilization: f64,
     /// How many links are as busy, itself included.
     pub count: usize,
 }
@@ -48,8 +48,8 @@ impl Loads {
         links.sort_unstable();
         let describe = |equals: &[(_, u32)]| {
             let ((name, cables), [bytes, busy_us]) = (router.name(equals[0].1), self.0[equals[0].1 as usize]);
-            let (rate_gb_s, utilisation) = (bytes / busy_us / GBYTE, busy_us / time_us);
-            BusyLink { name, cables, rate_gb_s, bytes, utilisation, count: equals.len() }
+            let (rate_gb_s, utilization) = (bytes / busy_us / GBYTE, busy_us / time_us);
+            BusyLink { name, cables, rate_gb_s, bytes, utilization, count: equals.len() }
         };
         links.chunk_by(|one, other| one.0 == other.0).take(LISTED).map(describe).collect()
     }

@@ -15,7 +15,7 @@ impl Topology {
         (object["counts"], object["usable"]) = (json!(self.counts()), json!(self.usable()));
         for (at, gpu) in self.gpus.iter().enumerate() {
             object["gpus"][at]["cpus"] = json!(self.cpus_beside(gpu).ok());
-            object["gpus"][at]["pci_gbytes"] = json!(self.pci_gbytes(gpu.bus_id));
+            object["gpus"][at]["pci_gbyte"] = json!(self.pci_gbyte(gpu.bus_id));
         }
         for (at, nic) in self.nics.iter().enumerate() {
             (object["nics"][at]["name"], object["nics"][at]["mbit"]) = (json!(nic.name()), json!(nic.mbit()));

@@ -137,7 +137,7 @@ pub struct Gpu {
     #[serde(default)]
     pub links: Vec<Link>,
     /// The bandwidth of its coherent link to the CPU, in MB/s.
-    pub c2c_mbytes: Option<u64>,
+    pub c2c_mbyte: Option<u64>,
 }
 
 /// Parallel links from a GPU to one thing.
@@ -252,8 +252,8 @@ pub(crate) fn gigatransfers(text: &str) -> Option<f64> {
 
 impl Gpu {
     pub(crate) fn new(bus_id: BusId, numa_node: Option<u32>) -> Self {
-        let (memory_node, name, uuid, ordinal, capability, links, c2c_mbytes) = Default::default();
-        Self { bus_id, numa_node, memory_node, name, uuid, ordinal, capability, links, c2c_mbytes }
+        let (memory_node, name, uuid, ordinal, capability, links, c2c_mbyte) = Default::default();
+        Self { bus_id, numa_node, memory_node, name, uuid, ordinal, capability, links, c2c_mbyte }
     }
 }
 

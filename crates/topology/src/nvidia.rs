@@ -13,7 +13,7 @@ pub fn ask_nvml(machine: &mut Topology) {
                 let memory_node = machine.as_memory_node(told.memory_node);
                 let gpu = machine.enter_gpu(bus_id);
                 (gpu.name, gpu.uuid) = (told.name.or(gpu.name.take()), told.uuid.or(gpu.uuid.take()));
-                (gpu.capability, gpu.c2c_mbytes) = (told.capability, told.c2c_mbytes);
+                (gpu.capability, gpu.c2c_mbyte) = (told.capability, told.c2c_mbyte);
                 gpu.memory_node = memory_node.or(gpu.memory_node);
                 told.nvlinks.iter().for_each(|(end, target)| gpu.add_nvlink(*end, target.as_deref()));
             }

@@ -100,7 +100,7 @@ impl Topology {
 impl Gpu {
     fn fill_from(&mut self, told: &Self) {
         self.name = self.name.take().or(told.name.clone());
-        (self.capability, self.c2c_mbytes) = (self.capability.or(told.capability), self.c2c_mbytes.or(told.c2c_mbytes));
+        (self.capability, self.c2c_mbyte) = (self.capability.or(told.capability), self.c2c_mbyte.or(told.c2c_mbyte));
         if self.links.is_empty() {
             self.links.clone_from(&told.links);
         }

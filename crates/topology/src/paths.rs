@@ -72,7 +72,7 @@ impl Topology {
     }
 
     /// What the narrowest link between a function and the host carries, in GB/s.
-    pub fn pci_gbytes(&self, bus_id: BusId) -> Option<f64> {
+    pub fn pci_gbyte(&self, bus_id: BusId) -> Option<f64> {
         let links = self.switches_above(bus_id).chain([bus_id]).filter_map(|bus_id| self.function(bus_id)?.gbytes());
         links.reduce(f64::min)
     }
@@ -108,7 +108,7 @@ impl Topology {
     /// The path from a GPU to a NIC.
     pub fn nic_path(&self, gpu: &Gpu, nic: &Nic) -> Option<PathKind> {
         match self.pci_path((Some(gpu.bus_id), gpu.numa_node), (nic.bus_id, nic.numa_node)) {
-            Some(PathKind::HostBridge) if gpu.c2c_mbytes.is_some() => Some(PathKind::Coherent),
+            Some(PathKind::HostBridge) if gpu.c2c_mbyte.is_some() => Some(PathKind::Coherent),
             path => path,
         }
     }

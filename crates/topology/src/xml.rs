@@ -226,7 +226,7 @@ impl Reader {
                 "xgmi" => LinkKind::Xgmi,
                 "c2c" => {
                     let both = child.positive("bw")?.zip(child.positive("count")?);
-                    gpu.c2c_mbytes = both.map(|(each, count)| u64::from(each) * u64::from(count));
+                    gpu.c2c_mbyte = both.map(|(each, count)| u64::from(each) * u64::from(count));
                     continue;
                 }
                 _ => continue,

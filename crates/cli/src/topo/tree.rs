@@ -165,7 +165,7 @@ fn gpu(at: usize, gpu: &Gpu, link: Option<String>) -> Item {
         gpu.ordinal.map(|ordinal| format!("CUDA device {ordinal}")),
         gpu.capability.map(|capability| format!("sm_{capability}")),
         link,
-        gpu.c2c_mbytes.map(|mbytes| format!("C2C {} GB/s", mbytes / 1000)),
+        gpu.c2c_mbyte.map(|mbytes| format!("C2C {} GB/s", mbytes / 1000)),
         gpu.memory_node.map(|node| format!("memory on node {node}")),
     ];
     Item::new(Kind::Gpu(gpu.bus_id), format!("GPU{at} {}", gpu.bus_id), facts.into_iter().chain(links))

@@ -82,7 +82,7 @@ fn json_has_the_fixed_keys_and_null_for_what_is_unknown() {
         ("/caches/0", "bytes cpus kind level line_bytes"),
         ("/cores/0", "capacity cpus"),
         ("/pci/0", "bus_id class device gigatransfers lanes numa_node parent switch vendor"),
-        ("/gpus/0", "bus_id c2c_mbytes capability cpus links memory_node name numa_node ordinal pci_gbytes uuid"),
+        ("/gpus/0", "bus_id c2c_mbyte capability cpus links memory_node name numa_node ordinal pci_gbyte uuid"),
         ("/nics/0", "bus_id mbit name numa_node ports"),
         ("/nics/0/ports/0", "is_up kind mbit name"),
     ] {
@@ -144,7 +144,7 @@ fn nvidias_libraries_add_links_memory_nodes_and_ordinals() {
     let link = json!([{ "kind": "nvlink", "to": "gpu", "target": GPUS[1], "count": 2 }]);
     assert_eq!((&of(&machine, 0)["links"], &of(&machine, 0)["memory_node"]), (&link, &json!(null)));
     let last = of(&machine, 3);
-    assert_eq!([&last["ordinal"], &last["memory_node"], &last["c2c_mbytes"]], [3, 250, 450_000]);
+    assert_eq!([&last["ordinal"], &last["memory_node"], &last["c2c_mbyte"]], [3, 250, 450_000]);
 
     let machine = json(with_gpus("topo").env("STAND_IN_NVML_FAILS", "1"));
     assert_eq!(machine["warnings"], json!(["NVLinks may be missing: NVML cannot start: Driver Not Loaded"]));

@@ -59,7 +59,7 @@ impl Policy {
         }
     }
 
-    /// The fragments in flight on a link: few enough that a rank can send to all others within its slots.
+    /// The fragments in flight on a link: few enough that a rank can send to 64 others within its slots.
     pub fn depth(&self) -> usize {
         if self.seat.ranks as usize * 4 <= SLOTS_A_RANK { 4 } else { 2 }
     }

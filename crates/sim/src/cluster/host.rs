@@ -19,7 +19,7 @@ struct Topology {
 struct Device {
     name: Option<String>,
     capability: Option<u32>,
-    c2c_mbytes: Option<u64>,
+    c2c_mbyte: Option<u64>,
     links: Vec<Link>,
 }
 
@@ -47,9 +47,9 @@ impl Device {
             // Models of one capability differ too much for it to overrule a name.
             (Some(name), _) => Gpu::in_name(name),
             (_, Some(80)) => Some(Gpu::A100),
-            (_, Some(90)) if self.c2c_mbytes.is_some() => Some(Gpu::Gh200),
+            (_, Some(90)) if self.c2c_mbyte.is_some() => Some(Gpu::Gh200),
             (_, Some(90)) => Some(Gpu::H100),
-            (_, Some(100)) if self.c2c_mbytes.is_none() => Some(Gpu::B200),
+            (_, Some(100)) if self.c2c_mbyte.is_none() => Some(Gpu::B200),
             _ => None,
         }
     }

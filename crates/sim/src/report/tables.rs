@@ -89,7 +89,7 @@ impl Table {
                 } else {
                     link.name.clone()
                 },
-                percent(link.utilisation),
+                percent(link.utilization),
                 size(link.bytes),
                 format!("{:.1}", link.rate_gb_s),
                 link.count.to_string(),
@@ -117,7 +117,7 @@ impl Table {
                 .map(|axis| layout.parallelism.size(axis).to_string());
             let bubble = layout.breakdown.exposed_us[&Axis::Pipeline] / layout.total_us;
             let calls = (1.0 - bubble - layout.breakdown.compute_us / layout.total_us).max(0.0);
-            let [peak, calls, bubble] = [layout.utilisation, calls, bubble].map(percent);
+            let [peak, calls, bubble] = [layout.utilization, calls, bubble].map(percent);
             let memory = format!("{:.0}", layout.memory_gib);
             [
                 tensor,

@@ -20,7 +20,7 @@ pub struct Layout {
     /// Of all GPUs together.
     pub tokens_per_s: f64,
     /// The model's operations as a share of what all GPUs could do at their peak in that time.
-    pub utilisation: f64,
+    pub utilization: f64,
     /// An estimate for the fullest GPU.
     pub memory_gib: f64,
     /// The busiest stage's time.
@@ -83,14 +83,14 @@ impl Model {
                 * f64::from(microbatches)
                 * f64::from(parallelism.size(Axis::Data));
             let (total_us, breakdown) = (step.total_us, step.stages.swap_remove(step.busiest_stage));
-            let utilisation = work_us / f64::from(world) / total_us;
+            let utilization = work_us / f64::from(world) / total_us;
             let tokens_per_s = self.tokens_per_s(&training, world, total_us);
             layouts.push(Layout {
                 parallelism,
                 microbatches,
                 total_us,
                 tokens_per_s,
-                utilisation,
+                utilization,
                 memory_gib,
                 breakdown,
             });

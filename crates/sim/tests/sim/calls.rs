@@ -209,7 +209,7 @@ fn thread_blocks_that_limit_a_call_are_its_busiest_link() {
     };
     let [(few, few_us), (many, many_us)] = [Some(4), Some(32)].map(busiest);
     assert_eq!((few.name.as_str(), few.count), ("gpu0 thread blocks", 32));
-    assert!((0.9..=1.0).contains(&few.utilisation) && !many.name.contains("blocks") && many_us < few_us / 2.0);
+    assert!((0.9..=1.0).contains(&few.utilization) && !many.name.contains("blocks") && many_us < few_us / 2.0);
     refused(Simulator::new(&cluster, Options { channels: Some(4), ..nccl("") }), "for Tutti on GPUs");
 }
 

@@ -78,7 +78,7 @@ fn a_sweep_ranks_the_layouts_that_fit() {
     let (model, training): (Model, _) = ("llama3-70b".parse().unwrap(), Training::default());
     let sweep = model.sweep(&h100(8), 64, &Options::default(), &training).unwrap();
     assert!(sweep.too_large > 0 && sweep.layouts.len() > 1 && sweep.layouts.is_sorted_by_key(|it| it.total_us));
-    assert!(sweep.layouts.iter().all(|it| it.memory_gib <= 80.0 && it.utilisation < training.efficiency));
+    assert!(sweep.layouts.iter().all(|it| it.memory_gib <= 80.0 && it.utilization < training.efficiency));
     refused(
         model.sweep(&Blueprint::of(Gpu::A100).build().unwrap(), 8, &Options::default(), &training),
         "no layout fits",

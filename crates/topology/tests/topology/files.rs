@@ -37,7 +37,7 @@ fn a_file_alone_is_a_machine() {
     assert_eq!((machine.architecture.as_deref(), &machine.numa_nodes[1].cpus), (Some("aarch64"), &ids("2-3")));
     assert_eq!(Vec::from_iter(machine.gpus.iter().map(|gpu| gpu.numa_node)), [Some(1), Some(0), Some(0)]);
     assert_eq!((to_gpus(&machine, 0), to_nics(&machine, 0)), ("LOC NVL NVB".into(), "P2C".into()));
-    assert_eq!((machine.gpus[0].c2c_mbytes, machine.pci[0].class), (Some(450_000), Some(0x03_0000)));
+    assert_eq!((machine.gpus[0].c2c_mbyte, machine.pci[0].class), (Some(450_000), Some(0x03_0000)));
     assert_eq!(read(FILE.replace("numaid=\"0\"", "numaid=\"-1\"")).unwrap().gpus[1].numa_node, None);
 }
 

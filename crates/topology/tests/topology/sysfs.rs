@@ -55,7 +55,7 @@ fn a_link_has_the_most_that_both_ends_can_do() {
         file("current_link_width", "16");
     }
     let machine = detect(tree.path());
-    assert_eq!(machine.pci_gbytes(machine.gpus[0].bus_id).map(|it| (it * 10.0).round()), Some(315.0));
+    assert_eq!(machine.pci_gbyte(machine.gpus[0].bus_id).map(|it| (it * 10.0).round()), Some(315.0));
 }
 
 #[test]
