@@ -133,7 +133,11 @@ impl Rail {
         let (on, option): (libc::c_int, _) = (1, libc::IP_BIND_ADDRESS_NO_PORT);
         // SAFETY: the kernel reads one integer.
         if unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, (&raw const on).cast(), 4) } != 0 {
-            return Err(io::Error::last_os_error());
+            // Emulators lack the option, which costs only ports.
+            let error = io::Error::last_os_error();
+            if error.raw_os_error() != Some(libc::ENOPROTOOPT) {
+                return Err(error);
+            }
         }
         socket.bind(&SocketAddr::new(self.ip, 0).into())?;
         connect(socket, to)
