@@ -10,7 +10,7 @@ use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links};
 use super::program::Program;
 use super::tiling::Tiling;
-use crate::copy::{copy, copy_into};
+use crate::copy::{copy, copy_into, copy_out};
 use crate::roster::Roster;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::{CELLS, Link};
@@ -158,10 +158,13 @@ unsafe fn send(
         }
     } else {
         (frame.method == Method::Cached).then_some(())?;
-        let slot = near[links[0]].claim(roster, links.len(), depth, true)?;
+        let slot = near[links[0]].claim(roster, links.len(), depth, frame.resting_slots(bytes))?;
         // SAFETY: the source has these bytes, and so has a slot.
         unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
         links.iter().for_each(|&link| near[link].send_slot(slot, links.len(), bytes, stamp));
+        if slot.is_cold {
+            near[links[0]].prepare_cold(roster, bytes);
+        }
     }
     Some(())
 }
@@ -235,9 +238,13 @@ impl Action {
             }
             Kind::Copy { from: spot, to } => {
                 let (from, to) = (locate(*spot)?, frame.output.wrapping_add(*to));
-                if from != to {
-                    // SAFETY: both have these bytes, and operands are either the same memory or apart.
-                    unsafe { copy(from, to, bytes) };
+                // SAFETY: both have these bytes, and operands are either the same memory or apart.
+                unsafe {
+                    match spot {
+                        Spot::Link(_) => copy_out(from, to, bytes, frame.is_large),
+                        _ if from != to => copy(from, to, bytes),
+                        _ => {}
+                    }
                 }
                 std::slice::from_ref(spot)
             }

@@ -4,6 +4,7 @@ use tutti_kernels::{Factors, Kernel, Operation};
 use tutti_plan::Form;
 
 use super::links::LinkId;
+use crate::copy::resting_slots;
 
 /// How large fragments get across. It changes neither the protocol nor the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,22 +124,11 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// A frame that only moves elements of `element_size` bytes.
-    pub fn moving(element_size: usize, depth: usize) -> Self {
-        Self {
-            format: Format::moving(element_size),
-            factors: Factors { scale: 0, divisor: 1 },
-            input: std::ptr::null(),
-            output: std::ptr::null_mut(),
-            scratch: std::ptr::null_mut(),
-            scratch_stride: 0,
-            stamp: 0,
-            method: Method::Cached,
-            streams_output: false,
-            is_large: false,
-            depth,
-            aliased: false,
-        }
+    /// How many of the slots read last a fragment of `bytes` had better not go in. `None` if it gains from no warm slot.
+    #[inline(always)]
+    pub fn resting_slots(&self, bytes: usize) -> Option<usize> {
+        let resting = if self.is_large { 0 } else { resting_slots(bytes).min(self.depth - 1) };
+        (self.method != Method::Streamed).then_some(resting)
     }
 
     /// The address of element `within` of a piece, in an operand that is in memory.

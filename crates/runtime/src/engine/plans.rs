@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tutti_kernels::Factors;
 use tutti_plan::{Collective, Strategy};
 use tutti_settings::{CopyChoice, Level, Settings};
 
@@ -16,7 +17,8 @@ use crate::check::{Footprint, Outline, Seat};
 use crate::choice::{Choice, Chooser};
 use crate::error::Result;
 use crate::explain::Explanation;
-use crate::shm::arena::SLOTS_A_RANK;
+use crate::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
+use crate::shm::link::CELLS;
 use crate::signature::{Signature, mix};
 
 const MAX_PLANS: usize = 32;
@@ -49,7 +51,7 @@ impl Policy {
     }
 
     /// The method for a transfer of `bytes` that no trial decides.
-    pub fn method(&self, bytes: usize) -> Method {
+    fn method(&self, bytes: usize) -> Method {
         match self.settings.copy {
             CopyChoice::Cached => Method::Cached,
             CopyChoice::Returned => Method::Returned,
@@ -59,9 +61,24 @@ impl Policy {
         }
     }
 
-    /// The fragments in flight on a link: few enough that a rank can send to 64 others within its slots.
-    pub fn depth(&self) -> usize {
-        if self.seat.ranks as usize * 4 <= SLOTS_A_RANK { 4 } else { 2 }
+    /// A frame that only moves `bytes`, in elements of `element_size`.
+    pub fn frame(&self, element_size: usize, bytes: usize) -> Frame {
+        // Few enough that a rank can send to 64 others within its slots, and that full ones stay in a core's cache.
+        let most = if bytes <= SLOT_BYTES { CELLS } else { CELLS / 2 };
+        Frame {
+            format: Format::moving(element_size),
+            factors: Factors { scale: 0, divisor: 1 },
+            input: std::ptr::null(),
+            output: std::ptr::null_mut(),
+            scratch: std::ptr::null_mut(),
+            scratch_stride: 0,
+            stamp: 0,
+            method: self.method(bytes),
+            streams_output: false,
+            is_large: bytes > CORE_CACHE_BYTES,
+            depth: 1 << (SLOTS_A_RANK / self.seat.ranks as usize).clamp(2, most).ilog2(),
+            aliased: false,
+        }
     }
 
     fn log_choice(&self, call: &Call, outline: &Outline, signature: Signature, strategy: &Strategy, tiles: usize) {
@@ -154,12 +171,11 @@ impl Plans {
             bytes = blocks.input.iter().map(|block| block.len() * outline.element_size).max().unwrap_or(0);
         }
 
-        let mut frame = Frame::moving(outline.element_size, policy.depth());
+        let mut frame = policy.frame(outline.element_size, bytes);
         if let Some(kernel) = outline.kernel {
             let kernel = if policy.settings.reproducible { kernel.insulated() } else { kernel };
             frame.format = Format::reducing(kernel, call.operation);
         }
-        frame.is_large = bytes > CORE_CACHE_BYTES;
         frame.factors.divisor = match collective {
             Collective::Scan => rank + 1,
             Collective::ExclusiveScan => rank.max(1),
@@ -167,7 +183,7 @@ impl Plans {
         };
         let tiling = Tiling::new(call, &outline, &self.programs[program], frame.format.widest(), segment);
         policy.log_choice(call, &outline, signature, &self.programs[program].strategy, tiling.tiles);
-        (frame.method, frame.scratch_stride) = (policy.method(bytes), tiling.scratch_stride);
+        frame.scratch_stride = tiling.scratch_stride;
         let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
         let plan =
             Plan { signature, fingerprint, footprint: outline.footprint, frame, express, tiling, program, trial };

@@ -159,7 +159,7 @@ impl Correspondent {
     ) -> Result<()> {
         let source = Port { place: Place::Link(links.with(self.peer, self.bulk)?), ..Port::OUTPUT };
         let transfer = Transfer::new([source].into(), [Port::OUTPUT].into(), [].into(), 0);
-        let frame = Frame { output: room, stamp: offer, ..Frame::moving(1, policy.depth()) };
+        let frame = Frame { output: room, stamp: offer, ..policy.frame(1, envelope.bytes()) };
         self.receiving.push_back(Stream::start(transfer, frame, envelope.bytes(), envelope.status(), done));
         self.unsent_acceptances.push_back(offer);
         Ok(())
@@ -169,12 +169,7 @@ impl Correspondent {
         let (message, done) = self.withdraw(offer)?;
         let bytes = message.count * message.data_type.size();
         let transfer = Transfer::new([Port::INPUT].into(), [].into(), [links.with(self.peer, self.bulk)?].into(), 0);
-        let frame = Frame {
-            input: message.data,
-            stamp: offer,
-            method: policy.method(bytes),
-            ..Frame::moving(1, policy.depth())
-        };
+        let frame = Frame { input: message.data, stamp: offer, ..policy.frame(1, bytes) };
         self.sending.push_back(Stream::start(
             transfer,
             frame,

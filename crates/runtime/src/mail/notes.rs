@@ -47,7 +47,7 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
         near.send_inline(bytes, stamp);
         return true;
     }
-    let Some(slot) = near.claim(present(&links.roster), 1, CELLS, true) else { return false };
+    let Some(slot) = near.claim(present(&links.roster), 1, CELLS, Some(0)) else { return false };
     // SAFETY: as above.
     unsafe { copy(data, slot.data, bytes) };
     near.send_slot(slot, 1, bytes, stamp);

@@ -10,6 +10,7 @@ use super::board::Board;
 use super::mapping::{Mapping, Pinned};
 use super::ring::{self, Cursor};
 use super::slot::Claim;
+use super::warm::Warm;
 use crate::copy::{prefetch_to_read, prefetch_to_write};
 use crate::error::Result;
 use crate::process::Process;
@@ -84,36 +85,14 @@ impl Fragment {
     }
 }
 
-/// A stack of slots, by index and whether they are ours, that forgets its oldest.
-#[derive(Default)]
-struct Warm {
-    slots: [Option<(u16, bool)>; CELLS],
-    top: usize,
-}
-
-impl Warm {
-    #[inline(always)]
-    fn push(&mut self, slot: Slot) {
-        self.top = self.top.wrapping_add(1);
-        self.slots[self.top % CELLS] = Some((slot.index, slot.ours));
-    }
-
-    #[inline(always)]
-    fn pop(&mut self) -> Option<(u16, bool)> {
-        let slot = self.slots[self.top % CELLS].take()?;
-        self.top = self.top.wrapping_sub(1);
-        Some(slot)
-    }
-}
-
 /// This rank's end of a link. It must not outlive the roster that it was opened from.
 pub struct Link {
     cursor: Cursor,
     outbound: Pinned<Ring>,
     inbound: Option<Pinned<Ring>>,
     front: Option<Fragment>,
-    /// The slots of the last fragments read: their lines are in this core's cache, so they are the cheapest to fill.
-    warm: Warm,
+    /// By index, and whether they are ours.
+    warm: Warm<(u16, bool), CELLS>,
     /// Slots of our own that this link has used, by position in the pipeline.
     familiar: [Option<u16>; CELLS],
     turn: usize,
@@ -220,13 +199,14 @@ impl Link {
         Slot { index, ours, claim: unsafe { Pinned::new(claim) }, data, is_cold: true }
     }
 
-    /// Claims a slot for `readers`, of which this link's peer is one: a warm one if that is `wanted`.
+    /// Claims a slot for `readers`, of which this link's peer is one: a warm one if `resting` is given, but not
+    /// one of that many that were read last.
     #[inline(always)]
-    pub fn claim(&mut self, roster: &Roster, readers: usize, depth: usize, wanted: bool) -> Option<Slot> {
+    pub fn claim(&mut self, roster: &Roster, readers: usize, depth: usize, resting: Option<usize>) -> Option<Slot> {
         let take = |slot: &Slot| slot.claim.take(roster.tag, readers as u16);
-        while wanted
+        while let Some(resting) = resting
             && readers == 1
-            && let Some((index, ours)) = self.warm.pop()
+            && let Some((index, ours)) = self.warm.pop(resting)
         {
             if let Some(slot) = Some(self.slot(roster, index, ours)).filter(take) {
                 return Some(Slot { is_cold: false, ..slot });
@@ -248,6 +228,16 @@ impl Link {
         // Its reader wrote the next claim last, and an atomic operation would wait for the line.
         self.familiar[self.turn].inspect(|&next| prefetch_to_write(roster.hub.own.arena.slot(next).0));
         slot
+    }
+
+    /// Fetches the first `bytes` of the next cold slot for writing. Where data goes one way, a sender does this while
+    /// its last message is being read, so that the next one crosses between cores once instead of twice.
+    #[inline(never)]
+    pub fn prepare_cold(&self, roster: &Roster, bytes: usize) {
+        let next = self.familiar[self.turn].map(|index| self.slot(roster, index, true));
+        if let Some(slot) = next.filter(|slot| slot.claim.is_idle()) {
+            (0..bytes).step_by(LINE).for_each(|at| prefetch_to_write(slot.data.wrapping_add(at)));
+        }
     }
 
     #[cold]
@@ -331,7 +321,7 @@ impl Link {
     fn release(&mut self, slot: Slot, only_reader: bool) {
         slot.claim.release(only_reader);
         if only_reader {
-            self.warm.push(slot);
+            self.warm.push((slot.index, slot.ours));
         }
     }
 

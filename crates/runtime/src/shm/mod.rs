@@ -11,3 +11,4 @@ pub(crate) mod ring;
 pub(crate) mod slot;
 mod sync;
 pub(crate) mod track;
+mod warm;

@@ -24,6 +24,12 @@ impl Claim {
         seen & READERS == 0 && self.0.compare_exchange(seen, claimed, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
+    /// A hint, which may be out of date at once.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & READERS == 0
+    }
+
     /// Says that one of the slot's readers has finished. The only reader needs no atomic subtraction.
     #[inline]
     pub fn release(&self, only_reader: bool) {

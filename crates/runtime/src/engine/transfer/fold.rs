@@ -110,7 +110,7 @@ impl Transfer {
                     .link()
                     .and_then(|link| links.near.get(link))
                     .filter(|link| matches!(link.fragment().home, Home::Private));
-                let is_long_receive = frame.is_large && port.link().is_some() && !self.crosses && room.is_none();
+                let is_receive = port.link().is_some() && !self.crosses && room.is_none();
                 for (to, class, stores) in sent.into_iter().chain(kept) {
                     if format.forms[class] != format.forms[port.class] {
                         links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
@@ -122,9 +122,9 @@ impl Transfer {
                     } else if stores == Stores::Streamed && from != to {
                         // SAFETY: both have these bytes, and operands are either the same memory or apart.
                         unsafe { copy_streaming(to, from, bytes) };
-                    } else if is_long_receive && from != to {
+                    } else if is_receive && from != to {
                         // SAFETY: as above.
-                        unsafe { copy_out(from, to, bytes) };
+                        unsafe { copy_out(from, to, bytes, frame.is_large) };
                     } else if from != to {
                         // SAFETY: as above.
                         unsafe { copy_into(from, to, bytes, stores == Stores::Cold) };

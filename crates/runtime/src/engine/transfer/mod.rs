@@ -246,12 +246,13 @@ impl Transfer {
         let mut slot: Option<Slot> = None;
         let (room, capacity) = match links.near.get_mut(self.sends[0]) {
             Some(first) if count > PAYLOAD >> shift => {
-                slot = first.claim(present(&links.roster), readers, frame.depth, frame.method != Method::Streamed);
+                let capacity = if self.crosses { SHORT_SLOT_BYTES } else { SLOT_BYTES };
+                let resting = frame.resting_slots(capacity.min(self.total << shift));
+                slot = first.claim(present(&links.roster), readers, frame.depth, resting);
                 // All slots may be held by calls that peers have not reached. Cells are slow, but always there.
                 if slot.is_none() && !first.has_room(1) {
                     return Ok(None);
                 }
-                let capacity = if self.crosses { SHORT_SLOT_BYTES } else { SLOT_BYTES };
                 slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
             Some(first) => (first.payload(), PAYLOAD),
@@ -281,6 +282,10 @@ impl Transfer {
                     link.send_inline(count << shift, stamp);
                 }
             }
+        }
+        if stores == Stores::Cold && frame.method == Method::Cached && self.done + count == self.total && !self.crosses
+        {
+            links.near[self.sends[0]].prepare_cold(present(&links.roster), SLOT_BYTES.min(self.total << shift));
         }
         Ok(Some(count))
     }
