@@ -112,6 +112,7 @@ fn a_slot_is_refilled_only_after_its_last_reader() {
     model(|| {
         let slot = Rc::new(Slot::default());
         assert!(slot.claim.take(7, 2));
+        assert!(!slot.claim.is_idle());
         slot.fill(1);
         let readers = [slot.clone(), slot.clone()].map(|slot| {
             spawn(move || {
