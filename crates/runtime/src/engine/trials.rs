@@ -11,15 +11,17 @@ use tutti_plan::Collective;
 
 use super::frame::Method;
 use crate::clock::nanoseconds;
+use crate::shm::arena::SLOT_BYTES;
+use crate::shm::link::CELLS;
 
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
 /// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
 const METHODS: [Method; 4] = [Method::Cached, Method::Returned, Method::Direct, Method::Streamed];
-/// Calls a method. The first, which warms its memory, is not counted.
-const SAMPLES: std::ops::RangeInclusive<usize> = 3..=10;
-/// Small calls get more samples, about this many bytes' worth, since their times scatter more.
-const SAMPLED_BYTES: usize = 4 << 20;
+/// The calls of a method that count.
+const COUNTED: std::ops::RangeInclusive<usize> = 2..=7;
+/// Small calls get more of them, about this many bytes' worth, since their times scatter more.
+const COUNTED_BYTES: usize = 4 << 20;
 /// From here on an output may not fit the cache, so each method's last sample streams it.
 const STREAMED_OUTPUT_BYTES: usize = 4 << 20;
 /// The calls between trials, in lengths of a trial. It doubles while the same method wins.
@@ -31,7 +33,10 @@ pub struct Trial {
     pub class: u32,
     /// The method, and whether to stream the output.
     pub best: (Method, bool),
+    /// The calls of each method, and how many of those do not count. What a slot costs depends on the method that used
+    /// it last, so a method first goes once round a link's slots.
     samples: usize,
+    warming: usize,
     rest: usize,
     /// Calls until the next trial.
     resting: usize,
@@ -50,8 +55,10 @@ impl Trial {
     }
 
     pub fn new(collective: Collective, class: u32) -> Self {
-        let samples = (SAMPLED_BYTES >> class).clamp(*SAMPLES.start(), *SAMPLES.end());
-        Self { collective, class, best: (METHODS[0], false), samples, rest: 0, resting: 0, readings: Vec::new() }
+        let warming = ((CELLS * SLOT_BYTES) >> class).clamp(1, CELLS);
+        let samples = warming + (COUNTED_BYTES >> class).clamp(*COUNTED.start(), *COUNTED.end());
+        let best = (METHODS[0], false);
+        Self { collective, class, best, samples, warming, rest: 0, resting: 0, readings: Vec::new() }
     }
 
     /// The method for the call that starts now, and whether it streams its output.
@@ -100,7 +107,7 @@ impl Trial {
             times.chunks(self.samples).filter(|times| times[self.samples - 1] < times[self.samples - 2]).count();
         let streams = self.tries_streaming() && 2 * gains > METHODS.len();
         let scores = std::array::from_fn(|at| {
-            let counted = &mut times[at * self.samples + 1..(at + 1) * self.samples];
+            let counted = &mut times[at * self.samples + self.warming..(at + 1) * self.samples];
             (METHODS[at], *counted.select_nth_unstable((counted.len() - 1) / 2).1)
         });
         let winner = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| (method, streams));
@@ -140,5 +147,20 @@ mod tests {
             u64::from(!streams) + if method == Method::Direct { 5 } else { 9 }
         });
         assert_eq!((trial.enter(), trial.rest), ((Method::Direct, true), 16));
+    }
+
+    #[test]
+    fn a_gain_that_shows_only_when_a_slot_comes_round_again_goes_to_the_method_that_made_it() {
+        let mut trial = Trial::new(Collective::Broadcast, 15);
+        let (mut slots, mut readings) = ([Method::Cached; CELLS], Vec::new());
+        for call in 0..trial.calls() {
+            let last_user = std::mem::replace(&mut slots[call % CELLS], trial.enter().0);
+            readings.extend([0, if last_user == Method::Returned { 1 } else { 2 }]);
+            if let Some(agreed) = trial.exit() {
+                agreed.copy_from_slice(&readings);
+            }
+        }
+        trial.conclude();
+        assert_eq!(trial.best.0, Method::Returned);
     }
 }
