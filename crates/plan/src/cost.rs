@@ -35,6 +35,9 @@ pub struct Machine {
     pub read_rate: f64,
     /// Bytes a nanosecond that one core folds or copies in its own memory.
     pub local_rate: f64,
+    /// Bytes of 16-bit floats a nanosecond that one core widens and rounds, on top of folding them. Infinite where that
+    /// hides behind the transfer.
+    pub rounding_rate: f64,
     /// The bytes in a slice, which each stage of a pipeline handles before the next can start.
     pub slice_bytes: u64,
     /// Ranks for each CPU. Above one, ranks take turns.
@@ -57,6 +60,7 @@ impl Machine {
             write_rate: 20.0,
             read_rate: 20.0,
             local_rate: 30.0,
+            rounding_rate: 50.0,
             slice_bytes: 32 << 10,
             crowding: f64::from(ranks) / f64::from(cpus.max(1)),
             switch_ns: 1500.0,
@@ -75,6 +79,7 @@ impl Machine {
             hop_ns: 25_000.0,
             send_ns: message_ns,
             receive_ns: message_ns,
+            rounding_rate: f64::INFINITY,
             wire_rate: 3.0 * f64::from(rails.max(1)) / speakers,
             // Many flows into one port overrun the switch's buffer, and each costs a socket.
             concurrency: 8.0,
@@ -89,6 +94,7 @@ impl Machine {
             + work.written / self.write_rate
             + work.read / self.read_rate
             + work.local / self.local_rate
+            + work.rounded / self.rounding_rate
             + work.copies.max(work.read) / self.wire_rate
     }
 
@@ -123,12 +129,14 @@ pub(crate) fn cheapest_by(
     cost: impl Fn(&'static Algorithm) -> f64,
 ) -> &'static Algorithm {
     let first = able.next().expect("every collective has an algorithm");
-    // Two ranks cannot do better than one direct exchange, whatever the constants and their rounding say.
-    if query.ranks <= 2 {
+    // Two ranks cannot do better than one direct exchange, whatever the constants say, unless they have rounding to share.
+    let shares_rounding = query.ranks == 2 && query.collective == Collective::Allreduce && query.widening > 1;
+    if query.ranks <= 2 && !shares_rounding {
         return first;
     }
     let priced = |algorithm: &'static Algorithm| (algorithm, cost(algorithm));
-    able.map(priced).fold(priced(first), |best, next| if next.1 < best.1 { next } else { best }).0
+    let rivals = able.filter(|algorithm| !shares_rounding || algorithm.traits.is_star);
+    rivals.map(priced).fold(priced(first), |best, next| if next.1 < best.1 { next } else { best }).0
 }
 
 /// A query in the terms that the algorithms' formulas use. There are at least two ranks.
@@ -173,6 +181,13 @@ impl Load {
         self.bytes * self.widening
     }
 
+    /// What a rank does beyond its share when it rounds the whole result itself. An 8-bit float costs three times a
+    /// 16-bit one.
+    pub fn repeated_rounding(self) -> Work {
+        let beyond = self.bytes - self.share(self.ranks).bytes;
+        Work { rounded: beyond * (self.widening - 1.0), ..Work::NONE }
+    }
+
     /// The bytes in the first slice.
     pub fn slice(self) -> f64 {
         self.bytes.min(self.slice_bytes)
@@ -189,10 +204,12 @@ pub(crate) struct Work {
     copies: f64,
     read: f64,
     local: f64,
+    rounded: f64,
 }
 
 impl Work {
-    pub const NONE: Self = Self { sent: 0.0, received: 0.0, written: 0.0, copies: 0.0, read: 0.0, local: 0.0 };
+    pub const NONE: Self =
+        Self { sent: 0.0, received: 0.0, written: 0.0, copies: 0.0, read: 0.0, local: 0.0, rounded: 0.0 };
 
     /// The same bytes to several peers, written once.
     pub fn fan_out(peers: f64, bytes: f64) -> Self {
@@ -219,7 +236,7 @@ impl Work {
 
     /// Both ends of `messages` messages that carry `bytes` between them.
     pub fn transfers(messages: f64, bytes: f64) -> Self {
-        Self { sent: messages, received: messages, written: bytes, copies: bytes, read: bytes, local: 0.0 }
+        Self { sent: messages, received: messages, written: bytes, copies: bytes, read: bytes, ..Self::NONE }
     }
 
     /// The result of a step that folds, or stores in the rank's own memory, or both.
@@ -239,6 +256,7 @@ impl Add for Work {
             copies: self.copies + other.copies,
             read: self.read + other.read,
             local: self.local + other.local,
+            rounded: self.rounded + other.rounded,
         }
     }
 }
@@ -254,6 +272,7 @@ impl Mul<f64> for Work {
             copies: self.copies * times,
             read: self.read * times,
             local: self.local * times,
+            rounded: self.rounded * times,
         }
     }
 }

@@ -28,6 +28,7 @@ fn free(ranks: u32) -> Machine {
         write_rate: instant,
         read_rate: instant,
         local_rate: instant,
+        rounding_rate: instant,
         ..real
     }
 }
@@ -84,12 +85,24 @@ fn formulas_match_the_schedules() {
 fn two_ranks_exchange_directly() {
     for (rival, collective) in supported() {
         for (bytes, cpus, widening) in sizes().flat_map(|bytes| [(bytes, 1, 1), (bytes, 2, 1), (bytes, 2, 4)]) {
-            let widening = if collective.reduces() { widening } else { 1 };
+            let widening = if collective.reduces() && collective != Allreduce { widening } else { 1 };
             let (query, machine) = (Query { collective, ranks: 2, bytes, widening }, Machine::shared_memory(2, cpus));
             let chosen = select(&query, &machine);
             assert_eq!(chosen.name(), if collective == Alltoallv { "pairwise" } else { "one_shot" });
             assert!(chosen.cost(&query, &machine) <= rival.cost(&query, &machine) * 1.01, "{rival} {query:?}");
         }
+    }
+}
+
+#[test]
+fn two_ranks_share_the_rounding_of_a_long_allreduce_of_narrow_floats() {
+    let chosen =
+        |bytes, widening, machine| select(&Query { collective: Allreduce, ranks: 2, bytes, widening }, &machine).name();
+    let (host, network) = (Machine::shared_memory(2, 2), Machine::network(1, 1, 1));
+    for widening in [2, 4] {
+        assert_eq!(chosen(1 << 10, widening, host), "one_shot");
+        assert_eq!(chosen(64 << 10, widening, host), "two_shot");
+        assert!(sizes().all(|bytes| chosen(bytes, widening, network) == "one_shot"));
     }
 }
 

@@ -9,7 +9,7 @@ use tutti_kernels::{DataType, Operation};
 use tutti_plan::{Algorithm, Collective, Placement, Query, Strategy, Wishes};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
 
-/// How much more than the cost model's own choice a rule may suffer from wide running results before it is passed over.
+/// How much more than the cost model's own choice a rule may suffer from a narrow type before it is passed over.
 const WIDENING_TOLERANCE: f64 = 1.05;
 
 /// All that is chosen for a call ahead of time.
@@ -108,7 +108,7 @@ impl Chooser {
             self.placement.cost(strategy, query) / self.placement.cost(strategy, &Query { widening: 1, ..*query })
         };
         if query.widening > 1 && penalty(&strategy) > WIDENING_TOLERANCE * penalty(&self.modelled(query, is_ordered)) {
-            return Err("was measured in f32, and would send this narrower type wide");
+            return Err("was measured in f32, and would send this narrower type wide or round it on every rank");
         }
         Ok(strategy)
     }

@@ -88,6 +88,6 @@ fn counts(load: Load) -> Counts {
                 Work::fan_out(pairs, bytes * others) + Work::receive(bytes) * pairs + Work::local(bytes) * results;
             Counts { total, ..star.reduce(load) }
         }
-        _ => alike(publish(bytes) + Work::local(bytes)),
+        _ => alike(publish(bytes) + Work::local(bytes) + load.repeated_rounding()),
     }
 }

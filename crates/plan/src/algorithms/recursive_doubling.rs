@@ -108,7 +108,7 @@ fn counts(load: Load) -> Counts {
     let rounds = f64::from(corners.ilog2());
     match load.collective {
         Allreduce => {
-            Counts::alike(corners, rounds, pass(bytes) + pass(wide) * (rounds - 1.0))
+            Counts::alike(corners, rounds, pass(bytes) + pass(wide) * (rounds - 1.0) + load.repeated_rounding())
                 + Counts::alike(guests, 2.0, pass(bytes) + pass(wide))
         }
         Allgather => {

@@ -143,6 +143,7 @@ impl<'a> Chooser<'a> {
             write_rate: rate,
             read_rate: rate,
             local_rate: rate,
+            rounding_rate: f64::INFINITY,
             slice_bytes: (terms.channels * terms.slot_bytes) as u64,
             ..Machine::shared_memory(1, 1)
         };
