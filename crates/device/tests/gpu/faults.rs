@@ -1,6 +1,7 @@
 //! A fault becomes an error that names its rank, and leaves no kernel spinning and no stream stuck.
 
 use std::io::Write;
+use std::iter::{once, repeat_with};
 use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -170,15 +171,17 @@ fn kill_a_rank(wait: &'static str) {
         let desk = Desk::new(0);
         let rank = process.join(&desk, &[("gpu_wait", wait)]);
         let work = [queued(plain(&rank, Allreduce, if is_real() { 16 << 20 } else { 20_000 }))];
-        rank.run(&work).unwrap();
+        // The victim may be dead before a survivor has finished this.
+        let first = rank.run(&work);
         if rank.me == 1 {
+            first.as_ref().unwrap();
             (0..3).for_each(|_| rank.enqueue(&work).unwrap());
             sleep(Duration::from_millis(2));
             // SAFETY: it only sends this process a signal.
             unsafe { libc::raise(libc::SIGKILL) };
         }
         let start = Instant::now();
-        let error = std::iter::repeat_with(|| rank.run(&work)).find_map(Result::err).unwrap();
+        let error = once(first).chain(repeat_with(|| rank.run(&work))).find_map(Result::err).unwrap();
         writeln!(std::io::stderr().lock(), "{wait}: after {:.0?}: {error}", start.elapsed()).unwrap();
         assert!(start.elapsed() < promised(2));
         assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(1)), "{error}");

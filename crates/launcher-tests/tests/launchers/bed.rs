@@ -72,10 +72,13 @@ impl Bed {
         self.run(package, &both).completes(ranks, 2).says(&format!("MPI has {ranks} ranks"), 3 * ranks);
     }
 
-    /// Runs two ranks, of which one exits without ever starting Tutti, and expects the other to name it.
+    /// Runs two ranks, of which one never starts Tutti, and expects the other to name it.
     pub fn names_the_absent(&self, package: &str, launcher: &str, rank_variable: &str) {
         for absent in 0..2 {
-            let rank = format!("[ ${rank_variable} = {absent} ] || TUTTI_TIMEOUT=1 $PROGRAM");
+            // `mpirun` itself ends the job if a rank exits without PMIx after another has signed on.
+            let idle = "until [ -e over ]; do sleep 0.1; done";
+            let start = "TUTTI_TIMEOUT=1 $PROGRAM; code=$?; touch over; exit $code";
+            let rank = format!("if [ ${rank_variable} = {absent} ]; then {idle}; else {start}; fi");
             self.run(package, &format!("{launcher} sh -c '{rank}'"))
                 .fails_with(&["Timeout", &format!("rank {absent}")]);
         }
