@@ -14,21 +14,22 @@ from tutti_ccl._errors import InvalidArgumentError
 from tutti_ccl.torch._tensors import Staging, apart, memory
 
 _Kind: Any = dist.ReduceOp.RedOpType
-_OPS: dict[object, Op] = {
-    _Kind.SUM: "sum",
-    _Kind.AVG: "average",
-    _Kind.PRODUCT: "product",
-    _Kind.MIN: "min",
-    _Kind.MAX: "max",
-    _Kind.BAND: "and",
-    _Kind.BOR: "or",
-    _Kind.BXOR: "xor",
+# By number, since hashing and comparing PyTorch's enum costs a short call 4 % of its time.
+_OPS: dict[int, Op] = {
+    _Kind.SUM.value: "sum",
+    _Kind.AVG.value: "average",
+    _Kind.PRODUCT.value: "product",
+    _Kind.MIN.value: "min",
+    _Kind.MAX.value: "max",
+    _Kind.BAND.value: "and",
+    _Kind.BOR.value: "or",
+    _Kind.BXOR.value: "xor",
 }
 
 
 def reduction(op: Any) -> Op:
     """Tutti's name for PyTorch's `ReduceOp`."""
-    known = _OPS.get(op.op)
+    known = _OPS.get(op.op.value)
     if known is not None:
         return known
     factor = op.__getstate__()[1] if op.op == _Kind.PREMUL_SUM else None
