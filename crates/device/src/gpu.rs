@@ -140,7 +140,8 @@ impl Gpu {
         work.iter().try_for_each(|queued| self.check(queued))?;
         let messages = work.iter().filter_map(|it| Message::of(&it.work).transpose()).collect::<Result<Vec<_>>>()?;
         let group = Group { work, own: messages::pair_own(&messages, engine.rank)?, messages };
-        if let Some(error) = engine.is_stopped().then(|| self.error()).flatten() {
+        let has_failed = engine.is_stopped() || self.communicator.has_failed();
+        if let Some(error) = has_failed.then(|| self.error()).flatten() {
             return Err(error);
         }
         let Some((&stream, others)) = streams.split_first().filter(|_| !work.is_empty()) else {

@@ -270,6 +270,11 @@ impl Communicator {
         self.core.examine()
     }
 
+    /// Whether it already refuses calls. Unlike [`error`](Self::error), this does not look at other ranks.
+    pub fn has_failed(&self) -> bool {
+        self.core.failure().is_some()
+    }
+
     /// Checks the arguments, and starts nothing.
     pub fn check(&self, work: &Work) -> Result<()> {
         self.seat.check(work)

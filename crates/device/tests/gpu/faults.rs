@@ -125,6 +125,16 @@ fn abort_ends_running_and_queued_kernels_and_peers_name_the_rank() {
 }
 
 #[test]
+fn a_failure_on_the_host_refuses_the_very_next_call_on_the_gpu() {
+    threads(1, &[], |rank| {
+        let work = [queued(plain(&rank, Allreduce, 4))];
+        rank.run(&work).unwrap();
+        rank.host.abort();
+        assert_eq!(rank.enqueue(&work).unwrap_err().kind(), ErrorKind::Aborted);
+    });
+}
+
+#[test]
 fn dropping_needs_no_help_from_peers_and_leaves_queued_work_to_finish() {
     let meeting = Barrier::new(2);
     each_route(&[], |rank| {

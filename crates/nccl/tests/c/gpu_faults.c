@@ -3,15 +3,17 @@
 
 enum { N = 1000 };
 
-/* Queues a sum that cannot end well, and waits for the stream. The call itself may already know. */
+/* Queues a sum that meets a fault, and waits for the stream. The call itself may already know. */
 static ncclResult_t doomed_sum(ncclComm_t comm, size_t count) {
   cudaStream_t stream = new_stream();
   int *data = new_device_ints(count);
   ncclResult_t queued = ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream);
   CUDA(cuStreamSynchronize(stream));
-  CHECK(queued == ncclSuccess || queued == state_of(comm));
-  CHECK(ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream) == state_of(comm));
-  return state_of(comm);
+  /* The sum may have had all its data before the peer went, and then this is the first look for a fault. */
+  ncclResult_t state = state_of(comm);
+  CHECK(queued == ncclSuccess || queued == state);
+  CHECK(ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream) == state);
+  return state;
 }
 
 static void death(ncclComm_t comm, int rank, int ranks) {
