@@ -142,9 +142,12 @@ impl Monitor {
     fn publish(&mut self) {
         let (report, names) = (self.engine.report(), unpoisoned(self.engine.names.lock()));
         let finished = report.finished_call.load(Acquire);
-        let begun = report.history.iter().filter_map(|record| names.read(record.load(Relaxed)));
+        // Block 0 alone keeps the history, and another may meet a fault in a call that block 0 never reaches.
+        let records = report.history.iter().chain([&report.fault_record]);
+        let begun = records.filter_map(|record| names.read(record.load(Relaxed)));
         let mut fresh: Vec<_> = begun.filter(|call| call.0 > self.announced).collect();
         fresh.sort_unstable_by_key(|call| call.0);
+        fresh.dedup_by_key(|call| call.0);
         for (sequence, signature) in fresh {
             self.track.announce(sequence, signature);
             self.announced = sequence;
