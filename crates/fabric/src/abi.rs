@@ -231,11 +231,15 @@ structures! {
     }
     Ep = "fid_ep" {
         fid: Fid,
-        ops: Unused,
+        ops: *mut EpOps,
         cm: *mut CmOps,
         msg: *mut MsgOps,
         rma: Unused,
         tagged: *mut TaggedOps,
+    }
+    EpOps = "fi_ops_ep" {
+        size: usize,
+        cancel: unsafe extern "C" fn(*mut Fid, Opaque) -> isize,
     }
     CmOps = "fi_ops_cm" {
         size: usize,

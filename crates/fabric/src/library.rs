@@ -114,6 +114,10 @@ impl Library {
         dotted(self.version)
     }
 
+    pub(crate) fn is_before(&self, major: u32, minor: u32) -> bool {
+        self.version < (major << 16 | minor)
+    }
+
     /// The error for the positive `code`, which came of trying to do what `purpose` says.
     #[cold]
     pub(crate) fn error(&self, code: c_int, purpose: &str) -> io::Error {

@@ -1,5 +1,7 @@
 //! An endpoint, with all the objects that it needs and shares with no other.
 
+mod closing;
+
 use std::collections::HashSet;
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -53,6 +55,8 @@ impl Completion {
 struct Context {
     scratch: Scratch,
     token: u64,
+    /// Whether it is lent to a receive.
+    is_receiving: bool,
 }
 
 /// A reliable unconnected endpoint. It may move only while it is polled, and keeps no order among messages.
@@ -254,7 +258,8 @@ impl Port {
         operation: impl FnOnce(Opaque, Opaque) -> isize,
     ) -> io::Result<bool> {
         if self.idle.is_empty() && self.contexts.len() < OPERATIONS {
-            self.contexts.push(Box::into_raw(Box::new(Context { scratch: Scratch { internal: [0; 8] }, token })));
+            let context = Context { scratch: Scratch { internal: [0; 8] }, token, is_receiving: false };
+            self.contexts.push(Box::into_raw(Box::new(context)));
             self.idle.extend(self.contexts.last());
         }
         let Some(&context) = self.idle.last() else { return Ok(false) };
@@ -272,6 +277,8 @@ impl Port {
         };
         let purpose = if access == FI_SEND { "send" } else { "receive" };
         let is_started = self.verdict(operation(descriptor, context.cast()), purpose)?;
+        // SAFETY: the provider writes only the scratch.
+        unsafe { (*context).is_receiving = is_started && access == FI_RECV };
         self.idle.truncate(self.idle.len() - usize::from(is_started));
         Ok(is_started)
     }
@@ -355,7 +362,8 @@ impl Port {
             return Some(Completion { token: Completion::UNKNOWN, outcome });
         }
         // SAFETY: the provider has given it back.
-        let Context { scratch, token } = unsafe { context.as_mut() }?;
+        let Context { scratch, token, is_receiving } = unsafe { context.as_mut() }?;
+        *is_receiving = false;
         self.idle.push(context);
         let outcome = self.strict.as_ref().map_or(Ok(()), |strict| strict.vacate(scratch)).and(outcome);
         Some(Completion { token: *token, outcome })
@@ -379,22 +387,5 @@ impl Port {
 impl Region {
     fn mr(self) -> *mut Mr {
         std::ptr::with_exposed_provenance_mut(self.0)
-    }
-}
-
-impl Drop for Port {
-    fn drop(&mut self) {
-        // SAFETY: each object is closed once, after those that use it, and contexts are freed only if the provider has
-        // let go of them.
-        unsafe {
-            // Operations hold on to their regions, but an endpoint does not close while regions are bound to it.
-            if self.mr_mode & FI_MR_ENDPOINT != 0 {
-                self.regions.retain(|region| !close(region.mr()));
-            }
-            let is_closed = close(self.ep);
-            self.regions.iter().for_each(|region| _ = close(region.mr()));
-            _ = [close(self.cq), close(self.av), close(self.domain), close(self.fabric)];
-            self.contexts.iter().filter(|_| is_closed).for_each(|&context| drop(Box::from_raw(context)));
-        }
     }
 }
