@@ -147,7 +147,6 @@ impl Monitor {
         let begun = records.filter_map(|record| names.read(record.load(Relaxed)));
         let mut fresh: Vec<_> = begun.filter(|call| call.0 > self.announced).collect();
         fresh.sort_unstable_by_key(|call| call.0);
-        fresh.dedup_by_key(|call| call.0);
         for (sequence, signature) in fresh {
             self.track.announce(sequence, signature);
             self.announced = sequence;
