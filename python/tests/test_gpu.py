@@ -1,6 +1,7 @@
 """Calls on GPU arrays."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,17 +13,17 @@ from jobs import BIN, PACKAGE, run
 from torch_jobs import group_of
 
 
-def test_arrays_on_the_stand_in_for_cuda(tmp_path):
-    if not shutil.which("cargo"):
-        pytest.skip("needs cargo to build the stand-in")
-    manifest = PACKAGE.parent / "crates/stand-in/Cargo.toml"
+def test_arrays_on_the_mock_driver():
+    if not shutil.which("cargo") or "TUTTI_TEST_CUDA" not in os.environ:
+        pytest.skip("needs cargo to build the mock driver, and TUTTI_TEST_CUDA")
+    manifest = PACKAGE.parent / "testing/mock-cuda/Cargo.toml"
     report = run("cargo", "check", "--manifest-path", manifest, "--message-format", "json").splitlines()
     messages = [json.loads(line) for line in report if line.startswith("{")]
-    [folder] = [it["out_dir"] for it in messages if "out_dir" in it and "stand-in" in it["package_id"]]
-    job = BIN / "tutti", "run", "-n", 3, sys.executable, PACKAGE / "tests/stand_in_checks.py"
-    assert (
-        run(*job, LD_LIBRARY_PATH=folder, TUTTI_GPU_MEMORY="1", TUTTI_KERNEL_CACHE=str(tmp_path)).count("passed") == 3
-    )
+    [folder] = [it["out_dir"] for it in messages if "out_dir" in it and "mock-cuda" in it["package_id"]]
+    job = BIN / "tutti", "run", "-n", 3, sys.executable, PACKAGE / "tests/mock_gpu_checks.py"
+    # The NVRTC is the one that PyTorch brought, which Tutti must find by itself.
+    output = run(*job, LD_LIBRARY_PATH=folder, TUTTI_GPU_MEMORY="1", TUTTI_KERNEL_CACHE=f"{folder}/kernels")
+    assert output.count("passed") == 3
 
 
 def test_pytorch_on_a_real_gpu():
@@ -30,6 +31,10 @@ def test_pytorch_on_a_real_gpu():
     if output.startswith("skipped"):
         pytest.skip("needs a GPU")
     assert "all passed" in output
+
+
+def test_the_check_of_a_killed_rank_holds_on_the_cpu():
+    assert "passed" in run(sys.executable, PACKAGE / "tests/gpu_killed.py", "--device", "cpu")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -104,14 +104,24 @@ class Communicator(Calls[Any, Status | None]):
         return self._core.error()
 
     def close(self) -> None:
-        """Leaves without waiting for the others, as dropping it does. With calls unfinished, this is an abort."""
-        self._core.close()
+        """Leaves without waiting for the others, as dropping it does. With calls unfinished, this is an abort.
+
+        Calls that are queued on a GPU are finished first, and their failure is raised unless it is known already.
+        """
+        try:
+            self._core.finish_own_work()
+        finally:
+            self._core.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            # The others may never make the calls that this rank's GPU is waiting for.
+            self._core.close()
 
     def __repr__(self) -> str:
         return f"<tutti_ccl.Communicator: rank {self.rank} of {self.size}>"

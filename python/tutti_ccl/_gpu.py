@@ -27,7 +27,10 @@ class Gpu:
         return Queue(self._core, _handle(stream))
 
     def synchronize(self) -> None:
-        """Waits for all that was queued, and raises if a call failed. After a failure, outputs mean nothing."""
+        """Waits for all that was queued, and raises if a call failed.
+
+        A stream stops at a failed call, so that nothing uses its outputs. This lets it go on.
+        """
         self._core.finish()
 
 

@@ -30,7 +30,7 @@ impl Drop for Flight {
         // A rank that panics will not make the calls that its peers need to get here, so waiting could take until the
         // timeout. Aborting ends the wait, and tells the peers.
         if std::thread::panicking() && self.request.test().is_none() {
-            self.comm.abort();
+            self.comm.0.cancel();
         }
         let _ = self.request.wait();
     }

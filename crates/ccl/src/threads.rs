@@ -46,7 +46,7 @@ pub fn threads<R: Send>(
             Ok(Err(error)) => fail(Ok(error)),
             Err(panic) => fail(Err(panic)),
         }
-        comm.abort();
+        comm.0.cancel();
         None
     };
     let values: Vec<R> = thread::scope(|scope| {

@@ -1,11 +1,11 @@
-// The memory that the kernel shares with the host. `src/layout.rs` has the same types and explains their fields.
+// The memory that the kernel shares with the host. `src/layout.rs` has the same types and explains their fields, and a
+// test compares the two files field by field.
 #pragma once
-#include <machine.cuh>
+#include "machine.cuh"
 
-#define UNROLLED _Pragma("unroll")
-// Left to itself the compiler unrolls the loops over operands, which doubles the code and the time to compile it.
-#define ROLLED _Pragma("unroll 1")
-
+constexpr u32 THREADS = 512;
+constexpr u32 SHARED_BYTES = 64 << 10;
+constexpr u32 STAGED_PROGRAM_WORDS = 1024;
 constexpr u32 SLOTS = 4;
 constexpr u32 MAX_CHANNELS = 256;
 constexpr u32 MAX_LANES = 8;
@@ -14,6 +14,7 @@ constexpr u32 MAX_OPERANDS = 96;
 constexpr u32 HISTORY = 16;
 constexpr u32 NAME_BITS = 24;
 constexpr u32 NEED_BITS = 44;
+constexpr u32 NO_BLOCK = ~0u;
 
 // A slot's header: stamp, whether the data is lent, its length in grains, and the call's fingerprint.
 constexpr u64 STAMP_MASK = 3;
@@ -27,8 +28,9 @@ enum Form : u8 { RAW, WIDE, FINAL };
 enum Place : u8 { INPUT, OUTPUT, SCRATCH, LINK };
 enum Type : u8 { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
 enum Operation : u8 { SUM, PRODUCT, MIN, MAX, AVERAGE, PREMUL_SUM, AND, OR, XOR };
-enum Trait : u32 { NEAR = 1, LINES = 2, CARRIED = 4 };
+enum Trait : u8 { NEAR = 1, LINES = 2, CARRIED = 4 };
 enum Fault : u64 { STRAY = 1, REVOKED = 2, OVERRUN = 3 };
+enum Verdict : u64 { HOLD, RELEASE, TRAP };
 
 struct Signals {
     u64 headers[SLOTS];
@@ -39,8 +41,6 @@ struct Signals {
     u64 addresses[SLOTS];
     u64 padding[4];
 };
-// The words of `Signals` that pass between a gated kernel and the monitor.
-constexpr u32 MIRRORED = SLOTS + 2;
 
 struct Link {
     Signals* heard;
@@ -50,36 +50,41 @@ struct Link {
     u32 slot_stride;
     u32 channel_stride;
     u32 id;
-    u32 traits;
+    u16 first_channel;
+    u8 depth;
+    u8 traits;
 };
 
 struct Operand {
     u32 index;
+    i32 step;
     Place place;
     u8 kind;
     u8 may_lend;
-    u8 padding;
+    u8 padding[5];
 };
 
 struct Need {
-    u32 counter;
     u32 per_tile;
     i32 moves;
-    u32 trails;
+    i32 step;
+    u16 counter;
+    u16 trails;
 };
 
 struct Move {
     u32 operands;
     u32 needs;
     u32 call;
+    u32 repeats;
     u32 block;
+    i32 block_step;
     u16 sources;
     u16 destinations;
     u16 need_count;
     u8 lane;
     u8 settles;
 };
-constexpr u32 NO_BLOCK = ~0u;
 
 struct Strand {
     u32 moves;
@@ -98,25 +103,27 @@ struct Call {
     u32 turns;
     u32 channels;
     u32 divisor;
-    Type type;
+    u16 first_channel;
+    Type data_type;
     Operation operation;
     Protocol protocol;
     u8 narrow_shift;
     u8 wide_shift;
+    u8 scratch_shift;
     Form forms[5];
-    u8 padding[6];
+    u8 padding[3];
 };
 
 struct Item {
     const u64* program;
     u32 program_words;
     u32 strands;
+    u32 links;
     u32 tiles;
     u32 in_flight;
     u32 cells;
-    u32 ordinal;
-    u32 name;
     u32 padding;
+    u32 name;
     Call call;
 };
 
@@ -130,9 +137,12 @@ struct Stall {
 struct Report {
     u64 abort;
     u64 gate;
-    u64 padding[14];
+    u64 verdict;
+    u64 padding[13];
     u64 finished_launch;
+    u64 finished_replays;
     u64 finished_call;
+    u64 failed_launch;
     u64 fault;
     u64 fault_record;
     u64 fault_headers[2];
@@ -144,6 +154,7 @@ struct Report {
 struct State {
     u64 sequence;
     u64 runs;
+    u64 replays;
     u64 mirrored;
     u32 entered;
     u32 left;
@@ -153,7 +164,8 @@ struct State {
 
 struct Cursor {
     u32 tile;
-    u32 move;
+    u32 entry;
+    u32 repeat;
     u32 turn;
     u32 done;
 };
@@ -175,10 +187,11 @@ struct Context {
     Signals* heard;
     Signals* told;
     u32 scratch_bytes;
-    u32 slot_bytes;
+    u32 line_bytes;
     u32 mirrored;
-    u16 is_gated;
-    u16 is_relayed;
+    u16 channels;
+    u8 is_gated;
+    u8 rotates;
 };
 
 struct Launch {
@@ -188,9 +201,7 @@ struct Launch {
     u64 id;
     u32 items;
     u32 collectives;
-    u32 resumes;
-    u32 is_last;
+    u32 first_channel;
+    u16 resumes;
+    u16 is_last;
 };
-
-static_assert(sizeof(Signals) == 128 && sizeof(Link) == 48 && sizeof(Move) == 24 && sizeof(Launch) == 240, "");
-static_assert(sizeof(Report) == 12592 && sizeof(State) == 40 && sizeof(Progress) == 8232, "");

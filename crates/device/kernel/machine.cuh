@@ -1,9 +1,11 @@
-// What the kernel needs of the GPU beyond plain C++. The tests' stand-in for CUDA has its own version of this file.
+// What the kernel needs of the GPU beyond plain C++: memory ordering, named barriers and 16-bit floats.
 #pragma once
 
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
-#define SHARED(Type, name) __shared__ Type name
+#define UNROLLED _Pragma("unroll")
+// Left to itself the compiler unrolls the loops over operands, which doubles the code and the time to compile it.
+#define ROLLED _Pragma("unroll 1")
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -12,7 +14,10 @@ typedef unsigned long long u64;
 typedef int i32;
 typedef long long i64;
 
-constexpr u32 THREADS = 512;
+constexpr u32 WARP = 32;
+constexpr u32 WHOLE_WARP = ~0u;
+
+INLINE u32 lane_id() { return threadIdx.x % WARP; }
 
 INLINE u64 load_relaxed(const u64* at) {
     u64 value;
@@ -30,15 +35,12 @@ INLINE void store_relaxed(u64* at, u64 value) {
     asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
 }
 
-// Orders what the block has done, up to its last barrier, before this thread's next stores. `near` is for readers on
-// this GPU only, and costs less.
-INLINE void fence(bool near) {
-    if (near) {
-        asm volatile("fence.acq_rel.gpu;" : : : "memory");
-    } else {
-        asm volatile("fence.acq_rel.sys;" : : : "memory");
-    }
-}
+// A fence also covers what other threads of the block did before a barrier that this thread has passed.
+// This one orders for observers on this GPU only, and costs less.
+INLINE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
+
+// This one orders for other GPUs and the host too.
+INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
 
 // Two neighbouring words, each of which is seen whole.
 INLINE void load_pair(const u64* at, u64& low, u64& high) {
@@ -49,19 +51,27 @@ INLINE void store_pair(u64* at, u64 low, u64 high) {
     asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" : : "l"(at), "l"(low), "l"(high) : "memory");
 }
 
-// The same for a whole warp at once, so that the 128 bytes of eight neighbouring threads are seen whole.
-INLINE void load_line(bool takes_part, const u64* at, u64& low, u64& high) {
-    __syncwarp();
-    if (takes_part) load_pair(at, low, high);
+// Waits until `threads` threads have come to the barrier with this number.
+INLINE void barrier_wait(u32 barrier, u32 threads) {
+    asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
-INLINE void store_line(bool takes_part, u64* at, u64 low, u64 high) {
-    __syncwarp();
-    if (takes_part) store_pair(at, low, high);
+// Counts towards the barrier, and goes on.
+INLINE void barrier_arrive(u32 barrier, u32 threads) {
+    asm volatile("barrier.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
-// Called in every loop that waits for another block.
-INLINE void relax() {}
+// Waits like `barrier_wait`, and says whether any thread voted yes.
+INLINE bool barrier_any(u32 barrier, u32 threads, bool vote) {
+    u32 result;
+    asm volatile(
+        "{ .reg .pred vote, any; setp.ne.u32 vote, %3, 0; "
+        "barrier.red.or.pred any, %1, %2, vote; selp.u32 %0, 1, 0, any; }"
+        : "=r"(result)
+        : "r"(barrier), "r"(threads), "r"(u32(vote))
+        : "memory");
+    return result;
+}
 
 INLINE float from_half(u16 bits) {
     float value;

@@ -1,123 +1,124 @@
-// The kernel: each block runs its channel of every work item in turn, and the last block to leave tells the host.
-#include "scheduler.cuh"
+// The kernel. Each block runs its channel of every work item in turn, and the last block to leave tells the host.
+#include "items.cuh"
+#include "poster.cuh"
+#include "workers.cuh"
 
-INLINE void copy_words(u64* to, const u64* from, u32 words) {
-    ROLLED for (u32 at = threadIdx.x; at < words; at += THREADS) to[at] = from[at];
-}
+// The words of `Signals` that pass between a gated kernel and the proxy: the headers, `credit` and `wanted`.
+constexpr u32 MIRRORED_WORDS = SLOTS + 2;
 
-INLINE void mirror(Signals* to, const Signals* from, u32 count) {
-    ROLLED for (u32 at = threadIdx.x; at < count * MIRRORED; at += THREADS) {
-        u32 link = at / MIRRORED, word = at % MIRRORED;
-        store_relaxed((u64*)&to[link] + word, load_acquire((const u64*)&from[link] + word));
+// The whole warp calls it.
+INLINE void mirror(Signals* to, const Signals* from, u32 links) {
+    constexpr u32 DEPTH = 8;
+    const u32 count = links * MIRRORED_WORDS;
+    ROLLED for (u32 first = lane_id(); first < count; first += DEPTH * WARP) {
+        u64 words[DEPTH];
+        UNROLLED for (u32 turn = 0; turn < DEPTH; turn++) {
+            u32 at = first + turn * WARP;
+            words[turn] = at < count ? load_relaxed((const u64*)&from[at / MIRRORED_WORDS] + at % MIRRORED_WORDS) : 0;
+        }
+        UNROLLED for (u32 turn = 0; turn < DEPTH; turn++) {
+            u32 at = first + turn * WARP;
+            if (at < count) store_relaxed((u64*)&to[at / MIRRORED_WORDS] + at % MIRRORED_WORDS, words[turn]);
+        }
     }
+    __syncwarp();
 }
 
-// Adds to `counter` for the whole block, and returns the sum.
-INLINE u32 draw(Shared& shared, u32* counter, u32 amount) {
-    if (threadIdx.x == 0) shared.ticket = atomicAdd(counter, amount) + amount;
-    __syncthreads();
-    return shared.ticket;
+// Adds to `counter` for the whole warp, and returns the sum.
+INLINE u32 count_block(u32* counter, u32 amount) {
+    u32 sum = lane_id() == 0 ? atomicAdd(counter, amount) + amount : 0;
+    return __shfl_sync(WHOLE_WARP, sum, 0);
 }
 
 // Gated blocks must all hear the same, so the first to start takes a copy of what has come in.
-INLINE void freeze_signals(const Context& context, Shared& shared) {
+INLINE void freeze_signals(const Context& context) {
     State& state = *context.state;
-    if (draw(shared, &state.entered, 1) == 1) {
+    if (count_block(&state.entered, 1) == 1) {
         mirror(context.heard, context.inbox, context.mirrored);
-        __syncthreads();
-        if (threadIdx.x == 0) fence(true), store_relaxed(&state.mirrored, 1);
+        // This pairs with the proxy's stores to the inbox, and with the load below.
+        fence_system();
+        __syncwarp();
+        if (lane_id() == 0) store_relaxed(&state.mirrored, 1);
     }
-    while (threadIdx.x == 0 && !load_acquire(&state.mirrored)) relax();
-    __syncthreads();
+    ROLLED while (!load_acquire(&state.mirrored)) {}
+    __syncwarp();
 }
 
-// Tells the readers of this block's lent buffers not to trust them.
-INLINE void revoke(const Block& block) {
-    ROLLED for (u32 strand = threadIdx.x; strand < block.shared.item.strands; strand += THREADS) {
-        ROLLED for (u32 at = 0; at < block.strand(strand).move_count; at++) {
-            const Move& move = block.at<Move>(block.strand(strand).moves)[at];
-            ROLLED for (u32 to = 0; move.settles && to < move.destinations; to++) {
-                const Link& link = *block.at<Link>(block.at<Operand>(move.operands)[to].index);
-                store_relaxed(&link.told[block.channel()].revoked, 1);
-            }
-        }
+// The outputs of a failed launch are wrong, so its stream must not go on until the program has asked for that. If it
+// never does, the trap makes its next synchronisation fail.
+INLINE void hold_stream(Report& report) {
+    store_relaxed(&report.failed_launch, 1);
+    u64 verdict;
+    ROLLED while ((verdict = load_relaxed(&report.verdict)) == HOLD) __nanosleep(100'000);
+    if (verdict == TRAP) __trap();
+}
+
+// What one thread of the last block does.
+INLINE void end_launch(const Launch& launch, Outcome outcome) {
+    State& state = *launch.context.state;
+    Report& report = *launch.context.report;
+    if (outcome == BLOCKED && launch.is_last) {
+        raise_fault(&report, &state, OVERRUN, 0, 0, 0);
+        outcome = FAILED;
+    }
+    state.runs++;
+    state.entered = 0;
+    state.left = 0;
+    state.mirrored = 0;
+    state.is_done = outcome != BLOCKED;
+    if (outcome == BLOCKED) return store_relaxed(&report.gate, 0);
+
+    state.sequence += launch.collectives;
+    if (outcome == DONE) {
+        store_relaxed(&report.finished_call, state.sequence);
+    } else {
+        hold_stream(report);
+    }
+    if (launch.id) {
+        store_relaxed(&report.finished_launch, launch.id);
+    } else {
+        store_relaxed(&report.finished_replays, ++state.replays);
     }
 }
 
-INLINE Outcome run_items(const Launch& launch, Shared& shared) {
+// What the scheduler does once all of its block's tasks have been posted.
+INLINE void leave(const Launch& launch, Outcome outcome) {
     const Context& context = launch.context;
-    Progress& progress = context.is_gated ? context.saved[blockIdx.x] : shared.progress;
-    const u64 sequence = context.state->sequence;
-    bool resumes = launch.resumes;
-    Tally tally = {};
-    if (threadIdx.x < 3) shared.picks[threadIdx.x] = NOBODY;
-    for (u32 index = resumes ? progress.item : 0; index < launch.items; index++, resumes = false) {
-        const Item* given = index == 0 ? &launch.first : &launch.rest[index - 1];
-        Item& item = shared.item;
-        __syncthreads();
-        copy_words((u64*)&item, (const u64*)given, sizeof(Item) / 8);
-        __syncthreads();
-        bool fits = item.program_words <= PROGRAM_WORDS;
-        const char* program = (const char*)(fits ? shared.program : item.program);
-        const Block block = {context, shared, progress, program, item.ordinal ? sequence + item.ordinal : 0};
-        if (!block.has_part_in(item.call)) continue;
-
-        // These three reads all cross to the host or the caller's memory, so different warps make them side by side.
-        bool is_aborted = threadIdx.x == THREADS - 1 && load_relaxed(&context.report->abort);
-        if (fits) copy_words(shared.program, item.program, item.program_words);
-        if (threadIdx.x == THREADS / 2 && item.call.scale_at) {
-            ROLLED for (u32 at = 0; at < 1u << item.call.narrow_shift; at++) ((char*)&item.call.scale)[at] = item.call.scale_at[at];
-        }
-        if (!resumes && threadIdx.x == 0) {
-            progress.item = index, progress.open = item.strands;
-            for (u32& lane : progress.lanes) lane = 0;
-            if (blockIdx.x == 0 && block.sequence) {
-                store_relaxed(&context.report->history[block.sequence % HISTORY], block.record());
-            }
-        }
-        if (__syncthreads_or(is_aborted)) return ABORTED;
-        ROLLED for (u32 strand = threadIdx.x; !resumes && strand < item.strands; strand += THREADS) seek(block, strand, {});
-        __syncthreads();
-
-        Outcome outcome = run_item(block, tally);
-        if (outcome == ABORTED) revoke(block);
-        if (outcome != DONE) return outcome;
+    if (gridDim.x > 1) {
+        // The last block publishes this one's slots and signals.
+        if (context.is_gated) fence_gpu();
+        // The high half counts the blocks that failed, for one is enough to spoil the launch.
+        u32 left = count_block(&context.state->left, outcome == FAILED ? 1 << 16 | 1 : 1);
+        if (u16(left) != gridDim.x) return;
+        if (left >> 16) outcome = FAILED;
     }
-    return DONE;
+    if (context.is_gated && outcome != FAILED) {
+        // The data of all blocks is visible before its headers, and the report of a stall before the closed gate.
+        fence_system();
+        mirror(context.outbox, context.told, context.mirrored);
+    }
+    if (lane_id() == 0) end_launch(launch, outcome);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) tutti_run(const __grid_constant__ Launch launch) {
-    SHARED(Shared, shared);
     const Context& context = launch.context;
-    State& state = *context.state;
-    Report& report = *context.report;
     // The host queues as many passes as a gated launch could need.
-    if (launch.resumes && state.is_done) return;
-    if (context.is_gated) freeze_signals(context, shared);
+    if (launch.resumes && context.state->is_done) return;
 
-    Outcome outcome = run_items(launch, shared);
-
-    __syncthreads();
-    if (threadIdx.x == 0 && (gridDim.x > 1 || context.is_relayed)) fence(!context.is_relayed);
-    if (gridDim.x > 1) {
-        // The high half counts the blocks that gave up, for one is enough to spoil the launch.
-        u32 left = draw(shared, &state.left, outcome == ABORTED ? 1 << 16 | 1 : 1);
-        if (u16(left) != gridDim.x) return;
-        if (left >> 16) outcome = ABORTED;
+    const bool is_scheduler = threadIdx.x / WARP == WORKER_WARPS;
+    Outcome outcome = DONE;
+    if (threadIdx.x < WORKERS) {
+        run_workers(context);
+    } else if (is_scheduler) {
+        if (context.is_gated) freeze_signals(context);
+        Scheduler scheduler = {};
+        outcome = run_items(launch, scheduler);
+        scheduler.queue.close();
+    } else if (!run_poster(context)) {
+        outcome = FAILED;
     }
-    if (context.is_gated && outcome != ABORTED) {
-        fence(false);
-        mirror(context.outbox, context.told, context.mirrored);
-        __syncthreads();
-    }
-    if (threadIdx.x != 0) return;
-    if (context.is_relayed) fence(false);
-    if (outcome == BLOCKED && launch.is_last) raise_fault(report, OVERRUN), outcome = ABORTED;
-    state.runs++, state.entered = state.left = 0, state.mirrored = 0, state.is_done = outcome != BLOCKED;
-    if (outcome == BLOCKED) return store_relaxed(&report.gate, 0), fence(false);
-    state.sequence += launch.collectives;
-    if (outcome == DONE) store_relaxed(&report.finished_call, state.sequence);
-    if (launch.id) store_relaxed(&report.finished_launch, launch.id);
+    if (barrier_any(0, THREADS, outcome == FAILED)) outcome = FAILED;
+    if (is_scheduler) leave(launch, outcome);
 }
 
 // For benchmarks to compare with.

@@ -13,7 +13,7 @@ template <class To, class From> INLINE To bits_as(From from) {
 constexpr u32 F32_SIGN = 0x80000000;
 constexpr u32 F32_INFINITY = 0x7f800000;
 
-OUTLINE u64 divide(u64 sum, u32 divisor, u32 bits, bool is_signed) {
+OUTLINE u64 quotient(u64 sum, u32 divisor, u32 bits, bool is_signed) {
     return is_signed ? u64((i64(sum << (64 - bits)) >> (64 - bits)) / i64(divisor)) : sum / divisor;
 }
 
@@ -29,14 +29,20 @@ template <class T> struct Integer {
     static INLINE T round(T value) { return value; }
     static INLINE T times(T a, T b) { return T(u64(a) * b); }
     static INLINE T product(T a, T b) { return times(a, b); }
-    static INLINE T over(T sum, u32 divisor, Type type) { return T(divide(sum, divisor, BITS, is_signed(type))); }
+    template <u32 COUNT> static INLINE void divide(T* sums, u32 divisor, Type type) {
+        UNROLLED for (u32 at = 0; at < COUNT; at++) sums[at] = T(quotient(sums[at], divisor, BITS, is_signed(type)));
+    }
+    // The value from which a fold starts, which changes no result.
+    static INLINE T neutral(Operation operation, Type type) {
+        T least = T(is_signed(type)) << (BITS - 1);
+        if (operation == MIN || operation == MAX) return operation == MAX ? least : T(~least);
+        return operation == AND ? T(~T(0)) : T(operation == PRODUCT);
+    }
     static INLINE T extreme(T a, T b, bool greatest, Type type) {
         T bias = T(is_signed(type)) << (BITS - 1);
         return (T(a ^ bias) < T(b ^ bias)) == greatest ? b : a;
     }
 };
-
-template <class T> OUTLINE T quotient(T sum, u32 divisor) { return sum / T(divisor); }
 
 // The arithmetic of the floats that are accumulated as `T`, whose bits are a `Signed`.
 template <class T, class Signed> struct Floating {
@@ -45,7 +51,21 @@ template <class T, class Signed> struct Floating {
 
     static INLINE T times(T a, T b) { return a * b; }
     static INLINE T product(T a, T b) { return a * b; }
-    static INLINE T over(T sum, u32 divisor, Type) { return quotient(sum, divisor); }
+    template <u32 COUNT> static INLINE void divide(T* sums, u32 divisor, Type) {
+        // The reciprocal of a power of two is exact, so multiplying by it gives the quotient's bits.
+        if ((divisor & (divisor - 1)) == 0) {
+            T reciprocal = 1 / T(divisor);
+            UNROLLED for (u32 at = 0; at < COUNT; at++) sums[at] *= reciprocal;
+        } else {
+            UNROLLED for (u32 at = 0; at < COUNT; at++) sums[at] /= T(divisor);
+        }
+    }
+    static INLINE T neutral(Operation operation, Type) {
+        T infinity = bits_as<float>(F32_INFINITY);
+        if (operation == MIN || operation == MAX) return operation == MIN ? infinity : -infinity;
+        // A sum of negative zeros is negative.
+        return operation == PRODUCT ? T(1) : T(-0.0);
+    }
     static INLINE T extreme(T a, T b, bool greatest, Type) {
         // Equal values differ at most in the sign of a zero.
         bool is_less = a == b ? bits_as<Signed>(a) < bits_as<Signed>(b) : a < b;

@@ -1,152 +1,163 @@
-// Runs a work item: again and again, the block performs a move of any strand that has all it needs.
+// The first stage of a block: the warp that, again and again, issues a slice of any strand that has all it needs.
 //
-// A block never commits to waiting for one peer, so whatever completes in the verifier's model completes here.
+// It never commits to waiting for one peer, so whatever completes in the verifier's model completes here. A slice
+// counts as done once it is issued, since the workers take slices in order.
 #pragma once
-#include "move.cuh"
+#include "issue.cuh"
 
-enum Outcome { DONE, BLOCKED, ABORTED };
+enum Outcome { DONE, BLOCKED, FAILED };
 
-// Keys, of which the least wins.
-constexpr u32 LEAVE = 0, NOBODY = ~0u;
-// A block reads the abort flag, and says whom it waits for, once in so many looks.
-constexpr u32 PATIENCE = 64;
+constexpr u32 NOBODY = ~0u;
+// The scheduler reads the abort flag, and says whom it waits for, once in so many polls.
+constexpr u32 POLLS_A_REPORT = 64;
 
-INLINE const Move& move_at(const Block& block, u32 strand, Cursor cursor) {
-    return block.at<Move>(block.strand(strand).moves)[cursor.move];
-}
-
-// Steps over the end of a tile, and over the messages that are too short to need this block.
-INLINE void seek(const Block& block, u32 strand, Cursor cursor) {
-    u32 tiles = block.shared.item.tiles;
+// Puts a strand at `cursor`, or past it: over the end of a tile, and over messages that do not use this block.
+INLINE void seek(const Program& program, u32 strand, Cursor cursor) {
+    const u32 tiles = program.item.tiles;
     while (cursor.tile < tiles) {
-        if (cursor.move == block.strand(strand).move_count) {
-            cursor.tile++, cursor.move = 0;
-        } else if (block.has_part_in(block.call_of(move_at(block, strand, cursor)))) {
+        if (cursor.entry == program.strand(strand).move_count) {
+            cursor.tile++;
+            cursor.entry = 0;
+        } else if (program.has_part_in(program.call_of(program.move(strand, cursor)))) {
             break;
         } else {
-            cursor.move++;
+            cursor.entry++;
         }
     }
-    block.progress.strands[strand] = cursor;
-    if (cursor.tile == tiles) atomicAdd(&block.progress.open, ~0u);
+    program.progress.strands[strand] = cursor;
+    if (cursor.tile == tiles) atomicSub(&program.progress.open, 1);
 }
 
-INLINE void advance(const Block& block, u32 strand, const Move& move, const Call& call, Cursor cursor) {
+INLINE void advance(const Program& program, u32 strand, const Move& move, Cursor cursor) {
+    const u32 turns = program.call_of(move).turns;
     // Settling covers all turns at once.
-    u32 turns = move.settles ? call.turns : 1;
-    block.progress.lanes[move.lane] += turns;
-    cursor.done += turns, cursor.turn += turns;
-    if (cursor.turn == call.turns) cursor.turn = 0, cursor.move++;
-    seek(block, strand, cursor);
-}
-
-INLINE bool is_met(const Block& block, Need need, const Call& call, Cursor cursor) {
-    const Progress& progress = block.progress;
-    u32 done = need.counter < MAX_LANES ? progress.lanes[need.counter] : progress.strands[need.counter - MAX_LANES].done;
-    u32 wanted = (cursor.tile * need.per_tile + need.moves) * call.turns + (need.trails ? cursor.turn + 1 : 0);
-    return i32(done - wanted) >= 0;
-}
-
-// Zero if the link is ready. Otherwise its id plus one, and the count of arrivals or credits that would make it so.
-INLINE u64 lack_of(const Block& block, const Link& link, const Move& move, bool is_source, Cursor cursor) {
-    const Signals& heard = link.heard[block.channel()];
-    u64 position = link.counts[blockIdx.x], wait = u64(link.id + 1) << NEED_BITS;
-    if (!is_source) {
-        u64 slack = move.settles ? 0 : SLOTS - 1;
-        return load_acquire(&heard.credit) + slack >= position ? 0 : wait | (position - slack);
+    const u32 covered = move.settles ? turns : 1;
+    program.progress.lanes[move.lane] += covered;
+    cursor.done += covered;
+    cursor.turn += covered;
+    if (cursor.turn == turns) {
+        cursor.turn = 0;
+        cursor.repeat++;
     }
-    if (link.traits & CARRIED && block.speaks()) {
-        // The monitor asks the network only for slices that are sure to come.
-        u32 turns = block.call_of(move).turns, later = cursor.tile + 1 < block.shared.item.tiles ? turns : 0;
-        store_relaxed(&link.told[block.channel()].wanted, position + turns - cursor.turn + later);
+    if (cursor.repeat == move.repeats) {
+        cursor.repeat = 0;
+        cursor.entry++;
     }
-    return (load_acquire(&heard.headers[position % SLOTS]) & STAMP_MASK) == stamp(position) ? 0 : wait | (position + 1);
+    seek(program, strand, cursor);
 }
 
-// Whether a strand can move. A whole warp calls it, and its threads share out the conditions.
-INLINE bool is_ready(const Block& block, u32 strand, bool reports) {
-    Cursor cursor = block.progress.strands[strand];
-    u32 lane = threadIdx.x % WARP;
-    u64 lack = 0;
-    bool is_held = cursor.tile == block.shared.item.tiles;
-    if (!is_held) {
-        const Move& move = move_at(block, strand, cursor);
-        ROLLED for (u32 at = lane; at < move.need_count; at += WARP) {
-            is_held |= !is_met(block, block.at<Need>(move.needs)[at], block.call_of(move), cursor);
+INLINE bool is_met(const Program& program, Need need, u32 turns, Cursor cursor) {
+    const Progress& progress = program.progress;
+    u32 done = need.counter < MAX_LANES ? progress.lanes[need.counter]
+                                        : progress.strands[need.counter - MAX_LANES].done;
+    u32 moves = cursor.tile * need.per_tile + need.moves + need.step * cursor.repeat;
+    return i32(done - (moves * turns + (need.trails ? cursor.turn + 1 : 0))) >= 0;
+}
+
+// Zero if operand number `at` is ready. Otherwise its link's id plus one, and the arrivals or credits that it needs.
+INLINE u64 lack_of(const Program& program, const Move& move, u32 at, Cursor cursor) {
+    const Operand operand = program.operand(move, at, cursor);
+    if (operand.place != LINK) return 0;
+    const Call& call = program.call_of(move);
+    const Link& link = program.link(operand.index);
+    const Signals& heard = link.heard[program.channel_on(link)];
+    const u64 position = link.counts[program.place_on(link)];
+    const u64 wait = u64(link.id + 1) << NEED_BITS;
+    if (at >= move.sources) {
+        u64 slack = move.settles ? 0 : (uses_lines(link, call) ? SLOTS : link.depth) - 1;
+        return load_relaxed(&heard.credit) + slack >= position ? 0 : wait | (position - slack);
+    }
+    if (link.traits & CARRIED && program.speaks()) {
+        // The proxy asks the network only for slices that are sure to come.
+        u64 moves = (operand.step ? 1 : move.repeats - cursor.repeat) + (cursor.tile + 1 < program.item.tiles);
+        store_relaxed(&link.told[program.channel_on(link)].wanted, position + moves * call.turns - cursor.turn);
+    }
+    return (load_relaxed(&heard.headers[position % SLOTS]) & STAMP_MASK) == stamp(position) ? 0 : wait | (position + 1);
+}
+
+// Polls all strands, and returns the ready one that has done least, or `NOBODY`. With `reports`, it tells the host what
+// each lacks. The warp divides into teams, each of which shares out the conditions of one strand at a time.
+INLINE u32 pick_strand(const Program& program, bool reports) {
+    const u32 strands = program.item.strands;
+    const u32 team_shift = strands >= WARP ? 0 : __clz(strands - 1) - 27;
+    const u32 team_size = 1 << team_shift;
+    const u32 member = lane_id() & (team_size - 1);
+    const u32 team = WHOLE_WARP >> (WARP - team_size) << (lane_id() - member);
+    u32 best = NOBODY;
+    ROLLED for (u32 first = 0; first < strands; first += WARP >> team_shift) {
+        const u32 strand = first + (lane_id() >> team_shift);
+        const Cursor cursor = program.progress.strands[min(strand, strands - 1)];
+        const bool is_open = strand < strands && cursor.tile < program.item.tiles;
+        const Move* move = is_open ? &program.move(strand, cursor) : nullptr;
+        bool is_held = !is_open;
+        ROLLED for (u32 at = member; !is_held && at < move->need_count; at += team_size) {
+            is_held = !is_met(program, program.at<Need>(move->needs)[at], program.call_of(*move).turns, cursor);
         }
-        is_held = __ballot_sync(WHOLE_WARP, is_held);
-        ROLLED for (u32 at = lane; !is_held && !lack && at < move.sources + move.destinations; at += WARP) {
-            Operand operand = block.at<Operand>(move.operands)[at];
-            if (operand.place == LINK) lack = lack_of(block, *block.at<Link>(operand.index), move, at < move.sources, cursor);
+        is_held = __ballot_sync(WHOLE_WARP, is_held) & team;
+        u64 lack = 0;
+        ROLLED for (u32 at = member; !is_held && !lack && at < move->sources + move->destinations; at += team_size) {
+            lack = lack_of(program, *move, at, cursor);
         }
+        const u32 lacking = __ballot_sync(WHOLE_WARP, lack != 0) & team;
+        if (reports && strand < strands && lane_id() == __ffs(lacking ? lacking : team) - 1) {
+            store_relaxed(&program.context.report->waits[strand], lack);
+        }
+        if (!is_held && !lacking) best = min(best, min(cursor.done, 1u << 20) * MAX_STRANDS + strand);
     }
-    u32 lacking = __ballot_sync(WHOLE_WARP, lack != 0);
-    if (reports && lane == (lacking ? __ffs(lacking) - 1 : 0)) store_relaxed(&block.context.report->waits[strand], lack);
-    return !is_held && !lacking;
+    UNROLLED for (u32 distance = 1; distance < WARP; distance *= 2) {
+        best = min(best, __shfl_xor_sync(WHOLE_WARP, best, distance));
+    }
+    return best == NOBODY ? NOBODY : best % MAX_STRANDS;
 }
 
-INLINE void report_stall(const Block& block, u64 token, u32 beats) {
-    Stall& stall = block.context.report->stalls[block.channel()];
-    store_relaxed(&stall.record, block.record());
-    store_relaxed(&stall.strands, block.shared.item.strands);
-    store_relaxed(&stall.token, token);
-    store_relaxed(&stall.beats, beats);
-}
-
-// What a block counts through a whole launch.
-struct Tally {
-    u32 looks;
+// What the scheduler keeps through a whole launch.
+struct Scheduler {
+    TaskQueue queue;
+    u32 polls;
     u32 moves;
     u32 beats;
 };
 
-// All threads return the same.
-INLINE Outcome run_item(const Block& block, Tally& tally) {
-    Shared& shared = block.shared;
-    const u32 strands = shared.item.strands;
-    const bool is_gated = block.context.is_gated, leads = threadIdx.x == 0;
-    for (u32 idle = 0;;) {
-        if (idle == 0 && block.progress.open == 0) return DONE;
-        // What a gated kernel hears does not change while it runs, so its second look is only to report.
-        bool reports = is_gated ? idle == 1 : idle % PATIENCE == PATIENCE - 1;
-        u32 looks = tally.looks = (tally.looks + 1) % (3 * PATIENCE);
-        u32* pick = &shared.picks[looks % 3];
-        if (leads) shared.picks[(looks + 1) % 3] = NOBODY;
-        if (threadIdx.x == THREADS - 1 && looks % PATIENCE == 0 && load_relaxed(&block.context.report->abort)) {
-            atomicMin(pick, LEAVE);
+// A `token` of zero says that the wait is over.
+INLINE void report_stall(const Program& program, u64 token, u32 beats) {
+    if (lane_id() != 0 || !program.speaks()) return;
+    Stall& stall = program.context.report->stalls[program.channel];
+    store_relaxed(&stall.record, program.record());
+    store_relaxed(&stall.strands, program.item.strands);
+    store_relaxed(&stall.token, token);
+    store_relaxed(&stall.beats, beats);
+}
+
+INLINE Outcome run_item(const Program& program, Scheduler& scheduler) {
+    const Context& context = program.context;
+    u32 idle = 0;
+    bool has_reported = false;
+    while (program.progress.open > 0) {
+        if (++scheduler.polls % POLLS_A_REPORT == 0 && __any_sync(WHOLE_WARP, load_relaxed(&context.report->abort))) {
+            return FAILED;
         }
-        ROLLED for (u32 strand = threadIdx.x / WARP; strand < strands; strand += WARPS) {
-            if (!is_ready(block, strand, reports && block.speaks())) continue;
-            // The strand that has done least goes first.
-            u32 done = block.progress.strands[strand].done;
-            if (threadIdx.x % WARP == 0) atomicMin(pick, (done < 1u << 20 ? done + 1 : 1u << 20) * MAX_STRANDS + strand);
-            break;
-        }
-        __syncthreads();
-        u32 key = *pick;
-        if (key == LEAVE) return ABORTED;
-        if (key == NOBODY) {
-            if (reports && leads && block.speaks()) {
-                report_stall(block, (block.context.state->runs + 1) << 32 | tally.moves, ++tally.beats);
-            }
-            if (reports && is_gated) return BLOCKED;
-            idle = idle < 2 * PATIENCE ? idle + 1 : PATIENCE + 1;
-            if (leads) relax();
+        // What a gated kernel hears does not change while it runs, so its second poll is only to report.
+        const bool reports = context.is_gated ? idle == 1 : idle % POLLS_A_REPORT == POLLS_A_REPORT - 1;
+        const u32 strand = pick_strand(program, reports && program.speaks());
+        if (strand == NOBODY) {
+            idle++;
+            if (!reports) continue;
+            report_stall(program, (context.state->runs + 1) << 32 | scheduler.moves, ++scheduler.beats);
+            if (context.is_gated) return BLOCKED;
+            has_reported = true;
             continue;
         }
-        if (idle >= PATIENCE && leads) report_stall(block, 0, tally.beats);
-        idle = 0, tally.moves++;
+        if (has_reported) report_stall(program, 0, scheduler.beats);
+        has_reported = false;
+        idle = 0;
+        scheduler.moves++;
 
-        u32 strand = key % MAX_STRANDS;
-        Cursor cursor = block.progress.strands[strand];
-        const Move& move = move_at(block, strand, cursor);
-        const Call& call = block.call_of(move);
-        __syncthreads();
-        if (leads) advance(block, strand, move, call, cursor);
-        if (move.settles) {
-            __syncthreads();
-        } else if (!perform(block, move, call, cursor)) {
-            return ABORTED;
-        }
+        const Cursor cursor = program.progress.strands[strand];
+        const Move& move = program.move(strand, cursor);
+        if (!move.settles && !issue(program, move, cursor, scheduler.queue)) return FAILED;
+        __syncwarp();
+        if (lane_id() == 0) advance(program, strand, move, cursor);
+        __syncwarp();
     }
+    return DONE;
 }

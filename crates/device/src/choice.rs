@@ -5,9 +5,9 @@ use tutti_plan::gpu::{Chooser, Limits, Protocol, Terms};
 use tutti_runtime::Settings;
 use tutti_settings::GpuWait;
 
-pub fn limits(settings: &Settings) -> Limits {
+pub fn limits(settings: &Settings, channels: Option<u32>) -> Limits {
     let gates = (settings.gpu_wait != GpuWait::Auto).then_some(settings.gpu_wait == GpuWait::Gate);
-    Limits { memory: (settings.gpu_memory as usize) << 20, channels: settings.gpu_channels, gates }
+    Limits { memory: (settings.gpu_memory as usize) << 20, channels, gates }
 }
 
 /// Sends and receives choose as an alltoall does.

@@ -5,10 +5,12 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use tutti_driver::{Device, Function, Module, Nvrtc, Stream};
+use tutti_driver::{Device, Function, Image, Module, Nvrtc, Stream, driver_version};
+use tutti_plan::gpu::THREADS;
 use tutti_runtime::{Error, ErrorKind, Result, Settings};
 use tutti_settings::Level;
 
+use crate::layout::SHARED_BYTES;
 use crate::{cuda_error, unpoisoned};
 
 macro_rules! sources {
@@ -17,20 +19,24 @@ macro_rules! sources {
     };
 }
 
-const SOURCES: &[(&str, &str)] = &sources![
+pub(crate) const SOURCES: &[(&str, &str)] = &sources![
     "main.cu",
-    "block.cuh",
     "fold.cuh",
+    "issue.cuh",
+    "items.cuh",
     "layout.cuh",
     "lines.cuh",
     "machine.cuh",
-    "move.cuh",
     "numbers.cuh",
-    "scheduler.cuh"
+    "poster.cuh",
+    "program.cuh",
+    "scheduler.cuh",
+    "task.cuh",
+    "workers.cuh"
 ];
 
 /// Fusing a multiplication with an addition would give other bits than the host's.
-const OPTIONS: [&str; 3] = ["-std=c++17", "--fmad=false", "-default-device"];
+pub(crate) const OPTIONS: [&str; 3] = ["-std=c++17", "--fmad=false", "-default-device"];
 
 /// The kernel needs threads that progress independently.
 const LEAST_CAPABILITY: u32 = 70;
@@ -41,33 +47,55 @@ pub(crate) struct Kernels {
     nothing: Function,
 }
 
-/// The kernel's machine code for a compute capability, such as 90, from the cache or else from NVRTC.
-pub fn compile(capability: u32, settings: &Settings) -> Result<Vec<u8>> {
-    if capability < LEAST_CAPABILITY {
-        let (major, minor) = (capability / 10, capability % 10);
-        let message = format!("this GPU has compute capability {major}.{minor}, but Tutti needs 7.0 or later");
-        return Err(Error::new(ErrorKind::System, message));
+/// An NVRTC, and the file that keeps what it makes of the kernel.
+struct Compiler<'a> {
+    nvrtc: Nvrtc,
+    file: Option<PathBuf>,
+    settings: &'a Settings,
+}
+
+impl<'a> Compiler<'a> {
+    fn new(driver: u32, capability: u32, settings: &'a Settings) -> Result<Self> {
+        if capability < LEAST_CAPABILITY {
+            let version = format!("{}.{}", capability / 10, capability % 10);
+            let message = format!("this GPU has compute capability {version}, but Tutti needs 7.0 or later");
+            return Err(Error::new(ErrorKind::System, message));
+        }
+        let library = settings.nvrtc_library.as_deref().map(Path::new);
+        let nvrtc = Nvrtc::find(library, driver, capability).map_err(cuda_error)?;
+        let [major, minor] = nvrtc.version;
+        let key = blake3::hash(format!("{SOURCES:?}{OPTIONS:?}").as_bytes()).to_hex();
+        let name = format!("kernel-{}-nvrtc{major}.{minor}-{}", nvrtc.architecture, &key[..24]);
+        Ok(Self { nvrtc, file: cache(settings).map(|folder| folder.join(name)), settings })
     }
-    let key = blake3::hash(format!("{SOURCES:?}{OPTIONS:?}").as_bytes()).to_hex();
-    let path = cache(settings).map(|folder| folder.join(format!("kernel-sm{capability}-{}", &key[..24])));
-    if let Some(image) = path.as_deref().and_then(read) {
-        return Ok(image);
+
+    /// The kernel from the cache, unless that is the `refused` one; or else a new one, which replaces it.
+    fn image(&self, refused: Option<&Image>) -> Result<Image> {
+        let cached = || self.file.as_deref().and_then(read).filter(|image| Some(image) != refused);
+        if let Some(image) = cached() {
+            return Ok(image);
+        }
+        // The ranks of a host wait for one of them, and do not all compile.
+        let _turn = self.file.as_deref().and_then(|file| take_turn(file).ok());
+        if let Some(image) = cached() {
+            return Ok(image);
+        }
+        let Nvrtc { version: [major, minor], architecture, .. } = &self.nvrtc;
+        self.settings
+            .log(Level::Info, format_args!("compiling the GPU kernel for {architecture} with NVRTC {major}.{minor}"));
+        let image = self.nvrtc.compile(SOURCES, &OPTIONS).map_err(cuda_error)?;
+        let file = self.file.as_deref().ok_or(io::Error::other("there is no home directory"));
+        if let Err(error) = file.and_then(|file| write(file, &image)) {
+            let advice = "set TUTTI_KERNEL_CACHE to a writable directory";
+            self.settings.log(Level::Warn, format_args!("cannot keep the compiled GPU kernel: {error}; {advice}"));
+        }
+        Ok(image)
     }
-    // The ranks of a host wait for one of them, and do not all compile.
-    let _turn = path.as_deref().and_then(|path| take_turn(path).ok());
-    if let Some(image) = path.as_deref().and_then(read) {
-        return Ok(image);
-    }
-    let nvrtc = Nvrtc::load(settings.nvrtc_library.as_deref().map(Path::new)).map_err(cuda_error)?;
-    settings.log(Level::Info, format_args!("compiling the GPU kernel for sm_{capability}"));
-    let architecture = format!("-arch=sm_{capability}");
-    let image = nvrtc.compile(SOURCES, &[&OPTIONS[..], &[&architecture]].concat()).map_err(cuda_error)?;
-    let kept = path.ok_or(io::Error::other("there is no home directory")).and_then(|path| write(&path, &image));
-    if let Err(error) = kept {
-        let advice = "set TUTTI_KERNEL_CACHE to a writable directory";
-        settings.log(Level::Warn, format_args!("cannot keep the compiled GPU kernel: {error}; {advice}"));
-    }
-    Ok(image)
+}
+
+/// The kernel for a driver's major version, such as 13, and a compute capability, such as 90.
+pub fn compile(driver: u32, capability: u32, settings: &Settings) -> Result<Image> {
+    Compiler::new(driver, capability, settings)?.image(None)
 }
 
 fn cache(settings: &Settings) -> Option<PathBuf> {
@@ -82,17 +110,34 @@ fn take_turn(path: &Path) -> io::Result<File> {
     lock.lock().map(|()| lock)
 }
 
-/// A file ends in its hash, since the driver would read past the end of a truncated image.
-fn read(path: &Path) -> Option<Vec<u8>> {
+/// A file has the PTX with its closing zero, the machine code, and the hash of both: the driver would read past the end
+/// of a truncated image.
+fn read(path: &Path) -> Option<Image> {
     let bytes = fs::read(path).ok()?;
-    let (image, hash) = bytes.split_last_chunk()?;
-    (blake3::hash(image) == *hash).then(|| image.to_vec())
+    let (both, _) = bytes.split_last_chunk().filter(|(both, hash)| blake3::hash(both) == **hash)?;
+    let (ptx, machine_code) = both.split_at(both.iter().position(|&byte| byte == 0)? + 1);
+    Some(Image { ptx: ptx.into(), machine_code: machine_code.into() })
 }
 
-fn write(path: &Path, image: &[u8]) -> io::Result<()> {
+fn write(path: &Path, image: &Image) -> io::Result<()> {
+    let both = [&*image.ptx, &image.machine_code].concat();
     let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
-    file.write_all(&[image, blake3::hash(image).as_bytes()].concat())?;
+    file.write_all(&both)?;
+    file.write_all(blake3::hash(&both).as_bytes())?;
     file.persist(path).map(drop).map_err(Into::into)
+}
+
+/// Loads the machine code or, as CUDA's runtime does where there is none that fits, the PTX.
+fn load(device: Device, image: &Image, settings: &Settings) -> tutti_driver::Result<Module> {
+    if !image.machine_code.is_empty() {
+        // SAFETY: the image is NVRTC's, or has its hash.
+        match unsafe { Module::load(device, &image.machine_code) } {
+            Ok(module) => return Ok(module),
+            Err(cause) => settings.log(Level::Info, format_args!("loading the GPU kernel as PTX, since {cause}")),
+        }
+    }
+    // SAFETY: as above.
+    unsafe { Module::load(device, &image.ptx) }
 }
 
 impl Kernels {
@@ -102,14 +147,26 @@ impl Kernels {
         if let Some(&(_, known)) = loaded.iter().find(|it| it.0 == device) {
             return Ok(known);
         }
-        let image = compile(device.capability().map_err(cuda_error)?, settings)?;
-        // SAFETY: the image is NVRTC's, or has its hash.
-        let module = unsafe { Module::load(device, &image) }.map_err(cuda_error)?;
-        let [run, nothing] = [c"tutti_run", c"tutti_nothing"].map(|name| module.function(name).map_err(cuda_error));
-        let kernels = Self { run: run?, nothing: nothing? };
+        let driver = driver_version().map_err(cuda_error)?;
+        let compiler = Compiler::new(driver, device.capability().map_err(cuda_error)?, settings)?;
+        let image = compiler.image(None)?;
+        // A file that the driver refuses must not stay, for other hosts may share the cache.
+        let module = match load(device, &image, settings) {
+            Ok(module) => module,
+            Err(_) => load(device, &compiler.image(Some(&image))?, settings).map_err(cuda_error)?,
+        };
+        let kernels = Self {
+            run: module.function(c"tutti_run", THREADS, SHARED_BYTES).map_err(cuda_error)?,
+            nothing: module.function(c"tutti_nothing", THREADS, 0).map_err(cuda_error)?,
+        };
         loaded.push((device, kernels));
         Ok(kernels)
     }
+}
+
+/// Makes sure that the kernel can run on `device`.
+pub fn load_kernel(device: Device, settings: &Settings) -> Result<()> {
+    Kernels::on(device, settings).map(drop)
 }
 
 /// Queues a kernel that does nothing, for benchmarks to compare with.

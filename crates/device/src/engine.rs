@@ -1,8 +1,8 @@
-//! All that a rank's kernels use. The calling threads and the monitor share it.
+//! All that a rank's kernels use. The calling threads and the proxy share it.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use tutti_driver::{Device, DeviceMemory, Event};
 use tutti_plan::Rank;
@@ -10,12 +10,14 @@ use tutti_plan::gpu::Terms;
 use tutti_runtime::{Communicator, Result, Settings};
 
 use crate::compile::Kernels;
+use crate::hold::Hold;
 use crate::launch::Queue;
-use crate::layout::{Context, PROGRESS_BYTES, Report, STATE_BYTES};
+use crate::layout::{Context, Progress, Report, State};
 use crate::links::Links;
 use crate::memory::{Words, zeroed};
 use crate::plans::{Names, Planner};
-use crate::{attach, choice, cuda_error};
+use crate::wake::Waker;
+use crate::{attach, cuda_error};
 
 pub struct Engine {
     pub rank: Rank,
@@ -25,109 +27,119 @@ pub struct Engine {
     pub terms: Terms,
     pub links: Links,
     pub names: Mutex<Names>,
-    pub queue: Mutex<Queue>,
     /// Stands for the last launch.
     pub done: Event,
-    /// The id of the last launch outside graphs, and of the last whose slices have all left this rank.
+    /// The id of the last launch outside graphs.
     pub launched: AtomicU64,
-    pub flushed: AtomicU64,
     /// Kernels may start without the host's knowing.
     pub has_graphs: AtomicBool,
-    /// A launch is about to be queued.
-    pub is_called: AtomicBool,
-    report: Words<Report>,
-    /// Scratch, the kernel's state, and each block's saved progress.
+    /// How often a thread has asked whether all that ended kernels sent has left this rank, and the last such question
+    /// that has been answered: yes, unless a failure has left some unsent.
+    pub flushes_asked: AtomicU64,
+    pub flushes_done: AtomicU64,
+    pub has_lost_data: AtomicBool,
+    pub waker: Arc<Waker>,
+    pub hold: Arc<Hold>,
+    pub queue: Mutex<Queue>,
+    /// Scratch, the kernel's state, and each gated block's progress.
     memory: DeviceMemory,
 }
 
 impl Engine {
-    pub fn new(communicator: &Communicator, device: Device) -> Result<Self> {
+    pub fn new(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
         let settings = communicator.settings().clone();
         let kernels = Kernels::on(device, &settings)?;
-        let (queue, report) = (Queue::new(device)?, Words::<Report>::private(device, 1)?);
+        let (terms, links) = attach::attach(communicator, device, channels)?;
+        let report = Words::<Report>::private(device, 1)?;
         report[0].gate.store(1, Release);
-        let most = choice::limits(&settings).budget().1 + STATE_BYTES + crate::layout::MAX_CHANNELS * PROGRESS_BYTES;
-        let (memory, done) = (zeroed(device, most)?, Event::new(device).map_err(cuda_error)?);
-        let (terms, links) = attach::attach(communicator, device)?;
-        let (names, launched, flushed, has_graphs, is_called) = Default::default();
-        let (rank, queue) = (communicator.rank() as Rank, Mutex::new(queue));
+        let saved = if terms.is_gated { size_of::<Progress>() } else { 0 };
         Ok(Self {
-            rank,
+            rank: communicator.rank() as Rank,
             device,
             settings,
             kernels,
-            terms,
             links,
-            names,
-            queue,
-            done,
-            launched,
-            flushed,
-            has_graphs,
-            is_called,
-            report,
-            memory,
+            names: Mutex::default(),
+            done: Event::new(device).map_err(cuda_error)?,
+            launched: 0.into(),
+            has_graphs: false.into(),
+            flushes_asked: 0.into(),
+            flushes_done: 0.into(),
+            has_lost_data: false.into(),
+            waker: Arc::default(),
+            hold: Hold::new(report),
+            queue: Queue::new(device)?.into(),
+            memory: zeroed(device, terms.channels * (terms.scratch_bytes + saved) + size_of::<State>())?,
+            terms,
         })
     }
 
     pub fn report(&self) -> &Report {
-        &self.report[0]
+        &self.hold.report[0]
     }
 
     /// Where streams find the low half of the report's gate.
     pub fn gate(&self) -> *const u32 {
-        std::ptr::with_exposed_provenance(self.report.address + std::mem::offset_of!(Report, gate))
+        std::ptr::with_exposed_provenance(self.hold.report.address + std::mem::offset_of!(Report, gate))
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        Planner {
-            rank: self.rank,
-            terms: &self.terms,
-            settings: &self.settings,
-            links: &self.links,
-            names: &self.names,
-        }
+        Planner { rank: self.rank, terms: &self.terms, settings: &self.settings }
     }
 
     /// For a launch whose links are all open.
     pub fn context(&self) -> Context {
-        let (terms, scratch) = (&self.terms, self.memory.as_ptr().addr());
+        let terms = &self.terms;
+        let scratch = self.memory.as_ptr().addr();
         let state = scratch + terms.channels * terms.scratch_bytes;
         let (heard, told, mirrored) = if terms.is_gated { self.links.mirrors() } else { (0, 0, 0) };
         Context {
-            report: self.report.address,
+            report: self.hold.report.address,
             state,
             scratch,
-            saved: state + STATE_BYTES,
+            saved: state + size_of::<State>(),
             inbox: self.links.boxes.inbox.address,
             outbox: self.links.boxes.outbox.address,
             heard,
             told,
             scratch_bytes: terms.scratch_bytes as u32,
-            slot_bytes: terms.slot_bytes as u32,
+            line_bytes: terms.direct.line_bytes as u32,
             mirrored: mirrored as u32,
+            channels: terms.channels as u16,
             is_gated: terms.is_gated.into(),
-            is_relayed: (terms.is_gated || terms.has_carried).into(),
+            rotates: terms.rotates.into(),
         }
     }
 
-    /// Whether a launch outside graphs has yet to finish.
+    /// Whether kernels need the proxy in order to get on.
+    pub fn is_relayed(&self) -> bool {
+        self.terms.is_gated || self.terms.has_carried
+    }
+
+    /// Whether a launch has yet to finish. Those of graphs are counted only if kernels need the proxy.
     pub fn is_busy(&self) -> bool {
-        self.report().finished_launch.load(Acquire) < self.launched.load(Acquire)
+        let report = self.report();
+        report.finished_launch.load(Acquire) < self.launched.load(Acquire)
+            || report.finished_replays.load(Acquire) < self.waker.replays.load(Acquire)
     }
 
     pub fn is_stopped(&self) -> bool {
         self.report().abort.load(Acquire) != 0
     }
 
-    /// Makes every kernel leave, now and in future, and lets the stream go on.
+    /// Makes every launch fail, now and in future. A failed launch then [holds its stream](crate::hold).
     pub fn stop(&self) {
         self.report().abort.store(1, Release);
         self.report().gate.store(1, Release);
     }
 
-    /// Whether no kernel is queued or running, or none can run any more because the context is broken.
+    /// Whether no kernel is queued or running. It fails if the context is broken.
+    pub fn has_ended(&self) -> Result<bool> {
+        self.device.enter().and_then(|_entered| self.done.has_passed()).map_err(cuda_error)
+    }
+
+    /// The same, where a broken context counts too, since no kernel can run in it.
     pub fn is_drained(&self) -> bool {
-        self.device.enter().and_then(|_entered| self.done.has_passed()).unwrap_or(true)
+        self.has_ended().unwrap_or(true)
     }
 }

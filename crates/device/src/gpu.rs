@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -10,37 +10,25 @@ use tutti_driver::{Device, MemoryKind, Stream};
 use tutti_runtime::{Call, Communicator, Error, ErrorKind, Operation, Result, Work, spawn};
 use tutti_settings::Level;
 
+use crate::diagnosis::PEER_PATIENCE;
 use crate::engine::Engine;
-use crate::group::Group;
+use crate::group::{Group, Queued};
 use crate::messages::{self, Message};
-use crate::monitor::{GRACE, Monitor};
-use crate::{choice, cuda_error, disposal, unpoisoned};
-
-/// Work for a GPU. Messages have no tags, name their source, and must have the same type and count at both ends.
-#[derive(Clone, Debug)]
-pub struct Queued {
-    /// What to do.
-    pub work: Work,
-    /// For a pre-multiplied sum: where the kernel reads the factor when it runs, or null for the call's own.
-    pub scale_at: *const u8,
-}
-
-impl From<Work> for Queued {
-    fn from(work: Work) -> Self {
-        Self { work, scale_at: std::ptr::null() }
-    }
-}
+use crate::proxy::Proxy;
+use crate::{attach, cuda_error, disposal, unpoisoned};
 
 /// One rank's GPU in one communicator.
 ///
-/// A fault found while a kernel runs fails the communicator and ends the kernel, so the stream goes on with outputs that
-/// mean nothing: ask for the [error](Self::error) after waiting for a stream. Dropping it takes under a second, and
-/// work that is still queued then goes on.
+/// A stream never passes a call that has failed, unless the program has asked about the failure: by
+/// [`synchronize`](Self::synchronize), [`finish`](Self::finish) or [`abort`](Self::abort), or by aborting or shrinking
+/// the communicator. If it has not within the `gpu_grace` setting, the CUDA context fails.
+///
+/// Dropping it takes under a second and is no such asking. Work that is still queued then goes on.
 pub struct Gpu {
     /// Absent only while it is dropped.
     engine: Option<Arc<Engine>>,
     communicator: Communicator,
-    monitor: JoinHandle<()>,
+    proxy: JoinHandle<()>,
     is_closed: Arc<AtomicBool>,
 }
 
@@ -56,24 +44,32 @@ impl Gpu {
     /// Gives this rank `device`. All ranks call it at the same point among their host collectives. A rank that cannot
     /// fails the communicator.
     pub fn attach(communicator: &Communicator, device: Device) -> Result<Self> {
+        Self::attach_within(communicator, device, None)
+    }
+
+    /// The same, with a limit on the thread blocks besides the setting's.
+    pub fn attach_within(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
         disposal::sweep();
         let attach = || {
-            let engine = Arc::new(Engine::new(communicator, device)?);
+            let engine = Arc::new(Engine::new(communicator, device, channels)?);
+            attach::wait_for_all(communicator)?;
             disposal::enlist(&engine);
-            let (monitor, is_closed) =
-                (Monitor::new(engine.clone(), communicator.clone()), Arc::new(AtomicBool::new(false)));
+            let proxy = Proxy::new(engine.clone(), communicator.clone());
+            let is_closed = Arc::new(AtomicBool::new(false));
             let closing = is_closed.clone();
-            let monitor = spawn("tutti-gpu", move || disposal::retire(monitor.run(&closing)))?;
-            Ok(Self { engine: Some(engine), communicator: communicator.clone(), monitor, is_closed })
+            let proxy = spawn("tutti-gpu", move || disposal::retire(proxy.run(&closing)))?;
+            engine.waker.proxy.get_or_init(|| proxy.thread().clone());
+            Ok(Self { engine: Some(engine), communicator: communicator.clone(), proxy, is_closed })
         };
         let this: Self = attach().map_err(|error| communicator.fail(error))?;
         let Engine { terms, settings, rank, .. } = this.engine();
-        let (waits, sharers) = (if terms.is_gated { "waits at gates" } else { "spins" }, terms.crowds[1]);
         let line = format_args!(
-            "rank {rank} has GPU {}, with up to {} channels and slots of {} bytes, and {waits}; a GPU has up to {sharers} ranks",
+            "rank {rank} has GPU {}, with up to {} channels and slots of {} bytes, and {}; a GPU has up to {} ranks",
             device.ordinal(),
             terms.channels,
-            terms.slot_bytes
+            terms.direct.bytes,
+            if terms.is_gated { "waits at gates" } else { "spins" },
+            terms.crowds[1]
         );
         settings.log(Level::Info, line);
         Ok(this)
@@ -90,8 +86,8 @@ impl Gpu {
 
     /// About how many bytes of the GPU's memory it holds.
     pub fn memory(&self) -> usize {
-        let (pool, scratch) = choice::limits(&self.engine().settings).budget();
-        scratch + self.engine().links.pool.as_ref().map_or(0, |_| pool)
+        let Engine { terms, links, .. } = self.engine();
+        terms.channels * terms.scratch_bytes + links.pool().map_or(0, |_| terms.pool_bytes(links.near.mates.len()))
     }
 
     /// Checks the arguments, and queues nothing.
@@ -116,7 +112,7 @@ impl Gpu {
 
     fn check_memory(&self, what: &str, name: &str, pointer: *const u8) -> Result<()> {
         let own = self.device().ordinal();
-        let place = match MemoryKind::of(pointer) {
+        let place = match MemoryKind::of(pointer).map_err(cuda_error)? {
             MemoryKind::Pageable => "ordinary host memory".into(),
             MemoryKind::Device(ordinal) if ordinal != own => format!("the memory of GPU {ordinal}"),
             _ => return Ok(()),
@@ -130,8 +126,8 @@ impl Gpu {
     /// Queues `work` as one launch on the first of `streams`, and returns. The others wait for it, and it for them.
     /// Collectives run in their order, and then all messages together. A refused argument queues nothing.
     ///
-    /// A block goes on to the next call without waiting for other blocks. So if one call of the group writes memory that
-    /// another uses, each collective gets a launch of its own.
+    /// A block goes on to the next call without waiting for other blocks. So if one call of the group writes memory
+    /// that another uses, each collective gets a launch of its own.
     ///
     /// # Safety
     /// The buffers must be valid for the calls' sizes, and left alone, until the streams have passed the launch.
@@ -148,11 +144,6 @@ impl Gpu {
             let refusal = || Error::new(ErrorKind::InvalidArgument, "work for a GPU needs a stream");
             return if work.is_empty() { Ok(()) } else { Err(refusal()) };
         };
-        // The monitor must be awake before the launch, which blocks while the stream's queue is full.
-        if engine.terms.is_gated || engine.terms.has_carried {
-            engine.is_called.store(true, Release);
-            self.monitor.thread().unpark();
-        }
         let launched = engine.device.enter().map_err(cuda_error).and_then(|_entered| {
             let mut queue = unpoisoned(engine.queue.lock());
             // SAFETY: passed on from the caller.
@@ -181,70 +172,118 @@ impl Gpu {
             if let Work::Collective(call) = &queued.work {
                 collectives += planner.choose(call).nanoseconds;
             }
-            messages = Message::of(&queued.work)?
-                .map_or(messages, |it| messages.max(planner.for_messages().message(it.bytes()).1));
+            messages = Message::of(&queued.work)?.map_or(messages, |it| {
+                messages.max(planner.for_messages().message(it.bytes(), self.engine().links.is_direct(it.peer)).1)
+            });
         }
         Ok(Duration::from_nanos((collectives + messages) as u64))
     }
 
-    /// Why the communicator refuses calls, if it does. Once a stream has passed a call, nothing means that the call's
-    /// outputs are right.
+    /// Why the communicator refuses calls, if it does. Asking this lets no stream go on.
     pub fn error(&self) -> Option<Error> {
         let engine = self.engine();
         if engine.is_stopped() {
-            // A kernel may have stopped itself, and the monitor be finding the words for that.
-            self.monitor.thread().unpark();
-            wait_until(Duration::MAX, || self.communicator.error().is_some() || self.monitor.is_finished());
+            // A kernel may have stopped itself, and the proxy be finding the words for that.
+            engine.waker.wake();
+            wait_until(Duration::MAX, || self.communicator.error().is_some() || self.proxy.is_finished());
         }
         self.communicator.error().inspect(|_| engine.stop())
     }
 
-    /// Waits until all queued work is done and its data has left this rank, or has been stopped by an error.
-    pub fn finish(&self) -> Result<()> {
-        let (engine, mut outcome) = (self.engine(), Ok(true));
-        let launched = engine.launched.load(Acquire);
-        wait_until(Duration::MAX, || {
-            outcome = engine.device.enter().and_then(|_entered| engine.done.has_passed());
-            let has_left = !engine.terms.has_carried || engine.flushed.load(Acquire) >= launched || engine.is_stopped();
-            outcome.as_ref().map_or(true, |&has_passed| has_passed && has_left)
+    /// Runs `wait`, which a failure does not hold up, and returns the communicator's error or else that of `wait`.
+    fn ask(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let engine = self.engine();
+        let waited = engine.hold.while_asking(|| {
+            if self.communicator.has_failed() {
+                engine.waker.wake();
+            }
+            wait()
         });
-        outcome.map_err(|error| self.communicator.fail(cuda_error(error)))?;
-        self.error().map_or(Ok(()), Err)
+        let error = self.error().inspect(|_| engine.hold.release());
+        error.map_or(waited, Err)
     }
 
-    /// Aborts the communicator, and ends its kernels. Those that have yet to start will touch no buffer.
+    /// Waits for `stream`. Success means that the outputs of all calls on it are right.
+    pub fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.ask(|| stream.synchronize().map_err(cuda_error))
+    }
+
+    /// Waits until all queued work is done and its data has left this rank, or until `gives_up`.
+    fn wait_for_work(&self, gives_up: impl Fn() -> bool) -> Result<()> {
+        let engine = self.engine();
+        let mut ended = Ok(false);
+        wait_until(Duration::MAX, || {
+            ended = engine.has_ended();
+            !matches!(ended, Ok(false)) || gives_up()
+        });
+        ended.map_err(|error| self.communicator.fail(error))?;
+        if engine.terms.has_carried {
+            let question = engine.flushes_asked.fetch_add(1, AcqRel) + 1;
+            engine.waker.wake();
+            wait_until(Duration::MAX, || engine.flushes_done.load(Acquire) >= question);
+            if engine.has_lost_data.load(Acquire) {
+                return self.error().map_or(Ok(()), Err);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until all queued work is done and its data has left this rank, and returns the communicator's error.
+    pub fn finish(&self) -> Result<()> {
+        self.ask(|| self.wait_for_work(|| false))
+    }
+
+    /// Like [`Self::finish`], but a failure is no error if it spoilt none of this rank's work, or if the program has
+    /// asked about it before.
+    pub fn finish_own_work(&self) -> Result<()> {
+        let is_known = self.engine().hold.is_released() || self.communicator.is_failure_acknowledged();
+        let mut is_spoilt = false;
+        let outcome = self.ask(|| {
+            let waited = self.wait_for_work(|| false);
+            is_spoilt = waited.is_err() || self.engine().hold.has_failed_launch();
+            waited
+        });
+        if is_spoilt && !is_known { outcome } else { Ok(()) }
+    }
+
+    /// Waits for the work as [`Self::finish`] does, for a caller that cannot give the program an error. After a failure
+    /// it returns, and the streams stay held.
+    pub fn let_work_end(&self) {
+        _ = self.wait_for_work(|| self.engine().is_stopped());
+    }
+
+    /// Aborts the communicator, ends its kernels and lets their streams go on. Kernels that have yet to start will
+    /// touch no buffer.
     pub fn abort(&self) {
+        let engine = self.engine();
+        engine.hold.release();
         self.communicator.abort();
-        self.engine().stop();
-        self.monitor.thread().unpark();
-        wait_until(GRACE, || !self.engine().is_busy());
+        engine.stop();
+        engine.waker.wake();
+        wait_until(PEER_PATIENCE, || !engine.is_busy());
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
         let Some(engine) = self.engine.take() else { return };
-        let has_graphs = engine.has_graphs.load(Acquire);
-        let has_passed = match has_graphs || engine.is_busy() {
-            true => engine.device.enter().and_then(|_entered| engine.done.has_passed()),
-            false => Ok(true),
+        let is_closed = self.is_closed.clone();
+        let communicator = self.communicator.clone();
+        // Only CUDA knows when a launch has ended, and the proxy may not ask while a kernel needs it.
+        let has_ended = engine.is_drained();
+        let close = move || {
+            wait_until(Duration::MAX, || engine.has_ended().map_err(|error| communicator.fail(error)).unwrap_or(true));
+            let waker = engine.waker.clone();
+            drop((engine, communicator));
+            is_closed.store(true, Release);
+            waker.wake();
         };
-        // In a broken context the launches will never report their end.
-        let has_passed = has_passed.map_err(|error| self.communicator.fail(cuda_error(error))).unwrap_or(true);
-        let (is_closed, monitor) = (self.is_closed.clone(), self.monitor.thread().clone());
-        let close = move || (is_closed.store(true, Release), monitor.unpark()).0;
-        if has_graphs && !has_passed {
-            // Only CUDA knows when a graph has ended, and the monitor may not ask while a kernel needs it.
-            let late = close.clone();
-            let outlast = move || (wait_until(Duration::MAX, || engine.is_drained()), drop(engine), late()).0;
-            if let Err(error) = spawn("tutti-gpu-end", outlast) {
-                self.communicator.fail(error);
-                close();
-            }
-        } else {
-            drop(engine);
+        if has_ended {
             close();
+        } else if let Err(error) = spawn("tutti-gpu-end", close) {
+            // The proxy then stays, to see to the streams.
+            self.communicator.fail(error);
         }
-        wait_until(GRACE + GRACE / 4, || self.monitor.is_finished());
+        wait_until(PEER_PATIENCE + PEER_PATIENCE / 4, || self.proxy.is_finished());
     }
 }

@@ -4,10 +4,24 @@ use std::ops::Range;
 
 use tutti_runtime::Work;
 
-use crate::gpu::Queued;
 use crate::links::Side;
 use crate::messages::Message;
 use crate::plans::Planner;
+
+/// Work for a GPU. Messages have no tags, name their source, and must have the same type and count at both ends.
+#[derive(Clone, Debug)]
+pub struct Queued {
+    /// What to do.
+    pub work: Work,
+    /// For a pre-multiplied sum: where the kernel reads the factor when it runs, or null for the call's own.
+    pub scale_at: *const u8,
+}
+
+impl From<Work> for Queued {
+    fn from(work: Work) -> Self {
+        Self { work, scale_at: std::ptr::null() }
+    }
+}
 
 /// A group whose arguments have been checked.
 pub struct Group<'a> {

@@ -3,33 +3,112 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::{Zeroable, cast_slice};
-use tutti_driver::{Device, Event, Stream};
+use tutti_driver::{Capture, Device, Event, Node, OwnedStream, Stream};
 use tutti_runtime::{Error, ErrorKind, Result, Work};
 
 use crate::engine::Engine;
-use crate::fifo::{Arena, Fifo};
 use crate::group::Group;
-use crate::layout::{Address, Item, Launch};
+use crate::layout::{Address, Item, Launch, STAGED_PROGRAM_WORDS};
 use crate::plans::Plans;
-use crate::{cuda_error, disposal, messages};
+use crate::storage::{Arena, Fifo, Stored};
+use crate::wake::GraphWaker;
+use crate::{cuda_error, disposal, messages, unpoisoned};
 
 /// What only the thread that is queueing uses.
 pub struct Queue {
     plans: Plans,
-    arena: Arena,
-    fifo: Fifo,
+    memory: WorkMemory,
     items: Vec<Item>,
+    /// Copies programs to the GPU while the caller's stream is being captured.
+    uploader: Option<OwnedStream>,
     /// Joins the streams of a group.
     join: Event,
-    /// Stands for the last launch in the capture with this number.
-    captured: (Event, Option<u64>),
+    /// Stands for the last launch in the latest capture.
+    last_captured: Event,
+    graph: Option<GraphSoFar>,
+}
+
+/// What has been added to the latest capture.
+struct GraphSoFar {
+    id: u64,
+    /// The node that records the engine's event after the last launch.
+    record: Option<Node>,
+    waker: Option<&'static GraphWaker>,
+}
+
+struct WorkMemory {
+    arena: Arena,
+    fifo: Fifo,
+    /// What must be copied to the GPU before the next launch.
+    uploads: Vec<Stored>,
+}
+
+impl WorkMemory {
+    fn on_device(&mut self, stored: Stored) -> Address {
+        if !self.uploads.last_mut().is_some_and(|last| last.join(stored)) {
+            self.uploads.push(stored);
+        }
+        stored.on_device
+    }
+
+    /// Puts words on the GPU for good.
+    fn keep(&mut self, words: &[u64]) -> Result<Address> {
+        self.arena.keep(words).map(|stored| self.on_device(stored))
+    }
+
+    /// Puts words where the launch with this id can read them. If blocks read them only once, that is quickest from the
+    /// host's memory.
+    fn store(&mut self, engine: &Engine, words: &[u64], id: u64, is_read_once: bool) -> Result<Address> {
+        match id {
+            _ if words.is_empty() => Ok(0),
+            0 => self.keep(words),
+            _ => {
+                let stored = self.fifo.push(words, id, engine.report().finished_launch.load(Acquire))?;
+                Ok(if is_read_once { stored.on_host } else { self.on_device(stored) })
+            }
+        }
+    }
+}
+
+/// What a group's items add up to.
+#[derive(Default)]
+struct Demand {
+    collectives: u32,
+    /// How often other ranks can hold them up.
+    waits: usize,
+    /// The channels that the collectives use, counted from the first one's first.
+    collective_channels: usize,
+    /// The channels that the messages use. They may wrap round.
+    message_channels: Option<std::ops::Range<usize>>,
+}
+
+impl Demand {
+    /// The channel of block 0 if there is no collective, and how many blocks to launch.
+    fn grid(&self, engine: &Engine) -> (u32, u32) {
+        let all = engine.terms.channels;
+        let channels = match self.message_channels.clone() {
+            _ if engine.terms.is_gated => 0..all,
+            None => 0..self.collective_channels,
+            Some(channels) if self.collectives == 0 => channels,
+            // Only the GPU knows where collectives start.
+            Some(_) if engine.terms.rotates => 0..all,
+            Some(channels) => 0..channels.end.max(self.collective_channels),
+        };
+        (channels.start as u32, channels.len().min(all) as u32)
+    }
 }
 
 impl Queue {
     pub fn new(device: Device) -> Result<Self> {
-        let [join, captured] = [(); 2].map(|()| Event::new(device).map_err(cuda_error));
-        let (arena, fifo) = (Arena::new(device)?, Fifo::new(device)?);
-        Ok(Self { plans: Plans::default(), arena, fifo, items: Vec::new(), join: join?, captured: (captured?, None) })
+        Ok(Self {
+            plans: Plans::default(),
+            memory: WorkMemory { arena: Arena::new(device)?, fifo: Fifo::new(device)?, uploads: Vec::new() },
+            items: Vec::new(),
+            uploader: None,
+            join: Event::new(device).map_err(cuda_error)?,
+            last_captured: Event::new(device).map_err(cuda_error)?,
+            graph: None,
+        })
     }
 
     /// The group runs on `stream`, and `others` wait for it as it does for them. The GPU must be entered.
@@ -37,94 +116,143 @@ impl Queue {
     /// # Safety
     /// The group's buffers must be valid until it has run.
     pub unsafe fn launch(&mut self, engine: &Engine, group: &Group, stream: Stream, others: &[Stream]) -> Result<()> {
-        let capture = stream.capture().map_err(cuda_error)?;
+        let capture = Capture::of(stream).map_err(cuda_error)?;
         let id = if capture.is_some() { 0 } else { engine.launched.load(Relaxed) + 1 };
-        let (collectives, waits) = self.gather(engine, group, id)?;
-        refuse_shared_stream(engine, stream, collectives)?;
-        let items = std::mem::take(&mut self.items);
+        let demand = self.gather(engine, group, id)?;
+        refuse_shared_stream(engine, stream, demand.collectives)?;
+        let (first_channel, blocks) = demand.grid(engine);
         let launch = Launch {
-            rest: self.store(engine, cast_slice(&items[1..]), id)?,
+            rest: self.memory.store(engine, cast_slice(&self.items[1..]), id, true)?,
             context: engine.context(),
-            first: items[0],
+            first: self.items[0],
             id,
-            items: items.len() as u32,
-            collectives,
+            items: self.items.len() as u32,
+            collectives: demand.collectives,
+            first_channel,
             ..Launch::zeroed()
         };
-        let channels = items.iter().map(|item| item.call.channels).max().unwrap_or(1);
-        self.items = items;
         // Each time that the gate opens, one more of the things that can hold the launch up has happened for good.
-        let (blocks, passes) =
-            if engine.terms.is_gated { (engine.terms.channels as u32, 1 + waits) } else { (channels, 1) };
+        let passes = if engine.terms.is_gated { 1 + demand.waits } else { 1 };
 
         let _launching = disposal::launching(engine);
         engine.launched.fetch_max(id, Release);
         engine.has_graphs.fetch_or(capture.is_some(), Release);
+        // The proxy must be awake before the launch, which blocks while the stream's queue is full.
+        if engine.is_relayed() {
+            engine.waker.wake();
+        }
         let mut queue = || {
             for other in others {
-                other.record(&self.join, false).and_then(|()| stream.wait(&self.join, false))?;
+                other.record(&self.join)?;
+                stream.wait(&self.join)?;
             }
-            // A graph waits for, and is waited for by, whatever came last when it is run.
-            match capture.is_some() && capture == self.captured.1 {
-                true => stream.wait(&self.captured.0, false)?,
-                false => stream.wait(&engine.done, capture.is_some())?,
+            match &capture {
+                Some(capture) => self.begin_in_graph(engine, stream, capture)?,
+                None => self.wait_and_upload(engine, stream)?,
             }
             for pass in 0..passes {
+                let launch = Launch { resumes: (pass > 0).into(), is_last: (pass + 1 == passes).into(), ..launch };
                 // SAFETY: the engine outlives its launches, and the caller vouches for the buffers.
                 unsafe {
                     if pass > 0 {
                         stream.wait_for_value(engine.gate(), 1)?;
                     }
-                    let (resumes, is_last) = ((pass > 0).into(), (pass + 1 == passes).into());
-                    engine.kernels.run.launch(stream, blocks, &Launch { resumes, is_last, ..launch })?;
+                    engine.kernels.run.launch(stream, blocks, &launch)?;
                 }
             }
-            stream.record(&engine.done, capture.is_some())?;
             if capture.is_some() {
-                self.captured.1 = capture;
-                stream.record(&self.captured.0, false)?;
+                self.end_in_graph(engine, stream)?;
             }
-            let last = if capture.is_some() { &self.captured.0 } else { &engine.done };
-            others.iter().try_for_each(|other| other.wait(last, false))
+            let last = if capture.is_some() { &self.last_captured } else { &engine.done };
+            stream.record(last)?;
+            others.iter().try_for_each(|other| other.wait(last))
         };
         queue().map_err(cuda_error)
     }
 
-    /// Lists the group's items. Returns how many are collectives, and how often other ranks can hold them up.
-    fn gather(&mut self, engine: &Engine, group: &Group, id: u64) -> Result<(u32, usize)> {
-        let (planner, mut waits) = (engine.planner(), 0);
+    /// Makes `stream` wait for the last launch, and then copy what is new to the GPU.
+    fn wait_and_upload(&mut self, engine: &Engine, stream: Stream) -> tutti_driver::Result<()> {
+        stream.wait(&engine.done)?;
+        // SAFETY: the arena keeps its words for good, and the FIFO until the launch that follows has finished.
+        self.memory.uploads.drain(..).try_for_each(|stored| unsafe { stored.upload(stream) })
+    }
+
+    /// A graph waits for whatever came last when it is launched. That includes these uploads, which it does not repeat.
+    fn begin_in_graph(&mut self, engine: &Engine, stream: Stream, capture: &Capture) -> tutti_driver::Result<()> {
+        if !self.memory.uploads.is_empty() {
+            // Streams share a few hardware queues, so this one is made only if it is needed.
+            let uploader = self.uploader.take().map_or_else(|| OwnedStream::new(engine.device), Ok)?;
+            self.wait_and_upload(engine, *uploader)?;
+            uploader.record(&engine.done)?;
+            self.uploader = Some(uploader);
+        }
+        if self.graph.as_ref().is_some_and(|graph| graph.id == capture.id) {
+            return stream.wait(&self.last_captured);
+        }
+        // SAFETY: the stream is being captured.
+        let waker = engine.is_relayed().then(|| unsafe { GraphWaker::add(capture, &engine.waker) }).transpose()?;
+        self.graph = Some(GraphSoFar { id: capture.id, record: None, waker });
+        stream.wait_at_replay(&engine.done)
+    }
+
+    /// Later launches wait for the graph through the engine's event. The program's next nodes need not wait for its
+    /// record.
+    fn end_in_graph(&mut self, engine: &Engine, stream: Stream) -> tutti_driver::Result<()> {
+        let (Some(capture), Some(graph)) = (Capture::of(stream)?, &mut self.graph) else { return Ok(()) };
+        // SAFETY: the stream is being captured, and the last record is of the same capture.
+        graph.record = Some(unsafe { capture.record_aside(&engine.done, graph.record) }?);
+        if let Some(waker) = graph.waker {
+            waker.launches.fetch_add(1, Release);
+        }
+        Ok(())
+    }
+
+    /// Lists the group's items.
+    fn gather(&mut self, engine: &Engine, group: &Group, id: u64) -> Result<Demand> {
+        let planner = engine.planner();
+        let open = |end| engine.links.open(end, &engine.terms);
+        let mut demand = Demand::default();
         self.items.clear();
         for queued in group.work {
             let Work::Collective(call) = &queued.work else { continue };
-            let plan = self.plans.find(call, id == 0, &planner, &mut self.arena)?;
-            let mut item = Item { ordinal: self.items.len() as u32 + 1, ..plan.item };
-            (item.call.input, item.call.output) = (call.input.expose_provenance(), call.output.expose_provenance());
-            (item.call.scale, item.call.scale_at) = (call.scale, queued.scale_at.expose_provenance());
+            let name = |signature, is_lasting| unpoisoned(engine.names.lock()).give(signature, is_lasting);
+            let plan = self.plans.find(call, id == 0, &planner, open, |words| self.memory.keep(words), name)?;
+            let mut item = plan.item;
+            item.call.input = call.input.expose_provenance();
+            item.call.output = call.output.expose_provenance();
+            item.call.scale = call.scale;
+            item.call.scale_at = queued.scale_at.expose_provenance();
+            let start = if engine.terms.rotates { self.items.len() } else { 0 };
+            demand.collective_channels = demand.collective_channels.max(start + item.call.channels as usize);
+            demand.collectives += 1;
+            demand.waits += plan.waits;
             self.items.push(item);
-            waits += plan.waits;
         }
-        let collectives = self.items.len() as u32;
-        let open = |end| engine.links.open(end, &engine.terms);
-        for draft in messages::drafts(&group.messages, &group.own, engine.rank, &planner.for_messages(), open)? {
-            let (words, mut item) = (draft.finish(), Item { tiles: 1, in_flight: 1, ..Item::zeroed() });
-            (item.program, item.program_words) = (self.store(engine, &words, id)?, words.len() as u32);
-            item.strands = draft.strands.len() as u32;
+        let sender = messages::Sender {
+            rank: engine.rank,
+            chooser: planner.for_messages(),
+            is_direct: &|peer| engine.links.is_direct(peer),
+        };
+        for draft in sender.drafts(&group.messages, &group.own, open)? {
             for (step, call) in draft.steps().filter_map(|step| Some((step, step.call?))) {
-                item.call.channels = item.call.channels.max(call.channels);
-                waits += step.links() * call.turns as usize;
+                let first = usize::from(call.first_channel);
+                let channels = demand.message_channels.get_or_insert(first..first);
+                *channels = channels.start.min(first)..channels.end.max(first + call.channels as usize);
+                demand.waits += step.links() * call.turns as usize;
             }
-            self.items.push(item);
+            let words = draft.finish();
+            let is_read_once = words.len() <= STAGED_PROGRAM_WORDS && !engine.terms.is_gated;
+            self.items.push(Item {
+                program: self.memory.store(engine, &words, id, is_read_once)?,
+                program_words: words.len() as u32,
+                strands: draft.strands.len() as u32,
+                links: draft.links.len() as u32,
+                tiles: 1,
+                in_flight: 1,
+                ..Item::zeroed()
+            });
         }
-        Ok((collectives, waits))
-    }
-
-    /// Puts words where the launch with this id can read them.
-    fn store(&mut self, engine: &Engine, words: &[u64], id: u64) -> Result<Address> {
-        match id {
-            _ if words.is_empty() => Ok(0),
-            0 => self.arena.keep(words),
-            _ => self.fifo.push(words, id, engine.report().finished_launch.load(Acquire)),
-        }
+        Ok(demand)
     }
 }
 
@@ -132,7 +260,7 @@ impl Queue {
 fn refuse_shared_stream(engine: &Engine, stream: Stream, collectives: u32) -> Result<()> {
     const PER_THREAD: usize = 2;
     const LEGACY: usize = 1;
-    let Some(own) = engine.links.pool.as_ref().filter(|_| collectives > 0) else { return Ok(()) };
+    let Some(own) = engine.links.pool().filter(|_| collectives > 0) else { return Ok(()) };
     let stream = stream.as_raw().addr().max(LEGACY);
     own.stream.store(stream, Relaxed);
     let before = own.queued.fetch_add(collectives.into(), Release);

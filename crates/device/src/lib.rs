@@ -6,30 +6,37 @@ mod attach;
 mod call;
 mod choice;
 mod compile;
+mod diagnosis;
 mod disposal;
+mod distance;
 mod engine;
-mod fifo;
 mod gpu;
 mod group;
+mod hold;
 mod launch;
 mod layout;
 mod links;
 mod lower;
 mod memory;
 mod messages;
-mod monitor;
 mod plans;
+mod pool;
 mod program;
+mod proxy;
 mod relay;
+mod storage;
+mod wake;
 
-pub use compile::{compile, launch_nothing};
-pub use gpu::{Gpu, Queued};
+pub use compile::{compile, launch_nothing, load_kernel};
+pub use disposal::free_when_idle;
+pub use gpu::Gpu;
+pub use group::Queued;
 use tutti_runtime::{Error, ErrorKind};
 
 /// CUDA's refusal as the library's error.
 #[cold]
 pub fn cuda_error(error: tutti_driver::Error) -> Error {
-    Error::new(ErrorKind::System, error.to_string())
+    Error::new(if error.is_from_driver() { ErrorKind::Cuda } else { ErrorKind::System }, error.to_string())
 }
 
 /// No lock here guards anything that a panic could leave half done.

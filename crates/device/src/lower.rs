@@ -1,10 +1,11 @@
 //! Turns a schedule into strands of moves.
 //!
-//! Step `i` of every round of a lane goes to that lane's strand `i`, with a move for each chunk. What ordered the rounds
-//! becomes the needs of the moves, so the kernel may run them in just the orders that the verifier has proved.
+//! Step `i` of every round of a lane goes to that lane's strand `i`, with a move for each chunk. What ordered the
+//! rounds becomes the needs of the moves, so the kernel may run them in just the orders that the verifier has proved.
 
 use std::collections::HashMap;
 
+use tutti_plan::gpu::Width;
 use tutti_plan::{Holding, Operand as Given, Rank, Round, Schedule, Step as Planned, Task};
 use tutti_runtime::Result;
 
@@ -17,8 +18,13 @@ use crate::program::{Draft, Need, Operand, Step};
 pub struct Variant {
     pub is_in_place: bool,
     pub lends: bool,
-    /// How many tiles the lanes may be spread over.
-    pub in_flight: usize,
+    pub width: Width,
+}
+
+/// How many tiles the lanes may be spread over. A block runs the stages within a host in turn, so with two the network
+/// always has work.
+pub fn tiles_in_flight(schedule: &Schedule) -> usize {
+    schedule.lanes.len().min(2)
 }
 
 /// A chunk of memory, under one name even if it is both input and output.
@@ -65,7 +71,7 @@ pub fn lower(
         needs.push(Need::Lane { lane, moves });
         needs.extend(after.map(|id| Need::Lane { lane: id.lane, moves: ends[id.lane][id.round] }));
         let others = (0..ends.len()).filter(|&other| moves == 0 && other != lane);
-        needs.extend(others.map(|lane| Need::Tile { lane, back: variant.in_flight }));
+        needs.extend(others.map(|lane| Need::Tile { lane, back: tiles_in_flight(schedule) }));
     }
     Ok(draft)
 }
@@ -184,7 +190,7 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             if lanes.last() != Some(&lane) {
                 lanes.push(lane);
             }
-            let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side))?;
+            let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side, self.variant.width)?)?;
             return Ok(Some(self.draft.link(link, kind, self.variant.lends && side == Side::Sending)));
         }
         let held = |holding, chunk| if holding == Holding::Own { 0 } else { self.schedule.block(chunk) };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tutti_plan::Rank;
-use tutti_plan::gpu::{Chooser, Protocol};
+use tutti_plan::gpu::{Chooser, Protocol, Route};
 use tutti_runtime::{DataType, Error, ErrorKind, Result, Work};
 
 use crate::call::Limits;
@@ -57,25 +57,8 @@ impl Message {
         self.count * self.data_type.size()
     }
 
-    /// The move, with the caller's buffer as its one operand.
-    fn step(&self, chooser: &Chooser) -> Step {
-        let (address, count) = (self.data.expose_provenance(), self.count as u64);
-        let mut call = Call {
-            input: address,
-            output: address,
-            total: count,
-            length: count,
-            fingerprint: fingerprint(self.data_type, self.count),
-            ..Call::new(self.data_type, None, chooser.message(self.bytes()).0)
-        };
-        let tiles = call.cut(chooser.terms, Limits { cells: 0, tile: None }).expect("a message needs no scratch");
-        call.turns *= tiles as u32;
-        let buffer = |place| vec![Operand { place, index: 0, kind: 0, may_lend: true }];
-        let step = Step { call: Some(call), block: Some(0), ..Step::default() };
-        match self.side {
-            Side::Sending => Step { sources: buffer(Place::Input), ..step },
-            Side::Receiving => Step { destinations: buffer(Place::Output), ..step },
-        }
+    fn end(&self) -> End {
+        End::of_messages(self.peer, self.side)
     }
 }
 
@@ -99,46 +82,81 @@ pub fn pair_own(messages: &[Message], rank: Rank) -> Result<Vec<(Message, Messag
     }
 }
 
-/// One program, unless there are more strands than a block can run. Then the peers are taken in order of their distance,
-/// so that a send and its receive fall in the same batch on both ranks.
-pub fn drafts(
-    messages: &[Message],
-    own: &[(Message, Message)],
-    rank: Rank,
-    chooser: &Chooser,
-    mut open: impl FnMut(End) -> Result<Link>,
-) -> Result<Vec<Draft>> {
-    let ranks = chooser.terms.layout.ranks();
-    let mut strands: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for message in messages.iter().filter(|message| message.peer != rank) {
-        let (from, to) = if message.side == Side::Sending { (rank, message.peer) } else { (message.peer, rank) };
-        strands.entry(((to + ranks - from) % ranks, message.side)).or_default().push(message);
-    }
-    let reach = if strands.len() < MAX_STRANDS { u32::MAX } else { MAX_STRANDS as u32 / 2 };
-    let mut batches: BTreeMap<u32, Draft> = BTreeMap::new();
-    for ((distance, side), messages) in strands {
-        let (draft, mut strand) = (batches.entry(distance / reach).or_default(), Vec::new());
-        for message in messages {
-            let mut step = message.step(chooser);
-            // A short message is left in the link, so that its sender need not wait for the receive.
-            let is_long = |call: Call| call.protocol == Protocol::Simple as u8 && message.bytes() > 16 << 10;
-            let lends = side == Side::Sending && step.call.is_some_and(is_long);
-            let link = draft.link(open(End::of_messages(message.peer, side))?, 0, lends);
-            if side == Side::Sending { &mut step.destinations } else { &mut step.sources }.push(link);
-            let settling = step.settling();
-            strand.extend([step].into_iter().chain(settling));
+/// What a rank needs in order to turn its messages into programs.
+pub struct Sender<'a> {
+    pub rank: Rank,
+    pub chooser: Chooser<'a>,
+    /// Whether this rank and that one reach each other's memory.
+    pub is_direct: &'a dyn Fn(Rank) -> bool,
+}
+
+impl Sender<'_> {
+    /// The move, with the caller's buffer as its one operand.
+    pub fn step(&self, message: &Message) -> Step {
+        let terms = self.chooser.terms;
+        let is_direct = (self.is_direct)(message.peer);
+        let (protocol, _) = self.chooser.message(message.bytes(), is_direct);
+        let address = message.data.expose_provenance();
+        let mut call = Call {
+            input: address,
+            output: address,
+            total: message.count as u64,
+            length: message.count as u64,
+            fingerprint: fingerprint(message.data_type, message.count),
+            first_channel: message.end().first_channel(self.rank, terms),
+            ..Call::new(message.data_type, None, protocol)
+        };
+        let spread = Route::of_message(is_direct).spread(terms, protocol, message.bytes());
+        let tiles = call.cut(terms, spread, Limits { cells: 0, overlaps: false, tile: None });
+        call.turns *= tiles.expect("a message needs no scratch") as u32;
+        let buffer = |place| vec![Operand { place, index: 0, kind: 0, may_lend: true }];
+        let step = Step { call: Some(call), block: Some(0), ..Step::default() };
+        match message.side {
+            Side::Sending => Step { sources: buffer(Place::Input), ..step },
+            Side::Receiving => Step { destinations: buffer(Place::Output), ..step },
         }
-        draft.strands.push(strand);
     }
-    let copy = |(sent, received): &(Message, Message)| {
-        let mut step = Step { sources: sent.step(chooser).sources, ..received.step(chooser) };
-        step.call.iter_mut().for_each(|call| call.input = sent.data.expose_provenance());
-        step
-    };
-    if !own.is_empty() {
-        batches.entry(0).or_default().strands.push(own.iter().map(copy).collect());
+
+    /// One program, unless there are more strands than a block can run. Then the peers are taken in order of their
+    /// distance, so that a send and its receive fall in the same batch on both ranks.
+    pub fn drafts(
+        &self,
+        messages: &[Message],
+        own: &[(Message, Message)],
+        mut open: impl FnMut(End) -> Result<Link>,
+    ) -> Result<Vec<Draft>> {
+        let ranks = self.chooser.terms.layout.ranks();
+        let mut strands: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for message in messages.iter().filter(|message| message.peer != self.rank) {
+            strands.entry((message.end().distance(self.rank, ranks), message.side)).or_default().push(message);
+        }
+        let reach = if strands.len() < MAX_STRANDS { u32::MAX } else { MAX_STRANDS as u32 / 2 };
+        let mut batches: BTreeMap<u32, Draft> = BTreeMap::new();
+        for ((distance, side), messages) in strands {
+            let draft = batches.entry(distance / reach).or_default();
+            let mut strand = Vec::new();
+            for message in messages {
+                let mut step = self.step(message);
+                // A short message is left in the link, so that its sender need not wait for the receive.
+                let is_long = |call: Call| call.protocol == Protocol::Simple as u8 && message.bytes() > 16 << 10;
+                let lends = side == Side::Sending && step.call.is_some_and(is_long);
+                let link = draft.link(open(message.end())?, 0, lends);
+                if side == Side::Sending { &mut step.destinations } else { &mut step.sources }.push(link);
+                let settling = step.settling();
+                strand.extend([step].into_iter().chain(settling));
+            }
+            draft.strands.push(strand);
+        }
+        let copy = |(sent, received): &(Message, Message)| {
+            let mut step = Step { sources: self.step(sent).sources, ..self.step(received) };
+            step.call.iter_mut().for_each(|call| call.input = sent.data.expose_provenance());
+            step
+        };
+        if !own.is_empty() {
+            batches.entry(0).or_default().strands.push(own.iter().map(copy).collect());
+        }
+        Ok(batches.into_values().collect())
     }
-    Ok(batches.into_values().collect())
 }
 
 #[cfg(test)]
@@ -165,7 +183,9 @@ mod tests {
             let both = |peer| [message(peer, Side::Sending, rank, peer), message(peer, Side::Receiving, peer, rank)];
             let messages: Vec<_> = (0..RANKS).flat_map(both).collect();
             let own = pair_own(&messages, rank).unwrap();
-            drafts(&messages, &own, rank, &chooser, |_| Ok(Link::zeroed())).unwrap()
+            Sender { rank, chooser, is_direct: &|peer| peer == rank }
+                .drafts(&messages, &own, |_| Ok(Link::zeroed()))
+                .unwrap()
         };
         let batch_of = |rank, from: Rank, to: Rank| {
             let is_it = |step: &Step| step.call.unwrap().total == u64::from(from * RANKS + to);

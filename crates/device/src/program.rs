@@ -1,4 +1,7 @@
 //! Puts a program together, in the form that the kernel reads.
+//!
+//! Successive moves that differ only by steady steps in their numbers are stored once, with a count of repeats. So a
+//! ring's program has the same size among any number of ranks.
 
 use std::collections::HashMap;
 
@@ -46,11 +49,11 @@ impl Step {
     pub fn settling(&self) -> Option<Self> {
         let lent = self.destinations.iter().filter(|it| it.place == Place::Link && it.may_lend);
         let destinations: Vec<_> = lent.copied().collect();
-        let (call, lane) = (self.call, self.lane);
-        (!destinations.is_empty()).then(|| Self { destinations, call, lane, settles: true, ..Self::default() })
+        let settling = Self { destinations, call: self.call, lane: self.lane, settles: true, ..Self::default() };
+        Some(settling).filter(|it| !it.destinations.is_empty())
     }
 
-    fn operands(&self) -> impl Iterator<Item = &Operand> {
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.sources.iter().chain(&self.destinations)
     }
 
@@ -60,10 +63,61 @@ impl Step {
     }
 }
 
+/// A move with what it refers to.
+#[derive(Clone)]
+struct Entry {
+    head: Move,
+    operands: Vec<layout::Operand>,
+    needs: Vec<layout::Need>,
+    call: Option<Call>,
+}
+
+impl Entry {
+    /// Each number that may change from one repeat to the next, with its step.
+    fn numbers(&mut self) -> impl Iterator<Item = (&mut i32, &mut i32)> {
+        let block = (bytemuck::cast_mut(&mut self.head.block), &mut self.head.block_step);
+        let operands = self.operands.iter_mut().map(|it| (bytemuck::cast_mut(&mut it.index), &mut it.step));
+        [block].into_iter().chain(operands).chain(self.needs.iter_mut().map(|it| (&mut it.moves, &mut it.step)))
+    }
+
+    /// What the kernel makes of repeat number `repeat`.
+    fn written_out(&self, repeat: u32) -> Self {
+        let mut single = self.clone();
+        single.head.repeats = 1;
+        for (number, step) in single.numbers() {
+            *number = number.wrapping_add(std::mem::take(step).wrapping_mul(repeat as i32));
+        }
+        single
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        [bytemuck::bytes_of(&self.head), cast_slice(&self.operands), cast_slice(&self.needs)].concat()
+    }
+
+    /// Makes `next` one more repeat if it can be, and says whether it could.
+    fn absorb(&mut self, next: &mut Self) -> bool {
+        if self.call.is_some() || (self.head.block == NO_BLOCK) != (next.head.block == NO_BLOCK) {
+            return false;
+        }
+        let mut longer = self.clone();
+        if longer.head.repeats == 1 {
+            for ((first, step), (second, _)) in longer.numbers().zip(next.numbers()) {
+                *step = second.wrapping_sub(*first);
+            }
+        }
+        let fits = longer.written_out(longer.head.repeats).bytes() == next.bytes();
+        if fits {
+            longer.head.repeats += 1;
+            *self = longer;
+        }
+        fits
+    }
+}
+
 #[derive(Default)]
 pub struct Draft {
     pub strands: Vec<Vec<Step>>,
-    links: Vec<Link>,
+    pub links: Vec<Link>,
     /// By id.
     indices: HashMap<u32, u32>,
 }
@@ -82,10 +136,8 @@ impl Draft {
         self.strands.iter().flatten()
     }
 
-    /// The program's words.
-    pub fn finish(&self) -> Vec<u64> {
-        let mut lanes = [0; MAX_LANES];
-        self.steps().for_each(|step| lanes[step.lane] += 1);
+    /// `lanes` has the moves that each lane makes in a tile.
+    fn entry(&self, step: &Step, lanes: &[usize]) -> Entry {
         let need = |&need: &Need| {
             let (counter, per_tile, moves) = match need {
                 Need::Lane { lane, moves } => (lane, lanes[lane], moves as i32),
@@ -93,31 +145,50 @@ impl Draft {
                 Need::Trail { strand, index } => (MAX_LANES + strand, self.strands[strand].len(), index as i32),
             };
             let trails = matches!(need, Need::Trail { .. }).into();
-            layout::Need { counter: counter as u32, per_tile: per_tile as u32, moves, trails }
+            layout::Need { counter: counter as u16, per_tile: per_tile as u32, moves, step: 0, trails }
         };
-
-        let mut words = Words(vec![0; self.strands.len()]);
-        let links = words.append(&self.links);
         let operand = |it: &Operand| layout::Operand {
-            index: if it.place == Place::Link { links + it.index * size_of::<Link>() as u32 } else { it.index },
+            index: it.index,
+            step: 0,
             place: it.place as u8,
             kind: it.kind,
             may_lend: it.may_lend.into(),
-            padding: 0,
+            padding: [0; 5],
         };
+        let head = Move {
+            repeats: 1,
+            block: step.block.unwrap_or(NO_BLOCK),
+            sources: step.sources.len() as u16,
+            destinations: step.destinations.len() as u16,
+            need_count: step.needs.len() as u16,
+            lane: step.lane as u8,
+            settles: step.settles.into(),
+            ..bytemuck::Zeroable::zeroed()
+        };
+        Entry {
+            head,
+            operands: step.operands().map(operand).collect(),
+            needs: step.needs.iter().map(need).collect(),
+            call: step.call,
+        }
+    }
+
+    /// The program's words.
+    pub fn finish(&self) -> Vec<u64> {
+        let mut lanes = [0; MAX_LANES];
+        self.steps().for_each(|step| lanes[step.lane] += 1);
+        let mut words = Words(vec![0; self.strands.len()]);
+        words.append(&self.links);
         for (at, steps) in self.strands.iter().enumerate() {
-            let encode = |step: &Step| Move {
-                operands: words.append(&step.operands().map(operand).collect::<Vec<_>>()),
-                needs: words.append(&step.needs.iter().map(need).collect::<Vec<_>>()),
-                call: step.call.map_or(0, |call| words.append(&[call])),
-                block: step.block.unwrap_or(NO_BLOCK),
-                sources: step.sources.len() as u16,
-                destinations: step.destinations.len() as u16,
-                need_count: step.needs.len() as u16,
-                lane: step.lane as u8,
-                settles: step.settles.into(),
+            let mut entries = Vec::from_iter(steps.iter().map(|step| self.entry(step, &lanes)));
+            entries.dedup_by(|next, last| last.absorb(next));
+            let place = |entry: &Entry| Move {
+                operands: words.append(&entry.operands),
+                needs: words.append(&entry.needs),
+                call: entry.call.map_or(0, |call| words.append(&[call])),
+                ..entry.head
             };
-            let moves: Vec<_> = steps.iter().map(encode).collect();
+            let moves = Vec::from_iter(entries.iter().map(place));
             words.0[at] = bytemuck::cast(Strand { moves: words.append(&moves), move_count: moves.len() as u32 });
         }
         words.0

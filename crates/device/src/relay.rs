@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use tutti_plan::Rank;
 use tutti_runtime::{Communicator, DataType, Incoming, Outgoing, Request, Result, Work};
 
-use crate::layout::{MAX_CHANNELS, SLOTS, Signals, is_stamped, payload_bytes};
+use crate::layout::{SLOTS, Signals, is_stamped, payload_bytes};
 use crate::links::{Links, PREFIX, Relayed, Route, Side};
 use crate::unpoisoned;
 
@@ -34,15 +34,16 @@ fn slot(position: u64) -> usize {
 
 impl Relay {
     /// Takes on the links that have been opened.
-    pub fn adopt(&mut self, links: &Links, voices: usize) {
+    pub fn adopt(&mut self, links: &Links) {
         for link in std::mem::take(&mut *unpoisoned(links.fresh.lock())) {
             self.firsts.insert(link.id, self.pipes.len());
-            self.pipes.extend((0..voices).map(|channel| Pipe { link, channel, told: 0, under_way: VecDeque::new() }));
+            self.pipes.extend((0..link.voices).map(|channel| Pipe {
+                link,
+                channel,
+                told: 0,
+                under_way: VecDeque::new(),
+            }));
         }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.pipes.is_empty()
     }
 
     /// Gives every pipe a turn, and says whether anything moved.
@@ -53,9 +54,11 @@ impl Relay {
             let at = pipe.link.signals + pipe.channel;
             let (inbox, outbox) = (&links.boxes.inbox[at], &links.boxes.outbox[at]);
             match pipe.link.route {
-                Route::Carried { slots, stride } => pipe.carry(slots, stride, inbox, outbox, communicator)?,
+                Route::Carried { slots, stride, depth } => {
+                    pipe.carry(slots + pipe.channel * depth * stride, stride, depth, inbox, outbox, communicator)?;
+                }
                 Route::Gated { mate, signals } => {
-                    links.mates[mate].outbox.iter().for_each(|theirs| pipe.copy(&theirs[signals], inbox, outbox));
+                    links.near.mates[mate].outbox.iter().for_each(|theirs| pipe.copy(&theirs[signals], inbox, outbox));
                 }
             }
             moved |= before != (pipe.told, pipe.under_way.len());
@@ -80,11 +83,21 @@ impl Relay {
         sending.map(|pipe| pipe.link.end.peer as usize)
     }
 
+    /// Whether a slice that a kernel has written is still in this rank's host memory.
+    pub fn has_unsent(&self, links: &Links) -> bool {
+        let is_carried = |pipe: &&Pipe| matches!(pipe.link.route, Route::Carried { .. });
+        self.pipes.iter().filter(is_carried).filter(|pipe| pipe.link.end.side == Side::Sending).any(|pipe| {
+            let outbox = &links.boxes.outbox[pipe.link.signals + pipe.channel];
+            is_stamped(outbox.headers[slot(pipe.told)].load(Acquire), pipe.told)
+        })
+    }
+
     /// Whether every mate that is still there has copied all the headers in this rank's outbox.
     pub fn is_heard(&self, links: &Links) -> bool {
         self.pipes.iter().filter(|pipe| pipe.link.end.side == Side::Sending).all(|pipe| {
             let Route::Gated { mate, signals } = pipe.link.route else { return true };
-            let theirs = links.mates[mate].outbox.as_ref().map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
+            let theirs =
+                links.near.mates[mate].outbox.as_ref().map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
             let next = |position| links.boxes.outbox[pipe.link.signals].headers[slot(position)].load(Relaxed);
             theirs.checked_sub(1).is_none_or(|copied| !is_stamped(next(copied), copied))
         })
@@ -118,15 +131,18 @@ impl Pipe {
         &mut self,
         slots: usize,
         stride: usize,
+        depth: usize,
         inbox: &Signals,
         outbox: &Signals,
         host: &Communicator,
     ) -> Result<()> {
-        let (end, first) = (self.link.end, self.channel * SLOTS);
-        let (peer, tag, data_type) = (end.peer as usize, (end.lane * MAX_CHANNELS + self.channel) as u32, DataType::U8);
-        let data = |position| std::ptr::with_exposed_provenance_mut::<u8>(slots + (first + slot(position)) * stride);
+        let end = self.link.end;
+        let peer = end.peer as usize;
+        let tag = end.tag(self.channel);
+        let data_type = DataType::U8;
+        let data = |position| std::ptr::with_exposed_provenance_mut::<u8>(slots + position as usize % depth * stride);
         while let next = self.told + self.under_way.len() as u64
-            && self.under_way.len() < SLOTS
+            && self.under_way.len() < depth
         {
             let work = if end.side == Side::Sending {
                 let header = outbox.headers[slot(next)].load(Acquire);
@@ -137,13 +153,13 @@ impl Pipe {
                 unsafe { data(next).cast::<u64>().write(header) };
                 let count = (PREFIX + payload_bytes(header)).min(stride);
                 Work::Send(Outgoing { data: data(next), count, data_type, to: peer, tag })
-            } else if next < outbox.wanted.load(Relaxed).min(outbox.credit.load(Acquire) + SLOTS as u64) {
+            } else if next < outbox.wanted.load(Relaxed).min(outbox.credit.load(Acquire) + depth as u64) {
                 let (from, tag) = (Some(peer), Some(tag));
                 Work::Receive(Incoming { data: data(next), count: stride, data_type, from, tag, exact: false })
             } else {
                 break;
             };
-            // SAFETY: the kernel leaves the slot alone until it is told. The monitor keeps the memory until the request
+            // SAFETY: the kernel leaves the slot alone until it is told. The proxy keeps the memory until the request
             // is done or the communicator has failed.
             self.under_way.push_back(unsafe { host.relay(work) }?);
         }

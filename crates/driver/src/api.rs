@@ -5,38 +5,53 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use crate::abi::{Address, Handle, functions, structure};
 use crate::error::{Error, Result, loader_message};
-use crate::memory::IpcHandle;
 
-/// A context, stream, event, module, function or graph.
-pub(crate) type Handle = usize;
-/// An address in the space that the host and all GPUs share.
-pub(crate) type Address = usize;
-
-/// Declares a table of a library's functions, all of which return a status.
-macro_rules! functions {
-    ($table:ident { $($name:ident($($argument:ty),*);)+ }) => {
-        #[allow(non_snake_case, reason = "the library's names")]
-        pub(crate) struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)+
-        }
-
-        impl $table {
-            /// Looks the functions up, and keeps the library loaded for ever.
-            fn new(library: Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are those of the library's header, and it is never unloaded.
-                let table = unsafe { Self { $($name: *library.get(stringify!($name))?,)+ } };
-                std::mem::forget(library);
-                Ok(table)
-            }
-        }
-    };
+structure! {
+    LaunchConfig = "CUlaunchConfig" {
+        grid_x: c_uint = "gridDimX",
+        grid_y: c_uint = "gridDimY",
+        grid_z: c_uint = "gridDimZ",
+        block_x: c_uint = "blockDimX",
+        block_y: c_uint = "blockDimY",
+        block_z: c_uint = "blockDimZ",
+        shared_bytes: c_uint = "sharedMemBytes",
+        stream: Handle = "hStream",
+        attributes: *const LaunchAttribute = "attrs",
+        attribute_count: c_uint = "numAttrs",
+    }
 }
-pub(crate) use functions;
+
+structure! {
+    LaunchAttribute = "CUlaunchAttribute" {
+        id: c_int = "id",
+        value: [u64; 8] = "value",
+    }
+}
+
+structure! {
+    HostCall = "CUDA_HOST_NODE_PARAMS" {
+        function: extern "C" fn(*mut c_void) = "fn",
+        argument: *mut c_void = "userData",
+    }
+}
+
+/// What another process needs to import [`DeviceMemory`](crate::DeviceMemory).
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+impl Default for IpcHandle {
+    fn default() -> Self {
+        Self([0; 64])
+    }
+}
 
 functions! {
     Api {
         cuInit(c_uint);
+        cuDriverGetVersion(*mut c_int);
         cuGetErrorName(c_int, *mut *const c_char);
         cuGetErrorString(c_int, *mut *const c_char);
         cuDeviceGetCount(*mut c_int);
@@ -52,6 +67,7 @@ functions! {
         cuThreadExchangeStreamCaptureMode(*mut c_int);
         cuMemAlloc_v2(*mut Address, usize);
         cuMemFree_v2(Address);
+        cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemHostAlloc(*mut Address, usize, c_uint);
         cuMemFreeHost(Address);
         cuMemHostRegister_v2(Address, usize, c_uint);
@@ -65,17 +81,19 @@ functions! {
         cuIpcCloseMemHandle(Address);
         cuModuleLoadData(*mut Handle, *const u8);
         cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-        cuFuncGetAttribute(*mut c_int, c_int, Handle);
-        cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *const *const c_void, Address);
+        cuFuncSetAttribute(Handle, c_int, c_int);
+        cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, Address);
         cuStreamCreate(*mut Handle, c_uint);
         cuStreamDestroy_v2(Handle);
         cuStreamSynchronize(Handle);
         cuStreamQuery(Handle);
         cuStreamWaitEvent(Handle, Handle, c_uint);
         cuStreamWaitValue32_v2(Handle, Address, u32, c_uint);
-        cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, Address, Address, Address);
+        cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
         cuStreamBeginCapture_v2(Handle, c_int);
         cuStreamEndCapture(Handle, *mut Handle);
+        cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
+        cuGraphAddHostNode(*mut Handle, Handle, *const Handle, usize, *const HostCall);
         cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
         cuGraphLaunch(Handle, Handle);
         cuGraphDestroy(Handle);
@@ -92,7 +110,7 @@ functions! {
 pub(crate) fn api() -> Result<&'static Api, &'static Error> {
     static API: OnceLock<Result<Api>> = OnceLock::new();
     let load = || {
-        let failed = |what, error| Error(format!("GPU memory needs {what}: {}", loader_message(&error)));
+        let failed = |what, error| Error::new(format!("GPU memory needs {what}: {}", loader_message(&error)));
         // SAFETY: the driver's initialisers are fit to run in any program.
         let library = unsafe { Library::new("libcuda.so.1") }.map_err(|error| failed("NVIDIA's driver", error))?;
         Api::new(library).map_err(|error| failed("a driver for CUDA 12 or later", error))
@@ -109,8 +127,10 @@ impl Api {
             // SAFETY: on success the driver gives a static string.
             unsafe { (look_up(status, &mut text) == 0).then(|| CStr::from_ptr(text).to_string_lossy()) }
         });
-        let (function, name) = (function.trim_end_matches("_v2"), name.unwrap_or(status.to_string().into()));
-        Error(format!("CUDA's {function} failed: {} ({name})", meaning.unwrap_or("unknown error".into())))
+        let function = function.trim_end_matches("_v2");
+        let name = name.unwrap_or(status.to_string().into());
+        let meaning = meaning.unwrap_or("unknown error".into());
+        Error { message: format!("CUDA's {function} failed: {meaning} ({name})"), status: Some(status) }
     }
 }
 

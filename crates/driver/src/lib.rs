@@ -4,9 +4,14 @@
 //! The functions are declared here, not taken from a crate, so that a missing library or symbol is never a panic and
 //! NVRTC can be loaded from a path. Everything works in a GPU's primary context, which CUDA's runtime uses too.
 
+mod abi;
 mod api;
+mod constants;
 mod device;
 mod error;
+mod graph;
+#[cfg(test)]
+mod headers;
 mod memory;
 mod module;
 mod nvml;
@@ -14,11 +19,13 @@ mod nvrtc;
 mod site;
 mod stream;
 
-pub use device::{Current, Device, Entered};
+pub use api::IpcHandle;
+pub use device::{Current, Device, Entered, driver_version};
 pub use error::{Error, Result, loader_message};
-pub use memory::{DeviceMemory, Imported, IpcHandle, MemoryKind, PinnedMemory, Registered};
+pub use graph::{Capture, Graph, Node};
+pub use memory::{DeviceMemory, Imported, MemoryKind, PinnedMemory, Registered};
 pub use module::{Function, Module};
 pub use nvml::{NvlinkEnd, Nvml, NvmlGpu};
-pub use nvrtc::Nvrtc;
+pub use nvrtc::{Image, Nvrtc};
 pub use site::Site;
-pub use stream::{Event, Graph, OwnedStream, Stream};
+pub use stream::{Event, OwnedStream, Stream};

@@ -1,13 +1,12 @@
 //! Memory that kernels can use. Freeing any of it waits until the GPU is idle.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 
-use crate::api::{Address, api, call, get};
-use crate::device::Device;
+use crate::abi::Address;
+use crate::api::{Api, IpcHandle, api, call, get};
+use crate::constants::*;
+use crate::device::{Device, is_unused};
 use crate::error::Result;
-
-/// Usable from every context, and mapped for kernels.
-const PORTABLE_AND_MAPPED: c_uint = 3;
 
 /// What kind of memory an address is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,25 +24,25 @@ pub enum MemoryKind {
 impl MemoryKind {
     /// Asks CUDA, without starting it. Where there is no driver this costs one load.
     #[inline]
-    pub fn of(pointer: *const u8) -> Self {
-        if api().is_ok() { Self::look_up(pointer) } else { Self::Pageable }
+    pub fn of(pointer: *const u8) -> Result<Self> {
+        api().map_or(Ok(Self::Pageable), |api| Self::look_up(api, pointer))
     }
 
-    fn look_up(pointer: *const u8) -> Self {
-        const TYPE_MANAGED_ORDINAL: [c_int; 3] = [2, 8, 9];
+    fn look_up(api: &Api, pointer: *const u8) -> Result<Self> {
+        let attributes =
+            [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
         let mut values: [c_int; 3] = [0; 3];
         let places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-        let Ok(api) = api() else { return Self::Pageable };
         // SAFETY: each attribute is at most four bytes. The address is not read.
-        let status =
-            unsafe { (api.cuPointerGetAttributes)(3, TYPE_MANAGED_ORDINAL.as_ptr(), places.as_ptr(), pointer.addr()) };
-        match values {
-            _ if status != 0 => Self::Pageable,
+        let status = unsafe { (api.cuPointerGetAttributes)(3, attributes.as_ptr(), places.as_ptr(), pointer.addr()) };
+        Ok(match values {
+            _ if is_unused(status) => Self::Pageable,
+            _ if status != 0 => return Err(api.explain("cuPointerGetAttributes", status)),
             [_, managed, _] if managed != 0 => Self::Managed,
-            [1, ..] => Self::Pinned,
-            [2, _, ordinal] => Self::Device(ordinal as usize),
+            [CU_MEMORYTYPE_HOST, ..] => Self::Pinned,
+            [CU_MEMORYTYPE_DEVICE, _, ordinal] => Self::Device(ordinal as usize),
             _ => Self::Pageable,
-        }
+        })
     }
 }
 
@@ -98,17 +97,6 @@ owner! {
     Registered, cuMemHostUnregister
 }
 
-/// What another process needs to import [`DeviceMemory`].
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct IpcHandle(pub [u8; 64]);
-
-impl Default for IpcHandle {
-    fn default() -> Self {
-        Self([0; 64])
-    }
-}
-
 impl DeviceMemory {
     /// Allocates `bytes` bytes.
     pub fn new(device: Device, bytes: usize) -> Result<Self> {
@@ -129,18 +117,19 @@ impl PinnedMemory {
     /// Allocates `bytes` bytes.
     pub fn new(device: Device, bytes: usize) -> Result<Self> {
         let _entered = device.enter()?;
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: any size may be asked for.
-        Ok(Self { device, start: unsafe { get!(cuMemHostAlloc(bytes.max(1), PORTABLE_AND_MAPPED)) }? })
+        let start = unsafe { get!(cuMemHostAlloc(bytes.max(1), flags)) }?;
+        Ok(Self { device, start })
     }
 }
 
 impl Imported {
     /// Maps the memory for `device`, which fails if that cannot reach it.
     pub fn new(device: Device, handle: IpcHandle) -> Result<Self> {
-        const ENABLE_PEER_ACCESS: c_uint = 1;
         let _entered = device.enter()?;
         // SAFETY: the driver checks the handle.
-        Ok(Self { device, start: unsafe { get!(cuIpcOpenMemHandle_v2(handle, ENABLE_PEER_ACCESS)) }? })
+        Ok(Self { device, start: unsafe { get!(cuIpcOpenMemHandle_v2(handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)) }? })
     }
 }
 
@@ -153,7 +142,7 @@ impl Registered {
         let (_entered, start) = (device.enter()?, start.expose_provenance());
         // SAFETY: passed on from the caller.
         unsafe {
-            call!(cuMemHostRegister_v2(start, bytes, PORTABLE_AND_MAPPED))?;
+            call!(cuMemHostRegister_v2(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))?;
             let this = Self { device, start };
             Ok((this, std::ptr::with_exposed_provenance_mut(get!(cuMemHostGetDevicePointer_v2(start, 0))?)))
         }

@@ -5,31 +5,47 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::api::{Handle, functions};
+use crate::abi::{Handle, constants, functions, structure};
 use crate::error::{Error, Result, loader_message};
 use crate::site::string;
 
 /// More than any GPU has. Asking about a link that does not exist is only refused.
 const MAX_NVLINKS: c_uint = 36;
 
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct PciInfo {
-    old_bus_id: [u8; 16],
-    numbers: [c_uint; 5],
-    bus_id: [u8; 32],
+constants! {
+    NVML_FI_DEV_C2C_LINK_COUNT: u32 = 170;
+    NVML_FI_DEV_C2C_LINK_GET_MAX_BW: u32 = 172;
+    NVML_FEATURE_ENABLED: c_int = 1;
+    NVML_NVLINK_DEVICE_TYPE_GPU: c_int = 0;
+    NVML_NVLINK_DEVICE_TYPE_IBMNPU: c_int = 1;
+    NVML_NVLINK_DEVICE_TYPE_SWITCH: c_int = 2;
 }
 
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct Field {
-    id: u32,
-    scope: u32,
-    times: [i64; 2],
-    value_type: c_int,
-    status: c_int,
-    /// A union, of which all fields that are read here use the first word.
-    value: [u32; 2],
+structure! {
+    #[derive(Default)]
+    PciInfo = "nvmlPciInfo_t" {
+        old_bus_id: [u8; 16] = "busIdLegacy",
+        domain: c_uint = "domain",
+        bus: c_uint = "bus",
+        device: c_uint = "device",
+        device_id: c_uint = "pciDeviceId",
+        subsystem_id: c_uint = "pciSubSystemId",
+        bus_id: [u8; 32] = "busId",
+    }
+}
+
+structure! {
+    /// Its value is a union, of which all fields that are read here use the first word.
+    #[derive(Default)]
+    Field = "nvmlFieldValue_t" {
+        id: u32 = "fieldId",
+        scope: u32 = "scopeId",
+        time: i64 = "timestamp",
+        latency: i64 = "latencyUsec",
+        value_type: c_int = "valueType",
+        status: c_int = "nvmlReturn",
+        value: [u32; 2] = "value",
+    }
 }
 
 functions! {
@@ -98,7 +114,7 @@ impl Nvml {
             };
             Ok(Self { functions: Functions::new(library)?, explain, numa_node })
         };
-        let too_old = |error| Error(format!("NVML is too old: {}", loader_message(&error)));
+        let too_old = |error| Error::new(format!("NVML is too old: {}", loader_message(&error)));
         // SAFETY: the library's initialisers are fit to run in any program.
         let load = || Some(resolve(unsafe { Library::new("libnvidia-ml.so.1") }.ok()?).map_err(too_old));
         NVML.get_or_init(load).as_ref().map(|loaded| loaded.as_ref().map_err(Clone::clone))
@@ -110,7 +126,7 @@ impl Nvml {
         }
         // SAFETY: it gives a static string for any status.
         let meaning = unsafe { CStr::from_ptr((self.explain)(status)) };
-        Err(Error(format!("NVML cannot {doing}: {}", meaning.to_string_lossy())))
+        Err(Error::new(format!("NVML cannot {doing}: {}", meaning.to_string_lossy())))
     }
 
     /// Each GPU, or why it cannot be asked about.
@@ -129,11 +145,10 @@ impl Nvml {
     /// # Safety
     /// The library must have been started.
     unsafe fn gpu(&self, index: c_uint) -> Result<NvmlGpu> {
-        const C2C_LINKS: u32 = 170;
-        const C2C_MBYTES_A_LINK: u32 = 172;
         let (api, mut gpu, mut pci) = (&self.functions, 0, PciInfo::default());
         let (mut major, mut minor, mut node) = (0, 0, 0);
-        let mut fields = [C2C_LINKS, C2C_MBYTES_A_LINK].map(|id| Field { id, ..Field::default() });
+        let mut fields =
+            [NVML_FI_DEV_C2C_LINK_COUNT, NVML_FI_DEV_C2C_LINK_GET_MAX_BW].map(|id| Field { id, ..Field::default() });
         // SAFETY: the handle is the library's own, and every pointer is to room of the size that it expects or is told.
         unsafe {
             self.check(&format!("open its GPU {index}"), (api.nvmlDeviceGetHandleByIndex_v2)(index, &mut gpu))?;
@@ -164,7 +179,7 @@ impl Nvml {
         let (api, mut is_active, mut kind, mut pci) = (&self.functions, 0, -1, PciInfo::default());
         // SAFETY: every pointer is to room of the size that the library expects.
         let is_shown = unsafe {
-            if (api.nvmlDeviceGetNvLinkState)(gpu, link, &mut is_active) != 0 || is_active != 1 {
+            if (api.nvmlDeviceGetNvLinkState)(gpu, link, &mut is_active) != 0 || is_active != NVML_FEATURE_ENABLED {
                 return None;
             }
             (api.nvmlDeviceGetNvLinkRemoteDeviceType)(gpu, link, &mut kind);
@@ -173,9 +188,9 @@ impl Nvml {
         // A virtual machine does not see the switches, whose address is then all ones.
         let target = is_shown.then(|| string(&pci.bus_id)).filter(|it| !it.to_ascii_lowercase().ends_with("ff:ff.0"));
         let end = match kind {
-            0 => NvlinkEnd::Gpu,
-            1 => NvlinkEnd::Cpu,
-            2 => NvlinkEnd::Switch,
+            NVML_NVLINK_DEVICE_TYPE_GPU => NvlinkEnd::Gpu,
+            NVML_NVLINK_DEVICE_TYPE_IBMNPU => NvlinkEnd::Cpu,
+            NVML_NVLINK_DEVICE_TYPE_SWITCH => NvlinkEnd::Switch,
             _ if target.is_some() => NvlinkEnd::Gpu,
             _ => NvlinkEnd::Switch,
         };

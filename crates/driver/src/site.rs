@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_int};
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::api::{call, get};
+use crate::constants::*;
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -22,13 +23,9 @@ pub struct Site {
 impl Site {
     /// Starts CUDA, and asks about the visible GPU with this number.
     pub fn of(ordinal: usize) -> Result<Self> {
-        const MAJOR: c_int = 75;
-        const MINOR: c_int = 76;
-        const IS_NUMA_NODE: c_int = 130;
-        const NUMA_NODE: c_int = 131;
         let count = Device::count()?;
         if ordinal >= count {
-            return Err(Error(format!("there is no GPU {ordinal}: this process sees {count}")));
+            return Err(Error::new(format!("there is no GPU {ordinal}: this process sees {count}")));
         }
         let (ordinal, mut text) = (ordinal as c_int, [0; 32]);
         // SAFETY: the ordinal is in range, and the driver is told how much room there is.
@@ -36,10 +33,13 @@ impl Site {
         // SAFETY: the ordinal is in range.
         let attribute = |which| unsafe { get!(cuDeviceGetAttribute(which, ordinal)) };
         // Drivers before CUDA 12.2 refuse these two.
-        let node = attribute(IS_NUMA_NODE).ok().filter(|&it| it == 1).and_then(|_| attribute(NUMA_NODE).ok());
+        let is_node = attribute(CU_DEVICE_ATTRIBUTE_NUMA_CONFIG).is_ok_and(|it| it == CU_DEVICE_NUMA_CONFIG_NUMA_NODE);
+        let node = attribute(CU_DEVICE_ATTRIBUTE_NUMA_ID).ok().filter(|_| is_node);
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self {
             bus_id: string(&text),
-            capability: (attribute(MAJOR)? * 10 + attribute(MINOR)?) as u32,
+            capability: (major * 10 + minor) as u32,
             memory_node: node.and_then(|node| node.try_into().ok()),
         })
     }

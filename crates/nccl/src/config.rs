@@ -1,8 +1,9 @@
 //! The versioned structs that carry options. Each is longer in a newer header, and only its start is read.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::NonNull;
 
-use crate::result::{Code, Result, export, invalid, misuse};
+use crate::result::{Code, Result, export, invalid, misuse, positive};
 
 const MAGIC: c_uint = 0xcafe_beef;
 /// `NCCL_CONFIG_UNDEF_INT`.
@@ -30,22 +31,67 @@ impl Head {
     }
 }
 
-/// `ncclConfig_t`. Its later fields tune NCCL's own kernels and networks.
+/// `ncclConfig_t` as it first was.
 #[repr(C)]
-pub struct Config {
+struct FirstConfig {
     head: Head,
     blocking: c_int,
 }
 
-/// Whether a communicator made with `config` blocks. Without one it is as `inherited` says.
-pub fn blocks(config: Option<&Config>, inherited: bool) -> Result<bool> {
-    let Some(config) = config else { return Ok(inherited) };
-    config.head.check::<Config>("NCCL_CONFIG_INITIALIZER")?;
-    match config.blocking {
-        0 => Ok(false),
-        1 | UNSET => Ok(true),
-        other => Err(invalid(format_args!("config.blocking is {other}, but must be 0 or 1"))),
+/// `ncclConfig_t` as it is since NCCL 2.17. Its later fields tune NCCL's own kernels and networks.
+#[repr(C)]
+struct ConfigWithBlocks {
+    first: [c_int; 5],
+    cluster_size: c_int,
+    min_blocks: c_int,
+    max_blocks: c_int,
+}
+
+/// A pointer to a `ncclConfig_t` of any version. It comes from C, which vouches for as many bytes as it says it has.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Config(NonNull<FirstConfig>);
+
+/// What a communicator takes from its config.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether calls that make communicators wait for the other ranks.
+    pub blocks: bool,
+    /// The most thread blocks of a kernel.
+    pub max_blocks: Option<u32>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { blocks: true, max_blocks: None }
     }
+}
+
+impl Options {
+    /// Those of `config`, or without one these.
+    pub fn with(self, config: Option<Config>) -> Result<Self> {
+        let Some(Config(config)) = config else { return Ok(self) };
+        // SAFETY: every version has these fields.
+        let FirstConfig { head, blocking } = unsafe { config.as_ref() };
+        head.check::<FirstConfig>("NCCL_CONFIG_INITIALIZER")?;
+        let blocks = match *blocking {
+            0 => false,
+            1 | UNSET => true,
+            other => return Err(invalid(format_args!("config.blocking is {other}, but must be 0 or 1"))),
+        };
+        let has_limit = head.size >= size_of::<ConfigWithBlocks>();
+        // SAFETY: the struct is long enough.
+        let max_blocks = match has_limit.then(|| unsafe { config.cast::<ConfigWithBlocks>().as_ref() }.max_blocks) {
+            None | Some(UNSET) => None,
+            Some(most) => Some(block_limit(positive(most, "config.maxCTAs")? as u32)),
+        };
+        Ok(Self { blocks, max_blocks })
+    }
+}
+
+/// NCCL's limits only ever lower the number of blocks, which is at most this by default.
+pub fn block_limit(most: u32) -> u32 {
+    most.min(32)
 }
 
 /// `ncclCollConfig_t` as it first was.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tutti_runtime::{Communicator, Settings, UniqueId};
 
-use crate::config::{self, Config};
+use crate::config::{Config, Options};
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, Out, Progress, Result, answer, export, invalid, natural, positive, required};
 use crate::setup::Setup;
@@ -44,9 +44,9 @@ fn joining(comm: Arc<Comm>, id: UniqueId, rank: usize, size: usize, settings: Se
     Setup { comm, parent: None, meeting: Box::new(move || Communicator::join(&id, rank, size, &settings).map(Some)) }
 }
 
-pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int, config: Option<&Config>) -> Code {
+pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int, config: Option<Config>) -> Code {
     let plan = || {
-        let comm = Comm::new(gpu::current(), config::blocks(config, true)?);
+        let comm = Comm::new(gpu::current()?, Options::default().with(config)?);
         let (size, rank) = (natural(nranks, "nranks")?, natural(rank, "rank")?);
         if rank >= size {
             return Err(invalid(format_args!("rank is {rank}, but must be below nranks, which is {size}")));
@@ -72,7 +72,7 @@ extern "C" fn ncclCommInitRankConfig(
     nranks: c_int,
     id: Id,
     rank: c_int,
-    config: Option<&Config>,
+    config: Option<Config>,
 ) -> Code {
     init(required(comm, "comm"), nranks, Ok(id), rank, config)
 }
@@ -85,7 +85,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     rank: c_int,
     id_count: c_int,
     ids: Option<NonNull<Id>>,
-    config: Option<&Config>,
+    config: Option<Config>,
 ) -> Code {
     let id = positive(id_count, "nId").and_then(|count| {
         // SAFETY: the C caller vouches for that many ids.
@@ -109,7 +109,13 @@ unsafe extern "C" fn ncclCommInitAll(comms: Option<NonNull<Slot>>, ndev: c_int, 
                 // SAFETY: `devlist`, if given, has `ndev` entries.
                 let device = if devlist.is_null() { rank } else { unsafe { devlist.add(rank as usize).read() } };
                 let device = natural(device, "an entry of devlist")?;
-                Ok(joining(Comm::new(Some(device), true), id, rank as usize, ndev as usize, settings.clone()))
+                Ok(joining(
+                    Comm::new(Some(device), Options::default()),
+                    id,
+                    rank as usize,
+                    ndev as usize,
+                    settings.clone(),
+                ))
             };
             (0..ndev).map(plan).collect()
         })

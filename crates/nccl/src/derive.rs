@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use tutti_runtime::{Communicator, UniqueId};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::create::{self, Id, Slot, create};
 use crate::environment;
 use crate::handle::{Comm, Handle, still_in_progress};
@@ -22,7 +22,7 @@ fn derive(
     comm: Option<Handle>,
     slot: Option<&mut Slot>,
     wanted: bool,
-    config: Option<&Config>,
+    config: Option<Config>,
     plan: impl FnOnce(&Arc<Comm>) -> Result<Meeting>,
 ) -> Code {
     export(|| {
@@ -31,7 +31,7 @@ fn derive(
             if parent.is_busy() {
                 return Err(still_in_progress());
             }
-            let comm = Comm::new(parent.chosen_device(), config::blocks(config, parent.blocking)?);
+            let comm = Comm::new(parent.chosen_device(), parent.options.with(config)?);
             Ok(vec![Setup { comm, meeting: plan(&parent)?, parent: Some(parent) }])
         })
     })
@@ -49,7 +49,7 @@ extern "C" fn ncclCommSplit(
     color: c_int,
     key: c_int,
     newcomm: Option<&mut Slot>,
-    config: Option<&Config>,
+    config: Option<Config>,
 ) -> Code {
     derive(comm, newcomm, color != NO_COLOR, config, |parent| {
         let color = if color == NO_COLOR { None } else { Some(natural(color, "color")? as u32) };
@@ -64,7 +64,7 @@ unsafe extern "C" fn ncclCommShrink(
     excluded: *const c_int,
     count: c_int,
     newcomm: Option<&mut Slot>,
-    config: Option<&Config>,
+    config: Option<Config>,
     flags: c_int,
 ) -> Code {
     derive(comm, newcomm, true, config, |parent| {
@@ -116,7 +116,7 @@ extern "C" fn ncclCommGrow(
     id: Option<&Id>,
     rank: c_int,
     newcomm: Option<&mut Slot>,
-    config: Option<&Config>,
+    config: Option<Config>,
 ) -> Code {
     if comm.is_none() {
         return create::init(required(newcomm, "newcomm"), nranks, required(id.copied(), "uniqueId"), rank, config);

@@ -10,20 +10,23 @@ use crate::result::{Result, invalid};
 use crate::setup::largest;
 
 /// The calling thread's GPU, if it has chosen one.
-pub fn current() -> Option<usize> {
-    if let Current::Gpu(ordinal) = Current::get() { Some(ordinal) } else { None }
+pub fn current() -> Result<Option<usize>> {
+    Current::get().map(Current::ordinal).map_err(cuda_error)
 }
 
-/// Whether any memory could be other than ordinary host memory.
+/// Whether any memory could be other than ordinary host memory. If CUDA fails to say, it could.
 #[inline(always)]
 pub fn is_cuda_started() -> bool {
-    Current::get() != Current::Unused
+    !matches!(Current::get(), Ok(Current::Unused))
 }
 
-/// Checks that this rank has the GPU and can compile the kernel, since a failed attach fails the communicator.
+pub fn memory_kind(pointer: *const u8) -> Result<MemoryKind> {
+    MemoryKind::of(pointer).map_err(cuda_error)
+}
+
+/// Checks that this rank has the GPU and can run the kernel, since a failed attach fails the communicator.
 pub fn check_ready(comm: &Comm, communicator: &Communicator) -> Result<()> {
-    let capability = Device::new(comm.device()).and_then(Device::capability).map_err(cuda_error)?;
-    tutti_device::compile(capability, communicator.settings()).map(drop)
+    tutti_device::load_kernel(Device::new(comm.device()).map_err(cuda_error)?, communicator.settings())
 }
 
 /// Attaches a new communicator's GPU if every rank has started CUDA. Later the ranks might never all be in one call,
@@ -43,7 +46,7 @@ pub fn attach<'a>(comm: &'a Comm, communicator: &Communicator, ordinal: usize) -
     let attached = comm.attached.get_or_init(|| {
         // The others would wait for a rank that left quietly.
         let device = Device::new(ordinal).map_err(|cause| communicator.fail(cuda_error(cause)))?;
-        Gpu::attach(communicator, device)
+        Gpu::attach_within(communicator, device, comm.options.max_blocks)
     });
     attached.as_ref().map_err(Error::clone)
 }
@@ -73,7 +76,7 @@ pub fn place(comm: &Comm, work: &Work) -> Result<Place> {
     };
     let mut place = Place::Nowhere;
     for buffer in buffers.into_iter().flatten().filter(|buffer| count > 0 && !buffer.is_null()) {
-        place = match (place, MemoryKind::of(buffer)) {
+        place = match (place, memory_kind(buffer)?) {
             (Place::Nowhere | Place::Host, MemoryKind::Pageable) => Place::Host,
             (Place::Host, _) | (Place::Cuda(_), MemoryKind::Pageable) => {
                 return Err(invalid(format_args!(

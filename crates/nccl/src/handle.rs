@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tutti_device::Gpu;
 use tutti_runtime::{Call, Communicator, Error, UniqueId};
 
+use crate::config::Options;
 use crate::memory::Windows;
 use crate::operations::Scalars;
 use crate::result::{Result, invalid, misuse, required};
@@ -20,8 +21,7 @@ pub struct Comm {
     borrowed: AtomicBool,
     /// How many background set-ups make this communicator, or make another from it.
     setups: AtomicUsize,
-    /// Whether calls that make communicators wait for the other ranks.
-    pub blocking: bool,
+    pub options: Options,
     /// The GPU that was current, or was named, when it was made.
     device: Option<usize>,
     /// The program has stopped this communicator, to make another from it.
@@ -44,8 +44,8 @@ impl Drop for Busy {
 }
 
 impl Comm {
-    pub fn new(device: Option<usize>, blocking: bool) -> Arc<Self> {
-        Arc::new(Self { device, blocking, ..Self::default() })
+    pub fn new(device: Option<usize>, options: Options) -> Arc<Self> {
+        Arc::new(Self { device, options, ..Self::default() })
     }
 
     pub fn gpu(&self) -> Option<&Gpu> {

@@ -37,7 +37,7 @@ fn attach(tasks: &[Task]) -> Result<()> {
     let mut lacking = BTreeMap::new();
     for Task { comm, place, .. } in tasks {
         if let (Place::Cuda(owner), None) = (place, comm.gpu()) {
-            let ordinal = comm.chosen_device().or(*owner).or_else(gpu::current).unwrap_or(0);
+            let ordinal = comm.chosen_device().or(*owner).or(gpu::current()?).unwrap_or(0);
             lacking.entry(Arc::as_ptr(comm)).or_insert((comm, ordinal));
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use tutti_device::Gpu;
 
 use crate::handle::{Comm, Handle};
-use crate::result::{Code, IN_PROGRESS, Out, SUCCESS, answer, export, invalid, lock, misuse, report};
+use crate::result::{Code, IN_PROGRESS, Out, Result, SUCCESS, answer, export, invalid, lock, misuse, report};
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(comm: Option<Handle>, error: Out<'_, Code>) -> Code {
@@ -26,30 +26,37 @@ extern "C" fn ncclCommFinalize(comm: Option<Handle>) -> Code {
     })
 }
 
-/// As in NCCL, and like `free`, it accepts null: a split can return that. Calls that are queued on a GPU go on.
+/// It waits for the calls that are queued on a GPU, and returns their error. As in NCCL, and like `free`, it accepts
+/// null: a split can return that.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommDestroy(comm: Option<Handle>) -> Code {
     // SAFETY: the caller is done with the handle.
-    unsafe { end(comm, |_| ()) }
+    unsafe { end(comm, |comm| comm.gpu().map_or(Ok(()), Gpu::finish_own_work)) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommAbort(comm: Option<Handle>) -> Code {
+    let abort = |comm: &Comm| {
+        comm.abort();
+        Ok(())
+    };
     // SAFETY: the caller is done with the handle.
-    unsafe { end(comm, Comm::abort) }
+    unsafe { end(comm, abort) }
 }
 
+/// The handle is gone afterwards, whatever `stop` returns.
+///
 /// # Safety
 /// No copy of the handle is used afterwards.
-unsafe fn end(comm: Option<Handle>, stop: fn(&Comm)) -> Code {
+unsafe fn end(comm: Option<Handle>, stop: fn(&Comm) -> Result<()>) -> Code {
     export(|| {
         let Some(handle) = comm else { return Ok(()) };
         let comm = Handle::share(comm)?;
-        stop(&comm);
+        let outcome = stop(&comm);
         lock(&comm.invitation).take().inspect(|unused| unused.discard());
         // SAFETY: passed on to the caller.
         unsafe { handle.release() };
-        Ok(())
+        outcome
     })
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use tutti_driver::MemoryKind;
 use tutti_runtime::{DataType, Error, Operation};
 
+use crate::gpu::memory_kind;
 use crate::handle::Handle;
 use crate::result::{Code, Out, Result, answer, export, invalid, lock, required};
 
@@ -55,7 +56,7 @@ fn factor(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<Fact
     }
     let Factor::At(address) = scalar.factor else { return Ok(scalar.factor) };
     let pointer = std::ptr::with_exposed_provenance(address);
-    Ok(match MemoryKind::of(pointer) {
+    Ok(match memory_kind(pointer)? {
         // SAFETY: the program keeps such a scalar valid for as long as it uses the operation.
         MemoryKind::Pageable => Factor::Bits(unsafe { read(pointer, data_type) }),
         _ => scalar.factor,
@@ -106,7 +107,7 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
         let (comm, data_type, scalar) = (Handle::share(comm)?, data_type(datatype)?, required(scalar, "scalar")?);
         let factor = match residence {
             0 => Factor::At(scalar.as_ptr().expose_provenance()),
-            1 if matches!(MemoryKind::of(scalar.as_ptr()), MemoryKind::Device(_)) => {
+            1 if matches!(memory_kind(scalar.as_ptr())?, MemoryKind::Device(_)) => {
                 return Err(invalid(format_args!("scalar is device memory, but residence is ncclScalarHostImmediate")));
             }
             // SAFETY: the scalar is an element of the type given with it.

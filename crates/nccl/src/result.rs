@@ -17,6 +17,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub type Code = c_int;
 
 pub const SUCCESS: Code = 0;
+const UNHANDLED_CUDA_ERROR: Code = 1;
 const SYSTEM_ERROR: Code = 2;
 const INTERNAL_ERROR: Code = 3;
 const INVALID_ARGUMENT: Code = 4;
@@ -79,6 +80,7 @@ pub fn report(error: &Error) -> Code {
         ErrorKind::PeerLost => REMOTE_ERROR,
         ErrorKind::Timeout => TIMEOUT,
         ErrorKind::System => SYSTEM_ERROR,
+        ErrorKind::Cuda => UNHANDLED_CUDA_ERROR,
         _ => INTERNAL_ERROR,
     }
 }
@@ -137,7 +139,7 @@ pub fn positive(value: c_int, name: &str) -> Result<usize> {
 extern "C" fn ncclGetErrorString(result: Code) -> *const c_char {
     let text = match result {
         SUCCESS => c"no error",
-        1 => c"unhandled CUDA error",
+        UNHANDLED_CUDA_ERROR => c"unhandled CUDA error (ncclGetLastError has the cause)",
         SYSTEM_ERROR => c"system error (ncclGetLastError has the cause)",
         INTERNAL_ERROR => c"internal error (ncclGetLastError has the cause)",
         INVALID_ARGUMENT => c"invalid argument (ncclGetLastError names it)",

@@ -24,7 +24,7 @@ pub struct Setup {
 impl Setup {
     /// As in NCCL, a call on a parent blocks if the parent does.
     fn blocks(&self) -> bool {
-        self.parent.as_ref().unwrap_or(&self.comm).blocking
+        self.parent.as_ref().unwrap_or(&self.comm).options.blocks
     }
 
     fn meet(self) -> Result<()> {

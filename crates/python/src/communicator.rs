@@ -76,6 +76,14 @@ impl Communicator {
         self.sweep();
     }
 
+    /// Like `abort`, when the program has not asked for it. Streams with failed calls stay held.
+    fn cancel(&self, py: Python<'_>) {
+        if let Ok(inner) = self.inner() {
+            py.detach(|| inner.cancel());
+        }
+        self.sweep();
+    }
+
     fn error(&self, py: Python<'_>) -> Option<PyErr> {
         let gpu = self.gpu();
         let error = |inner: runtime::Communicator| gpu.map_or_else(|| inner.error(), |gpu| gpu.error());
@@ -113,12 +121,17 @@ impl Communicator {
         self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish()))
     }
 
-    /// Leaves, which is an abort if work is unfinished.
+    /// Like `finish`, but raises only for work that was spoilt, and only if the program does not know of that.
+    fn finish_own_work(&self, py: Python<'_>) -> PyResult<()> {
+        self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish_own_work()))
+    }
+
+    /// Leaves, which is an abort if work is unfinished. Streams with failed calls stay held.
     fn close(&self, py: Python<'_>) {
         let Some(inner) = locked(&self.inner).take() else { return };
         let flights = std::mem::take(&mut locked(&self.flights).kept);
         if !flights.iter().all(|flight| flight.has_ended()) {
-            py.detach(|| inner.abort());
+            py.detach(|| inner.cancel());
         }
         drop(flights);
         let gpu = locked(&self.gpu).take();
@@ -189,7 +202,7 @@ impl Communicator {
         own.sweep();
         if let Err(closed) = own.inner() {
             // Another thread closed the communicator meanwhile, and did not see this flight.
-            py.detach(|| inner.abort());
+            py.detach(|| inner.cancel());
             return Err(closed);
         }
         Ok(Request::new(this.unbind(), flight))
@@ -225,7 +238,7 @@ impl Communicator {
         step: impl FnOnce(&runtime::Communicator) -> runtime::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let inner = self.inner()?;
-        waiting::aside(py, move || Ok(step(&inner))).inspect_err(|_| self.abort(py))?.map_err(exception)
+        waiting::aside(py, move || Ok(step(&inner))).inspect_err(|_| self.cancel(py))?.map_err(exception)
     }
 
     /// Starts all of `calls`, or none if one is refused.
@@ -253,11 +266,11 @@ impl Communicator {
     }
 }
 
-/// Waits for a blocking call. If a signal ends the wait, the call is half made and its arrays must be given back, so the
-/// communicator is aborted.
+/// Waits for a blocking call. If a signal ends the wait, the call is half made and its arrays must be given back, so
+/// the communicator is aborted.
 fn finish(py: Python<'_>, inner: &runtime::Communicator, requests: &[runtime::Request]) -> PyResult<runtime::Status> {
     loop {
-        if let Some(outcome) = waiting::wait(py, requests, None).inspect_err(|_| py.detach(|| inner.abort()))? {
+        if let Some(outcome) = waiting::wait(py, requests, None).inspect_err(|_| py.detach(|| inner.cancel()))? {
             return outcome.map_err(exception);
         }
     }
@@ -267,6 +280,6 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         Python::try_attach(|py| self.close(py));
         // Without an interpreter the arrays are gone or going, so nothing may touch them again.
-        locked(&self.inner).iter().for_each(runtime::Communicator::abort);
+        locked(&self.inner).iter().for_each(runtime::Communicator::cancel);
     }
 }

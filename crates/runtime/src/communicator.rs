@@ -23,6 +23,7 @@ use crate::process::unpoisoned;
 use crate::request::{Drive, Request, hand_over};
 use crate::roster::Roster;
 use crate::shm::heap::View;
+use crate::shm::lease::LeaseWatch;
 use crate::shm::track::Side;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
@@ -184,6 +185,13 @@ impl Communicator {
         View::new(process.heap_file().unwrap_or(&roster.hub.heap.file), place, bytes)
     }
 
+    /// Watches for the [`Lease`](crate::Lease) with this number that `peer` may hold, if that is another process of
+    /// this host.
+    pub fn watch_lease(&self, peer: usize, number: u64) -> Option<LeaseWatch> {
+        let process = &self.core.roster.as_ref()?.member(peer as Rank)?.process;
+        (!process.is_local()).then(|| LeaseWatch { process: process.clone(), number })
+    }
+
     /// A communicator of some of this one's ranks; of this rank alone without a roster.
     fn child(&self, roster: Option<Roster>) -> Self {
         let own = Self::chooser_for(&self.settings, roster.as_ref(), self.crowding, self.chooser.table().cloned());
@@ -248,16 +256,37 @@ impl Communicator {
             excluded,
             laggard: failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank),
             timeout: self.timeout(),
+            first_warning: core.timeout.first_warning(),
             endpoints: self.settings.endpoints as usize,
             interruption: &|| (core.aborts.load(Ordering::Relaxed) != aborts).then(|| core.abortion()),
         };
-        let (roster, survivors) = shrink.run()?;
+        // Whoever shrinks has dealt with the failure, whether it is found before or meanwhile.
+        self.acknowledge_failure();
+        let outcome = shrink.run();
+        self.acknowledge_failure();
+        let (roster, survivors) = outcome?;
         Ok((self.child(roster), survivors.into_iter().map(|rank| rank as usize).collect()))
     }
 
-    /// Fails all work, here and on the other ranks. On return nothing touches any caller's buffers.
+    /// Fails all work, here and on the other ranks, at the program's wish. On return nothing touches any caller's
+    /// buffers in host memory.
     pub fn abort(&self) {
+        self.core.is_acknowledged.store(true, Ordering::Release);
+        self.cancel();
+    }
+
+    /// Like [`Self::abort`], when the program has not asked for it. Streams with failed calls therefore stay held.
+    pub fn cancel(&self) {
         self.core.abort();
+    }
+
+    fn acknowledge_failure(&self) {
+        self.core.is_acknowledged.fetch_or(self.error().is_some(), Ordering::Release);
+    }
+
+    /// Whether the program has aborted, or has shrunk after a failure.
+    pub fn is_failure_acknowledged(&self) -> bool {
+        self.core.is_acknowledged.load(Ordering::Acquire)
     }
 
     /// Like [`Self::abort`], with `error` as the cause unless there is one already. Returns the cause.

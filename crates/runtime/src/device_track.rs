@@ -73,7 +73,7 @@ impl DeviceTrack {
         }
         let roster = core.roster.as_deref();
         let rank = roster.map_or(0, |roster| roster.rank);
-        let fault = vigil.get_or_insert_with(|| Vigil::new(since)).look(roster, rank, &wait, core.timeout.get());
+        let fault = vigil.get_or_insert_with(|| Vigil::new(since)).look(roster, rank, &wait, &core.timeout);
         drop(vigil);
         fault.map_or(Ok(()), |error| Err(core.interrupt(error)))
     }

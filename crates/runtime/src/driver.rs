@@ -38,6 +38,8 @@ pub struct Core {
     pub drivers: AtomicUsize,
     /// How often the program has aborted, so that an abort ends the shrinking of a communicator that had failed before.
     pub aborts: AtomicUsize,
+    /// The program has shown that it knows of the failure.
+    pub is_acknowledged: AtomicBool,
     /// When a send last looked for lost ranks.
     glanced: Moment,
     /// Apart from the engine's, whose lock a device engine must not wait for.
@@ -46,8 +48,8 @@ pub struct Core {
 
 impl Core {
     pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace, trace: Option<Trace>) -> Self {
-        let (roster, timeout) = (roster.map(Arc::new), Arc::<Timeout>::default());
-        timeout.set(policy.settings.timeout);
+        let roster = roster.map(Arc::new);
+        let timeout = Arc::new(Timeout::new(&policy.settings));
         let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone(), trace));
         let (failure, interrupted, in_background, drivers, aborts, glanced, device_trace) = Default::default();
         let generation = Generation::now();
@@ -62,6 +64,7 @@ impl Core {
             in_background,
             drivers,
             aborts,
+            is_acknowledged: AtomicBool::new(false),
             glanced,
             device_trace,
         }

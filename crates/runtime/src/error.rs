@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Aborted,
     /// The operating system refused a resource.
     System,
+    /// A call into CUDA's driver failed.
+    Cuda,
 }
 
 /// Why a call failed.

@@ -41,6 +41,7 @@ pub use explain::{Explanation, expected_network};
 pub use process::{random, spawn};
 pub use request::{Drive, Request, wait_all};
 pub use shm::heap::{SharedBuffer, View};
+pub use shm::lease::{Lease, LeaseWatch};
 pub use signature::Signature;
 pub use tables::{find_table, machine_kind};
 pub use tutti_kernels::{DataType, Operation};

@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use tutti_settings::Settings;
+
 /// Spins between readings of the clock, so that a short wait reads none.
 const SPINS: u32 = 64;
 /// Past this a peer is probably not running, perhaps because it wants this core.
@@ -13,16 +15,29 @@ const AWAKE: Duration = Duration::from_millis(2);
 const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
 
 /// How long one communicator's waits may go without progress. Any thread may change it.
-#[derive(Default)]
-pub struct Timeout(AtomicU64);
+pub struct Timeout {
+    nanoseconds: AtomicU64,
+    first_warning: Option<Duration>,
+}
 
 impl Timeout {
+    pub fn new(settings: &Settings) -> Self {
+        let this = Self { nanoseconds: 0.into(), first_warning: settings.first_warning() };
+        this.set(settings.timeout);
+        this
+    }
+
+    /// When a wait first gets a warning. Only one that has no timeout does.
+    pub fn first_warning(&self) -> Option<Duration> {
+        self.first_warning.filter(|_| self.get() >= Settings::NO_TIMEOUT)
+    }
+
     pub fn get(&self) -> Duration {
-        Duration::from_nanos(self.0.load(Ordering::Relaxed))
+        Duration::from_nanos(self.nanoseconds.load(Ordering::Relaxed))
     }
 
     pub fn set(&self, timeout: Duration) {
-        self.0.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.nanoseconds.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
     }
 }
 

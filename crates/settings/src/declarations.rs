@@ -7,8 +7,8 @@ use tutti_kernels::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{
-    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin, Protocols, Secret,
-    Segments, TableChoice, Transports, WaitChoice,
+    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin, PeerDistance,
+    Protocols, Secret, Segments, TableChoice, Transports, WaitChoice,
 };
 
 /// A setting with its type erased.
@@ -90,8 +90,8 @@ declare! {
     /// All ranks must agree.
     ofi_rails: u32 as Number<1> = 1;
 
-    /// The fabric's NICs that a rank stripes over, as `tutti doctor` names them, in place of the nearest. All hosts list
-    /// the same networks in the same order. The `tcp` provider goes by `interfaces` instead.
+    /// The fabric's NICs that a rank stripes over, as `tutti doctor` names them, in place of the nearest. All hosts
+    /// list the same networks in the same order. The `tcp` provider goes by `interfaces` instead.
     ofi_nics: Vec<String> as Names = Vec::new();
 
     /// The fabric's NICs that a rank passes over, as if its host had none of that name. `ofi_nics` outranks this.
@@ -122,12 +122,17 @@ declare! {
     /// already loaded, then `mpirun`'s own, then the system's `libpmix.so.2`.
     pmix_library: Option<String> as Optional<Text> = None;
 
-    /// Whether PyTorch gets Tutti where it asks for Gloo, for [programs](python.md#in-place-of-gloo) that accept no other
-    /// name. It is read when PyTorch is imported.
+    /// Whether PyTorch gets Tutti where it asks for Gloo, for [programs](python.md#in-place-of-gloo) that accept no
+    /// other name. It is read when PyTorch is imported.
     as_gloo: bool as Flag = false;
 
-    /// How long a call or start-up may go without progress before it fails.
+    /// How long a call or start-up may go without progress before it fails. The longest value, `1e9`, stands for no
+    /// timeout, and is the default behind [NCCL's API](nccl.md#errors).
     timeout: Duration as Seconds = Duration::from_secs(600);
+
+    /// Where there is no timeout: how long a call or start-up waits before a warning names the ranks that hold it up.
+    /// The warning is repeated each time that the wait has doubled.
+    stall_warning: Duration as Seconds = Duration::from_secs(60);
 
     /// How much is written to standard error. From `info` on, the library says what it chose and why.
     log: Level as Choice<Level> = Level::Warn;
@@ -199,23 +204,32 @@ declare! {
     /// go by the value for `alltoall`. Links that cannot use any of them use `simple`. All ranks must agree.
     gpu_protocol: Protocols as Protocols = Protocols::default();
 
-    /// How a GPU waits for other ranks: `spin` in the kernel, or at a `gate` in the stream. `auto` takes gates where two
-    /// processes share a GPU, since they take turns on it; under MPS `spin` is faster. All ranks must agree.
+    /// How a GPU waits for other ranks: `spin` in the kernel, or at a `gate` in the stream. `auto` takes gates where
+    /// two processes share a GPU, since they take turns on it; under MPS `spin` is faster. All ranks must agree.
     gpu_wait: GpuWait as Choice<GpuWait> = GpuWait::Auto;
 
-    /// Whether the ranks of a host may reach each other's GPU memory. Otherwise their data crosses through host
-    /// memory. All ranks must agree.
+    /// Whether this rank and the others of its host may reach each other's GPU memory. Otherwise their data crosses
+    /// through host memory.
     gpu_peer_access: bool as Flag = true;
 
-    /// The most thread blocks that a call may use. Without it: 32 on a GPU that a rank has to itself, 8 where data
-    /// crosses host memory, and otherwise a share of the whole GPU. All ranks must agree.
+    /// How far away a GPU may be for that, by the names of `NCCL_P2P_LEVEL`. `auto` is NCCL's rule: `pxb`, which
+    /// stops short of a host bridge, or `sys` for up to two GPUs under an AMD processor.
+    gpu_peer_distance: PeerDistance as Choice<PeerDistance> = PeerDistance::Auto;
+
+    /// The most thread blocks that a call may use. Without it: 32 on a GPU that a rank has to itself, 8 if all data
+    /// crosses host memory, and otherwise a share of the whole GPU. Where ranks differ, the least holds.
     gpu_channels: Option<u32> as Optional<Number<1>> = None;
 
-    /// About how many MiB of GPU memory a rank takes for each communicator. All ranks must agree.
-    gpu_memory: u32 as Number<1> = 256;
+    /// The most MiB of GPU memory that a rank takes for the slots and scratch of [each communicator](gpus.md#memory).
+    /// All ranks must agree.
+    gpu_memory: u32 as Number<1> = 768;
 
-    /// The NVRTC that compiles the GPU kernel. Without it, Tutti takes the one that the process has already loaded,
-    /// then the system's, then that in `CUDA_HOME` or `/usr/local/cuda`.
+    /// How long a GPU call that has failed [holds its stream](gpus.md#faults) for a program that does not ask about
+    /// the failure. After that the CUDA context fails. The default outlasts PyTorch's watchdog.
+    gpu_grace: Duration as Seconds = Duration::from_secs(120);
+
+    /// The NVRTC that compiles the GPU kernel. Without it, Tutti takes the first that suits the driver and the GPU: one
+    /// that the process has loaded, the system's, that in `CUDA_HOME` or `/usr/local/cuda`, or one that pip installed.
     nvrtc_library: Option<String> as Optional<Text> = None;
 
     /// The directory that keeps the compiled GPU kernel. Without it, `tutti` in `XDG_CACHE_HOME` or `~/.cache`.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::Write;
+use std::time::Duration;
 
 use crate::Settings;
 use crate::syntax::{Named, Refusal, Syntax, items, pick};
@@ -100,13 +101,53 @@ choices! {
     }
 }
 
+choices! {
+    /// How far apart two GPUs may be and still use each other's memory. The names are NCCL's.
+    PeerDistance {
+        /// NCCL's rule: `pxb`, or `sys` for up to two GPUs under an AMD processor.
+        Auto = "auto",
+        /// The same GPU.
+        Loc = "loc",
+        /// NVLink.
+        Nvl = "nvl",
+        /// One PCI switch.
+        Pix = "pix",
+        /// Several PCI switches.
+        Pxb = "pxb",
+        /// The host bridge of one NUMA node.
+        Phb = "phb",
+        /// Anywhere in the host.
+        Sys = "sys",
+    }
+}
+
 impl Settings {
+    /// The longest `timeout`, about 30 years, which stands for none.
+    pub const NO_TIMEOUT: Duration = Duration::from_secs(1_000_000_000);
+
+    /// How long a host may be out of reach. That is a fault, not slowness, and so has a limit even without a timeout.
+    pub fn silence_limit(&self) -> Duration {
+        if self.timeout < Self::NO_TIMEOUT { self.timeout } else { Self::default().timeout }
+    }
+
+    /// When a wait without a timeout first gets a warning, unless warnings are not wanted.
+    pub fn first_warning(&self) -> Option<Duration> {
+        Some(self.stall_warning).filter(|_| self.log >= Level::Warn)
+    }
+
     /// Writes one line to standard error, if the `log` setting asks for that level.
     pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
         if level <= self.log {
-            // One write keeps the lines of several ranks apart. A closed standard error must not fail a collective.
-            let _ = std::io::stderr().write_all(format!("tutti {level}: {message}\n").as_bytes());
+            level.write(message);
         }
+    }
+}
+
+impl Level {
+    /// Writes one line of this level to standard error.
+    pub fn write(self, message: fmt::Arguments<'_>) {
+        // One write keeps the lines of several ranks apart. A closed standard error must not fail a collective.
+        let _ = std::io::stderr().write_all(format!("tutti {self}: {message}\n").as_bytes());
     }
 }
 

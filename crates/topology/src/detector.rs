@@ -70,7 +70,7 @@ impl Detector {
         let ordinal = match name {
             GpuName::BusId(text) => return self.gpu_at(text.parse()?),
             GpuName::Ordinal(ordinal) => ordinal,
-            GpuName::Current => self.numbered().map(|_| current_gpu())?,
+            GpuName::Current => self.numbered().and_then(|_| current_gpu())?,
         };
         let visible = self.visible_gpus()?;
         let found = visible.iter().find(|gpu| gpu.ordinal == Some(ordinal)).copied();

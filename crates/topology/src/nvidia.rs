@@ -57,12 +57,12 @@ impl Topology {
 }
 
 /// The ordinal of the calling thread's GPU, which is 0 if it has chosen none, as in CUDA's runtime.
-pub fn current_gpu() -> usize {
-    if let Current::Gpu(ordinal) = Current::get() { ordinal } else { 0 }
+pub fn current_gpu() -> Result<usize> {
+    Ok(Current::get()?.ordinal().unwrap_or(0))
 }
 
 /// The calling thread's GPU if it has chosen one. It neither loads nor starts CUDA.
 pub fn gpu_in_use() -> Option<BusId> {
-    let Current::Gpu(ordinal) = Site::is_driver_loaded().then(Current::get)? else { return None };
+    let ordinal = Site::is_driver_loaded().then(Current::get)?.ok()?.ordinal()?;
     BusId::read(&Site::of(ordinal).ok()?.bus_id)
 }

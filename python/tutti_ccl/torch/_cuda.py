@@ -57,12 +57,13 @@ class StreamWork(Work):
         _cuda.current_stream(self._device).wait_event(self._event)
         if timeout and timeout > timedelta(0):
             deadline = time.monotonic() + timeout.total_seconds()
-            while not self._event.query():
+            while not self._event.query() and not self._core.error():
                 if time.monotonic() > deadline:
                     raise still_running(timeout)
                 time.sleep(POLL_SECONDS)
-            if error := self._core.error():
-                raise error
+            if self._core.error():
+                # This raises the error, and lets the streams go on.
+                self._core.finish()
         return True
 
     def is_completed(self) -> bool:

@@ -1,7 +1,6 @@
 """A rank's part in one process group: it carries out batches, and looks after them until they end."""
 
 import atexit
-import warnings
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from tutti_ccl import _native
-from tutti_ccl._errors import AbortedError, Error, TimedOutError
+from tutti_ccl._errors import Error, TimedOutError
 from tutti_ccl.torch._batch import Batch
 from tutti_ccl.torch._cuda import Streams
 from tutti_ccl.torch._futures import Completers
@@ -76,16 +75,12 @@ class Member:
         return JointWork(parts or [])
 
     def close(self) -> None:
-        """Lets collectives finish, and leaves."""
+        """Lets collectives finish, and leaves. It raises if calls on the GPU failed and nobody has been told."""
         try:
             if self._last_collective:
                 self._last_collective.wait(None)
             self._deliver()
-            self.core.finish()
-        except AbortedError:
-            pass
-        except Error as error:
-            warnings.warn(f"the last results on the GPU may be wrong, since the group failed: {error}", stacklevel=1)
+            self.core.finish_own_work()
         finally:
             self.core.close()
             self.completers.stop()

@@ -24,7 +24,7 @@ def barrier(core: _native.Communicator, timeout: float, names_all: bool) -> None
 def _monitor(core: _native.Communicator, timeout: float, names_all: bool) -> None:
     deadline, peers = time.monotonic() + timeout, range(1, core.size)
     if peers and timeout <= 0:
-        core.abort()
+        core.cancel()
         raise TimedOutError("Rank 0 timed out in monitoredBarrier after 0 ms", 0)
     arrivals = {peer: core.start([_native.Call.receive(bytearray(), peer, TAG, True)]) for peer in peers}
     late, cause = [], None
@@ -39,7 +39,7 @@ def _monitor(core: _native.Communicator, timeout: float, names_all: bool) -> Non
     if not late:
         core.run_all([_native.Call.send(b"", peer, TAG) for peer in peers])
         return
-    core.abort()
+    core.cancel()
     first = cause.rank if cause and cause.rank in late else late[0]
     who = f"Ranks {', '.join(map(str, late))}" if names_all else f"Rank {first}"
     failure = f"{who} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"

@@ -29,11 +29,11 @@ impl Gpu {
         let (queue, _entered) = (&self.0, self.0.engine.device().enter().map_err(cuda_error)?);
         let allocation = queue.pool.take(bytes).or_else(|_| {
             let unused = queue.pool.empty();
-            queue.stream.synchronize()?;
+            queue.drain()?;
             drop(unused);
-            queue.pool.take(bytes)
+            queue.pool.take(bytes).map_err(cuda_error)
         });
-        let allocation = ManuallyDrop::new(allocation.map_err(cuda_error)?);
+        let allocation = ManuallyDrop::new(allocation?);
         let buffer = GpuBuffer::<T> { allocation, len, queue: Arc::clone(queue), elements: PhantomData };
         if len > 0 {
             // SAFETY: the memory is this long, and is not freed before the stream is idle.

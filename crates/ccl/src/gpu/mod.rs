@@ -21,6 +21,9 @@ use pool::Pool;
 /// A call returns once it is queued, and runs after those before it. [`Gpu::synchronize`] and [`GpuBuffer::to_vec`]
 /// wait, and report what went wrong meanwhile. Several ranks may share one GPU.
 ///
+/// The stream stops at a call that has failed, so that no kernel of yours reads its outputs. It goes on once such a
+/// wait has returned the error, or the communicator has been aborted or shrunk, or all this has been dropped.
+///
 /// ```no_run
 /// use tutti_ccl::{Communicator, Gpu, Op};
 ///
@@ -42,10 +45,9 @@ struct Queue {
 }
 
 impl Queue {
-    /// Waits until the stream is idle, which a failure brings about too.
+    /// Waits until the stream is idle, which a failure brings about too. The error must reach the program.
     fn drain(&self) -> Result<()> {
-        let waited = self.stream.synchronize();
-        self.engine.error().map_or(waited.map_err(cuda_error), Err)
+        self.engine.synchronize(*self.stream)
     }
 }
 
@@ -56,6 +58,7 @@ impl Drop for Queue {
             self.engine.abort();
         }
         _ = self.drain().and_then(|()| self.engine.finish());
+        tutti_device::free_when_idle(self.pool.empty());
     }
 }
 

@@ -1,12 +1,42 @@
-//! GPU buffers, with the stand-in for CUDA.
+//! GPU buffers, on the mock driver.
 
 use tutti_ccl::{Communicator, ErrorKind, Gpu, Op, Result, Settings};
 
 fn job(ranks: usize, rank: impl Fn(&Communicator) -> Result<()> + Sync) {
-    tutti_stand_in::load();
+    let Some(compiler) = tutti_mock_cuda::compiler_settings() else { return };
+    tutti_mock_cuda::load();
+    let _turn = tutti_mock_cuda::take_turn();
     let mut settings = Settings::load().unwrap();
-    settings.set("gpu_memory", "1").unwrap().set("kernel_cache", env!("CARGO_TARGET_TMPDIR")).unwrap();
-    tutti_ccl::threads(ranks, settings.set("timeout", "60").unwrap(), rank).unwrap();
+    for (name, value) in compiler {
+        settings.set(name, &value).unwrap();
+    }
+    settings.set("gpu_memory", "1").unwrap().set("timeout", "60").unwrap();
+    tutti_ccl::threads(ranks, &settings, rank).unwrap();
+}
+
+#[test]
+fn the_stream_stops_at_a_failed_call_until_the_program_asks() {
+    job(2, |comm| {
+        let gpu = Gpu::attach(comm, comm.rank())?;
+        let mut data = gpu.upload(&[1_u32])?;
+        if comm.rank() == 0 {
+            gpu.allreduce_in_place(&mut data, Op::Sum)?;
+        }
+        let barrier = comm.barrier();
+        // SAFETY: the stream lives as long as the GPU.
+        let stream = unsafe { tutti_driver::Stream::from_raw(gpu.stream()) };
+        if comm.rank() == 1 {
+            barrier?;
+            comm.abort();
+        } else {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            assert!(!stream.is_idle().unwrap());
+            comm.abort();
+            stream.synchronize().unwrap();
+        }
+        assert!(gpu.synchronize().is_err() && stream.is_idle().unwrap());
+        Ok(())
+    });
 }
 
 #[test]

@@ -1,15 +1,15 @@
-//! The machine's GPUs and nodes, with the stand-in for CUDA on a described machine.
+//! The machine's GPUs and nodes, with the mock driver on a described machine.
 
 use std::io::Write;
 
 use tutti_ccl::{ErrorKind, GpuName, GpuSite, Result, Settings, Topology};
 use tutti_driver::{Device, MemoryKind};
-use tutti_stand_in::sysfs::{GPUS, Tree};
+use tutti_mock_cuda::sysfs::{GPUS, Tree};
 use tutti_topology::affinity::{self, Mask};
 
 /// Node 4 has the CPU `one` and GPUs 0 and 3, and node 8 has `other` and GPU 1. GPU 2 does not know its node.
 fn machine([one, other]: [u32; 2]) -> Topology {
-    tutti_stand_in::load();
+    tutti_mock_cuda::load();
     let tree = Tree::empty();
     tree.file("sys/devices/system/cpu/online", format!("{one},{other}"));
     for (node, cpus) in [(4, one.to_string()), (8, other.to_string()), (250, String::new())] {
@@ -90,7 +90,8 @@ fn a_thread_moves_between_gpus_but_stays_within_a_mask_from_outside() {
 
 #[test]
 fn memory_on_a_node_is_registered_until_it_is_dropped() {
-    tutti_stand_in::load();
+    let _turn = tutti_mock_cuda::take_turn();
+    tutti_mock_cuda::load();
     let machine = Topology::from_settings(&Settings::default()).unwrap();
     assert_eq!(machine.architecture(), Some(std::env::consts::ARCH));
     let Some(node) = machine.numa_nodes().into_iter().find(|&node| !machine.cpus_on(node).unwrap().is_empty()) else {
@@ -100,7 +101,7 @@ fn memory_on_a_node_is_registered_until_it_is_dropped() {
     assert_eq!(*memory, [0; 10_000]);
     memory.fill(1);
     let (gpu, address) = (machine.gpu(1).unwrap(), memory.as_ptr());
-    let is_pinned = || MemoryKind::of(address) == MemoryKind::Pinned;
+    let is_pinned = || MemoryKind::of(address).unwrap() == MemoryKind::Pinned;
     assert!(!is_pinned());
     (0..2).for_each(|_| gpu.register(&mut memory).unwrap());
     assert!(is_pinned() && *memory == [1; 10_000]);

@@ -48,9 +48,7 @@ impl Card {
     }
 
     fn wait(&self) -> Result<()> {
-        let waited = self.stream.synchronize();
-        self.engine.error().map_or(Ok(()), Err)?;
-        Ok(waited?)
+        Ok(self.engine.synchronize(*self.stream)?)
     }
 
     /// Copies between the host and a buffer, and waits.
@@ -69,12 +67,11 @@ impl Card {
         for _ in 0..times {
             queue()?;
             if waits {
-                self.stream.synchronize()?;
+                self.wait()?;
             }
         }
-        self.stream.synchronize()?;
-        let seconds = start.elapsed().as_secs_f64();
-        self.wait().map(|()| seconds)
+        self.wait()?;
+        Ok(start.elapsed().as_secs_f64())
     }
 
     /// The seconds that `times` launches of `works` take, with a wait after each if `waits`.

@@ -87,16 +87,26 @@ fn every_type_and_operation_checks_out_across_hosts() {
     assert!(table.contains("f8e5m2") && table.contains("Out of bounds values : 0 OK"), "{table}");
 }
 
-/// The command, with the stand-in for CUDA.
+/// The command, on the mock driver. Its GPUs have an H100's blocks and slots.
 fn on_gpus(words: &str) -> Command {
     let mut command = tutti(&format!("bench {words} --device cuda --iters 1 -w 0"));
-    command.envs([("LD_LIBRARY_PATH", tutti_stand_in::DIRECTORY), ("TUTTI_GPU_MEMORY", "1")]);
-    command.env("TUTTI_KERNEL_CACHE", env!("CARGO_TARGET_TMPDIR"));
+    assert!(tutti_mock_cuda::equip(&mut command));
     command
 }
 
 #[test]
+fn two_gpus_print_a_checked_table_from_the_compiled_kernel() {
+    if tutti_mock_cuda::compiler_settings().is_some() {
+        let table = printed(&mut on_gpus("allreduce -n 2 -e 16M -f 8"));
+        assert!(table.contains("16777216") && table.contains("Out of bounds values : 0 OK"), "{table}");
+    }
+}
+
+#[test]
 fn on_gpus_results_are_checked_and_timed_beside_a_copy_and_an_empty_kernel() {
+    if tutti_mock_cuda::compiler_settings().is_none() {
+        return;
+    }
     for words in ["allreduce -n 2 -o all", "reduce_scatter -n 3 --threads", "sendrecv -n 2", "alltoall -n 2 --threads"]
     {
         let report = json(&mut on_gpus(&format!("{words} -b 100 -e 30k -f 300")));

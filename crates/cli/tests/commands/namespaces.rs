@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use tutti_stand_in::sysfs::Tree;
+use tutti_mock_cuda::sysfs::Tree;
 
 /// Two hosts. Rail `r` joins 10.88.r.1 to 10.88.r.2, and fd88:r::1 to fd88:r::2.
 struct Hosts([String; 2]);

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::json;
-use tutti_stand_in::sysfs::{GPUS, Tree};
+use tutti_mock_cuda::sysfs::{GPUS, Tree};
 use tutti_topology::affinity;
 
 use crate::explain::keys;
@@ -131,7 +131,7 @@ fn a_wrong_root_or_file_is_named() {
 
 fn with_gpus(words: &str) -> Command {
     let mut command = tutti(words);
-    command.env("LD_LIBRARY_PATH", tutti_stand_in::DIRECTORY);
+    command.env("LD_LIBRARY_PATH", tutti_mock_cuda::DIRECTORY);
     command
 }
 
@@ -146,7 +146,7 @@ fn nvidias_libraries_add_links_memory_nodes_and_ordinals() {
     let last = of(&machine, 3);
     assert_eq!([&last["ordinal"], &last["memory_node"], &last["c2c_mbyte"]], [3, 250, 450_000]);
 
-    let machine = json(with_gpus("topo").env("STAND_IN_NVML_FAILS", "1"));
+    let machine = json(with_gpus("topo").env("MOCK_NVML_FAILS", "1"));
     assert_eq!(machine["warnings"], json!(["NVLinks may be missing: NVML cannot start: Driver Not Loaded"]));
     assert_eq!((&of(&machine, 0)["links"], &of(&machine, 2)["ordinal"]), (&json!([]), &json!(2)));
 }

@@ -63,14 +63,24 @@ impl Case {
         }
     }
 
+    /// A case like it in which the buffers of all `ranks` ranks are aligned.
+    pub fn aligned(self, ranks: usize) -> Self {
+        let mut like = (self.seed..).map(|seed| Self { seed, ..self });
+        like.find(|case| (0..ranks).all(|rank| case.is_aligned(rank))).unwrap()
+    }
+
+    fn is_aligned(&self, rank: usize) -> bool {
+        !draw([self.seed, rank, 1]).is_multiple_of(4)
+    }
+
     /// Appends this rank's buffers to `memory`, and returns the call with offsets for pointers.
     fn lay_out(&self, rank: &Rank, memory: &mut Vec<u8>) -> Call {
         let (size, collective) = (self.data_type.size(), self.collective);
-        let chance = |which| draw([self.seed, rank.me, which]).is_multiple_of(2);
         let (block, own) = (self.count * size, rank.me * self.count * size);
         let whole = if collective.has_blocks() { block * rank.ranks } else { block };
-        let input = memory.len().next_multiple_of(256) + if chance(1) && chance(2) { size } else { 0 };
-        let output = if chance(3) { input } else { (input + whole + 16).next_multiple_of(16) + input % 16 };
+        let input = memory.len().next_multiple_of(256) + if self.is_aligned(rank.me) { 0 } else { size };
+        let is_in_place = draw([self.seed, rank.me, 3]).is_multiple_of(2);
+        let output = if is_in_place { input } else { (input + whole + 16).next_multiple_of(16) + input % 16 };
         memory.resize(input, 0xa5);
 
         // Sums of these are exact in every type, however they are grouped and rounded.

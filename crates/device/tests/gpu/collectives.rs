@@ -1,10 +1,12 @@
 //! Every collective gives the host engine's result, by every algorithm and protocol, wherever the ranks are.
 
+use std::io::Write;
+
 use tutti_plan::ALGORITHMS;
 use tutti_runtime::{Collective, DataType, Operation};
 
 use crate::cases::{self, Case, check, check_messages, plain, sample};
-use crate::job::{Desk, Rank, has_gpus, is_real, placed, processes, threads};
+use crate::job::{Desk, FULL_SIZE, Rank, each_route, has_gpus, is_real, placed, processes, threads};
 
 const PROTOCOLS: [&str; 3] = ["ll", "ll128", "simple"];
 const SIZES: [usize; 4] = [2, 3, 4, 8];
@@ -14,7 +16,7 @@ fn counts() -> [usize; 8] {
     [0, 1, 7, 64, 121, 1025, 4096, if is_real() { 70_001 } else { 9001 }]
 }
 
-/// All cases on a real GPU, and one in `stride` on the stand-in.
+/// All cases on a real GPU, and one in `stride` on the mock.
 fn affordable(stride: usize, salt: usize) -> Vec<Case> {
     sample(&cases::all(&counts()), if is_real() { 1 } else { stride }, salt)
 }
@@ -134,6 +136,21 @@ fn ranks_on_several_hosts_run_in_stages() {
 }
 
 #[test]
+fn slots_go_straight_to_libfabric() {
+    let Some(library) =
+        std::env::var("TUTTI_TEST_LIBFABRICS").ok().and_then(|all| Some(all.split(':').next_back()?.to_owned()))
+    else {
+        return writeln!(std::io::stderr().lock(), "skipped GPUs over libfabric: TUTTI_TEST_LIBFABRICS is unset")
+            .unwrap();
+    };
+    let fabric = [("ofi_library", &*library), ("ofi_provider", "tcp"), ("ofi_direct", "true"), ("gpu_memory", "256")];
+    placed(&[(0, 0), (1, 0)], &fabric, |rank| {
+        assert_eq!(rank.host.link(1 - rank.me).unwrap().0, "ofi");
+        check_messages(&rank, &[10, 100_000, 2_000_000]);
+    });
+}
+
+#[test]
 fn threads_on_separate_gpus() {
     let layouts: [&[(usize, usize)]; 3] = [
         &[(0, 0), (0, 1), (0, 2), (0, 3)],
@@ -157,17 +174,50 @@ fn processes_on_separate_and_shared_gpus() {
     }
 }
 
+/// The other tests' slices are too short for the loops that keep eight loads in flight.
 #[test]
-fn ll128_is_used_only_over_nvlink_or_within_a_gpu() {
-    // Only the stand-in's links are known.
-    for (other, protocol) in [(0, "ll128"), (1, "ll128"), (2, "simple"), (3, "simple")] {
-        if other == 0 || !is_real() {
-            placed(&[(0, 0), (0, other)], &[("gpu_protocol", "ll128")], |rank| {
-                let chosen = rank.gpu.algorithm(&plain(&rank, Collective::Allreduce, 1)).unwrap();
-                assert!(chosen.ends_with(protocol), "{chosen} with GPU {other}");
-            });
-        }
+fn long_slices_of_every_type_and_operation_have_the_hosts_bits() {
+    let is_wanted = |case: &Case| case.collective == Collective::Allreduce;
+    let long = |case: Case| Case { count: 50_000 / case.data_type.size() + 3, is_wild: true, ..case };
+    let cases = Vec::from_iter(cases::all(&[0]).into_iter().filter(is_wanted).map(long));
+    // Three or five sources are folded at once, or else a running result and an input.
+    for (size, algorithm, stride) in [(3, "one_shot", 1), (5, "one_shot", 4), (3, "ordered_chain", 2)] {
+        let pairs = [("algorithm", algorithm), ("gpu_algorithm", algorithm), ("gpu_protocol", "simple")];
+        let room = [("gpu_memory", "64"), ("gpu_channels", "1")];
+        let aligned = Vec::from_iter(sample(&cases, stride, size).iter().map(|case| case.aligned(size)));
+        threads(size, &[&pairs[..], &room].concat(), |rank| check(&rank, &aligned, 8));
     }
+}
+
+#[test]
+fn an_h100s_own_blocks_and_slots() {
+    let case = |(collective, data_type, count): (_, _, usize)| {
+        Case { collective, data_type, operation: Operation::Sum, count, seed: count, is_wild: false }.aligned(4)
+    };
+    let cases = [
+        (Collective::Allreduce, DataType::F32, 256),
+        (Collective::Allgather, DataType::F16, 50_000),
+        (Collective::Allreduce, DataType::Bf16, 10_000_001),
+    ]
+    .map(case);
+    // Threads that fill a GPU; gated kernels that each fill it; NVLink; and two hosts.
+    let layouts: [(&[(usize, usize)], &str); 4] = [
+        (&[(0, 0), (0, 0)], "spin"),
+        (&[(0, 0), (0, 0)], "gate"),
+        (&[(0, 0), (0, 1)], "spin"),
+        (&[(0, 0), (0, 1), (1, 2), (1, 2)], "spin"),
+    ];
+    for (places, wait) in layouts.into_iter().filter(|(places, _)| has_gpus(1 + places[places.len() - 1].1)) {
+        placed(places, &[FULL_SIZE, &[("gpu_wait", wait)]].concat(), |rank| {
+            check(&rank, &cases, 3);
+            check_messages(&rank, &[1000, 200_000, 1_500_000]);
+        });
+    }
+}
+
+#[test]
+fn a_program_too_long_for_shared_memory_runs_from_the_gpus_own() {
+    each_route(&[], |rank| check_messages(&rank, &Vec::from_iter(1..60)));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::iter::{once, repeat_with};
-use std::sync::Barrier;
+use std::sync::{Barrier, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,9 @@ use tutti_runtime::Collective::{Allgather, Allreduce, Broadcast};
 use tutti_runtime::{Call, Communicator, DataType, ErrorKind, Operation, UniqueId};
 
 use crate::cases::{plain, queued, receive, send};
-use crate::job::{Desk, FINISHED, Rank, device, each_route, exit_codes, hosted, is_real, processes, settings, threads};
+use crate::job::{
+    Desk, FINISHED, Rank, can_run, device, each_route, exit_codes, is_real, processes, settings, threads,
+};
 
 /// A promise of one or two seconds, with room for a loaded machine where the CPU plays the GPU.
 fn promised(seconds: u64) -> Duration {
@@ -52,6 +54,23 @@ fn a_mismatch_shows_both_calls() {
 fn ranks_that_only_wait_for_each_other_find_their_mismatch() {
     each_route(&[], |rank| {
         let error = rank.run(&[queued(Call { root: 1 - rank.me, ..plain(&rank, Broadcast, 8) })]).unwrap_err();
+        assert!(error.to_string().contains("root 0") && error.to_string().contains("root 1"), "{error}");
+    });
+}
+
+#[test]
+fn a_mismatch_early_in_a_long_group_is_found() {
+    threads(2, &[("gpu_channels", "8")], |rank| {
+        let call = |index: usize| {
+            let output = rank.desk.at(64 * index);
+            queued(Call {
+                input: output,
+                output,
+                root: if index == 2 { 1 - rank.me } else { 0 },
+                ..plain(&rank, Broadcast, 8)
+            })
+        };
+        let error = rank.run(&Vec::from_iter((0..8).map(call))).unwrap_err();
         assert!(error.to_string().contains("root 0") && error.to_string().contains("root 1"), "{error}");
     });
 }
@@ -177,7 +196,10 @@ fn a_rank_that_has_left_is_no_fault_until_a_call_needs_it() {
 }
 
 fn kill_a_rank(wait: &'static str) {
-    let codes = exit_codes(&[3], |mut process| {
+    if !can_run() {
+        return;
+    }
+    let codes = exit_codes(&[3], &[], |mut process| {
         let desk = Desk::new(0);
         let rank = process.join(&desk, &[("gpu_wait", wait)]);
         let work = [queued(plain(&rank, Allreduce, if is_real() { 16 << 20 } else { 20_000 }))];
@@ -240,11 +262,14 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
 
 #[test]
 fn two_ranks_on_one_stream_are_told_so() {
-    let (desk, meeting) = (Desk::new(0), Barrier::new(2));
-    let errors = hosted(&[(0, 0); 2], &[], |_, host| {
-        let rank = desk.join(host);
+    let meeting = Barrier::new(2);
+    let first_stream = OnceLock::new();
+    let errors = threads(2, &[], |rank| {
+        let stream = *first_stream.get_or_init(|| *rank.desk.stream);
         for turn in 0..2 {
-            _ = (rank.me == turn).then(|| rank.enqueue(&[queued(plain(&rank, Allreduce, 1))]));
+            // SAFETY: the work is over the desk's buffer.
+            _ = (rank.me == turn)
+                .then(|| unsafe { rank.gpu.enqueue(&[queued(plain(&rank, Allreduce, 1))], &[stream]) });
             meeting.wait();
         }
         rank.gpu.finish().unwrap_err().to_string()
@@ -254,6 +279,9 @@ fn two_ranks_on_one_stream_are_told_so() {
 
 #[test]
 fn settings_that_differ_are_named() {
+    if !can_run() {
+        return;
+    }
     let (id, device) = (UniqueId::generate(&settings(&[])).unwrap(), device(0));
     std::thread::scope(|scope| {
         for (rank, protocol) in ["ll", "simple"].into_iter().enumerate() {

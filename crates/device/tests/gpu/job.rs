@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use tutti_device::{Gpu, Queued};
 use tutti_driver::{Device, DeviceMemory, OwnedStream};
@@ -29,20 +30,39 @@ pub fn has_gpus(wanted: usize) -> bool {
 
 pub fn device(ordinal: usize) -> Device {
     if !is_real() {
-        tutti_stand_in::load();
+        tutti_mock_cuda::load();
     }
     Device::new(ordinal).unwrap()
 }
 
+/// Whether kernels can run. If not, it says that the test is skipped.
+pub fn can_run() -> bool {
+    is_real() || tutti_mock_cuda::compiler_settings().is_some()
+}
+
+/// Like `can_run`, for a test that needs the mock's hooks or its GPUs.
+pub fn has_mock() -> bool {
+    if is_real() {
+        writeln!(std::io::stderr().lock(), "skipped a test that needs the mock driver").unwrap();
+    }
+    !is_real() && can_run()
+}
+
+/// On the mock: the blocks and slots that an H100 gets by default.
+pub const FULL_SIZE: Pairs = &[("gpu_memory", "768"), ("gpu_channels", "")];
+
 pub fn settings(pairs: Pairs) -> Settings {
     let mut settings = Settings::default();
-    // Small slots make short buffers take many tiles.
-    let stand_in = [("gpu_memory", "1"), ("kernel_cache", env!("CARGO_TARGET_TMPDIR"))];
-    let cache = std::env::var("TUTTI_KERNEL_CACHE").unwrap_or_default();
-    let usual: Pairs = if is_real() { &[("kernel_cache", &cache), ("timeout", "20")] } else { &stand_in };
-    for (name, value) in [("timeout", "60"), ("interfaces", "lo")].iter().chain(usual).chain(pairs) {
-        settings.set(name, value).unwrap();
+    let mut set = |pairs: Pairs| pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
+    set(&[("timeout", "60"), ("interfaces", "lo")]);
+    if is_real() {
+        set(&[("kernel_cache", &std::env::var("TUTTI_KERNEL_CACHE").unwrap_or_default()), ("timeout", "20")]);
+    } else {
+        // Small slots make short buffers take many tiles, and few blocks keep the tests quick.
+        set(&[("gpu_memory", "1"), ("gpu_channels", "3"), ("gpu_peer_distance", "sys")]);
+        tutti_mock_cuda::compiler_settings().unwrap().iter().for_each(|(name, value)| set(&[(name, value)]));
     }
+    set(pairs);
     settings
 }
 
@@ -112,8 +132,7 @@ impl Rank<'_> {
     /// Queues the work, waits for it, and says whether its results can be trusted.
     pub fn run(&self, work: &[Queued]) -> Result<()> {
         self.enqueue(work)?;
-        self.desk.stream.synchronize().unwrap();
-        self.gpu.error().map_or(Ok(()), Err)
+        self.gpu.synchronize(*self.desk.stream)
     }
 }
 
@@ -123,6 +142,10 @@ pub fn hosted<T: Send>(
     pairs: Pairs,
     body: impl Fn(&Desk, Communicator) -> T + Sync,
 ) -> Vec<T> {
+    if !can_run() {
+        return Vec::new();
+    }
+    let _turn = tutti_mock_cuda::take_turn();
     let desks: Vec<_> = places.iter().map(|place| Desk::new(place.1)).collect();
     let (id, body) = (&UniqueId::generate(&settings(pairs)).unwrap(), &body);
     std::thread::scope(|scope| {
@@ -173,7 +196,7 @@ impl Process {
 
 /// Starts the running test again in a process for each rank, once for each size, and returns the exit codes; none for a
 /// signal. It must be the first thing that its test does.
-pub fn exit_codes(sizes: &[usize], body: impl FnOnce(Process)) -> Vec<Option<i32>> {
+pub fn exit_codes(sizes: &[usize], variables: Pairs, body: impl FnOnce(Process)) -> Vec<Option<i32>> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse().unwrap());
     if let (Some(rank), Some(size)) = (number("TEST_RANK"), number("TEST_SIZE")) {
         let _entered = device(0).enter().unwrap();
@@ -186,6 +209,10 @@ pub fn exit_codes(sizes: &[usize], body: impl FnOnce(Process)) -> Vec<Option<i32
         let start = |rank: usize| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args([&test, "--exact", "--nocapture"]).stdout(Stdio::null()).env("TEST_SECRET", secret.trim());
+            command.envs(variables.iter().copied());
+            if variables.contains(&("TEST_QUIET", "1")) {
+                command.stderr(Stdio::null());
+            }
             command.env("TEST_RANK", rank.to_string()).env("TEST_SIZE", size.to_string()).spawn().unwrap()
         };
         (0..size).map(start).collect::<Vec<_>>().into_iter().map(|mut child| child.wait().unwrap().code())
@@ -194,5 +221,20 @@ pub fn exit_codes(sizes: &[usize], body: impl FnOnce(Process)) -> Vec<Option<i32
 }
 
 pub fn processes(sizes: &[usize], body: impl FnOnce(Process)) {
-    assert_eq!(exit_codes(sizes, body), vec![Some(FINISHED); sizes.iter().sum()]);
+    processes_with(sizes, &[], body);
+}
+
+pub fn processes_with(sizes: &[usize], variables: Pairs, body: impl FnOnce(Process)) {
+    if can_run() {
+        assert_eq!(exit_codes(sizes, variables, body), vec![Some(FINISHED); sizes.iter().sum()]);
+    }
+}
+
+/// Waits until `holds`, which it must within a minute.
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60));
+        std::thread::sleep(Duration::from_millis(2));
+    }
 }

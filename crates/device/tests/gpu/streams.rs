@@ -5,7 +5,7 @@ use tutti_driver::Graph;
 use tutti_runtime::{Call, Collective, Operation};
 
 use crate::cases::{self, Case, check, check_with, plain, queued, receive, sample, send};
-use crate::job::{Rank, each_route, hosted, is_real, threads};
+use crate::job::{Rank, each_route, has_mock, hosted, is_real, placed, threads};
 
 fn words(rank: &Rank, count: usize) -> Vec<u32> {
     rank.desk.read(0, 4 * count).as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
@@ -18,12 +18,12 @@ fn short_cases(count: usize) -> Vec<Case> {
 
 #[test]
 fn a_group_may_be_larger_than_the_fifo() {
-    threads(2, &[], |rank| check(&rank, &short_cases(2500), usize::MAX));
+    threads(2, &[], |rank| check(&rank, &short_cases(8500), usize::MAX));
 }
 
 #[test]
 fn the_fifo_wraps() {
-    threads(2, &[], |rank| (0..6).for_each(|_| check(&rank, &short_cases(500), 97)));
+    threads(2, &[], |rank| (0..3).for_each(|_| check(&rank, &short_cases(3500), 97)));
 }
 
 #[test]
@@ -88,6 +88,29 @@ fn graphs_replay_among_plain_calls() {
         }
         rank.gpu.finish().unwrap();
     });
+}
+
+#[test]
+fn in_a_graph_only_kernels_are_on_the_programs_chain() {
+    // Across hosts the graph also wakes the proxy.
+    let shapes = [
+        (0, "wait[] kernel[0] record[1] kernel[1] record[3, 2]"),
+        (1, "host[] wait[] kernel[1] record[2] kernel[2] record[4, 3]"),
+    ];
+    for (host, shape) in shapes.into_iter().filter(|_| has_mock()) {
+        placed(&[(0, 0), (host, 1)], &[], |rank| {
+            let capture =
+                || (0..2).for_each(|_| rank.enqueue(&[queued(plain(&rank, Collective::Allreduce, 1))]).unwrap());
+            Graph::capture(*rank.desk.stream, capture).unwrap();
+            assert_eq!(tutti_mock_cuda::last_graph(), shape);
+        });
+    }
+}
+
+/// Successive calls start at successive channels, which must not depend on how each rank groups them.
+#[test]
+fn ranks_may_group_the_same_calls_differently() {
+    threads(3, &[], |rank| check(&rank, &short_cases(100), [1, 7, 100][rank.me]));
 }
 
 #[test]

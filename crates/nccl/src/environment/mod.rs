@@ -2,6 +2,7 @@
 
 mod adapters;
 mod filter;
+mod gpus;
 mod interface;
 mod selection;
 
@@ -26,6 +27,8 @@ const VARIABLES: &[(&str, &str, Translate)] = &[
     ("NCCL_IB_HCA", "ofi_exclude", |text, settings| Ok(adapters::unlisted(text, settings))),
     ("NCCL_ALGO", "gpu_algorithm", |text, _| selection::algorithms(text)),
     ("NCCL_PROTO", "gpu_protocol", |text, _| selection::protocols(text)),
+    ("NCCL_P2P_DISABLE", "gpu_peer_access", |text, settings| Ok(gpus::peer_access(text, settings))),
+    ("NCCL_P2P_LEVEL", "gpu_peer_distance", |text, settings| Ok(gpus::peer_distance(text, settings))),
 ];
 
 fn variable(name: &str) -> Option<String> {
@@ -37,9 +40,19 @@ pub fn settings() -> Result<Settings> {
     static GREETED: Once = Once::new();
     let mut settings = Settings::load()?;
     let (entries, mut taken) = (settings.list(), Vec::new());
+    let is_unset = |setting| entries.iter().any(|entry| entry.name == setting && entry.origin == Origin::Default);
+    // NCCL waits for a slow rank for ever, and a program's own timeout never reaches this API.
+    if is_unset("timeout") {
+        settings.timeout = Settings::NO_TIMEOUT;
+    }
+    if is_unset("gpu_channels")
+        && let Some(channels) = gpus::channels(&settings)
+    {
+        settings.gpu_channels = Some(channels);
+        taken.push(("a limit on NCCL's channels", "gpu_channels"));
+    }
     for &(name, setting, translate) in VARIABLES {
-        let unset = entries.iter().any(|entry| entry.name == setting && entry.origin == Origin::Default);
-        let is_free = unset && taken.iter().all(|&(_, set)| set != setting);
+        let is_free = is_unset(setting) && taken.iter().all(|&(_, set)| set != setting);
         let Some(text) = variable(name).filter(|_| is_free) else { continue };
         let refusal = |cause: String| Error::new(ErrorKind::Setting, format!("{name} is {text:?}: {cause}"));
         let value = translate(&text, &settings).map_err(refusal)?;

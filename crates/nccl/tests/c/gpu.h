@@ -10,6 +10,8 @@ int cuEventCreate(cudaEvent_t *, unsigned), cuEventQuery(cudaEvent_t);
 int cuStreamBeginCapture_v2(cudaStream_t, int), cuStreamEndCapture(cudaStream_t, void **);
 int cuGraphInstantiateWithFlags(void **, void *, unsigned long long), cuGraphLaunch(void *, cudaStream_t);
 
+enum { NOT_READY = 600 };
+
 #define CUDA(call) CHECK((call) == 0)
 
 static inline void use_gpu(int ordinal) {

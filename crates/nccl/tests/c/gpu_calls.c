@@ -117,10 +117,11 @@ static void one_thread(void) {
   OK(ncclSend(data[2], N, ncclInt, 2, parts[2], streams[2]));
   CHECK(is_ramp(data[0], N, 7, 5, streams[0]));
 
-  /* Destroying needs no other rank, and lets what is queued finish. */
+  /* Destroying waits for what is queued, but not for the other ranks to destroy. */
   OK(ncclRecv(data[1], N, ncclInt, 2, comms[1], streams[1]));
-  OK(ncclCommDestroy(comms[1]));
   OK(ncclSend(data[2], N, ncclInt, 1, comms[2], streams[2]));
+  OK(ncclCommDestroy(comms[1]));
+  CUDA(cuStreamQuery(streams[1]));
   CHECK(is_ramp(data[1], N, 7, 5, streams[1]));
   for (int rank = 0; rank < RANKS; rank++)
     CHECK(!ncclCommDestroy(parts[rank]) && (rank == 1 || !ncclCommDestroy(comms[rank])));

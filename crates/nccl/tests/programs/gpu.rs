@@ -1,36 +1,71 @@
-//! The API on GPU memory, with the stand-in for CUDA.
+//! The API on GPU memory, on the mock driver.
 
-use std::process::Command;
+use tutti_mock_cuda::{DIRECTORY, equip};
 
-use tutti_stand_in::DIRECTORY;
+use crate::Program;
 
-use crate::{Program, succeed};
-
-fn program(source: &str) -> Program {
-    Program::linked_with(source, &[&format!("{DIRECTORY}/libcuda.so.1")])
-}
-
-fn with_gpus(program: &Program) -> Command {
+/// Runs a program that must succeed, and returns what it logged; nothing if the test must be skipped.
+fn run(source: &str, variables: &[(&str, &str)]) -> Option<String> {
+    let program = Program::linked_with(source, &[&format!("{DIRECTORY}/libcuda.so.1")]);
     let mut command = program.command();
-    command.envs([("LD_LIBRARY_PATH", DIRECTORY), ("TUTTI_GPU_MEMORY", "1")]);
-    command.env("TUTTI_KERNEL_CACHE", env!("CARGO_TARGET_TMPDIR"));
-    command
+    if !equip(&mut command) {
+        return None;
+    }
+    command.env_remove("CUDA_VISIBLE_DEVICES").envs([("TUTTI_GPU_MEMORY", "1"), ("TUTTI_GPU_CHANNELS", "4")]);
+    let output = command.envs(variables.iter().copied()).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{}\n{log}", output.status);
+    Some(log)
 }
 
 #[test]
 fn calls_on_cudas_memory_are_ordered_by_the_stream() {
-    assert_eq!(succeed(&mut with_gpus(&program(include_str!("../c/gpu_calls.c")))), "");
+    run(include_str!("../c/gpu_calls.c"), &[]).inspect(|log| assert_eq!(log, ""));
 }
 
 #[test]
-fn faults_release_the_stream_and_survivors_shrink() {
-    assert_eq!(succeed(&mut with_gpus(&program(include_str!("../c/gpu_faults.c")))), "");
+fn faults_hold_the_stream_and_survivors_shrink() {
+    let Some(log) = run(include_str!("../c/gpu_faults.c"), &[]) else { return };
+    assert!(log.contains("tutti error: GPU calls of rank 0 fail: rank 2 has died"), "{log}");
+}
+
+#[test]
+fn a_program_that_never_asks_gets_no_wrong_sum() {
+    // On one GPU the processes wait at gates, and on two they spin.
+    for gpus in ["0", "1"] {
+        let variables = [("TUTTI_TIMEOUT", ""), ("TUTTI_STALL_WARNING", "0.3"), ("TEST_SECOND_GPU", gpus)];
+        let Some(log) = run(include_str!("../c/gpu_unasked.c"), &variables) else { return };
+        let expected = [
+            "tutti warn: start-up has waited 300ms for rank 1 to join",
+            "tutti warn: rank 0 has waited 300ms for rank 1 (",
+            "tutti error: GPU calls of rank 0 fail: rank 1 has died",
+            "tutti error: rank 0 ends its CUDA context, 1s after",
+        ];
+        assert!(expected.iter().all(|line| log.contains(line)), "{log}");
+    }
 }
 
 #[test]
 fn a_gpu_that_cannot_be_used_is_an_error_only_for_its_memory() {
-    let (program, empty) = (program(include_str!("../c/gpu_absent.c")), tempfile::tempdir().unwrap());
-    let mut command = with_gpus(&program);
-    command.env("TUTTI_KERNEL_CACHE", empty.path()).env("TUTTI_NVRTC_LIBRARY", empty.path().join("absent.so"));
-    assert_eq!(succeed(&mut command), "");
+    let log = run(include_str!("../c/gpu_absent.c"), &[("TUTTI_NVRTC_LIBRARY", "/nowhere/absent.so")]);
+    log.inspect(|log| assert_eq!(log, ""));
+}
+
+#[test]
+fn max_ctas_limits_the_blocks() {
+    let source = r#"
+        #include "gpu.h"
+        int main(void) {
+          ncclUniqueId id;
+          ncclComm_t comm;
+          ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+          use_gpu(0);
+          OK(ncclGetUniqueId(&id));
+          config.maxCTAs = 0;
+          FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "maxCTAs");
+          config.maxCTAs = 3;
+          OK(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
+          OK(ncclCommDestroy(comm));
+        }"#;
+    run(source, &[("TUTTI_LOG", "info")]).inspect(|log| assert!(log.contains("up to 3 channels"), "{log}"));
 }

@@ -108,8 +108,8 @@ def checks(rank: Rank) -> None:
         def wait_for_error() -> str:
             try:
                 comm.allReduce(given.data.ptr, got.data.ptr, 1000, FLOAT, SUM, stream.ptr)
-                stream.synchronize()
-                comm.check_async_error()
+                while not stream.done:
+                    comm.check_async_error()
             except nccl.NcclError:
                 last_error = ctypes.CDLL(None).ncclGetLastError
                 last_error.restype = ctypes.c_char_p

@@ -1,12 +1,14 @@
 """PyTorch's "nccl" backend on a real GPU: tutti run --as-nccl python gpu_torch.py"""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
 from pair import Rank, main
 
-GPU = torch.device("cuda", 0)
+# A rank gets its number as its first argument.
+GPU = torch.device("cuda", int(sys.argv[1]) % torch.cuda.device_count() if sys.argv[1:] else 0)
 COUNTS = (1, 1000, 3_000_001)
 
 
@@ -150,11 +152,12 @@ def composition(rank: Rank) -> None:
 def checks(rank: Rank) -> None:
     # Given a device, PyTorch makes the communicator at once, before this thread has a CUDA context.
     join(rank, "eager", GPU)
+    torch.cuda.set_device(GPU)
     collectives(rank)
     composition(rank)
     dist.destroy_process_group()
 
-    # By default PyTorch answers an error by ending the process.
+    # By default PyTorch answers an error by ending the process, which gpu_killed.py checks.
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
     join(rank, "lazy", None)
 
@@ -165,16 +168,14 @@ def checks(rank: Rank) -> None:
 
         def wait_for_error() -> str:
             try:
-                # PyTorch looks for an error before it looks whether a call is over, so it may miss it once.
-                for _ in range(2):
-                    dist.all_reduce(data, async_op=True).wait()
+                dist.all_reduce(data, async_op=True).wait()
             except RuntimeError as error:
                 return str(error)
-            return "the calls succeeded"
+            return "the call succeeded"
 
         note = rank.survive(wait_for_error)
-        assert values(0, 7).sum().item() == 28
         dist.distributed_c10d._abort_process_group()
+        assert values(0, 7).sum().item() == 28
         return note
 
 

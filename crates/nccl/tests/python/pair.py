@@ -1,4 +1,4 @@
-"""Runs a script's checks on two processes that share a GPU, and prints how each went."""
+"""Runs a script's checks on two processes, and prints how each went."""
 
 import faulthandler
 import os

@@ -60,6 +60,8 @@ pub(crate) struct Traits {
     pub is_neighbourly: bool,
     /// A rank has all others as peers in one step.
     pub is_star: bool,
+    /// A rank has all others as peers, in one step or in turn.
+    pub meets_all: bool,
     /// All peers get a rank's whole input, which its cost takes to be written once.
     pub repeats_input: bool,
     /// It gains by sending many chunks as one message.
@@ -74,6 +76,7 @@ impl Traits {
         is_only_for_order: false,
         is_neighbourly: false,
         is_star: false,
+        meets_all: false,
         repeats_input: false,
         joins_chunks: false,
         relays_pairs: false,

@@ -20,7 +20,8 @@ use crate::patterns::{WHOLE, collect_blocks, direct_reduce_scatter, inputs_below
 use crate::{Rank, Round, Schedule, Span, Step, Task};
 
 pub(super) const ALGORITHM: Algorithm = Algorithm { name: "one_shot", supports, schedule, counts, traits: TRAITS };
-const TRAITS: Traits = Traits { folds_in_rank_order: |_| true, is_star: true, repeats_input: true, ..Traits::NONE };
+const TRAITS: Traits =
+    Traits { folds_in_rank_order: |_| true, is_star: true, meets_all: true, repeats_input: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     collective != Alltoallv

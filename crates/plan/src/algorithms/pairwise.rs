@@ -18,8 +18,8 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{Stretch, stretches};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm =
-    Algorithm { name: "pairwise", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: Algorithm = Algorithm { name: "pairwise", supports, schedule, counts, traits: TRAITS };
+const TRAITS: Traits = Traits { meets_all: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective.uniform(), Alltoall | ReduceScatter)

@@ -1,10 +1,13 @@
 //! Picks a call's algorithm and protocol by the cost model. Every rank picks the same.
 
-use super::{Protocol, SLOTS, Terms};
-use crate::{ALGORITHMS, Algorithm, Collective, Hierarchy, Machine, Query, Shape, Stage, Strategy};
+use super::route::FEW_PEERS;
+use super::{Protocol, Route, SLOTS, Terms};
+use crate::{ALGORITHMS, Algorithm, Collective, Hierarchy, Machine, Query, Shape, Stage, Strategy, Task};
 
 /// The most ranks that all talk to each other at once, unless the user asks for it.
 const WIDEST_STAR: u32 = 32;
+/// The most bytes for which many ranks all talk to each other through host memory, where their links are then narrow.
+const LONGEST_WIDE_STAR: u64 = 1 << 20;
 /// What it takes a GPU to turn from one process to another.
 const SWITCH_NS: f64 = 150_000.0;
 /// From queueing a launch until its first move.
@@ -52,11 +55,19 @@ impl<'a> Chooser<'a> {
         cheapest(self.protocols().map(priced), |choice| choice.nanoseconds)
     }
 
-    /// The protocol of a send and its receive, and the nanoseconds that they should take.
-    pub fn message(&self, bytes: usize) -> (Protocol, f64) {
-        let time = |machine: Machine| machine.hop_ns + bytes as f64 / machine.read_rate.min(machine.wire_rate);
-        let priced = |protocol| (protocol, LAUNCH_NS + time(self.machine(self.outermost(), protocol, 1)));
-        cheapest(self.protocols().map(priced), |it| it.1)
+    /// The protocol of a send and its receive, and the nanoseconds that they should take. `is_direct` says that the two
+    /// ranks reach each other's memory.
+    pub fn message(&self, bytes: usize, is_direct: bool) -> (Protocol, f64) {
+        // Lines save a fence for each slice but move fewer bytes a second, so they are for messages of one slice.
+        let is_one_slice = |&protocol: &Protocol| {
+            let spread = Route::of_message(true).spread(self.terms, protocol, bytes);
+            bytes <= spread.channels * spread.slice_bytes
+        };
+        let lined = self.protocols().find(is_one_slice).or(self.protocols().last());
+        let protocol = lined.filter(|_| is_direct).unwrap_or(Protocol::Simple);
+        let level = if is_direct { self.outermost().max(1) } else { self.outermost() };
+        let machine = self.machine(level, protocol, 1);
+        (protocol, LAUNCH_NS + machine.hop_ns + bytes as f64 / machine.read_rate.min(machine.wire_rate))
     }
 
     /// Those that the settings allow and the links can carry, or else Simple.
@@ -82,7 +93,10 @@ impl<'a> Chooser<'a> {
             let mut nanoseconds = 0.0;
             let pick = |stage: &Stage| {
                 let machine = self.machine(stage.level, protocol, speakers);
-                let (cost, best) = self.best(stage.algorithms(), &stage.query(query), &machine);
+                // Two ranks of a host have two links each way: one for the stage up, and one for the stage down.
+                let task = Task { collective: stage.collective, ranks: stage.ranks.min(4), rank: 0, root: 0 };
+                let able = stage.algorithms().filter(|it| stage.level == 0 || it.schedule(&task).lanes.len() == 1);
+                let (cost, best) = self.best(able, &stage.query(query), &machine, stage.level);
                 nanoseconds += cost;
                 best
             };
@@ -93,7 +107,7 @@ impl<'a> Chooser<'a> {
         let hierarchies: Vec<_> = shapes.filter(|_| !self.is_ordered).filter_map(layered).collect();
         if hierarchies.is_empty() {
             let able = ALGORITHMS.iter().filter(is_able).filter(|it| self.is_ordered || !it.traits.is_only_for_order);
-            return flat(self.best(able, query, &flat_machine).1);
+            return flat(self.best(able, query, &flat_machine, self.outermost()).1);
         }
         cheapest(hierarchies.into_iter(), |it| it.0)
     }
@@ -103,13 +117,16 @@ impl<'a> Chooser<'a> {
         able: impl Iterator<Item = &'static Algorithm>,
         query: &Query,
         machine: &Machine,
+        level: usize,
     ) -> (f64, &'static Algorithm) {
+        let is_carried = level == 0 || !self.terms.survey.is_whole;
+        let needs_few_peers = is_carried && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
         let priced = |algorithm: &'static Algorithm| {
             let traits = &algorithm.traits;
             // Between two ranks every algorithm is a star in disguise.
             let is_unfit =
                 if traits.is_star { query.ranks > WIDEST_STAR } else { traits.joins_chunks || query.ranks == 2 };
-            (is_unfit, self.price(algorithm, query, machine), algorithm)
+            (is_unfit || (needs_few_peers && traits.meets_all), self.price(algorithm, query, machine), algorithm)
         };
         let (_, cost, best) = cheapest(able.map(priced), |it| (it.0, it.1));
         (cost, best)
@@ -144,7 +161,7 @@ impl<'a> Chooser<'a> {
             read_rate: rate,
             local_rate: rate,
             rounding_rate: f64::INFINITY,
-            slice_bytes: (terms.channels * terms.slot_bytes) as u64,
+            slice_bytes: (terms.channels * terms.direct.bytes) as u64,
             ..Machine::shared_memory(1, 1)
         };
         if level == 0 {

@@ -3,10 +3,12 @@
 //! The GPU engine acts on these, and the simulator predicts from them.
 
 mod choice;
+mod route;
 mod terms;
 
 pub use choice::{Choice, Chooser};
-pub use terms::{DIRECT_LANES, Limits, SIGNAL_BYTES, SLOTS, Site, Survey, THREADS, Terms};
+pub use route::{Route, Spread, Widening};
+pub use terms::{DIRECT_LANES, Limits, SIGNAL_BYTES, SLOTS, Site, Slots, Survey, THREADS, Terms, Width};
 
 /// How data crosses between two GPU kernels. The discriminants are NCCL's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

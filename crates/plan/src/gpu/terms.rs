@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::Protocol;
 use crate::{Layout, Rank};
 
 /// The threads of a block, which is one channel.
 pub const THREADS: u32 = 512;
-/// The slices that a link holds.
+/// The most slices that a link holds.
 pub const SLOTS: usize = 4;
 /// What one end of a link says to the other, on one channel.
 pub const SIGNAL_BYTES: usize = 128;
@@ -15,13 +14,21 @@ pub const SIGNAL_BYTES: usize = 128;
 pub const DIRECT_LANES: usize = 3;
 /// Slots are multiples of this, so that lines start on 128-byte boundaries.
 const SLOT_GRAIN: usize = 1 << 10;
-/// A spinning block's share when nothing else limits it: what all blocks have under way then stays in the L2 cache.
-const SHARE_BYTES: usize = 64 << 10;
+/// A long call's slice. A block takes some microseconds over it, which is long beside a fence.
+pub(super) const SLICE_BYTES: usize = 256 << 10;
+/// The slice of threads that share a GPU: what all their blocks have under way then stays in the L2 cache.
+const CACHED_SLICE_BYTES: usize = 64 << 10;
+/// The blocks that NVLink needs: NCCL launches two for each link, and an H100 has 18.
+const NVLINK_CHANNELS: usize = 32;
+/// The blocks that PCIe needs.
+const PCIE_CHANNELS: usize = 8;
+/// The pinned memory of a rank that sends to, and receives from, all others through host memory.
+const ALL_PEERS_BYTES: usize = 512 << 20;
 
 /// What the user allows a communicator.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// The bytes of its GPU that a rank takes.
+    /// The most bytes of its GPU that a rank takes.
     pub memory: usize,
     /// The most thread blocks.
     pub channels: Option<u32>,
@@ -31,22 +38,46 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { memory: 256 << 20, channels: None, gates: None }
+        Self { memory: 768 << 20, channels: None, gates: None }
     }
 }
 
 impl Limits {
-    /// The bytes of the pool that holds a rank's direct links, and of its scratch memory.
-    pub fn budget(&self) -> (usize, usize) {
-        (self.memory / 8 * 7, self.memory / 8)
-    }
-
     /// Whether kernels must not spin, because processes take turns on a GPU.
     pub fn is_gated(&self, sites: &[Site]) -> bool {
         let mut owners = HashMap::new();
         let is_shared = |site: &Site| *owners.entry(site.gpu).or_insert(site.process) != site.process;
         self.gates.unwrap_or_else(|| sites.iter().any(is_shared))
     }
+}
+
+/// The slots of one link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slots {
+    /// The most blocks that use it.
+    pub channels: usize,
+    /// The plain slices that it holds for each of them: two or four.
+    pub depth: usize,
+    /// The room for one block's slice.
+    pub bytes: usize,
+    /// The room for one block's slice in LL lines. LL128 has twice as much, and each has [`SLOTS`] slots.
+    pub line_bytes: usize,
+}
+
+impl Slots {
+    /// The bytes for each channel.
+    pub fn channel_bytes(self) -> usize {
+        self.depth * self.bytes + SLOTS * 3 * self.line_bytes
+    }
+}
+
+/// Links through host memory come in two sizes, so that a rank's pinned memory stays small however many peers it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Width {
+    /// For sends and receives, short collectives, and those in which a rank has many peers.
+    Narrow,
+    /// For the other collectives.
+    Wide,
 }
 
 /// Where a rank is.
@@ -87,14 +118,18 @@ pub struct Terms {
     pub lends: bool,
     /// Some ranks are threads of one process.
     pub has_threads: bool,
+    /// Successive collectives start at successive channels.
+    pub rotates: bool,
     /// For each level of the layout, whether it joins anything.
     pub joins: [bool; 3],
     /// The most ranks on a host, and on a GPU.
     pub crowds: [u32; 2],
     /// The most thread blocks of a call.
     pub channels: usize,
-    /// For each channel.
-    pub slot_bytes: usize,
+    /// The slots between ranks that reach each other's memory.
+    pub direct: Slots,
+    /// The slots in host memory, by [`Width`].
+    carried: [Slots; 2],
     /// For each channel.
     pub scratch_bytes: usize,
 }
@@ -117,45 +152,38 @@ impl Terms {
     /// The most links in one move whose data is in lines.
     const MAX_LINED: u32 = 32;
 
-    /// The error says which limit is too tight.
+    /// The error says which limit is too tight. The [pool](Self::pool_bytes) depends on no more of the survey than
+    /// whether it has direct links.
     pub fn new(sites: &[Site], survey: Survey, limits: Limits) -> Result<Self, String> {
         let (hosts, on_a_host) = labels(sites.iter().map(|site| site.host));
         let (gpus, on_a_gpu) = labels(sites.iter().map(|site| site.gpu));
         let (_, threads) = labels(sites.iter().map(|site| (site.host, site.gpu, site.process)));
         let (places, together) = labels(sites.iter().map(|site| (site.host, site.gpu)));
-        let joins = [hosts.iter().any(|&host| host != 0), places != hosts, together > 1];
-        let (is_gated, has_carried) = (limits.is_gated(sites), joins[0] || !survey.is_whole);
+        let host_count = hosts.iter().zip(0..).filter(|&(&first, rank)| first == rank).count();
+        let joins = [host_count > 1, places != hosts, together > 1];
+        let is_gated = limits.is_gated(sites);
+        let has_carried = joins[0] || !survey.is_whole;
 
         // Blocks that spin must all be running, and a multiprocessor holds one.
         let least = sites.iter().map(|site| site.multiprocessors).min().unwrap_or(1);
-        let room = if is_gated { least } else { least / on_a_gpu };
+        let room = if is_gated { least } else { least / on_a_gpu } as usize;
         if room == 0 {
             return Err(format!("{on_a_gpu} ranks share a GPU with {least} multiprocessors; set TUTTI_GPU_WAIT=gate"));
         }
         let usual = match () {
             () if is_gated => room,
-            () if has_carried => 8,
-            () if on_a_gpu == 1 => 32,
+            () if has_carried && !survey.has_direct => PCIE_CHANNELS,
+            () if on_a_gpu == 1 || joins[0] => NVLINK_CHANNELS,
             () => room,
         };
-        let wanted = (limits.channels.unwrap_or(usual).min(room) as usize).min(Self::MAX_CHANNELS);
+        let wanted = limits.channels.map_or(usual, |most| most as usize).min(room).min(Self::MAX_CHANNELS);
 
-        let (pool, scratch) = limits.budget();
-        let links = if survey.has_direct { (on_a_host as usize - 1) * DIRECT_LANES } else { 0 };
-        let for_a_link = pool.checked_div(links).unwrap_or(usize::MAX);
-        let per_grain = channel_bytes(SLOT_GRAIN, is_gated);
-        let signals = 2 * SIGNAL_BYTES;
-        let channels = wanted.min(for_a_link / (per_grain + signals));
-        if channels == 0 {
-            return Err(format!("TUTTI_GPU_MEMORY is too small for {on_a_host} ranks on a host; raise it"));
-        }
-        let largest = match (is_gated, has_carried) {
-            (true, true) => (1 << 20) / channels,
-            (true, false) => (16 << 20) / channels,
-            (false, true) => 128 << 10,
-            (false, false) => 256 << 10,
-        };
-        let slot_bytes = ((for_a_link / channels - signals) / per_grain).min(largest / SLOT_GRAIN) * SLOT_GRAIN;
+        let mates = if survey.has_direct { on_a_host as usize - 1 } else { 0 };
+        let direct = direct_slots(limits.memory / 3 * 2, mates, wanted, is_gated, on_a_gpu > 1)
+            .ok_or_else(|| format!("TUTTI_GPU_MEMORY is too small for {on_a_host} ranks on a host; raise it"))?;
+        let channels = direct.channels;
+        // A hierarchy keeps a wide slice for each host, of each of two tiles.
+        let scratch = 4 * SLICE_BYTES * host_count.max(2) * channels.min(NVLINK_CHANNELS);
         Ok(Self {
             layout: Layout::new(&[&hosts, &gpus]).expect("two levels with a label for each rank are a layout"),
             survey,
@@ -163,12 +191,19 @@ impl Terms {
             has_carried,
             lends: threads > 1 && survey.has_direct && !is_gated,
             has_threads: labels(sites.iter().map(|site| site.process)).1 > 1,
+            rotates: !has_carried && !is_gated,
             joins,
             crowds: [on_a_host, on_a_gpu],
             channels,
-            slot_bytes,
-            scratch_bytes: (scratch / channels).min(1 << 30) / 128 * 128,
+            direct,
+            carried: carried_slots(sites.len(), channels, is_gated, limits.memory / 1024),
+            scratch_bytes: (scratch.min(limits.memory / 3) / channels).min(1 << 30) / 128 * 128,
         })
+    }
+
+    /// The slots of a link through host memory.
+    pub fn carried(&self, width: Width) -> Slots {
+        self.carried[width as usize]
     }
 
     /// Whether LL, and LL128, can be used.
@@ -177,42 +212,62 @@ impl Terms {
         [has_lines, has_lines && self.survey.has_long_stores]
     }
 
-    /// The most bytes that a block moves in one slice, and the blocks for chunks of `bytes`. `is_tiled` says that the
-    /// user has set the size of tiles.
-    pub fn spread(&self, protocol: Protocol, bytes: usize, is_tiled: bool) -> (usize, usize) {
-        // The second is the fewest bytes that are worth another block.
-        let (room, worthwhile) = match protocol {
-            Protocol::Ll => (self.slot_bytes / 16, 4 << 10),
-            Protocol::Ll128 => (self.slot_bytes / 4 / 128 * 120, 7680),
-            Protocol::Simple if self.has_carried && !self.is_gated => (self.slot_bytes, 64 << 10),
-            Protocol::Simple if self.is_gated || is_tiled => (self.slot_bytes, 16 << 10),
-            Protocol::Simple => (self.slot_bytes.min(SHARE_BYTES), 16 << 10),
-        };
-        (room, bytes.div_ceil(worthwhile.min(room)).clamp(1, self.channels))
+    /// The bytes that a rank with `mates` other ranks on its host needs for its direct links: the signals of those that
+    /// it sends on, and the signals and slots of those that it receives on.
+    pub fn pool_bytes(&self, mates: usize) -> usize {
+        mates * DIRECT_LANES * self.channels * (self.direct.channel_bytes() + 2 * SIGNAL_BYTES)
     }
 
-    /// The bytes of a direct link, for each channel.
-    pub fn channel_bytes(&self) -> usize {
-        channel_bytes(self.slot_bytes, self.is_gated)
-    }
-
-    /// How many sets of signals a link has. Gated blocks share one.
-    pub fn voices(&self) -> usize {
-        if self.is_gated { 1 } else { self.channels }
+    /// How many sets of signals a link with these slots has. Gated blocks share one.
+    pub fn voices(&self, slots: Slots) -> usize {
+        if self.is_gated { 1 } else { slots.channels }
     }
 }
 
-/// LL128's lines take a quarter of the room of a plain slot, and LL's an eighth.
-fn channel_bytes(slot_bytes: usize, is_gated: bool) -> usize {
-    SLOTS * (slot_bytes + if is_gated { 0 } else { slot_bytes / 8 * 3 })
+/// The largest slots that `pool` bytes allow, for at most `channels` blocks.
+fn direct_slots(pool: usize, mates: usize, channels: usize, is_gated: bool, shares_gpu: bool) -> Option<Slots> {
+    let for_a_link = pool.checked_div(mates * DIRECT_LANES).unwrap_or(usize::MAX);
+    // A block with several peers turns to another while a link drains. A gated kernel gets all the work it can.
+    let depth = if mates <= 1 || is_gated { SLOTS } else { 2 };
+    let slots = |channels, bytes: usize| {
+        let line_bytes = if is_gated { 0 } else { (bytes / 8).min(8 << 10) };
+        Slots { channels, depth, bytes, line_bytes }
+    };
+    let cost = |bytes| slots(1, bytes).channel_bytes() + 2 * SIGNAL_BYTES;
+    let channels = channels.min(for_a_link / cost(SLOT_GRAIN));
+    let largest = match () {
+        () if is_gated => (16_usize << 20).checked_div(channels)?,
+        () if shares_gpu => CACHED_SLICE_BYTES,
+        () => SLICE_BYTES,
+    };
+    let for_a_channel = for_a_link.checked_div(channels)?;
+    let sizes = (1..=largest / SLOT_GRAIN).rev().map(|grains| grains * SLOT_GRAIN);
+    sizes.into_iter().find(|&bytes| cost(bytes) <= for_a_channel).map(|bytes| slots(channels, bytes))
+}
+
+/// The narrow and the wide slots, none of more than `largest` bytes.
+fn carried_slots(ranks: usize, channels: usize, is_gated: bool, largest: usize) -> [Slots; 2] {
+    let slots = |channels: usize, depth: usize, link_bytes: usize, most: usize| {
+        let bytes = (link_bytes / depth / channels).min(most).min(largest).max(SLOT_GRAIN) / SLOT_GRAIN * SLOT_GRAIN;
+        Slots { channels, depth, bytes, line_bytes: 0 }
+    };
+    let narrow_bytes = (ALL_PEERS_BYTES / (2 * ranks)).clamp(256 << 10, 4 << 20);
+    if is_gated {
+        return [narrow_bytes, 4 << 20].map(|bytes| slots(channels, SLOTS, bytes, usize::MAX));
+    }
+    let narrow_channels = (narrow_bytes / (2 * SLICE_BYTES)).max(2).min(channels);
+    // The wide ones have room for a full slice of 16-bit floats as running results.
+    [slots(narrow_channels, 2, narrow_bytes, SLICE_BYTES), slots(channels, 2, 32 << 20, 2 * SLICE_BYTES)]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const DIRECT: Survey = Survey { is_whole: true, has_direct: true, has_long_stores: true };
+
     #[test]
-    fn links_fit_the_pool_and_spinning_blocks_fit_the_gpu() {
+    fn links_and_scratch_fit_the_limit_and_spinning_blocks_fit_the_gpu() {
         for (ranks, gpus, processes) in
             [(2, 1, 1), (2, 1, 2), (8, 1, 1), (8, 1, 8), (8, 8, 8), (16, 8, 16), (72, 72, 72)]
         {
@@ -224,14 +279,29 @@ mod tests {
                     gpu: [rank % gpus; 16],
                     multiprocessors: 132,
                 };
-                let survey = Survey { is_whole: true, has_direct: true, has_long_stores: true };
-                let terms = Terms::new(&(0..ranks).map(site).collect::<Vec<_>>(), survey, limits).unwrap();
-                let channels = usize::from(ranks - 1) * DIRECT_LANES * terms.channels;
-                assert!(channels * (terms.channel_bytes() + 2 * SIGNAL_BYTES) <= limits.budget().0);
-                assert!(terms.slot_bytes >= SLOT_GRAIN);
+                let sites = Vec::from_iter((0..ranks).map(site));
+                let terms = Terms::new(&sites, DIRECT, limits).unwrap();
+                let mates = usize::from(ranks - 1);
+                assert!(terms.pool_bytes(mates) + terms.channels * terms.scratch_bytes <= limits.memory);
+                assert!(terms.direct.bytes >= SLOT_GRAIN);
                 assert_eq!(terms.is_gated, processes > gpus);
                 assert!(terms.is_gated || terms.channels * usize::from(ranks / gpus) <= 132);
+                let partly = Terms::new(&sites, Survey { is_whole: false, has_long_stores: false, ..DIRECT }, limits);
+                assert_eq!(partly.unwrap().direct, terms.direct);
             }
         }
+    }
+
+    #[test]
+    fn an_alltoall_of_1024_ranks_pins_half_a_gibibyte() {
+        let site = |rank: u32| Site {
+            host: rank / 8,
+            process: rank.into(),
+            gpu: u128::from(rank).to_le_bytes(),
+            multiprocessors: 132,
+        };
+        let terms = Terms::new(&Vec::from_iter((0..1024).map(site)), DIRECT, Limits::default()).unwrap();
+        let narrow = terms.carried(Width::Narrow);
+        assert_eq!(2 * 1024 * narrow.channels * narrow.channel_bytes(), 512 << 20);
     }
 }

@@ -48,6 +48,8 @@ pub struct Card {
     pub quota: Option<u32>,
     pub locality: Locality,
     pub timeout: Duration,
+    /// When the ranks that have not come are first named, if there is no timeout.
+    pub first_warning: Option<Duration>,
 }
 
 /// How many CPUs how many ranks have, on the machine where they have fewest.

@@ -57,7 +57,7 @@ pub struct Joined {
 /// Joins the ranks that share `id`, of which there are several.
 pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<Joined> {
     let venue = id.venue();
-    let meeting = Meeting { wire: venue.enter(rank, settings.timeout, || Ok(()))?, rank, size, settings };
+    let meeting = Meeting { wire: venue.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
     let joined = meeting.attend(&venue, Ok(()));
     // If the root is here, this process must not end before it has answered everybody.
     let root = process::roots().remove(&id.key);
@@ -168,7 +168,8 @@ impl Meeting<'_> {
             network = Some((Arc::new(listeners), addresses, ports));
         }
 
-        // A rank that fails from here on still listens until all have heard why, or they would report only that it does not.
+        // A rank that fails from here on still listens until all have heard why, or they would report only that it does
+        // not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
         let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
         let mut network = self.attach(&roster, &table.near).and_then(|near| {
@@ -177,7 +178,7 @@ impl Meeting<'_> {
             let Some((listeners, addresses, ports)) = network else { return Ok(None) };
             let ward = neighbour(addresses.hosts(), rank);
             let mut network =
-                Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.timeout)?;
+                Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.silence_limit())?;
             network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
             network.probe(rank, ward, self.probing_until(PROBING))?;
             Ok(Some(network))
@@ -227,6 +228,7 @@ impl Meeting<'_> {
             quota: surroundings::cpu_quota(),
             locality: source.locality(&cpus),
             timeout: settings.timeout,
+            first_warning: settings.first_warning().filter(|_| settings.timeout >= Settings::NO_TIMEOUT),
         })
     }
 

@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 use tutti_plan::Rank;
+use tutti_settings::Level;
 
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::rails::{self, Offer};
@@ -81,10 +82,18 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Resul
 fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Gathered> {
     let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
     let (mut expected, mut timeout, mut refused) = (1, UNTIL_USED, None);
+    // When the first rank came, and how long after that the next warning is due.
+    let mut warning: Option<(Instant, Duration)> = None;
     while ranks.len() < expected && Instant::now() < deadline {
+        if let Some((_, waited)) = warning.as_mut().filter(|(since, waited)| since.elapsed() >= *waited) {
+            let missing = Vec::from_iter((0..expected as Rank).filter(|rank| !ranks.contains(rank)));
+            let names = list(missing.iter().map(|rank| format!("rank {rank}")));
+            Level::Warn.write(format_args!("start-up has waited {waited:?} for {names} to join; it goes on waiting"));
+            *waited *= 2;
+        }
         let watched = proven.iter().map(Wire::as_fd).chain([gate.as_fd()]);
-        let ready = readable(watched, gate.next_expiry().map_or(deadline, |expiry| expiry.min(deadline)))
-            .to("wait for ranks")?;
+        let alarms = gate.next_expiry().into_iter().chain(warning.map(|(since, waited)| since + waited));
+        let ready = readable(watched, alarms.fold(deadline, Instant::min)).to("wait for ranks")?;
         for at in ready.into_iter().rev().filter(|&at| at < proven.len()).collect::<Vec<_>>() {
             // A rank that called at several addresses hangs up on all but one.
             let Ok(guest) = hear(proven.swap_remove(at), deadline) else { continue };
@@ -94,6 +103,8 @@ fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) ->
             timeout = guest.card.as_ref().map_or(timeout, |card| timeout.min(card.timeout));
             deadline = deadline.min(Instant::now() + if is_wrong { GRACE.min(timeout) } else { timeout });
             expected = expected.max(MAX_RANKS.min(guest.hello.size as usize));
+            let first_warning = guest.card.as_ref().ok().and_then(|card| card.first_warning);
+            warning = warning.or(first_warning.map(|waited| (Instant::now(), waited)));
             guests.push(guest);
         }
         for event in gate.pump() {

@@ -132,8 +132,21 @@ impl<'a> Survey<'a> {
 
     /// The error for a wait in which nothing has moved for `timeout`.
     pub fn verdict(&self, timeout: Duration) -> Error {
-        let (roster, culprits) = (self.roster, self.culprits());
-        let Some(&first) = culprits.first() else { return unattended(roster.rank, self.wait, timeout) };
+        let Some((first, awaited)) = self.awaited() else { return unattended(self.roster.rank, self.wait, timeout) };
+        Error::blaming(first, ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {awaited}"))
+    }
+
+    /// The warning for a wait that has no timeout.
+    pub fn warning(&self, waited: Duration) -> String {
+        let awaited = self.awaited().map_or_else(|| own_part(self.wait), |(_, awaited)| awaited);
+        format!("rank {} has waited {waited:?} for {awaited}; it goes on waiting", self.roster.rank)
+    }
+
+    /// The first rank to blame, and the words for all of them and what they are to do.
+    fn awaited(&self) -> Option<(Rank, String)> {
+        let roster = self.roster;
+        let culprits = self.culprits();
+        let first = *culprits.first()?;
         let names = list(culprits.iter().map(|&rank| self.describe(rank)));
         let what = match self.wait.collective {
             Some(sequence) => {
@@ -151,13 +164,16 @@ impl<'a> Survey<'a> {
                 }
             }
         };
-        Error::blaming(first, ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {names}{what}"))
+        Some((first, format!("{names}{what}")))
     }
+}
+
+fn own_part(wait: &Wait) -> String {
+    if wait.awaited.is_empty() { "its own call".into() } else { list(wait.awaited.iter().map(Awaited::to_string)) }
 }
 
 /// The error for a wait that no other rank holds up.
 pub fn unattended(rank: Rank, wait: &Wait, timeout: Duration) -> Error {
-    let awaited =
-        if wait.awaited.is_empty() { "its own call".into() } else { list(wait.awaited.iter().map(Awaited::to_string)) };
+    let awaited = own_part(wait);
     Error::blaming(rank, ErrorKind::Timeout, format!("timed out: rank {rank} waited {timeout:?} for {awaited}"))
 }

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
+use tutti_settings::Level;
 
 use super::loss::fatal_loss;
 use super::mismatch::differing_call;
 use super::timeout::{Survey, unattended};
 use super::wait::Wait;
 use crate::error::Error;
+use crate::patience::Timeout;
 use crate::roster::Roster;
 
 /// The least time between two looks at other ranks' calls, for programs that do nothing but test.
@@ -29,17 +31,20 @@ pub struct Vigil {
     surveyed: Option<Instant>,
     /// The last time at which the call is known to have moved, on any rank.
     moved: Instant,
+    /// How many warnings it has had.
+    warnings: u32,
 }
 
 impl Vigil {
     pub fn new(since: Instant) -> Self {
-        Self { since, looked: None, asking: ASKING_FROM, asked: 0, surveyed: None, moved: since }
+        Self { since, looked: None, asking: ASKING_FROM, asked: 0, surveyed: None, moved: since, warnings: 0 }
     }
 
     /// Publishes the wait, and says why it must end, if it must.
-    pub fn look(&mut self, roster: Option<&Roster>, rank: Rank, wait: &Wait, timeout: Duration) -> Option<Error> {
+    pub fn look(&mut self, roster: Option<&Roster>, rank: Rank, wait: &Wait, timeout: &Timeout) -> Option<Error> {
         let now = Instant::now();
         let Some(roster) = roster else {
+            let timeout = timeout.get();
             return (wait.is_timed() && now - self.since >= timeout).then(|| unattended(rank, wait, timeout));
         };
         wait.breakage.iter().for_each(|breakage| roster.reach().ask(breakage.peer, 0));
@@ -68,7 +73,25 @@ impl Vigil {
         self.asking = waited + (waited / 2).min(Duration::from_secs(5));
     }
 
-    fn time(&mut self, roster: &Roster, wait: &Wait, now: Instant, timeout: Duration) -> Option<Error> {
+    fn time(&mut self, roster: &Roster, wait: &Wait, now: Instant, timeout: &Timeout) -> Option<Error> {
+        let Some(first) = timeout.first_warning() else {
+            return self.survey_after(timeout.get(), roster, wait, now).map(|survey| survey.verdict(timeout.get()));
+        };
+        let waited = first.saturating_mul(1 << self.warnings.min(31));
+        let survey = self.survey_after(waited, roster, wait, now)?;
+        self.warnings += 1;
+        Level::Warn.write(format_args!("{}", survey.warning(waited)));
+        None
+    }
+
+    /// What the other ranks are doing, once nothing has moved for `timeout`.
+    fn survey_after<'a>(
+        &mut self,
+        timeout: Duration,
+        roster: &'a Roster,
+        wait: &'a Wait,
+        now: Instant,
+    ) -> Option<Survey<'a>> {
         // The survey starts early, so that answers from other hosts are in when time is up.
         let lead = (timeout / 2).min(Duration::from_secs(5));
         if now - self.moved < timeout - lead {
@@ -83,6 +106,6 @@ impl Vigil {
         let is_complete = now - *self.surveyed.get_or_insert(now) >= lead / 2;
         // If the trail goes cold, a rank nearer to the culprit may still do better.
         let limit = if survey.is_conclusive() { timeout } else { timeout.saturating_add(lead) };
-        (is_complete && now - self.moved >= limit).then(|| survey.verdict(timeout))
+        (is_complete && now - self.moved >= limit).then_some(survey)
     }
 }

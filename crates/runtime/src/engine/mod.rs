@@ -259,7 +259,7 @@ impl Engine {
         }
         // Look before the poll: what a peer sent before it went must be taken first.
         let vigil = self.vigil.get_or_insert_with(|| Box::new(Vigil::new(Instant::now())));
-        let fault = vigil.look(roster, rank, &wait, self.timeout.get());
+        let fault = vigil.look(roster, rank, &wait, &self.timeout);
         // Relayed messages alone start no clock.
         self.vigil.take_if(|_| !wait.is_timed());
         self.links.forget_blocked();

@@ -6,11 +6,12 @@ use super::Mail;
 use crate::engine::Policy;
 use crate::engine::links::{LinkId, Links};
 use crate::error::Result;
+use crate::net::link::PINNED_CHANNEL;
 use crate::roster::Roster;
 
 /// The channels of notes, after those of the lanes. The one after each carries accepted messages.
 const NOTES: usize = MAX_LANES;
-const RELAYED_NOTES: usize = MAX_LANES + 2;
+const RELAYED_NOTES: usize = PINNED_CHANNEL - 1;
 
 pub struct Post {
     /// The program's messages.

@@ -19,6 +19,8 @@ use crate::signature::Signature;
 pub const STAGE_BYTES: usize = 64 << 10;
 /// How much is read along with a header, so that a small message takes one system call.
 const FIRST_READ: usize = 16 << 10;
+/// The channel whose messages are a GPU's slots in pinned memory. They are long, and pass through no stage.
+pub const PINNED_CHANNEL: usize = tutti_plan::MAX_LANES + 3;
 /// The stamp and the length, then the number and signature of the sender's latest collective.
 const HEADER: usize = 40;
 /// Every element size divides this.
@@ -219,7 +221,8 @@ impl Link {
 
     /// The oldest message's stamp and the bytes left of it, once its header has come.
     pub fn header(&mut self) -> io::Result<Option<Header>> {
-        if self.front.is_none() && self.gather(HEADER, HEADER + FIRST_READ)? {
+        let ahead = if self.channel as usize == PINNED_CHANNEL { 0 } else { FIRST_READ };
+        if self.front.is_none() && self.gather(HEADER, HEADER + ahead)? {
             let words = std::array::from_fn(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
             let (header, call) = Header::of(words);
             (self.front, self.call) = (Some(header), call);

@@ -5,6 +5,7 @@ pub(crate) mod bell;
 pub(crate) mod board;
 pub(crate) mod heap;
 pub(crate) mod homes;
+pub mod lease;
 pub(crate) mod link;
 pub(crate) mod mapping;
 pub(crate) mod ring;

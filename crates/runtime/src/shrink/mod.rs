@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 pub use ballot::Ballot;
 use ballot::{Decision, Move, Standing, Vote, Voter};
 use tutti_plan::Rank;
+use tutti_settings::Level;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, list};
 use crate::net::grapevine;
 use crate::process::unpoisoned;
 use crate::roster::Roster;
@@ -29,6 +30,8 @@ pub struct Shrink<'a> {
     /// The rank for which the parent timed out. It has had its time.
     pub laggard: Option<Rank>,
     pub timeout: Duration,
+    /// When the ranks that have not come are first named, if there is no timeout.
+    pub first_warning: Option<Duration>,
     pub endpoints: usize,
     /// Why the caller wants no more of this, once it does not.
     pub interruption: &'a dyn Fn() -> Option<Error>,
@@ -83,7 +86,12 @@ impl Shrink<'_> {
     fn agree(&self, own: &mut Ballot) -> Result<Decision> {
         let (parent, began) = (self.parent, Instant::now());
         let mut published = self.publish(own)?;
+        let mut warning = self.first_warning;
         loop {
+            if let Some(waited) = warning.filter(|&waited| began.elapsed() >= waited) {
+                self.warn(own, waited, published);
+                warning = Some(2 * waited);
+            }
             let mut next = Move::Follow(parent.rank);
             parent.hub.bell().sleep([&parent.board().doze].into_iter(), TICK, || {
                 parent.board().shrinking.mark();
@@ -110,6 +118,21 @@ impl Shrink<'_> {
                 Move::Finish(decision) => return Ok(decision),
                 Move::GiveUp(error) => return Err(error),
             }
+        }
+    }
+
+    fn warn(&self, own: &Ballot, waited: Duration, published: u64) {
+        let is_late = |&rank: &Rank| {
+            let voter = self.voter(rank, own, waited, published);
+            let has_come = voter.ballot.is_some_and(|ballot| ballot.turn >= own.turn);
+            voter.has_heard && !has_come && matches!(voter.standing, Standing::Awaited)
+        };
+        let late = Vec::from_iter((0..self.parent.size).filter(is_late).map(|rank| format!("rank {rank}")));
+        if !late.is_empty() {
+            let rank = self.parent.rank;
+            let names = list(late.into_iter());
+            Level::Warn
+                .write(format_args!("rank {rank} has waited {waited:?} for {names} to shrink; it goes on waiting"));
         }
     }
 

@@ -1,6 +1,6 @@
 //! Asks the choosers that Tutti's engines use.
 
-use tutti_plan::gpu::{Chooser, Limits, Protocol, Site, Survey, THREADS, Terms};
+use tutti_plan::gpu::{Chooser, Limits, Protocol, Route, Site, Survey, THREADS, Terms, Widening};
 use tutti_plan::{ALGORITHMS, Algorithm, Layout, Machine, Query, Strategy, Wishes};
 
 use super::{Decision, Request};
@@ -41,19 +41,26 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     chooser.protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
     let (pattern, protocol) = match query.map(|query| chooser.collective(&query)) {
         Some(choice) => (Pattern::Tutti(choice.strategy), choice.protocol),
-        None => (Pattern::Messages, chooser.message(bytes as usize).0),
+        None => (Pattern::Messages, chooser.message(bytes as usize, !terms.has_carried).0),
     };
     if let Some(wanted) = options.protocol {
         ensure!(wanted == protocol, "Tutti cannot use {} among these ranks", wanted.name());
     }
     let chunks = pattern.schedule(operation, seats, 0).chunks;
-    let (room, channels) = terms.spread(protocol, bytes.div_ceil(chunks.into()) as usize, false);
+    let route = match (&pattern, query) {
+        (Pattern::Tutti(strategy), Some(query)) => {
+            let widening = Widening { factor: query.widening as usize, of_inputs: false, of_levels: false };
+            Route::of_collective(terms, strategy, query.collective, widening)
+        }
+        _ => Route::of_message(!terms.has_carried),
+    };
+    let spread = route.spread(terms, protocol, bytes.div_ceil(chunks.into()) as usize);
     Ok(Decision {
         pattern,
         protocol,
-        channels: channels as u32,
+        channels: spread.channels as u32,
         threads: THREADS,
-        tile_bytes: (room * channels) as u64,
+        tile_bytes: (spread.slice_bytes * spread.channels) as u64,
     })
 }
 

@@ -1,7 +1,7 @@
 //! Dealing CPUs out to ranks.
 
 use proptest::prelude::*;
-use tutti_stand_in::sysfs::Tree;
+use tutti_mock_cuda::sysfs::Tree;
 use tutti_topology::{Binding, IdSet, Topology};
 
 use crate::sysfs::server;

@@ -1,7 +1,7 @@
 //! NCCL's topology files, alone and laid over a machine.
 
 use proptest::prelude::*;
-use tutti_stand_in::sysfs::Tree;
+use tutti_mock_cuda::sysfs::Tree;
 use tutti_topology::{Error, Source, Topology};
 
 use crate::{detect, ids, to_gpus, to_nics};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use tutti_stand_in::sysfs::Tree;
+use tutti_mock_cuda::sysfs::Tree;
 use tutti_topology::{Counts, Topology};
 
 use crate::{detect, ids, skipped, source, to_gpus, to_nics};

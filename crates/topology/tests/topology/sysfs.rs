@@ -1,7 +1,7 @@
 //! Made-up machines, for what the recorded ones lack.
 
 use proptest::prelude::*;
-use tutti_stand_in::sysfs::Tree;
+use tutti_mock_cuda::sysfs::Tree;
 use tutti_topology::{BusId, Counts, IdSet, Locality, PortKind};
 
 use crate::{detect, ids, source, to_gpus, to_nics};

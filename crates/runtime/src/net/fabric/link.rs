@@ -16,9 +16,13 @@ use super::wire::Wire;
 use crate::error::{Error, ErrorKind};
 use crate::net::far::Straight;
 use crate::net::grapevine::now;
-use crate::net::link::Header;
+use crate::net::link::{Header, PINNED_CHANNEL};
 use crate::roster::Roster;
 use crate::signature::Signature;
+
+/// A GPU's slots go straight to the provider from this length on. They are used again and again, so their registrations
+/// stay in its cache.
+const PINNED_DIRECT_BYTES: usize = 32 << 10;
 
 /// This rank's end of a link. It must be dropped before its communicator is closed at the station.
 pub struct Link {
@@ -71,12 +75,13 @@ impl Link {
         let key = Key { tag: roster.tag, place: roster.reach().place(peer), channel: channel as u8 };
         let mut exchange = station.lock();
         exchange.open(key, roster.rank);
+        let is_pinned = channel == PINNED_CHANNEL && exchange.direct_bytes != usize::MAX;
         Self {
             peer,
             key,
             station: station.clone(),
             capacity: exchange.wire.body_bytes,
-            direct_bytes: exchange.direct_bytes,
+            direct_bytes: if is_pinned { PINNED_DIRECT_BYTES } else { exchange.direct_bytes },
             front: None,
             call: (0, Signature::NONE),
             inbound: None,
@@ -170,7 +175,8 @@ impl Link {
     /// Sends the `len` bytes at `data` from where they lie, if they are enough. Says how many more have arrived.
     ///
     /// # Safety
-    /// They must stay as they are until all have been counted or declined, or the communicator is closed at the station.
+    /// They must stay as they are until all have been counted or declined, or the communicator is closed at the
+    /// station.
     pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Straight> {
         if !self.is_lending && (len < self.direct_bytes || self.declined > 0) {
             return Ok(Straight::Staged);

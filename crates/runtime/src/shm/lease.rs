@@ -1,0 +1,66 @@
+//! Lets a process tell the others of its host that it still uses something of theirs, such as GPU memory.
+//!
+//! A lease is a lock on one byte of the process's heap file. The kernel drops it when the process ends, however that
+//! happens, and it can outlast the communicator.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use super::heap::Heap;
+use crate::error::{Context, Result};
+use crate::process::{self, Process, random};
+
+/// Runs a command of `fcntl` on the byte at `number`, and returns the kind of lock that it leaves in the request.
+fn lock(file: &OwnedFd, command: i32, kind: i32, number: u64) -> io::Result<i32> {
+    // SAFETY: all zeros is a valid request, which outlives the call.
+    unsafe {
+        let mut request = libc::flock { l_type: kind as i16, l_start: number as i64, l_len: 1, ..std::mem::zeroed() };
+        match libc::fcntl(file.as_raw_fd(), command, &mut request) {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(request.l_type.into()),
+        }
+    }
+}
+
+/// Is held until it is dropped, or the process ends.
+pub struct Lease {
+    heap: Arc<Heap>,
+    number: u64,
+}
+
+impl Lease {
+    /// Takes a new one.
+    pub fn new() -> Result<Self> {
+        let heap = process::heap()?;
+        let number = u64::from_ne_bytes(random()?) >> 2;
+        lock(&heap.file, libc::F_SETLK, libc::F_WRLCK, number).to("lock shared memory")?;
+        Ok(Self { heap, number })
+    }
+
+    /// What another rank needs in order to [watch it](crate::Communicator::watch_lease).
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        _ = lock(&self.heap.file, libc::F_SETLK, libc::F_UNLCK, self.number);
+    }
+}
+
+/// Another process's [`Lease`].
+pub struct LeaseWatch {
+    pub(crate) process: Arc<Process>,
+    pub(crate) number: u64,
+}
+
+impl LeaseWatch {
+    /// Whether it is still held. If that cannot be told, it counts as held.
+    pub fn is_held(&self) -> bool {
+        let is_free =
+            |file| lock(file, libc::F_GETLK, libc::F_WRLCK, self.number).is_ok_and(|kind| kind == libc::F_UNLCK);
+        !self.process.heap_file().is_none_or(is_free)
+    }
+}
