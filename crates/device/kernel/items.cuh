@@ -69,6 +69,7 @@ INLINE Outcome run_items(const Launch& launch, Scheduler& scheduler) {
     // This crosses to the host, so it is asked for now and looked at late.
     const u64 abort = load_relaxed(&context.report->abort);
     const u64 earlier_calls = context.state->sequence;
+    const u64 earlier_fingerprints = context.state->fingerprints;
     const u32 start = launch.collectives ? first_channel_of(context, earlier_calls + 1) : launch.first_channel;
     const u32 channel = (start + blockIdx.x) % context.channels;
 
@@ -80,6 +81,7 @@ INLINE Outcome run_items(const Launch& launch, Scheduler& scheduler) {
             __syncwarp();
             const u64 sequence = index < launch.collectives ? earlier_calls + index + 1 : 0;
             if (lane_id() == 0) item.call.first_channel = first_channel_of(context, sequence);
+            if (lane_id() == 0 && sequence) item.call.fingerprint += earlier_fingerprints;
             if (item.call.scale_at && lane_id() < 1u << item.call.narrow_shift) {
                 ((char*)&item.call.scale)[lane_id()] = item.call.scale_at[lane_id()];
             }

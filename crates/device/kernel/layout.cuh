@@ -155,6 +155,7 @@ struct State {
     u64 sequence;
     u64 runs;
     u64 replays;
+    u64 fingerprints;
     u64 mirrored;
     u32 entered;
     u32 left;
@@ -199,6 +200,7 @@ struct Launch {
     Item first;
     const Item* rest;
     u64 id;
+    u64 fingerprints;
     u32 items;
     u32 collectives;
     u32 first_channel;

@@ -69,6 +69,7 @@ INLINE void end_launch(const Launch& launch, Outcome outcome) {
     if (outcome == BLOCKED) return store_relaxed(&report.gate, 0);
 
     state.sequence += launch.collectives;
+    state.fingerprints += launch.fingerprints;
     if (outcome == DONE) {
         store_relaxed(&report.finished_call, state.sequence);
     } else {

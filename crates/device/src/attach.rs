@@ -276,7 +276,7 @@ pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>
     let lease = Lease::new()?;
     let meeting = Meeting::new(communicator, device, Card::new(device, &lease, channels, communicator.settings())?)?;
     let candidates = meeting.candidates()?;
-    let mut near = Neighbourhood { mates: Vec::new(), _lease: lease, pool: meeting.pool(&candidates)? };
+    let mut near = Neighbourhood { mates: Vec::new(), lease, pool: meeting.pool(&candidates)? };
     let handle = near.pool.as_ref().and_then(|pool| pool.0.memory.export().ok()).unwrap_or_default().0;
     let offers = exchange(communicator, Offer { has_pool: near.pool.is_some().into(), handle })?;
 

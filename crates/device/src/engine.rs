@@ -143,3 +143,12 @@ impl Engine {
         self.has_ended().unwrap_or(true)
     }
 }
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A broken context cannot close its mates' pools, so they stay open for as long as the process lives.
+        if !self.links.near.mates.is_empty() && self.has_ended().is_err() {
+            self.links.near.lease.keep();
+        }
+    }
+}

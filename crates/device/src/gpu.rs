@@ -208,15 +208,22 @@ impl Gpu {
         self.ask(|| stream.synchronize().map_err(cuda_error))
     }
 
-    /// Waits until all queued work is done and its data has left this rank, or until `gives_up`.
-    fn wait_for_work(&self, gives_up: impl Fn() -> bool) -> Result<()> {
+    /// Waits until all queued work is done and its data has left this rank.
+    ///
+    /// After a failure it waits only for `patience`, since the work may be queued behind another communicator's failed
+    /// call. A kernel that starts after that touches no buffer.
+    fn wait_for_work(&self, patience: Duration) -> Result<()> {
         let engine = self.engine();
         let mut ended = Ok(false);
+        let mut stopped = None;
         wait_until(Duration::MAX, || {
             ended = engine.has_ended();
-            !matches!(ended, Ok(false)) || gives_up()
+            !matches!(ended, Ok(false))
+                || (engine.is_stopped() && stopped.get_or_insert_with(Instant::now).elapsed() >= patience)
         });
-        ended.map_err(|error| self.communicator.fail(error))?;
+        if !ended.map_err(|error| self.communicator.fail(error))? {
+            return self.error().map_or(Ok(()), Err);
+        }
         if engine.terms.has_carried {
             let question = engine.flushes_asked.fetch_add(1, AcqRel) + 1;
             engine.waker.wake();
@@ -230,7 +237,7 @@ impl Gpu {
 
     /// Waits until all queued work is done and its data has left this rank, and returns the communicator's error.
     pub fn finish(&self) -> Result<()> {
-        self.ask(|| self.wait_for_work(|| false))
+        self.ask(|| self.wait_for_work(PEER_PATIENCE))
     }
 
     /// Like [`Self::finish`], but a failure is no error if it spoilt none of this rank's work, or if the program has
@@ -239,7 +246,7 @@ impl Gpu {
         let is_known = self.engine().hold.is_released() || self.communicator.is_failure_acknowledged();
         let mut is_spoilt = false;
         let outcome = self.ask(|| {
-            let waited = self.wait_for_work(|| false);
+            let waited = self.wait_for_work(PEER_PATIENCE);
             is_spoilt = waited.is_err() || self.engine().hold.has_failed_launch();
             waited
         });
@@ -249,7 +256,7 @@ impl Gpu {
     /// Waits for the work as [`Self::finish`] does, for a caller that cannot give the program an error. After a failure
     /// it returns, and the streams stay held.
     pub fn let_work_end(&self) {
-        _ = self.wait_for_work(|| self.engine().is_stopped());
+        _ = self.wait_for_work(Duration::ZERO);
     }
 
     /// Aborts the communicator, ends its kernels and lets their streams go on. Kernels that have yet to start will

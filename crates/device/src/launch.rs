@@ -121,11 +121,19 @@ impl Queue {
         let demand = self.gather(engine, group, id)?;
         refuse_shared_stream(engine, stream, demand.collectives)?;
         let (first_channel, blocks) = demand.grid(engine);
+        // A collective's slices carry the sum over all collectives so far, to which the kernel adds those of earlier
+        // launches. So a rank that receives learns of any call on which it differed, even one in which both only sent.
+        let mut fingerprints = 0_u64;
+        for item in &mut self.items[..demand.collectives as usize] {
+            fingerprints = fingerprints.wrapping_add(item.call.fingerprint);
+            item.call.fingerprint = fingerprints;
+        }
         let launch = Launch {
             rest: self.memory.store(engine, cast_slice(&self.items[1..]), id, true)?,
             context: engine.context(),
             first: self.items[0],
             id,
+            fingerprints,
             items: self.items.len() as u32,
             collectives: demand.collectives,
             first_channel,

@@ -94,7 +94,7 @@ pub struct Mate {
 pub struct Neighbourhood {
     /// In rank order.
     pub mates: Vec<Mate>,
-    pub _lease: Lease,
+    pub lease: Lease,
     pub pool: Option<OwnPool>,
 }
 

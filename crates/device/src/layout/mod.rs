@@ -278,6 +278,8 @@ shared! {
         sequence: u64,
         runs: u64,
         replays: u64,
+        /// The sum of the fingerprints of those collectives.
+        fingerprints: u64,
         /// A gated kernel has copied its signals.
         mirrored: u64,
         /// The blocks that have started, and those that have left.
@@ -343,6 +345,8 @@ shared! {
         pub rest: Address,
         /// For [`Report::finished_launch`]; zero in a graph.
         pub id: u64,
+        /// The sum of its collectives' fingerprints.
+        pub fingerprints: u64,
         pub items: u32,
         pub collectives: u32,
         /// The channel of block 0, if there is no collective. Otherwise that has the first one's first share.

@@ -59,6 +59,15 @@ fn ranks_that_only_wait_for_each_other_find_their_mismatch() {
 }
 
 #[test]
+fn a_mismatch_in_which_all_only_send_fails_the_next_call() {
+    threads(2, &[("gpu_channels", "8")], |rank| {
+        let first = rank.run(&[queued(Call { root: rank.me, ..plain(&rank, Broadcast, 8) })]);
+        let error = first.and_then(|()| rank.run(&[queued(plain(&rank, Allreduce, 8))])).unwrap_err().to_string();
+        assert!(error.contains("number 1 differs") && error.contains("root 0") && error.contains("root 1"), "{error}");
+    });
+}
+
+#[test]
 fn a_mismatch_early_in_a_long_group_is_found() {
     threads(2, &[("gpu_channels", "8")], |rank| {
         let call = |index: usize| {

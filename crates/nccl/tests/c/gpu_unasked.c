@@ -52,8 +52,41 @@ static void replay_until_the_peer_is_killed(ncclComm_t comm, int rank, int ranks
   FAILS(ncclCommDestroy(comm), ncclRemoteError, "rank 1");
 }
 
+/* Rank 0 loses its context, and so cannot close the memory of rank 1, which must then not free it. */
+static void healthy_rank_outlives_a_lost_context(ncclComm_t comm, int rank, int ranks) {
+  CHECK(ranks == 2);
+  cudaStream_t stream = new_stream();
+  int *data = new_device_ints(N);
+  OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream));
+  CUDA(cuStreamSynchronize(stream));
+  OK(rank == 0 ? ncclRecv(data, 2, ncclInt, 1, comm, stream) : ncclSend(data, 1, ncclInt, 0, comm, stream));
+  CHECK((cuStreamSynchronize(stream) != 0) == (rank == 0));
+  CHECK((ncclCommDestroy(comm) != ncclSuccess) == (rank == 0));
+  sleep(rank == 0 ? 1 : 3);
+}
+
+/* The parent's call is queued behind the child's, which holds the stream. */
+static void destroy_two_failed_in_any_order(ncclComm_t comm, int rank, int ranks) {
+  CHECK(ranks == 2);
+  cudaStream_t stream = new_stream();
+  int *data = new_device_ints(N);
+  ncclComm_t child;
+  OK(ncclCommSplit(comm, 0, rank, &child, NULL));
+  for (int round = 0; round < 2; round++) {
+    if (round == 1 && rank == 1) sleep(1), raise(SIGKILL);
+    OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, child, stream));
+    OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream));
+    if (round == 0) CUDA(cuStreamSynchronize(stream));
+  }
+  FAILS(ncclCommDestroy(comm), ncclRemoteError, "rank 1");
+  FAILS(ncclCommDestroy(child), ncclRemoteError, "rank 1");
+  CUDA(cuStreamSynchronize(stream));
+}
+
 int main(void) {
+  as_pair(destroy_two_failed_in_any_order, 0);
   setenv("TUTTI_GPU_GRACE", "1", 1);
   as_pair(slow_peer_and_early_exit, 1500000);
   as_pair(replay_until_the_peer_is_killed, 0);
+  as_pair(healthy_rank_outlives_a_lost_context, 0);
 }

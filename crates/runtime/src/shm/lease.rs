@@ -6,6 +6,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::heap::Heap;
 use crate::error::{Context, Result};
@@ -27,6 +28,7 @@ fn lock(file: &OwnedFd, command: i32, kind: i32, number: u64) -> io::Result<i32>
 pub struct Lease {
     heap: Arc<Heap>,
     number: u64,
+    is_kept: AtomicBool,
 }
 
 impl Lease {
@@ -35,7 +37,14 @@ impl Lease {
         let heap = process::heap()?;
         let number = u64::from_ne_bytes(random()?) >> 2;
         lock(&heap.file, libc::F_SETLK, libc::F_WRLCK, number).to("lock shared memory")?;
-        Ok(Self { heap, number })
+        Ok(Self { heap, number, is_kept: false.into() })
+    }
+
+    /// Has it held until the process ends, even if it is dropped.
+    pub fn keep(&self) {
+        self.is_kept.store(true, Ordering::Relaxed);
+        // Closing the file would release it.
+        std::mem::forget(self.heap.clone());
     }
 
     /// What another rank needs in order to [watch it](crate::Communicator::watch_lease).
@@ -46,7 +55,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        _ = lock(&self.heap.file, libc::F_SETLK, libc::F_UNLCK, self.number);
+        if !*self.is_kept.get_mut() {
+            _ = lock(&self.heap.file, libc::F_SETLK, libc::F_UNLCK, self.number);
+        }
     }
 }
 
