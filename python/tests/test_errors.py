@@ -1,14 +1,12 @@
-"""Refused arguments, faults and interruptions in the NumPy API."""
+"""Refused arguments and faults in the NumPy API."""
 
-import os
 import pickle
-import signal
 import threading
 
 import numpy as np
 import pytest
 import tutti_ccl
-from jobs import fork, ranks
+from jobs import ranks
 from tutti_ccl import AbortedError, InvalidArgumentError, MismatchError, PeerLostError, PremulSum, TimedOutError
 
 
@@ -26,8 +24,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(comm):
         ("output has 7 elements, but the input calls for 8", lambda: comm.allgather(x, np.ones(7))),
         ("2 ranks cannot share", lambda: comm.reduce_scatter(x[:3], np.ones(1))),
         ("different shapes", lambda: comm.allreduce(np.ones((2, 3)), np.ones((3, 2)))),
-        ("input is not contiguous", lambda: comm.allreduce(np.ones(8)[::2], x)),
-        ("output is not contiguous", lambda: comm.allreduce(x, np.ones((2, 2), order="F"))),
+        ("output is an expanded array", lambda: comm.allreduce(x, np.lib.stride_tricks.as_strided(x, [4], [0]))),
         ("overlap", lambda: comm.allreduce(x[:3], x[1:])),
         ("overlap", lambda: comm.sendrecv(x, 1, x, 1)),
         ("holds Python objects", lambda: comm.broadcast(np.array([None]), np.array([None]))),
@@ -113,56 +110,3 @@ def test_other_threads_run_during_a_wait_and_can_abort_it(comm, place):
         with pytest.raises(AbortedError):
             comm.barrier()
     place.meet("aborted")
-
-
-def interrupt_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-
-
-@pytest.mark.parametrize("call", [lambda it: it.barrier(), lambda it: it.receive(bytearray(1)), lambda it: it.split(0)])
-@ranks(2)
-def test_ctrl_c_ends_a_blocking_call(comm, place, call):
-    if comm.rank == 0:
-        with pytest.raises(KeyboardInterrupt):
-            interrupt_soon()
-            call(comm)
-        assert isinstance(comm.error(), AbortedError)
-    place.meet("interrupted")
-    if comm.rank == 1:
-        with pytest.raises(PeerLostError, match="rank 0"):
-            comm.receive(bytearray(1), 0)
-
-
-@ranks(2)
-def test_ctrl_c_leaves_a_request_running(comm, place):
-    if comm.rank == 1:
-        place.hear("interrupted")
-    request = comm.start.allreduce(x := np.ones(1), x)
-    if comm.rank == 0:
-        with pytest.raises(KeyboardInterrupt):
-            interrupt_soon()
-            request.wait()
-        place.tell("interrupted")
-    request.wait()
-    assert x == 2
-
-
-def test_ctrl_c_ends_a_start_up():
-    def body(place):
-        with pytest.raises(KeyboardInterrupt):
-            interrupt_soon()
-            tutti_ccl.Communicator.from_env(world_size=2)
-
-    fork(1, body)
-
-
-@ranks(2)
-def test_closing_with_work_unfinished_frees_its_arrays(comm, place):
-    if comm.rank == 0:
-        request = comm.start.receive(room := bytearray(4))
-        comm.close()
-        with pytest.raises(AbortedError):
-            request.wait()
-        room.clear()
-    place.meet("closed")

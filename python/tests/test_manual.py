@@ -72,6 +72,7 @@ def test_every_block_runs(name, tmp_path):
             **{f"OMPI_ALLOW_RUN_AS_ROOT{suffix}": "1" for suffix in ("", "_CONFIRM")},
             PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",
             TUTTI_TABLE="",
+            TUTTI_OFI_LIBRARY=os.environ.get("TUTTI_TEST_LIBFABRICS", "").split(":")[0],
         )
 
     page = PAGES[name]

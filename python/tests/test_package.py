@@ -32,7 +32,7 @@ def test_the_stub_matches_the_native_module():
     stub = Path(_native.__file__).with_name("_native.pyi")
     assert stub.with_name("py.typed").exists()
     declared = {}
-    exec(stub.read_text().replace("from typing", "from __future__ import annotations\nfrom typing"), declared)  # noqa: S102
+    exec("from __future__ import annotations\n" + stub.read_text(), declared)  # noqa: S102
     public = lambda it: {name for name in dir(it) if not name.startswith("_")}
     for name in public(_native) - {"VERSION"}:
         actual = getattr(_native, name)

@@ -288,9 +288,10 @@ def test_a_dlpack_tensor_in_the_numpy_api(rank):
         for dtype in torch.bfloat16, torch.bool, torch.cfloat:
             comm.allreduce(data(rank, 6, dtype), (x := torch.zeros(7, dtype=dtype))[1:])
             same(x[1:], torch.add(*everyone(6, dtype)))
-        for words, tensor in ("conjugated", x.conj()), ("not contiguous", x[::2]):
-            with pytest.raises(InvalidArgumentError, match=words):
-                comm.allreduce(tensor, tensor)
+        with pytest.raises(InvalidArgumentError, match="conjugated"):
+            comm.allreduce(x.conj(), x.conj())
+        comm.allreduce((y := torch.ones(4))[::2], y[::2])
+        assert y.tolist() == [2, 1, 2, 1]
 
 
 @group_of(4, hosts=2)

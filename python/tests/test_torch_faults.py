@@ -1,8 +1,7 @@
 """Timeouts, lost ranks, abort and shrink, through PyTorch."""
 
-import os
-import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -68,14 +67,54 @@ def test_abort_ends_a_blocked_call_here_and_fails_the_peer(rank, place):
     dist.distributed_c10d._abort_process_group()
 
 
+@pytest.mark.parametrize("call", ["blocking", "asynchronous", "wait", "receive", "monitored_barrier"])
 @group_of(2)
-def test_ctrl_c_ends_a_collective(rank, place):
+def test_a_longer_timeout_of_its_own_counts(rank, call):
+    group, options, long = dist.group.WORLD, dist.AllreduceOptions(), timedelta(seconds=100)
+    dist.barrier()
+    group.set_timeout(SHORT)
+    options.timeout, options.asyncOp = long, call == "asynchronous"
+    time.sleep(rank)
+    if call == "monitored_barrier":
+        dist.monitored_barrier(timeout=long)
+    elif call == "receive":
+        (dist.isend(data(1), 0) if rank else dist.irecv(data(0), 1)).wait(long)
+    else:
+        work = (
+            dist.all_reduce(x := data(rank), async_op=True)
+            if call == "wait"
+            else group.allreduce([x := data(rank)], options)
+        )
+        time.sleep(1 - rank if call == "asynchronous" else 0)
+        assert work is None or work.wait(long if call == "wait" else timedelta(0))
+        same(x, sum(everyone()))
+
+
+@group_of(2)
+def test_the_clock_of_a_receive_runs_only_in_a_wait(rank, place):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(SHORT)
+    early, never = dist.irecv(x := torch.zeros(6), 1 - rank), dist.irecv(torch.zeros(1), 1 - rank, tag=1)
+    future = early.get_future()
+    for _ in range(10):
+        time.sleep(0.1)
+        assert not never.is_completed()
+    dist.send(data(rank), 1 - rank)
+    future.wait()
+    same(x, data(1 - rank))
     if rank == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-            dist.all_reduce(data(0))
-    place.meet("interrupted")
+        with pytest.raises(TimedOutError, match="300ms.*rank 1"):
+            never.wait()
+    place.meet("timed out")
+
+
+@group_of(2)
+def test_a_future_is_done_after_a_wait(rank):
+    for is_asked_first in [False, True] * 50:
+        work = dist.all_reduce(data(rank), async_op=True)
+        future = work.get_future() if is_asked_first else None
+        work.wait()
+        assert (future or work.get_future()).done()
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -112,10 +151,3 @@ def test_monitored_barrier_names_the_absent(rank, place):
         with pytest.raises(PeerLostError, match="Rank 1 successfully reached"):
             dist.monitored_barrier()
     place.meet("reported")
-
-
-@group_of(2)
-def test_destroying_a_group_lets_its_collectives_finish(rank):
-    dist.all_reduce((x := data(rank, 1_000_000))[::2], async_op=True)
-    dist.destroy_process_group()
-    same(x[::2], (data(0, 1_000_000) + data(1, 1_000_000))[::2])

@@ -118,7 +118,8 @@ def test_a_store_serves_one_job_after_another_and_keeps_no_id():
             dist.all_reduce(x := data(place.rank))
             same(x, sum(everyone()))
             dist.destroy_process_group()
-        assert not [key for key in store.list_keys() if "tutti" in key]
+        # Only counters stay.
+        assert all(store.get(key).isdigit() for key in store.list_keys() if "tutti" in key)
 
     fork(3, body)
 

@@ -15,7 +15,8 @@ from tutti_ccl._errors import InvalidArgumentError
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """An array of zeros in memory that other ranks on this host read directly, which saves large calls a copy.
 
-    It takes whole pages, and a forked child shares them with its parent.
+    It takes whole pages. A forked child's writes stay its own, but it sees its parent's on the pages that it has not
+    written.
     """
     lengths = [operator.index(length) for length in np.atleast_1d(np.asarray(shape, dtype=object))]
     kind = np.dtype(dtype)

@@ -21,7 +21,7 @@ Op: TypeAlias = Literal["sum", "product", "min", "max", "average", "and", "or", 
 """How a reduction combines the ranks' elements."""
 
 Array: TypeAlias = Any
-"""Anything contiguous in C order that exports a buffer or DLPack."""
+"""Anything that exports a buffer or DLPack. Its elements count in C order, however they lie in memory."""
 
 Blocks: TypeAlias = Iterable[int] | Iterable[range]
 """A block for each rank, in elements: counts that fill the array in rank order, or ranges anywhere in it."""

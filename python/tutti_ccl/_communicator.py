@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-from tutti_ccl import _native, _scalars
+from tutti_ccl import _leaving, _native, _scalars
 from tutti_ccl._calls import Array, Blocks, Calls, Op
 from tutti_ccl._errors import Error, InvalidArgumentError
 from tutti_ccl._gpu import Gpu
@@ -14,7 +14,7 @@ from tutti_ccl._requests import Background, Status
 def generate_id(**settings: object) -> bytes:
     """A new unique id for `Communicator.join`. Until it is used, this process listens for its ranks.
 
-    It is a secret: whoever has it can join. It serves once.
+    It is a secret: whoever has it can join, with TUTTI_SECRET too if this process has that. It serves once.
     """
     return _native.generate_id(_spelled(settings))
 
@@ -26,7 +26,8 @@ def _spelled(settings: dict[str, object]) -> dict[str, str]:
 class Communicator(Calls[Any, Status | None]):
     """One rank's membership in a set of ranks that communicate.
 
-    Its calls block, and let other threads run meanwhile. Ctrl-C ends a blocking call and aborts the communicator.
+    Its calls block, and let other threads run meanwhile. Signal handlers run between calls. A second Ctrl-C ends a
+    call that hangs, and aborts the communicator.
 
     Where `output` is optional, a call also takes a number as `input` and returns the result. With "minloc" and
     "maxloc" it takes a tuple of a number and its location. All ranks must give the same type of number.
@@ -47,6 +48,7 @@ class Communicator(Calls[Any, Status | None]):
         """Private: use `from_env`, `from_mpi` or `join`."""
         self._core, self.rank, self.size = core, core.rank, core.size
         self.start, self.pickled = Background(core), Pickled(core)
+        _leaving.watch_exit()
 
     @classmethod
     def from_env(cls, **settings: object) -> Self:
@@ -86,13 +88,14 @@ class Communicator(Calls[Any, Status | None]):
         return type(self)(self._core.shrink(list(excluded)))
 
     def recover(self) -> tuple[Self, list[int]]:
-        """After a fault, a communicator of the survivors, who agree on who they are; and the rank that each had here."""
+        """After a fault, a communicator of the survivors, who agree on who they are; and each one's rank here."""
         core, former = self._core.recover()
         return type(self)(core), former
 
     def attach(self, ordinal: int | None = None) -> Gpu:
         """Gives this rank a GPU, by default the current one, for calls on its arrays. Every rank must call it, once."""
         self._core.attach(ordinal)
+        _leaving.with_gpus.add(self._core)
         return Gpu(self._core)
 
     def abort(self) -> None:
@@ -104,24 +107,21 @@ class Communicator(Calls[Any, Status | None]):
         return self._core.error()
 
     def close(self) -> None:
-        """Leaves without waiting for the others, as dropping it does. With calls unfinished, this is an abort.
+        """Cancels the open receives, delivers the sends and collectives that were started, and leaves.
 
         Calls that are queued on a GPU are finished first, and their failure is raised unless it is known already.
         """
-        try:
-            self._core.finish_own_work()
-        finally:
-            self._core.close()
+        _leaving.close(self._core)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: object, *_: object) -> None:
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
             # The others may never make the calls that this rank's GPU is waiting for.
-            self._core.close()
+            self._core.close(_leaving.PROMPT_SECONDS)
 
     def __repr__(self) -> str:
         return f"<tutti_ccl.Communicator: rank {self.rank} of {self.size}>"

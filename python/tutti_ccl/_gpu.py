@@ -44,9 +44,10 @@ def _handle(stream: Any) -> int:
 
 
 class Queue(Calls[None, None]):
-    """Calls on one stream. An array must live, and be left alone by other streams, until the stream has passed its call.
+    """Calls on one stream.
 
-    Messages have no tags, name their source, and have the same length at both ends.
+    An array must live, and be left alone by other streams, until the stream has passed its call. Messages have no tags,
+    name their source, and have the same length at both ends.
     """
 
     def __init__(self, core: _native.Communicator, stream: int) -> None:

@@ -26,13 +26,13 @@ class Request:
 
     def wait(self) -> Status | None:
         """Waits until the call is complete, and returns the status of a receive. Ctrl-C leaves the call running."""
-        self._request.wait(None)
+        self._request.wait(None, is_interruptible=True)
         received = self._request.result()
         return Status(*received) if received else None
 
     def test(self, timeout: float = 0) -> bool:
         """Whether the call is complete within `timeout` seconds. Like `wait`, it raises if the call has failed."""
-        if not self._request.wait(timeout):
+        if not self._request.wait(timeout, is_interruptible=True):
             return False
         self._request.result()
         return True

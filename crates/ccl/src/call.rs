@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use tutti_plan::{Collective, Holding, Task};
-use tutti_runtime::{self as runtime, Blocks, Incoming, Outgoing, Work};
+use tutti_runtime::{self as runtime, Blocks, Incoming, Meaning, Outgoing, Work};
 
 use crate::element::Arithmetic;
 use crate::layout::Layout;
@@ -32,15 +32,29 @@ pub(crate) enum Kind {
 impl<'a> Call<'a> {
     /// Describes [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Element>(data: &'a [T], to: usize, tag: u32) -> Self {
-        let message = Outgoing { data: data.as_ptr().cast(), count: data.len(), data_type: T::DATA_TYPE, to, tag };
+        let message = Outgoing {
+            data: data.as_ptr().cast(),
+            count: data.len(),
+            data_type: T::DATA_TYPE,
+            meaning: Meaning::NUMBER,
+            to,
+            tag,
+        };
         Self { kind: Kind::Message(Work::Send(message)), buffers: PhantomData }
     }
 
     /// Describes [`Communicator::receive`](crate::Communicator::receive).
     pub fn receive<T: Element>(data: &'a mut [T], from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Self {
         let (count, from, tag) = (data.len(), from.into(), tag.into());
-        let message =
-            Incoming { data: data.as_mut_ptr().cast(), count, data_type: T::DATA_TYPE, from, tag, exact: false };
+        let message = Incoming {
+            data: data.as_mut_ptr().cast(),
+            count,
+            data_type: T::DATA_TYPE,
+            meaning: Meaning::NUMBER,
+            from,
+            tag,
+            exact: false,
+        };
         Self { kind: Kind::Message(Work::Receive(message)), buffers: PhantomData }
     }
 
@@ -166,7 +180,18 @@ impl Shape {
         };
         let (input, output) = (pointer(self.input, holdings[0]).cast_const(), pointer(self.output, holdings[1]));
         let Arithmetic { data_type, operation, scale, .. } = arithmetic;
-        Ok(runtime::Call { collective, data_type, operation, scale, root, count, input, output, blocks })
+        Ok(runtime::Call {
+            collective,
+            data_type,
+            meaning: Meaning::NUMBER,
+            operation,
+            scale,
+            root,
+            count,
+            input,
+            output,
+            blocks,
+        })
     }
 
     /// The elements in the vector, or in one rank's block.

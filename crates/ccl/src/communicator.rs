@@ -10,13 +10,13 @@ use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
 /// One rank's membership in a set of ranks that communicate.
 ///
 /// A clone is another handle to the same rank, for another thread. Collectives run in the order in which they were
-/// made or started. When the last handle is dropped the rank leaves, without waiting for the others.
+/// made or started. When the last handle is dropped the rank leaves, once its last messages have been delivered.
 #[derive(Clone)]
 pub struct Communicator(pub(crate) runtime::Communicator);
 
 impl Communicator {
-    /// Joins the job that `tutti run`, torchrun, an MPI's launcher or Slurm started, and waits for all its ranks. A program
-    /// that was started on its own becomes a job of one rank.
+    /// Joins the job that `tutti run`, torchrun, an MPI's launcher or Slurm started, and waits for all its ranks. A
+    /// program that was started on its own becomes a job of one rank.
     pub fn from_env() -> Result<Self> {
         Self::from_settings(&Settings::load()?)
     }
@@ -113,8 +113,8 @@ impl Communicator {
         self.0.recover().map(|(comm, survivors)| (Self(comm), survivors))
     }
 
-    /// Fails this communicator's calls, present and future, and has the other ranks fail theirs. Any thread may call
-    /// it. It waits for no other rank, and on return nothing touches the buffers of any call.
+    /// Fails this communicator's calls, present and future, and those of other ranks that need this one. Any thread may
+    /// call it. It waits for no other rank, and on return nothing touches the buffers of any call.
     pub fn abort(&self) {
         self.0.abort();
     }

@@ -4,7 +4,8 @@ use crate::{Result, Settings};
 
 /// Names one communicator that is about to be made; see [`Communicator::join`](crate::Communicator::join).
 ///
-/// It is a secret: whoever has it can join. It serves once, and the process that made it must live until then.
+/// It is a secret: whoever has it can join, with `TUTTI_SECRET` too if its maker has that. It serves once, and the
+/// process that made it must live until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UniqueId(pub(crate) tutti_runtime::UniqueId);
 

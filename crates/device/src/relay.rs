@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use tutti_plan::Rank;
-use tutti_runtime::{Communicator, DataType, Incoming, Outgoing, Request, Result, Work};
+use tutti_runtime::{Communicator, DataType, Incoming, Meaning, Outgoing, Request, Result, Work};
 
 use crate::layout::{SLOTS, Signals, is_stamped, payload_bytes};
 use crate::links::{Links, PREFIX, Relayed, Route, Side};
@@ -152,10 +152,18 @@ impl Pipe {
                 // SAFETY: the prefix is aligned, and only this thread uses it.
                 unsafe { data(next).cast::<u64>().write(header) };
                 let count = (PREFIX + payload_bytes(header)).min(stride);
-                Work::Send(Outgoing { data: data(next), count, data_type, to: peer, tag })
+                Work::Send(Outgoing { data: data(next), count, data_type, meaning: Meaning::NUMBER, to: peer, tag })
             } else if next < outbox.wanted.load(Relaxed).min(outbox.credit.load(Acquire) + depth as u64) {
                 let (from, tag) = (Some(peer), Some(tag));
-                Work::Receive(Incoming { data: data(next), count: stride, data_type, from, tag, exact: false })
+                Work::Receive(Incoming {
+                    data: data(next),
+                    count: stride,
+                    data_type,
+                    meaning: Meaning::NUMBER,
+                    from,
+                    tag,
+                    exact: false,
+                })
             } else {
                 break;
             };

@@ -58,10 +58,14 @@ constants! {
     FI_WAIT_FD: c_int = 3;
     FI_GETWAIT: c_int = 5;
     FI_ENABLE: c_int = 6;
+    FI_OPT_ENDPOINT: c_int = 0;
     FI_EAGAIN: c_int = libc::EAGAIN;
     FI_ENODATA: c_int = libc::ENODATA;
     FI_EAVAIL: c_int = 259;
 }
+
+/// From version 1.19 on.
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
 
 /// A pointer or a function that is never followed.
 pub type Unused = *mut c_void;
@@ -101,6 +105,11 @@ structures! {
         protocol: u32,
         protocol_version: u32,
         max_msg_size: usize,
+        msg_prefix_size: usize,
+        max_order_raw_size: usize,
+        max_order_war_size: usize,
+        max_order_waw_size: usize,
+        mem_tag_format: u64,
     }
     DomainAttr = "fi_domain_attr" {
         domain: Unused,
@@ -151,7 +160,7 @@ structures! {
         size: usize,
         domain: unsafe extern "C" fn(*mut Fabric, *mut Info, *mut *mut Domain, Opaque) -> c_int,
         passive_ep: Unused,
-        eq_open: Unused,
+        eq_open: unsafe extern "C" fn(*mut Fabric, *mut EqAttr, *mut *mut Eq, Opaque) -> c_int,
         wait_open: Unused,
         trywait: unsafe extern "C" fn(*mut Fabric, *mut *mut Fid, c_int) -> c_int,
     }
@@ -229,6 +238,31 @@ structures! {
         err_data: Unused,
         err_data_size: usize,
     }
+    EqAttr = "fi_eq_attr" {
+        size: usize,
+        flags: u64,
+        wait_obj: c_int,
+        signaling_vector: c_int,
+        wait_set: Unused,
+    }
+    Eq = "fid_eq" {
+        fid: Fid,
+        ops: *mut EqOps,
+    }
+    EqOps = "fi_ops_eq" {
+        size: usize,
+        read: Unused,
+        readerr: unsafe extern "C" fn(*mut Eq, *mut EqError, u64) -> isize,
+    }
+    EqError = "fi_eq_err_entry" {
+        fid: Unused,
+        context: Opaque,
+        data: u64,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: Unused,
+        err_data_size: usize,
+    }
     Ep = "fid_ep" {
         fid: Fid,
         ops: *mut EpOps,
@@ -239,7 +273,9 @@ structures! {
     }
     EpOps = "fi_ops_ep" {
         size: usize,
-        cancel: unsafe extern "C" fn(*mut Fid, Opaque) -> isize,
+        cancel: Unused,
+        getopt: Unused,
+        setopt: unsafe extern "C" fn(*mut Fid, c_int, c_int, *const c_void, usize) -> c_int,
     }
     CmOps = "fi_ops_cm" {
         size: usize,
@@ -302,6 +338,8 @@ mod tests {
             ("fi_av_attr", "<=", size_of::<Roomy<AvAttr>>()),
             ("fi_cq_attr", "<=", size_of::<Roomy<CqAttr>>()),
             ("fi_cq_err_entry", "<=", size_of::<Roomy<CqError>>()),
+            ("fi_eq_attr", "<=", size_of::<Roomy<EqAttr>>()),
+            ("fi_eq_err_entry", "<=", size_of::<Roomy<EqError>>()),
             ("fi_cq_msg_entry", "==", size_of::<CqEntry>()),
             ("fi_context2", "==", size_of::<Scratch>()),
         ];

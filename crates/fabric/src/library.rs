@@ -10,6 +10,17 @@ use crate::signals;
 
 const SYSTEM_LIBRARY: &str = "libfabric.so.1";
 
+/// Providers' variables, with the values that they get unless the user has set them.
+const DEFAULTS: [(&CStr, &CStr); 4] = [
+    // Otherwise a fork may abort the process, or cut its NIC off from its buffers.
+    (c"FI_EFA_FORK_SAFE", c"1"),
+    (c"CXI_FORK_SAFE", c"1"),
+    // Otherwise the process aborts when many peers have used up the NIC's list of unmatched messages.
+    (c"FI_CXI_RX_MATCH_MODE", c"hybrid"),
+    // Otherwise each connection over `verbs` pins 2 MiB of its own.
+    (c"FI_OFI_RXM_USE_SRX", c"1"),
+];
+
 /// Libfabric. A process has one, which is never unloaded.
 pub struct Library {
     name: String,
@@ -89,6 +100,8 @@ impl Library {
     fn open(name: &str) -> io::Result<Self> {
         // SAFETY: the user has asked for this library, and the types are those of its headers.
         unsafe {
+            // Providers have no other way to be told these.
+            DEFAULTS.iter().for_each(|(name, value)| _ = libc::setenv(name.as_ptr(), value.as_ptr(), 0));
             let handle = libc::dlopen(CString::new(name)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_NODELETE);
             if handle.is_null() {
                 return Err(loader_error());

@@ -102,9 +102,15 @@ impl Offer {
         unsafe { Self::copy(self.library, self.info) }
     }
 
-    /// The NIC's name in sysfs. The `efa` provider adds the kind of endpoint to it.
+    /// The NIC's name in sysfs. Some providers add the kind of endpoint to it.
     pub fn device(&self) -> &str {
-        self.nic.strip_suffix("-rdm").unwrap_or(&self.nic)
+        ["-rdm", "-dgram"].into_iter().find_map(|kind| self.nic.strip_suffix(kind)).unwrap_or(&self.nic)
+    }
+
+    /// Whether it is one of 1.17's `tcp` and `shm`. The first crashes when a connection closes in the midst of a
+    /// message, and the second hangs once a peer is lost.
+    pub fn is_unsound(&self) -> bool {
+        self.library.is_before(1, 18) && matches!(self.core(), "tcp" | "shm")
     }
 
     /// The provider without the layers on top of it: `verbs` for `verbs;ofi_rxm`.

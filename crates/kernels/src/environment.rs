@@ -6,11 +6,13 @@
 mod register {
     use std::arch::asm;
 
+    pub type Value = u32;
     /// MXCSR with all exceptions masked, rounding to nearest and no flushing.
     pub const DEFAULT: u32 = 0x1f80;
     /// All but the flags that record exceptions.
     pub const MODE: u32 = !0x3f;
 
+    #[inline(always)]
     pub fn read() -> u32 {
         let mut value = 0;
         // SAFETY: it writes the four bytes of `value`.
@@ -28,10 +30,12 @@ mod register {
 mod register {
     use std::arch::asm;
 
+    pub type Value = u64;
     /// FPCR with no traps, rounding to nearest and no flushing.
     pub const DEFAULT: u64 = 0;
     pub const MODE: u64 = !0;
 
+    #[inline(always)]
     pub fn read() -> u64 {
         let value;
         // SAFETY: it only reads a register.
@@ -45,25 +49,49 @@ mod register {
     }
 }
 
-/// Runs `work` in the default mode, and then gives the thread its own back.
-///
-/// `work` must do its arithmetic from memory to memory, so that the compiler cannot move it past the changes.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-#[inline(never)]
-pub(crate) fn in_default_mode(work: impl FnOnce()) {
-    let own = register::read();
-    if own & register::MODE == register::DEFAULT {
-        return work();
-    }
-    // SAFETY: this is the mode that Rust assumes.
-    unsafe { register::write(register::DEFAULT) };
-    work();
-    // SAFETY: the thread came with this one.
-    unsafe { register::write(own) };
-}
-
 /// Elsewhere the mode is left as it is.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-pub(crate) fn in_default_mode(work: impl FnOnce()) {
-    work();
+mod register {
+    pub type Value = u32;
+    pub const DEFAULT: Value = 0;
+    pub const MODE: Value = 0;
+
+    pub fn read() -> Value {
+        DEFAULT
+    }
+
+    pub unsafe fn write(_: Value) {}
+}
+
+/// Keeps the thread in the default mode, and gives it its own back when dropped.
+///
+/// Arithmetic meanwhile must go from memory to memory, so that the compiler cannot move it past the changes.
+pub struct DefaultFloatMode {
+    /// The thread's own, if that is another.
+    own: Option<register::Value>,
+    /// The mode belongs to one thread.
+    thread: std::marker::PhantomData<*const ()>,
+}
+
+impl DefaultFloatMode {
+    /// Changes the mode, unless it is the default already.
+    #[inline(always)]
+    pub fn enter() -> Self {
+        let own = Some(register::read()).filter(|own| own & register::MODE != register::DEFAULT);
+        if own.is_some() {
+            // SAFETY: this is the mode that Rust assumes.
+            unsafe { register::write(register::DEFAULT) };
+        }
+        Self { own, thread: std::marker::PhantomData }
+    }
+}
+
+impl Drop for DefaultFloatMode {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(own) = self.own {
+            // SAFETY: the thread came with this one.
+            unsafe { register::write(own) };
+        }
+    }
 }

@@ -2,7 +2,6 @@
 
 use half::{bf16, f16};
 
-use crate::environment::in_default_mode;
 use crate::format::{BitsOf, Format};
 use crate::fp8::{F8E4M3, F8E5M2};
 use crate::isa::Isa;
@@ -64,7 +63,6 @@ pub struct Kernel {
     pair: Option<unsafe fn(*mut u8, *const u8, *const u8, usize)>,
     element_size: u8,
     wide_size: u8,
-    is_insulated: bool,
 }
 
 impl Kernel {
@@ -81,13 +79,6 @@ impl Kernel {
             _ => return Err(Unsupported::IsaAbsent(isa)),
         };
         kernel.ok_or(Unsupported::BitwiseOnFloat { data_type, operation })
-    }
-
-    /// The same kernel, but with results that do not depend on the thread's rounding mode or its flushing of subnormals.
-    /// It reads the mode at every fold, and has no [`Self::pair`].
-    #[must_use]
-    pub fn insulated(self) -> Self {
-        Self { pair: None, is_insulated: true, ..self }
     }
 
     /// The bytes in an element of a raw input or a finished result.
@@ -117,8 +108,7 @@ impl Kernel {
     #[inline]
     pub unsafe fn fold(&self, sources: &[Source], destinations: &[Destination], count: usize, factors: &Factors) {
         // SAFETY: `new` checked the instruction set, and the caller vouches for the operands.
-        let fold = move || unsafe { (self.fold)(sources, destinations, 0, count, factors) };
-        if self.is_insulated { in_default_mode(fold) } else { fold() }
+        unsafe { (self.fold)(sources, destinations, 0, count, factors) }
     }
 
     /// The quickest way to fold two raw inputs into one finished result, with the bits and the safety conditions of
@@ -134,7 +124,6 @@ impl Kernel {
             pair: if const { R::USES_FACTORS } { None } else { Some(T::pair::<R>) },
             element_size: size_of::<<R::Format as Format>::Narrow>() as u8,
             wide_size: size_of::<Lane<R>>() as u8,
-            is_insulated: false,
         }
     }
 
@@ -144,7 +133,6 @@ impl Kernel {
             pair: Some(located::pair::<F, GREATEST>),
             element_size: located::SIZE as u8,
             wide_size: located::SIZE as u8,
-            is_insulated: false,
         }
     }
 }

@@ -29,7 +29,7 @@
 //! - Every finished NaN is the type's positive quiet NaN without a payload.
 //!
 //! Like all Rust code, the kernels assume the default floating-point environment, which keeps subnormals.
-//! [`Kernel::insulated`] makes sure of it.
+//! [`DefaultFloatMode`] makes sure of it.
 
 mod block;
 mod environment;
@@ -46,6 +46,7 @@ mod target;
 mod types;
 mod vector;
 
+pub use environment::DefaultFloatMode;
 pub use fp8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use isa::Isa;

@@ -1,8 +1,9 @@
 //! Start-up under a launcher, which does two things for Tutti: it tells a process its rank and the job's size, and
 //! it carries one short *ticket* from rank 0 to the other ranks.
 //!
-//! No launcher's barrier is used. Rank 0 leaves the ticket and goes on, and the others wait for nobody but rank 0, so
-//! whoever meets the ranks afterwards can tell which of them are missing.
+//! A launcher's barrier is used only where it has nothing else, as under Flux. Otherwise rank 0 leaves the ticket and
+//! goes on, and the others wait for nobody but rank 0, so whoever meets the ranks afterwards can tell which of them are
+//! missing.
 
 mod channel;
 mod deadline;
@@ -21,6 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use deadline::Deadline;
+use detect::Environment;
 pub use error::Error;
 use error::Result;
 
@@ -46,12 +48,16 @@ pub enum Carrier {
     Store {
         /// Anybody who reaches the store can read it.
         open: bool,
+        /// All ranks are known to be on this host.
+        is_on_one_host: bool,
     },
     /// No store, but all ranks are on this host.
     OneHost {
         /// Tells this job from others on the host. It is no secret.
         name: String,
     },
+    /// No store, but the name of rank 0's host.
+    FirstHost(FirstHost),
     /// Nothing.
     None {
         /// A full message that says what the user can do.
@@ -59,30 +65,75 @@ pub enum Carrier {
     },
 }
 
+/// Where ranks that share a secret can meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FirstHost {
+    /// Its name or address.
+    pub host: String,
+    /// The variable that gives it.
+    pub variable: &'static str,
+    /// Tells this job from others. It is no secret.
+    pub name: String,
+    /// A full message for a job that has no secret.
+    pub remedy: String,
+}
+
+impl FirstHost {
+    /// The host and a port that follows from the job's name. The port is below those of PyTorch and those that Linux
+    /// hands out.
+    pub fn address(&self) -> String {
+        let hash = self.name.bytes().fold(0_u32, |hash, byte| (hash * 131 + u32::from(byte)) % 8999);
+        let host = self.host.trim_matches(['[', ']']);
+        if host.contains(':') { format!("[{host}]:{}", 20_000 + hash) } else { format!("{host}:{}", 20_000 + hash) }
+    }
+}
+
+/// The variable in which `tutti run` notes the [`marks`] of the launchers around it.
+pub const OUTER_MARKS: &str = "_TUTTI_OUTER_LAUNCHERS";
+
+/// What the environment says of launchers. It changes when another one starts the process.
+pub fn marks() -> String {
+    detect::marks(&Environment::own(None))
+}
+
+/// Whether this process's job is on one host, if PyTorch's variables describe the job and say that.
+pub fn is_torch_job_on_one_host() -> Option<bool> {
+    let environment = Environment::own(None);
+    let is_described = environment.has("LOCAL_WORLD_SIZE") && environment.has("WORLD_SIZE");
+    is_described.then(|| environment.agree("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Route {
-    Torch { host: String, port: u16 },
+    Torch {
+        host: String,
+        port: u16,
+        is_on_one_host: bool,
+    },
     Pmi(pmi::Server),
-    Pmix { way: pmix::Way, launcher_libraries: Option<PathBuf> },
-    OneHost { name: String },
-    None { remedy: String },
+    Pmix {
+        way: pmix::Way,
+        launcher_libraries: Option<PathBuf>,
+    },
+    /// Anything but a store.
+    Bare(Carrier),
 }
 
 impl Job {
     /// Finds the innermost launcher in the environment, if there is one.
     ///
-    /// Only under `mpiexec -pmi-port`, which puts no size in the environment, does this talk to the launcher.
-    pub fn detect() -> Result<Option<Job>> {
-        detect::job(&|name| std::env::var_os(name))
+    /// This talks to the launcher only if that puts no size in the environment, as `mpiexec -pmi-port` and most PMIx
+    /// servers do.
+    pub fn detect(pmix_library: Option<&Path>) -> Result<Option<Job>> {
+        detect::job(&Environment::own(pmix_library))
     }
 
     /// What the launcher offers.
     pub fn carrier(&self) -> Carrier {
         match &self.route {
-            Route::Torch { .. } => Carrier::Store { open: true },
-            Route::Pmi(_) | Route::Pmix { .. } => Carrier::Store { open: false },
-            Route::OneHost { name } => Carrier::OneHost { name: name.clone() },
-            Route::None { remedy } => Carrier::None { remedy: remedy.clone() },
+            &Route::Torch { is_on_one_host, .. } => Carrier::Store { open: true, is_on_one_host },
+            Route::Pmi(_) | Route::Pmix { .. } => Carrier::Store { open: false, is_on_one_host: false },
+            Route::Bare(carrier) => carrier.clone(),
         }
     }
 
@@ -102,13 +153,14 @@ impl Job {
         }
         let (ticket, size, deadline) = (ticket.map(<[u8]>::to_vec), self.size, Deadline::after(timeout));
         let shared = match self.route.clone() {
-            Route::Torch { host, port } => deadline.bound(move || torch::share(&host, port, ticket, size, deadline)),
+            Route::Torch { host, port, .. } => {
+                deadline.bound(move || torch::share(&host, port, ticket, size, deadline))
+            }
             Route::Pmi(server) => deadline.bound(move || pmi::share(&server, ticket, size, deadline)),
             Route::Pmix { way, launcher_libraries } => {
                 pmix::share(way, pmix_library.map(Path::to_owned), launcher_libraries, ticket, size, deadline)
             }
-            Route::OneHost { .. } => Err(Error::new("the launcher has no store that could carry a ticket")),
-            Route::None { remedy } => Err(Error::new(remedy)),
+            Route::Bare(_) => Err(Error::new("the launcher has no store that could carry a ticket")),
         };
         shared.map_err(named)
     }
@@ -121,13 +173,14 @@ mod tests {
     #[test]
     fn misuse_of_share_is_refused() {
         let refusal = |rank, ticket| {
-            let job = Job { launcher: "srun", rank, size: 2, route: Route::None { remedy: "a remedy".into() } };
+            let job =
+                Job { launcher: "srun", rank, size: 2, route: Route::Bare(Carrier::OneHost { name: "a job".into() }) };
             job.share(ticket, Duration::ZERO, None).unwrap_err().to_string()
         };
         for (rank, ticket) in [(0, None), (0, Some(&[][..])), (0, Some(&[0; MAX_TICKET + 1])), (1, Some(&[0]))] {
             assert!(refusal(rank, ticket).contains("rank 0 alone must bring a ticket"));
         }
-        assert_eq!(refusal(1, None), "rank 1 under srun: a remedy");
+        assert_eq!(refusal(1, None), "rank 1 under srun: the launcher has no store that could carry a ticket");
         assert!(refusal(1, None).contains("already asked"));
     }
 }

@@ -39,7 +39,7 @@ fn run() -> Result<String, Box<dyn Error>> {
 /// With `PRETEND_HOSTS`, the ranks are dealt out to that many hosts.
 fn communicator() -> Result<Communicator, Box<dyn Error>> {
     let Ok(hosts) = std::env::var("PRETEND_HOSTS") else { return Ok(Communicator::from_env()?) };
-    let rank = Job::detect()?.ok_or("no launcher")?.rank;
+    let rank = Job::detect(None)?.ok_or("no launcher")?.rank;
     let mut settings = Settings::load()?;
     settings.set("host_id", rank % hosts.parse::<u32>()?)?;
     Ok(Communicator::from_settings(&settings)?)

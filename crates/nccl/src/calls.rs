@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tutti_runtime::{Call, Collective, Incoming, Outgoing, Work};
+use tutti_runtime::{Call, Collective, Incoming, Meaning, Outgoing, Work};
 
 use crate::config::{CallConfig, launch_event};
 use crate::gpu::{self, Place};
@@ -17,16 +17,16 @@ use crate::task::{Queueing, Task};
 const SUM: c_int = 0;
 
 /// A collective's input, output, count, type, operation and root.
-type Meaning = (*const u8, *mut u8, usize, c_int, c_int, c_int);
+type Arguments = (*const u8, *mut u8, usize, c_int, c_int, c_int);
 
-/// Defines a collective from its parameters before `comm`, and their [`Meaning`]; and its twin that takes options.
+/// Defines a collective from its parameters before `comm`, and their [`Arguments`]; and its twin that takes options.
 /// Each gets its own closure, so that all up to the runtime's entry is inlined into the exported function.
 macro_rules! collectives {
-    ($($name:ident $twin:ident($($parameter:ident: $type:ty),+) = $collective:ident $meaning:tt;)+) => {$(
+    ($($name:ident $twin:ident($($parameter:ident: $type:ty),+) = $collective:ident $arguments:tt;)+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)+ comm: Option<Handle>, stream: *mut c_void) -> Code {
             // SAFETY: the C caller vouches for the buffers, and uses the communicator from one thread at a time.
-            export(move || unsafe { collective(Collective::$collective, $meaning, comm, stream) })
+            export(move || unsafe { collective(Collective::$collective, $arguments, comm, stream) })
         }
 
         #[unsafe(no_mangle)]
@@ -34,7 +34,7 @@ macro_rules! collectives {
             $($parameter: $type,)+ comm: Option<Handle>, stream: *mut c_void, config: *const CallConfig,
         ) -> Code {
             // SAFETY: the C caller vouches for the options too.
-            export(|| unsafe { any_collective(Collective::$collective, $meaning, comm, stream, config) })
+            export(|| unsafe { any_collective(Collective::$collective, $arguments, comm, stream, config) })
         }
     )+};
 }
@@ -80,16 +80,16 @@ unsafe extern "C" fn ncclBcast(
 #[inline(always)]
 unsafe fn collective(
     collective: Collective,
-    meaning: Meaning,
+    arguments: Arguments,
     comm: Option<Handle>,
     stream: *mut c_void,
 ) -> Result<()> {
     // SAFETY: passed on to the caller. Without CUDA all memory is ordinary, so a factor has been read.
     unsafe {
         if group::is_open() || gpu::is_cuda_started() {
-            return any_collective(collective, meaning, comm, stream, ptr::null());
+            return any_collective(collective, arguments, comm, stream, ptr::null());
         }
-        required(comm, "comm")?.run(&describe(collective, meaning, comm)?.0)
+        required(comm, "comm")?.run(&describe(collective, arguments, comm)?.0)
     }
 }
 
@@ -98,14 +98,14 @@ unsafe fn collective(
 #[inline(never)]
 unsafe fn any_collective(
     collective: Collective,
-    meaning: Meaning,
+    arguments: Arguments,
     comm: Option<Handle>,
     stream: *mut c_void,
     config: *const CallConfig,
 ) -> Result<()> {
     // SAFETY: passed on to the caller.
     let task = unsafe { launch_event(config) }.and_then(|event| {
-        let (call, factor) = describe(collective, meaning, comm)?;
+        let (call, factor) = describe(collective, arguments, comm)?;
         Task::new(comm, Work::Collective(call), Queueing { stream, event, factor })
     });
     match task {
@@ -119,14 +119,28 @@ unsafe fn any_collective(
 
 /// The call, and the address of its factor if that is yet to be read.
 #[inline(always)]
-fn describe(collective: Collective, meaning: Meaning, comm: Option<Handle>) -> Result<(Call, Option<usize>)> {
-    let (input, output, count, datatype, op, root) = meaning;
+fn describe(collective: Collective, arguments: Arguments, comm: Option<Handle>) -> Result<(Call, Option<usize>)> {
+    let (input, output, count, datatype, op, root) = arguments;
     let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
     let (operation, scale, factor) = match operation(op, data_type, comm)? {
         (operation, Factor::Bits(bits)) => (operation, bits, None),
         (operation, Factor::At(address)) => (operation, 0, Some(address)),
     };
-    Ok((Call { collective, data_type, operation, scale, root, count, input, output, blocks: None }, factor))
+    Ok((
+        Call {
+            collective,
+            data_type,
+            meaning: Meaning::NUMBER,
+            operation,
+            scale,
+            root,
+            count,
+            input,
+            output,
+            blocks: None,
+        },
+        factor,
+    ))
 }
 
 fn submit(task: Result<Task>) -> Result<()> {
@@ -148,7 +162,14 @@ unsafe extern "C" fn ncclSend(
     stream: *mut c_void,
 ) -> Code {
     message(comm, stream, || {
-        Ok(Work::Send(Outgoing { data, count, data_type: data_type(datatype)?, to: natural(peer, "peer")?, tag: 0 }))
+        Ok(Work::Send(Outgoing {
+            data,
+            count,
+            data_type: data_type(datatype)?,
+            meaning: Meaning::NUMBER,
+            to: natural(peer, "peer")?,
+            tag: 0,
+        }))
     })
 }
 
@@ -163,6 +184,14 @@ unsafe extern "C" fn ncclRecv(
 ) -> Code {
     message(comm, stream, || {
         let from = Some(natural(peer, "peer")?);
-        Ok(Work::Receive(Incoming { data, count, data_type: data_type(datatype)?, from, tag: Some(0), exact: true }))
+        Ok(Work::Receive(Incoming {
+            data,
+            count,
+            data_type: data_type(datatype)?,
+            meaning: Meaning::NUMBER,
+            from,
+            tag: Some(0),
+            exact: true,
+        }))
     })
 }

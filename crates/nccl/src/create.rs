@@ -12,7 +12,7 @@ use crate::config::{Config, Options};
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, Out, Progress, Result, answer, export, invalid, natural, positive, required};
 use crate::setup::Setup;
-use crate::{environment, gpu, group};
+use crate::{comm_id, environment, gpu, group};
 
 /// `ncclUniqueId`.
 #[derive(Clone, Copy)]
@@ -51,14 +51,27 @@ pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int,
         if rank >= size {
             return Err(invalid(format_args!("rank is {rank}, but must be below nranks, which is {size}")));
         }
-        Ok(vec![joining(comm, UniqueId::from_bytes(id?.0)?, rank, size, environment::settings()?)])
+        let (Id(id), settings) = (id?, environment::settings()?);
+        Ok(vec![match comm_id::serial(&id) {
+            Some(serial) => {
+                let meeting = Box::new(move || comm_id::join(serial, rank, size, &settings).map(Some));
+                Setup { comm, parent: None, meeting }
+            }
+            None => joining(comm, UniqueId::from_bytes(id)?, rank, size, settings),
+        }])
     };
     export(|| create(slot.map(slice::from_mut), true, plan))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: Out<'_, Id>) -> Code {
-    answer(id, "uniqueId", || Ok(Id(UniqueId::generate(&environment::settings()?)?.to_bytes())))
+    answer(id, "uniqueId", || {
+        let settings = environment::settings()?;
+        match comm_id::address() {
+            Some(_) => comm_id::generate().map(Id),
+            None => Ok(Id(UniqueId::generate_for_any_program(&settings)?.to_bytes())),
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -104,7 +117,8 @@ unsafe extern "C" fn ncclCommInitAll(comms: Option<NonNull<Slot>>, ndev: c_int, 
             Ok(unsafe { slice::from_raw_parts_mut(required(comms, "comms")?.as_ptr(), size) })
         });
         create(slots, true, || {
-            let (id, settings) = (UniqueId::generate_local()?, environment::settings()?);
+            let settings = environment::settings()?;
+            let id = UniqueId::generate_local(&settings)?;
             let plan = |rank: c_int| {
                 // SAFETY: `devlist`, if given, has `ndev` entries.
                 let device = if devlist.is_null() { rank } else { unsafe { devlist.add(rank as usize).read() } };

@@ -4,6 +4,7 @@
 //! says is done with it, a communicator has not been destroyed, and buffers stay valid until the call is complete.
 
 mod calls;
+mod comm_id;
 mod config;
 mod create;
 mod derive;

@@ -1,32 +1,30 @@
 //! A rank's communicator, which makes calls and keeps their arrays until the runtime is done with them.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 use tutti_device::{Gpu, cuda_error};
 use tutti_driver::Device;
 use tutti_plan::{Collective, Task};
-use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, UniqueId, Work};
+use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, Options, Status, Work};
 
-use crate::call::{Arguments, Call, Layout};
+use crate::call::{Arguments, Call, Layout, staging};
 use crate::error::{exception, invalid, natural};
 use crate::request::{Flight, Flights, Received, Request, locked, received};
 use crate::settings::{self, Overrides};
-use crate::{gpu, waiting};
-
-/// A new unique id, for which this process listens.
-#[pyfunction]
-pub fn generate_id(overrides: Overrides) -> PyResult<[u8; 128]> {
-    UniqueId::generate(&settings::load(&overrides)?).map(UniqueId::to_bytes).map_err(exception)
-}
+use crate::waiting::{self, Until};
+use crate::{exit, gpu, ids, objects};
 
 #[pyclass(frozen, weakref, module = "tutti_ccl._native")]
 pub struct Communicator {
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     /// Nothing once it is closed.
     inner: Mutex<Option<runtime::Communicator>>,
     gpu: Mutex<Option<Arc<Gpu>>>,
@@ -39,15 +37,14 @@ impl Communicator {
     #[staticmethod]
     fn from_env(py: Python<'_>, overrides: Overrides) -> PyResult<Self> {
         let settings = settings::load(&overrides)?;
-        waiting::aside(py, move || runtime::Communicator::from_env(&settings)).map(Self::new)
+        Self::start_up(py, move || runtime::Communicator::from_env(&settings))
     }
 
     #[staticmethod]
     fn join(py: Python<'_>, id: &[u8], rank: i64, size: i64, overrides: Overrides) -> PyResult<Self> {
-        let id = id.try_into().map_err(|_| invalid(format!("id has {} bytes, but a unique id has 128", id.len())))?;
-        let (id, settings) = (UniqueId::from_bytes(id).map_err(exception)?, settings::load(&overrides)?);
+        let (id, settings) = (ids::parse(id)?, settings::load(&overrides)?);
         let (rank, size) = (natural("rank", rank)?, natural("size", size)?);
-        waiting::aside(py, move || runtime::Communicator::join(&id, rank, size, &settings)).map(Self::new)
+        Self::start_up(py, move || runtime::Communicator::join(&id, rank, size, &settings))
     }
 
     fn split(&self, py: Python<'_>, color: Option<i64>, key: i64) -> PyResult<Option<Self>> {
@@ -67,6 +64,15 @@ impl Communicator {
     fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
         let (inner, timeout) = (self.inner()?, waiting::duration(seconds)?);
         py.detach(|| inner.set_timeout(timeout)).map_err(exception)
+    }
+
+    /// The timeout in seconds that has run out on this rank, if one has.
+    fn expired_timeout(&self) -> Option<f64> {
+        Some(locked(&self.inner).as_ref()?.expired_timeout()?.as_secs_f64())
+    }
+
+    fn spans_hosts(&self) -> PyResult<bool> {
+        Ok(self.inner()?.spans_hosts())
     }
 
     fn abort(&self, py: Python<'_>) {
@@ -126,16 +132,31 @@ impl Communicator {
         self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish_own_work()))
     }
 
-    /// Leaves, which is an abort if work is unfinished. Streams with failed calls stay held.
-    fn close(&self, py: Python<'_>) {
-        let Some(inner) = locked(&self.inner).take() else { return };
-        let flights = std::mem::take(&mut locked(&self.flights).kept);
-        if !flights.iter().all(|flight| flight.has_ended()) {
+    /// Gives the GPU up, for an exit. If it `waits`, the work that is queued there may end first.
+    fn detach_gpu(&self, py: Python<'_>, waits: bool) -> PyResult<()> {
+        if let Some(gpu) = self.gpu().filter(|_| waits) {
+            waiting::aside(py, Until::SecondCtrlC, move || gpu.let_work_end())?;
+        }
+        let gpu = locked(&self.gpu).take();
+        py.detach(|| drop(gpu));
+        Ok(())
+    }
+
+    /// Cancels the open receives, delivers the other work, and leaves. What is unfinished after `limit` seconds is
+    /// aborted. Streams with failed calls stay held.
+    fn close(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<()> {
+        let Ok(inner) = self.inner() else { return Ok(()) };
+        let deadline = limit.map(waiting::duration).transpose()?.map(|limit| Instant::now() + limit);
+        let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let attempt = |slice| if inner.close_within(slice) { Some(true) } else { is_late().then_some(false) };
+        if waiting::repeat(py, Until::SecondCtrlC, attempt)? != Some(true) {
             py.detach(|| inner.cancel());
         }
+        let remains = self.take_remains();
+        let flights = py.detach(move || remains.map(Remains::leave));
         drop(flights);
-        let gpu = locked(&self.gpu).take();
-        py.detach(|| drop((gpu, inner)));
+        py.detach(|| drop(inner));
+        Ok(())
     }
 
     /// How many calls have been made.
@@ -157,7 +178,7 @@ impl Communicator {
         input_blocks: Option<&Bound<'py, PyAny>>,
         output_blocks: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Call> {
-        let collective = *Collective::ALL.get(collective).ok_or_else(|| invalid("there is no such collective"))?;
+        let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
         let (rank, ranks) = (self.rank as u32, self.size as u32);
         let root = (u32::try_from(root).ok().filter(|&root| root < ranks))
             .ok_or_else(|| invalid(format!("{collective}: root is {root}, but there are {ranks} ranks")))?;
@@ -170,33 +191,58 @@ impl Communicator {
     /// Makes a call and waits for it.
     fn run(&self, py: Python<'_>, call: Py<Call>) -> PyResult<Received> {
         let described = call.get();
-        if !matches!(described.work, Work::Collective(_)) || described.touches(true) {
-            return self.run_all(py, vec![call]);
+        if !matches!(described.work, Work::Collective(_)) || described.touches(true) || !described.copies.is_empty() {
+            return self.run_all(py, vec![call], None);
         }
-        let inner = self.inner()?;
-        self.calls.fetch_add(1, Ordering::Relaxed);
-        let unfinished = py.detach(|| match &described.work {
-            // SAFETY: `call` keeps the arrays, and outlives the wait, which ends with an outcome or an abort.
-            Work::Collective(call) => unsafe { inner.begin(call, false) },
-            _ => Ok(None),
-        });
-        unfinished.map_err(exception)?.map_or(Ok(None), |request| finish(py, &inner, &[request]).map(|_| None))
+        // SAFETY: `call` keeps the arrays.
+        unsafe { self.run_work(py, &described.work) }.map(|_| None)
     }
 
-    /// Makes calls together and waits for them all.
-    fn run_all(&self, py: Python<'_>, calls: Vec<Py<Call>>) -> PyResult<Received> {
-        let inner = self.inner()?;
+    /// Makes calls together and waits for them all. A `timeout` in seconds replaces the communicator's.
+    #[pyo3(signature = (calls, timeout=None))]
+    fn run_all(&self, py: Python<'_>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Received> {
+        let (inner, timeout) = (self.inner()?, timeout.map(waiting::duration).transpose()?);
         // SAFETY: `calls` outlives the wait, which ends with an outcome or an abort.
-        let requests = unsafe { self.launch(py, &inner, &calls, Drive::Caller) }?;
-        Ok(received(&calls, finish(py, &inner, &requests)?))
+        let requests = unsafe { self.launch(py, &inner, &calls, Drive::Caller, timeout) }?;
+        Ok(received(&calls, wait(py, &inner, &requests)?))
     }
 
-    /// Starts calls in the background.
-    fn start(this: Bound<'_, Self>, calls: Vec<Py<Call>>) -> PyResult<Request> {
+    /// Calls `steps`, which makes several calls, so that no signal handler runs between them.
+    fn uninterrupted(&self, py: Python<'_>, steps: Py<PyAny>) -> PyResult<()> {
+        self.together(py, move |_| Ok(Python::attach(|py| steps.call0(py).map(drop))))?
+    }
+
+    /// A collective of bytes whose lengths only their senders know.
+    fn exchange_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        collective: usize,
+        data: &[u8],
+        lengths: Vec<usize>,
+        root: i64,
+    ) -> PyResult<objects::Parts<'py>> {
+        let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
+        objects::collective(py, self, collective, natural("root", root)?, data, lengths)
+    }
+
+    /// Receives a length, and then that many bytes.
+    fn receive_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<i64>,
+        tag: Option<i64>,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let source = source.map(|source| natural("source", source)).transpose()?;
+        objects::receive(py, self, source, tag.map(|tag| natural("tag", tag)).transpose()?)
+    }
+
+    /// Starts calls in the background. A `timeout` in seconds replaces the communicator's.
+    #[pyo3(signature = (calls, timeout=None))]
+    fn start(this: Bound<'_, Self>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Request> {
         let (py, own) = (this.py(), this.get());
-        let inner = own.inner()?;
+        let (inner, timeout) = (own.inner()?, timeout.map(waiting::duration).transpose()?);
         // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
-        let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background) }?;
+        let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background, timeout) }?;
         let flight = Arc::new(Flight { requests, calls });
         locked(&own.flights).kept.push_back(flight.clone());
         own.sweep();
@@ -211,6 +257,8 @@ impl Communicator {
 
 impl Communicator {
     fn new(inner: runtime::Communicator) -> Self {
+        // SAFETY: a call holds its arrays, and is leaked if the interpreter ends before it.
+        unsafe { inner.close_at_exit() };
         let (rank, size) = (inner.rank(), inner.size());
         let (gpu, flights, calls) = Default::default();
         Self { rank, size, inner: Mutex::new(Some(inner)), gpu, flights, calls }
@@ -218,7 +266,7 @@ impl Communicator {
 
     fn inner(&self) -> PyResult<runtime::Communicator> {
         let inner = locked(&self.inner).clone();
-        inner.ok_or_else(|| exception(Error::new(ErrorKind::Usage, "the communicator has been closed")))
+        inner.ok_or_else(|| exception(Error::closed()))
     }
 
     fn gpu(&self) -> Option<Arc<Gpu>> {
@@ -231,14 +279,58 @@ impl Communicator {
         drop(ended);
     }
 
-    /// Runs a step that other ranks take part in. A signal that ends the wait aborts the communicator.
+    fn start_up(
+        py: Python<'_>,
+        join: impl FnOnce() -> runtime::Result<runtime::Communicator> + Send + 'static,
+    ) -> PyResult<Self> {
+        let joined = waiting::aside(py, Until::Exception, join)?.expect("only an exception ends this wait early");
+        joined.map(Self::new).map_err(exception)
+    }
+
+    /// Runs a step that other ranks take part in.
     fn together<T: Send + 'static>(
         &self,
         py: Python<'_>,
         step: impl FnOnce(&runtime::Communicator) -> runtime::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let inner = self.inner()?;
-        waiting::aside(py, move || Ok(step(&inner))).inspect_err(|_| self.cancel(py))?.map_err(exception)
+        waiting::aside(py, Until::SecondCtrlC, move || step(&inner))?
+            .ok_or_else(|| self.give_up(py))?
+            .map_err(exception)
+    }
+
+    /// Aborts the communicator after a second Ctrl-C, and returns the error for the call that was waited for.
+    pub fn give_up(&self, py: Python<'_>) -> PyErr {
+        self.inner().map_or_else(|closed| closed, |inner| give_up(py, &inner))
+    }
+
+    /// Makes a call in host memory, and waits for it.
+    ///
+    /// # Safety
+    /// Its buffers must be valid until this returns.
+    #[inline]
+    pub unsafe fn run_work(&self, py: Python<'_>, work: &Work) -> PyResult<Status> {
+        /// The work's pointers are as good on any thread.
+        struct Shared<'w>(&'w Work);
+        // SAFETY: as said.
+        unsafe impl Sync for Shared<'_> {}
+
+        let (inner, work) = (self.inner()?, &Shared(work));
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: passed on from the caller; the wait ends with an outcome or an abort.
+        let unfinished = py.detach(|| unsafe {
+            let &Shared(work) = { work };
+            match work {
+                Work::Collective(call) => inner.begin(call, false),
+                message => inner.start(message.clone(), Drive::Caller).map(Some),
+            }
+        });
+        unfinished.map_err(exception)?.map_or(Ok(Status::default()), |request| wait(py, &inner, &[request]))
+    }
+
+    fn take_remains(&self) -> Option<Remains> {
+        let inner = locked(&self.inner).take()?;
+        Some(Remains { inner, gpu: locked(&self.gpu).take(), flights: std::mem::take(&mut locked(&self.flights)) })
     }
 
     /// Starts all of `calls`, or none if one is refused.
@@ -251,6 +343,7 @@ impl Communicator {
         inner: &runtime::Communicator,
         calls: &[Py<Call>],
         drive: Drive,
+        timeout: Option<Duration>,
     ) -> PyResult<Vec<runtime::Request>> {
         if calls.iter().any(|call| call.get().touches(true)) {
             return Err(invalid("an array is on a GPU, so the call needs a stream: use attach().on(stream)"));
@@ -261,25 +354,67 @@ impl Communicator {
         self.calls.fetch_add(calls.len() as u64, Ordering::Relaxed);
         // SAFETY: passed on from the caller. After the check only a failure of the communicator stops the loop, and
         // that ends the requests before it.
-        let start = |call: &Py<Call>| unsafe { inner.start(call.get().work.clone(), drive) };
-        py.detach(|| calls.iter().map(start).collect::<runtime::Result<_>>()).map_err(exception)
+        let start = |at: usize| unsafe {
+            inner.start_with(calls[at].get().work.clone(), drive, Options { timeout, staging: staging(calls, at) })
+        };
+        py.detach(|| (0..calls.len()).map(start).collect::<runtime::Result<_>>()).map_err(exception)
     }
 }
 
-/// Waits for a blocking call. If a signal ends the wait, the call is half made and its arrays must be given back, so
-/// the communicator is aborted.
-fn finish(py: Python<'_>, inner: &runtime::Communicator, requests: &[runtime::Request]) -> PyResult<runtime::Status> {
-    loop {
-        if let Some(outcome) = waiting::wait(py, requests, None).inspect_err(|_| py.detach(|| inner.cancel()))? {
-            return outcome.map_err(exception);
+fn no_such_collective() -> PyErr {
+    invalid("there is no such collective")
+}
+
+/// Waits for a blocking call. If Ctrl-C ends the wait, the call is half made and its arrays must be given back, so the
+/// communicator is aborted.
+fn wait(py: Python<'_>, inner: &runtime::Communicator, requests: &[runtime::Request]) -> PyResult<Status> {
+    let outcome = match waiting::outcome(requests) {
+        None => waiting::repeat(py, Until::SecondCtrlC, |slice| waiting::outcome_within(requests, slice)),
+        ended => Ok(ended),
+    };
+    outcome.inspect_err(|_| py.detach(|| inner.cancel()))?.ok_or_else(|| give_up(py, inner))?.map_err(exception)
+}
+
+fn give_up(py: Python<'_>, inner: &runtime::Communicator) -> PyErr {
+    py.detach(|| inner.cancel());
+    exception(Error::blaming(inner.rank(), ErrorKind::Aborted, "a second Ctrl-C has aborted the communicator"))
+}
+
+/// All that a communicator holds.
+struct Remains {
+    inner: runtime::Communicator,
+    gpu: Option<Arc<Gpu>>,
+    flights: Flights,
+}
+
+impl Remains {
+    /// The work must have ended. Returns its arrays, to be dropped when the interpreter is attached.
+    fn leave(self) -> Flights {
+        // A GPU leaves when its kernels have ended.
+        if self.gpu.is_none() {
+            self.inner.leave();
         }
+        self.flights
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py));
-        // Without an interpreter the arrays are gone or going, so nothing may touch them again.
-        locked(&self.inner).iter().for_each(runtime::Communicator::cancel);
+        let Some(remains) = self.take_remains() else { return };
+        // The runtime delivers the work or gives it up when the process exits, and needs its arrays until then.
+        let remains = ManuallyDrop::new(remains);
+        if exit::is_exiting() {
+            return;
+        }
+        if remains.inner.close_within(Duration::ZERO) {
+            let flights = Python::try_attach(|py| py.detach(|| ManuallyDrop::into_inner(remains).leave()));
+            return drop(flights);
+        }
+        // The program may be on its way to an exit with a failure, which must not wait. Without a thread, the same
+        // holds.
+        let _ = runtime::spawn("tutti-closing", move || {
+            while !remains.inner.close_within(Duration::MAX) {}
+            ManuallyDrop::into_inner(remains).leave();
+        });
     }
 }

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use pyo3::prelude::*;
 use tutti_kernels::Located;
-use tutti_runtime::DataType;
+use tutti_runtime::{DataType, Meaning};
 
 /// What an element means.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,9 +60,9 @@ impl Element {
         Self { kind: Kind::Complex, data_type, size: 2 * data_type.size() }
     }
 
-    fn opaque(name: impl Hash, size: usize) -> Self {
+    pub fn opaque(name: impl Hash, size: usize) -> Self {
         let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
+        (name, size).hash(&mut hasher);
         Self { kind: Kind::Opaque(hasher.finish()), data_type: DataType::U8, size }
     }
 
@@ -76,7 +76,7 @@ impl Element {
         };
         // Every other piece between colons is a field's name.
         let holds_objects = || format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'));
-        known.or_else(|| (!holds_objects()).then(|| Self::opaque(format, size)))
+        known.or_else(|| (!holds_objects()).then(|| Self::opaque(canonical(format), size)))
     }
 
     /// DLPack's type, unless its elements are parts of a byte.
@@ -97,15 +97,44 @@ impl Element {
         total.is_multiple_of(8).then(|| Self::named(&name, total / 8))
     }
 
+    /// What ranks must agree on besides `data_type`.
+    pub fn meaning(self) -> Meaning {
+        match self.kind {
+            Kind::Number => Meaning::NUMBER,
+            Kind::Bool => Meaning::BOOL,
+            Kind::Complex => Meaning::COMPLEX,
+            Kind::Located => Meaning::LOCATED,
+            Kind::Opaque(hash) => Meaning::opaque(hash),
+        }
+    }
+
     /// How many of `data_type` carry one element.
     pub fn lanes(self) -> usize {
         self.size / self.data_type.size()
     }
 }
 
+/// The mark of this machine's byte order.
+const OWN: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+
+/// One spelling for the formats of one type. NumPy's depends on whether the array is aligned.
+fn canonical(format: &[u8]) -> Vec<u8> {
+    let mut is_name = false;
+    let respell = |&byte: &u8| {
+        is_name ^= byte == b':';
+        match byte {
+            _ if is_name => Some(byte),
+            b'@' | b'=' | b'^' | OWN => None,
+            b'l' => Some(b'q'),
+            b'L' => Some(b'Q'),
+            _ => Some(byte),
+        }
+    };
+    format.iter().filter_map(respell).collect()
+}
+
 /// `format` without its mark of byte order, if that order is this machine's.
 fn native(format: &[u8]) -> &[u8] {
-    const OWN: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     match format {
         [b'@' | b'=' | b'^' | OWN, rest @ ..] => rest,
         _ => format,

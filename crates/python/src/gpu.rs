@@ -59,13 +59,13 @@ fn take_apart(call: &Call, blocks: &Blocks, rank: usize) -> Vec<Work> {
     let block = |side: &[Range<usize>], other: &[Range<usize>], peer: usize| {
         side.get(peer).map_or_else(|| (0, other[rank].len()), |block| (bytes(block), block.len()))
     };
-    let mut parts = Vec::new();
+    let (meaning, mut parts) = (call.meaning, Vec::new());
     for peer in 0..ranks {
         let (start, count) = block(&blocks.input, &blocks.output, peer);
-        let send = Outgoing { data: call.input.wrapping_add(start), count, data_type, to: peer, tag: 0 };
+        let send = Outgoing { data: call.input.wrapping_add(start), count, data_type, meaning, to: peer, tag: 0 };
         let (start, count) = block(&blocks.output, &blocks.input, peer);
         let data = call.output.wrapping_add(start);
-        let receive = Incoming { data, count, data_type, from: Some(peer), tag: Some(0), exact: true };
+        let receive = Incoming { data, count, data_type, meaning, from: Some(peer), tag: Some(0), exact: true };
         if peer != rank || send.data != data {
             parts.extend(moves(rank, peer).then_some(Work::Send(send)));
             parts.extend(moves(peer, rank).then_some(Work::Receive(receive)));

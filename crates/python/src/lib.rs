@@ -1,13 +1,17 @@
 //! `tutti_ccl._native`: what the Python package needs of the runtime. `python/tutti_ccl/_native.pyi` describes it.
 //!
-//! It is private, and has one general form of each thing. The package puts the NumPy API and the PyTorch backend on top.
+//! It is private, and has one general form of each thing. The package puts the NumPy API and the PyTorch backend on
+//! top.
 
 mod array;
 mod call;
 mod communicator;
 mod element;
 mod error;
+mod exit;
 mod gpu;
+mod ids;
+mod objects;
 mod operation;
 mod request;
 mod settings;
@@ -21,8 +25,10 @@ mod _native {
     use crate::{
         array::Memory,
         call::Call,
-        communicator::{Communicator, generate_id},
+        communicator::Communicator,
         element::Element,
+        exit::{announce_exit, begin_exit, is_exiting},
+        ids::{generate_id, generate_local_id, site, warn_of_open_store, widen_id},
         request::Request,
         settings::setting,
         shared::SharedBuffer,

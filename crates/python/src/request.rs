@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use tutti_runtime::{self as runtime, Status};
@@ -10,14 +10,14 @@ use tutti_runtime::{self as runtime, Status};
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::error::exception;
-use crate::waiting;
+use crate::waiting::{self, Until};
 
 /// The source, tag and count of a message that was received.
 pub type Received = Option<(usize, u32, usize)>;
 
 /// What `status` tells the program about the last of `calls`.
 pub fn received(calls: &[Py<Call>], status: Status) -> Received {
-    calls.last()?.get().received_lanes().map(|lanes| (status.source, status.tag, status.count / lanes))
+    calls.last()?.get().copies.received_lanes.map(|lanes| (status.source, status.tag, status.count / lanes))
 }
 
 /// No Python code runs under these locks, so they are never held across a release of the interpreter.
@@ -72,20 +72,46 @@ impl Request {
     pub fn new(owner: Py<Communicator>, flight: Arc<Flight>) -> Self {
         Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() }
     }
-}
 
-#[pymethods]
-impl Request {
-    /// Waits for up to `timeout` seconds, and says whether the work has ended, well or badly.
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
-        let deadline = timeout.map(waiting::duration).transpose()?.map(|timeout| Instant::now() + timeout);
+    /// If the wait `is_timed`, the timeout of messages runs meanwhile.
+    fn wait_within(&self, py: Python<'_>, limit: Option<Duration>, until: Until, is_timed: bool) -> PyResult<bool> {
         let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
-        let Some(outcome) = waiting::wait(py, &flight.requests, deadline)? else { return Ok(false) };
+        let (requests, deadline) = (&flight.requests, limit.map(|limit| Instant::now() + limit));
+        let outcome = match waiting::outcome(requests) {
+            None => {
+                let _waiters = Vec::from_iter(requests.iter().filter(|_| is_timed).map(|it| it.waiter(limit)));
+                let attempt = |slice: Duration| {
+                    let left = deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+                    let outcome = waiting::outcome_within(requests, left.min(slice));
+                    (outcome.is_some() || left <= slice).then_some(outcome)
+                };
+                waiting::repeat(py, until, attempt)?.ok_or_else(|| self.owner.get().give_up(py))?
+            }
+            ended => ended,
+        };
+        let Some(outcome) = outcome else { return Ok(false) };
         self.outcome.get_or_init(|| outcome.map(|status| received(&flight.calls, status)));
         let taken = locked(&self.flight).take();
         drop(taken);
         self.owner.get().sweep();
         Ok(true)
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// Waits for up to `timeout` seconds, and says whether the work has ended, well or badly. If it `is_interruptible`,
+    /// Ctrl-C ends the wait and leaves the work running.
+    #[pyo3(signature = (timeout, is_interruptible=false))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>, is_interruptible: bool) -> PyResult<bool> {
+        let limit = timeout.map(waiting::duration).transpose()?;
+        let until = if is_interruptible { Until::CtrlC } else { Until::SecondCtrlC };
+        self.wait_within(py, limit, until, limit != Some(Duration::ZERO))
+    }
+
+    /// Waits until the work has ended, for a thread of the library's. That starts no timeout.
+    fn follow(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_within(py, None, Until::SecondCtrlC, false).map(drop)
     }
 
     /// After `wait` has returned true: raises the work's error, or says what it received.

@@ -1,36 +1,90 @@
-//! Waits that let other threads run Python, and that a signal handler's exception ends.
+//! Waits that let other threads run Python.
+//!
+//! Signal handlers do not run during a call, where they would see half-written arrays and could make calls out of turn.
+//! A second Ctrl-C ends the wait all the same.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use tutti_runtime::{Request, Result, Status};
+use tutti_runtime::{Request, Result, Settings, Status};
+use tutti_settings::Level;
 
-use crate::error::exception;
+use crate::exit;
+use crate::request::locked;
 
-/// How long a signal may go unnoticed.
+/// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(100);
+/// How long after Ctrl-C a wait that goes on is explained.
+const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Waits for the [`outcome`] of `requests`. Nothing means that the deadline came first; the outer error is a signal
-/// handler's.
-pub fn wait(py: Python<'_>, requests: &[Request], deadline: Option<Instant>) -> PyResult<Option<Result<Status>>> {
-    loop {
-        if let Some(outcome) = outcome(requests) {
-            return Ok(Some(outcome));
+/// What ends a wait early.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    /// An exception from any signal's handler. This is for a start-up, which has no calls to disturb.
+    Exception,
+    /// An exception from the handler of Ctrl-C.
+    CtrlC,
+    SecondCtrlC,
+}
+
+/// Repeats `attempt`, which waits for at most the time that it is given, until that has a result. Nothing means that
+/// Ctrl-C came twice; its handler runs when Python goes on.
+pub fn repeat<T: Send>(
+    py: Python<'_>,
+    until: Until,
+    mut attempt: impl FnMut(Duration) -> Option<T> + Send,
+) -> PyResult<Option<T>> {
+    let (mut first_ctrl_c, mut has_explained) = (None::<Instant>, false);
+    let result = loop {
+        if let Some(result) = py.detach(|| exit::unless_left_behind(attempt(SLICE))) {
+            break Some(result);
         }
-        let left = deadline.map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
-        let is_done = py.detach(|| {
-            let end = Instant::now() + left.min(SLICE);
-            requests.iter().all(|request| request.wait_for(end.saturating_duration_since(Instant::now())).is_some())
-        });
-        if !is_done {
+        if until == Until::Exception {
             py.check_signals()?;
-            if left <= SLICE && deadline.is_some() {
-                return Ok(None);
+        } else if take_ctrl_c(py) {
+            if until == Until::CtrlC {
+                put_back_ctrl_c(py)?;
+                py.check_signals()?;
+            } else if first_ctrl_c.replace(Instant::now()).is_some() {
+                break None;
             }
         }
+        if !has_explained && first_ctrl_c.is_some_and(|since| since.elapsed() >= PATIENCE) {
+            has_explained = true;
+            Level::Warn
+                .write(format_args!("Ctrl-C takes effect when this call ends; a second aborts the communicator"));
+        }
+    };
+    if first_ctrl_c.is_some() {
+        put_back_ctrl_c(py)?;
     }
+    Ok(result)
+}
+
+/// Whether Ctrl-C has come. Its handler is then no longer due.
+fn take_ctrl_c(_: Python<'_>) -> bool {
+    // SAFETY: the interpreter is attached.
+    unsafe { ffi::PyOS_InterruptOccurred() != 0 }
+}
+
+fn put_back_ctrl_c(py: Python<'_>) -> PyResult<()> {
+    // An event loop has heard of the signal through this descriptor already. The module has no code in Python.
+    let signal = py.import("_signal")?;
+    let descriptor = signal.call_method1("set_wakeup_fd", (-1,))?;
+    // SAFETY: this may be called at any time.
+    unsafe { ffi::PyErr_SetInterrupt() };
+    signal.call_method1("set_wakeup_fd", (descriptor,)).map(drop)
+}
+
+/// Waits for at most `limit`, and returns the [`outcome`] of `requests` if they have one by then.
+pub fn outcome_within(requests: &[Request], limit: Duration) -> Option<Result<Status>> {
+    let end = Instant::now() + limit;
+    let has_ended = |request: &Request| request.wait_for(end.saturating_duration_since(Instant::now())).is_some();
+    if requests.iter().all(has_ended) { outcome(requests) } else { None }
 }
 
 /// Once all `requests` have ended: the first error, or else the last one's status.
@@ -38,25 +92,32 @@ pub fn outcome(requests: &[Request]) -> Option<Result<Status>> {
     requests.iter().try_fold(Ok(Status::default()), |so_far, request| Some(so_far.and(request.outcome()?)))
 }
 
-/// Runs a step that cannot be cut short, such as a start-up, on a thread that is left behind if a signal ends the wait.
-pub fn aside<T: Send + 'static>(py: Python<'_>, step: impl FnOnce() -> Result<T> + Send + 'static) -> PyResult<T> {
-    let (sender, mut receiver) = channel();
-    std::thread::Builder::new().name("tutti-start".into()).spawn(move || _ = sender.send(step()))?;
-    loop {
-        let receiver = &mut receiver;
-        match py.detach(move || receiver.recv_timeout(SLICE)) {
-            Ok(result) => return result.map_err(exception),
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(RecvTimeoutError::Disconnected) => return Err(PyRuntimeError::new_err("Tutti's start-up panicked")),
-        }
+/// Runs a step that cannot be cut short, such as a start-up, on a thread that is left behind if the wait ends early.
+pub fn aside<T: Send + 'static>(
+    py: Python<'_>,
+    until: Until,
+    step: impl FnOnce() -> T + Send + 'static,
+) -> PyResult<Option<T>> {
+    let (sender, receiver) = channel();
+    let step = Arc::new(Mutex::new(Some(step)));
+    let run = move || _ = locked(&step).take().map(|step| sender.send(step()));
+    if tutti_runtime::spawn("tutti-start", run.clone()).is_err() {
+        // The step will then lack threads or memory too, and is best placed to tell the other ranks.
+        py.detach(run);
+    } else {
+        drop(run);
     }
+    let result = repeat(py, until, move |slice| match receiver.recv_timeout(slice) {
+        Err(RecvTimeoutError::Timeout) => None,
+        other => Some(other),
+    });
+    result?.transpose().map_err(|_| PyRuntimeError::new_err("an internal error in Tutti: a thread has panicked"))
 }
 
 /// A time in seconds. One that is too long to count is as good as for ever.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
-    const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
     match seconds >= 0.0 {
-        true => Ok(Duration::from_secs_f64(seconds.min(CENTURY))),
+        true => Ok(Duration::from_secs_f64(seconds.min(Settings::NO_TIMEOUT.as_secs_f64()))),
         false => Err(crate::error::invalid(format!("timeout is {seconds}, but must be at least 0"))),
     }
 }

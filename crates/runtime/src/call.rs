@@ -1,10 +1,44 @@
 //! Descriptions of work, as front ends hand them over.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
+
+/// What the numbers of a [`DataType`] stand for, where a front end has more types than the runtime. Ranks must agree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Meaning(pub(crate) u32);
+
+impl Meaning {
+    pub(crate) const BITS: u32 = 24;
+    /// Each is a number.
+    pub const NUMBER: Self = Self(0);
+    /// Each is a truth value.
+    pub const BOOL: Self = Self(1);
+    /// Each two are a complex number.
+    pub const COMPLEX: Self = Self(2);
+    /// They are values, each with its location.
+    pub const LOCATED: Self = Self(3);
+
+    /// They are the bytes of a type that can only be moved, whose description has this hash.
+    pub fn opaque(hash: u64) -> Self {
+        let first = Self::LOCATED.0 + 1;
+        Self(first + (hash % u64::from((1 << Self::BITS) - first)) as u32)
+    }
+
+    /// Names elements of `data_type` that have this meaning.
+    pub fn describe(self, data_type: DataType) -> impl fmt::Display {
+        fmt::from_fn(move |out| match self {
+            Self::NUMBER => write!(out, "{data_type}"),
+            Self::BOOL => out.write_str("bool"),
+            Self::COMPLEX => write!(out, "{data_type} as complex numbers"),
+            Self::LOCATED => write!(out, "{data_type} as values with locations"),
+            Self(hash) => write!(out, "bytes of the non-numeric type {hash:06x}"),
+        })
+    }
+}
 
 /// One rank's arguments to a collective.
 ///
@@ -16,6 +50,8 @@ pub struct Call {
     pub collective: Collective,
     /// The elements' type.
     pub data_type: DataType,
+    /// What they stand for.
+    pub meaning: Meaning,
     /// The reduction; `Sum` where there is none.
     pub operation: Operation,
     /// For a pre-multiplied sum, the bits of this rank's factor.
@@ -36,7 +72,18 @@ impl Call {
     /// A call at root 0, with no factor and no blocks, that has no buffers yet.
     pub fn new(collective: Collective, data_type: DataType, operation: Operation, count: usize) -> Self {
         let (input, output) = (std::ptr::null(), std::ptr::null_mut());
-        Self { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None }
+        Self {
+            collective,
+            data_type,
+            meaning: Meaning::NUMBER,
+            operation,
+            scale: 0,
+            root: 0,
+            count,
+            input,
+            output,
+            blocks: None,
+        }
     }
 
     /// The same on these buffers.
@@ -81,10 +128,18 @@ pub struct Outgoing {
     pub count: usize,
     /// Their type, which the receiver must name too.
     pub data_type: DataType,
+    /// What they stand for.
+    pub meaning: Meaning,
     /// The receiver, which may be the sender.
     pub to: usize,
     /// Messages with the same sender and tag arrive in order.
     pub tag: u32,
+}
+
+impl Outgoing {
+    pub(crate) fn bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
 }
 
 /// Room for a message.
@@ -96,6 +151,8 @@ pub struct Incoming {
     pub count: usize,
     /// Their type.
     pub data_type: DataType,
+    /// What they stand for.
+    pub meaning: Meaning,
     /// The sender, or any.
     pub from: Option<usize>,
     /// The tag, or any.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tutti_kernels::{DataType, Isa, Operation};
 use tutti_plan::{Collective, Placement, Query, Rank};
@@ -12,8 +12,9 @@ use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
 use crate::call::{Call, Incoming, Work};
 use crate::check::Seat;
 use crate::choice::{Choice, Chooser};
+use crate::completion::{Options, Progress};
 use crate::device_track::DeviceTrack;
-use crate::driver::{Core, Handle};
+use crate::driver::{Core, Handle, guarded};
 use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::explain::{self, Explanation};
@@ -29,7 +30,8 @@ use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
 use crate::trace::{self, Trace};
 
-/// One rank's handle on a group of ranks. Dropping the last handle and request leaves the group without waiting.
+/// One rank's handle on a group of ranks. Dropping the last handle and request [closes](Self::close_within) it,
+/// and leaves.
 #[derive(Clone)]
 pub struct Communicator {
     core: Arc<Handle>,
@@ -39,20 +41,49 @@ pub struct Communicator {
     chooser: Arc<Chooser>,
 }
 
+fn check_place(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::argument(format!("size is {size}, but a communicator has 1 to {MAX_RANKS} ranks")));
+    }
+    if rank >= size {
+        return Err(Error::argument(format!("rank is {rank}, but there are {size} ranks")));
+    }
+    Ok(())
+}
+
+/// Names `rank` in an error of its own system, which arose before it could tell the others.
+fn own_fault(rank: usize) -> impl Fn(Error) -> Error {
+    move |error| match (error.kind(), error.rank()) {
+        (ErrorKind::System, None) => Error::blaming(rank, ErrorKind::System, format!("rank {rank}: {error}")),
+        _ => error,
+    }
+}
+
 impl Communicator {
     /// Joins the `size` ranks, threads or processes, that share `id`. Returns when all have come.
     pub fn join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        if !(1..=MAX_RANKS).contains(&size) {
-            return Err(Error::argument(format!("size is {size}, but a communicator has 1 to {MAX_RANKS} ranks")));
-        }
-        if rank >= size {
-            return Err(Error::argument(format!("rank is {rank}, but there are {size} ranks")));
-        }
+        check_place(rank, size)?;
         if size == 1 {
             id.discard();
             return Self::alone(settings);
         }
-        Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings)?, settings)
+        Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings).map_err(own_fault(rank))?, settings)
+    }
+
+    /// Joins the `size` ranks that meet at `address`, a `host:port` of rank 0's that comes from `variable`. Without a
+    /// secret, only this user's processes on that host can.
+    pub fn join_at(address: &str, variable: &str, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        check_place(rank, size)?;
+        if size == 1 {
+            return Self::alone(settings);
+        }
+        // Without a secret ranks on other hosts never come, so the wait must end even if calls have no timeout.
+        let mut starting = settings.clone();
+        if settings.secret.is_none() {
+            starting.timeout = settings.silence_limit();
+        }
+        let joined = Membership::given(rank as Rank, size as u32).at_rendezvous(address, variable, variable, &starting);
+        Self::joined(joined.map_err(own_fault(rank))?, settings)
     }
 
     /// Joins the job that the settings or a launcher describe, which is a single rank if they describe none.
@@ -60,7 +91,9 @@ impl Communicator {
         let membership = Membership::find(settings)?;
         match membership.size as usize {
             1 => Self::alone(settings),
-            2..=MAX_RANKS => Self::joined(membership.join(settings)?, settings),
+            2..=MAX_RANKS => {
+                Self::joined(membership.join(settings).map_err(own_fault(membership.rank as usize))?, settings)
+            }
             size => {
                 Err(Error::new(ErrorKind::Setting, format!("the world size is {size}, but may be at most {MAX_RANKS}")))
             }
@@ -169,6 +202,32 @@ impl Communicator {
         Ok(())
     }
 
+    /// The timeout that has failed the communicator, if one has on this rank. It may be that of one call.
+    pub fn expired_timeout(&self) -> Option<Duration> {
+        self.core.timeout.expired()
+    }
+
+    /// Cancels the open receives, and waits until the sends and collectives that were started have been delivered, have
+    /// timed out or have lost their peer. If `limit` passes first it returns false, and may be called again.
+    pub fn close_within(&self, limit: Duration) -> bool {
+        !self.core.is_ours() || self.core.close(Instant::now().checked_add(limit))
+    }
+
+    /// Leaves at once. That is an abort if work is pending.
+    pub fn leave(&self) {
+        if self.core.is_ours() {
+            self.core.leave();
+        }
+    }
+
+    /// Has the communicator closed if the process exits with success while it is still open.
+    ///
+    /// # Safety
+    /// The buffers of all unfinished work must stay valid while the process's exit handlers run.
+    pub unsafe fn close_at_exit(&self) {
+        self.core.closes_at_exit.store(true, Ordering::Relaxed);
+    }
+
     /// The track on which a device engine publishes this rank's calls. One is enough for all its threads.
     pub fn device_track(&self) -> DeviceTrack {
         let trace = || Trace::new(&self.settings, self.core.roster.as_deref(), Side::Device);
@@ -256,7 +315,7 @@ impl Communicator {
             excluded,
             laggard: failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank),
             timeout: self.timeout(),
-            first_warning: core.timeout.first_warning(),
+            first_warning: core.timeout.first_warning(self.timeout()),
             endpoints: self.settings.endpoints as usize,
             interruption: &|| (core.aborts.load(Ordering::Relaxed) != aborts).then(|| core.abortion()),
         };
@@ -373,7 +432,7 @@ impl Communicator {
         }
         // SAFETY: as above.
         let unfinished = unsafe { self.core.run(&mut engine, call, is_brief) }?;
-        Ok(unfinished.map(|completion| Request { core: self.core.clone(), completion }))
+        Ok(unfinished.map(|completion| Request { core: self.core.clone(), completion, drive: Drive::Caller }))
     }
 
     #[inline(never)]
@@ -387,12 +446,18 @@ impl Communicator {
     /// # Safety
     /// As for [`Self::run`], until the request has an outcome or [`Self::abort`] has returned.
     pub unsafe fn start(&self, work: Work, drive: Drive) -> Result<Request> {
-        self.check(&work)?;
-        if matches!(work, Work::Send(_)) {
-            self.core.glance();
-        }
         // SAFETY: passed on from the caller.
-        unsafe { self.submit(work, drive, false) }
+        unsafe { self.start_with(work, drive, Options::default()) }
+    }
+
+    /// The same with options.
+    ///
+    /// # Safety
+    /// As for [`Self::start`], which includes the memory that the staging copies.
+    pub unsafe fn start_with(&self, work: Work, drive: Drive, options: Options) -> Result<Request> {
+        self.check(&work)?;
+        // SAFETY: passed on from the caller.
+        unsafe { self.submit(work, drive, options, false) }
     }
 
     /// Starts a send or receive of a device engine's data. It matches only others of its kind, never times out, and
@@ -406,14 +471,19 @@ impl Communicator {
             return Err(Error::argument("relay: only a send, or a receive from a given rank, can be relayed".into()));
         }
         // SAFETY: passed on from the caller.
-        unsafe { self.submit(work, Drive::Caller, true) }
+        unsafe { self.submit(work, Drive::Caller, Options::default(), true) }
     }
 
-    unsafe fn submit(&self, work: Work, drive: Drive, is_relayed: bool) -> Result<Request> {
-        let core = &self.core;
+    unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_relayed: bool) -> Result<Request> {
+        let (core, completion) = (&self.core, Progress::new(options, drive == Drive::Caller));
+        let loss = if let (Work::Send(message), false) = (&work, is_relayed) { core.glance(message.to) } else { None };
         let mut engine = core.lock()?;
-        // SAFETY: passed on from the caller.
-        let completion = unsafe { engine.submit(work, is_relayed) }.map_err(|error| core.fail(&mut engine, error))?;
+        match loss {
+            Some(loss) => completion.fail(&loss),
+            // SAFETY: passed on from the caller.
+            None => guarded(|| unsafe { engine.submit(work, completion.clone(), is_relayed) })
+                .map_err(|error| core.fail(&mut engine, error))?,
+        }
         // A message to oneself may have completed the last background work.
         if drive == Drive::Background || engine.is_idle() {
             core.in_background.store(!engine.is_idle(), Ordering::Relaxed);
@@ -425,6 +495,6 @@ impl Communicator {
             while core.step(Engine::poll) && core.roster.is_none() {}
             hand_over(core);
         }
-        Ok(Request { core: core.clone(), completion })
+        Ok(Request { core: core.clone(), completion, drive })
     }
 }

@@ -66,7 +66,14 @@ impl DeviceTrack {
         core.failure().map_or(Ok(()), Err)?;
         core.device_trace(|trace| trace.settle(0));
         let awaited = waits_for.iter().map(|&peer| Awaited::Step { with: peer as Rank }).collect();
-        let wait = Wait { side: Side::Device, collective: in_collective, awaited, relayed: Vec::new(), breakage: None };
+        let wait = Wait {
+            side: Side::Device,
+            collective: in_collective,
+            awaited,
+            timeout: core.timeout.get(),
+            relayed: Vec::new(),
+            breakage: None,
+        };
         let mut vigil = unpoisoned(self.vigil.lock());
         if vigil.take_if(|vigil| vigil.since != since).is_some() {
             core.roster.iter().for_each(|roster| roster.board().track(Side::Device).moved.mark());

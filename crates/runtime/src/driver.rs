@@ -2,15 +2,19 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use tutti_kernels::DefaultFloatMode;
+use tutti_plan::Rank;
+
 use crate::call::Call;
 use crate::clock::Moment;
-use crate::diagnose;
-use crate::engine::links::LINGER;
-use crate::engine::{Completion, Engine, Policy};
+use crate::completion::Completion;
+use crate::diagnose::{self, Losses};
+use crate::engine::{Engine, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::patience::{Pace, Patience, Timeout};
 use crate::process::{Generation, exit, unpoisoned};
@@ -23,7 +27,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// What the threads that use a communicator share.
 pub struct Core {
-    engine: Mutex<Engine>,
+    pub engine: Mutex<Engine>,
     pub roster: Option<Arc<Roster>>,
     pub pace: Pace,
     pub timeout: Arc<Timeout>,
@@ -40,7 +44,9 @@ pub struct Core {
     pub aborts: AtomicUsize,
     /// The program has shown that it knows of the failure.
     pub is_acknowledged: AtomicBool,
-    /// When a send last looked for lost ranks.
+    /// The front end keeps all buffers valid until the process has ended.
+    pub closes_at_exit: AtomicBool,
+    /// When a send last found that no rank was lost.
     glanced: Moment,
     /// Apart from the engine's, whose lock a device engine must not wait for.
     pub device_trace: OnceLock<Box<Mutex<Trace>>>,
@@ -65,6 +71,7 @@ impl Core {
             drivers,
             aborts,
             is_acknowledged: AtomicBool::new(false),
+            closes_at_exit: AtomicBool::new(false),
             glanced,
             device_trace,
         }
@@ -92,12 +99,17 @@ impl Core {
         self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.roster.as_ref()?)?)))
     }
 
-    /// Examines now and then, for ranks that trade messages so briskly that they never wait.
-    pub fn glance(&self) {
-        if self.glanced.age().is_none_or(|age| age >= TICK) {
-            self.glanced.mark();
-            self.examine();
+    /// The error for a send to `peer`, if that is known to have died or failed. A small send would not notice.
+    pub fn glance(&self, peer: usize) -> Option<Error> {
+        let roster = self.roster.as_deref().filter(|_| self.is_ours())?;
+        if self.glanced.age().is_some_and(|age| age < TICK) {
+            return None;
         }
+        let losses = Losses::known(roster);
+        if losses.is_empty() {
+            self.glanced.mark();
+        }
+        losses.fault_of(peer as Rank)
     }
 
     /// The engine, if it is still running.
@@ -118,6 +130,11 @@ impl Core {
         if let Some(roster) = &self.roster {
             roster.announce(&error);
         }
+        self.retire(error)
+    }
+
+    /// Refuses calls from now on, and returns the first cause. The engine must have stopped.
+    pub fn retire(&self, error: Error) -> Error {
         self.in_background.store(false, Ordering::Relaxed);
         let error = self.failure.get_or_init(|| error).clone();
         self.wake_own();
@@ -140,34 +157,6 @@ impl Core {
         Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
     }
 
-    /// Leaves the communicator, which is an abort if work is pending. Nothing touches the peers' memory afterwards.
-    fn leave(&self) {
-        match self.lock() {
-            Ok(mut engine) if engine.is_idle() => {
-                engine.leave();
-                self.in_background.store(false, Ordering::Relaxed);
-                self.failure.get_or_init(|| Error::new(ErrorKind::Usage, "the communicator has been destroyed"));
-            }
-            other => {
-                drop(other);
-                self.abort();
-            }
-        }
-        self.roster.iter().for_each(|roster| roster.leave());
-    }
-
-    /// Does what is due for `cores` when the process is about to end.
-    pub fn exit(cores: &[Arc<Self>], has_succeeded: bool) {
-        let deadline = Instant::now() + LINGER;
-        // A thread that holds an engine is in the midst of a call, which will not be completed anyway.
-        cores.iter().filter_map(|core| core.engine.try_lock().ok()).for_each(|mut engine| engine.exit(deadline));
-        cores.iter().for_each(|core| core.device_trace(Trace::flush));
-        for roster in cores.iter().flat_map(|core| &core.roster) {
-            roster.hub.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
-            roster.reach.iter().for_each(|reach| reach.network.close(has_succeeded));
-        }
-    }
-
     /// Runs a collective on this thread for as long as it flows. Returns a completion if it is not finished by then.
     ///
     /// # Safety
@@ -175,17 +164,19 @@ impl Core {
     #[inline(always)]
     pub unsafe fn run(&self, engine: &mut Engine, call: &Call, is_brief: bool) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
-        unsafe { engine.run(call, self.pace, &self.interrupted, is_brief) }
+        guarded(|| unsafe { engine.run(call, self.pace, &self.interrupted, is_brief) })
             .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.fail(engine, error) })
     }
 
     /// Applies `step` to the engine, if it is still running. Says whether anything happened.
     pub fn step(&self, step: impl FnOnce(&mut Engine) -> Result<bool>) -> bool {
         let Ok(mut engine) = self.lock() else { return false };
-        let moved = step(&mut engine).unwrap_or_else(|error| (self.fail(&mut engine, error), true).1);
+        let moved = guarded(|| step(&mut engine)).unwrap_or_else(|error| (self.fail(&mut engine, error), true).1);
         if moved {
             if engine.is_idle() {
                 self.in_background.store(false, Ordering::Relaxed);
+            } else if engine.has_copies() {
+                self.in_background.store(true, Ordering::Relaxed);
             }
             self.wake_own();
         }
@@ -224,11 +215,29 @@ impl Drop for Handle {
         // In a forked child the communicator is the parent's, and so are the threads and descriptors behind it.
         if self.is_ours() {
             exit::withdraw(self);
+            // A rank that panics will not make the calls that its peers need to get to its work.
+            if !std::thread::panicking() {
+                self.close(None);
+            }
             self.leave();
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.0) };
         }
     }
+}
+
+/// Runs a step of the engine in the default floating-point mode, so that all ranks get the same bits. A panic becomes
+/// an error, since the engine must be stopped before the caller gets its buffers back.
+#[inline(always)]
+pub fn guarded<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _mode = DefaultFloatMode::enter();
+    catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Err(internal(&*panic)))
+}
+
+#[cold]
+fn internal(panic: &(dyn std::any::Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    Error::new(ErrorKind::System, format!("an internal error in Tutti: {}", text.unwrap_or("a panic")))
 }
 
 #[cold]

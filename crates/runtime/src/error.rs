@@ -65,6 +65,13 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// For work on a communicator that the program has closed.
+    #[cold]
+    #[doc(hidden)]
+    pub fn closed() -> Self {
+        Self::new(ErrorKind::Usage, "the communicator has been closed")
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -109,7 +116,12 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
     fn to(self, purpose: &str) -> Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            let remedy = if error.raw_os_error() == Some(libc::EMFILE) { descriptor_remedy() } else { String::new() };
+            let remedy = match error.raw_os_error() {
+                Some(libc::EMFILE) => descriptor_remedy(),
+                // A thread that finds no room for its stack is refused with the second.
+                Some(libc::ENOMEM | libc::EAGAIN) => address_space_remedy(),
+                _ => String::new(),
+            };
             Error::new(ErrorKind::System, format!("cannot {purpose}: {error}{remedy}"))
         })
     }
@@ -121,6 +133,16 @@ pub(crate) fn descriptor_remedy() -> String {
     format!(
         "; raise `ulimit -n` from {limit}: a rank needs about 20 descriptors, 2 more for each rank on its host, \
          and on each rail one for each of TUTTI_ENDPOINTS and for each link to another host"
+    )
+}
+
+/// The end of the message for a process that is refused memory, if its address space has a limit.
+fn address_space_remedy() -> String {
+    let Some(limit) = getrlimit(Resource::As).current else { return String::new() };
+    format!(
+        "; raise `ulimit -v` from {} KiB: a rank maps {} MiB for each rank on its host, and uses little of that",
+        limit >> 10,
+        crate::shm::arena::ARENA_BYTES >> 20
     )
 }
 

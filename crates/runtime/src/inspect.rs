@@ -12,7 +12,7 @@ use tutti_settings::Settings;
 
 use crate::error::{Context, Result};
 use crate::net::fabric::choice;
-pub use crate::net::fabric::choice::{has_device as has_fabric_device, is_forced as is_fabric_forced};
+pub use crate::net::fabric::choice::has_device as has_fabric_device;
 use crate::net::rail::Rail;
 pub use crate::net::rail::interfaces;
 pub use crate::shm::arena::ARENA_BYTES;

@@ -18,18 +18,32 @@ const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
 pub struct Timeout {
     nanoseconds: AtomicU64,
     first_warning: Option<Duration>,
+    /// The nanoseconds of the timeout that has run out, which may be that of one call, or zero.
+    expired: AtomicU64,
 }
 
 impl Timeout {
     pub fn new(settings: &Settings) -> Self {
-        let this = Self { nanoseconds: 0.into(), first_warning: settings.first_warning() };
+        let this = Self { nanoseconds: 0.into(), first_warning: settings.first_warning(), expired: 0.into() };
         this.set(settings.timeout);
         this
     }
 
-    /// When a wait first gets a warning. Only one that has no timeout does.
-    pub fn first_warning(&self) -> Option<Duration> {
-        self.first_warning.filter(|_| self.get() >= Settings::NO_TIMEOUT)
+    /// When a wait with this `timeout` first gets a warning. Only one that has none does.
+    pub fn first_warning(&self, timeout: Duration) -> Option<Duration> {
+        self.first_warning.filter(|_| timeout >= Settings::NO_TIMEOUT)
+    }
+
+    /// Notes that `timeout` has run out, and returns it.
+    pub fn expire(&self, timeout: Duration) -> Duration {
+        let nanoseconds = timeout.min(Settings::NO_TIMEOUT).as_nanos() as u64;
+        let _ = self.expired.compare_exchange(0, nanoseconds, Ordering::Relaxed, Ordering::Relaxed);
+        timeout
+    }
+
+    /// The first timeout that has run out.
+    pub fn expired(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.expired.load(Ordering::Relaxed))).filter(|it| !it.is_zero())
     }
 
     pub fn get(&self) -> Duration {
@@ -37,7 +51,7 @@ impl Timeout {
     }
 
     pub fn set(&self, timeout: Duration) {
-        self.nanoseconds.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.nanoseconds.store(timeout.min(Settings::NO_TIMEOUT).as_nanos() as u64, Ordering::Relaxed);
     }
 }
 

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::call::Status;
+use crate::completion::{Completion, Waiter};
 use crate::driver::{Core, Handle, drive};
-use crate::engine::{Completion, Engine};
+use crate::engine::Engine;
 use crate::error::Result;
 use crate::patience::Pace;
 
@@ -24,6 +25,7 @@ pub enum Drive {
 pub struct Request {
     pub(crate) core: Arc<Handle>,
     pub(crate) completion: Completion,
+    pub(crate) drive: Drive,
 }
 
 impl Request {
@@ -31,20 +33,30 @@ impl Request {
     pub fn outcome(&self) -> Option<Result<Status>> {
         // In this order, so that work that succeeded before a failure is reported as a success.
         let failure = self.core.failure();
-        self.completion.get().copied().map(Ok).or(failure.map(Err))
+        self.completion.outcome().cloned().or(failure.map(Err))
     }
 
     /// Moves the work a little, and returns its outcome if it has one.
     pub fn test(&self) -> Option<Result<Status>> {
         self.outcome().or_else(|| {
             // A program may do nothing but test, so this must find faults too.
-            _ = self.core.step(Engine::poll) || self.core.step(Engine::watch);
+            if !self.core.step(Engine::poll) && self.core.step(Engine::watch) {
+                // It may have copied a send, which must now move without the program.
+                hand_over(&self.core);
+            }
             self.outcome()
         })
     }
 
+    /// Says that a thread waits for the work until the result is dropped. If the wait has a `limit`, the work does not
+    /// time out before that.
+    pub fn waiter(&self, limit: Option<Duration>) -> Waiter {
+        Waiter::new(&self.completion, limit)
+    }
+
     /// Waits for the outcome.
     pub fn wait(&self) -> Result<Status> {
+        let _waiter = (self.drive == Drive::Background).then(|| self.waiter(None));
         loop {
             match self.outcome() {
                 Some(outcome) => return outcome,
@@ -53,7 +65,8 @@ impl Request {
         }
     }
 
-    /// Waits for the outcome for at most `limit`. The work goes on if that passes.
+    /// Waits for the outcome for at most `limit`. The work goes on if that passes. A caller that wants the timeout of a
+    /// message in the background to run meanwhile holds a [`Self::waiter`].
     pub fn wait_for(&self, limit: Duration) -> Option<Result<Status>> {
         if self.outcome().is_none() {
             attend(&[&**self.core], Instant::now().checked_add(limit), || self.outcome().is_some());
@@ -68,6 +81,7 @@ pub fn wait_all(requests: &[Request]) -> Result<()> {
     let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &**it.core).collect();
     cores.sort_unstable_by_key(|&core| Arc::as_ptr(core));
     cores.dedup_by_key(|core| Arc::as_ptr(core));
+    let _waiters = Vec::from_iter(requests.iter().filter(|it| it.drive == Drive::Background).map(|it| it.waiter(None)));
     let settled = std::cell::Cell::new(0);
     attend(&cores, None, || {
         settled.set(settled.get() + requests[settled.get()..].iter().take_while(|it| it.outcome().is_some()).count());

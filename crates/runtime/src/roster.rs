@@ -15,6 +15,7 @@ use crate::shm::bell::wake_where;
 use crate::shm::board::Board;
 use crate::shm::homes::Home;
 use crate::shm::mapping::Pinned;
+use crate::shm::readings::Readings;
 use crate::sketch::Sketch;
 use crate::surroundings::Localities;
 
@@ -179,7 +180,8 @@ impl Roster {
         self.localities.of(reader).node.filter(|_| of > 1).map(|node| Home { node, of })
     }
 
-    fn allot(&self, bytes: usize, home: Option<Home>) -> Result<u32> {
+    /// A zeroed record that lasts as long as the communicator.
+    pub fn allot(&self, bytes: usize, home: Option<Home>) -> Result<u32> {
         let record = self.hub.allot(bytes, home.map(|home| home.node))?;
         unpoisoned(self.records.lock()).push(record);
         Ok(record.offset)
@@ -207,6 +209,19 @@ impl Roster {
     /// Where `peer`'s ring to this rank is in its arena, once it has made one.
     pub fn find_ring(&self, peer: Rank, channel: usize) -> Option<u32> {
         Some(self.entry(peer, self.rank, channel)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)
+    }
+
+    /// Where this rank publishes its trials. The directory has that in place of a ring from the rank to itself.
+    pub fn own_readings(&self) -> Result<&Readings> {
+        let known = self.find_ring(self.rank, 0);
+        let offset = known.map_or_else(|| self.open_ring(self.rank, 0, size_of::<Readings>()), Ok)?;
+        Ok(self.hub.own.arena.record(offset))
+    }
+
+    /// Where the member `rank` publishes its trials, once it has.
+    pub fn readings(&self, rank: Rank) -> Option<&Readings> {
+        let offset = Some(self.entry(rank, rank, 0)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)?;
+        Some(self.member(rank)?.process.arena.record(offset))
     }
 
     /// Puts `value` where the word `at` of this rank's board leads to it.

@@ -6,12 +6,18 @@ use serde::{Deserialize, Serialize};
 use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
 
-use crate::call::Call;
+use crate::call::{Call, Meaning};
+
+/// Where the fields are in a signature's `kind`. The collective comes first.
+const TYPE_SHIFT: u32 = 5;
+const OPERATION_SHIFT: u32 = 10;
+const MEANING_SHIFT: u32 = 15;
+const ROOT_SHIFT: u32 = MEANING_SHIFT + Meaning::BITS;
 
 /// A call's collective, type, operation, root and count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
-    /// A byte each for collective, type and operation, and the root in the high half.
+    /// All but the count.
     pub(crate) kind: u64,
     pub(crate) count: u64,
 }
@@ -34,8 +40,12 @@ impl Signature {
     /// That of `call`.
     #[inline(always)]
     pub fn of(call: &Call) -> Self {
-        let root = call.root.min(u32::MAX as usize) as u64;
-        let kind = call.collective as u64 | (call.data_type as u64) << 8 | (call.operation as u64) << 16 | root << 32;
+        let root = (call.root as u64).min(u64::MAX >> ROOT_SHIFT);
+        let kind = call.collective as u64
+            | (call.data_type as u64) << TYPE_SHIFT
+            | (call.operation as u64) << OPERATION_SHIFT
+            | u64::from(call.meaning.0) << MEANING_SHIFT
+            | root << ROOT_SHIFT;
         Self { kind, count: call.count as u64 }
     }
 
@@ -47,7 +57,8 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [collective, data_type, operation, ..] = self.kind.to_le_bytes();
+        let [collective, data_type, operation] =
+            [0, TYPE_SHIFT, OPERATION_SHIFT].map(|at| (self.kind >> at) as u8 % 32);
         let (Some(collective), Some(data_type), Some(operation)) = (
             Collective::ALL.into_iter().find(|&known| known as u8 == collective),
             DataType::ALL.into_iter().find(|&known| known as u8 == data_type),
@@ -55,6 +66,7 @@ impl fmt::Display for Signature {
         ) else {
             return out.write_str("an unknown call");
         };
+        let data_type = Meaning((self.kind >> MEANING_SHIFT) as u32 % (1 << Meaning::BITS)).describe(data_type);
         match collective {
             Collective::Barrier => return out.write_str("barrier"),
             Collective::Alltoallv => write!(out, "{collective}({data_type}")?,
@@ -65,7 +77,7 @@ impl fmt::Display for Signature {
             write!(out, ", {operation}")?;
         }
         if collective.has_root() {
-            write!(out, ", root {}", self.kind >> 32)?;
+            write!(out, ", root {}", self.kind >> ROOT_SHIFT)?;
         }
         out.write_str(")")
     }

@@ -1,7 +1,7 @@
 //! Finds the job's tuning table. Rank 0 reads it and all others get its text, so no two ranks can choose differently.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use serde::{Deserialize, Serialize};
 use tutti_settings::{Level, Settings, Table, TableChoice};
@@ -33,6 +33,18 @@ pub fn find_table(settings: &Settings) -> Result<Option<Arc<Table>>> {
 
 /// The same as text, which is known to parse.
 pub(crate) fn find(settings: &Settings) -> Result<Option<Text>> {
+    match read(settings) {
+        // A table that nobody has named only makes a job faster, and so must not stop it.
+        Err(error) if !matches!(&settings.table, TableChoice::At(named) if !named.is_dir()) => {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| settings.log(Level::Warn, format_args!("the cost model chooses: {error}")));
+            Ok(None)
+        }
+        other => other,
+    }
+}
+
+fn read(settings: &Settings) -> Result<Option<Text>> {
     if settings.table == TableChoice::Off {
         return Ok(None);
     }

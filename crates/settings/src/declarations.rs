@@ -78,8 +78,8 @@ declare! {
     endpoints: u32 as Number<1> = 1;
 
     /// The transports that may be used: `shm` within a host, and `tcp` or [`ofi`](libfabric.md) between hosts. Of
-    /// those two, `ofi` is taken where every host has a fabric's NIC. Without `shm`, every rank is a host of its own.
-    /// All ranks must agree.
+    /// those two, `ofi` is taken only without `tcp`, or with an `ofi_provider`. Without `shm`, every rank is a host of
+    /// its own. All ranks must agree.
     transports: Transports as Transports = Transports::ALL;
 
     /// The libfabric provider, such as `verbs`, `efa`, `cxi` or `tcp`. Naming one forces `ofi` between hosts, if
@@ -98,8 +98,8 @@ declare! {
     ofi_exclude: Vec<String> as Names = Vec::new();
 
     /// Whether libfabric moves long copies straight between the callers' buffers, which are then registered.
-    /// Otherwise everything passes through memory of Tutti's own. Without it they do, except with software over IP,
-    /// such as the `tcp` provider, where that is slower.
+    /// Otherwise everything passes through memory of Tutti's own. Without it, only the `shm` provider does:
+    /// a NIC may open a registered buffer to whoever can reach it.
     ofi_direct: Option<bool> as Optional<Flag> = None;
 
     /// The libfabric to load. Without it, the system's `libfabric.so.1`.
@@ -126,7 +126,7 @@ declare! {
     /// other name. It is read when PyTorch is imported.
     as_gloo: bool as Flag = false;
 
-    /// How long a call or start-up may go without progress before it fails. The longest value, `1e9`, stands for no
+    /// How long a call or start-up may go without progress before it fails. A value of `1e9` or more stands for no
     /// timeout, and is the default behind [NCCL's API](nccl.md#errors).
     timeout: Duration as Seconds = Duration::from_secs(600);
 

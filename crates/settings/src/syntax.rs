@@ -109,13 +109,13 @@ impl Syntax for Seconds {
     type Value = Duration;
 
     fn allowed() -> String {
-        "a number of seconds from 0.001 to 1e9, such as `30` or `2.5`".into()
+        "a number of seconds of at least 0.001, such as `30` or `2.5`".into()
     }
 
     fn parse(text: &str) -> Result<Duration, Refusal> {
-        // The upper limit, about 30 years, lets a deadline be added to any instant without overflow.
-        let seconds = text.trim().parse().ok().filter(|seconds| (1e-3..=1e9).contains(seconds));
-        seconds.map(Duration::from_secs_f64).ok_or(Refusal::NotAllowed)
+        // Anything past 30 years is for ever. The cap lets a deadline be added to any instant without overflow.
+        let seconds = text.trim().parse::<f64>().ok().filter(|&seconds| seconds >= 1e-3);
+        seconds.map(|seconds| Duration::from_secs_f64(seconds.min(1e9))).ok_or(Refusal::NotAllowed)
     }
 
     fn show(value: &Duration) -> String {

@@ -118,6 +118,11 @@ impl Source {
 
     /// How many CPUs' worth of time the process's control groups allow, if they set a limit.
     pub fn cpu_quota(&self) -> Option<f64> {
+        self.cpu_quota_group().map(|(_, cpus)| cpus)
+    }
+
+    /// The same, after a number for the group that sets the limit. Processes with the same number share it.
+    pub fn cpu_quota_group(&self) -> Option<(u64, f64)> {
         cgroup::cpu_quota(&self.root)
     }
 

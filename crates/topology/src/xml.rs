@@ -1,5 +1,6 @@
 //! Reads NCCL's topology XML, as clouds ship it and as `NCCL_TOPO_DUMP_FILE` writes it.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::fs::File;
@@ -118,7 +119,8 @@ fn read(system: Element) -> Parsed<Topology> {
         match child.name().as_str() {
             // A job that spans an NVLink domain dumps all of its hosts, whose bus ids repeat.
             "cpu" if child.text("host_hash").is_some_and(|hash| hash != *host.get_or_insert(hash)) => {
-                reader.machine.warnings = vec!["the file describes several hosts; this is the first".into()];
+                reader.machine.warnings.push("the file describes several hosts; this is the first".into());
+                reader.machine.warnings.dedup();
             }
             "cpu" => reader.cpu(child)?,
             "pci" | "gpu" | "nic" => return child.refuse("must be inside a <cpu>"),
@@ -205,8 +207,12 @@ impl Reader {
             gigatransfers: pci.text("link_speed").and_then(gigatransfers),
             lanes: pci.positive("link_width")?.filter(|&lanes| lanes <= 32),
         };
-        if self.functions.insert(bus_id, function).is_some() {
-            return pci.refuse(format_args!("repeats busid {bus_id}"));
+        // Clouds' own files repeat bus ids, and NCCL takes them.
+        match self.functions.entry(bus_id) {
+            Entry::Vacant(room) => _ = room.insert(function),
+            Entry::Occupied(_) => {
+                self.machine.warnings.push(format!("the file repeats busid {bus_id}; the first counts"))
+            }
         }
         self.devices(pci, numa_node, Some(bus_id))
     }

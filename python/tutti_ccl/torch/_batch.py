@@ -11,7 +11,7 @@ from tutti_ccl import _collectives as c
 from tutti_ccl import _native
 from tutti_ccl._calls import Op, PremulSum
 from tutti_ccl._errors import InvalidArgumentError
-from tutti_ccl.torch._tensors import Staging, apart, memory
+from tutti_ccl.torch._tensors import Operand, Staging, memory
 
 _Kind: Any = dist.ReduceOp.RedOpType
 # By number, since hashing and comparing PyTorch's enum costs a short call 4 % of its time.
@@ -46,7 +46,7 @@ class Batch(Staging):
     __slots__ = ("calls", "core", "on_device")
 
     def __init__(self, core: _native.Communicator) -> None:
-        self.copies, self.stream = [], None
+        self.copies_in, self.copies_out = [], []
         self.core = core
         self.calls: list[_native.Call] = []
         self.on_device: list[Tensor] = []
@@ -55,13 +55,13 @@ class Batch(Staging):
     def add(
         self,
         collective: int,
-        input: Tensor | None,
-        output: Tensor | None,
+        input: Operand | None,
+        output: Operand | None,
         op: Op | None = None,
         root: int = 0,
         *blocks: Sequence[int] | None,
     ) -> None:
-        """Adds a collective of plain tensors."""
+        """Adds a collective."""
         source = None if input is None else self._memory(input)
         target = source if output is input else None if output is None else self._memory(output)
         self.calls.append(self.core.collective(collective, source, target, op, root, *blocks))
@@ -79,71 +79,62 @@ class Batch(Staging):
         self.add(c.BROADCAST, data, data, None, root)
 
     def allgather(self, output: Tensor, input: Tensor) -> None:
-        input, output = self.read(input), self.write(output)
-        self.add(c.ALLGATHER, apart(input, output, self.core.rank * input.nbytes), output)
+        self._add_apart(c.ALLGATHER, self.read(input), self.write(output), self.core.rank)
 
     def allgather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
         counts = self._counts("output", outputs)
+        source, target = self.read(input), self.write_all(outputs)
         if min(counts) == max(counts):
-            return self.allgather(self.write_all(outputs), input)
-        input, output = self.read(input), self.write_all(outputs)
-        self.add(c.ALLGATHERV, apart(input, output, None), output, None, 0, None, counts)
+            return self._add_apart(c.ALLGATHER, source, target, self.core.rank)
+        self._add_apart(c.ALLGATHERV, source, target, None, None, 0, None, counts)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Op) -> None:
-        input, output = self.read(input), self.write(output)
-        self.add(c.REDUCE_SCATTER, apart(input, output, -self.core.rank * output.nbytes), output, op)
+        self._add_apart(c.REDUCE_SCATTER, self.read(input), self.write(output), self.core.rank, op)
 
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
         counts = self._counts("input", inputs)
+        source, target = self.read_all(inputs), self.write(output)
         if min(counts) == max(counts):
-            return self.reduce_scatter(output, self.read_all(inputs), op)
-        input, output = self.read_all(inputs), self.write(output)
-        self.add(c.REDUCE_SCATTERV, apart(input, output, None), output, op, 0, counts)
+            return self._add_apart(c.REDUCE_SCATTER, source, target, self.core.rank, op)
+        self._add_apart(c.REDUCE_SCATTERV, source, target, None, op, 0, counts)
 
     def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
-        input = self.read(input)
         if root != self.core.rank or output is None:
-            return self.add(c.GATHER, input, None, None, root)
-        output = self.write(output)
-        self.add(c.GATHER, apart(input, output, root * input.nbytes), output, None, root)
+            return self.add(c.GATHER, self.read(input), None, None, root)
+        self._add_apart(c.GATHER, self.read(input), self.write(output), root, None, root)
 
     def gather_list(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
-        is_root = root == self.core.rank
-        self.gather(self.write_all(self._even("output", outputs)) if is_root else None, input, root)
+        if root != self.core.rank:
+            return self.gather(None, input, root)
+        self._add_apart(c.GATHER, self.read(input), self.write_all(self._even("output", outputs)), root, None, root)
 
     def scatter_list(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-        output = self.write(output)
         if root != self.core.rank:
-            return self.add(c.SCATTER, None, output, None, root)
-        input = self.read_all(self._even("input", inputs))
-        self.add(c.SCATTER, apart(input, output, -root * output.nbytes), output, None, root)
+            return self.add(c.SCATTER, None, self.write(output), None, root)
+        self._add_apart(c.SCATTER, self.read_all(self._even("input", inputs)), self.write(output), root, None, root)
 
     def alltoall(self, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]) -> None:
         blocks = self._blocks("input", input, input_rows), self._blocks("output", output, output_rows)
-        input, output = self.read(input), self.write(output)
         if output_rows or input_rows:
-            self.add(c.ALLTOALLV, apart(input, output, None), output, None, 0, *blocks)
+            self._add_apart(c.ALLTOALLV, self.read(input), self.write(output), None, None, 0, *blocks)
         else:
-            self.add(c.ALLTOALL, apart(input, output, None), output)
+            self._add_apart(c.ALLTOALL, self.read(input), self.write(output), None)
 
     def alltoall_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         # No rank can tell that all ranks' tensors are equally long, so this is always the form with counts.
         blocks = self._counts("input", inputs), self._counts("output", outputs)
-        input, output = self.read_all(inputs), self.write_all(outputs)
-        self.add(c.ALLTOALLV, apart(input, output, None), output, None, 0, *blocks)
+        self._add_apart(c.ALLTOALLV, self.read_all(inputs), self.write_all(outputs), None, None, 0, *blocks)
 
-    def send(self, tensor: Tensor, to: int, tag: int) -> None:
-        """Messages pass through the host. On a stream they would have no tags, and wait for each other."""
-        self.calls.append(_native.Call.send(memory(self.read(tensor).cpu()), to, _tag(tag)))
+    def _add_apart(self, collective: int, input: Operand, output: Operand, block: int | None, *rest: Any) -> None:
+        """`add`, for operands that may overlap. The call is in place if the smaller is that `block` of the larger."""
+        self.add(collective, self.apart(input, output, block), output, *rest)
 
-    def receive(self, tensor: Tensor, source: int | None, tag: int) -> None:
-        data = self.write_from_host(tensor) if tensor.is_cuda else self.write(tensor)
-        self.calls.append(_native.Call.receive(memory(data), source, _tag(tag), True))
-
-    def _memory(self, tensor: Tensor) -> _native.Memory:
-        if tensor.is_cuda:
-            self.on_device.append(tensor)
-        return memory(tensor)
+    def _memory(self, operand: Operand) -> _native.Memory:
+        if type(operand) is _native.Memory:
+            return operand
+        if operand.is_cuda:
+            self.on_device.append(operand)
+        return memory(operand)
 
     def _counts(self, name: str, tensors: Sequence[Tensor]) -> list[int]:
         if len(tensors) != self.core.size:
@@ -165,10 +156,3 @@ class Batch(Staging):
             how = f"into {list(rows)}" if rows else "equally"
             raise InvalidArgumentError(f"the {name} has {length} rows, which {ranks} ranks cannot split {how}")
         return [count * math.prod(tensor.shape[1:]) for count in split]
-
-
-def _tag(tag: int) -> int:
-    # PyTorch's tags have a sign, and so leave the upper half of Tutti's to the backend itself.
-    if not 0 <= tag < 1 << 31:
-        raise InvalidArgumentError(f"tag is {tag}, but must be from 0 to 2**31 - 1")
-    return tag

@@ -1,22 +1,20 @@
-"""A rank's part in one process group: it carries out batches, and looks after them until they end."""
+"""A rank's part in one process group: it carries out batches and messages."""
 
-import atexit
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
 from torch import Tensor
 
-from tutti_ccl import _native
-from tutti_ccl._errors import Error, TimedOutError
+from tutti_ccl import _leaving, _native
+from tutti_ccl._errors import Error, InvalidArgumentError, TimedOutError
 from tutti_ccl.torch._batch import Batch
-from tutti_ccl.torch._cuda import Streams
+from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
+from tutti_ccl.torch._tensors import Staging, as_memory, is_plain, resolved
 from tutti_ccl.torch._work import HostWork, JointWork, Work
 
 _ZERO = timedelta(0)
-_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 
 
 class Member:
@@ -27,10 +25,8 @@ class Member:
         self.set_timeout(timeout)
         self.completers = Completers()
         self._streams: Streams | None = None
-        self._last_collective: _native.Request | None = None
-        self._undelivered: dict[Work, None] = {}
         self._coalesced: list[Work] | None = None
-        _members.add(self)
+        _leaving.watch_exit()
 
     def set_timeout(self, seconds: float) -> None:
         self.core.set_timeout(seconds)
@@ -38,34 +34,46 @@ class Member:
 
     def run(self, batch: Batch, outputs: Sequence[Tensor], is_async: bool, timeout: timedelta) -> Work | None:
         """Makes collectives. A `timeout` above zero replaces the group's."""
+        calls, own_timeout = batch.calls, timeout.total_seconds() if timeout > _ZERO else None
         if batch.on_device:
             self._streams = self._streams or Streams(self.core, batch.on_device[0].device)
             if is_async:
-                return self._keep(self._streams.start(batch, outputs), batch)
+                return self._keep(self._streams.start(batch, outputs))
             self._streams.run(batch)
-        elif is_async or timeout > _ZERO:
-            self._last_collective = request = self.core.start(batch.calls)
-            finish = partial(self._finish, timeout=timeout.total_seconds())
-            work = self._keep(HostWork(outputs, request, batch, finish, self.completers.in_order), batch)
-            if is_async:
-                return work
-            work.wait()
+        elif is_async:
+            request = self.core.start(calls, own_timeout)
+            return self._keep(HostWork(outputs, request, self._result, self.completers.in_order))
         else:
             try:
-                calls = batch.calls
-                self.core.run(calls[0]) if len(calls) == 1 else self.core.run_all(calls)
+                self.core.run(calls[0]) if len(calls) == 1 and not own_timeout else self.core.run_all(
+                    calls, own_timeout
+                )
             except TimedOutError as error:
-                raise _timed_out(error, self.timeout) from None
-            if batch.copies:
-                batch.copy_back()
-        if self._undelivered:
-            self._deliver()
+                raise self._timed_out(error) from None
         return None
 
-    def post(self, batch: Batch, outputs: Sequence[Tensor]) -> Work:
-        """Starts a send or a receive."""
-        request = self.core.start(batch.calls)
-        return self._keep(HostWork(outputs, request, batch, self._finish, self.completers.alone), batch)
+    def send(self, tensor: Tensor, to: int, tag: int) -> Work:
+        """Messages pass through the host. On a stream they would have no tags, and wait for each other."""
+        data = tensor
+        if tensor.is_cuda:
+            is_plain(tensor)
+            if self._streams:
+                self._streams.join()
+            data = resolved(tensor).detach().cpu()
+        request = self.core.start([_native.Call.send(as_memory(Staging().read(data)), to, _tag(tag))])
+        return self._keep(HostWork([tensor], request, self._result, self.completers.alone))
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
+        """As with Gloo, a shorter message fills the start of the tensor."""
+        through_host = HostReceive(tensor) if tensor.is_cuda else None
+        room = as_memory(through_host.room if through_host else Staging().write(tensor))
+        request = self.core.start([_native.Call.receive(room, source, _tag(tag), False)])
+        finish = partial(self._deliver, through_host) if through_host else self._result
+        work = HostWork([tensor], request, finish, self.completers.alone)
+        if through_host:
+            # The future's thread copies the message to the GPU, even if the program never waits.
+            work.get_future()
+        return self._keep(work)
 
     def start_coalescing(self) -> None:
         self._coalesced = []
@@ -75,56 +83,37 @@ class Member:
         return JointWork(parts or [])
 
     def close(self) -> None:
-        """Lets collectives finish, and leaves. It raises if calls on the GPU failed and nobody has been told."""
         try:
-            if self._last_collective:
-                self._last_collective.wait(None)
-            self._deliver()
-            self.core.finish_own_work()
+            _leaving.close(self.core)
         finally:
-            self.core.close()
             self.completers.stop()
 
     def abort(self) -> None:
         self.core.abort()
 
-    def _keep(self, work: Work, batch: Batch) -> Work:
-        if batch.copies:
-            self._deliver()
-            self._undelivered[work] = None
+    def _keep(self, work: Work) -> Work:
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
-    def _deliver(self) -> None:
-        """Copies back the results of work that has ended, since a program may wait for a later call in its stead."""
-        for work in list(self._undelivered):
-            if work.is_completed():
-                self._undelivered.pop(work, None)
-
-    def _finish(self, request: _native.Request, timeout: float = 0) -> None:
-        if timeout > 0 and not request.wait(0):
-            try:
-                self.core.set_timeout(timeout)
-                request.wait(None)
-            finally:
-                if self.core.error() is None:
-                    self.core.set_timeout(self.timeout)
-        request.wait(None)
+    def _result(self, request: _native.Request) -> tuple[int, int, int] | None:
         try:
-            request.result()
+            return request.result()
         except TimedOutError as error:
-            raise _timed_out(error, timeout if timeout > 0 else self.timeout) from None
+            raise self._timed_out(error) from None
+
+    def _deliver(self, through_host: HostReceive, request: _native.Request) -> None:
+        received = self._result(request)
+        through_host.deliver(received[2] if received else 0)
+
+    def _timed_out(self, error: Error) -> TimedOutError:
+        seconds = self.core.expired_timeout() or self.timeout
+        # Programs look for these words, which are Gloo's.
+        return TimedOutError(f"Tutti: Timed out waiting {seconds * 1000:.0f}ms ({error})", error.rank)
 
 
-def _timed_out(error: Error, seconds: float) -> TimedOutError:
-    # Programs look for these words, which are Gloo's.
-    return TimedOutError(f"Tutti: Timed out waiting {seconds * 1000:.0f}ms ({error})", error.rank)
-
-
-@atexit.register
-def _close_all() -> None:
-    # A thread that is inside PyTorch when the interpreter ends would abort the process.
-    for member in list(_members):
-        member.core.close()
-        member.completers.stop()
+def _tag(tag: int) -> int:
+    # PyTorch's tags have a sign, and so leave the upper half of Tutti's to the backend itself.
+    if not 0 <= tag < 1 << 31:
+        raise InvalidArgumentError(f"tag is {tag}, but must be from 0 to 2**31 - 1")
+    return tag

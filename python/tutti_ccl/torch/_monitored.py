@@ -9,12 +9,14 @@ from tutti_ccl._errors import Error, TimedOutError
 TAG = 1 << 31
 
 
-def barrier(core: _native.Communicator, timeout: float, names_all: bool) -> None:
+def barrier(core: _native.Communicator, timeout: float, groups_timeout: float, names_all: bool) -> None:
     """Waits until rank 0 has heard from every rank. A failure ends the communicator."""
     if core.rank == 0:
-        return _monitor(core, timeout, names_all)
+        return core.uninterrupted(lambda: _monitor(core, timeout, names_all))
     try:
-        core.run_all([_native.Call.send(b"", 0, TAG), _native.Call.receive(bytearray(), 0, TAG, True)])
+        # Rank 0 may come late, and then waits for as long as `timeout` itself.
+        calls = [_native.Call.send(b"", 0, TAG), _native.Call.receive(bytearray(), 0, TAG, True)]
+        core.run_all(calls, groups_timeout + timeout)
     except Error as error:
         reached = f"Rank {core.rank} successfully reached monitoredBarrier"
         failure = f"{reached}, but received errors while waiting for send/recv from rank 0: {error}"

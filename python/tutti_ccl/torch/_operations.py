@@ -147,14 +147,10 @@ class Operations:
         return self._member.run(batch, (), opts.asyncOp, opts.timeout)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        batch = Batch(self._core)
-        batch.send(_only(tensors), to, tag)
-        return self._member.post(batch, tensors)
+        return self._member.send(_only(tensors), to, tag)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        batch = Batch(self._core)
-        batch.receive(_only(tensors), source, tag)
-        return self._member.post(batch, tensors)
+        return self._member.receive(_only(tensors), source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -188,4 +184,5 @@ class Operations:
 
     def _monitored_barrier(self, timeout: timedelta, names_all: bool) -> None:
         seconds = timeout.total_seconds()
-        _monitored.barrier(self._core, seconds if seconds >= 0 else self._member.timeout, names_all)
+        general = self._member.timeout
+        _monitored.barrier(self._core, seconds if seconds >= 0 else general, general, names_all)

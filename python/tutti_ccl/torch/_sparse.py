@@ -1,6 +1,7 @@
 """Sums of sparse tensors. The ranks exchange their entries, and each adds them up in the same order."""
 
 import zlib
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -18,6 +19,18 @@ def allreduce(core: _native.Communicator, tensor: Tensor, op: Op) -> None:
     if op != "sum" and not (op == "average" and is_float):
         raise InvalidArgumentError(f"sparse tensors can be summed, and floats averaged; this is {op} of {tensor.dtype}")
     own = tensor.detach().coalesce().cpu()
+    stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+    def steps() -> None:
+        total = _total(core, own, op)
+        on_stream = torch.cuda.stream(stream) if stream else nullcontext()
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad(), on_stream:
+            tensor.copy_((total / core.size if op == "average" else total).to(tensor.device))
+
+    core.uninterrupted(steps)
+
+
+def _total(core: _native.Communicator, own: Tensor, op: Op) -> Tensor:
     form = f"{op} of a sparse tensor of {own.dtype} and shape {[*own.shape]} with {own.dense_dim()} dense axes"
     card = torch.tensor([[own._nnz(), zlib.crc32(form.encode())]], device="cpu")
     counts, forms = _gather(core, card, [1] * core.size).T.tolist()
@@ -26,11 +39,10 @@ def allreduce(core: _native.Communicator, tensor: Tensor, op: Op) -> None:
             raise MismatchError(f"rank {core.rank} asks for the {form}, but rank {rank} for something else", rank)
 
     indices, values = (_gather(core, rows, counts) for rows in (own.indices().T, own.values()))
-    total = torch.ops.aten._sparse_coo_tensor_unsafe(
+    total: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe(
         indices.T, values, own.shape, dtype=own.dtype, layout=own.layout, device=own.device
-    ).coalesce()
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_((total / core.size if op == "average" else total).to(tensor.device))
+    )
+    return total.coalesce()
 
 
 def _gather(core: _native.Communicator, rows: Tensor, counts: list[int]) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor
 from tutti_ccl import _native
 from tutti_ccl._errors import TimedOutError, UsageError
 from tutti_ccl.torch import _futures
-from tutti_ccl.torch._tensors import Staging
 
 
 class Work(dist.Work):
@@ -66,23 +65,30 @@ class HostWork(Work):
         self,
         outputs: Sequence[Tensor],
         request: _native.Request,
-        staging: Staging,
         finish: Callable[[_native.Request], object],
         schedule: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`finish` waits for the request under the group's timeout, and `schedule` runs a function on a thread."""
+        """`finish` takes the result of the request once that has ended, and `schedule` runs a function on a thread."""
         super().__init__(outputs)
-        self._request, self._staging, self._finish, self._schedule = request, staging, finish, schedule
-        self._lock = threading.Lock()
+        self._request, self._finish, self._schedule = request, finish, schedule
+        # A signal's handler may come here while its own thread holds this.
+        self._lock = threading.RLock()
+        self._has_succeeded = self._has_ended = False
         self._future: Any = None
+        self._uncompleted: Any = None
+        """The future to complete, until a thread takes that on."""
+        self._completed: threading.Event | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and timeout > timedelta(0) and not self._request.wait(timeout.total_seconds()):
-            raise still_running(timeout)
-        self._finish(self._request)
-        if self._staging.copies:
-            with self._lock:
-                self._staging.copy_back()
+        if timeout and timeout > timedelta(0):
+            if not self._request.wait(timeout.total_seconds()):
+                raise still_running(timeout)
+        else:
+            self._request.wait(None)
+        if self._completed:
+            # A callback must not wait for a thread that may be waiting for it.
+            self._complete() if _futures.is_completer() else self._completed.wait()
+        self._take_result()
         return True
 
     def is_completed(self) -> bool:
@@ -97,7 +103,7 @@ class HostWork(Work):
     def exception(self) -> RuntimeError | None:
         try:
             if self._request.wait(0):
-                self.wait()
+                self._take_result()
         except RuntimeError as error:
             return error
         return None
@@ -110,17 +116,36 @@ class HostWork(Work):
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:
-                inner, self._future = _futures.pending(_devices(self._outputs))
-                self._schedule(lambda: self._complete(inner))
+                self._uncompleted, self._future = _futures.pending(_devices(self._outputs))
+                self._completed = threading.Event()
+                self._complete() if self._has_ended else self._schedule(self._follow)
             return self._future
 
-    def _complete(self, future: Any) -> None:
+    def _take_result(self) -> None:
+        with self._lock:
+            self._has_ended = True
+            if not self._has_succeeded:
+                self._finish(self._request)
+                self._has_succeeded = True
+
+    def _follow(self) -> None:
+        self._request.follow()
+        self._complete()
+
+    def _complete(self) -> None:
+        """Completes the future of work that has ended, and so runs its callbacks, unless another thread has."""
+        with self._lock:
+            future, self._uncompleted = self._uncompleted, None
+        if future is None or self._completed is None:
+            return
         try:
-            self.wait()
+            self._take_result()
         except Exception as error:  # noqa: BLE001
             future.set_exception(error)
         else:
             future.set_result(self._outputs)
+        finally:
+            self._completed.set()
 
 
 class JointWork(Work):

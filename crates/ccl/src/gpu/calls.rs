@@ -1,7 +1,7 @@
 //! The calls that a GPU can queue.
 
 use tutti_plan::Collective::{self, *};
-use tutti_runtime::{Incoming, Outgoing, Work};
+use tutti_runtime::{Incoming, Meaning, Outgoing, Work};
 
 use super::{Gpu, GpuBuffer};
 use crate::call::Builder;
@@ -87,7 +87,14 @@ impl Gpu {
 
     fn outgoing<T: Element>(&self, data: &GpuBuffer<T>, to: usize) -> Result<Work> {
         let data = data.on(self, "the buffer to send")?;
-        Ok(Work::Send(Outgoing { data: data.cast(), count: data.len(), data_type: T::DATA_TYPE, to, tag: 0 }))
+        Ok(Work::Send(Outgoing {
+            data: data.cast(),
+            count: data.len(),
+            data_type: T::DATA_TYPE,
+            meaning: Meaning::NUMBER,
+            to,
+            tag: 0,
+        }))
     }
 
     fn incoming<T: Element>(&self, data: &mut GpuBuffer<T>, from: usize) -> Result<Work> {
@@ -96,6 +103,7 @@ impl Gpu {
             data: data.cast(),
             count: data.len(),
             data_type: T::DATA_TYPE,
+            meaning: Meaning::NUMBER,
             from,
             tag: Some(0),
             exact: true,

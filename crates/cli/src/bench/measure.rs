@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tutti_kernels::{DataType, Operation};
-use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Outgoing, Work, wait_all};
+use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Meaning, Outgoing, Work, wait_all};
 
 use super::Arguments;
 use super::case::{Case, Pattern};
@@ -161,8 +161,8 @@ impl<'a> Bench<'a> {
         let Pattern::Collective(collective) = case.pattern else {
             let from = Some((rank + ranks - 1) % ranks);
             return Bound::SendRecv(
-                Outgoing { data: input, count, data_type, to: (rank + 1) % ranks, tag: 0 },
-                Incoming { data: output, count, data_type, from, tag: Some(0), exact: true },
+                Outgoing { data: input, count, data_type, meaning: Meaning::NUMBER, to: (rank + 1) % ranks, tag: 0 },
+                Incoming { data: output, count, data_type, meaning: Meaning::NUMBER, from, tag: Some(0), exact: true },
             );
         };
         let scale = if operation == Operation::PremulSum { values::scale(data_type, rank) } else { 0 };
@@ -171,7 +171,18 @@ impl<'a> Bench<'a> {
             Arc::new(Blocks { input: unless(case.gathers()), output: unless(case.scatters()) })
         });
         let count = if blocks.is_some() { 0 } else { count };
-        Bound::Collective(Call { collective, data_type, operation, scale, root, count, input, output, blocks })
+        Bound::Collective(Call {
+            collective,
+            data_type,
+            meaning: Meaning::NUMBER,
+            operation,
+            scale,
+            root,
+            count,
+            input,
+            output,
+            blocks,
+        })
     }
 
     /// Makes the call `times` times back to back, and returns the seconds that took. On a GPU it `waits` for each.

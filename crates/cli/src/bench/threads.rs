@@ -17,7 +17,8 @@ pub fn run(ranks: usize, rank: impl Fn(&Communicator) -> Result<ExitCode> + Sync
         });
         unreachable!("the first failure ended the process")
     };
-    let (id, settings) = (UniqueId::generate_local()?, Settings::load()?);
+    let settings = Settings::load()?;
+    let id = UniqueId::generate_local(&settings)?;
     let take_part = |number| {
         // It outlives the report of a failure, which the other ranks would otherwise answer with their own.
         let comm = Communicator::join(&id, number, ranks, &settings).unwrap_or_else(|error| fail(&error));

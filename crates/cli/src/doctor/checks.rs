@@ -52,7 +52,12 @@ pub fn settings(loaded: &Result<Settings, SettingsError>) -> Finding {
 pub fn limits(ranks: u64) -> [Finding; 3] {
     // `ulimit` counts sizes in KiB.
     let limit = |name, resource, flag: char, unit: u64, least: u64, ample: u64| {
-        let (limits, suffix) = (getrlimit(resource), if unit > 1 { " KiB" } else { "" });
+        let mut limits = getrlimit(resource);
+        if resource == Resource::Nofile {
+            // A rank raises this soft limit itself.
+            limits.current = limits.maximum;
+        }
+        let suffix = if unit > 1 { " KiB" } else { "" };
         let current = limits.current.unwrap_or(u64::MAX);
         let shown = limits.current.map_or("unlimited".into(), |current| format!("{}{suffix}", current / unit));
         let grade = [Grade::Ok, Grade::Warn, Grade::Fail][usize::from(current < ample) + usize::from(current < least)];
@@ -154,12 +159,10 @@ pub fn fabric(settings: &Settings) -> [Finding; 2] {
     let taken = match inspect::fabric_choice(settings) {
         Ok(Some(name)) => between(format!("libfabric's {name}")),
         Ok(None) if inspect::has_fabric_device(settings) => between(format!("{tcp}, although there is a fabric's NIC"))
-            .graded(Grade::Warn, "add ofi to TUTTI_TRANSPORTS"),
+            .graded(Grade::Warn, "TUTTI_TRANSPORTS=shm,ofi tries it through libfabric"),
         Ok(None) => between(format!("{tcp}; there is no fabric's NIC")),
-        Err(error) if inspect::is_fabric_forced(settings) => between(error.to_string())
+        Err(error) => between(error.to_string())
             .graded(Grade::Fail, "correct the TUTTI_OFI settings, or set TUTTI_TRANSPORTS=shm,tcp"),
-        Err(error) => between(format!("TCP, although there is a fabric's NIC: {error}"))
-            .graded(Grade::Warn, "install a libfabric with that NIC's provider, or name one in TUTTI_OFI_LIBRARY"),
     };
     [Finding::new("libfabric", has), taken]
 }

@@ -18,7 +18,7 @@ fn join(id: &UniqueId, rank: usize) -> Result<Communicator> {
 
 /// Starts the job, and returns why its ranks cannot read each other through the kernel, if they cannot.
 pub fn lead() -> Result<Option<String>> {
-    let id = UniqueId::generate_local()?;
+    let id = UniqueId::generate_local(&Settings::default())?;
     let mut second = Command::new(std::env::current_exe()?);
     let mut second = second.args(["doctor", "--second-rank"]).stdin(Stdio::piped()).spawn()?;
     let told = second.stdin.take().map_or(Ok(()), |mut input| input.write_all(&id.to_bytes()));

@@ -63,6 +63,7 @@ impl Launch {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).envs(self.variables.iter().cloned()).env("TUTTI_SECRET", secret);
         command.env("TUTTI_RANK", rank.to_string()).env("TUTTI_WORLD_SIZE", self.ranks.to_string());
+        command.env(tutti_launch::OUTER_MARKS, tutti_launch::marks());
         // The job's process group is in the terminal's background, where a read would stop it, so typing is relayed.
         command.stdin(match rank {
             0 if io::stdin().is_terminal() => Stdio::piped(),

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tutti_runtime::{
-    Call, Collective, Communicator, DataType, Drive, Error, ErrorKind, Incoming, Operation, Settings, Signature,
-    UniqueId, Work,
+    Call, Collective, Communicator, DataType, Drive, Error, ErrorKind, Incoming, Meaning, Operation, Settings,
+    Signature, UniqueId, Work,
 };
 
 use crate::{TUTTI, finish, json, printed, refused, tutti};
@@ -58,7 +58,7 @@ fn status_shows_whom_ranks_wait_for_and_a_rank_that_is_stopped() {
 }
 
 fn pair(settings: &Settings) -> [Communicator; 2] {
-    let id = UniqueId::generate_local().unwrap();
+    let id = UniqueId::generate_local(settings).unwrap();
     let ranks = std::thread::scope(|threads| {
         [0, 1].map(|rank| threads.spawn(move || Communicator::join(&id, rank, 2, settings))).map(|it| it.join())
     });
@@ -70,6 +70,7 @@ fn barrier() -> Call {
     Call {
         collective,
         data_type,
+        meaning: Meaning::NUMBER,
         operation,
         scale: 0,
         root: 0,
@@ -95,12 +96,14 @@ fn messages_device_calls_and_errors_are_shown_and_traced_as_text() {
         data: std::ptr::null_mut(),
         count: 0,
         data_type: DataType::U8,
+        meaning: Meaning::NUMBER,
         from: Some(0),
         tag: Some(9),
         exact: true,
     };
     // SAFETY: it has no buffer.
-    let _request = unsafe { comms[1].start(Work::Receive(room), Drive::Background) }.unwrap();
+    let request = unsafe { comms[1].start(Work::Receive(room), Drive::Background) }.unwrap();
+    let _waiter = request.waiter(None);
     comms[0].device_track().announce(4, Signature::of(&barrier()));
     let shown = status_when(std::process::id(), |it| it["ranks"][1]["host"]["waits_for"] == json!([0]));
     assert_eq!(
@@ -114,6 +117,8 @@ fn messages_device_calls_and_errors_are_shown_and_traced_as_text() {
     );
 
     comms[0].fail(Error::blaming(0, ErrorKind::System, HOSTILE));
+    assert_eq!(request.wait().unwrap_err().to_string(), HOSTILE);
+    assert!(comms[1].error().is_some());
     status_when(std::process::id(), |it| it["ranks"][1]["error"] == HOSTILE);
     assert!(finish(&mut tutti("status")).1.contains("rank 0 \"quit\"\\n\\u{1b}[2J"));
     let events = events(&path);
@@ -172,7 +177,7 @@ fn doctor_passes_a_fit_host_and_says_what_to_change_on_another() {
     assert!(printed(&mut tutti("doctor")).contains("single copy"));
 
     let cases = [
-        ("ulimit -Sn 64", "descriptors", "fail", "run `ulimit -n 1024`"),
+        ("ulimit -n 64", "descriptors", "fail", "run `ulimit -n 1024`, after raising the hard limit"),
         ("ulimit -f 100", "file size", "fail", "run `ulimit -f 262144`, after raising the hard limit"),
         ("ulimit -f 100", "shared memory", "fail", "raise any limit named above"),
         ("ulimit -Sv 8000000", "address space", "fail", "run `ulimit -v 27262976`"),

@@ -3,7 +3,7 @@
 use tutti_device::Queued;
 use tutti_kernels::{F8E4M3, F8E5M2, bf16, f16};
 use tutti_runtime::Collective::{self, *};
-use tutti_runtime::{Call, DataType, Incoming, Operation, Outgoing, Work};
+use tutti_runtime::{Call, DataType, Incoming, Meaning, Operation, Outgoing, Work};
 
 use crate::job::{BUFFER_BYTES, Rank};
 
@@ -109,6 +109,7 @@ impl Case {
         Call {
             collective,
             data_type: self.data_type,
+            meaning: Meaning::NUMBER,
             operation: self.operation,
             scale: self.bits(1 + rank.me % 3),
             root: if collective.has_root() { draw([self.seed, 1, 1]) % rank.ranks } else { 0 },
@@ -164,7 +165,18 @@ pub fn check_with(rank: &Rank, mut cases: &[Case], queue: impl Fn(&[Queued])) {
 /// A collective on `u32`s, in place at the start of the buffer.
 pub fn plain(rank: &Rank, collective: Collective, count: usize) -> Call {
     let (data_type, operation, output) = (DataType::U32, Operation::Sum, rank.desk.at(0));
-    Call { collective, data_type, operation, scale: 0, root: 0, count, input: output, output, blocks: None }
+    Call {
+        collective,
+        data_type,
+        meaning: Meaning::NUMBER,
+        operation,
+        scale: 0,
+        root: 0,
+        count,
+        input: output,
+        output,
+        blocks: None,
+    }
 }
 
 pub fn queued(call: Call) -> Queued {
@@ -172,12 +184,29 @@ pub fn queued(call: Call) -> Queued {
 }
 
 pub fn send(rank: &Rank, offset: usize, count: usize, to: usize) -> Queued {
-    Work::Send(Outgoing { data: rank.desk.at(offset), count, data_type: DataType::U8, to, tag: 0 }).into()
+    Work::Send(Outgoing {
+        data: rank.desk.at(offset),
+        count,
+        data_type: DataType::U8,
+        meaning: Meaning::NUMBER,
+        to,
+        tag: 0,
+    })
+    .into()
 }
 
 pub fn receive(rank: &Rank, offset: usize, count: usize, from: usize) -> Queued {
     let (data, data_type) = (rank.desk.at(offset), DataType::U8);
-    Work::Receive(Incoming { data, count, data_type, from: Some(from), tag: None, exact: true }).into()
+    Work::Receive(Incoming {
+        data,
+        count,
+        data_type,
+        meaning: Meaning::NUMBER,
+        from: Some(from),
+        tag: None,
+        exact: true,
+    })
+    .into()
 }
 
 /// Has every rank send messages of these lengths to every rank, itself too, in one group.

@@ -1,6 +1,6 @@
 //! An endpoint, with all the objects that it needs and shares with no other.
 
-mod closing;
+mod events;
 
 use std::collections::HashSet;
 use std::ffi::{CStr, c_int};
@@ -55,8 +55,6 @@ impl Completion {
 struct Context {
     scratch: Scratch,
     token: u64,
-    /// Whether it is lent to a receive.
-    is_receiving: bool,
 }
 
 /// A reliable unconnected endpoint. It may move only while it is polled, and keeps no order among messages.
@@ -68,6 +66,9 @@ pub struct Port {
     domain: *mut Domain,
     av: *mut Av,
     cq: *mut Cq,
+    /// Null where the provider needs none.
+    eq: *mut Eq,
+    polls: u32,
     ep: *mut Ep,
     wait: Option<RawFd>,
     mr_mode: c_int,
@@ -81,6 +82,8 @@ pub struct Port {
     pub message_bytes: usize,
     /// The longest that [`Self::inject`] takes.
     pub inject_bytes: usize,
+    /// The bits that a tag may have.
+    pub tag_mask: u64,
 }
 
 // SAFETY: the domain is this port's own, and allows any one thread at a time.
@@ -107,6 +110,8 @@ impl Port {
                 domain: null_mut(),
                 av: null_mut(),
                 cq: null_mut(),
+                eq: null_mut(),
+                polls: 0,
                 ep: null_mut(),
                 wait: None,
                 mr_mode: (*info.domain_attr).mr_mode | if is_strict { strict::MR_MODE } else { 0 },
@@ -117,6 +122,7 @@ impl Port {
                 strict,
                 message_bytes: limit((*info.ep_attr).max_msg_size, strict::MESSAGE_BYTES),
                 inject_bytes: limit((*info.tx_attr).inject_size, strict::INJECT_BYTES),
+                tag_mask: u64::MAX >> ((*info.ep_attr).mem_tag_format.leading_zeros() % u64::BITS),
                 offer,
             };
             setting_up(|| port.assemble()).map(|()| port)
@@ -147,6 +153,14 @@ impl Port {
             let (ep, does) = (self.ep.cast(), &*(*self.ep).fid.ops);
             library.check((does.bind)(ep, self.av.cast(), 0), "bind an address vector")?;
             library.check((does.bind)(ep, self.cq.cast(), FI_SEND | FI_RECV), "bind a completion queue")?;
+            // The test mode imposes this too, so that it runs without the hardware.
+            if self.offer.core() == "efa" || self.strict.is_some() {
+                self.bind_event_queue()?;
+                // Otherwise each endpoint keeps a file in /dev/shm, which a kill leaves behind. Not all know the
+                // option.
+                let (option, no) = (FI_OPT_SHARED_MEMORY_PERMITTED, false);
+                ((*(*self.ep).ops).setopt)(ep, FI_OPT_ENDPOINT, option, (&raw const no).cast(), size_of_val(&no));
+            }
             library.check((does.control)(ep, FI_ENABLE, none), "enable an endpoint")?;
             let mut wait: RawFd = -1;
             if can_wait && ((*(*self.cq).fid.ops).control)(self.cq.cast(), FI_GETWAIT, (&raw mut wait).cast()) == 0 {
@@ -183,8 +197,8 @@ impl Port {
 
     /// Makes another port's address usable.
     pub fn insert(&mut self, address: &[u8]) -> io::Result<Peer> {
-        // The `shm` provider of 2.6 crashes on a long reply to an endpoint that it knows to be in the same process. Under
-        // another spelling of the file's name it maps that one like any other.
+        // The `shm` provider of 2.6 crashes on a long reply to an endpoint that it knows to be in the same process.
+        // Under another spelling of the file's name it maps that one like any other.
         let own = [SHM_SCHEME, format!("{}:", std::process::id()).as_bytes()].concat();
         let respelled = address.starts_with(&own).then(|| [SHM_SCHEME, b"/", &address[SHM_SCHEME.len()..]].concat());
         let address = respelled.as_deref().unwrap_or(address);
@@ -198,8 +212,8 @@ impl Port {
         }
     }
 
-    /// Registers memory for sending, and for receiving if it `is_written`, where the provider wants that. No other
-    /// port gets access to it. All errors are [`LOCAL`](crate::LOCAL).
+    /// Registers memory for sending, and for receiving if it `is_written`, where the provider wants that. The
+    /// `verbs` provider then lets any port that guesses its key read and write it. All errors are [`LOCAL`](crate::LOCAL).
     ///
     /// # Safety
     /// The memory must stay mapped until the region is released or the port dropped.
@@ -258,7 +272,7 @@ impl Port {
         operation: impl FnOnce(Opaque, Opaque) -> isize,
     ) -> io::Result<bool> {
         if self.idle.is_empty() && self.contexts.len() < OPERATIONS {
-            let context = Context { scratch: Scratch { internal: [0; 8] }, token, is_receiving: false };
+            let context = Context { scratch: Scratch { internal: [0; 8] }, token };
             self.contexts.push(Box::into_raw(Box::new(context)));
             self.idle.extend(self.contexts.last());
         }
@@ -277,8 +291,6 @@ impl Port {
         };
         let purpose = if access == FI_SEND { "send" } else { "receive" };
         let is_started = self.verdict(operation(descriptor, context.cast()), purpose)?;
-        // SAFETY: the provider writes only the scratch.
-        unsafe { (*context).is_receiving = is_started && access == FI_RECV };
         self.idle.truncate(self.idle.len() - usize::from(is_started));
         Ok(is_started)
     }
@@ -348,6 +360,7 @@ impl Port {
                 status => return Err(self.offer.library.error(-status, "read its completion queue")),
             }
         }
+        completions.extend(self.poll_events());
         self.strict.iter_mut().for_each(|strict| strict.shuffle(completions, first));
         Ok(())
     }
@@ -362,8 +375,7 @@ impl Port {
             return Some(Completion { token: Completion::UNKNOWN, outcome });
         }
         // SAFETY: the provider has given it back.
-        let Context { scratch, token, is_receiving } = unsafe { context.as_mut() }?;
-        *is_receiving = false;
+        let Context { scratch, token } = unsafe { context.as_mut() }?;
         self.idle.push(context);
         let outcome = self.strict.as_ref().map_or(Ok(()), |strict| strict.vacate(scratch)).and(outcome);
         Some(Completion { token: *token, outcome })
@@ -381,6 +393,23 @@ impl Port {
         let is_busy =
             self.wait.is_some() && unsafe { ((*(*self.fabric).ops).trywait)(self.fabric, &mut queue, 1) } != 0;
         !(is_busy || self.strict.as_ref().is_some_and(Strict::holds_completions))
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // SAFETY: each object is closed once, after those that use it, and contexts are freed only if the provider has
+        // let go of them.
+        unsafe {
+            // Operations hold on to their regions, but an endpoint does not close while regions are bound to it.
+            if self.mr_mode & FI_MR_ENDPOINT != 0 {
+                self.regions.retain(|region| !close(region.mr()));
+            }
+            let is_closed = close(self.ep);
+            self.regions.iter().for_each(|region| _ = close(region.mr()));
+            _ = [close(self.cq), close(self.av), close(self.domain), close(self.eq), close(self.fabric)];
+            self.contexts.iter().filter(|_| is_closed).for_each(|&context| drop(Box::from_raw(context)));
+        }
     }
 }
 

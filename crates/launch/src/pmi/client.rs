@@ -13,6 +13,15 @@ pub struct Client(pub Channel);
 
 pub struct Line(String);
 
+/// What a launcher's name service says of a name.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Lookup {
+    Found(Vec<u8>),
+    Absent,
+    /// There is no such service.
+    Unsupported,
+}
+
 impl Line {
     pub fn field(&self, key: &str) -> Option<&str> {
         self.0.split_ascii_whitespace().find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
@@ -25,6 +34,24 @@ impl Line {
     /// Hydra reports failure in `rc`, and Slurm's name service in `info`.
     fn is_success(&self) -> bool {
         self.field("rc").is_none_or(|code| code == "0") && self.field("info").is_none_or(|info| info == "ok")
+    }
+
+    /// Flux says this of all requests about names.
+    fn is_unsupported(&self) -> bool {
+        !self.is_success() && self.0.contains("not implemented")
+    }
+
+    fn accepted(self, command: &str) -> Result<Self> {
+        if !self.is_success() {
+            let reason = ["msg", "info", "rc"].iter().find_map(|key| self.field(key)).unwrap_or_default();
+            return Err(Error::new(format!("the launcher refused `{command}` with {reason:?}")));
+        }
+        Ok(self)
+    }
+
+    fn ticket(&self, key: &str, name: &str) -> Result<Vec<u8>> {
+        let ticket = hex::decode(self.need(key)?).ok().filter(|ticket| (1..=MAX_TICKET).contains(&ticket.len()));
+        ticket.ok_or_else(|| Error::new(format!("what is published as {name} is not a ticket")))
     }
 }
 
@@ -48,18 +75,30 @@ impl Client {
         self.demand("get_my_kvsname", "", "my_kvsname")?.need("kvsname").map(str::to_owned)
     }
 
-    pub fn publish(&mut self, name: &str, ticket: &[u8]) -> Result<()> {
+    /// Returns false if the launcher has no name service.
+    pub fn publish(&mut self, name: &str, ticket: &[u8]) -> Result<bool> {
         let fields = format!(" service={name} port={}", hex::encode(ticket));
-        self.demand("publish_name", &fields, "publish_result").map(drop)
+        let reply = self.ask("publish_name", &fields, "publish_result")?;
+        if reply.is_unsupported() { Ok(false) } else { reply.accepted("publish_name").map(|_| true) }
     }
 
-    pub fn look_up(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
+    pub fn look_up(&mut self, name: &str) -> Result<Lookup> {
         let reply = self.ask("lookup_name", &format!(" service={name}"), "lookup_result")?;
-        if !reply.is_success() {
-            return Ok(None);
+        if reply.is_success() {
+            return reply.ticket("port", name).map(Lookup::Found);
         }
-        let ticket = hex::decode(reply.need("port")?).ok().filter(|ticket| (1..=MAX_TICKET).contains(&ticket.len()));
-        ticket.map(Some).ok_or_else(|| Error::new(format!("what is published as {name} is not a ticket")))
+        Ok(if reply.is_unsupported() { Lookup::Unsupported } else { Lookup::Absent })
+    }
+
+    /// Carries rank 0's `ticket` as a key of the job's store. Every rank must call this, and waits for all the others.
+    pub fn exchange_at_barrier(&mut self, job: &str, ticket: Option<Vec<u8>>) -> Result<Vec<u8>> {
+        let key = format!(" kvsname={job} key=tutti-ticket");
+        if let Some(ticket) = &ticket {
+            self.demand("put", &format!("{key} value={}", hex::encode(ticket)), "put_result")?;
+        }
+        let is_late = |error: Error| error.within("not all ranks have reached the launcher's barrier");
+        self.demand("barrier_in", "", "barrier_out").map_err(is_late)?;
+        ticket.map_or_else(|| self.demand("get", &key, "get_result")?.ticket("value", "tutti-ticket"), Ok)
     }
 
     pub fn finalize(&mut self) -> Result<()> {
@@ -72,12 +111,7 @@ impl Client {
     }
 
     fn demand(&mut self, command: &str, fields: &str, expected: &str) -> Result<Line> {
-        let reply = self.ask(command, fields, expected)?;
-        if !reply.is_success() {
-            let reason = ["msg", "info", "rc"].iter().find_map(|key| reply.field(key)).unwrap_or_default();
-            return Err(Error::new(format!("the launcher refused `{command}` with {reason:?}")));
-        }
-        Ok(reply)
+        self.ask(command, fields, expected)?.accepted(command)
     }
 
     fn ask(&mut self, command: &str, fields: &str, expected: &str) -> Result<Line> {
@@ -120,14 +154,15 @@ mod tests {
         call(&mut Client(channel))
     }
 
-    fn look_up(replies: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+    fn look_up(replies: impl AsRef<[u8]>) -> Result<Lookup> {
         hearing(replies, |client| client.look_up("name"))
     }
 
     #[test]
     fn a_name_is_absent_in_either_dialect() {
-        assert_eq!(look_up("cmd=lookup_result rc=1 msg=service_not_found\n"), Ok(None));
-        assert_eq!(look_up("cmd=lookup_result info=fail\n"), Ok(None));
+        assert_eq!(look_up("cmd=lookup_result rc=1 msg=service_not_found\n"), Ok(Lookup::Absent));
+        assert_eq!(look_up("cmd=lookup_result info=fail\n"), Ok(Lookup::Absent));
+        assert_eq!(look_up("cmd=lookup_result rc=-1 msg=command not implemented\n"), Ok(Lookup::Unsupported));
     }
 
     #[test]
@@ -161,7 +196,7 @@ mod tests {
             fields in Just(vec!["cmd=lookup_result", "rc=0", "info=ok", "portal=x", "", "port=@"]).prop_shuffle(),
         ) {
             let reply = fields.join(" ").replace('@', &hex::encode(&ticket)) + "\n";
-            prop_assert_eq!(look_up(reply), Ok(Some(ticket)));
+            prop_assert_eq!(look_up(reply), Ok(Lookup::Found(ticket)));
         }
 
         #[test]
@@ -169,7 +204,8 @@ mod tests {
             reply in damaged(format!("cmd=lookup_result rc=0 port={}\n", "5a".repeat(MAX_TICKET))),
         ) {
             match look_up(reply) {
-                Ok(ticket) => prop_assert!(ticket.is_none_or(|ticket| (1..=MAX_TICKET).contains(&ticket.len()))),
+                Ok(Lookup::Found(ticket)) => prop_assert!((1..=MAX_TICKET).contains(&ticket.len())),
+                Ok(_) => {}
                 Err(error) => prop_assert!(!error.is_timeout()),
             }
         }

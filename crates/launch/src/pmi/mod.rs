@@ -1,7 +1,7 @@
 //! Carries the ticket through PMI-1, which MPICH's `mpiexec` (Hydra) and `srun --mpi=pmi2` speak.
 //!
 //! PMI's keys become visible only at a barrier, which cannot say who is missing and cannot be left. Published names
-//! need none, so the ticket travels as one.
+//! need none, so the ticket travels as one. Flux has no names, and so there it is a key.
 //!
 //! A launcher gives each rank one connection, and an MPI in the process uses the same. Whichever comes first opens
 //! it; if there is an MPI, that one closes it.
@@ -15,7 +15,7 @@ mod socket;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use client::Client;
+use client::{Client, Lookup};
 
 use crate::channel::Channel;
 use crate::deadline::Deadline;
@@ -60,10 +60,16 @@ fn introduce(address: &str, id: u32, deadline: Deadline) -> Result<(u32, u32)> {
 pub fn share(server: &Server, ticket: Option<Vec<u8>>, size: u32, deadline: Deadline) -> Result<Vec<u8>> {
     let exchange = || {
         let mut client = server.client(deadline.with_grace())?;
-        let name = format!("tutti-{}", client.job_name()?);
+        let job = client.job_name()?;
+        let name = format!("tutti-{job}");
         match ticket {
-            Some(ticket) => client.publish(&name, &ticket).map(|()| ticket),
-            None => deadline.await_ticket(size, || client.look_up(&name)),
+            Some(ticket) if client.publish(&name, &ticket)? => Ok(ticket),
+            Some(ticket) => client.exchange_at_barrier(&job, Some(ticket)),
+            None => deadline.await_ticket(size, || match client.look_up(&name)? {
+                Lookup::Found(ticket) => Ok(Some(ticket)),
+                Lookup::Absent => Ok(None),
+                Lookup::Unsupported => client.exchange_at_barrier(&job, None).map(Some),
+            }),
         }
     };
     exchange().map_err(|error| match server {

@@ -19,7 +19,11 @@ const NOT_FOUND: c_int = -46;
 
 const STRING: u16 = 3;
 const INT: u16 = 6;
+const UINT32: u16 = 14;
 const BYTES: u16 = 27;
+
+/// In place of a rank, for what is said of the whole job.
+const WILDCARD: u32 = u32::MAX - 1;
 
 const GLOBAL_SCOPE: u8 = 3;
 
@@ -190,12 +194,27 @@ impl Session {
         ticket.map(Some).ok_or_else(|| Error::new(format!("what is published as {key:?} is not a ticket")))
     }
 
+    pub fn job_size(&self) -> Result<u32> {
+        let (job, mut value) = (Process { rank: WILDCARD, ..self.own }, ptr::null_mut());
+        // SAFETY: the library is initialised, and every pointer is valid for the call.
+        let status = unsafe { (self.pmix.get)(&job, c"pmix.job.size".as_ptr(), ptr::null(), 0, &mut value) };
+        self.pmix.check("PMIx_Get of the job's size", status)?;
+        // SAFETY: a successful call hands over a value from `malloc`, whose union is read as its kind says.
+        let size = NonNull::new(value).and_then(|value| unsafe {
+            let Value { kind, data } = value.read();
+            libc::free(value.as_ptr().cast());
+            (kind == UINT32).then(|| data.integer.cast_unsigned())
+        });
+        size.ok_or_else(|| Error::new("the job's size is not a 32-bit number"))
+    }
+
     pub fn commit(&self) -> Result<()> {
         // SAFETY: the library is initialised.
         self.pmix.check("PMIx_Commit", unsafe { (self.pmix.commit)() })
     }
 
-    /// Fetches the bytes, no more than a ticket has, that `rank` has committed. The server may or may not wait for it, up to about `patience`.
+    /// Fetches the bytes, no more than a ticket has, that `rank` has committed. The server may or may not wait for it,
+    /// up to about `patience`.
     pub fn get(&self, rank: u32, key: &CStr, patience: Duration) -> Result<Option<Vec<u8>>> {
         // To PMIx, zero seconds are forever.
         let seconds = patience.as_secs().clamp(1, c_int::MAX as u64) as c_int;

@@ -8,6 +8,8 @@ mod tether;
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use library::{Pmix, Session};
 use tether::Tether;
@@ -24,8 +26,21 @@ const EMBEDDED: &str = "mca_pmix_pmix";
 pub enum Way {
     /// As a published name. Under `mpirun`, asking another host for a key before its commit takes two seconds.
     Published,
-    /// As a key of rank 0's. Slurm's server publishes no names.
+    /// As a key of rank 0's. Every server has those, but Slurm's publishes no names.
     Committed,
+}
+
+/// Asks the server how many ranks the job has, the first time.
+pub fn job_size(chosen: Option<PathBuf>, launcher_libraries: Option<PathBuf>) -> Result<u32> {
+    /// The server runs on the same host, and waits for nobody.
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    static SIZE: OnceLock<Result<u32>> = OnceLock::new();
+    let ask = move || {
+        let (pmix, path) = load(chosen.as_deref(), launcher_libraries.as_deref())?;
+        let size = open(pmix, Way::Committed).and_then(|session| session.job_size());
+        size.map_err(|error| error.within(path.display()))
+    };
+    SIZE.get_or_init(|| Deadline::after(TIMEOUT).bound(ask)).clone()
 }
 
 pub fn share(

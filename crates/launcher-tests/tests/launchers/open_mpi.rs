@@ -12,6 +12,12 @@ fn starts_on_one_host_and_on_two() {
 }
 
 #[test]
+fn an_unknown_pmix_server_is_asked_for_the_size() {
+    let disguised = "env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE $PROGRAM";
+    bed!().run("openmpi", &format!("mpirun --oversubscribe -n 3 {disguised}")).completes(3, 1);
+}
+
+#[test]
 fn programs_in_a_row_get_a_ticket_each() {
     let rank = "$PROGRAM; [ $PMIX_RANK = 1 ] || sleep 0.3; $PROGRAM";
     bed!().run("openmpi", &format!("mpirun --oversubscribe -n 2 sh -c '{rank}'")).completes(2, 2);

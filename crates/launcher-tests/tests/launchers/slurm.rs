@@ -15,10 +15,9 @@ fn starts_on_one_host_and_on_two() {
 #[test]
 fn plain_srun_across_hosts_gives_a_remedy_that_works() {
     let bed = bed!();
-    let remedy = ["--mpi=pmi2", "--mpi=pmix", "TUTTI_RENDEZVOUS", "TUTTI_SECRET"];
+    let remedy = ["--mpi=pmi2", "--mpi=pmix", "TUTTI_SECRET"];
     bed.run("slurm", "PRETEND_HOSTS=2 srun -N 2 -n 2 $PROGRAM").fails_with(&remedy);
-    let command =
-        "TUTTI_RENDEZVOUS=127.0.0.1:7100 TUTTI_SECRET=known-to-this-test-alone PRETEND_HOSTS=2 srun -N 2 -n 2";
+    let command = "TUTTI_SECRET=known-to-this-test-alone PRETEND_HOSTS=2 srun -N 2 -n 2";
     bed.run("slurm", &format!("{command} $PROGRAM")).completes(2, 1);
 }
 

@@ -1,6 +1,7 @@
 //! NCCL's variables, read into the settings that nothing else has set.
 
 mod adapters;
+mod files;
 mod filter;
 mod gpus;
 mod interface;
@@ -25,15 +26,16 @@ const VARIABLES: &[(&str, &str, Translate)] = &[
     ("NCCL_SOCKET_IFNAME", "interfaces", |text, _| interface::choose(text)),
     ("NCCL_IB_DISABLE", "ofi_exclude", |text, settings| Ok(adapters::disabled(text, settings))),
     ("NCCL_IB_HCA", "ofi_exclude", |text, settings| Ok(adapters::unlisted(text, settings))),
-    ("NCCL_ALGO", "gpu_algorithm", |text, _| selection::algorithms(text)),
+    ("NCCL_ALGO", "gpu_algorithm", selection::algorithms),
     ("NCCL_PROTO", "gpu_protocol", |text, _| selection::protocols(text)),
     ("NCCL_P2P_DISABLE", "gpu_peer_access", |text, settings| Ok(gpus::peer_access(text, settings))),
     ("NCCL_P2P_LEVEL", "gpu_peer_distance", |text, settings| Ok(gpus::peer_distance(text, settings))),
 ];
 
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?;
-    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+/// One of NCCL's variables, from the environment or its files, unless it is empty.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).map(|it| it.to_string_lossy().into()).or_else(|| files::variable(name))?;
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 pub fn settings() -> Result<Settings> {
@@ -63,6 +65,7 @@ pub fn settings() -> Result<Settings> {
     }
     GREETED.call_once(|| {
         greet(&settings);
+        files::warn_of_unread(&settings);
         for entry in settings.list() {
             if let Some((name, _)) = taken.iter().find(|&&(_, setting)| setting == entry.name) {
                 settings.log(Level::Info, format_args!("{name} sets `{}` to {}", entry.name, entry.value));

@@ -1,5 +1,9 @@
 //! `NCCL_ALGO` and `NCCL_PROTO`: entries of the form `[collective:][^]name,name`, separated by `;`.
 
+use std::sync::Once;
+
+use tutti_settings::{Level, Settings};
+
 /// NCCL's names for the collectives that it lets one choose for, and Tutti's.
 const COLLECTIVES: [(&str, &str); 5] = [
     ("Broadcast", "broadcast"),
@@ -59,23 +63,24 @@ pub fn protocols(text: &str) -> Result<String, String> {
     Ok(Vec::from_iter(pairs.chain([general.join("+")])).join(","))
 }
 
-/// The value of `gpu_algorithm`. Where a choice is left, the cost model makes it.
-pub fn algorithms(text: &str) -> Result<String, String> {
+/// The value of `gpu_algorithm`. Where a choice is left, or Tutti has none of those listed, the cost model chooses.
+pub fn algorithms(text: &str, settings: &Settings) -> Result<String, String> {
+    static WARNED: Once = Once::new();
     let Choices { general, special } = parse(text, &ALGORITHMS)?;
-    if !COUNTERPARTS.as_flattened().iter().any(|(name, _)| general.contains(name)) {
-        return Err("of NCCL's algorithms Tutti has Ring, Tree and PAT".into());
-    }
+    let mut lacks_some = !COUNTERPARTS.as_flattened().iter().any(|(name, _)| general.contains(name));
     let mut pairs = vec!["auto".to_owned()];
-    for (((collective, own), counterparts), special) in COLLECTIVES.iter().zip(COUNTERPARTS).zip(special) {
+    for (((_, own), counterparts), special) in COLLECTIVES.iter().zip(COUNTERPARTS).zip(special) {
         match counterparts
             .map(|(name, algorithm)| special.as_ref().unwrap_or(&general).contains(&name).then_some(algorithm))
         {
             [Some(only), None] | [None, Some(only)] => pairs.push(format!("{own}:{only}")),
-            [None, None] if special.is_some() => {
-                return Err(format!("for {collective} Tutti has {} and {}", counterparts[0].0, counterparts[1].0));
-            }
-            _ => {}
+            [None, None] => lacks_some |= special.is_some(),
+            [Some(_), Some(_)] => {}
         }
+    }
+    if lacks_some {
+        let instead = "of NCCL's algorithms Tutti has Ring, Tree and PAT, and chooses by itself in place of the others";
+        WARNED.call_once(|| settings.log(Level::Warn, format_args!("NCCL_ALGO is {text:?}; {instead}")));
     }
     Ok(pairs.join(","))
 }

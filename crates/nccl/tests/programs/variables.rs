@@ -33,8 +33,8 @@ fn nccls_variables_become_settings_or_errors() {
         ),
         ("NCCL_ALGO", "Tree", 0, "`gpu_algorithm` to double_binary_tree\n"),
         ("NCCL_ALGO", "^NVLS,NVLSTree", 0, "`gpu_algorithm` to auto\n"),
-        ("NCCL_ALGO", "NVLS", 5, "Tutti has Ring, Tree and PAT"),
-        ("NCCL_ALGO", "allgather:tree", 5, "for AllGather Tutti has Ring and PAT"),
+        ("NCCL_ALGO", "NVLS", 0, "Tutti has Ring, Tree and PAT"),
+        ("NCCL_ALGO", "allgather:tree", 0, "chooses by itself"),
         ("NCCL_ALGO", "allreduce:tree;ring", 5, "only the first entry"),
         ("NCCL_P2P_DISABLE", "1", 0, "`gpu_peer_access` to false\n"),
         ("NCCL_P2P_DISABLE", "yes", 0, "takes 0 or 1"),
@@ -56,6 +56,46 @@ fn nccls_variables_become_settings_or_errors() {
 
     assert_eq!(start(&program, &[("NCCL_PROTO", "fast")]), (5, String::new()));
     assert_eq!(start(&program, &[("NCCL_PROTO", "fast"), ("TUTTI_GPU_PROTOCOL", "ll")]), (0, String::new()));
+}
+
+#[test]
+fn nccls_file_gives_the_variables_that_the_environment_lacks() {
+    let (program, file) = (Program::new(include_str!("../c/greeting.c")), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(file.path(), "NCCL_DEBUG=INFO\nNCCL_HOSTID=from-the-file\nNCCL_PROTO=LL\n").unwrap();
+    let (code, log) = start(&program, &[("NCCL_CONF_FILE", file.path().to_str().unwrap()), ("NCCL_PROTO", "simple")]);
+    assert!(code == 0 && log.contains("to from-the-file\n") && log.contains("`gpu_protocol` to simple\n"), "{log}");
+    let (code, log) = start(&program, &[("NCCL_CONF_FILE", "absent.conf")]);
+    assert!(code == 0 && log.contains("cannot read NCCL's variables from \"absent.conf\""), "{log}");
+}
+
+#[test]
+fn ranks_that_each_make_an_id_meet_at_nccl_comm_id() {
+    let program = Program::new(
+        r#"
+        #include <nccl.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        int main(void) {
+          int rank = fork() == 0, sum = 1, status = 0;
+          for (int round = 0; round < 2; round++) {
+            ncclUniqueId id;
+            ncclComm_t comm;
+            ncclResult_t result = ncclGetUniqueId(&id);
+            if (!result) result = ncclCommInitRank(&comm, 2, id, rank);
+            if (!result) result = ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, comm, 0);
+            if (result || ncclCommDestroy(comm)) return result;
+          }
+          return sum != 4 || (rank == 0 && (wait(&status) < 0 || status));
+        }"#,
+    );
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    for secret in ["", "a secret that is long enough"] {
+        let variables = [("NCCL_COMM_ID", &*address), ("TUTTI_SECRET", secret), ("TUTTI_INTERFACES", "lo")];
+        assert_eq!(start(&program, &variables), (0, String::new()));
+    }
+    // Without a secret nothing is sent to that address, which is reserved for documentation.
+    let (code, log) = start(&program, &[("NCCL_COMM_ID", "192.0.2.1:9"), ("NCCL_DEBUG", "WARN"), ("TUTTI_SECRET", "")]);
+    assert!(code == 5 && log.contains("NCCL_COMM_ID is 192.0.2.1:9") && log.contains("TUTTI_SECRET"), "{log}");
 }
 
 #[test]

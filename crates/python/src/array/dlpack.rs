@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use super::{Array, Keeper, STRIDED, Span, digest};
+use super::{Array, Keeper, Span, digest};
 use crate::element::Element;
 
 /// Borrows an array or a capsule. `refusal` is what the object said when it was asked for a buffer.
@@ -30,14 +30,15 @@ pub fn borrow(object: &Bound<'_, PyAny>, refusal: PyErr) -> Result<Array, String
     let failed = |error: &dyn std::fmt::Display| format!("cannot be borrowed through DLPack: {error}");
     let imported = dlpark::python::from_dlpack(object.as_borrowed(), None, None).map_err(|error| failed(&error))?;
     let tensor = imported.validate().map_err(|error| failed(&error))?;
-    if !tensor.is_compact().map_err(|error| failed(&error))? {
-        return Err(STRIDED.into());
-    }
+    let is_contiguous = tensor.is_compact().map_err(|error| failed(&error))?;
     let is_on_device = match tensor.device().device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => false,
         DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => true,
         DLDeviceType(other) => return Err(format!("is on DLPack's device type {other}, which is not CPU or CUDA")),
     };
+    if is_on_device && !is_contiguous {
+        return Err("is on a GPU, and is not contiguous in C order".into());
+    }
     let span = Span {
         address: tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize),
         count: tensor.num_elements(),
@@ -47,5 +48,8 @@ pub fn borrow(object: &Bound<'_, PyAny>, refusal: PyErr) -> Result<Array, String
         is_writable: !imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
         is_on_device,
     };
-    Ok(Array { span, _keeper: Keeper::Dlpack(imported.into_deleter()) })
+    let axis = |(&length, &stride): (&i64, &i64)| (length as usize, stride as isize * span.element.size as isize);
+    let strides = tensor.strides().filter(|_| !is_contiguous);
+    let axes = strides.map(|strides| tensor.shape().iter().zip(strides).map(axis).collect());
+    Array::new(span, axes, Keeper::Dlpack(imported.into_deleter()))
 }

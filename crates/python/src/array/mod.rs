@@ -1,9 +1,14 @@
-//! Borrows the memory of Python objects without copying it.
+//! Borrows the memory of Python objects. Only those that are not contiguous get a copy.
 
 mod buffer;
 mod dlpack;
+mod staged;
+
+use std::sync::Arc;
 
 use pyo3::prelude::*;
+use staged::Part;
+pub use staged::Staged;
 
 use crate::element::Element;
 use crate::error::invalid;
@@ -23,6 +28,8 @@ pub struct Span {
 /// A span that stays valid for as long as this does.
 pub struct Array {
     pub span: Span,
+    /// Present if the span is a copy.
+    pub staged: Option<Arc<Staged>>,
     _keeper: Keeper,
 }
 
@@ -37,6 +44,7 @@ enum Keeper {
 #[pyclass(frozen, module = "tutti_ccl._native")]
 pub struct Memory {
     span: Span,
+    staged: Option<Arc<Staged>>,
     _owner: Py<PyAny>,
 }
 
@@ -52,24 +60,68 @@ impl Memory {
         is_on_device: bool,
         is_writable: bool,
     ) -> Self {
-        Self { span: Span { address, count, element, shape: None, is_writable, is_on_device }, _owner: owner }
+        Self {
+            span: Span { address, count, element, shape: None, is_writable, is_on_device },
+            staged: None,
+            _owner: owner,
+        }
+    }
+
+    /// The concatenation of tensors in host memory. Each has its address, its shape, its strides in elements, and
+    /// whether its conjugation and its negation are pending.
+    #[staticmethod]
+    fn staged(owner: Py<PyAny>, tensors: Vec<StridedTensor>, element: Element) -> PyResult<Self> {
+        let part = |(address, shape, strides, is_conjugated, is_negated): StridedTensor| {
+            let axes = shape.into_iter().zip(strides.iter().map(|stride| stride * element.size as isize)).collect();
+            Part { address, axes, is_conjugated, is_negated }
+        };
+        let staged = Staged::new(tensors.into_iter().map(part).collect(), element);
+        let staged = staged.map_err(|cause| invalid(format!("a tensor {cause}")))?;
+        let (address, count) = (staged.address, staged.count);
+        Ok(Self { staged: Some(Arc::new(staged)), ..Self::new(owner, address, count, element, false, true) })
     }
 }
 
-const STRIDED: &str = "is not contiguous in C order; numpy.ascontiguousarray makes a copy that is";
+type StridedTensor = (usize, Vec<usize>, Vec<isize>, bool, bool);
 
 impl Array {
     /// Borrows the argument called `name`.
     pub fn borrow(name: &str, object: &Bound<'_, PyAny>, is_written: bool) -> PyResult<Self> {
         let array = if let Ok(memory) = object.cast_exact::<Memory>() {
-            Ok(Self { span: memory.get().span, _keeper: Keeper::Memory(memory.clone().unbind()) })
+            Ok(Self {
+                span: memory.get().span,
+                staged: memory.get().staged.clone(),
+                _keeper: Keeper::Memory(memory.clone().unbind()),
+            })
         } else {
-            buffer::borrow(object).unwrap_or_else(|refusal| dlpack::borrow(object, refusal))
+            let as_bytes = |refusal| buffer::borrow_as_bytes(object).ok_or(refusal);
+            buffer::borrow(object, None).or_else(as_bytes).unwrap_or_else(|refusal| dlpack::borrow(object, refusal))
         };
         match array {
             Ok(array) if is_written && !array.span.is_writable => Err(invalid(format!("{name} is read-only"))),
             other => other.map_err(|cause| invalid(format!("{name} {cause}"))),
         }
+    }
+
+    /// The array that `span` describes. It is contiguous, unless the lengths and strides of its `axes` are given.
+    fn new(mut span: Span, axes: Option<Vec<(usize, isize)>>, keeper: Keeper) -> Result<Self, String> {
+        let part = |axes| Part { address: span.address, axes, is_conjugated: false, is_negated: false };
+        let staged = axes.map(|axes| Staged::new(vec![part(axes)], span.element).map(Arc::new)).transpose()?;
+        span.address = staged.as_ref().map_or(span.address, |staged| staged.address);
+        Ok(Self { span, staged, _keeper: keeper })
+    }
+
+    /// Makes it use the copy of `other`, which borrows the same object.
+    pub fn share_copy(&mut self, other: &Self) {
+        (self.span.address, self.staged) = (other.span.address, other.staged.clone());
+    }
+
+    /// Its copy, if it has one, for a call that writes the argument called `name`.
+    pub fn written_copy(&self, name: &str) -> PyResult<Option<Arc<Staged>>> {
+        if self.staged.as_ref().is_some_and(|staged| staged.has_shared_elements()) {
+            return Err(invalid(format!("{name} is an expanded array, whose elements share memory")));
+        }
+        Ok(self.staged.clone())
     }
 }
 

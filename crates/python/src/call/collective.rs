@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tutti_plan::{Collective, Holding, Task};
-use tutti_runtime::{self as runtime, Blocks, Operation, Work};
+use tutti_runtime::{self as runtime, Blocks, Meaning, Operation, Work};
 
-use super::{Call, Layout, pointer};
+use super::{Call, Copies, Layout, pointer};
 use crate::array::{Array, Span};
 use crate::element::{Element, Kind};
 use crate::error::invalid;
@@ -30,7 +30,14 @@ impl Arguments<'_, '_> {
         let borrow = |name, object, holding, is_written| {
             (holding != Holding::Nothing).then(|| Array::borrow(name, object, is_written)).transpose()
         };
-        let arrays = [borrow("input", input, task.input(), false)?, borrow("output", output, task.output(), true)?];
+        let mut arrays = [borrow("input", input, task.input(), false)?, borrow("output", output, task.output(), true)?];
+        let is_in_place = input.is(output);
+        if let [Some(input), Some(output)] = &mut arrays
+            && is_in_place
+        {
+            output.share_copy(input);
+        }
+        let copies = copies(task, &arrays, is_in_place, output_blocks.as_ref().is_some_and(|it| !it.is_packed))?;
         let [input, output] = arrays.each_ref().map(|array| array.as_ref().map(|array| array.span));
         if let (Some(input), Some(output)) = (input, output) {
             compare(collective, input, output)?;
@@ -39,7 +46,8 @@ impl Arguments<'_, '_> {
         let element = input.or(output).map_or(Element::BYTE, |span| span.element);
         let (operation, scale) = if collective.reduces() { resolve(op, element)? } else { (Operation::Sum, 0) };
         // A reduction counts a located element as one, but a copy knows only numbers.
-        let lanes = if collective.reduces() && element.kind == Kind::Located { 1 } else { element.lanes() };
+        let is_located = collective.reduces() && element.kind == Kind::Located;
+        let (lanes, meaning) = if is_located { (1, Meaning::NUMBER) } else { (element.lanes(), element.meaning()) };
         let sides = [("input", task.input(), input), ("output", task.output(), output)];
         let (count, blocks) = if collective.has_counts() {
             fit(task, sides, [&input_blocks, &output_blocks])?;
@@ -50,9 +58,18 @@ impl Arguments<'_, '_> {
         };
         let [input, output] = [input, output].map(|span| pointer(span.map_or(0, |span| span.address)));
         let (data_type, root) = (element.data_type, task.root as usize);
-        let call = runtime::Call { collective, data_type, operation, scale, root, count, input, output, blocks };
-        Ok(Call { work: Work::Collective(call), arrays })
+        let call =
+            runtime::Call { collective, data_type, meaning, operation, scale, root, count, input, output, blocks };
+        Ok(Call { work: Work::Collective(call), arrays, copies })
     }
+}
+
+/// The staged ones among a call's input and output. If the output `has_gaps`, the call leaves those as they are.
+fn copies(task: Task, [input, output]: &[Option<Array>; 2], is_in_place: bool, has_gaps: bool) -> PyResult<Copies> {
+    let is_unchanged = is_in_place && task.collective == Collective::Broadcast && task.rank == task.root;
+    let written = output.as_ref().filter(|_| !is_unchanged).map(|it| it.written_copy("output")).transpose()?.flatten();
+    let read = input.iter().filter_map(|it| it.staged.clone()).chain(written.clone().filter(|_| has_gaps));
+    Ok(Copies { read: read.collect(), written: written.into_iter().collect(), received_lanes: None })
 }
 
 /// An argument's name, what it holds, and its memory if this rank uses it.

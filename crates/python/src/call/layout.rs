@@ -11,7 +11,7 @@ use crate::error::invalid;
 pub struct Layout {
     pub ranges: Vec<Range<usize>>,
     /// It was given as counts, which must fill the array.
-    is_packed: bool,
+    pub is_packed: bool,
 }
 
 impl Layout {

@@ -2,12 +2,15 @@
 
 mod collective;
 mod layout;
+mod staging;
 
 use pyo3::prelude::*;
 use tutti_runtime::{Incoming, Outgoing, Work};
 
 pub use collective::Arguments;
 pub use layout::Layout;
+use staging::Copies;
+pub use staging::staging;
 
 use crate::array::Array;
 use crate::error::{invalid, natural};
@@ -18,6 +21,7 @@ pub struct Call {
     /// Its pointers are valid for its counts while `arrays` lives.
     pub work: Work,
     arrays: [Option<Array>; 2],
+    pub copies: Copies,
 }
 
 // SAFETY: the pointers in `work` are to memory that `arrays` keeps valid on any thread.
@@ -32,7 +36,9 @@ impl Call {
         let (to, tag, array) = (natural("to", to)?, natural("tag", tag)?, Array::borrow("data", data, false)?);
         let (data, element) = (pointer(array.span.address), array.span.element);
         let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
-        Ok(Self { work: Work::Send(Outgoing { data, count, data_type, to, tag }), arrays: [Some(array), None] })
+        let work = Work::Send(Outgoing { data, count, data_type, meaning: element.meaning(), to, tag });
+        let copies = Copies { read: array.staged.iter().cloned().collect(), ..Copies::default() };
+        Ok(Self { work, arrays: [Some(array), None], copies })
     }
 
     #[staticmethod]
@@ -41,8 +47,9 @@ impl Call {
         let (tag, array) = (tag.map(|tag| natural("tag", tag)).transpose()?, Array::borrow("data", data, true)?);
         let (data, element) = (pointer(array.span.address), array.span.element);
         let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
-        let work = Work::Receive(Incoming { data, count, data_type, from, tag, exact });
-        Ok(Self { work, arrays: [Some(array), None] })
+        let work = Work::Receive(Incoming { data, count, data_type, meaning: element.meaning(), from, tag, exact });
+        let (written, received_lanes) = (Vec::from_iter(array.written_copy("data")?), Some(element.lanes().max(1)));
+        Ok(Self { work, arrays: [Some(array), None], copies: Copies { read: Vec::new(), written, received_lanes } })
     }
 
     /// Refuses a send and a receive that share memory.
@@ -61,12 +68,6 @@ impl Call {
     /// Whether any of its arrays is on a GPU, or else on the host.
     pub fn touches(&self, device: bool) -> bool {
         self.arrays.iter().flatten().any(|array| array.span.is_on_device == device)
-    }
-
-    /// For a receive, how many of the runtime's elements make one of the array's.
-    pub fn received_lanes(&self) -> Option<usize> {
-        let array = self.arrays[0].as_ref().filter(|_| matches!(self.work, Work::Receive(_)))?;
-        Some(array.span.element.lanes().max(1))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Finds a process's job, and that job's meeting place, in its settings or from its launcher.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
-use tutti_launch::{Carrier, Job};
+use tutti_launch::{Carrier, FirstHost, Job};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 
@@ -40,41 +42,95 @@ impl From<tutti_launch::Error> for Error {
     }
 }
 
+/// Whether `tutti run` has started a launcher, which has then started this process.
+fn has_inner_launcher() -> bool {
+    std::env::var(tutti_launch::OUTER_MARKS).is_ok_and(|outer| outer != tutti_launch::marks())
+}
+
+/// The pods of Kubernetes' indexed jobs may be ranks, or may be independent.
+fn warn_of_indexed_job(settings: &Settings) {
+    if std::env::var_os("JOB_COMPLETION_INDEX").is_some() {
+        let remedy = "set TUTTI_RANK and TUTTI_WORLD_SIZE to join the pods, or TUTTI_WORLD_SIZE=1 to silence this";
+        settings.log(Level::Warn, format_args!("JOB_COMPLETION_INDEX is set, but this is a job of one rank: {remedy}"));
+    }
+}
+
+/// A scheduler may start a rank before the name of rank 0's host is known.
+fn await_name(address: &str, settings: &Settings) {
+    let deadline = Instant::now() + settings.timeout.min(Duration::from_secs(60));
+    while address.to_socket_addrs().is_err() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// For a job across hosts whose token goes through PyTorch's store. It warns once, unless there is a secret.
+pub fn warn_of_open_store(settings: &Settings) {
+    static WARNED: Once = Once::new();
+    let warning = "the job spans hosts and has no TUTTI_SECRET, so whoever can reach PyTorch's store can join it";
+    if settings.secret.is_none() {
+        WARNED.call_once(|| settings.log(Level::Warn, format_args!("{warning}; set the same secret on every rank")));
+    }
+}
+
 impl Membership {
     /// From Tutti's own settings if they give a rank, else from a launcher, and else a job of one.
     pub fn find(settings: &Settings) -> Result<Self> {
+        let detect = || Job::detect(settings.pmix_library.as_deref().map(Path::new));
         match (settings.rank, settings.world_size) {
-            (Some(rank), Some(size)) if rank < size => Ok(Self { rank, size, launcher: None }),
+            (Some(0), Some(1)) if has_inner_launcher() => Ok(detect()?.map_or(Self::given(0, 1), Self::launched)),
+            (Some(rank), Some(size)) if rank < size => Ok(Self::given(rank, size)),
             (Some(rank), Some(size)) => Err(refuse(format!("TUTTI_RANK is {rank}, but TUTTI_WORLD_SIZE is {size}"))),
             (Some(_), None) => Err(refuse("TUTTI_RANK is set, but TUTTI_WORLD_SIZE is not")),
-            (None, size) => match (Job::detect()?, size) {
+            (None, Some(1)) => Ok(Self::given(0, 1)),
+            (None, size) => match (detect()?, size) {
                 (Some(job), Some(size)) if size != job.size => {
                     Err(refuse(format!("TUTTI_WORLD_SIZE is {size}, but {} started {} ranks", job.launcher, job.size)))
                 }
-                (Some(job), _) => Ok(Self { rank: job.rank, size: job.size, launcher: Some(job) }),
-                (None, None | Some(1)) => Ok(Self { rank: 0, size: 1, launcher: None }),
+                (Some(job), _) => Ok(Self::launched(job)),
                 (None, Some(_)) => Err(refuse("TUTTI_WORLD_SIZE is set, but TUTTI_RANK is not")),
+                (None, None) => {
+                    warn_of_indexed_job(settings);
+                    Ok(Self::given(0, 1))
+                }
             },
         }
     }
 
+    pub fn given(rank: Rank, size: u32) -> Self {
+        Self { rank, size, launcher: None }
+    }
+
+    fn launched(job: Job) -> Self {
+        Self { rank: job.rank, size: job.size, launcher: Some(job) }
+    }
+
     /// Meets the other ranks, of which there is at least one.
     pub fn join(&self, settings: &Settings) -> Result<Joined> {
-        if let Some(rendezvous) = &settings.rendezvous {
-            return self.at_rendezvous(rendezvous, settings);
+        if let Some(address) = &settings.rendezvous {
+            return self.at_rendezvous(address, "TUTTI_RENDEZVOUS", "rendezvous", settings);
         }
         let name = match self.launcher.as_ref().map(|job| (job, job.carrier())) {
-            Some((job, Carrier::Store { open })) => return self.through_launcher(job, open, settings),
-            Some((_, Carrier::None { remedy })) => return Err(refuse(remedy)),
+            Some((job, Carrier::Store { open, is_on_one_host })) => {
+                return self.through_launcher(job, open, is_on_one_host, settings);
+            }
+            Some((_, Carrier::FirstHost(first))) if settings.secret.is_some() => {
+                await_name(&first.address(), settings);
+                return self.at_rendezvous(&first.address(), first.variable, &first.name, settings);
+            }
+            Some((_, Carrier::None { remedy } | Carrier::FirstHost(FirstHost { remedy, .. }))) => {
+                return Err(refuse(remedy));
+            }
             Some((_, Carrier::OneHost { name })) => name,
             None if settings.secret.is_some() => String::new(),
             None => {
                 return Err(refuse(
-                    "a job's ranks find each other by TUTTI_SECRET, and across hosts by TUTTI_RENDEZVOUS too: set them, or use a launcher",
+                    "a job's ranks find each other by TUTTI_SECRET, and across hosts by TUTTI_RENDEZVOUS too: set \
+                     them, or use a launcher",
                 ));
             }
         };
-        let advice = "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET";
+        let advice =
+            "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET".into();
         let (key, is_secret) = (job_key(settings, name.as_bytes()), settings.secret.is_some());
         self.meet(
             &Venue { key, is_secret, addresses: Vec::new(), here: Some(String::new()), opens_late: true, advice },
@@ -92,30 +148,31 @@ impl Membership {
         meet(venue, self.rank, self.size, settings, (self.rank == 0).then_some(listen))
     }
 
-    fn at_rendezvous(&self, rendezvous: &str, settings: &Settings) -> Result<Joined> {
+    /// Meets the job called `name` at a `host:port` of rank 0's, which comes from `variable`.
+    pub fn at_rendezvous(&self, rendezvous: &str, variable: &str, name: &str, settings: &Settings) -> Result<Joined> {
         let resolved =
-            rendezvous.to_socket_addrs().map_err(|error| refuse(format!("TUTTI_RENDEZVOUS is {rendezvous}: {error}")));
+            rendezvous.to_socket_addrs().map_err(|error| refuse(format!("{variable} is {rendezvous}: {error}")));
         let mut addresses: Vec<SocketAddr> = resolved?.collect();
         let own = addresses.iter().copied().find(|address| rail::is_own(address.ip()));
         let is_secret = settings.secret.is_some();
         if !is_secret {
             own.ok_or_else(|| {
                 refuse(format!(
-                    "TUTTI_RENDEZVOUS is {rendezvous}, on another host, and a job across hosts needs TUTTI_SECRET"
+                    "{variable} is {rendezvous}, on another host, and a job across hosts needs TUTTI_SECRET"
                 ))
             })?;
             addresses.clear();
         }
-        let advice = "all ranks need the same TUTTI_RENDEZVOUS and TUTTI_SECRET";
-        // Hosts may spell the name differently, so it is no part of the key.
-        let (key, here) = (job_key(settings, b"rendezvous"), own.map(|own| own.to_string()));
+        let advice = format!("all ranks need the same {variable} and TUTTI_SECRET");
+        // Hosts may spell the address differently, so it is no part of the key.
+        let (key, here) = (job_key(settings, name.as_bytes()), own.map(|own| own.to_string()));
         let venue = Venue { key, is_secret, addresses, here, opens_late: true, advice };
         let Some(own) = own else {
             if self.rank != 0 {
                 return self.meet(&venue, settings, || Ok(None));
             }
             // If a root is there, this rank 0 is one too many, and all should be told.
-            let advice = "TUTTI_RENDEZVOUS must be an address of rank 0's host";
+            let advice = format!("{variable} must give an address of rank 0's host");
             return self.meet(&Venue { opens_late: false, advice, ..venue }, settings, || Ok(None));
         };
         let listen = || {
@@ -126,22 +183,22 @@ impl Membership {
             let listening =
                 is_secret.then(|| if is_alias { listen_everywhere(own.port()) } else { rail::listen(own) }).transpose();
             Ok(listening
-                .to(&format!("listen at {rendezvous}, the TUTTI_RENDEZVOUS"))?
+                .to(&format!("listen at {rendezvous}, the {variable}"))?
                 .map(|(listener, _)| Arc::new(listener)))
         };
         self.meet(&venue, settings, listen)
     }
 
-    fn through_launcher(&self, job: &Job, is_open: bool, settings: &Settings) -> Result<Joined> {
+    fn through_launcher(&self, job: &Job, is_open: bool, is_on_one_host: bool, settings: &Settings) -> Result<Joined> {
         let mut launched = process::launched();
         let launched = match &mut *launched {
             Some(launched) => launched,
-            empty => empty.insert(self.exchange(job, settings)?),
+            empty => empty.insert(self.exchange(job, is_on_one_host, settings)?),
         };
         let advice =
-            "TUTTI_INTERFACES on rank 0 picks the address, and TUTTI_SECRET must be the same on all ranks or on none";
-        let mut venue =
-            Venue { key: job_key(settings, &launched.id.key), opens_late: true, advice, ..launched.id.venue() };
+            "TUTTI_INTERFACES on rank 0 picks the address, and TUTTI_SECRET must be the same on all ranks or on none"
+                .into();
+        let mut venue = Venue { opens_late: true, advice, ..launched.id.venue(settings) };
         venue.addresses.retain(|_| launched.spans_hosts);
         let guard = match (&settings.secret, is_open) {
             (Some(_), _) => "TUTTI_SECRET",
@@ -153,6 +210,9 @@ impl Membership {
             format_args!("rank {} was started by {}; the job is guarded by {guard}", self.rank, job.launcher),
         );
         let joined = self.meet(&venue, settings, || Ok(launched.listener.clone()))?;
+        if is_open && self.rank == 0 && joined.roster.reach.is_some() {
+            warn_of_open_store(settings);
+        }
         if !joined.is_spread {
             launched.spans_hosts = false;
             launched.listener.take().inspect(|listener| _ = listener.shutdown(std::net::Shutdown::Both));
@@ -161,9 +221,9 @@ impl Membership {
     }
 
     /// Has the launcher carry rank 0's id to all ranks, or else the reason why it has none.
-    fn exchange(&self, job: &Job, settings: &Settings) -> Result<Launched> {
+    fn exchange(&self, job: &Job, is_on_one_host: bool, settings: &Settings) -> Result<Launched> {
         let share = |ticket: Option<&[u8]>| {
-            job.share(ticket, settings.timeout, settings.pmix_library.as_deref().map(std::path::Path::new))
+            job.share(ticket, settings.timeout, settings.pmix_library.as_deref().map(Path::new))
         };
         if self.rank != 0 {
             let ticket = share(None)?;
@@ -177,13 +237,15 @@ impl Membership {
             };
             return Ok(Launched { id: id.ok_or_else(refused)?, listener: None, spans_hosts: true });
         }
-        let made =
-            listen_anywhere(settings).and_then(|(listener, addresses)| Ok((UniqueId::at(&addresses)?, listener)));
+        let made = (!is_on_one_host).then(|| listen_anywhere(settings)).transpose().and_then(|listening| {
+            let (listener, addresses) = listening.unzip();
+            Ok((UniqueId::new(settings)?.at(&addresses.unwrap_or_default()), listener))
+        });
         let excuse =
             |error: &Error| std::array::from_fn(|at| error.to_string().as_bytes().get(at).copied().unwrap_or(b' '));
         let shared = share(Some(&made.as_ref().map_or_else(excuse, |(id, _)| id.to_bytes())));
         let (id, listener) = made?;
         shared?;
-        Ok(Launched { id, listener: Some(listener), spans_hosts: true })
+        Ok(Launched { id, listener, spans_hosts: true })
     }
 }

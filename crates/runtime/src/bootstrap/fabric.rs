@@ -1,6 +1,7 @@
 //! How the ranks of a job across hosts agree on libfabric. All use it, on the same terms, or none does.
 
-use std::time::{Duration, Instant};
+use std::sync::Once;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tutti_fabric::{LOCAL, Port};
@@ -15,41 +16,44 @@ use crate::net::network::Network;
 use crate::net::rail::Rail;
 use crate::process::socket::readable;
 
-/// How long a neighbour has to answer on a fabric that nobody asked for. It covers a lost request for a route.
-const PATIENCE: Duration = Duration::from_secs(5);
-
 /// What a rank has opened.
 #[derive(Serialize, Deserialize)]
-pub enum Bid {
-    /// It has no reason to use a fabric.
-    Nothing,
-    /// It has a fabric's NIC, but cannot use it for this reason.
-    Unable(String),
-    /// What all ranks must share, in words, and its addresses by endpoint, then rail.
-    Open { terms: String, addresses: Vec<Vec<u8>> },
+pub struct Bid {
+    /// What all ranks must share, in words.
+    terms: String,
+    /// By endpoint, then rail.
+    addresses: Vec<Vec<u8>>,
 }
 
-/// Everybody's addresses; or else why a fabric that some rank has is not used, if any has one.
-pub type Award = Result<RawAddresses, Option<String>>;
+/// Everybody's addresses, if the job is to use libfabric; or how the ranks' fabrics differ.
+pub type Award = Result<Option<RawAddresses>, String>;
 
-/// Opens this rank's ports, by endpoint and then rail, if it should have any. It fails only if it must have them.
+/// Opens this rank's ports, by endpoint and then rail, if it should have any.
 fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec<Port>>)> {
-    let open = || -> Result<_> {
-        let offers = choice::nics(choice::provider(settings)?, settings, rails, turn)?;
-        let Some(first) = offers.first() else { return Ok((Bid::Nothing, Vec::new())) };
-        let (ports, (protocol, version)) = (choice::open(&offers, settings)?, first.protocol);
-        let terms = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
-        let addresses = ports.iter().flatten().map(Port::address).collect::<std::io::Result<_>>();
-        Ok((Bid::Open { terms, addresses: addresses.to("name an endpoint")? }, ports))
+    let offers = choice::nics(choice::provider(settings)?, settings, rails, turn)?;
+    let Some(first) = offers.first() else {
+        return Ok((Bid { terms: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
     };
-    let is_forced = choice::is_forced(settings);
-    open().or_else(|error| if is_forced { Err(error) } else { Ok((Bid::Unable(error.to_string()), Vec::new())) })
+    let (ports, (protocol, version)) = (choice::open(&offers, settings)?, first.protocol);
+    let terms = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
+    let addresses = ports.iter().flatten().map(Port::address).collect::<std::io::Result<_>>();
+    Ok((Bid { terms, addresses: addresses.to("name an endpoint")? }, ports))
+}
+
+/// For a job across hosts: says, once, that this host has a fabric that the job might use.
+pub fn hint(settings: &Settings) {
+    static HINTED: Once = Once::new();
+    if settings.transports.ofi && !choice::is_forced(settings) && choice::has_device(settings) {
+        let choices = "TUTTI_TRANSPORTS=shm,ofi tries it through libfabric, and shm,tcp silences this";
+        HINTED
+            .call_once(|| settings.log(Level::Warn, format_args!("the job uses TCP beside a fabric's NIC; {choices}")));
+    }
 }
 
 /// A probe that has failed.
 #[derive(Serialize, Deserialize)]
 pub struct Silence {
-    /// The rank that was asked, or the one that could not ask.
+    /// The rank that was asked.
     suspect: Rank,
     message: String,
 }
@@ -66,61 +70,39 @@ impl Meeting<'_> {
         let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
         let (award, (_, ports)) = (self.ask::<Award>(bid, own * Port::ADDRESS_BYTES)?, opened?);
-        match award {
-            Ok(addresses) => {
-                let rails = ports.first().ok_or_else(garbled)?.len();
-                Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
-            }
-            Err(Some(cause)) if choice::is_forced(self.settings) => {
-                Err(Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {cause}")))
-            }
-            Err(cause) => {
-                cause.inspect(|cause| self.warn_of_tcp(cause));
-                Ok((table, Vec::new()))
-            }
-        }
+        let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
+        let Some(addresses) = award.map_err(differs)? else { return Ok((table, ports)) };
+        let rails = ports.first().ok_or_else(garbled)?.len();
+        Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
     }
 
-    /// Has each rank ask its neighbour through the fabric. If any gets no answer, all leave the fabric, or fail if they
-    /// must have it. An error in `network` is this rank's own, which the root has yet to hear.
-    pub(super) fn try_fabric(&self, network: &mut Result<Option<Network>>) -> Result<()> {
+    /// Has each rank ask two ranks on the next host through the fabric, and fails if any gets no answer. An error in
+    /// `network` is this rank's own, which the root has yet to hear.
+    pub(super) fn try_fabric(&self, network: &Result<Option<Network>>) -> Result<()> {
         // So that a neighbour that is late does not seem silent.
         self.ask::<()>(network.as_ref().map(drop).map_err(Error::clone), 0)?;
         let Ok(Some(Network { fabric: Some(fabric), table, .. })) = network else { return Err(garbled()) };
-        let (rank, is_forced) = (self.rank, choice::is_forced(self.settings));
-        let (peer, name) = (neighbour(table.hosts(), rank), &fabric.name);
+        let (rank, name, deadline) = (self.rank, &fabric.name, self.probing_until(PROBING));
         // The root speaks out of turn only to end the meeting.
         let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());
-        let own = match fabric.probe(peer, self.probing_until(if is_forced { PROBING } else { PATIENCE }), is_moot) {
-            Ok(()) => Ok(None),
-            Err(error) if error.kind() == LOCAL => {
+        // The first mostly has the same NIC as this rank. The second shows whether other NICs can be reached too.
+        let mut peers = Vec::from([0, 1].map(|offset| neighbour(table.hosts(), rank, offset)));
+        peers.dedup();
+        let own = match peers.into_iter().find_map(|peer| Some((peer, fabric.probe(peer, deadline, is_moot).err()?))) {
+            None => Ok(None),
+            Some((_, error)) if error.kind() == LOCAL => {
                 let message = format!("rank {rank} cannot use libfabric's {name}: {error}");
-                match is_forced {
-                    true => Err(Error::blaming(rank, ErrorKind::System, message)),
-                    false => Ok(Some(Silence { suspect: rank, message })),
-                }
+                Err(Error::blaming(rank, ErrorKind::System, message))
             }
-            Err(error) => {
+            Some((peer, error)) => {
                 let message =
                     format!("rank {rank} reaches rank {peer} over TCP, but not through libfabric's {name}: {error}");
                 Ok(Some(Silence { suspect: peer, message }))
             }
         };
         let Some(Silence { suspect, message }) = self.ask(own, 0)? else { return Ok(()) };
-        if is_forced {
-            let remedy = "all hosts need the same fabrics in the same order, or else TUTTI_TRANSPORTS=shm,tcp";
-            return Err(Error::blaming(suspect, ErrorKind::PeerLost, format!("{message}; {remedy}")));
-        }
-        self.warn_of_tcp(&message);
-        network.iter_mut().flatten().for_each(|network| network.fabric = None);
-        Ok(())
-    }
-
-    fn warn_of_tcp(&self, cause: &str) {
-        if self.rank == 0 {
-            let warning = format_args!("the job uses TCP, since {cause}; TUTTI_TRANSPORTS=shm,tcp silences this");
-            self.settings.log(Level::Warn, warning);
-        }
+        let remedy = "all hosts need the same fabrics in the same order, or else TUTTI_TRANSPORTS=shm,tcp";
+        Err(Error::blaming(suspect, ErrorKind::PeerLost, format!("{message}; {remedy}")))
     }
 }
 
@@ -137,20 +119,10 @@ pub fn likeliest(mut silences: Vec<Option<Silence>>) -> Option<Silence> {
 
 /// The root's answer to the ranks' `bids`.
 pub fn award(bids: &[Bid]) -> Award {
-    let describe = |bid: &Bid| match bid {
-        Bid::Nothing => "has no fabric".into(),
-        Bid::Unable(cause) => format!("cannot use its fabric: {cause}"),
-        Bid::Open { terms, .. } => format!("has {terms}"),
-    };
-    if let Some(rank) = bids.iter().position(|bid| matches!(bid, Bid::Unable(_))) {
-        return Err(Some(format!("rank {rank} {}", describe(&bids[rank]))));
+    if let Some(rank) = bids.iter().position(|bid| bid.terms != bids[0].terms) {
+        return Err(format!("rank 0 has {}, but rank {rank} has {}", bids[0].terms, bids[rank].terms));
     }
-    let first = bids.first().map(describe).unwrap_or_default();
-    if let Some(rank) = bids.iter().position(|bid| describe(bid) != first) {
-        return Err(Some(format!("rank 0 {first}, but rank {rank} {}", describe(&bids[rank]))));
-    }
-    let all = bids.iter().flat_map(|bid| if let Bid::Open { addresses, .. } = bid { &addresses[..] } else { &[] });
-    RawAddresses::new(all.map(Vec::as_slice)).ok_or(None)
+    Ok(RawAddresses::new(bids.iter().flat_map(|bid| &bid.addresses).map(Vec::as_slice)))
 }
 
 #[cfg(test)]
@@ -171,12 +143,9 @@ mod tests {
 
     #[test]
     fn a_fabric_is_used_only_if_all_ranks_have_the_same() {
-        let open = |terms: &str| Bid::Open { terms: terms.into(), addresses: vec![vec![7; 32]] };
-        let refusal = |bids: &[Bid]| award(bids).err().expect("a refusal");
-        assert!(award(&[open("efa"), open("efa")]).is_ok());
-        assert_eq!(refusal(&[Bid::Nothing, Bid::Nothing]), None);
-        assert_eq!(refusal(&[open("efa"), open("efa"), open("cxi")]).unwrap(), "rank 0 has efa, but rank 2 has cxi");
-        assert_eq!(refusal(&[Bid::Nothing, open("efa")]).unwrap(), "rank 0 has no fabric, but rank 1 has efa");
-        assert_eq!(refusal(&[open("efa"), Bid::Unable("why".into())]).unwrap(), "rank 1 cannot use its fabric: why");
+        let open = |terms: &str| Bid { terms: terms.into(), addresses: vec![vec![7; 32]] };
+        assert!(matches!(award(&[open("efa"), open("efa")]), Ok(Some(_))));
+        let refusal = award(&[open("efa"), open("efa"), open("cxi")]).err();
+        assert_eq!(refusal.as_deref(), Some("rank 0 has efa, but rank 2 has cxi"));
     }
 }

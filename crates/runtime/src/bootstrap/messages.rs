@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
 use tutti_topology::Locality;
 
+use crate::process::Password;
 use crate::surroundings::Localities;
 
 /// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.
@@ -30,6 +31,8 @@ pub struct Hello {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Door {
     pub hub: u64,
+    /// What that hub's process wants to hear before it hands out its memory.
+    pub password: Password,
     pub board: u32,
     pub id: u32,
 }
@@ -45,7 +48,8 @@ pub struct Card {
     /// Equal for ranks that can, and may, map each other's memory.
     pub host: u64,
     pub cpus: Vec<u16>,
-    pub quota: Option<u32>,
+    /// The control group that limits its time most, and to how many CPUs' worth.
+    pub quota: Option<(u64, f64)>,
     pub locality: Locality,
     pub timeout: Duration,
     /// When the ranks that have not come are first named, if there is no timeout.

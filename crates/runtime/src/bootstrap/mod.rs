@@ -13,7 +13,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use environment::warn_of_open_store;
 pub(crate) use environment::{Launched, Membership};
+pub(crate) use id::Host;
 pub use id::UniqueId;
 pub(crate) use messages::Crowding;
 use messages::{Card, Door, GRACE, Hello, Remarks, Table};
@@ -56,12 +58,13 @@ pub struct Joined {
 
 /// Joins the ranks that share `id`, of which there are several.
 pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<Joined> {
-    let venue = id.venue();
+    id.check_secret(rank, settings)?;
+    let venue = id.venue(settings);
     let meeting = Meeting { wire: venue.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
     let joined = meeting.attend(&venue, Ok(()));
     // If the root is here, this process must not end before it has answered everybody.
-    let root = process::roots().remove(&id.key);
-    root.map(|root| root.join());
+    let host = process::roots().remove(&id.token);
+    host.into_iter().for_each(|host| host.root.join());
     joined
 }
 
@@ -84,7 +87,7 @@ fn meet(
         Ok(())
     })?;
     let joined = Meeting { wire, rank, size, settings }.attend(venue, listening);
-    root.map(|root| root.join());
+    root.into_iter().for_each(root::Root::join);
     joined
 }
 
@@ -149,7 +152,7 @@ impl Meeting<'_> {
         let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
         let roster =
             ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(process::hub()?));
-        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 48)?;
+        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 64)?;
         let mut roster = roster?;
         let is_sound = table.hosts.len() == self.size as usize && table.near.iter().any(|&(near, _)| near == rank);
         is_sound.then_some(()).ok_or_else(garbled)?;
@@ -172,11 +175,11 @@ impl Meeting<'_> {
         // not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
         let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
-        let mut network = self.attach(&roster, &table.near).and_then(|near| {
+        let network = self.attach(&roster, &table.near).and_then(|near| {
             roster.job = (table.tag, rank);
             roster.seat(rank, self.size, near, table.tag);
             let Some((listeners, addresses, ports)) = network else { return Ok(None) };
-            let ward = neighbour(addresses.hosts(), rank);
+            let ward = neighbour(addresses.hosts(), rank, 0);
             let mut network =
                 Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.silence_limit())?;
             network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
@@ -184,7 +187,7 @@ impl Meeting<'_> {
             Ok(Some(network))
         });
         if has_fabric {
-            self.try_fabric(&mut network)?;
+            self.try_fabric(&network)?;
         }
         let obstacle = network.map(|network| {
             if let Some(network) = network {
@@ -201,6 +204,9 @@ impl Meeting<'_> {
         let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
         roster.single_copy_obstacle = obstacle.map(Arc::from);
         log_links(&roster, settings);
+        if rank == 0 && roster.reach.is_some() {
+            fabric::hint(settings);
+        }
         surroundings::log_place(&roster, settings);
         Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some(), tuning })
     }
@@ -211,21 +217,22 @@ impl Meeting<'_> {
         if settings.ofi_provider.is_some() {
             choice::provider(settings)?;
         }
-        // Ranks can pass each other descriptors if they are one user's, under one kernel, in one network namespace.
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
-        let (names, user) = (rustix::system::uname(), rustix::process::geteuid());
-        let site = digest(format!("{:?}", (&boot, namespace, user)));
+        let (names, site) = (rustix::system::uname(), site());
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
         let (source, cpus) = (surroundings::source(settings), tutti_topology::affinity::current());
         source.check().map_err(surroundings::misdescribed)?;
         Ok(Card {
-            door: Door { hub: roster.hub.id, board: roster.own().board, id: roster.own().id },
-            machine: digest(format!("{boot:?}")),
+            door: Door {
+                hub: roster.hub.id,
+                password: roster.hub.password,
+                board: roster.own().board,
+                id: roster.own().id,
+            },
+            machine: machine(),
             site,
             host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
             cpus: cpus.iter().map(|cpu| cpu as u16).collect(),
-            quota: surroundings::cpu_quota(),
+            quota: surroundings::cpu_quota_group(),
             locality: source.locality(&cpus),
             timeout: settings.timeout,
             first_warning: settings.first_warning().filter(|_| settings.timeout >= Settings::NO_TIMEOUT),
@@ -233,7 +240,7 @@ impl Meeting<'_> {
     }
 
     fn listen(&self, venue: &Venue, table: &Table, roster: &Roster, default: Rail) -> Result<Listeners> {
-        let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank));
+        let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank, 0));
         let refuse =
             |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
         if !(settings.transports.tcp || settings.transports.ofi) {
@@ -258,10 +265,10 @@ impl Meeting<'_> {
 
     fn attach(&self, roster: &Roster, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
         let (own, deadline) = (self.rank, Instant::now() + self.settings.timeout);
-        let member = |&(rank, door): &(Rank, Door)| match roster.hub.process(door.hub, deadline) {
+        let member = |&(rank, door): &(Rank, Door)| match roster.hub.process(door.hub, &door.password, deadline) {
             Ok(process) => Ok(Member { rank, process, board: door.board, id: door.id }),
             Err(error) => Err(Error::blaming(
-                rank,
+                if error.kind() == ErrorKind::System { own } else { rank },
                 error.kind(),
                 format!("rank {own} cannot share memory with rank {rank}: {error}"),
             )),
@@ -270,16 +277,28 @@ impl Meeting<'_> {
     }
 }
 
+/// The same for processes under one kernel.
+fn machine() -> u64 {
+    digest(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
+}
+
+/// The same for processes that reach each other's Unix sockets: one user's, under one kernel, in one network namespace.
+pub fn site() -> u64 {
+    let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    digest(format!("{:?}", (machine(), namespace, rustix::process::geteuid())))
+}
+
 fn garbled() -> Error {
     Error::new(ErrorKind::System, "the meeting's root sent a table that does not fit the job")
 }
 
-/// The rank that has the same place on the next host, so that every host and most ranks are somebody's neighbour.
-fn neighbour(hosts: &[u32], rank: Rank) -> Rank {
+/// The rank that has the same place on the next host, so that every host and most ranks are somebody's neighbour;
+/// or the one `offset` places after it.
+fn neighbour(hosts: &[u32], rank: Rank, offset: usize) -> Rank {
     let on = |host: u32| (0..).zip(hosts).filter(move |&(_, &label)| label == host).map(|(rank, _)| rank);
     let own = hosts[rank as usize];
     let next: Vec<Rank> = on(if hosts.contains(&(own + 1)) { own + 1 } else { 0 }).collect();
-    next.get(on(own).take_while(|&other| other != rank).count() % next.len().max(1)).copied().unwrap_or(0)
+    next.get((on(own).take_while(|&other| other != rank).count() + offset) % next.len().max(1)).copied().unwrap_or(0)
 }
 
 /// Why this rank cannot read the others on its host through the kernel, if it cannot.
@@ -301,8 +320,10 @@ fn log_links(roster: &Roster, settings: &Settings) {
         format_args!("rank {rank} of {size} uses shared memory with {near} others; single copy is {single_copy}"),
     );
     if let Some(fabric) = roster.reach.as_ref().and_then(|reach| reach.network.fabric.as_ref()) {
-        let why = if choice::is_forced(settings) { "as the settings say" } else { "every host has such a NIC" };
-        settings.log(Level::Info, format_args!("rank {rank} uses libfabric's {} with the rest: {why}", fabric.name));
+        settings.log(
+            Level::Info,
+            format_args!("rank {rank} uses libfabric's {} with the rest: as the settings say", fabric.name),
+        );
     } else if let Some(reach) = &roster.reach {
         let rails =
             (0..reach.rails()).map(|rail| reach.address(rank, rail).to_string()).collect::<Vec<_>>().join(" and ");

@@ -7,6 +7,7 @@ use std::io;
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ use tutti_settings::Level;
 
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::rails::{self, Offer};
+use super::venue::Venue;
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
 use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
@@ -54,20 +56,67 @@ struct Gathered {
     timeout: Duration,
     /// The last caller that had another key.
     refused: Option<SocketAddr>,
+    /// Whether ranks on other hosts could have come.
+    is_secret: bool,
 }
 
-/// Starts the root. It closes each listener that nobody else holds before any rank is let go, so that the next meeting
-/// at the same place cannot reach this one.
-pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Result<JoinHandle<()>> {
-    let mut gate = Gate::new().to("create an event queue")?;
-    listeners.iter().try_for_each(|listener| gate.listen(listener.clone(), key, ()).map(drop)).to("watch a socket")?;
-    spawn("tutti-meeting", move || {
-        let mut guests = Vec::new();
-        let gathered = gather(gate, &mut guests, Instant::now() + patience);
-        for listener in listeners.into_iter().filter_map(Arc::into_inner) {
+/// For a meeting that no secret guards.
+const ONLY_HERE: &str = "; without TUTTI_SECRET only this user's processes on this host can join";
+
+/// A running root.
+pub struct Root {
+    thread: JoinHandle<()>,
+    later: Sender<Arc<Socket>>,
+}
+
+impl Root {
+    /// Has it take guests from `listener` too, from its next guest on.
+    pub fn add_listener(&self, listener: Arc<Socket>) {
+        // A root that has all its guests needs none.
+        let _ = self.later.send(listener);
+    }
+
+    /// Waits until it has answered everybody.
+    pub fn join(self) {
+        let _ = self.thread.join();
+    }
+}
+
+/// Where the guests come in.
+struct Entrance {
+    gate: Gate<()>,
+    key: Key,
+    is_secret: bool,
+    listeners: Vec<Arc<Socket>>,
+    later: Receiver<Arc<Socket>>,
+}
+
+impl Entrance {
+    fn listen(&mut self, listener: Arc<Socket>) -> Result<()> {
+        self.listeners.push(listener.clone());
+        self.gate.listen(listener, self.key, ()).map(drop).to("watch a socket")
+    }
+
+    /// Closes each listener that nobody else holds, so that the next meeting at the same place cannot reach this one.
+    fn close(self) {
+        drop(self.gate);
+        for listener in self.listeners.into_iter().filter_map(Arc::into_inner) {
             // A forked child may have a copy.
             let _ = listener.shutdown(Shutdown::Both);
         }
+    }
+}
+
+/// Starts the root. It stops listening before any rank is let go.
+pub fn start(listeners: Vec<Arc<Socket>>, venue: &Venue, patience: Duration) -> Result<Root> {
+    let (sender, later) = channel();
+    let gate = Gate::new().to("create an event queue")?;
+    let mut entrance = Entrance { gate, key: venue.key, is_secret: venue.is_secret, listeners: Vec::new(), later };
+    listeners.into_iter().try_for_each(|listener| entrance.listen(listener))?;
+    let thread = spawn("tutti-meeting", move || {
+        let mut guests = Vec::new();
+        let gathered = gather(&mut entrance, &mut guests, Instant::now() + patience);
+        entrance.close();
         guests.sort_by_key(|guest| guest.hello.rank);
         if let Err(error) = gathered.and_then(|gathered| preside(&guests, &gathered)) {
             tell(&guests, |_| Err::<(), _>(error.report()), GRACE);
@@ -75,20 +124,27 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, patience: Duration) -> Resul
             let deadline = Instant::now() + GRACE;
             guests.iter().for_each(|guest| while guest.wire.receive::<()>(SMALL, deadline).is_ok() {});
         }
-    })
+    })?;
+    Ok(Root { thread, later: sender })
 }
 
 /// Takes guests until all have come, time is up, or something is wrong.
-fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Gathered> {
+fn gather(entrance: &mut Entrance, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Gathered> {
     let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
     let (mut expected, mut timeout, mut refused) = (1, UNTIL_USED, None);
     // When the first rank came, and how long after that the next warning is due.
     let mut warning: Option<(Instant, Duration)> = None;
     while ranks.len() < expected && Instant::now() < deadline {
+        while let Ok(listener) = entrance.later.try_recv() {
+            entrance.listen(listener)?;
+        }
+        let (gate, is_secret) = (&mut entrance.gate, entrance.is_secret);
         if let Some((_, waited)) = warning.as_mut().filter(|(since, waited)| since.elapsed() >= *waited) {
             let missing = Vec::from_iter((0..expected as Rank).filter(|rank| !ranks.contains(rank)));
             let names = list(missing.iter().map(|rank| format!("rank {rank}")));
-            Level::Warn.write(format_args!("start-up has waited {waited:?} for {names} to join; it goes on waiting"));
+            let hint = if is_secret { "" } else { ONLY_HERE };
+            Level::Warn
+                .write(format_args!("start-up has waited {waited:?} for {names} to join; it goes on waiting{hint}"));
             *waited *= 2;
         }
         let watched = proven.iter().map(Wire::as_fd).chain([gate.as_fd()]);
@@ -122,7 +178,7 @@ fn gather(mut gate: Gate<()>, guests: &mut Vec<Guest>, mut deadline: Instant) ->
             }
         }
     }
-    Ok(Gathered { timeout, refused })
+    Ok(Gathered { timeout, refused, is_secret: entrance.is_secret })
 }
 
 fn hear(wire: Wire, deadline: Instant) -> io::Result<Guest> {
@@ -156,7 +212,7 @@ fn disagreement(name: &str, (first, ours): (&Guest, String), (other, theirs): (&
 }
 
 /// The cards of `guests`, who are in rank order, if they make up one whole job.
-fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) -> Result<Vec<&'g Card>> {
+fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused, is_secret }: &Gathered) -> Result<Vec<&'g Card>> {
     let Some(first) = guests.first() else { return Ok(Vec::new()) };
     guests.iter().find_map(|guest| difference(first, guest)).map_or(Ok(()), Err)?;
     // One rank's error cuts the others' time short, so a stall may be no fault.
@@ -171,7 +227,7 @@ fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) 
     let missing: Vec<_> = (0..first.hello.size.min(MAX_RANKS as u32)).filter(is_missing).collect();
     if let Some(&rank) = missing.first() {
         let names = list(missing.iter().map(|rank| format!("rank {rank}")));
-        let hint = refused.map_or(String::new(), |from| {
+        let hint = refused.map_or(if *is_secret { "" } else { ONLY_HERE }.into(), |from| {
             format!("; a caller at {} had another TUTTI_SECRET", from.ip().to_canonical())
         });
         return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{hint}")));
@@ -179,15 +235,19 @@ fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused }: &Gathered) 
     Ok(guests.iter().flat_map(|guest| &guest.card).collect())
 }
 
+/// The CPUs' worth of time that ranks with these quotas have together, if all have one. Ranks in one control group
+/// share its quota.
+fn total_quota(quotas: impl Iterator<Item = Option<(u64, f64)>>) -> Option<f64> {
+    Some(quotas.collect::<Option<BTreeMap<_, _>>>()?.values().sum())
+}
+
 fn crowding(cards: &[&Card]) -> Crowding {
     let mut machines = BTreeMap::<u64, Vec<&Card>>::new();
     cards.iter().for_each(|card| machines.entry(card.machine).or_default().push(card));
     let crowding = |cards: Vec<&Card>| {
         let cpus = cards.iter().flat_map(|card| &card.cpus).collect::<HashSet<_>>().len() as u32;
-        Crowding {
-            cpus: cards.iter().filter_map(|card| card.quota).fold(cpus, u32::min).max(1),
-            ranks: cards.len() as u32,
-        }
+        let quota = total_quota(cards.iter().map(|card| card.quota));
+        Crowding { cpus: quota.map_or(cpus, |quota| cpus.min(quota as u32)).max(1), ranks: cards.len() as u32 }
     };
     let tighter = |a: &Crowding, b: &Crowding| {
         (u64::from(a.cpus) * u64::from(b.ranks)).cmp(&(u64::from(b.cpus) * u64::from(a.ranks)))
@@ -250,7 +310,7 @@ fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
         tell(guests, |_| Ok(&addresses), timeout);
         let award = fabric::award(&collect(guests, timeout)?);
         tell(guests, |_| Ok(&award), timeout);
-        if award.is_ok() {
+        if matches!(award, Ok(Some(_))) {
             collect::<()>(guests, timeout)?;
             tell(guests, |_| Ok(()), timeout);
             let silence = fabric::likeliest(collect(guests, timeout)?);
@@ -299,6 +359,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_quotas_of_different_control_groups_add_up() {
+        let total = |quotas: &[_]| total_quota(quotas.iter().copied());
+        assert_eq!(total(&[Some((1, 4.0)), Some((1, 4.0))]), Some(4.0));
+        assert_eq!(total(&[Some((1, 4.0)), Some((2, 1.5)), Some((3, 1.5)), Some((1, 4.0))]), Some(7.0));
+        assert_eq!(total(&[Some((1, 4.0)), None]), None);
+    }
+
+    #[test]
     fn a_ranks_own_error_is_told_rather_than_the_stall_of_one_that_it_hurried() {
         let guest = |rank, error: Error| Guest {
             wire: Wire(UnixStream::pair().unwrap().0.into()),
@@ -307,7 +375,7 @@ mod tests {
         };
         let own = Error::blaming(1, ErrorKind::Setting, "no such provider");
         let guests = [guest(0, lost(0, &io::ErrorKind::TimedOut.into())), guest(1, own)];
-        let error = roll_call(&guests, &Gathered { timeout: GRACE, refused: None }).err().unwrap();
+        let error = roll_call(&guests, &Gathered { timeout: GRACE, refused: None, is_secret: true }).err().unwrap();
         assert_eq!((error.rank(), error.kind()), (Some(1), ErrorKind::Setting));
     }
 }

@@ -3,19 +3,19 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use socket2::{Socket, Type};
 use tutti_plan::Rank;
 use tutti_settings::Settings;
 
-use super::root;
+use super::root::{self, Root};
 use super::wire::Wire;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::gate::{Event, Gate};
 use crate::net::handshake::{Key, is_wrong_key, was_dropped};
 use crate::net::rail::{self, Rail};
+use crate::process::raise_descriptor_limit;
 use crate::process::socket::{self, readable};
 
 /// How long one of the root's addresses is tried alone before the next is tried too.
@@ -34,7 +34,7 @@ pub struct Venue {
     /// Whether the root starts with rank 0, and so may not be there yet.
     pub opens_late: bool,
     /// What to check when the root cannot be reached.
-    pub advice: &'static str,
+    pub advice: String,
 }
 
 /// Derives a key from the user's secret and the job's name or token, either of which may be empty.
@@ -72,18 +72,18 @@ impl Venue {
     }
 
     /// Starts the root, unless one is there already. `tcp` gives its listener for other hosts, if it has one.
-    pub fn open(
-        &self,
-        patience: Duration,
-        tcp: impl FnOnce() -> Option<Arc<Socket>>,
-    ) -> Result<Option<JoinHandle<()>>> {
+    pub fn open(&self, patience: Duration, tcp: impl FnOnce() -> Option<Arc<Socket>>) -> Result<Option<Root>> {
+        raise_descriptor_limit();
         let local = self
             .place()
             .map_or(Ok(None), |place| socket::listen(&place, Type::STREAM))
             .to("listen on a Unix socket")?;
-        local
-            .map(|local| root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self.key, patience))
-            .transpose()
+        local.map(|local| root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self, patience)).transpose()
+    }
+
+    /// Wakes the root, if it is on this host.
+    pub fn knock(&self) {
+        self.place().inspect(|place| _ = socket::connect(place, Type::STREAM));
     }
 
     /// Connects to the root. `before_each_try` lets rank 0 open it as soon as its place is free.
@@ -93,6 +93,7 @@ impl Venue {
         timeout: Duration,
         mut before_each_try: impl FnMut() -> Result<()>,
     ) -> Result<Wire> {
+        raise_descriptor_limit();
         let (deadline, mut gate) = (Instant::now() + timeout, Gate::new().to("create an event queue")?);
         // The Unix socket comes after the addresses.
         let local = self.addresses.len();
@@ -152,7 +153,7 @@ impl Venue {
             None => format!("at {address} (no answer)"),
         });
         let tried = self.here.iter().map(|_| "on this host".into()).chain(tried).collect::<Vec<_>>().join(" or ");
-        let advice = self.advice;
+        let advice = &self.advice;
         if self.opens_late {
             return Error::blaming(0, kind, format!("rank {rank} did not find rank 0{when} {tried}; {advice}"));
         }

@@ -1,6 +1,5 @@
 //! Ranks that have died, failed or left.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
@@ -83,10 +82,29 @@ fn losses(roster: &Roster) -> Vec<Loss> {
     losses
 }
 
-/// The loss for which `wait`, in which nothing has moved for `stalled`, must end.
-pub fn fatal_loss(roster: &Roster, wait: &Wait, stalled: Duration) -> Option<Error> {
-    let losses = losses(roster);
-    if let Some(Breakage { peer, error, since }) = &wait.breakage {
+/// The ranks that are known to be lost at one moment.
+pub struct Losses<'r> {
+    roster: &'r Roster,
+    all: Vec<Loss>,
+}
+
+impl<'r> Losses<'r> {
+    pub fn known(roster: &'r Roster) -> Self {
+        Self { roster, all: losses(roster) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// The error for needing the rank of `fatal`. A graver loss is likely to be the cause of that one.
+    fn cause(&self, fatal: &Loss, side: Side) -> Error {
+        self.all.iter().find(|loss| loss.gravity < fatal.gravity).unwrap_or(fatal).error(side)
+    }
+
+    /// The error for a broken link, once it is clear or nothing better will be learned.
+    fn explain(&self, Breakage { peer, error, since }: &Breakage, side: Side) -> Option<Error> {
+        self.roster.reach().ask(*peer, 0);
         let is_due = error.kind() == ErrorKind::System || since.is_some_and(|since| since.elapsed() >= GRACE);
         // Of a peer that has gone without a word, the reason may still be on its way.
         let explains = |loss: &&Loss| match loss.gravity {
@@ -95,27 +113,64 @@ pub fn fatal_loss(roster: &Roster, wait: &Wait, stalled: Duration) -> Option<Err
             }
             _ => true,
         };
-        let explanation = losses
-            .iter()
-            .find(explains)
+        let explanation = (self.all.iter().find(explains))
             .filter(|it| error.kind() == ErrorKind::PeerLost || it.gravity == Gravity::Failed);
-        return explanation.map(|loss| loss.error(wait.side)).or_else(|| is_due.then(|| error.clone()));
+        explanation.map(|loss| loss.error(side)).or_else(|| is_due.then(|| error.clone()))
     }
-    let is_fatal = |loss: &Loss| {
-        let is_fault = loss.gravity != Gravity::Left;
-        let spares = wait.collective.and_then(|sequence| loss.spares(wait.side, sequence));
-        let needs = |awaited: &Awaited| match awaited {
-            Awaited::Step { .. } if wait.collective.is_some() => false,
-            Awaited::Receive { from: None, .. } => is_fault || losses.len() + 1 == roster.size as usize,
-            _ => awaited.peer() == Some(loss.rank),
+
+    /// The loss that fails the communicator, for a `wait` in which nothing has moved for `stalled`. The program's
+    /// messages have no part in this, since they fail alone.
+    pub fn ending_wait(&self, wait: &Wait, stalled: Duration) -> Option<Error> {
+        if let Some(breakage) = &wait.breakage {
+            return self.explain(breakage, wait.side);
+        }
+        let steps = || wait.awaited.iter().filter(|it| matches!(it, Awaited::Step { .. })).filter_map(|it| it.peer());
+        let has_steps = wait.collective.is_some() || steps().next().is_some();
+        let is_fatal = |loss: &&Loss| {
+            let spares = wait.collective.and_then(|sequence| loss.spares(wait.side, sequence));
+            let is_awaited = wait.collective.is_none() && steps().any(|peer| peer == loss.rank);
+            // What a rank on another host sent before it went may still be on its way; its link will tell.
+            let is_needed =
+                self.roster.member(loss.rank).is_some() && (is_awaited || wait.relayed.contains(&loss.rank));
+            let is_overdue = loss.gravity != Gravity::Left && spares.is_none() && has_steps && stalled >= GRACE;
+            spares == Some(false) || is_needed || is_overdue
         };
-        // What a rank on another host sent before it went may still be on its way; its link will tell.
-        let is_needed =
-            roster.member(loss.rank).is_some() && (wait.awaited.iter().any(needs) || wait.relayed.contains(&loss.rank));
-        spares == Some(false) || is_needed || (is_fault && spares.is_none() && wait.is_timed() && stalled >= GRACE)
-    };
-    let fatal = losses.iter().find(|loss| is_fatal(loss))?;
-    Some(losses.iter().find(|loss| loss.gravity < fatal.gravity).unwrap_or(fatal).error(wait.side))
+        Some(self.cause(self.all.iter().find(is_fatal)?, wait.side))
+    }
+
+    /// The loss that fails the messages with `peer`, or else the receives from any rank. `missed_since` is for the
+    /// caller to keep, and to clear when anything moves.
+    pub fn ending_messages(
+        &self,
+        peer: Option<Rank>,
+        breakage: Option<&Breakage>,
+        missed_since: &mut Option<Instant>,
+    ) -> Option<Error> {
+        if let Some(breakage) = breakage {
+            return self.explain(breakage, Side::Host);
+        }
+        let is_alone = self.all.len() + 1 == self.roster.size as usize;
+        let is_fatal = |loss: &&Loss| {
+            let is_fault = loss.gravity != Gravity::Left;
+            let is_needed = peer.map_or(is_fault || is_alone, |peer| peer == loss.rank);
+            // What a rank on another host sent before it went may still be on its way.
+            is_needed
+                && (self.roster.member(loss.rank).is_some()
+                    || (is_fault && missed_since.get_or_insert_with(Instant::now).elapsed() >= GRACE))
+        };
+        Some(self.cause(self.all.iter().find(is_fatal)?, Side::Host))
+    }
+
+    /// Whether a loss may be why a link to `peer` has broken.
+    pub fn may_explain(&self, peer: Rank) -> bool {
+        self.all.iter().any(|loss| loss.rank == peer || loss.gravity != Gravity::Left)
+    }
+
+    /// The error for a send to `peer`, if that has died or failed.
+    pub fn fault_of(&self, peer: Rank) -> Option<Error> {
+        let loss = self.all.iter().find(|loss| loss.rank == peer && loss.gravity != Gravity::Left)?;
+        Some(self.cause(loss, Side::Host))
+    }
 }
 
 /// The fault that dooms the communicator, for a rank that is not waiting. A collective under way that the lost rank
@@ -141,21 +196,4 @@ pub fn standing_fault(roster: &Roster) -> Option<Error> {
 #[cold]
 pub fn lost(member: &Member) -> Option<Error> {
     Some(Loss::of(member.rank, Sketch::of(member))?.error(Side::Host))
-}
-
-/// The error for a failed read of `peer`'s memory through the kernel.
-#[cold]
-pub fn unreadable(roster: &Roster, peer: Rank, error: &io::Error) -> Error {
-    // A dying process loses its memory a little before its descriptors close.
-    let (member, deadline) = (roster.lender(peer), Instant::now() + Duration::from_millis(500));
-    while !is_lost(member) && error.raw_os_error() != Some(libc::EPERM) && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    lost(member).unwrap_or_else(|| {
-        let rank = roster.rank;
-        let message = format!(
-            "rank {rank} cannot read the buffer of rank {peer}: {error}; if the buffer is valid, set `single_copy` to false"
-        );
-        Error::blaming(peer, ErrorKind::System, message)
-    })
 }

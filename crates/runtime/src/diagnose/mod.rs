@@ -8,7 +8,7 @@ mod timeout;
 mod vigil;
 mod wait;
 
-pub use loss::{lost, standing_fault, unreadable};
+pub use loss::{Losses, lost, standing_fault};
 pub use mismatch::stray_message;
 pub use vigil::Vigil;
 pub use wait::{Awaited, Breakage, Wait};

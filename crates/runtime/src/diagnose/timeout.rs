@@ -122,6 +122,10 @@ impl<'a> Survey<'a> {
         }
         let trail = sketch.trail(self.wait.side);
         let doing = match self.waiting(sketch).next() {
+            Some(_) if !trail.is_waiting(self.fresh) => match self.wait.side {
+                Side::Host => "; it waits in a call on GPU memory, but this one is on host memory".into(),
+                Side::Device => "; it waits in a call on host memory, but this one is on GPU memory".into(),
+            },
             Some(waiting) => format!("; it waits for {}", list(waiting.awaited.iter().map(Awaited::to_string))),
             None if trail.looked.is_some() && trail.begun > trail.finished => "; it has stopped in that call".into(),
             None if self.waits_elsewhere(sketch) => "; its process waits in another communicator".into(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tutti_plan::Rank;
 use tutti_settings::Level;
 
-use super::loss::fatal_loss;
+use super::loss::Losses;
 use super::mismatch::differing_call;
 use super::timeout::{Survey, unattended};
 use super::wait::Wait;
@@ -33,22 +33,36 @@ pub struct Vigil {
     moved: Instant,
     /// How many warnings it has had.
     warnings: u32,
+    /// The timeout that is running.
+    timeout: Option<Duration>,
 }
 
 impl Vigil {
     pub fn new(since: Instant) -> Self {
-        Self { since, looked: None, asking: ASKING_FROM, asked: 0, surveyed: None, moved: since, warnings: 0 }
+        Self {
+            since,
+            looked: None,
+            asking: ASKING_FROM,
+            asked: 0,
+            surveyed: None,
+            moved: since,
+            warnings: 0,
+            timeout: None,
+        }
     }
 
     /// Publishes the wait, and says why it must end, if it must.
     pub fn look(&mut self, roster: Option<&Roster>, rank: Rank, wait: &Wait, timeout: &Timeout) -> Option<Error> {
         let now = Instant::now();
+        // A shorter timeout belongs to a wait that has only now begun.
+        if self.timeout.replace(wait.timeout).is_some_and(|before| wait.timeout < before) {
+            self.moved = now;
+        }
         let Some(roster) = roster else {
-            let timeout = timeout.get();
-            return (wait.is_timed() && now - self.since >= timeout).then(|| unattended(rank, wait, timeout));
+            let has_expired = wait.is_timed() && now - self.moved >= wait.timeout;
+            return has_expired.then(|| unattended(rank, wait, timeout.expire(wait.timeout)));
         };
-        wait.breakage.iter().for_each(|breakage| roster.reach().ask(breakage.peer, 0));
-        let loss = fatal_loss(roster, wait, now - self.since);
+        let loss = Losses::known(roster).ending_wait(wait, now - self.since);
         let is_resting = self.looked.is_some_and(|looked| now - looked < REST) && wait.breakage.is_none();
         if !wait.is_timed() || (loss.is_none() && is_resting) {
             return loss;
@@ -74,8 +88,9 @@ impl Vigil {
     }
 
     fn time(&mut self, roster: &Roster, wait: &Wait, now: Instant, timeout: &Timeout) -> Option<Error> {
-        let Some(first) = timeout.first_warning() else {
-            return self.survey_after(timeout.get(), roster, wait, now).map(|survey| survey.verdict(timeout.get()));
+        let Some(first) = timeout.first_warning(wait.timeout) else {
+            let survey = self.survey_after(wait.timeout, roster, wait, now)?;
+            return Some(survey.verdict(timeout.expire(wait.timeout)));
         };
         let waited = first.saturating_mul(1 << self.warnings.min(31));
         let survey = self.survey_after(waited, roster, wait, now)?;

@@ -1,7 +1,7 @@
 //! What a rank is waiting for.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
@@ -15,6 +15,8 @@ pub struct Wait {
     /// The number of the collective that it is in.
     pub collective: Option<u64>,
     pub awaited: Vec<Awaited>,
+    /// The shortest timeout among that work.
+    pub timeout: Duration,
     /// The ranks with which it has relayed messages under way. Those have no timeout.
     pub relayed: Vec<Rank>,
     pub breakage: Option<Breakage>,

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::Rank;
-use tutti_settings::Level;
 
 use super::frame::Method;
 use super::links::Links;
 use super::plans::{Plans, Policy};
 use super::program::Pass;
 use super::scratch::Scratch;
+use super::verdicts::Verdicts;
 use crate::call::Call;
 use crate::error::Result;
 use crate::roster::Roster;
@@ -28,8 +27,9 @@ pub struct Collectives {
     history: u64,
     /// The plan that is running.
     running: Option<usize>,
-    /// The trial whose readings the running plan combines, at the end of the caller's collective.
-    voting: Option<usize>,
+    /// It has moved all its data, and waits only for other ranks to begin.
+    has_moved_all: bool,
+    verdicts: Verdicts,
     scratch: Scratch,
 }
 
@@ -41,7 +41,8 @@ impl Collectives {
             sequence: 0,
             history: tag,
             running: None,
-            voting: None,
+            has_moved_all: false,
+            verdicts: Verdicts::default(),
             scratch: Scratch::default(),
         }
     }
@@ -64,15 +65,19 @@ impl Collectives {
         plan.frame.stamp = self.history;
         if let Some(roster) = &links.roster {
             roster.board().track(Side::Host).begin(self.sequence, plan.signature);
+            if plan.waits_for_all {
+                roster.wake_all();
+            }
+            if self.verdicts.are_awaited() {
+                self.verdicts.collect(&mut self.plans.trials, &self.policy, roster);
+            }
         }
         if let Some(trial) = plan.trial {
             (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
             // A fold cannot read another process's private memory, and this keeps such a call on the short path.
             let is_private = |roster: &Arc<Roster>| !(roster.one_process || roster.hub.heap.is_used());
-            if plan.frame.method == Method::Direct
-                && plan.frame.format.kernel.is_some()
-                && links.roster.as_ref().is_some_and(is_private)
-            {
+            let is_unreadable = || plan.frame.format.kernel.is_some() && links.roster.as_ref().is_some_and(is_private);
+            if plan.frame.method == Method::Direct && (!plan.may_try_direct || is_unreadable()) {
                 plan.frame.method = Method::Cached;
             }
         }
@@ -114,66 +119,52 @@ impl Collectives {
     /// As promised to `begin`.
     pub unsafe fn advance(&mut self, links: &mut Links) -> Result<Pass> {
         let Some(at) = self.running else { return Ok(Pass::Finished) };
-        let plan = &self.plans.plans[at];
-        // SAFETY: passed on from the caller; scratch and a trial's readings are held until the plan ends.
-        let pass = unsafe { self.plans.programs[plan.program].advance(&plan.frame, &plan.tiling, links) }?;
-        if pass != Pass::Finished {
-            return Ok(pass);
+        if !self.has_moved_all {
+            let plan = &self.plans.plans[at];
+            // SAFETY: passed on from the caller; scratch is held until the plan ends.
+            let pass = unsafe { self.plans.programs[plan.program].advance(&plan.frame, &plan.tiling, links) }?;
+            if pass != Pass::Finished {
+                return Ok(pass);
+            }
+            self.scratch.release(links.roster.as_ref().map(|roster| &*roster.scratch));
         }
-        self.running = None;
-        self.scratch.release(links.roster.as_ref().map(|roster| &*roster.scratch));
-        if let Some(trial) = self.voting.take() {
-            self.conclude(trial);
+        if self.plans.plans[at].waits_for_all && self.latecomers(links).next().is_some() {
+            let had_moved_all = std::mem::replace(&mut self.has_moved_all, true);
+            return Ok(if had_moved_all { Pass::Stalled } else { Pass::Moved });
         }
+        (self.running, self.has_moved_all) = (None, false);
         self.end(at, links)
+    }
+
+    /// The ranks on this host that have not begun the running collective.
+    fn latecomers(&self, links: &Links) -> impl Iterator<Item = Rank> {
+        let members = links.roster.iter().flat_map(|roster| &roster.members);
+        members.filter(|it| it.board().track(Side::Host).begun() < self.sequence).map(|it| it.rank)
     }
 
     #[inline(always)]
     fn end(&mut self, at: usize, links: &mut Links) -> Result<Pass> {
+        let Some(roster) = &links.roster else { return Ok(Pass::Finished) };
         if let Some(trial) = self.plans.plans[at].trial
             && let Some(readings) = self.plans.trials[trial].exit()
         {
-            let vote = Call::allreduce(DataType::U64, Operation::Max, readings);
-            return self.vote(trial, &vote, links);
+            self.verdicts.publish(trial, readings, roster)?;
         }
-        if let Some(roster) = &links.roster {
-            roster.board().track(Side::Host).finish(self.sequence);
-        }
+        roster.board().track(Side::Host).finish(self.sequence);
         Ok(Pass::Finished)
     }
 
-    /// Starts the allreduce that ends a trial. It is too small to be tried itself.
-    #[cold]
-    fn vote(&mut self, trial: usize, call: &Call, links: &mut Links) -> Result<Pass> {
-        let at = self.bind(call, links)?;
-        let plan = &mut self.plans.plans[at];
-        plan.frame.stamp = mix(plan.fingerprint, !self.sequence);
-        self.launch(at, links);
-        (self.running, self.voting) = (Some(at), Some(trial));
-        Ok(Pass::Moved)
-    }
-
-    #[cold]
-    fn conclude(&mut self, trial: usize) {
-        let trial = &mut self.plans.trials[trial];
-        let scores = trial.conclude();
-        if self.policy.settings.log >= Level::Debug && self.policy.seat.rank == 0 {
-            let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
-            let (collective, bytes) = (trial.collective, 1u64 << trial.class);
-            let (method, output) = (trial.best.0, if trial.best.1 { " and streams its output" } else { "" });
-            let line = format!("{collective} from {bytes} bytes copies {method:?}{output}, by measure: {scores}");
-            self.policy.settings.log(Level::Debug, format_args!("{}", line.to_lowercase()));
-        }
-    }
-
-    /// The peers with which the running collective has transfers under way.
+    /// The peers that the running collective is waiting for.
     pub fn awaited(&self, links: &Links) -> Vec<Rank> {
+        if self.has_moved_all {
+            return self.latecomers(links).collect();
+        }
         let program = self.running.map(|at| &self.plans.programs[self.plans.plans[at].program]);
         program.into_iter().flat_map(|program| program.awaited()).map(|link| links.peer(link)).collect()
     }
 
     /// Forgets the running collective and its buffers.
     pub fn stop(&mut self) {
-        (self.running, self.voting, self.scratch) = (None, None, Scratch::default());
+        (self.running, self.has_moved_all, self.scratch) = (None, false, Scratch::default());
     }
 }

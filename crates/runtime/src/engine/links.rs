@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use tutti_kernels::{Destination, Source};
 use tutti_plan::Rank;
@@ -20,9 +19,6 @@ use crate::shm::bell::wake_where;
 pub type LinkId = usize;
 const FAR: LinkId = 1 << 31;
 
-/// How long a rank that leaves waits for its last messages to reach the other hosts.
-pub const LINGER: Duration = Duration::from_millis(500);
-
 #[inline(always)]
 pub fn is_far(link: LinkId) -> bool {
     link >= FAR
@@ -36,6 +32,8 @@ pub struct Links {
     ids: Vec<((Rank, u8), u32)>,
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
+    /// Whether any peer has been asked to read this process's private memory.
+    pub has_lent_private: bool,
     /// Absent for a single rank, which has no links.
     pub roster: Option<Arc<Roster>>,
 }
@@ -43,7 +41,7 @@ pub struct Links {
 impl Links {
     pub fn new(roster: Option<Arc<Roster>>) -> Self {
         let (near, far, ids, sources, destinations) = Default::default();
-        Self { near, far, ids, sources, destinations, roster }
+        Self { near, far, ids, sources, destinations, has_lent_private: false, roster }
     }
 
     /// The link with `peer` on `channel`.
@@ -85,11 +83,28 @@ impl Links {
         Some(self.roster.as_ref()?.reach.as_ref()?.station()?)
     }
 
-    /// The first broken link, apart from those that nothing needs now.
-    pub fn breakage(&mut self, spared: &[LinkId]) -> Option<Breakage> {
-        let mut needed =
-            (FAR..).zip(&mut self.far).filter(|(id, link)| link.breakage.is_some() && !spared.contains(id));
+    /// Whether the links with `peer` go through libfabric.
+    pub fn uses_fabric(&self, peer: Rank) -> bool {
+        self.station().is_some() && present(&self.roster).member(peer).is_none()
+    }
+
+    pub fn has_breakage(&self) -> bool {
+        self.far.iter().any(|link| link.breakage.is_some())
+    }
+
+    /// The first broken link among those that are needed now.
+    pub fn breakage(&mut self, is_needed: impl Fn(LinkId) -> bool) -> Option<Breakage> {
+        let mut needed = (FAR..).zip(&mut self.far).filter(|(id, link)| link.breakage.is_some() && is_needed(*id));
         needed.next()?.1.breakage.as_mut().map(Breakage::felt)
+    }
+
+    /// Copies what peers have been unable to read from this process.
+    #[inline]
+    pub fn resend(&mut self) -> Result<()> {
+        if self.has_lent_private {
+            self.near.iter_mut().try_for_each(|link| link.resend(present(&self.roster)))?;
+        }
+        Ok(())
     }
 
     /// Whether a link can take another fragment, with fewer than `depth` in flight if it is near.
@@ -152,10 +167,10 @@ impl Links {
         Ok(())
     }
 
-    /// Waits until what was sent has reached the other hosts, or until `deadline`.
-    pub fn linger(&self, deadline: Instant) {
-        self.far.iter().for_each(|link| link.carrier.linger(deadline));
-        self.station().inspect(|station| station.linger(present(&self.roster).tag, deadline));
+    /// Whether what was sent has reached the other hosts, apart from those of lost peers.
+    pub fn is_acknowledged(&mut self) -> bool {
+        // Every link is asked, so that they all wait at once.
+        self.far.iter_mut().fold(true, |all, link| link.is_acknowledged(present(&self.roster)) & all)
     }
 
     /// Ends the far links, so that their peers wait no longer and no provider touches a buffer again.

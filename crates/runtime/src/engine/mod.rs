@@ -1,5 +1,6 @@
 //! The engine of one communicator. It never blocks for long, and whichever thread holds its lock drives it.
 
+mod closing;
 mod collectives;
 mod express;
 
@@ -11,14 +12,15 @@ mod scratch;
 mod tiling;
 pub(crate) mod transfer;
 mod trials;
+mod verdicts;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use collectives::Collectives;
-use links::{LINGER, Links};
+use links::Links;
 pub(crate) use plans::Policy;
 use program::Pass;
 pub(crate) use scratch::ScratchPool;
@@ -26,6 +28,8 @@ use tutti_plan::Collective;
 
 use crate::call::{Call, Status, Work};
 use crate::choice::Choice;
+use crate::clock::Moment;
+use crate::completion::Completion;
 use crate::diagnose::{Awaited, Vigil, Wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::explain::Explanation;
@@ -37,9 +41,6 @@ use crate::trace::Trace;
 
 /// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
 const MOVES_A_MARK: u32 = 64;
-
-/// Set when a piece of work has succeeded.
-pub type Completion = Arc<OnceLock<Status>>;
 
 pub struct Engine {
     collectives: Collectives,
@@ -54,6 +55,10 @@ pub struct Engine {
     links: Links,
     /// If it is present all work goes by the queue, and only that path looks at it.
     trace: Option<Box<Trace>>,
+    /// The rank is leaving, and takes no more work.
+    is_closed: bool,
+    /// Since when it has waited only for other hosts to acknowledge its last bytes.
+    lingering_since: Moment,
 }
 
 // SAFETY: its pointers are to shared memory that the roster keeps mapped, and to buffers that callers have promised to
@@ -73,6 +78,8 @@ impl Engine {
             timeout,
             links,
             trace: trace.map(Box::new),
+            is_closed: false,
+            lingering_since: Moment::default(),
         }
     }
 
@@ -94,6 +101,21 @@ impl Engine {
 
     pub fn is_idle(&self) -> bool {
         !self.collectives.is_running() && self.queue.is_empty() && self.mail.as_ref().is_none_or(|mail| mail.is_idle())
+    }
+
+    /// Whether any send is complete for its caller, but has yet to leave this rank.
+    pub fn has_copies(&self) -> bool {
+        self.mail.as_ref().is_some_and(|mail| mail.own.has_copies())
+    }
+
+    /// Starts to take small messages off the links, if any peer has written.
+    fn open_mail(&mut self) {
+        if self.mail.is_none() && self.links.roster.as_deref().is_some_and(Post::has_come) {
+            let mail = self.mail.insert(Box::default());
+            if self.is_closed {
+                mail.own.close(&Error::closed());
+            }
+        }
     }
 
     /// The collectives, for what changes their plans.
@@ -172,10 +194,16 @@ impl Engine {
     ///
     /// # Safety
     /// As for `run`.
-    pub unsafe fn submit(&mut self, work: Work, is_relayed: bool) -> Result<Completion> {
-        let completion = Completion::default();
-        let (policy, done) = (&self.collectives.policy, completion.clone());
-        self.trace.iter_mut().filter(|_| !is_relayed).for_each(|trace| trace.start(&work, &completion));
+    pub unsafe fn submit(&mut self, work: Work, done: Completion, is_relayed: bool) -> Result<()> {
+        if self.is_closed && !is_relayed {
+            done.fail(&Error::closed());
+            return Ok(());
+        }
+        let policy = &self.collectives.policy;
+        self.trace.iter_mut().filter(|_| !is_relayed).for_each(|trace| trace.start(&work, &done));
+        if !matches!(work, Work::Collective(_)) {
+            done.begin();
+        }
         match work {
             Work::Collective(call) => self.queue.push_back((call, done)),
             Work::Send(message) => {
@@ -196,22 +224,23 @@ impl Engine {
         if self.vigil.is_some() && self.is_idle() {
             self.end_vigil();
         }
-        Ok(completion)
+        Ok(())
     }
 
     /// Gives all queued work a turn. Says whether anything happened.
     pub fn poll(&mut self) -> Result<bool> {
+        self.links.resend()?;
         let mut pass = Pass::Stalled;
         if self.collectives.is_running() {
             // SAFETY: promised to `run` or `submit`.
             pass = unsafe { self.collectives.advance(&mut self.links) }?;
         } else if let Some((call, completion)) = self.queue.pop_front() {
-            self.completion = Some(completion);
+            self.completion.insert(completion).begin();
             // SAFETY: promised to `submit`.
             pass = unsafe { self.collectives.begin(&call, &mut self.links, 0) }?;
         }
         if let Some(completion) = self.completion.take_if(|_| pass == Pass::Finished) {
-            completion.get_or_init(Status::default);
+            completion.succeed(Status::default());
         }
         if pass == Pass::Moved {
             self.track().inspect(|track| track.moved.mark());
@@ -232,16 +261,24 @@ impl Engine {
     }
 
     fn wait(&mut self) -> Wait {
+        let (general, is_running) = (self.timeout.get(), self.collectives.is_running());
         let steps = self.collectives.awaited(&self.links).into_iter().map(|with| Awaited::Step { with });
-        let mut awaited: Vec<_> = steps.chain(self.mail.iter().flat_map(|mail| mail.own.awaited())).collect();
+        let mut awaited: Vec<_> = steps.collect();
+        let mut timeout = self.completion.as_ref().map(|collective| collective.timeout(general));
+        for (message, done) in self.mail.iter().flat_map(|mail| mail.own.timed()) {
+            awaited.push(message);
+            timeout = Some(done.timeout(general).min(timeout.unwrap_or(Duration::MAX)));
+        }
         awaited.sort_unstable();
         awaited.dedup();
+        let spared = self.mail.as_ref().map_or(Vec::new(), |mail| mail.spared_links());
         Wait {
             side: Side::Host,
-            collective: self.collectives.is_running().then_some(self.collectives.sequence),
+            collective: is_running.then_some(self.collectives.sequence),
             awaited,
+            timeout: timeout.unwrap_or(general),
             relayed: self.mail.as_ref().map_or(Vec::new(), |mail| mail.relayed_peers()),
-            breakage: self.links.breakage(&self.mail.as_ref().map_or(Vec::new(), |mail| mail.unneeded_links())),
+            breakage: self.links.breakage(|link| !spared.contains(&link)),
         }
     }
 
@@ -252,21 +289,31 @@ impl Engine {
         }
         // So that a rank that is killed in this wait leaves its last call in the trace.
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
-        let (wait, rank, roster) = (self.wait(), self.policy().seat.rank, self.links.roster.as_deref());
-        if roster.is_some_and(Post::has_come) {
-            // Take small messages off the links, or their senders may never reach the call that we wait in.
-            self.mail.get_or_insert_default();
-        }
+        // Otherwise the senders of small messages may never reach the call that this rank waits in.
+        self.open_mail();
         // Look before the poll: what a peer sent before it went must be taken first.
+        let doomed = self.mail.as_mut().map_or(Vec::new(), |mail| mail.own.doomed(&mut self.links));
+        let (wait, rank) = (self.wait(), self.policy().seat.rank);
         let vigil = self.vigil.get_or_insert_with(|| Box::new(Vigil::new(Instant::now())));
-        let fault = vigil.look(roster, rank, &wait, &self.timeout);
-        // Relayed messages alone start no clock.
+        let fault = vigil.look(self.links.roster.as_deref(), rank, &wait, &self.timeout);
+        // Relayed messages start no clock, nor do those that nobody waits for.
         self.vigil.take_if(|_| !wait.is_timed());
         self.links.forget_blocked();
         if self.poll()? {
             return Ok(true);
         }
-        fault.map_or(Ok(()), Err)?;
+        if doomed.is_empty() || fault.as_ref().is_some_and(|fault| fault.kind() == ErrorKind::Mismatch) {
+            fault.map_or(Ok(()), Err)?;
+        }
+        if let Some(mail) = &mut self.mail {
+            let has_ended_some = !doomed.is_empty() || mail.own.copy_waiting_sends(&self.links);
+            doomed.into_iter().try_for_each(|doomed| mail.own.fail(doomed, &self.links))?;
+            if has_ended_some {
+                self.trace.iter_mut().for_each(|trace| trace.settle(0));
+                self.end_vigil();
+                return Ok(true);
+            }
+        }
         self.links.watch_blocked().map(|()| false)
     }
 
@@ -278,17 +325,5 @@ impl Engine {
         self.collectives.stop();
         self.queue.clear();
         (self.completion, self.mail) = (None, None);
-    }
-
-    /// Writes the trace out, and waits, at most until `deadline`, for what was sent to reach the other hosts.
-    pub fn exit(&mut self, deadline: Instant) {
-        self.trace.iter_mut().for_each(|trace| trace.flush());
-        self.links.linger(deadline);
-    }
-
-    /// Ends an idle engine.
-    pub fn leave(&mut self) {
-        self.exit(Instant::now() + LINGER);
-        self.links.hang_up();
     }
 }

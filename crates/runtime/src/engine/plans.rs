@@ -25,6 +25,8 @@ const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
 /// Where ranks cannot try methods together, transfers from this size on are read directly.
 const DIRECT_FROM_BYTES: usize = 128 << 10;
+/// The most that a sender can leave in slots, and so get rid of before its receiver has come.
+const BUFFERED_BYTES: usize = CELLS / 2 * SLOT_BYTES;
 
 /// What a communicator's choices depend on. All but the rank and the log level is the same on every rank.
 pub struct Policy {
@@ -103,6 +105,11 @@ pub struct Plan {
     pub tiling: Tiling,
     pub program: usize,
     pub trial: Option<usize>,
+    /// A direct read makes the sender wait for its receiver. Whether a call waits must not depend on the trial's turn,
+    /// so that method is tried only where each rank waits for all the others under every method.
+    pub may_try_direct: bool,
+    /// The call does not end before all ranks have begun it, although its data would let it.
+    pub waits_for_all: bool,
 }
 
 /// A communicator's plans, and the programs and trials that they index.
@@ -167,13 +174,16 @@ impl Plans {
                 append(&mut self.trials, trial)
             })
         });
+        let block_bytes = if collective.has_blocks() { bytes / ranks as usize } else { bytes };
+        let is_on_one_host = policy.chooser.placement.most_on_a_host() == ranks;
+        let waits_for_all = trial.is_some() && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
+        let may_try_direct = waits_for_all || needs_all(call);
         if let (Collective::Alltoallv, Some(blocks)) = (collective, &call.blocks) {
             bytes = blocks.input.iter().map(|block| block.len() * outline.element_size).max().unwrap_or(0);
         }
 
         let mut frame = policy.frame(outline.element_size, bytes);
         if let Some(kernel) = outline.kernel {
-            let kernel = if policy.settings.reproducible { kernel.insulated() } else { kernel };
             frame.format = Format::reducing(kernel, call.operation);
         }
         frame.factors.divisor = match collective {
@@ -185,8 +195,18 @@ impl Plans {
         policy.log_choice(call, &outline, signature, &self.programs[program].strategy, tiling.tiles);
         frame.scratch_stride = tiling.scratch_stride;
         let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
-        let plan =
-            Plan { signature, fingerprint, footprint: outline.footprint, frame, express, tiling, program, trial };
+        let plan = Plan {
+            signature,
+            fingerprint,
+            footprint: outline.footprint,
+            frame,
+            express,
+            tiling,
+            program,
+            trial,
+            may_try_direct,
+            waits_for_all,
+        };
         Ok(self.store(key, plan))
     }
 
@@ -235,6 +255,13 @@ impl Plans {
         (self.keys[at], self.plans[at]) = (key, plan);
         at
     }
+}
+
+/// Whether every rank's output needs the input of every rank.
+fn needs_all(call: &Call) -> bool {
+    use Collective::{Allgather, Allreduce, Alltoall, ReduceScatter};
+    matches!(call.collective.uniform(), Allreduce | Allgather | ReduceScatter | Alltoall)
+        && call.blocks.iter().flat_map(|blocks| blocks.of_input()).all(|block| !block.is_empty())
 }
 
 /// Pushes without room to spare, since a process may have thousands of these lists. Returns the index.

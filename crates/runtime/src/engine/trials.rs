@@ -2,9 +2,9 @@
 //!
 //! No one method wins on every machine, and a virtual machine's cores may move apart at any time. So for each
 //! collective and size class the ranks now and then run a few calls with each method. A call's time is from the last
-//! rank's entry to the last rank's exit, which leaves out the wait for late ranks; one small allreduce of the clock
-//! readings gives all ranks the same times, and so the same choice. All this depends only on what calls were made,
-//! which is the same everywhere.
+//! rank's entry to the last rank's exit, which leaves out the wait for late ranks. The ranks of a host [share their
+//! clock readings](super::verdicts), and so make the same choice. When a trial runs depends only on what calls were
+//! made, which is the same everywhere.
 
 use rustix::time::ClockId;
 use tutti_plan::Collective;
@@ -13,6 +13,7 @@ use super::frame::Method;
 use crate::clock::nanoseconds;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::CELLS;
+use crate::shm::readings::MOST_READINGS;
 
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
@@ -24,8 +25,10 @@ const COUNTED: std::ops::RangeInclusive<usize> = 2..=7;
 const COUNTED_BYTES: usize = 4 << 20;
 /// From here on an output may not fit the cache, so each method's last sample streams it.
 const STREAMED_OUTPUT_BYTES: usize = 4 << 20;
-/// The calls between trials, in lengths of a trial. It doubles while the same method wins.
+/// The calls between trials, in lengths of a trial. It doubles after each.
 const REST: std::ops::RangeInclusive<usize> = 16..=256;
+
+const _: () = assert!(2 * METHODS.len() * (CELLS + *COUNTED.end()) <= MOST_READINGS);
 
 /// The trials of one collective at sizes within a factor of two.
 pub struct Trial {
@@ -88,19 +91,23 @@ impl Trial {
         1 << self.class >= STREAMED_OUTPUT_BYTES
     }
 
-    /// Ends the call. After a trial's last, returns the readings, for the ranks to replace each by its maximum.
+    /// Ends the call. After a trial's last, returns the readings.
     #[inline]
-    pub fn exit(&mut self) -> Option<&mut [u64]> {
+    pub fn exit(&mut self) -> Option<Vec<u64>> {
         if self.readings.len().is_multiple_of(2) {
             return None;
         }
         self.readings.push(now());
-        (self.readings.len() == 2 * self.calls()).then_some(&mut self.readings)
+        if self.readings.len() < 2 * self.calls() {
+            return None;
+        }
+        self.rest = (self.rest * 2).clamp(*REST.start(), *REST.end());
+        self.resting = self.rest * self.calls();
+        Some(std::mem::take(&mut self.readings))
     }
 
-    /// Picks the winner. Returns each method's time in nanoseconds.
-    pub fn conclude(&mut self) -> [(Method, u64); METHODS.len()] {
-        let readings = std::mem::take(&mut self.readings);
+    /// Picks the winner, by the latest of each reading among the ranks. Returns each method's time in nanoseconds.
+    pub fn conclude(&mut self, readings: &[u64]) -> [(Method, u64); METHODS.len()] {
         let mut times: Vec<u64> =
             readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();
         let gains =
@@ -110,9 +117,7 @@ impl Trial {
             let counted = &mut times[at * self.samples + self.warming..(at + 1) * self.samples];
             (METHODS[at], *counted.select_nth_unstable((counted.len() - 1) / 2).1)
         });
-        let winner = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| (method, streams));
-        self.rest = if winner == self.best { self.rest * 2 } else { 0 }.clamp(*REST.start(), *REST.end());
-        (self.best, self.resting) = (winner, self.rest * times.len());
+        self.best = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| (method, streams));
         scores
     }
 }
@@ -126,19 +131,19 @@ mod tests {
         let mut methods = Vec::new();
         loop {
             methods.push(trial.enter());
-            if let Some(readings) = trial.exit() {
+            if let Some(mut readings) = trial.exit() {
                 let tried = &methods[methods.len() - readings.len() / 2..];
                 for (pair, &method) in readings.as_chunks_mut().0.iter_mut().zip(tried) {
                     *pair = [1000, 1000 + cost(method)];
                 }
-                trial.conclude();
+                trial.conclude(&readings);
                 return methods.len();
             }
         }
     }
 
     #[test]
-    fn follows_the_fastest_method_and_tries_less_often_while_it_stays() {
+    fn follows_the_fastest_method_and_tries_less_and_less_often() {
         let mut trial = Trial::new(Collective::Allreduce, 24);
         let streaming_wins = |(method, streams)| u64::from(streams) + if method == Method::Streamed { 5 } else { 9 };
         let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
@@ -146,7 +151,7 @@ mod tests {
         run_until_verdict(&mut trial, |(method, streams)| {
             u64::from(!streams) + if method == Method::Direct { 5 } else { 9 }
         });
-        assert_eq!((trial.enter(), trial.rest), ((Method::Direct, true), 16));
+        assert_eq!((trial.enter(), trial.rest), ((Method::Direct, true), 128));
     }
 
     #[test]
@@ -156,11 +161,9 @@ mod tests {
         for call in 0..trial.calls() {
             let last_user = std::mem::replace(&mut slots[call % CELLS], trial.enter().0);
             readings.extend([0, if last_user == Method::Returned { 1 } else { 2 }]);
-            if let Some(agreed) = trial.exit() {
-                agreed.copy_from_slice(&readings);
-            }
+            trial.exit();
         }
-        trial.conclude();
+        trial.conclude(&readings);
         assert_eq!(trial.best.0, Method::Returned);
     }
 }

@@ -1,32 +1,24 @@
 //! The traffic with one peer: notes on one link, and accepted messages on another.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
 use tutti_kernels::DataType;
 use tutti_plan::Rank;
 
-use super::notes::{self, MAX_NOTE_BYTES};
+use super::credit::Credit;
+use super::notes::{self, Kind, Stamp};
 use super::{Contents, Envelope, Letter};
 use crate::call::{Outgoing, Status};
+use crate::completion::{Completion, Progress};
 use crate::diagnose::Awaited;
+use crate::engine::Policy;
 use crate::engine::frame::{Frame, Piece, Place, Port};
 use crate::engine::links::{LinkId, Links, is_far};
 use crate::engine::transfer::Transfer;
-use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::link::Header;
 use crate::shm::link::CELLS;
-
-/// A note's stamp holds the tag, then a byte each for the type and for one of these.
-const ENCLOSED: u8 = 0;
-/// The payload is the offer's number and the count.
-const OFFER: u8 = 1;
-/// The payload is the number of the offer that the peer is now to send, and the credit given back in all. A far peer
-/// hears of its credit only then: it may otherwise have left, and writing to it would discard what is still on its way.
-const ACCEPT: u8 = 2;
-
-/// What keeping a letter costs beyond its bytes.
-const LETTER_BYTES: usize = 96;
 
 /// A note that has come: a message, or nothing if it was about one.
 pub type Note = Option<(Envelope, Contents<*const u8>)>;
@@ -45,8 +37,9 @@ pub struct Correspondent {
     pub peer: Rank,
     /// Absent for the rank itself.
     pub notes: Option<LinkId>,
-    /// The channel of accepted messages.
-    bulk: usize,
+    /// The channel of accepted messages, and its link once there has been one.
+    bulk_channel: usize,
+    pub bulk: Option<LinkId>,
     /// The length of the note that was last read.
     note_bytes: usize,
     /// The send whose note the kernel has yet to take whole.
@@ -55,69 +48,88 @@ pub struct Correspondent {
     unsent: VecDeque<(Outgoing, Completion)>,
     offered: BTreeMap<u64, (Outgoing, Completion)>,
     offers_made: u64,
-    unsent_acceptances: VecDeque<u64>,
+    /// Answers to the peer's offers, with their numbers.
+    unsent_answers: VecDeque<(Kind, u64)>,
     /// Both ends list these in the order accepted.
     sending: VecDeque<Stream>,
     receiving: VecDeque<Stream>,
-    credit: usize,
-    /// Running totals, which wrap: of our credit with the peer, and of what we have given back of the peer's.
-    spent: u32,
-    refunded: u32,
-    refund_seen: u32,
-}
-
-fn stamp(kind: u8, message: &Outgoing) -> u64 {
-    u64::from(message.tag) | (message.data_type as u64) << 32 | u64::from(kind) << 40
+    pub credit: Credit,
+    /// Since when the peer has been known to be lost, without anything coming from it.
+    pub missed_since: Option<Instant>,
+    /// Why nothing more can be traded with the peer.
+    pub loss: Option<Error>,
 }
 
 impl Correspondent {
-    pub fn new(peer: Rank, notes: Option<LinkId>, bulk: usize, credit: usize) -> Self {
-        Self { peer, notes, bulk, credit, ..Self::default() }
+    pub fn new(peer: Rank, notes: Option<LinkId>, bulk_channel: usize, credit: usize) -> Self {
+        Self { peer, notes, bulk_channel, credit: Credit::new(credit), ..Self::default() }
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.needs_notes() && self.sending.is_empty() && self.receiving.is_empty()
+        !self.needs_notes() && !self.has_streams()
+    }
+
+    pub fn has_streams(&self) -> bool {
+        !(self.sending.is_empty() && self.receiving.is_empty())
     }
 
     pub fn needs_notes(&self) -> bool {
         !(self.unsent.is_empty()
             && self.offered.is_empty()
-            && self.unsent_acceptances.is_empty()
+            && self.unsent_answers.is_empty()
             && self.flushing.is_none())
     }
 
-    pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
-        let waiting = self
-            .unsent
-            .iter()
-            .chain(self.offered.values())
-            .map(|(message, _)| message.tag)
-            .chain(self.flushing.iter().map(|&(tag, _)| tag));
-        let sends =
-            waiting.chain(self.sending.iter().map(|it| it.status.tag)).map(|tag| Awaited::Send { to: self.peer, tag });
-        sends
-            .chain(self.receiving.iter().map(|it| Awaited::Receive { from: Some(self.peer), tag: Some(it.status.tag) }))
+    /// The sends, and the receives that have been matched.
+    pub fn pending(&self) -> impl Iterator<Item = (Awaited, &Completion)> {
+        let (to, from) = (self.peer, Some(self.peer));
+        let waiting = self.unsent.iter().chain(self.offered.values()).map(|(message, done)| (message.tag, done));
+        let flushing = self.flushing.iter().map(|(tag, done)| (*tag, done));
+        let sends = waiting.chain(flushing).chain(self.sending.iter().map(|it| (it.status.tag, &it.done)));
+        let receives =
+            self.receiving.iter().map(move |it| (Awaited::Receive { from, tag: Some(it.status.tag) }, &it.done));
+        sends.map(move |(tag, done)| (Awaited::Send { to, tag }, done)).chain(receives)
     }
 
-    pub fn enqueue(&mut self, message: Outgoing, done: Completion) {
-        self.unsent.push_back((message, done));
+    /// Fails all that is under way, and all that comes later. Messages that have come whole can still be received.
+    pub fn lose(&mut self, error: &Error) {
+        self.pending().for_each(|(_, done)| done.fail(error));
+        self.letters.retain(|letter| matches!(letter.contents, Contents::Enclosed(_)));
+        let (peer, notes, bulk, letters) = (self.peer, self.notes, self.bulk, std::mem::take(&mut self.letters));
+        *self = Self { peer, notes, bulk, letters, loss: Some(error.clone()), ..Self::default() };
     }
 
-    fn can_afford(&self, bytes: usize) -> bool {
-        bytes <= MAX_NOTE_BYTES
-            && self.spent.wrapping_sub(self.refund_seen) as usize + bytes + LETTER_BYTES <= self.credit
+    /// # Safety
+    /// The data must stay valid until `done` has an outcome.
+    pub unsafe fn enqueue(&mut self, message: Outgoing, done: Completion, links: &Links) {
+        let mut send = (message, done);
+        // Behind a send that was copied, this one would have to wait too.
+        if self.credit.has_copies() {
+            self.credit.refresh(self.notes, links);
+            copy_send(&mut send, &mut self.credit);
+        }
+        self.unsent.push_back(send);
     }
 
-    fn spend(&mut self, bytes: usize) {
-        self.spent = self.spent.wrapping_add((bytes + LETTER_BYTES) as u32);
+    /// Completes the small sends that wait for room on the link, as far as the credit goes. Says whether there were
+    /// any.
+    pub fn copy_waiting_sends(&mut self, links: &Links) -> bool {
+        self.credit.refresh(self.notes, links);
+        let mut has_copied = false;
+        if let Some((_, done)) = self.flushing.as_mut().filter(|(_, done)| done.copy().is_none()) {
+            // The link has its own copy.
+            self.credit.reserve(0);
+            std::mem::replace(done, Progress::of_copy(Box::default())).succeed(Status::default());
+            has_copied = true;
+        }
+        self.unsent.iter_mut().fold(has_copied, |has_copied, send| copy_send(send, &mut self.credit) | has_copied)
     }
 
-    /// Gives the peer back the credit for an enclosed message that has been received.
-    pub fn refund(&mut self, bytes: usize, links: &Links) {
-        self.refunded = self.refunded.wrapping_add((bytes + LETTER_BYTES) as u32);
-        match self.notes {
-            Some(link) => _ = links.near.get(link).inspect(|link| link.refund(self.refunded)),
-            None => self.refund_seen = self.refunded,
+    fn end_send(&mut self, done: &Completion, outcome: Result<()>) {
+        done.copy().inspect(|copy| self.credit.release(copy.len()));
+        match outcome {
+            Ok(()) => done.succeed(Status::default()),
+            Err(error) => done.fail(&error),
         }
     }
 
@@ -129,22 +141,25 @@ impl Correspondent {
 
     /// What a message to oneself arrives as.
     pub fn post_to_self(&mut self, message: Outgoing, done: &Completion) -> Contents<*const u8> {
-        let bytes = message.count * message.data_type.size();
-        if self.can_afford(bytes) {
-            self.spend(bytes);
+        if self.credit.covers(message.bytes()) {
+            self.credit.spend(message.bytes());
             Contents::Enclosed(message.data)
         } else {
             Contents::Offered(self.offer(message, done.clone()))
         }
     }
 
-    /// Takes back an offer that has been accepted.
+    /// Takes back an offer that has been answered.
     pub fn withdraw(&mut self, offer: u64) -> Result<(Outgoing, Completion)> {
         self.offered.remove(&offer).ok_or_else(|| self.garbled())
     }
 
     fn garbled(&self) -> Error {
         Error::blaming(self.peer, ErrorKind::System, format!("a message from rank {} is garbled", self.peer))
+    }
+
+    fn bulk_link(&mut self, links: &mut Links) -> Result<LinkId> {
+        Ok(*self.bulk.insert(links.with(self.peer, self.bulk_channel)?))
     }
 
     /// Asks for an offered message, to be written to `room`.
@@ -157,26 +172,40 @@ impl Correspondent {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let source = Port { place: Place::Link(links.with(self.peer, self.bulk)?), ..Port::OUTPUT };
+        let source = Port { place: Place::Link(self.bulk_link(links)?), ..Port::OUTPUT };
         let transfer = Transfer::new([source].into(), [Port::OUTPUT].into(), [].into(), 0);
         let frame = Frame { output: room, stamp: offer, ..policy.frame(1, envelope.bytes()) };
         self.receiving.push_back(Stream::start(transfer, frame, envelope.bytes(), envelope.status(), done));
-        self.unsent_acceptances.push_back(offer);
+        self.unsent_answers.push_back((Kind::Accept, offer));
+        Ok(())
+    }
+
+    /// Turns down the offers that have come, for a rank that posts no more receives. Otherwise two ranks that leave
+    /// could each wait for the other to receive.
+    pub fn decline_offers(&mut self) {
+        for letter in std::mem::take(&mut self.letters) {
+            match (letter.contents, self.notes) {
+                (Contents::Offered(offer), Some(_)) => self.unsent_answers.push_back((Kind::Decline, offer)),
+                (Contents::Offered(offer), None) => _ = self.heed_decline(offer),
+                (Contents::Enclosed(_), _) => {}
+            }
+        }
+    }
+
+    fn heed_decline(&mut self, offer: u64) -> Result<()> {
+        let (peer, (message, done)) = (self.peer, self.withdraw(offer)?);
+        let text =
+            format!("rank {peer} has left the communicator without receiving a message with tag {}", message.tag);
+        self.end_send(&done, Err(Error::blaming(peer, ErrorKind::PeerLost, text)));
         Ok(())
     }
 
     fn start_sending(&mut self, offer: u64, policy: &Policy, links: &mut Links) -> Result<()> {
         let (message, done) = self.withdraw(offer)?;
-        let bytes = message.count * message.data_type.size();
-        let transfer = Transfer::new([Port::INPUT].into(), [].into(), [links.with(self.peer, self.bulk)?].into(), 0);
-        let frame = Frame { input: message.data, stamp: offer, ..policy.frame(1, bytes) };
-        self.sending.push_back(Stream::start(
-            transfer,
-            frame,
-            bytes,
-            Status { tag: message.tag, ..Status::default() },
-            done,
-        ));
+        let transfer = Transfer::new([Port::INPUT].into(), [].into(), [self.bulk_link(links)?].into(), 0);
+        let frame = Frame { input: message.data, stamp: offer, ..policy.frame(1, message.bytes()) };
+        let status = Status { tag: message.tag, ..Status::default() };
+        self.sending.push_back(Stream::start(transfer, frame, message.bytes(), status, done));
         Ok(())
     }
 
@@ -187,22 +216,24 @@ impl Correspondent {
             return Ok(None);
         };
         self.note_bytes = bytes;
-        let [.., data_type, kind, _, _] = stamp.to_le_bytes();
-        let data_type =
-            DataType::ALL.into_iter().find(|&known| known as u8 == data_type).ok_or_else(|| self.garbled())?;
+        let Stamp { kind, tag, data_type, meaning } = Stamp::unpack(stamp).ok_or_else(|| self.garbled())?;
+        let envelope = |count| Envelope { from: self.peer, tag, data_type, meaning, count };
+        if kind == Kind::Enclosed {
+            return Ok(Some(Some((envelope(bytes / DataType::size(data_type)), Contents::Enclosed(data)))));
+        }
+        if bytes != 16 {
+            return Err(self.garbled());
+        }
         // SAFETY: the note has these bytes.
-        let words = (kind != ENCLOSED && bytes == 16)
-            .then(|| unsafe { data.cast::<[[u8; 8]; 2]>().read() }.map(u64::from_le_bytes));
-        let (count, contents) = match (kind, words) {
-            (ENCLOSED, _) => (bytes / data_type.size(), Contents::Enclosed(data)),
-            (OFFER, Some([offer, count])) => (count as usize, Contents::Offered(offer)),
-            (ACCEPT, Some([offer, refunded])) => {
-                self.refund_seen = refunded as u32;
-                return self.start_sending(offer, policy, links).map(|()| Some(None));
-            }
-            _ => return Err(self.garbled()),
-        };
-        Ok(Some(Some((Envelope { from: self.peer, tag: stamp as u32, data_type, count }, contents))))
+        let [offer, word] = unsafe { data.cast::<[[u8; 8]; 2]>().read() }.map(u64::from_le_bytes);
+        match kind {
+            Kind::Offer => return Ok(Some(Some((envelope(word as usize), Contents::Offered(offer))))),
+            Kind::Accept => self.start_sending(offer, policy, links)?,
+            Kind::Decline => self.heed_decline(offer)?,
+            Kind::Refund | Kind::Enclosed => {}
+        }
+        self.credit.learn(word as u32);
+        Ok(Some(None))
     }
 
     pub fn discard_note(&self, links: &mut Links) {
@@ -210,43 +241,42 @@ impl Correspondent {
     }
 
     /// Sends the notes that fit, and moves the oldest stream each way. Says whether anything happened.
-    pub fn advance(&mut self, links: &mut Links) -> Result<bool> {
+    /// If it `has_read` a note this turn, the next may bring credit.
+    pub fn advance(&mut self, has_read: bool, links: &mut Links) -> Result<bool> {
         let mut moved = false;
         if let Some(link) = self.notes {
-            moved = self.write_notes(link, links);
+            moved = self.write_notes(link, has_read, links);
+            self.credit.report(link, links);
         }
-        for streams in [&mut self.sending, &mut self.receiving] {
-            if let Some(stream) = streams.front_mut() {
-                // SAFETY: the buffer was promised to `Mail::send` or `Mail::receive`.
-                moved |= unsafe { stream.transfer.advance(usize::MAX, &stream.frame, links) }?;
-            }
-            if let Some(stream) = streams.pop_front_if(|stream| stream.transfer.is_done()) {
-                stream.done.get_or_init(|| stream.status);
-            }
+        for stream in [self.sending.front_mut(), self.receiving.front_mut()].into_iter().flatten() {
+            // SAFETY: the buffer was promised to `Mail::send` or `Mail::receive`.
+            moved |= unsafe { stream.transfer.advance(usize::MAX, &stream.frame, links) }?;
+        }
+        if let Some(stream) = self.sending.pop_front_if(|stream| stream.transfer.is_done()) {
+            self.end_send(&stream.done, Ok(()));
+        }
+        if let Some(stream) = self.receiving.pop_front_if(|stream| stream.transfer.is_done()) {
+            stream.done.succeed(stream.status);
         }
         Ok(moved)
     }
 
-    fn write_notes(&mut self, link: LinkId, links: &mut Links) -> bool {
+    fn write_notes(&mut self, link: LinkId, may_get_credit: bool, links: &mut Links) -> bool {
         let mut moved = false;
         while (self.needs_notes() || !self.receiving.is_empty()) && links.has_room(link, CELLS) {
             if let Some((_, done)) = self.flushing.take() {
-                done.get_or_init(Status::default);
-            } else if let Some(offer) = self.unsent_acceptances.pop_front() {
-                notes::write_words(link, u64::from(ACCEPT) << 40, [offer, self.refunded.into()], links);
-            } else if let Some((message, done)) = self.unsent.pop_front() {
-                if !self.enclose(&message, link, links) {
-                    notes::write_words(
-                        link,
-                        stamp(OFFER, &message),
-                        [self.offer(message, done), message.count as u64],
-                        links,
-                    );
-                } else if is_far(link) {
-                    self.flushing = Some((message.tag, done));
-                } else {
-                    done.get_or_init(Status::default);
+                self.end_send(&done, Ok(()));
+            } else if let Some((kind, offer)) = self.unsent_answers.pop_front() {
+                notes::write_words(link, Stamp::bare(kind), [offer, self.credit.refunded().into()], links);
+            } else if let Some(bytes) = self.unsent.front().map(|(message, _)| message.bytes()) {
+                if !self.credit.covers(bytes) {
+                    self.credit.refresh(self.notes, links);
                 }
+                let is_covered = self.credit.covers(bytes);
+                if !is_covered && may_get_credit && bytes <= notes::MAX_NOTE_BYTES {
+                    break;
+                }
+                self.write_first_send(is_covered, link, links);
             } else {
                 break;
             }
@@ -255,19 +285,39 @@ impl Correspondent {
         moved
     }
 
-    /// Sends a message in a note, if it is small and there are credit and room for it.
-    fn enclose(&mut self, message: &Outgoing, link: LinkId, links: &mut Links) -> bool {
-        let header = Header { stamp: stamp(ENCLOSED, message), bytes: message.count * message.data_type.size() };
-        if let Some(near) = links.near.get(link).filter(|_| !self.can_afford(header.bytes)) {
-            self.refund_seen = near.refunded();
-        }
+    /// Sends the oldest unsent message in a note if it `is_covered` by the credit, and otherwise offers it.
+    fn write_first_send(&mut self, is_covered: bool, link: LinkId, links: &mut Links) {
+        let Some(mut send) = self.unsent.pop_front() else { return };
+        let message = send.0;
+        let header = Header { stamp: Stamp::of(Kind::Enclosed, &message), bytes: message.bytes() };
         // SAFETY: the data was promised to `Mail::send`.
-        let is_sent = self.can_afford(header.bytes) && unsafe { notes::write(link, header, message.data, links) };
-        if is_sent {
-            self.spend(header.bytes);
+        if is_covered && unsafe { notes::write(link, header, message.data, links) } {
+            self.credit.spend(header.bytes);
+            if is_far(link) {
+                self.flushing = Some((message.tag, send.1));
+            } else {
+                self.end_send(&send.1, Ok(()));
+            }
+            return;
         }
-        is_sent
+        // A small message that finds no idle slot is offered, but its caller need not wait.
+        copy_send(&mut send, &mut self.credit);
+        let words = [self.offer(send.0, send.1), message.count as u64];
+        notes::write_words(link, Stamp::of(Kind::Offer, &message), words, links);
     }
+}
+
+/// Completes a caller's send, and puts one from a copy in its place, if the credit allows. Says whether it has.
+fn copy_send((message, done): &mut (Outgoing, Completion), credit: &mut Credit) -> bool {
+    if done.copy().is_some() || !credit.covers_copy(message.bytes()) {
+        return false;
+    }
+    credit.reserve(message.bytes());
+    // SAFETY: the data was promised to `Mail::send`.
+    let copy = Progress::of_copy(unsafe { notes::boxed(message.data, message.bytes()) });
+    message.data = copy.copy().unwrap_or_default().as_ptr();
+    std::mem::replace(done, copy).succeed(Status::default());
+    true
 }
 
 impl Stream {

@@ -1,24 +1,29 @@
 //! Send and receive: matching by sender and tag.
 //!
-//! A small message goes at once, and waits at the receiver in space that the sender's credit bounds. Any other is only
-//! offered; the receiver accepts it once it is matched, and it then moves like a step of a collective. Notes from one
-//! sender arrive in order and are matched in order, so messages with the same sender and tag never overtake.
+//! A small message goes at once, and waits at the receiver in space that the sender's credit bounds. If the link is
+//! full, the sender keeps a copy, which the same credit bounds. Any other message is only offered; the receiver accepts
+//! it once it is matched, and it then moves like a step of a collective. Notes from one sender arrive in order and are
+//! matched in order, so messages with the same sender and tag never overtake.
 
 mod correspondent;
+mod credit;
+mod loss;
 mod notes;
 mod post;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
 use correspondent::Correspondent;
 pub use post::Post;
 use tutti_kernels::DataType;
 use tutti_plan::Rank;
 
-use crate::call::{Incoming, Outgoing, Status};
+use crate::call::{Incoming, Meaning, Outgoing, Status};
+use crate::completion::Completion;
 use crate::diagnose::Awaited;
+use crate::engine::Policy;
 use crate::engine::links::{LinkId, Links};
-use crate::engine::{Completion, Policy};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most that all senders together may have waiting at one receiver.
@@ -30,6 +35,7 @@ struct Envelope {
     from: Rank,
     tag: u32,
     data_type: DataType,
+    meaning: Meaning,
     count: usize,
 }
 
@@ -62,6 +68,7 @@ fn wants(room: &Incoming, envelope: &Envelope) -> bool {
 }
 
 /// One rank's sends and receives in one communicator.
+#[derive(Default)]
 pub struct Mail {
     /// The channel of its notes.
     channel: usize,
@@ -71,11 +78,19 @@ pub struct Mail {
     /// Receives that nothing has matched yet, in order.
     posted: VecDeque<(Incoming, Completion)>,
     arrivals: u64,
+    /// Since when a rank has been known to be lost while nothing came, for the receives from any rank.
+    missed_since: Option<Instant>,
+    /// Why a message failed first.
+    pub first_loss: Option<Error>,
+    /// The copies of sends can time out, because the process is exiting.
+    are_copies_timed: bool,
+    /// No more receives will be posted.
+    is_closed: bool,
 }
 
 impl Mail {
     fn new(channel: usize) -> Self {
-        Self { channel, peers: Vec::new(), places: BTreeMap::new(), posted: VecDeque::new(), arrivals: 0 }
+        Self { channel, ..Self::default() }
     }
 
     /// The place of `peer` in `peers`.
@@ -99,16 +114,47 @@ impl Mail {
         self.peers.iter().filter(move |it| !(it.needs_notes() || is_awaited(it.peer))).filter_map(|it| it.notes)
     }
 
+    /// All its links.
+    fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.peers.iter().flat_map(|it| [it.notes, it.bulk]).flatten()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.posted.is_empty() && self.peers.iter().all(Correspondent::is_idle)
     }
 
-    pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
-        let posted = self
-            .posted
-            .iter()
-            .map(|(room, _)| Awaited::Receive { from: room.from.map(|it| it as Rank), tag: room.tag });
-        posted.chain(self.peers.iter().flat_map(Correspondent::awaited))
+    /// Whether any send is complete for its caller, but still with this rank.
+    pub fn has_copies(&self) -> bool {
+        self.peers.iter().any(|peer| peer.credit.has_copies())
+    }
+
+    /// Completes the small sends that wait for room on a link. Says whether there were any.
+    pub fn copy_waiting_sends(&mut self, links: &Links) -> bool {
+        self.peers.iter_mut().fold(false, |has_copied, peer| peer.copy_waiting_sends(links) | has_copied)
+    }
+
+    /// The sends and receives that are not complete.
+    fn pending(&self) -> impl Iterator<Item = (Awaited, &Completion)> {
+        let awaited = |room: &Incoming| Awaited::Receive { from: room.from.map(|it| it as Rank), tag: room.tag };
+        let posted = self.posted.iter().map(move |(room, done)| (awaited(room), done));
+        posted.chain(self.peers.iter().flat_map(Correspondent::pending))
+    }
+
+    /// Those of them whose timeout is running.
+    pub fn timed(&self) -> impl Iterator<Item = (Awaited, &Completion)> {
+        let is_due = |done: &Completion| self.is_closed || (self.are_copies_timed && done.copy().is_some());
+        self.pending().filter(move |(_, done)| done.is_awaited() || is_due(done))
+    }
+
+    pub fn time_copies(&mut self) {
+        self.are_copies_timed = true;
+    }
+
+    /// Ends the receives that nothing has matched with `error`, and turns down all offers from now on.
+    pub fn close(&mut self, error: &Error) {
+        self.is_closed = true;
+        self.posted.drain(..).for_each(|(_, done)| done.fail(error));
+        self.peers.iter_mut().for_each(Correspondent::decline_offers);
     }
 
     /// # Safety
@@ -121,17 +167,23 @@ impl Mail {
         links: &mut Links,
     ) -> Result<()> {
         let (rank, to) = (policy.seat.rank, self.place(message.to as Rank, policy, links)?);
-        if message.to != rank as usize {
-            self.peers[to].enqueue(message, done);
+        if let Some(loss) = &self.peers[to].loss {
+            done.fail(loss);
             return Ok(());
         }
-        let envelope = Envelope { from: rank, tag: message.tag, data_type: message.data_type, count: message.count };
+        if message.to != rank as usize {
+            // SAFETY: passed on from the caller.
+            unsafe { self.peers[to].enqueue(message, done, links) };
+            return Ok(());
+        }
+        let Outgoing { tag, data_type, meaning, count, .. } = message;
+        let envelope = Envelope { from: rank, tag, data_type, meaning, count };
         let contents = self.peers[to].post_to_self(message, &done);
         let enclosed = matches!(contents, Contents::Enclosed(_));
         // SAFETY: passed on from the caller.
         unsafe { self.arrive(envelope, contents, policy, links) }?;
         if enclosed {
-            done.get_or_init(Status::default);
+            done.succeed(Status::default());
         }
         Ok(())
     }
@@ -153,7 +205,10 @@ impl Mail {
             Some((letter.arrival, from, at))
         });
         let Some(letter) = firsts.min().and_then(|(_, from, at)| self.peers[from].letters.remove(at)) else {
-            self.posted.push_back((room, done));
+            match from.and_then(|from| self.peers[from].loss.as_ref()) {
+                Some(loss) => done.fail(loss),
+                None => self.posted.push_back((room, done)),
+            }
             return Ok(());
         };
         let contents = match &letter.contents {
@@ -179,19 +234,16 @@ impl Mail {
             return unsafe { self.deliver(envelope, contents, receive, policy, links) };
         }
         let contents = match contents {
-            Contents::Enclosed(_) if envelope.count == 0 => Contents::Enclosed(Box::default()),
-            Contents::Enclosed(data) => {
-                // SAFETY: the caller vouches for the contents.
-                Contents::Enclosed(unsafe { std::slice::from_raw_parts(data, envelope.bytes()) }.into())
-            }
+            // SAFETY: the caller vouches for the contents.
+            Contents::Enclosed(data) => Contents::Enclosed(unsafe { notes::boxed(data, envelope.bytes()) }),
             Contents::Offered(offer) => Contents::Offered(offer),
         };
         self.arrivals += 1;
-        self.peers[self.places[&envelope.from]].letters.push_back(Letter {
-            envelope,
-            contents,
-            arrival: self.arrivals,
-        });
+        let sender = &mut self.peers[self.places[&envelope.from]];
+        sender.letters.push_back(Letter { envelope, contents, arrival: self.arrivals });
+        if self.is_closed {
+            sender.decline_offers();
+        }
         Ok(())
     }
 
@@ -203,20 +255,19 @@ impl Mail {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let (Envelope { from, tag, data_type, count }, rank) = (envelope, policy.seat.rank);
-        if data_type != room.data_type || count > room.count || (room.exact && count < room.count) {
+        let (Envelope { from, tag, data_type, meaning, count }, rank) = (envelope, policy.seat.rank);
+        let fits = if room.exact { count == room.count } else { count <= room.count };
+        if (data_type, meaning) != (room.data_type, room.meaning) || !fits {
+            let (sent, wanted) = (meaning.describe(data_type), room.meaning.describe(room.data_type));
             let message = format!(
-                "rank {from} sent {count} {data_type} with tag {tag}, but rank {rank} is receiving {} {}",
-                room.count, room.data_type
+                "rank {from} sent {count} {sent} with tag {tag}, but rank {rank} is receiving {} {wanted}",
+                room.count
             );
             return Err(Error::blaming(from, ErrorKind::Mismatch, message));
         }
         let sender = &mut self.peers[self.places[&from]];
         let (data, sent) = match contents {
-            Contents::Enclosed(data) => {
-                sender.refund(envelope.bytes(), links);
-                (data, None)
-            }
+            Contents::Enclosed(data) => (data, None),
             Contents::Offered(offer) if from == rank => {
                 sender.withdraw(offer).map(|(it, sent)| (it.data, Some(sent)))?
             }
@@ -226,8 +277,12 @@ impl Mail {
             // SAFETY: both have these bytes. A rank may send to itself from the very room, so they may overlap.
             unsafe { std::ptr::copy(data, room.data, envelope.bytes()) };
         }
-        sent.inspect(|sent| _ = sent.get_or_init(Status::default));
-        done.get_or_init(|| envelope.status());
+        match sent {
+            Some(sent) => sent.succeed(Status::default()),
+            None if sender.loss.is_none() => sender.credit.refund(envelope.bytes(), sender.notes, links),
+            None => {}
+        }
+        done.succeed(envelope.status());
         Ok(())
     }
 
@@ -249,16 +304,22 @@ impl Mail {
     fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<bool> {
         let mut moved = false;
         for peer in 0..self.peers.len() {
-            // One note a turn, so that a receive that is about to be posted finds its message still on the link.
-            if let Some(note) = self.peers[peer].read_note(policy, links)? {
-                if let Some((envelope, contents)) = note {
-                    // SAFETY: enclosed bytes stay on the link until the note is discarded.
-                    unsafe { self.arrive(envelope, contents, policy, links) }?;
-                }
-                self.peers[peer].discard_note(links);
-                moved = true;
+            if self.peers[peer].loss.is_some() {
+                continue;
             }
-            moved |= self.peers[peer].advance(links)?;
+            // One note a turn, so that a receive that is about to be posted finds its message still on the link.
+            let note = self.peers[peer].read_note(policy, links)?;
+            let has_read = note.is_some();
+            if let Some(Some((envelope, contents))) = note {
+                // SAFETY: enclosed bytes stay on the link until the note is discarded.
+                unsafe { self.arrive(envelope, contents, policy, links) }?;
+            }
+            if has_read {
+                self.peers[peer].discard_note(links);
+            }
+            if self.peers[peer].advance(has_read, links)? || has_read {
+                (moved, self.peers[peer].missed_since, self.missed_since) = (true, None, None);
+            }
         }
         Ok(moved)
     }

@@ -1,14 +1,77 @@
 //! Notes: short messages, each read whole, on a link of either kind.
 
+use tutti_kernels::DataType;
+
+use crate::call::{Meaning, Outgoing};
 use crate::copy::copy;
 use crate::engine::links::{LinkId, Links, present};
 use crate::error::Result;
+use crate::net::far::Carrier;
 use crate::net::link::Header;
 use crate::shm::arena::SHORT_SLOT_BYTES;
 use crate::shm::link::CELLS;
 use crate::shm::ring::PAYLOAD;
 
 pub const MAX_NOTE_BYTES: usize = SHORT_SLOT_BYTES;
+
+/// What a note is. All but the first hold two words.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// A whole message.
+    Enclosed,
+    /// A message's number and its count.
+    Offer,
+    /// The number of an offer that the peer is now to send, and the credit given back in all.
+    Accept,
+    /// The same for one that will never be received.
+    Decline,
+    /// Nothing, and that credit.
+    Refund,
+}
+
+/// What a note's header says.
+pub struct Stamp {
+    pub kind: Kind,
+    pub tag: u32,
+    pub data_type: DataType,
+    pub meaning: Meaning,
+}
+
+/// Packed, the tag comes first.
+const TYPE_SHIFT: u32 = 32;
+const KIND_SHIFT: u32 = 37;
+const MEANING_SHIFT: u32 = u64::BITS - Meaning::BITS;
+
+impl Stamp {
+    /// For a note that is about no message of this rank's.
+    pub fn bare(kind: Kind) -> u64 {
+        (kind as u64) << KIND_SHIFT
+    }
+
+    pub fn of(kind: Kind, message: &Outgoing) -> u64 {
+        let types = (message.data_type as u64) << TYPE_SHIFT | u64::from(message.meaning.0) << MEANING_SHIFT;
+        Self::bare(kind) | u64::from(message.tag) | types
+    }
+
+    pub fn unpack(word: u64) -> Option<Self> {
+        let kinds = [Kind::Enclosed, Kind::Offer, Kind::Accept, Kind::Decline, Kind::Refund];
+        Some(Self {
+            kind: *kinds.get((word >> KIND_SHIFT) as usize % 8)?,
+            tag: word as u32,
+            data_type: DataType::ALL.into_iter().find(|&known| known as u64 == (word >> TYPE_SHIFT) % 32)?,
+            meaning: Meaning((word >> MEANING_SHIFT) as u32),
+        })
+    }
+}
+
+/// A copy of a message.
+///
+/// # Safety
+/// `data` must be valid for `bytes`. It may be null if there are none.
+pub unsafe fn boxed(data: *const u8, bytes: usize) -> Box<[u8]> {
+    // SAFETY: passed on from the caller.
+    if bytes == 0 { Box::default() } else { unsafe { std::slice::from_raw_parts(data, bytes) }.into() }
+}
 
 /// The oldest note's header and bytes. It stays on the link until it is consumed.
 pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8)>> {
@@ -32,14 +95,8 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
 pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut Links) -> bool {
     let Header { stamp, bytes } = header;
     let Some(near) = links.near.get_mut(link) else {
-        return links.across(link, |link| {
-            link.begin(header, None);
-            // SAFETY: the caller vouches for the data, and the room is as long.
-            unsafe {
-                copy(data, link.room(bytes), bytes);
-                link.commit(bytes).map(|()| true)
-            }
-        });
+        // SAFETY: passed on from the caller.
+        return links.across(link, |link| unsafe { write_far(link, header, data) }.map(|()| true));
     };
     if bytes <= PAYLOAD {
         // SAFETY: as above.
@@ -52,6 +109,24 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
     unsafe { copy(data, slot.data, bytes) };
     near.send_slot(slot, 1, bytes, stamp);
     true
+}
+
+/// # Safety
+/// As for [`write`].
+unsafe fn write_far(link: &mut Carrier, header: Header, data: *const u8) -> std::io::Result<()> {
+    link.begin(header, None);
+    // SAFETY: the caller vouches for the data, and the room is as long.
+    unsafe {
+        copy(data, link.room(header.bytes), header.bytes);
+        link.commit(header.bytes)
+    }
+}
+
+/// Like [`write_words`] on a far link, which stays readable if that fails.
+pub fn write_far_words(link: LinkId, stamp: u64, words: [u64; 2], links: &mut Links) {
+    let bytes = words.map(u64::to_le_bytes);
+    // SAFETY: the words are these bytes.
+    let _ = unsafe { write_far(links.far(link), Header { stamp, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast()) };
 }
 
 /// Sends a note of two words on a link that has room.

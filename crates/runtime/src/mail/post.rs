@@ -43,12 +43,13 @@ impl Post {
 
     /// The ranks with which relayed messages are under way.
     pub fn relayed_peers(&self) -> Vec<Rank> {
-        self.relayed.awaited().filter_map(|it| it.peer()).collect()
+        self.relayed.pending().filter_map(|(it, _)| it.peer()).collect()
     }
 
-    /// The links that are read only in case something comes. If one of them breaks, that is no fault yet.
-    pub fn unneeded_links(&self) -> Vec<LinkId> {
-        self.own.unneeded_links().chain(self.relayed.unneeded_links()).collect()
+    /// The links whose breaking does not fail the communicator: those of the program's messages, which fail alone, and
+    /// those that are read only in case something comes.
+    pub fn spared_links(&self) -> Vec<LinkId> {
+        self.own.links().chain(self.relayed.unneeded_links()).collect()
     }
 
     /// Takes what has come and sends what can go. Says whether anything happened to the program's messages, and to

@@ -1,7 +1,7 @@
 //! A link to a rank on another host, over TCP or through libfabric. All of a job's are of one kind.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 
@@ -35,6 +35,8 @@ pub struct Link {
     pub carrier: Carrier,
     /// Why nothing more can come or go. Whose fault that is may take a moment to learn.
     pub breakage: Option<Breakage>,
+    /// Since when this rank has waited for the peer's last acknowledgement.
+    lingering_since: Option<Instant>,
 }
 
 macro_rules! either {
@@ -52,7 +54,24 @@ impl Link {
             Some(station) => Carrier::Fabric(fabric::link::Link::open(roster, station, peer, channel)),
             None => Carrier::Tcp(tcp::Link::open(roster, peer, channel)),
         };
-        Self { peer, carrier, breakage: None }
+        Self { peer, carrier, breakage: None, lingering_since: None }
+    }
+
+    /// For a rank that is leaving: whether what was sent has reached the peer's host, or the peer is lost.
+    pub fn is_acknowledged(&mut self, roster: &Roster) -> bool {
+        /// After this long the peer may have gone without a word.
+        const ASKING_FROM: Duration = Duration::from_millis(100);
+        let is_acknowledged = match &mut self.carrier {
+            Carrier::Tcp(link) => link.stream.is_acknowledged(),
+            Carrier::Fabric(link) => link.is_acknowledged(),
+        };
+        if is_acknowledged || self.breakage.is_some() {
+            return true;
+        }
+        if self.lingering_since.get_or_insert_with(Instant::now).elapsed() >= ASKING_FROM {
+            roster.reach().ask(self.peer, 0);
+        }
+        roster.reach().heard(self.peer).1.is_some_and(|it| it.absence.is_some() || it.cause.is_some())
     }
 
     /// Does something that can break the link, or gives the default while it is still connecting and once it is broken.
@@ -175,14 +194,7 @@ impl Carrier {
         }
     }
 
-    /// Waits until what was sent on sockets of the link's own has reached the peer's host, or until `deadline`.
-    pub fn linger(&self, deadline: Instant) {
-        if let Self::Tcp(link) = self {
-            link.stream.linger(deadline);
-        }
-    }
-
-    /// Ends such sockets, so that the peer waits no longer.
+    /// Ends the sockets of the link's own, so that the peer waits no longer.
     pub fn close(self) {
         if let Self::Tcp(link) = self {
             link.stream.close();

@@ -7,7 +7,6 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -84,20 +83,15 @@ impl Stream {
         })
     }
 
-    /// Waits until what was written has reached the peer's host, or until `deadline`. Closing a socket to which the
-    /// peer still writes would reset it, and lose whatever had not left.
-    pub fn linger(&self, deadline: Instant) {
-        for socket in &self.sockets {
-            let unacknowledged = || {
-                let mut bytes: libc::c_int = 0;
-                // SAFETY: this request writes one integer.
-                unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-                bytes > 0 && socket.peer_addr().is_ok()
-            };
-            while Instant::now() < deadline && unacknowledged() {
-                std::thread::sleep(Duration::from_micros(200));
-            }
-        }
+    /// Whether what was written has reached the peer's host, or never will. Closing a socket to which the peer still
+    /// writes would reset it, and lose whatever had not left.
+    pub fn is_acknowledged(&self) -> bool {
+        self.sockets.iter().all(|socket| {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: this request writes one integer.
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+            bytes == 0 || socket.peer_addr().is_err()
+        })
     }
 
     pub fn close(&self) {

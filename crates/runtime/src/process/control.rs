@@ -3,7 +3,8 @@
 //!
 //! All of these may happen while the program computes, when no thread drives an engine.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
@@ -28,6 +29,13 @@ const CONNECTION: u64 = 0;
 const STOP: u64 = 1;
 const HANDSHAKE: u64 = 2;
 const AWAITED: u64 = 3;
+const GUEST: u64 = 4;
+
+/// Past this many callers that have said nothing, the oldest is dropped.
+const MOST_SILENT: usize = 256;
+
+/// Only the ranks of a process's jobs learn it.
+pub type Password = [u8; 16];
 
 /// The thread, which ends when this is dropped.
 pub struct Control {
@@ -42,6 +50,7 @@ pub struct Control {
 struct Desk {
     events: Arc<OwnedFd>,
     listener: Socket,
+    password: Password,
     own: Arc<Process>,
     arena_file: OwnedFd,
     heap: Arc<Heap>,
@@ -56,7 +65,7 @@ fn socket_name(id: u64) -> String {
 }
 
 impl Control {
-    pub fn start(id: u64, own: Arc<Process>, arena_file: OwnedFd, heap: Arc<Heap>) -> Result<Self> {
+    pub fn start(id: u64, password: Password, own: Arc<Process>, arena_file: OwnedFd, heap: Arc<Heap>) -> Result<Self> {
         let listener = socket::listen(&socket_name(id), Type::SEQPACKET).to("listen on a Unix socket")?;
         let listener =
             listener.ok_or_else(|| Error::new(ErrorKind::System, "two processes drew the same random id"))?;
@@ -72,6 +81,7 @@ impl Control {
         let desk = Arc::new(Desk {
             events,
             listener,
+            password,
             own,
             arena_file,
             heap,
@@ -103,14 +113,19 @@ impl Control {
     }
 
     /// Maps the memory of the process `id`, unless it is mapped already, and watches for its end.
-    pub fn attach(&self, id: u64, deadline: Instant) -> Result<Arc<Process>> {
+    pub fn attach(&self, id: u64, password: &Password, deadline: Instant) -> Result<Arc<Process>> {
         if let Some(known) = self.desk.peer(id) {
             return Ok(known);
         }
         let socket = socket::connect(&socket_name(id), Type::SEQPACKET).to("connect to its process")?;
         let socket = socket.ok_or_else(|| Error::new(ErrorKind::PeerLost, "its process has ended"))?;
-        let (probe, [arena, heap_file, lifeline]) =
-            socket::receive_files(&socket, deadline).to("get its shared memory")?;
+        let asked = socket.send_with_flags(password, libc::MSG_NOSIGNAL);
+        let (probe, [arena, heap_file, lifeline]) = match asked.and_then(|_| socket::receive_files(&socket, deadline)) {
+            Err(error) if error.raw_os_error() != Some(libc::EMFILE) => {
+                return Err(Error::new(ErrorKind::PeerLost, format!("cannot get its shared memory: {error}")));
+            }
+            files => files.to("get its shared memory")?,
+        };
         let pid = socket::credentials(&socket).to("identify its process")?.pid;
         let remote = Remote {
             pid,
@@ -151,6 +166,7 @@ impl Desk {
 
     fn serve(&self) {
         let (mut events, mut expiry) = (Vec::with_capacity(16), None::<Instant>);
+        let mut guests = VecDeque::new();
         loop {
             let limit = expiry.and_then(|expiry| expiry.saturating_duration_since(Instant::now()).try_into().ok());
             // Interruption, by a debugger, is the only failure possible.
@@ -159,7 +175,8 @@ impl Desk {
             for event in events.drain(..) {
                 match event.data.u64() {
                     STOP => return,
-                    CONNECTION => self.greet(),
+                    CONNECTION => self.greet(&mut guests),
+                    GUEST => self.hear(&mut guests),
                     HANDSHAKE => shakes = true,
                     AWAITED => self.ring(),
                     id => self.mourn(id),
@@ -175,20 +192,44 @@ impl Desk {
         self.own.arena.header().bell.ring();
     }
 
-    fn greet(&self) {
-        match self.listener.accept() {
+    fn greet(&self, guests: &mut VecDeque<Socket>) {
+        match self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
             Ok((guest, _)) if socket::is_same_user(&guest) => {
-                let probe = self.own.arena.header().owner.as_ptr().addr();
-                let files = [self.arena_file.as_fd(), self.heap.file.as_fd(), self.lifeline_end.as_fd()];
-                // If this fails the other side sees the socket close, and reports it.
-                let _ = socket::send_files(&guest, probe, files);
+                if epoll::add(&self.events, &guest, EventData::new_u64(GUEST), EventFlags::IN).is_ok() {
+                    guests.push_back(guest);
+                }
+                self.hear(guests);
+                guests.drain(..guests.len().saturating_sub(MOST_SILENT)).for_each(|guest| self.forget(&guest));
             }
             // Out of descriptors: the connection stays queued, so do not spin on it.
-            Err(error) if error.kind() != std::io::ErrorKind::WouldBlock => {
-                std::thread::sleep(Duration::from_millis(10))
-            }
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(10)),
             _ => {}
         }
+    }
+
+    /// Gives this process's memory to each guest that has said the password, and drops those that have said another.
+    fn hear(&self, guests: &mut VecDeque<Socket>) {
+        guests.retain(|mut guest| {
+            let mut said = Password::default();
+            match guest.read(&mut said) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
+                // Hashes are compared in constant time.
+                Ok(_) if blake3::hash(&said) == blake3::hash(&self.password) => {
+                    let probe = self.own.arena.header().owner.as_ptr().addr();
+                    let files = [self.arena_file.as_fd(), self.heap.file.as_fd(), self.lifeline_end.as_fd()];
+                    // If this fails the other side sees the socket close, and reports it.
+                    let _ = socket::send_files(guest, probe, files);
+                }
+                _ => {}
+            }
+            self.forget(guest);
+            false
+        });
+    }
+
+    /// Closing the socket would not do, if a forked child has a copy.
+    fn forget(&self, guest: &Socket) {
+        let _ = epoll::delete(&self.events, guest);
     }
 
     fn mourn(&self, id: u64) {

@@ -1,6 +1,7 @@
 //! Tells the peers when a process ends by `exit` with communicators that it has not destroyed.
 //!
-//! With success that is leaving, and otherwise dying. The communicators stay usable, for exit handlers that run later.
+//! With success that is leaving, and otherwise dying. The communicators stay usable for exit handlers that run later,
+//! unless a front end has asked for them to be closed.
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Once, Weak};
@@ -20,12 +21,17 @@ pub fn withdraw(core: &Arc<Core>) {
 }
 
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+    announce_exit(status == 0);
+}
+
+/// Does what `exit` would, for a process that is about to call `_exit`.
+pub fn announce_exit(has_succeeded: bool) {
     // A signal handler may have called `exit` while its thread held the lock.
     let Ok(cores) = globals().cores.try_lock().map(|cores| Vec::from_iter(cores.values().filter_map(Weak::upgrade)))
     else {
         return;
     };
-    Core::exit(&cores, status == 0);
+    Core::exit(&cores, has_succeeded);
 }
 
 #[cfg(target_env = "gnu")]

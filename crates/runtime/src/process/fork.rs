@@ -3,9 +3,12 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
+/// Linux's own default limit.
+pub const MOST_DESCRIPTORS: usize = 1 << 20;
+
 /// By number, the identity of the file that the library last had there. An entry is never removed: once the number
 /// names another file, it no longer matches. Pages of it that are not touched take no memory.
-static IDENTITIES: [AtomicU32; 1 << 20] = [const { AtomicU32::new(0) }; _];
+static IDENTITIES: [AtomicU32; MOST_DESCRIPTORS] = [const { AtomicU32::new(0) }; _];
 static NUMBERS_USED: AtomicUsize = AtomicUsize::new(0);
 
 fn identity(file: BorrowedFd<'_>) -> Option<u32> {

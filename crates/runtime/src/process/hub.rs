@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::control::Control;
+use super::control::{Control, Password};
 use super::progress::Progress;
 use super::{Process, random, unpoisoned};
 use crate::engine::ScratchPool;
@@ -20,6 +20,7 @@ use crate::shm::mapping::{create_file, resize_file};
 pub struct Hub {
     /// Names this hub among those on the host.
     pub id: u64,
+    pub password: Password,
     pub own: Arc<Process>,
     pub heap: Arc<Heap>,
     pub slots: SlotPool,
@@ -47,6 +48,7 @@ struct Remains {
 impl Hub {
     pub(super) fn new() -> Result<Self> {
         let id = u64::from_ne_bytes(random()?);
+        let password = random()?;
         let file = create_file("tutti")?;
         resize_file(&file, ARENA_BYTES)?;
         let own = Arc::new(Process { arena: Arena::map(&file)?, remote: None });
@@ -55,7 +57,8 @@ impl Hub {
         let heap = super::heap()?;
         Ok(Self {
             id,
-            control: Control::start(id, own.clone(), file, heap.clone())?,
+            password,
+            control: Control::start(id, password, own.clone(), file, heap.clone())?,
             own,
             heap,
             slots: SlotPool::default(),
@@ -79,8 +82,8 @@ impl Hub {
     }
 
     /// The process whose hub is `id`, with its arena mapped.
-    pub fn process(&self, id: u64, deadline: Instant) -> Result<Arc<Process>> {
-        if id == self.id { Ok(self.own.clone()) } else { self.control.attach(id, deadline) }
+    pub fn process(&self, id: u64, password: &Password, deadline: Instant) -> Result<Arc<Process>> {
+        if id == self.id { Ok(self.own.clone()) } else { self.control.attach(id, password, deadline) }
     }
 
     /// A zeroed record of `bytes` bytes in the arena, on `node` if one is given.

@@ -13,11 +13,13 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, LockResult, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread::JoinHandle;
 
+pub(crate) use control::Password;
 pub(crate) use fork::keep_from_children;
 pub(crate) use hub::Hub;
 pub(crate) use peer::Process;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::bootstrap::Launched;
+use crate::bootstrap::{Host, Launched};
 use crate::driver::Core;
 use crate::error::{Context, Result};
 use crate::net::handshake::Key;
@@ -28,8 +30,8 @@ use crate::shm::heap::Heap;
 struct Globals {
     hub: Mutex<Weak<Hub>>,
     heap: Mutex<Weak<Heap>>,
-    /// The meeting roots of the ids that this process has made, by key.
-    roots: Mutex<HashMap<Key, JoinHandle<()>>>,
+    /// The meeting roots of the ids that this process has made, by token.
+    roots: Mutex<HashMap<Key, Host>>,
     launched: Mutex<Option<Launched>>,
     /// The communicators that the program holds, by address.
     cores: Mutex<HashMap<usize, Weak<Core>>>,
@@ -72,7 +74,7 @@ pub(crate) fn heap() -> Result<Arc<Heap>> {
     singleton(&globals().heap, Heap::new)
 }
 
-pub(crate) fn roots() -> MutexGuard<'static, HashMap<Key, JoinHandle<()>>> {
+pub(crate) fn roots() -> MutexGuard<'static, HashMap<Key, Host>> {
     unpoisoned(globals().roots.lock())
 }
 
@@ -103,7 +105,8 @@ pub(crate) fn unpoisoned<T>(result: LockResult<T>) -> T {
 
 /// Starts a thread that takes none of the program's signals.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    // SAFETY: all zeros is a valid signal set, and the calls only change this thread's mask, which the new one inherits.
+    // SAFETY: all zeros is a valid signal set, and the calls only change this thread's mask, which the new one
+    // inherits.
     let thread = unsafe {
         let (mut all, mut before) = std::mem::zeroed();
         libc::sigfillset(&mut all);
@@ -113,6 +116,16 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
         thread
     };
     thread.to("start a thread")
+}
+
+/// Raises the soft limit on descriptors to the hard one, as NCCL does. The usual soft one is too low for 1,000 ranks.
+pub(crate) fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(fork::MOST_DESCRIPTORS as u64);
+    if limit.current.is_some_and(|current| current < wanted) {
+        // If that is refused, running out is reported with the limit.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
 }
 
 /// Bytes from the kernel's generator.

@@ -34,7 +34,7 @@ const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
 /// The version of what onlookers read: the header and the boards.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
 
 #[repr(C)]
 pub struct Header {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
 use rustix::mm::ProtFlags;
 
+use super::fork;
 use super::mapping::{Mapping, create_file, resize_file};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, Generation, unpoisoned};
@@ -65,10 +66,13 @@ impl Heap {
         let mapping = Mapping::new(&self.file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
         book.taken.insert(offset, bytes);
         book.mapped.insert(mapping.start().addr(), (offset, bytes));
+        // SAFETY: `free` forgets it, and a buffer keeps its heap.
+        unsafe { fork::note(mapping.start(), self.file.as_raw_fd(), offset, bytes) };
         Ok((mapping, offset))
     }
 
     fn free(&self, mapping: &Mapping) {
+        fork::forget(mapping.start());
         let mut book = unpoisoned(self.book.write());
         let Some((offset, len)) = book.mapped.remove(&mapping.start().addr()) else { return };
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -125,7 +129,7 @@ impl SharedBuffer {
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
-        // In a forked child the pages are still the parent's.
+        // In a forked child the file is still the parent's.
         if self.generation.is_current() {
             self.heap.free(&self.mapping);
             // SAFETY: the field is not used again.

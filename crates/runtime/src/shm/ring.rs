@@ -35,13 +35,25 @@ pub struct Ring<const CELLS: usize> {
     consumed: AtomicU32,
     /// For the layer above: how much of the sender's credit the receiver has given back.
     pub refunded: AtomicU32,
+    pub resend: ResendRequest,
+}
+
+/// For the layer above: a piece of the sender's memory that the receiver wants copied.
+#[derive(Default)]
+#[repr(C)]
+pub struct ResendRequest {
+    pub address: AtomicU64,
+    /// The sender clears it when the copy is there.
+    pub bytes: AtomicU32,
+    /// Where in the sender's arena that is.
+    pub room: AtomicU32,
 }
 
 impl<const CELLS: usize> Default for Ring<CELLS> {
     fn default() -> Self {
         let body = Body { stamp: 0, payload: [0; PAYLOAD / 8] };
         let cells = std::array::from_fn(|_| Cell { flag: AtomicU64::new(0), body: UnsafeCell::new(body) });
-        Self { cells, consumed: AtomicU32::new(0), refunded: AtomicU32::new(0) }
+        Self { cells, consumed: AtomicU32::new(0), refunded: AtomicU32::new(0), resend: ResendRequest::default() }
     }
 }
 

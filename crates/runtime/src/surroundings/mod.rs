@@ -31,8 +31,13 @@ pub(crate) fn misdescribed(error: tutti_topology::Error) -> Error {
 
 /// The whole CPUs' worth of time that this process's control groups allow, if they set a limit.
 pub fn cpu_quota() -> Option<u32> {
+    cpu_quota_group().map(|(_, cpus)| (cpus as u32).max(1))
+}
+
+/// The control group that limits this process's time most, and to how many CPUs' worth.
+pub(crate) fn cpu_quota_group() -> Option<(u64, f64)> {
     // A described machine does not change what this one grants.
-    Source::new(None::<&str>, None::<&str>).cpu_quota().map(|cpus| (cpus as u32).max(1))
+    Source::new(None::<&str>, None::<&str>).cpu_quota_group()
 }
 
 /// The CPUs that this thread may run on.

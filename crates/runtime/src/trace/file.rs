@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -29,12 +29,39 @@ pub fn append(path: &Path, lines: &str) -> io::Result<()> {
     }
     let mut head = Vec::new();
     (&file).take(HEAD.len() as u64).read_to_end(&mut head)?;
-    if !head.is_empty() && head != HEAD.as_bytes() {
+    if !HEAD.as_bytes().starts_with(&head) {
         return Err(io::Error::other("it holds something other than a trace of this version"));
     }
-    file.write_all([if head.is_empty() { HEAD } else { "" }, lines].concat().as_bytes())?;
+    // Without the lock, an unfinished line may be one that another process is writing.
+    let is_alone = !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
+    let is_empty = if is_alone { drop_unfinished_line(&file)? == 0 } else { head.is_empty() };
+    let written = file.write_all([if is_empty { HEAD } else { "" }, lines].concat().as_bytes());
+    if written.is_err() && is_alone {
+        drop_unfinished_line(&file)?;
+    }
     // A forked child may have a copy, so closing might not do.
-    file.unlock().or(Ok(()))
+    let _ = file.unlock();
+    written
+}
+
+/// Cuts off what a full disk or a kill has left of an event. Returns the file's length.
+fn drop_unfinished_line(file: &File) -> io::Result<u64> {
+    let (whole, mut block) = (file.metadata()?.len(), [0; 4096]);
+    let mut len = whole;
+    while len > 0 {
+        let start = len.saturating_sub(block.len() as u64);
+        let block = &mut block[..(len - start) as usize];
+        file.read_exact_at(block, start)?;
+        let newline = block.iter().rposition(|&byte| byte == b'\n');
+        len = start + newline.map_or(0, |at| at as u64 + 1);
+        if newline.is_some() {
+            break;
+        }
+    }
+    if len < whole {
+        file.set_len(len)?;
+    }
+    Ok(len)
 }
 
 /// Makes sure that the trace can be written, if there is to be one, and will be found if the program changes directory.
@@ -46,4 +73,20 @@ pub fn prepare(settings: &mut Settings) -> Result<()> {
         *name = absolute.into();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unfinished_line_is_dropped_before_anything_is_added() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let long = format!("{HEAD}1,\n{}", "x".repeat(9000));
+        for (left, kept) in [(&HEAD[..9], ""), (HEAD, ""), (&long, "1,\n")] {
+            std::fs::write(file.path(), left).unwrap();
+            append(file.path(), "2,\n").unwrap();
+            assert_eq!(std::fs::read_to_string(file.path()).unwrap(), format!("{HEAD}{kept}2,\n"));
+        }
+    }
 }

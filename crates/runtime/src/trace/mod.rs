@@ -14,7 +14,7 @@ use tutti_settings::{Level, Settings};
 
 use crate::call::Work;
 use crate::clock::{Moment, nanoseconds};
-use crate::engine::Completion;
+use crate::completion::Completion;
 use crate::error::Error;
 use crate::roster::Roster;
 use crate::shm::track::Side;
@@ -128,14 +128,19 @@ impl Trace {
     /// Ends the work that is complete, and the collectives up to number `finished`.
     pub fn settle(&mut self, finished: u64) {
         let is_over = |(number, _, done): &mut (u64, _, Option<Completion>)| {
-            *number <= finished || done.as_ref().is_some_and(|done| done.get().is_some())
+            *number <= finished || done.as_ref().is_some_and(|done| done.outcome().is_some())
         };
         while self.collectives.pop_front_if(is_over).is_some() {
             self.record("E", "", json!({}));
             self.begin_first();
         }
-        for (number, name, _) in self.messages.extract_if(.., |(.., done)| done.get().is_some()).collect::<Vec<_>>() {
-            self.record_message("e", number, name, json!({}));
+        let ended = Vec::from_iter(self.messages.extract_if(.., |(.., done)| done.outcome().is_some()));
+        for (number, name, done) in ended {
+            let arguments = match done.outcome() {
+                Some(Err(error)) => json!({ "error": error.to_string() }),
+                _ => json!({}),
+            };
+            self.record_message("e", number, name, arguments);
         }
         if self.lines.len() >= BATCH_BYTES || self.written.age().is_none_or(|age| age >= BATCH_TIME) {
             self.flush();

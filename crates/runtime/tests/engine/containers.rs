@@ -122,22 +122,25 @@ fn if_one_rank_may_not_read_processes_none_does() {
 }
 
 /// Leaves this process `spare` descriptors more than it has.
-fn limit_descriptors(spare: u64) -> u64 {
+fn limit_descriptors(spare: u64) {
     let limit = count("fd") as u64 - 1 + spare;
     setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) }).unwrap();
-    limit
 }
 
 #[test]
 fn with_few_descriptors_a_job_works_or_every_rank_gets_the_remedy_at_start_up() {
     processes_on_any_hosts(&[DONE; 4], &[], |settings| {
-        let (ample, held) = (getrlimit(Resource::Nofile), count("fd"));
+        let held = count("fd");
+        // The hard limit too, since a rank raises the soft one.
+        let limit = Some(held as u64 + 100);
+        setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
         let attempt = |spare| {
             assert!(eventually(|| count("fd") == held));
-            (settings.rank == Some(2)).then(|| limit_descriptors(spare));
+            let taken = if settings.rank == Some(2) { 101 - spare } else { 0 };
+            let files = Vec::from_iter((0..taken).map(|_| std::fs::File::open("/dev/null").unwrap()));
             let outcome =
                 Communicator::from_env(&settings).map(|comm| assert_eq!(allreduce(&comm, &[1]).unwrap(), [4]));
-            setrlimit(Resource::Nofile, ample).unwrap();
+            drop(files);
             outcome
                 .inspect_err(|error| assert!(error.to_string().contains("raise `ulimit -n` from "), "{spare}: {error}"))
                 .is_ok()

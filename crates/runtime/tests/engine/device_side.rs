@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use tutti_runtime::{
-    Collective, Communicator, DataType, DeviceTrack, Error, ErrorKind, Incoming, Outgoing, SharedBuffer, Signature,
-    Work, wait_all,
+    Collective, Communicator, DataType, DeviceTrack, Error, ErrorKind, Incoming, Meaning, Outgoing, SharedBuffer,
+    Signature, Work, wait_all,
 };
 
 use crate::faults::assert_names;
@@ -100,6 +100,7 @@ fn relayed_messages_match_only_each_other_and_never_time_out() {
             data: room.as_mut_ptr().cast(),
             count: 99_000,
             data_type,
+            meaning: Meaning::NUMBER,
             from: Some(peer),
             tag: Some(1),
             exact: true,
@@ -113,8 +114,14 @@ fn relayed_messages_match_only_each_other_and_never_time_out() {
         assert!(received.wait_for(Duration::from_millis(400)).is_none());
         comm.set_timeout(Duration::from_secs(60)).unwrap();
         together.wait();
-        let sent =
-            relay(Work::Send(Outgoing { data: data.as_ptr().cast(), count: 99_000, data_type, to: peer, tag: 1 }));
+        let sent = relay(Work::Send(Outgoing {
+            data: data.as_ptr().cast(),
+            count: 99_000,
+            data_type,
+            meaning: Meaning::NUMBER,
+            to: peer,
+            tag: 1,
+        }));
         assert_eq!(receive(&comm, 1, None, None).unwrap().2, [8]);
         wait_all(&[received, sent.unwrap()]).unwrap();
         assert!(room == data);

@@ -4,11 +4,11 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use tutti_runtime::{Collective, Communicator, Drive, Error, ErrorKind, Settings, Work};
+use tutti_runtime::{Collective, Communicator, Drive, Error, ErrorKind, Settings, Work, inspect};
 
 use crate::job::{
     DONE, Launcher, allreduce, as_rank, barrier, call, each, eventually, finish, freeze, idle_error, is_stopped,
-    provider_files, run, signal, skip,
+    processes, provider_files, run, signal, skip,
 };
 use crate::messages::{post, send};
 use crate::network::{LISTENING, tcp_sockets};
@@ -60,25 +60,26 @@ fn machine(folders: &[&str]) -> tempfile::TempDir {
 }
 
 #[test]
-fn it_is_loaded_only_for_a_fabrics_nic_and_software_is_never_the_default() {
+fn it_is_not_loaded_unasked_even_beside_a_fabrics_nic() {
     over(&["tcp"], 2, |mut settings| {
-        // An emulated NIC has no device.
-        let root = machine(&["rxe0"]);
+        let root = machine(&["mlx5_0/device"]);
         (settings.ofi_provider, settings.sysroot) = (None, root.path().to_str().map(String::from));
-        let uses_tcp = |settings: &Settings| {
-            let comm = Communicator::from_env(settings).unwrap();
-            allreduce(&comm, &[1]).unwrap() == [2] && eventually(|| listeners() == 1)
-        };
-        assert!(uses_tcp(&settings) && !is_loaded());
+        let comm = Communicator::from_env(&settings).unwrap();
+        assert!(allreduce(&comm, &[1]).unwrap() == [2] && eventually(|| listeners() == 1) && !is_loaded());
+    });
+}
 
-        std::fs::create_dir_all(root.path().join("sys/class/infiniband/mlx5_0/device")).unwrap();
-        for (name, value) in [("transports", "shm,tcp"), ("ofi_exclude", "mlx5_0")] {
-            let mut forbidding = settings.clone();
-            forbidding.set(name, value).unwrap();
-            assert!(uses_tcp(&forbidding) && !is_loaded());
+#[test]
+fn the_providers_of_version_1_17_that_crash_are_refused() {
+    processes(2, &[], |mut settings| {
+        settings.ofi_library = None;
+        if !inspect::libfabric(&settings).is_ok_and(|system| system.version == "1.17") {
+            return skip("the refusal of old providers: the system's libfabric is not version 1.17");
         }
-        if !std::path::Path::new("/sys/class/infiniband").exists() {
-            assert!(uses_tcp(&settings) && is_loaded());
+        for provider in ["tcp", "shm"] {
+            settings.set("ofi_provider", provider).unwrap();
+            let error = Communicator::from_env(&settings).err().unwrap().to_string();
+            assert!(error.contains(&format!("{provider} of libfabric 1.17")) && error.contains("1.18"), "{error}");
         }
     });
 }
@@ -227,8 +228,8 @@ fn a_rank_that_cannot_register_memory_is_named_and_not_its_peer() {
     over(&["tcp"], 2, |mut settings| {
         settings.ofi_strict = true;
         let own = settings.rank.unwrap();
-        // At start-up; the sender's buffer; the receiver's; more packets.
-        for (culprit, is_direct) in [(1, None), (0, Some(true)), (1, Some(true)), (1, Some(false))] {
+        // At start-up, and for more packets.
+        for (culprit, is_direct) in [(1, None), (1, Some(false))] {
             settings.ofi_direct = is_direct;
             allow_pinning(own != culprit || is_direct.is_some());
             let error = Communicator::from_env(&settings).map_or_else(
@@ -241,7 +242,6 @@ fn a_rank_that_cannot_register_memory_is_named_and_not_its_peer() {
             );
             let (text, is_own) = (error.to_string(), own == culprit);
             assert!(text.contains(&format!("rank {culprit} cannot use")) && text.contains("ulimit -l"), "{text}");
-            assert!(is_direct == Some(true) || !text.contains("TUTTI_OFI_DIRECT"), "{text}");
             assert!(error.rank().map_or(is_own, |rank| rank == culprit as usize), "{text}");
             assert!(!is_own || error.kind() == ErrorKind::System, "{text}");
         }
@@ -249,19 +249,22 @@ fn a_rank_that_cannot_register_memory_is_named_and_not_its_peer() {
 }
 
 #[test]
-fn a_fabric_that_nobody_asked_for_gives_way_to_tcp_if_it_does_not_carry() {
+fn a_long_copy_goes_in_packets_if_either_end_cannot_register_its_buffer() {
     over(&["tcp"], 2, |mut settings| {
-        // The strict mode takes the provider for this NIC's.
-        let root = machine(&["mlx5_0/device"]);
-        (settings.ofi_provider, settings.sysroot) = (None, root.path().to_str().map(String::from));
         settings.ofi_strict = true;
-        for (carries, timeout) in [(true, "60"), (false, "6")] {
-            allow_pinning(carries || settings.rank == Some(0));
-            settings.set("timeout", timeout).unwrap();
+        for culprit in [0, 1] {
+            allow_pinning(true);
             let comm = Communicator::from_env(&settings).unwrap();
-            assert_eq!(allreduce(&comm, &[1; 1000]).unwrap(), [2; 1000]);
-            assert!(eventually(|| listeners() == 1 + usize::from(carries)));
-            barrier(&comm).unwrap();
+            // This registers the packets that the copy will need.
+            for _ in 0..4 {
+                allreduce(&comm, &vec![1; 1 << 20]).unwrap();
+            }
+            allow_pinning(comm.rank() != culprit);
+            let (text, mut room) = (vec![7; 16 << 10], vec![0; 16 << 10]);
+            let request =
+                if comm.rank() == 0 { send(&comm, &text, 1, 0) } else { post(&comm, &mut room, None, None).unwrap() };
+            request.wait().and_then(|_| barrier(&comm)).unwrap();
+            assert!(comm.rank() == 0 || room == text);
         }
     });
 }

@@ -37,14 +37,20 @@ fn a_killed_rank_is_named_by_all_although_its_child_lives() {
 }
 
 #[test]
-fn a_death_is_named_by_ranks_that_are_idle_waiting_for_another_or_busy_with_each_other() {
+fn a_death_is_named_by_all_ranks_and_messages_between_the_others_go_on() {
     processes_on_any_hosts(&[DONE, DONE, DONE, DONE, DONE, DONE, KILLED, DONE], &[], |settings| {
         let comm = Communicator::from_env(&settings).unwrap();
         let (rank, rest) = (comm.rank(), comm.split((comm.rank() != 6).then_some(0), 0).unwrap());
         let trade = || try_send(&comm, &[1], rank ^ 1, 0)?.wait().and_then(|_| receive(&comm, 1, Some(rank ^ 1), None));
+        if rank < 4 {
+            // Two are busy with each other through the death, and one waits for another.
+            for round in 0..if rank < 2 { 100 } else { 1 } {
+                trade().unwrap_or_else(|error| panic!("round {round}: {error}"));
+                std::thread::sleep(Duration::from_millis(if rank == 2 { 1200 } else { 12 }));
+            }
+            trade().unwrap();
+        }
         let error = promptly(|| match rank {
-            0 | 1 => std::iter::repeat_with(trade).find_map(Result::err).unwrap(),
-            2 | 3 => receive(&comm, 1, Some(rank ^ 1), None).unwrap_err(),
             4 => receive(&comm, 1, None, None).unwrap_err(),
             6 => die_after(300),
             _ => idle_error(&comm),
@@ -142,7 +148,7 @@ fn a_rank_that_aborts_after_its_part_does_not_fail_the_call_of_a_slower_one() {
 }
 
 #[test]
-fn abort_and_destroy_need_no_help_from_a_stopped_peer() {
+fn abort_and_an_idle_destroy_need_no_help_from_a_stopped_peer() {
     processes_on_any_hosts(&[DONE; 3], &[], |settings| {
         let world = Communicator::from_env(&settings).unwrap();
         let mut comms = Vec::from_iter((0..3).map(|_| world.split(Some(0), 0).unwrap().unwrap()));
@@ -156,9 +162,9 @@ fn abort_and_destroy_need_no_help_from_a_stopped_peer() {
         let sum = Work::Collective(call(Collective::Allreduce, 4 << 20, &input, &mut output));
         // SAFETY: the buffers outlive the communicator.
         drop(unsafe { comms[1].start(sum, Drive::Background) });
-        // In either order: one aborted, one in the midst of a call, one idle.
+        // In either order: one aborted while idle, one aborted in the midst of a call, one idle.
         (world.rank() == 1).then(|| comms.reverse());
-        promptly(|| comms[0].abort());
+        comms[..2].iter().for_each(|comm| promptly(|| comm.abort()));
         comms.into_iter().chain([world]).for_each(|comm| promptly(|| drop(comm)));
     });
 }

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use tutti_runtime::{Call, Collective, Communicator, DataType, Error, Operation, Result, Settings, UniqueId};
+use tutti_runtime::{Call, Collective, Communicator, DataType, Error, Meaning, Operation, Result, Settings, UniqueId};
 
 pub fn settings(pairs: &[(&str, &str)]) -> Settings {
     let mut settings = Settings::default();
@@ -201,7 +201,18 @@ pub fn processes(size: usize, pairs: &[(&str, &str)], body: impl FnOnce(Settings
 pub fn call(collective: Collective, count: usize, input: &[u32], output: &mut [u32]) -> Call {
     let (input, output) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
     let (data_type, operation) = (DataType::U32, Operation::Sum);
-    Call { collective, data_type, operation, scale: 0, root: 0, count, input, output, blocks: None }
+    Call {
+        collective,
+        data_type,
+        meaning: Meaning::NUMBER,
+        operation,
+        scale: 0,
+        root: 0,
+        count,
+        input,
+        output,
+        blocks: None,
+    }
 }
 
 pub fn run(comm: &Communicator, call: &Call) -> Result<()> {

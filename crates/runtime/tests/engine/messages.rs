@@ -1,6 +1,8 @@
 //! Send and receive.
 
-use tutti_runtime::{Communicator, DataType, Drive, ErrorKind, Incoming, Outgoing, Request, Result, Work, wait_all};
+use tutti_runtime::{
+    Communicator, DataType, Drive, ErrorKind, Incoming, Meaning, Outgoing, Request, Result, Work, wait_all,
+};
 
 use crate::job::{barrier, each, placed, processes, settings};
 
@@ -19,7 +21,7 @@ fn start(comm: &Communicator, work: Work) -> Result<Request> {
 
 pub fn try_send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Result<Request> {
     let (data, count) = (data.as_ptr().cast(), data.len());
-    start(comm, Work::Send(Outgoing { data, count, data_type: DataType::U32, to, tag }))
+    start(comm, Work::Send(Outgoing { data, count, data_type: DataType::U32, meaning: Meaning::NUMBER, to, tag }))
 }
 
 pub fn send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Request {
@@ -28,7 +30,18 @@ pub fn send(comm: &Communicator, data: &[u32], to: usize, tag: u32) -> Request {
 
 pub fn post(comm: &Communicator, room: &mut [u32], from: Option<usize>, tag: Option<u32>) -> Result<Request> {
     let (data, count) = (room.as_mut_ptr().cast(), room.len());
-    start(comm, Work::Receive(Incoming { data, count, data_type: DataType::U32, from, tag, exact: false }))
+    start(
+        comm,
+        Work::Receive(Incoming {
+            data,
+            count,
+            data_type: DataType::U32,
+            meaning: Meaning::NUMBER,
+            from,
+            tag,
+            exact: false,
+        }),
+    )
 }
 
 /// The sender, tag and contents of a message of at most `most` elements.
@@ -180,7 +193,15 @@ fn a_rank_leaves_as_soon_as_it_lets_go_whatever_the_progress_thread_holds() {
         if comm.rank() == 1 {
             let mut room = [0u32];
             let (data, data_type) = (room.as_mut_ptr().cast(), DataType::U32);
-            let work = Work::Receive(Incoming { data, count: 1, data_type, from: Some(1), tag: None, exact: true });
+            let work = Work::Receive(Incoming {
+                data,
+                count: 1,
+                data_type,
+                meaning: Meaning::NUMBER,
+                from: Some(1),
+                tag: None,
+                exact: true,
+            });
             // SAFETY: the room outlives the wait.
             let request = unsafe { comm.start(work, Drive::Background) }.unwrap();
             std::thread::sleep(std::time::Duration::from_millis(20));

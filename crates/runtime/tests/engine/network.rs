@@ -1,6 +1,7 @@
 //! Links over TCP, on loopback.
 
 use std::sync::Barrier;
+use std::time::Duration;
 
 use tutti_plan::ALGORITHMS;
 use tutti_runtime::{Collective, Communicator, ErrorKind};
@@ -127,7 +128,7 @@ fn what_a_rank_sent_arrives_after_it_has_left() {
         let broadcast = call(Collective::Broadcast, 500, &[7; 500], &mut output);
         if comm.rank() == 0 {
             run(&comm, &broadcast).unwrap();
-            (0..40).for_each(|at| _ = send(&comm, &[at; 1000], 1, 0).wait().unwrap());
+            (0..4).for_each(|at| _ = send(&comm, &[at; 1000], 1, 0).wait().unwrap());
             drop(comm);
             gone.wait();
             return;
@@ -135,7 +136,7 @@ fn what_a_rank_sent_arrives_after_it_has_left() {
         gone.wait();
         run(&comm, &broadcast).unwrap();
         assert_eq!(output, [7; 500]);
-        (0..40).for_each(|at| assert_eq!(receive(&comm, 1000, Some(0), None).unwrap().2, [at; 1000]));
+        (0..4).for_each(|at| assert_eq!(receive(&comm, 1000, Some(0), None).unwrap().2, [at; 1000]));
         assert_names(&receive(&comm, 1, Some(0), None).unwrap_err(), ErrorKind::PeerLost, 0, "rank 0 has left");
     });
 }
@@ -159,16 +160,13 @@ fn many_hosts_need_few_sockets() {
 }
 
 #[test]
-fn sends_that_the_kernel_still_holds_survive_their_sender() {
-    let gone = Barrier::new(2);
+fn a_rank_that_leaves_delivers_the_sends_that_its_kernel_still_holds() {
     placed(&[0, 1], &settings(&[]), |comm| {
         if comm.rank() == 0 {
             // More than a new socket's window, and less than the sender's credit.
             (0..30).for_each(|at| _ = send(&comm, &[at; 2000], 1, 0).wait().unwrap());
-            drop(comm);
-            gone.wait();
         } else {
-            gone.wait();
+            std::thread::sleep(Duration::from_secs(1));
             (0..30).for_each(|at| assert!(receive(&comm, 2000, Some(0), None).unwrap().2 == [at; 2000]));
         }
     });

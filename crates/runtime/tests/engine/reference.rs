@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tutti_kernels::{F8E4M3, F8E5M2, bf16, f16};
 use tutti_runtime::Collective::{self, *};
-use tutti_runtime::{Blocks, Call, Communicator, DataType, Drive, Operation, Result, SharedBuffer, Work};
+use tutti_runtime::{Blocks, Call, Communicator, DataType, Drive, Meaning, Operation, Result, SharedBuffer, Work};
 
 const UNTOUCHED: u8 = 0xa5;
 
@@ -187,6 +187,7 @@ impl Case {
         let call = Call {
             collective: self.collective,
             data_type: self.data_type,
+            meaning: Meaning::NUMBER,
             operation: if kind.reduces() { self.operation } else { Operation::Sum },
             scale: self.bits(Self::scale(rank), 1),
             root,

@@ -37,15 +37,13 @@ fn a_timeout_follows_a_chain_of_receives_to_its_end() {
     on_any_hosts(4, &[], |comm, together| {
         // Only the rank farthest from the culprit has a short timeout.
         (comm.rank() == 0).then(|| comm.set_timeout(TIMEOUT).unwrap());
-        if comm.rank() < 3 {
-            let error = receive(&comm, 1, Some(comm.rank() + 1), Some(8)).unwrap_err();
-            assert_names(
-                &error,
-                ErrorKind::Timeout,
-                3,
-                "waiting for rank 3 (its last collective: none), which holds up",
-            );
-        }
+        let error = match comm.rank() {
+            3 => idle_error(&comm),
+            rank => receive(&comm, 1, Some(rank + 1), Some(8)).unwrap_err(),
+        };
+        assert_names(&error, ErrorKind::Timeout, 3, "waiting for rank 3 (its last collective: none), which holds up");
+        // A message between two live ranks goes on until one of them gives the communicator up.
+        assert!(comm.error().is_some());
         together.wait();
     });
 }

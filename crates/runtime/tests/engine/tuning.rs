@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 use tutti_kernels::{bf16, f16};
 use tutti_runtime::Collective::{self, *};
-use tutti_runtime::{Blocks, Call, Communicator, DataType, ErrorKind, Operation, UniqueId};
+use tutti_runtime::{Blocks, Call, Communicator, DataType, ErrorKind, Meaning, Operation, UniqueId};
 
 use crate::collectives::cases;
 use crate::job::{call, each, placed, run, settings};
@@ -74,7 +74,7 @@ fn settings_outrank_the_table_and_narrow_floats_avoid_wide_rules() {
 fn a_bad_table_ends_start_up_on_every_rank() {
     let (_file, path) = table("\n['allreduce', 1, 3, 'any', 'any', 0, 'auto', 'rnig'],");
     for (table, cause) in [(path.as_str(), format!("{path}, line 5: ")), ("/no/such/table", "does not exist".into())] {
-        let id = UniqueId::generate_local().unwrap();
+        let id = UniqueId::generate_local(&settings(&[])).unwrap();
         for error in each(0..3, |rank| Communicator::join(&id, rank, 3, &settings(&[("table", table)])).err().unwrap())
         {
             assert!(error.kind() == ErrorKind::Setting && error.to_string().contains(&cause), "{error}");
@@ -140,8 +140,22 @@ fn strays(comm: &Communicator, data_type: DataType, operation: Operation, count:
         let blocks = collective.has_counts().then(|| Arc::new(Blocks { input: uneven, output: Vec::new() }));
         let (root, count) = (if collective.has_root() { root } else { 0 }, if blocks.is_some() { 0 } else { count });
         let (input, result) = (input.as_ptr(), output.as_mut_ptr());
-        run(comm, &Call { collective, data_type, operation, scale: 0, root, count, input, output: result, blocks })
-            .unwrap();
+        run(
+            comm,
+            &Call {
+                collective,
+                data_type,
+                meaning: Meaning::NUMBER,
+                operation,
+                scale: 0,
+                root,
+                count,
+                input,
+                output: result,
+                blocks,
+            },
+        )
+        .unwrap();
         own.zip(output.chunks(size)).any(|(index, found)| serial(data_type, operation, ranks, index) != found)
     };
     Collective::ALL.into_iter().filter(|collective| collective.reduces()).filter(differs).collect()
@@ -195,7 +209,7 @@ fn flush_and_truncate() {
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[test]
-fn reproducible_results_depend_on_neither_a_threads_floating_point_mode_nor_the_bits_of_a_nan() {
+fn results_depend_on_neither_a_threads_floating_point_mode_nor_the_bits_of_a_nan() {
     // Subnormals, a sum that rounds up, two NaNs, and opposite infinities.
     let inputs: [[u32; 4]; 2] =
         [[3, 0x3f80_0000, 0xffc0_0123, 0x7f80_0000], [4, 0x33c0_0000, 0x7f80_0001, 0xff80_0000]];
@@ -214,9 +228,10 @@ fn reproducible_results_depend_on_neither_a_threads_floating_point_mode_nor_the_
         })
     };
     for algorithm in ["one_shot", "two_shot", "ordered_chain"] {
-        assert_eq!([1, 20_000].map(|repeats| sums("on", algorithm, repeats)), [[true; 2]; 2], "{algorithm}");
+        for mode in ["on", "off"] {
+            assert_eq!([1, 20_000].map(|repeats| sums(mode, algorithm, repeats)), [[true; 2]; 2], "{algorithm} {mode}");
+        }
     }
-    assert_eq!(sums("off", "one_shot", 1), [true, false]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The limits that a process's control groups set.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
 use super::Dir;
@@ -44,15 +45,18 @@ pub fn cpuset(root: &Dir) -> [Option<IdSet>; 2] {
     })
 }
 
-/// The CPUs' worth of time that the tightest of the process's groups allows.
-pub fn cpu_quota(root: &Dir) -> Option<f64> {
+/// The CPUs' worth of time that the tightest of the process's groups allows, after a number that tells that group from
+/// all others under the same kernel.
+pub fn cpu_quota(root: &Dir) -> Option<(u64, f64)> {
     let limit = |group: &Dir| {
         // No limit is written `max` or `-1`, and neither parses.
         let (time, period): (u64, u64) = match group.text("cpu.max") {
             Some(both) => both.split_once(' ').and_then(|(time, period)| time.parse().ok().zip(period.parse().ok()))?,
             None => (group.number("cpu.cfs_quota_us")?, group.number("cpu.cfs_period_us")?),
         };
-        (period > 0).then(|| time as f64 / period as f64)
+        // In containers, different groups have the same path.
+        let inode = std::fs::metadata(&group.0).ok()?.ino();
+        (period > 0).then(|| (inode, time as f64 / period as f64))
     };
-    lineage(root, "cpu").iter().filter_map(limit).reduce(f64::min)
+    lineage(root, "cpu").iter().rev().filter_map(limit).min_by(|one, other| one.1.total_cmp(&other.1))
 }

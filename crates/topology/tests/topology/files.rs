@@ -32,6 +32,13 @@ fn read(text: impl AsRef<[u8]>) -> Result<Topology, Error> {
 }
 
 #[test]
+fn a_bus_id_that_is_repeated_gets_a_warning() {
+    let machine = read(FILE.replace("1e.0", "1a.0")).unwrap();
+    assert_eq!(machine.warnings, ["the file repeats busid 0000:00:1a.0; the first counts"]);
+    assert_eq!((machine.gpus.len(), machine.pci[0].class), (3, Some(0x03_0000)));
+}
+
+#[test]
 fn a_file_alone_is_a_machine() {
     let machine = read(FILE).unwrap();
     assert_eq!((machine.architecture.as_deref(), &machine.numa_nodes[1].cpus), (Some("aarch64"), &ids("2-3")));
@@ -66,7 +73,7 @@ fn a_wrong_file_is_refused_with_its_line() {
         (FILE[..400].into(), "not well-formed XML"),
         (String::new(), "not well-formed XML"),
         (FILE.replace("1e.0", "1e"), "line 8: <pci> has busid=\"0000:00:1e\""),
-        (format!("\n\n{}", FILE.replace("1e.0", "1a.0")), "line 10: <pci> repeats busid 0000:00:1a.0"),
+        (format!("\n\n{}", FILE.replace("1e.0", "1e")), "line 10: <pci> has busid"),
         (FILE.replace("busid=\"0000:00:1e.0\"", ""), "line 8: <pci> has no busid"),
         (FILE.replace("<pci busid=\"0000:00:1e.0\"", "<pic busid=\"0000:00:1e.0\""), "line 8: <pic> does not belong"),
         (FILE.replace("numaid=\"0\"", "numaid=\"1\""), "line 12: <cpu> repeats numaid 1"),

@@ -11,7 +11,7 @@ use crate::diagnose;
 use crate::engine::frame::{Frame, Port};
 use crate::engine::links::{LinkId, Links, present};
 use crate::error::Result;
-use crate::shm::link::Home;
+use crate::shm::link::{Home, Link};
 
 /// How much of a result is gathered in cache before it is streamed out, which ends with a fence.
 const STAGE_BYTES: usize = 16 << 10;
@@ -27,6 +27,7 @@ pub(super) enum Stores {
 
 impl Transfer {
     /// Folds, and if a source is `borrowed` from a peer's buffer, makes sure that its owner has not withdrawn it.
+    /// Returns false if the kernel would not read that buffer. The source then brings the same elements another way.
     #[inline(always)]
     pub(super) unsafe fn fold_guarded(
         &mut self,
@@ -35,10 +36,14 @@ impl Transfer {
         borrowed: bool,
         frame: &Frame,
         links: &mut Links,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         // SAFETY: passed on from the caller.
         unsafe {
-            if borrowed { self.fold_borrowed(count, room, frame, links) } else { self.fold(count, room, frame, links) }
+            if borrowed {
+                self.fold_borrowed(count, room, frame, links)
+            } else {
+                Ok(self.fold(count, room, frame, links))
+            }
         }
     }
 
@@ -49,7 +54,7 @@ impl Transfer {
         room: Option<(*mut u8, Stores)>,
         frame: &Frame,
         links: &mut Links,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let in_thread = |links: &Links, link: LinkId| {
             links.near.get(link).is_some_and(|link| matches!(link.fragment().home, Home::Thread))
         };
@@ -57,7 +62,10 @@ impl Transfer {
         let (wanted, pinned) =
             (threads.clone().count(), threads.take_while(|&link| links.near[link].board.pin()).count());
         // SAFETY: passed on from the caller; buffers of threads are pinned, and other processes' stay mapped.
-        let folded = if pinned == wanted { unsafe { self.fold(count, room, frame, links) } } else { Ok(()) };
+        if pinned == wanted && !unsafe { self.fold(count, room, frame, links) } {
+            // Its only source is in another process, so nothing is pinned.
+            return Ok(false);
+        }
         let sources = self.sources.iter().filter_map(Port::link);
         sources
             .clone()
@@ -70,19 +78,14 @@ impl Transfer {
         let lenders = sources.filter_map(|link| links.near.get(link));
         let mut lenders = lenders.filter(|link| link.fragment().is_borrowed());
         let withdrawn = lenders.find(|link| link.board.has_failed());
-        withdrawn.and_then(|link| diagnose::lost(present(&links.roster).lender(link.peer))).map_or(folded, Err)
+        withdrawn.and_then(|link| diagnose::lost(present(&links.roster).lender(link.peer))).map_or(Ok(true), Err)
     }
 
     /// Folds the next `count` elements into the destinations in memory, and into `room` if that is given.
     #[inline]
-    unsafe fn fold(
-        &mut self,
-        count: usize,
-        room: Option<(*mut u8, Stores)>,
-        frame: &Frame,
-        links: &mut Links,
-    ) -> Result<()> {
+    unsafe fn fold(&mut self, count: usize, room: Option<(*mut u8, Stores)>, frame: &Frame, links: &mut Links) -> bool {
         let (format, mut at) = (&frame.format, 0);
+        let start = (self.piece, self.within);
         // A fold in place has just read the lines that it writes.
         let streams_output = frame.streams_output && !(frame.aliased && format.kernel.is_some());
         while at < count {
@@ -106,18 +109,19 @@ impl Transfer {
 
             if let [port] = *self.sources {
                 let (mut from, bytes) = (locate(links, &port), len << format.shifts[port.class]);
-                let mut private = port
-                    .link()
-                    .and_then(|link| links.near.get(link))
-                    .filter(|link| matches!(link.fragment().home, Home::Private));
+                let is_private = |link: &Link| matches!(link.fragment().home, Home::Private);
+                let mut private = port.link().filter(|&link| links.near.get(link).is_some_and(is_private));
                 let is_receive = port.link().is_some() && !self.crosses && room.is_none();
                 for (to, class, stores) in sent.into_iter().chain(kept) {
                     if format.forms[class] != format.forms[port.class] {
                         links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
                     } else if let Some(link) = private.take() {
                         // SAFETY: the destination has room for these bytes.
-                        let read = unsafe { link.process.read(to, from.addr(), bytes) };
-                        read.map_err(|error| diagnose::unreadable(present(&links.roster), link.peer, &error))?;
+                        if unsafe { links.near[link].process.read(to, from.addr(), bytes) }.is_err() {
+                            links.near[link].ask_for_copies();
+                            (self.piece, self.within) = start;
+                            return false;
+                        }
                         from = to;
                     } else if stores == Stores::Streamed && from != to {
                         // SAFETY: both have these bytes, and operands are either the same memory or apart.
@@ -154,7 +158,7 @@ impl Transfer {
             self.step_over(len);
             at += len;
         }
-        Ok(())
+        true
     }
 }
 

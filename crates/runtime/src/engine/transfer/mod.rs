@@ -12,7 +12,7 @@ use crate::copy::copy;
 use crate::diagnose;
 use crate::error::Result;
 use crate::shm::arena::{SHORT_SLOT_BYTES, SLOT_BYTES};
-use crate::shm::link::{DIRECT_BYTES, Slot};
+use crate::shm::link::{DIRECT_BYTES, Link, Slot};
 use crate::shm::ring::PAYLOAD;
 use crate::signature::mix;
 
@@ -188,7 +188,9 @@ impl Transfer {
         } else if self.sends.is_empty() {
             count = count.min(DIRECT_BYTES >> frame.format.shifts[Port::OUTPUT.class]);
             // SAFETY: as above.
-            unsafe { self.fold_guarded(count, None, borrowed, frame, links) }?;
+            if !unsafe { self.fold_guarded(count, None, borrowed, frame, links) }? {
+                return Ok(None);
+            }
         } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
             count = lent;
         } else {
@@ -218,21 +220,23 @@ impl Transfer {
         }
         let data = frame.address(port, &piece.read, self.within);
         let offset = if roster.one_process { None } else { roster.hub.heap.locate(data, count << shift) };
+        let is_private = !roster.one_process && offset.is_none();
+        let is_readable =
+            || roster.single_copy_obstacle.is_none() && self.sends.iter().all(|&link| links.near[link].is_readable());
         // A fold would need a second pass over what the kernel copied, which never measured faster than a slot.
-        if !(roster.one_process
-            || offset.is_some()
-            || (roster.single_copy_obstacle.is_none() && frame.format.kernel.is_none()))
-        {
+        if is_private && (frame.format.kernel.is_some() || !is_readable()) {
             self.may_lend = false;
             return None;
         }
+        links.has_lent_private |= is_private;
         self.sends.iter().for_each(|&link| links.near[link].send_direct(data, offset, count << shift, stamp));
         self.has_lent = true;
         self.step_over(count);
         Some(count)
     }
 
-    /// Folds up to `count` elements into a cell, a slot or a stage and sends them, unless it is better to wait for a slot.
+    /// Folds up to `count` elements into a cell, a slot or a stage and sends them, unless it is better to wait for a
+    /// slot.
     #[inline]
     unsafe fn send(
         &mut self,
@@ -265,7 +269,10 @@ impl Transfer {
             _ => Stores::Plain,
         };
         // SAFETY: the room holds `count` elements, and is ours until it is sent.
-        unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, frame, links) }?;
+        if !unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, frame, links) }? {
+            slot.into_iter().for_each(Link::unclaim);
+            return Ok(None);
+        }
         if readers < self.sends.len() {
             // SAFETY: it has just been filled, and no near peer has been told of it yet.
             unsafe { self.send_far(room, count << shift, stamp, frame, links) };

@@ -18,7 +18,7 @@ fn refusal(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Setting, cause.to_string())
 }
 
-/// Whether the settings leave no other way between hosts.
+/// Whether the settings ask for libfabric. No provider for hardware has run, so none is chosen unasked.
 pub fn is_forced(settings: &Settings) -> bool {
     settings.transports.ofi && (!settings.transports.tcp || settings.ofi_provider.is_some())
 }
@@ -57,6 +57,16 @@ fn offers_of(library: &'static Library, provider: &str) -> Result<Vec<Offer>> {
         return Ok(Vec::new());
     }
     let mut offers = library.offers(Some(provider), None).map_err(refusal)?;
+    // Libfabric's manual calls that layer unfinished, so it must be asked for by name.
+    offers.retain(|offer| provider.contains("rxd") || !offer.provider.contains("rxd"));
+    if let Some(unsound) = offers.iter().find(|offer| offer.is_unsound()) {
+        return Err(refusal(format!(
+            "the provider {} of libfabric {} can crash or hang when a rank is lost; name libfabric 1.18 or later in \
+             TUTTI_OFI_LIBRARY, or set TUTTI_TRANSPORTS=shm,tcp",
+            unsound.core(),
+            library.version()
+        )));
+    }
     let best = offers.first().map(|offer| offer.provider.clone());
     offers.retain(|offer| Some(&offer.provider) == best.as_ref());
     Ok(offers)
@@ -65,13 +75,13 @@ fn offers_of(library: &'static Library, provider: &str) -> Result<Vec<Offer>> {
 /// The offers of the provider that the settings name, or else of the best for this host's hardware. There are none if
 /// libfabric is not to be used, and then it has not been loaded.
 pub fn provider(settings: &Settings) -> Result<Vec<Offer>> {
-    if !(is_forced(settings) || (settings.transports.ofi && has_device(settings))) {
+    if !is_forced(settings) {
         return Ok(Vec::new());
     }
     let library = library(settings)?;
     let candidates = match &settings.ofi_provider {
         Some(name) => vec![name.as_str()],
-        None => HARDWARE.into_iter().chain((is_forced(settings) || settings.ofi_strict).then_some("tcp")).collect(),
+        None => HARDWARE.into_iter().chain(["tcp"]).collect(),
     };
     let mut excluded = Vec::new();
     for candidate in candidates {

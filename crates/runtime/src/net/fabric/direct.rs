@@ -11,12 +11,13 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use tutti_fabric::{Buffer, Completion, Peer, Port, local};
+use tutti_fabric::{Buffer, Completion, Peer, Port, Region};
 use tutti_plan::Rank;
 
 use super::line::Line;
 use super::packet::{Key, Kind, Packet};
 use super::wire::Wire;
+use crate::process::random;
 
 /// The most in one transfer, so that rails share a stretch and a slow one shows progress.
 const PIECE_BYTES: usize = 1 << 20;
@@ -26,15 +27,12 @@ pub fn garbled() -> io::Error {
     io::Error::other("a packet from it is garbled")
 }
 
-/// For this rank's own failure to set a copy up.
-pub fn unable(error: io::Error) -> io::Error {
-    local(format!("{error}; TUTTI_OFI_DIRECT=false needs no more endpoints and registers no buffers"))
-}
-
 /// One end of an offered stretch.
 pub struct Passage {
     /// The start of the sender's buffer.
     data: *const u8,
+    /// The sender's registrations of it, one on each rail.
+    regions: Vec<Region>,
     len: usize,
     granted: usize,
     /// The tokens and lengths of the pieces that have not been confirmed, in order.
@@ -48,7 +46,17 @@ pub struct Passage {
 
 impl Passage {
     pub fn new(data: *const u8, len: usize) -> Self {
-        Self { data, len, granted: 0, pieces: VecDeque::new(), ours: 0, theirs: 0, counted: 0, is_declined: false }
+        Self {
+            data,
+            regions: Vec::new(),
+            len,
+            granted: 0,
+            pieces: VecDeque::new(),
+            ours: 0,
+            theirs: 0,
+            counted: 0,
+            is_declined: false,
+        }
     }
 
     /// The bytes that both ends have confirmed since this was last asked.
@@ -85,9 +93,11 @@ pub struct Direct {
     pub ports: Vec<Port>,
     addresses: Vec<Vec<u8>>,
     peers: BTreeMap<(Rank, usize), Peer>,
-    /// By token, which for one that comes is also its tag.
+    /// By token.
     pieces: BTreeMap<u64, Piece>,
     tokens: u64,
+    /// Makes tags of the tokens. A receive takes a message from anybody, so its tag must be one that nobody can guess.
+    tag_key: [u8; 32],
     /// The granted bytes that the other ends have yet to confirm. A provider may still owe them a reply.
     unconfirmed: usize,
     /// The sends of which the provider has said "try again".
@@ -102,7 +112,42 @@ impl Direct {
         let ports = wire.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
         let addresses = ports.iter().map(Port::address).collect::<io::Result<_>>()?;
         let (peers, pieces, backlog, completions) = Default::default();
-        Ok(Self { ports, addresses, peers, pieces, tokens: 0, unconfirmed: 0, backlog, refused: None, completions })
+        let tag_key = random().map_err(io::Error::other)?;
+        Ok(Self {
+            ports,
+            addresses,
+            peers,
+            pieces,
+            tokens: 0,
+            tag_key,
+            unconfirmed: 0,
+            backlog,
+            refused: None,
+            completions,
+        })
+    }
+
+    /// Registers the `len` bytes at `data` before they are offered, since a grant cannot be taken back.
+    ///
+    /// # Safety
+    /// They must stay as they are until the passage has been given to `end`, or these ports have closed.
+    pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Passage> {
+        let mut passage = Passage::new(data, len);
+        // SAFETY: passed on from the caller.
+        let register = |port: &mut Port| unsafe { port.register(data.cast_mut(), len, false) };
+        match self.ports.iter_mut().map(register).try_for_each(|region| region.map(|it| passage.regions.push(it))) {
+            Ok(()) => Ok(passage),
+            Err(error) => {
+                self.end(passage);
+                Err(error)
+            }
+        }
+    }
+
+    /// Releases what was registered for a passage of which nothing is under way.
+    pub fn end(&mut self, passage: Passage) {
+        // SAFETY: only the passage's pieces have used them.
+        self.ports.iter_mut().zip(passage.regions).for_each(|(port, region)| unsafe { port.release(region) });
     }
 
     pub fn is_busy(&self) -> bool {
@@ -113,7 +158,8 @@ impl Direct {
         !self.backlog.is_empty() || self.refused.is_some()
     }
 
-    /// Grants pieces of what the peer has offered on `line`, the uncounted bytes of which belong at `room`.
+    /// Grants pieces of what the peer has offered on `line`, the uncounted bytes of which belong at `room`. After an
+    /// error, the pieces that were granted before still come.
     ///
     /// # Safety
     /// The `len` bytes there must be left to the provider until they have been counted, or these ports have closed.
@@ -128,13 +174,17 @@ impl Direct {
             if len == 0 {
                 break;
             }
+            let hash = blake3::keyed_hash(&self.tag_key, &token.to_le_bytes());
+            let tag = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) & port.tag_mask;
             let (data, slot);
             // SAFETY: the caller vouches for the room, and a slot has room for any address.
             unsafe {
                 data = room.add(ahead);
                 let buffer = Buffer { data, len, region: port.register(data, len, true)? };
-                if !port.receive(buffer, Some(token), token)? {
+                let is_posted = port.receive(buffer, Some(tag), token);
+                if !matches!(is_posted, Ok(true)) {
                     port.release(buffer.region);
+                    is_posted?;
                     self.refused = Some(line.key);
                     break;
                 }
@@ -145,7 +195,7 @@ impl Direct {
             (self.tokens, passage.granted) = (token, passage.granted + len);
             self.unconfirmed += len;
             passage.pieces.push_back((token, len));
-            line.send(Kind::Grant, [len as u64, token, rail as u64, 0, 0], slot, address.len(), wire);
+            line.send(Kind::Grant, [len as u64, tag, rail as u64, 0, 0], slot, address.len(), wire);
         }
         Ok(())
     }
@@ -163,8 +213,7 @@ impl Direct {
                     Entry::Occupied(known) => *known.get(),
                     Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
                 };
-                // SAFETY: these bytes are within what was lent until it has been counted, or these ports have closed.
-                let buffer = Buffer { data, len, region: unsafe { port.register(data, len, false) }.map_err(unable)? };
+                let buffer = Buffer { data, len, region: passage.regions[rail] };
                 (self.tokens, passage.granted) = (self.tokens + 1, passage.granted + len);
                 self.pieces.insert(self.tokens, Piece { key: line.key, rail, buffer, to: Some((peer, tag)) });
                 passage.pieces.push_back((self.tokens, len));
@@ -186,7 +235,7 @@ impl Direct {
             let Some(&Piece { rail, buffer, to: Some((peer, tag)), .. }) = self.pieces.get(&token) else {
                 return false;
             };
-            // SAFETY: as where it was registered.
+            // SAFETY: the piece is within what was promised to `lend`.
             match unsafe { self.ports[rail].send(buffer, peer, Some(tag), token) } {
                 Ok(is_started) => !is_started,
                 Err(error) => (self.completions.push(Completion { token, outcome: Err(error) }), false).1,
@@ -205,8 +254,10 @@ impl Direct {
                     continue;
                 }
             };
-            // SAFETY: the region was this transfer's alone.
-            unsafe { self.ports[rail].release(buffer.region) };
+            if to.is_none() {
+                // SAFETY: the region was this transfer's alone.
+                unsafe { self.ports[rail].release(buffer.region) };
+            }
             let (passage, kind) =
                 if to.is_some() { (&mut line.lent, Kind::Seal) } else { (&mut line.borrowed, Kind::Landed) };
             let Some(passage) = passage else { continue };

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use tutti_fabric::{Port, local};
 use tutti_plan::Rank;
-use tutti_settings::Settings;
+use tutti_settings::{Level, Settings};
 
-use super::direct::{Direct, garbled, unable};
+use super::direct::{Direct, garbled};
 use super::line::{Line, gone};
 use super::packet::{Head, Key, Kind, Packet};
 use super::stall;
@@ -33,9 +33,13 @@ pub struct Exchange {
     /// The probes and the lines' last packets that have had no reply, and how long to wait for one.
     pub unanswered: BTreeMap<Key, Instant>,
     pub direct_bytes: usize,
+    /// How many communicators may have ports of their own.
+    most_direct: usize,
     /// Between the questions about a line on which nothing comes.
     pub pause: Duration,
     is_strict: bool,
+    /// A direct copy that cannot be set up is still to get its one warning.
+    should_warn: bool,
     /// Why the provider cannot go on at all.
     failure: Option<String>,
     own: Arc<Process>,
@@ -53,8 +57,9 @@ impl Exchange {
     pub fn new(mut wire: Wire, own: Arc<Process>, settings: &Settings) -> Self {
         let (lines, inboxes, directs, unanswered, failure, events) = Default::default();
         let is_strict = settings.ofi_strict;
-        // The kernel copies anyway: a 2 MiB allgather over `tcp` took a third longer direct, and half as long over `shm`.
-        let is_direct = settings.ofi_direct.unwrap_or(!wire.ports().any(|port| port.offer().is_over_ip));
+        // A 2 MiB allgather over `tcp` took a third longer direct, and half as long over `shm`. A NIC may open the
+        // buffers that are registered with it to others.
+        let is_direct = settings.ofi_direct.unwrap_or(wire.ports().all(|port| port.offer().core() == "shm"));
         let direct_bytes = if is_direct { DIRECT_BYTES[usize::from(is_strict)] } else { usize::MAX };
         let (has_sleeper, is_resting) = (false, false);
         Self {
@@ -64,8 +69,10 @@ impl Exchange {
             wire,
             unanswered,
             direct_bytes,
+            most_direct: MOST_DIRECT,
             pause: stall::pause(settings.timeout),
             is_strict,
+            should_warn: settings.log >= Level::Warn,
             failure,
             own,
             has_sleeper,
@@ -96,12 +103,26 @@ impl Exchange {
         }
     }
 
-    /// Sees to it that the communicator has ports of its own, unless too many have. Says whether it has.
-    pub fn open_direct(&mut self, tag: u64) -> io::Result<bool> {
-        if !self.directs.contains_key(&tag) && self.directs.len() < MOST_DIRECT {
-            self.directs.insert(tag, Direct::open(&mut self.wire, self.is_strict).map_err(unable)?);
+    /// Sees to it that the communicator has ports of its own, if it can have them. Says whether it has.
+    pub fn open_direct(&mut self, tag: u64) -> bool {
+        if !self.directs.contains_key(&tag) && self.directs.len() < self.most_direct {
+            match Direct::open(&mut self.wire, self.is_strict) {
+                Ok(direct) => _ = self.directs.insert(tag, direct),
+                Err(cause) => {
+                    self.most_direct = self.directs.len();
+                    self.warn_of_packets(&cause);
+                }
+            }
         }
-        Ok(self.directs.contains_key(&tag))
+        self.directs.contains_key(&tag)
+    }
+
+    /// Says, once, why a long copy is not direct.
+    #[cold]
+    pub fn warn_of_packets(&mut self, cause: &io::Error) {
+        if std::mem::take(&mut self.should_warn) {
+            Level::Warn.write(format_args!("a long copy goes in packets, since it cannot be direct: {cause}"));
+        }
     }
 
     /// Ends a communicator's lines, and all that the provider does with its callers' buffers.
@@ -160,6 +181,10 @@ impl Exchange {
                     Event::Came(packet, rail) => self.receive(packet, rail),
                     Event::Sent { key, is_data, outcome } => {
                         _ = self.lines.get_mut(&key).map(|line| line.sent(is_data, outcome));
+                    }
+                    Event::Refused(key) => {
+                        let error = io::Error::other("the provider has found no way to it for a minute");
+                        self.lines.get_mut(&key).into_iter().for_each(|line| line.query(&error, &mut self.wire));
                     }
                     Event::Lost(error) => self.lines.values_mut().for_each(|line| line.query(&error, &mut self.wire)),
                 }

@@ -7,7 +7,7 @@ use tutti_fabric::LOCAL;
 use tutti_plan::Rank;
 
 use super::Station;
-use super::direct::{Passage, garbled, unable};
+use super::direct::{Passage, garbled};
 use super::exchange::Exchange;
 use super::line::{Line, gone};
 use super::packet::{Key, Kind, Packet};
@@ -23,6 +23,9 @@ use crate::signature::Signature;
 /// A GPU's slots go straight to the provider from this length on. They are used again and again, so their registrations
 /// stay in its cache.
 const PINNED_DIRECT_BYTES: usize = 32 << 10;
+
+/// The most of a caller's buffer that is registered for one link at a time.
+const MOST_LENT_BYTES: usize = 64 << 20;
 
 /// This rank's end of a link. It must be dropped before its communicator is closed at the station.
 pub struct Link {
@@ -49,6 +52,8 @@ pub struct Link {
     is_owed: bool,
     /// Something could not be done for want of the peer, since this was last reset.
     pub is_blocked: bool,
+    /// The peer has been told that this rank is leaving, since the last packet.
+    has_parted: bool,
 }
 
 impl Exchange {
@@ -92,6 +97,7 @@ impl Link {
             declined: 0,
             is_owed: false,
             is_blocked: false,
+            has_parted: false,
         }
     }
 
@@ -147,6 +153,17 @@ impl Link {
         self.is_clear(|line, _| line.is_settled())
     }
 
+    /// For a rank that is leaving: whether all packets are at the peer's station.
+    pub fn is_acknowledged(&mut self) -> bool {
+        let mut exchange = self.station.lock();
+        if !std::mem::replace(&mut self.has_parted, true) {
+            let (line, wire) = exchange.line(self.key);
+            line.ask(Kind::Parting, 0, wire);
+        }
+        exchange.poll();
+        exchange.check().is_err() || exchange.line(self.key).0.is_up_to_date()
+    }
+
     pub fn begin(&mut self, header: Header, call: Option<(u64, Signature)>) {
         self.header = Some(header.words(call));
     }
@@ -168,7 +185,7 @@ impl Link {
         }
         let (kind, words) = self.header.take().map_or((Kind::More, [0; 5]), |words| (Kind::Begin, words));
         line.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, wire);
-        (self.declined, self.is_owed) = (self.declined.saturating_sub(bytes), true);
+        (self.declined, self.is_owed, self.has_parted) = (self.declined.saturating_sub(bytes), true, false);
         Ok(())
     }
 
@@ -183,23 +200,32 @@ impl Link {
         }
         let mut exchange = self.station.lock();
         if !self.is_lending {
-            if !exchange.open_direct(self.key.tag)? {
+            let len = len.min(MOST_LENT_BYTES);
+            exchange.open_direct(self.key.tag);
+            // SAFETY: passed on from the caller.
+            let passage = exchange.directs.get_mut(&self.key.tag).map(|direct| unsafe { direct.lend(data, len) });
+            let Some(passage) = passage.and_then(|it| it.inspect_err(|cause| exchange.warn_of_packets(cause)).ok())
+            else {
                 self.declined = len;
                 return Ok(Straight::Staged);
-            }
+            };
             let (line, wire) = exchange.line(self.key);
             if let Some(words) = self.header.take() {
                 line.send(Kind::Begin, words, wire.pool.take(), 0, wire);
             }
             line.say(Kind::Offer, len, wire);
-            (line.lent, self.is_lending) = (Some(Passage::new(data, len)), true);
+            (line.lent, self.is_lending) = (Some(passage), true);
         }
+        let mut ended = None;
         let found = exchange.find(self.key, |line, _| {
             let arrived = line.lent.as_mut()?.count();
-            let ended = line.lent.take_if(|passage| passage.is_over());
-            ended.iter().for_each(|passage| (self.is_lending, self.declined) = (false, passage.ungranted()));
+            ended = line.lent.take_if(|passage| passage.is_over());
             (arrived > 0 || ended.is_some()).then_some(arrived)
         })?;
+        if let (Some(passage), Some(direct)) = (ended, exchange.directs.get_mut(&self.key.tag)) {
+            (self.is_lending, self.declined) = (false, passage.ungranted());
+            direct.end(passage);
+        }
         drop(exchange);
         Ok(match self.unless_blocked(found) {
             Some(0) => Straight::Staged,
@@ -299,13 +325,18 @@ impl Link {
         let (key, mut exchange) = (self.key, self.station.lock());
         let passage = exchange.line(key).0.borrowed.as_ref().expect("it is borrowing");
         let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
-        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag)?) {
+        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag)) {
             return Ok(Straight::Staged);
         }
         let Exchange { lines, directs, wire, .. } = &mut *exchange;
-        if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key)) {
+        if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key))
             // SAFETY: passed on from the caller.
-            unsafe { direct.grant(line, room, len, wire) }.map_err(unable)?;
+            && let Err(cause) = unsafe { direct.grant(line, room, len, wire) }
+            && line.borrowed.as_ref().is_some_and(|passage| passage.under_way() == 0)
+        {
+            // The offer is then declined.
+            exchange.warn_of_packets(&cause);
+            return Ok(Straight::Staged);
         }
         let found = exchange.find(key, |line, _| {
             let arrived = line.borrowed.as_mut()?.count();

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::exchange::Exchange;
-use super::packet::{Key, Kind};
 use crate::error::{Context, Result};
 use crate::process::{spawn, unpoisoned};
 
@@ -81,15 +80,6 @@ impl Station {
                 std::thread::sleep(nap(began));
             }
         }
-    }
-
-    /// Waits until all that a communicator has sent is at the other stations, or until `deadline`.
-    pub fn linger(&self, tag: u64, deadline: Instant) {
-        let Some(mut exchange) = self.shared.lock_by(deadline) else { return };
-        let Exchange { lines, wire, .. } = &mut *exchange;
-        lines.range_mut(Key::all(tag)).for_each(|(_, line)| line.ask(Kind::Parting, 0, wire));
-        drop(exchange);
-        self.drive(deadline, |exchange| exchange.lines.range(Key::all(tag)).all(|(_, line)| line.is_up_to_date()));
     }
 
     /// Ends the thread, once the last packets of closed lines have arrived or had their time.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tutti_fabric::{Completion, Peer, Port};
 use tutti_plan::Rank;
@@ -25,6 +25,8 @@ const STRIPED_BYTES: usize = 8 << 10;
 const POSTED: [usize; 2] = [16, 128];
 /// Once so many slots more than those are taken, packets that have to wait for their engine move to the heap.
 const SPARE_SLOTS: usize = 32;
+/// A provider that cannot connect says "try again" for ever. After this long, that is a sign of a loss.
+const REFUSING: Duration = Duration::from_secs(60);
 /// In a token, beside the slot.
 const RECEIVE: u64 = 1 << 63;
 
@@ -45,6 +47,8 @@ pub struct Parcel {
     rail: usize,
     /// When to stop trying, if it belongs to no open line.
     expiry: Option<Instant>,
+    /// Since when the provider has said "try again".
+    refused: Option<Instant>,
 }
 
 pub enum Event {
@@ -54,6 +58,8 @@ pub enum Event {
     Sent { key: Key, is_data: bool, outcome: io::Result<()> },
     /// A packet has failed on its way here or from here. The provider does not say whose.
     Lost(io::Error),
+    /// The provider has long refused a packet of that line.
+    Refused(Key),
 }
 
 pub struct Wire {
@@ -132,7 +138,7 @@ impl Wire {
         unsafe {
             slot.data.cast::<[u8; HEAD_BYTES]>().write(Head { key: Key { place: self.place, ..key }, ..head }.encode())
         };
-        self.attempt(Parcel { key, is_data, slot, len: HEAD_BYTES + bytes, rail, expiry })
+        self.attempt(Parcel { key, is_data, slot, len: HEAD_BYTES + bytes, rail, expiry, refused: None })
     }
 
     fn attempt(&mut self, parcel: Parcel) -> bool {
@@ -243,7 +249,11 @@ impl Wire {
     #[cold]
     fn retry(&mut self) {
         let (now, mut refused) = (Instant::now(), None);
-        for parcel in std::mem::take(&mut self.backlog) {
+        for mut parcel in std::mem::take(&mut self.backlog) {
+            if now - *parcel.refused.get_or_insert(now) >= REFUSING {
+                parcel.refused = None;
+                self.events.push(Event::Refused(parcel.key));
+            }
             let (key, is_data, way, waiting) =
                 (parcel.key, parcel.is_data, (parcel.key.place, parcel.rail), self.backlog.len());
             if parcel.expiry.is_some_and(|expiry| expiry < now) {

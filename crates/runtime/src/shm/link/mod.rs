@@ -1,8 +1,11 @@
 //! A stream of bytes each way between two ranks on one host, in fragments that travel inline, in a slot, or not at all.
 
+mod resend;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use resend::Resending;
 use tutti_plan::Rank;
 
 use super::bell::{Bell, Doze};
@@ -66,6 +69,10 @@ pub enum Home {
     Mapped,
     /// In the sender's private memory: the address is not ours.
     Private,
+    /// In a copy of a piece of that, which the sender has made on request.
+    Resent {
+        is_last: bool,
+    },
 }
 
 /// The unread rest of the oldest fragment.
@@ -81,7 +88,7 @@ impl Fragment {
     /// Whether it is in a buffer of the sender's caller.
     #[inline(always)]
     pub fn is_borrowed(&self) -> bool {
-        !matches!(self.home, Home::Cell | Home::Slot { .. })
+        !matches!(self.home, Home::Cell | Home::Slot { .. } | Home::Resent { .. })
     }
 }
 
@@ -97,6 +104,7 @@ pub struct Link {
     familiar: [Option<u16>; CELLS],
     turn: usize,
     heap: Option<Arc<Mapping>>,
+    resending: Resending,
     pub peer: Rank,
     channel: usize,
     pub board: Pinned<Board>,
@@ -124,6 +132,7 @@ impl Link {
             familiar,
             turn: 0,
             heap: None,
+            resending: Resending::default(),
             peer,
             channel,
             board,
@@ -189,6 +198,7 @@ impl Link {
     /// Lets the peer read the caller's buffer, which must not change until the peer has consumed it.
     pub fn send_direct(&mut self, data: *const u8, heap_offset: Option<usize>, bytes: usize, stamp: u64) {
         self.describe([data.expose_provenance() as u64, heap_offset.map_or(PRIVATE, |offset| offset as u64)]);
+        self.resending.has_lent |= heap_offset.is_none();
         self.send(DIRECT, bytes, stamp);
     }
 
@@ -213,6 +223,11 @@ impl Link {
             }
         }
         self.claim_cold(roster, readers, depth)
+    }
+
+    /// Gives back a slot that was claimed and not sent.
+    pub fn unclaim(slot: Slot) {
+        slot.claim.release(true);
     }
 
     #[inline(never)]
@@ -267,7 +282,10 @@ impl Link {
                     (slot.data.cast_const(), Home::Slot { slot, only_reader: kind != FANOUT_SLOT })
                 }
             };
-            self.front = Some(Fragment { stamp: body.stamp, data, bytes, home });
+            self.front = match home {
+                Home::Private if self.resending.cannot_read => self.next_piece(&inbound, data, bytes, body.stamp),
+                _ => Some(Fragment { stamp: body.stamp, data, bytes, home }),
+            };
         }
         Ok(self.front.as_ref())
     }
@@ -353,10 +371,13 @@ impl Link {
         front.data = front.data.wrapping_add(bytes);
         front.bytes -= bytes;
         if front.bytes == 0 {
-            if let Home::Slot { slot, only_reader } = front.home {
-                self.release(slot, only_reader);
-            }
+            let home = front.home;
             self.front = None;
+            match home {
+                Home::Slot { slot, only_reader } => self.release(slot, only_reader),
+                Home::Resent { is_last: false } => return,
+                _ => {}
+            }
             self.cursor.pop(&inbound);
         }
     }

@@ -1,0 +1,92 @@
+//! Calls that carry bytes of any length: first the lengths travel, and then the bytes.
+//!
+//! Both steps are made here, since in Python a signal handler could run between them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use tutti_plan::Collective;
+use tutti_runtime::{Blocks, Call, DataType, Incoming, Meaning, Operation, Work};
+
+use crate::communicator::Communicator;
+use crate::error::invalid;
+
+/// What a rank has got, one part after the other, and each part's length.
+pub type Parts<'py> = (Bound<'py, PyByteArray>, Vec<usize>);
+
+/// Makes `collective` of the parts that lie one after the other in `data`. A rank gives one for each rank in a scatter
+/// or an alltoall, and otherwise one.
+pub fn collective<'py>(
+    py: Python<'py>,
+    comm: &Communicator,
+    collective: Collective,
+    root: usize,
+    data: &[u8],
+    mut sent: Vec<usize>,
+) -> PyResult<Parts<'py>> {
+    use Collective::*;
+    let (rank, ranks) = (comm.rank, comm.size);
+    let wanted = if matches!(collective, Scatterv | Alltoallv) { ranks } else { 1 };
+    if sent.len() != wanted || sent.iter().try_fold(0_usize, |sum, &len| sum.checked_add(len)) != Some(data.len()) {
+        return Err(invalid(format!("{collective}: the parts do not fit the data")));
+    }
+    if root >= ranks {
+        return Err(invalid(format!("{}: root is {root}, but there are {ranks} ranks", collective.uniform())));
+    }
+    // SAFETY: each call below is between vectors that have its size, and that outlive it.
+    let run = |call| unsafe { comm.run_work(py, &Work::Collective(call)) };
+    let lengths = |collective, count| Call::new(collective, DataType::U64, Operation::Sum, count);
+    let mut got = vec![0; ranks];
+    if matches!(collective, Broadcast | Scatterv) {
+        let known = sent.as_mut_ptr();
+        run(Call { root, ..lengths(Broadcast, sent.len()).between(known, known) })?;
+        got = vec![sent[rank % sent.len()]];
+    } else {
+        let exchange = if collective == Alltoallv { Alltoall } else { Allgather };
+        run(lengths(exchange, 1).between(sent.as_ptr(), got.as_mut_ptr()))?;
+    }
+
+    let (count, blocks) = match collective {
+        Broadcast => (got[0], None),
+        Scatterv => (0, Some(Blocks { input: ranges(&sent), output: Vec::new() })),
+        Alltoallv => (0, Some(Blocks { input: ranges(&sent), output: ranges(&got) })),
+        _ => (0, Some(Blocks { input: Vec::new(), output: ranges(&got) })),
+    };
+    if collective == Gatherv && rank != root {
+        got.clear();
+    }
+    let call =
+        Call { root, blocks: blocks.map(Arc::new), ..Call::new(collective, DataType::U8, Operation::Sum, count) };
+    let fill = |room: &mut [u8]| run(call.between(data.as_ptr(), room.as_mut_ptr())).map(drop);
+    Ok((PyByteArray::new_with(py, got.iter().sum(), fill)?, got))
+}
+
+/// Receives a message that holds a length, and then that many bytes from the same sender with the same tag.
+pub fn receive<'py>(
+    py: Python<'py>,
+    comm: &Communicator,
+    from: Option<usize>,
+    tag: Option<u32>,
+) -> PyResult<Bound<'py, PyByteArray>> {
+    // SAFETY: both receives below are into memory that has their size, and that outlives them.
+    let run = |room| unsafe { comm.run_work(py, &Work::Receive(room)) };
+    let mut len = 0_u64;
+    let (data, data_type) = ((&raw mut len).cast(), DataType::I64);
+    let first = Incoming { data, count: 1, data_type, meaning: Meaning::NUMBER, from, tag, exact: true };
+    let status = run(first)?;
+    let second = Incoming { data_type: DataType::U8, from: Some(status.source), tag: Some(status.tag), ..first };
+    let fill = |room: &mut [u8]| run(Incoming { data: room.as_mut_ptr(), count: room.len(), ..second }).map(drop);
+    PyByteArray::new_with(py, len as usize, fill)
+}
+
+fn ranges(lengths: &[usize]) -> Vec<Range<usize>> {
+    let next = |end: &mut usize, len| {
+        *end += len;
+        Some(*end - len..*end)
+    };
+    lengths.iter().scan(0, next).collect()
+}
+
+const _: () = assert!(size_of::<usize>() == size_of::<u64>(), "lengths travel as 64 bits");
