@@ -12,7 +12,7 @@ MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
 
 ROOT = PACKAGE.parent
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SCRIPTS = ROOT / "crates/launcher-tests/scripts"
+SCRIPTS = ROOT / "testing/launcher-tests/scripts"
 HARDWARE = re.compile(r"(#|//) needs (a GPU|a cluster|an RDMA network)\b")
 FILE = re.compile(r"(?:#|//) ([\w.-]+\.\w+)\n")
 

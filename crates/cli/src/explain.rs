@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tutti_kernels::{DataType, Isa, Kernel, Operation};
 use tutti_plan::{Collective, Placement, Query, Strategy, Wishes};
+use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::{
     Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, expected_network, find_table,
 };

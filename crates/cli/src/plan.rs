@@ -1,8 +1,8 @@
 //! `tutti plan`.
 
 use serde_json::{Value, json};
-use tutti_kernels::{DataType, Isa, Kernel, Operation};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective, Placement, Proof, Query, Schedule, Strategy, Task, Wishes};
+use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::depends_on_order;
 use tutti_settings::Settings;
 

@@ -1,7 +1,7 @@
 //! The words of a command line: sizes, counts and names.
 
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective};
+use tutti_reduce::{DataType, Operation};
 pub use tutti_settings::size;
 
 /// The most ranks in a job.

@@ -1,7 +1,7 @@
 //! When a communicator gets its GPU, and which calls go there.
 
-use tutti_device::{Gpu, cuda_error};
-use tutti_driver::{Current, Device, MemoryKind};
+use tutti_cuda::{Current, Device, MemoryKind};
+use tutti_gpu::{Gpu, cuda_error};
 use tutti_plan::{Holding, Task};
 use tutti_runtime::{Communicator, Error, Work};
 
@@ -26,7 +26,7 @@ pub fn memory_kind(pointer: *const u8) -> Result<MemoryKind> {
 
 /// Checks that this rank has the GPU and can run the kernel, since a failed attach fails the communicator.
 pub fn check_ready(comm: &Comm, communicator: &Communicator) -> Result<()> {
-    tutti_device::load_kernel(Device::new(comm.device()).map_err(cuda_error)?, communicator.settings())
+    tutti_gpu::load_kernel(Device::new(comm.device()).map_err(cuda_error)?, communicator.settings())
 }
 
 /// Attaches a new communicator's GPU if every rank has started CUDA. Later the ranks might never all be in one call,

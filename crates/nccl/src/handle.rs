@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tutti_device::Gpu;
+use tutti_gpu::Gpu;
 use tutti_runtime::{Call, Communicator, Error, UniqueId};
 
 use crate::config::Options;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tutti_device::{Queued, cuda_error};
-use tutti_driver::Stream;
+use tutti_cuda::Stream;
+use tutti_gpu::{Queued, cuda_error};
 use tutti_runtime::{Drive, Work, wait_all};
 
 use crate::gpu::{self, Place};

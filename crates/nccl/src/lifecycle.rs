@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
-use tutti_device::Gpu;
+use tutti_gpu::Gpu;
 
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, IN_PROGRESS, Out, Result, SUCCESS, answer, export, invalid, lock, misuse, report};

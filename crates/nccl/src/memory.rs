@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
-use tutti_device::cuda_error;
-use tutti_driver::{Device, DeviceMemory};
+use tutti_cuda::{Device, DeviceMemory};
+use tutti_gpu::cuda_error;
 use tutti_runtime::SharedBuffer;
 
 use crate::handle::Handle;

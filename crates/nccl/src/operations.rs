@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tutti_driver::MemoryKind;
+use tutti_cuda::MemoryKind;
 use tutti_runtime::{DataType, Error, Operation};
 
 use crate::gpu::memory_kind;

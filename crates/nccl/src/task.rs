@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use tutti_device::Gpu;
+use tutti_gpu::Gpu;
 use tutti_runtime::Work;
 
 use crate::gpu::{self, Place};

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use tutti_device::{Gpu, cuda_error};
-use tutti_driver::Device;
+use tutti_cuda::Device;
+use tutti_gpu::{Gpu, cuda_error};
 use tutti_plan::{Collective, Task};
 use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, Options, Status, Work};
 

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use pyo3::prelude::*;
-use tutti_kernels::Located;
+use tutti_reduce::Located;
 use tutti_runtime::{DataType, Meaning};
 
 /// What an element means.

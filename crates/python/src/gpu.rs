@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tutti_device::{Gpu, Queued};
-use tutti_driver::Stream;
+use tutti_cuda::Stream;
+use tutti_gpu::{Gpu, Queued};
 use tutti_plan::Collective;
 use tutti_runtime::{Blocks, Call, Communicator, Error, ErrorKind, Incoming, Outgoing, Result, Work};
 

@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
+use tutti_reduce::{DataType, Operation};
 
 /// What the numbers of a [`DataType`] stand for, where a front end has more types than the runtime. Ranks must agree.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

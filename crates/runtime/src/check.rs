@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tutti_kernels::{Isa, Kernel};
 use tutti_plan::{Collective, Holding, Query, Rank, Task};
+use tutti_reduce::{Isa, Kernel};
 
 use crate::call::{Blocks, Call, Work};
 use crate::choice::depends_on_order;

@@ -5,8 +5,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::{Algorithm, Collective, Placement, Query, Strategy, Wishes};
+use tutti_reduce::{DataType, Operation};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
 
 /// How much more than the cost model's own choice a rule may suffer from a narrow type before it is passed over.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use tutti_kernels::{DataType, Isa, Operation};
 use tutti_plan::{Collective, Placement, Query, Rank};
+use tutti_reduce::{DataType, Isa, Operation};
 use tutti_settings::{Level, Settings, Table, WaitChoice};
 
 use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};

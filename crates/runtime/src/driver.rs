@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use tutti_kernels::DefaultFloatMode;
 use tutti_plan::Rank;
+use tutti_reduce::DefaultFloatMode;
 
 use crate::call::Call;
 use crate::clock::Moment;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tutti_fabric::Offer;
+use tutti_ofi::Offer;
 use tutti_settings::Settings;
 
 use crate::error::{Context, Result};

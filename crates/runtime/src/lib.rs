@@ -48,6 +48,6 @@ pub use shm::heap::{SharedBuffer, View};
 pub use shm::lease::{Lease, LeaseWatch};
 pub use signature::Signature;
 pub use tables::{find_table, machine_kind};
-pub use tutti_kernels::{DataType, Operation};
 pub use tutti_plan::Collective;
+pub use tutti_reduce::{DataType, Operation};
 pub use tutti_settings::Settings;

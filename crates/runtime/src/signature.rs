@@ -3,8 +3,8 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
+use tutti_reduce::{DataType, Operation};
 
 use crate::call::{Call, Meaning};
 

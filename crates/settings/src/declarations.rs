@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tutti_kernels::Isa;
+use tutti_reduce::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use tutti_kernels::Isa;
+use tutti_reduce::Isa;
 
 use crate::error::did_you_mean;
 

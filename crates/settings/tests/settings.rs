@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
-use tutti_kernels::Isa;
 use tutti_plan::Collective;
+use tutti_reduce::Isa;
 use tutti_settings::{CopyChoice, Level, Origin, Settings, SettingsError};
 
 fn load(file: impl AsRef<[u8]>, environment: &[(&str, &str)]) -> Result<Settings, SettingsError> {

@@ -51,8 +51,8 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-impl From<tutti_driver::Error> for Error {
-    fn from(error: tutti_driver::Error) -> Self {
+impl From<tutti_cuda::Error> for Error {
+    fn from(error: tutti_cuda::Error) -> Self {
         Self::System(error.to_string())
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::{self, NonNull};
 
-use tutti_driver::{Device, Registered};
+use tutti_cuda::{Device, Registered};
 
 use crate::affinity::{self, Mask};
 use crate::{Error, IdSet, Result, Topology};

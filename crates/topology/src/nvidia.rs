@@ -1,6 +1,6 @@
 //! What NVML and CUDA add to sysfs.
 
-use tutti_driver::{Current, Device, NvlinkEnd, Nvml, Site};
+use tutti_cuda::{Current, Device, NvlinkEnd, Nvml, Site};
 
 use crate::{BusId, Error, Gpu, Link, LinkEnd, LinkKind, Result, Topology};
 

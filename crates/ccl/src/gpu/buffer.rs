@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use tutti_device::cuda_error;
+use tutti_gpu::cuda_error;
 
 use super::pool::Allocation;
 use super::{Gpu, Queue};

@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use tutti_device::{Queued, cuda_error};
-use tutti_driver::{Device, OwnedStream};
+use tutti_cuda::{Device, OwnedStream};
+use tutti_gpu::{Queued, cuda_error};
 use tutti_runtime::Work;
 
 use crate::{Communicator, Result};
@@ -38,7 +38,7 @@ pub struct Gpu(Arc<Queue>);
 
 /// What a GPU's buffers keep alive.
 struct Queue {
-    engine: tutti_device::Gpu,
+    engine: tutti_gpu::Gpu,
     stream: OwnedStream,
     pool: Pool,
     comm: Communicator,
@@ -58,7 +58,7 @@ impl Drop for Queue {
             self.engine.abort();
         }
         _ = self.drain().and_then(|()| self.engine.finish());
-        tutti_device::free_when_idle(self.pool.empty());
+        tutti_gpu::free_when_idle(self.pool.empty());
     }
 }
 
@@ -74,7 +74,7 @@ impl Gpu {
         let opened = Device::new(ordinal).and_then(|device| Ok((device, OwnedStream::new(device)?)));
         // The others would wait for a rank that left quietly.
         let (device, stream) = opened.map_err(|cause| comm.0.fail(cuda_error(cause)))?;
-        let engine = tutti_device::Gpu::attach(&comm.0, device)?;
+        let engine = tutti_gpu::Gpu::attach(&comm.0, device)?;
         Ok(Self(Arc::new(Queue { engine, stream, pool: Pool::new(device), comm: comm.clone() })))
     }
 

@@ -4,7 +4,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tutti_driver::{Device, DeviceMemory, Result};
+use tutti_cuda::{Device, DeviceMemory, Result};
 
 pub struct Pool {
     device: Device,

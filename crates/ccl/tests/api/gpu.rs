@@ -24,7 +24,7 @@ fn the_stream_stops_at_a_failed_call_until_the_program_asks() {
         }
         let barrier = comm.barrier();
         // SAFETY: the stream lives as long as the GPU.
-        let stream = unsafe { tutti_driver::Stream::from_raw(gpu.stream()) };
+        let stream = unsafe { tutti_cuda::Stream::from_raw(gpu.stream()) };
         if comm.rank() == 1 {
             barrier?;
             comm.abort();

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use tutti_ccl::{ErrorKind, GpuName, GpuSite, Result, Settings, Topology};
-use tutti_driver::{Device, MemoryKind};
+use tutti_cuda::{Device, MemoryKind};
 use tutti_mock_cuda::sysfs::{GPUS, Tree};
 use tutti_topology::affinity::{self, Mask};
 

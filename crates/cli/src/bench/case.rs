@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tutti_kernels::{DataType, Located, Operation};
 use tutti_plan::Collective::{self, *};
+use tutti_reduce::{DataType, Located, Operation};
 
 use crate::words;
 

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use tutti_device::{Gpu, Queued, launch_nothing};
-use tutti_driver::{Device, DeviceMemory, Entered, OwnedStream};
+use tutti_cuda::{Device, DeviceMemory, Entered, OwnedStream};
+use tutti_gpu::{Gpu, Queued, launch_nothing};
 use tutti_runtime::{Communicator, Settings};
 
 use crate::Result;

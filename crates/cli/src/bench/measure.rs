@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tutti_kernels::{DataType, Operation};
+use tutti_reduce::{DataType, Operation};
 use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Meaning, Outgoing, Work, wait_all};
 
 use super::Arguments;

@@ -11,8 +11,8 @@ pub mod values;
 use std::process::ExitCode;
 
 use clap::value_parser;
-use tutti_kernels::{DataType, Isa, Kernel, Operation};
 use tutti_plan::Collective;
+use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::{Communicator, Settings};
 
 use crate::relaunch::{check_table, relaunch};

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use tutti_kernels::{DataType, F8E4M3, F8E5M2, Operation, bf16, f16};
+use tutti_reduce::{DataType, F8E4M3, F8E5M2, Operation, bf16, f16};
 
 use super::case::{Case, Piece};
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use rustix::time::{ClockId, clock_gettime};
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective;
+use tutti_reduce::{DataType, Operation};
 use tutti_runtime::{Call, Communicator, Settings, UniqueId};
 use tutti_topology::{IdSet, affinity};
 

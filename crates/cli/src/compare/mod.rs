@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use clap::value_parser;
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::Collective::{self, *};
+use tutti_reduce::{DataType, Operation};
 use tutti_runtime::Settings;
 
 use crate::bench::case::{Case, Pattern};

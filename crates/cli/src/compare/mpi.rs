@@ -67,7 +67,7 @@ impl Mpi {
         // SAFETY: the library is `mpi.c`, whose functions have these types. MPI's plug-ins need its symbols global.
         unsafe {
             let library = Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)
-                .map_err(|error| format!("cannot load MPI: {}", tutti_driver::loader_message(&error)))?;
+                .map_err(|error| format!("cannot load MPI: {}", tutti_cuda::loader_message(&error)))?;
             let library = &*Box::leak(Box::new(library));
             let room = library.get::<unsafe extern "C" fn() -> c_int>("peer_version_bytes")?();
             let mut version = vec![0_u8; room as usize + 1];

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::json;
-use tutti_kernels::DataType;
+use tutti_reduce::DataType;
 use tutti_sim::report::{self, Curve, Page, Table};
 use tutti_sim::{Axis, Operation, Options, Protocol, Simulator, Team, TreeNode};
 

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use tutti_kernels::{DataType, Operation};
 use tutti_plan::{Hierarchy, Query, Stage};
+use tutti_reduce::{DataType, Operation};
 use tutti_runtime::{Call, Choice, Communicator};
 
 use crate::Result;

@@ -4,7 +4,7 @@ use std::sync::Once;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tutti_fabric::{LOCAL, Port};
+use tutti_ofi::{LOCAL, Port};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 

@@ -4,7 +4,7 @@
 //! order. If anything unusual happens, from a full link to a late peer or a wrong stamp, the general loop takes over
 //! at the move that was reached.
 
-use tutti_kernels::{Destination, Source};
+use tutti_reduce::{Destination, Source};
 
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links};

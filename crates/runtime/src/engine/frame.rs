@@ -1,7 +1,7 @@
 //! What a schedule is bound to at call time: buffers, element widths and the way to copy.
 
-use tutti_kernels::{Factors, Kernel, Operation};
 use tutti_plan::Form;
+use tutti_reduce::{Factors, Kernel, Operation};
 
 use super::links::LinkId;
 use crate::copy::resting_slots;

@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use tutti_kernels::{Destination, Source};
 use tutti_plan::Rank;
+use tutti_reduce::{Destination, Source};
 
 use super::plans::append;
 use crate::diagnose::Breakage;

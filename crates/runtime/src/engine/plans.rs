@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use tutti_kernels::Factors;
 use tutti_plan::{Collective, Strategy};
+use tutti_reduce::Factors;
 use tutti_settings::{CopyChoice, Level, Settings};
 
 use super::express::Express;

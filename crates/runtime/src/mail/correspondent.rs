@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use tutti_kernels::DataType;
 use tutti_plan::Rank;
+use tutti_reduce::DataType;
 
 use super::credit::Credit;
 use super::notes::{self, Kind, Stamp};

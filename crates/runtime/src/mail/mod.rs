@@ -16,8 +16,8 @@ use std::time::Instant;
 
 use correspondent::Correspondent;
 pub use post::Post;
-use tutti_kernels::DataType;
 use tutti_plan::Rank;
+use tutti_reduce::DataType;
 
 use crate::call::{Incoming, Meaning, Outgoing, Status};
 use crate::completion::Completion;

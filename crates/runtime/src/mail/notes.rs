@@ -1,6 +1,6 @@
 //! Notes: short messages, each read whole, on a link of either kind.
 
-use tutti_kernels::DataType;
+use tutti_reduce::DataType;
 
 use crate::call::{Meaning, Outgoing};
 use crate::copy::copy;

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use tutti_kernels::bf16;
 use tutti_plan::{ALGORITHMS, Algorithm};
+use tutti_reduce::bf16;
 use tutti_runtime::{Call, Collective, Communicator, DataType, Drive, ErrorKind, Operation, Work, wait_all};
 
 use crate::job::{allreduce, call, processes, run, settings, threads};

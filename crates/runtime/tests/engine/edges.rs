@@ -1,7 +1,7 @@
 //! Values and sizes at which other libraries have gone wrong, under every algorithm.
 
-use tutti_kernels::{F8E4M3, bf16};
 use tutti_plan::ALGORITHMS;
+use tutti_reduce::{F8E4M3, bf16};
 use tutti_runtime::{Call, Collective, Communicator, DataType, Operation};
 
 use crate::job::{call, placed, run, settings};

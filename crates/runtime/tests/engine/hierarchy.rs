@@ -1,7 +1,7 @@
 //! Hierarchical collectives, with ranks as threads that claim to be on different hosts.
 
-use tutti_kernels::bf16;
 use tutti_plan::ALGORITHMS;
+use tutti_reduce::bf16;
 use tutti_runtime::{Call, Collective, DataType, Operation};
 
 use crate::collectives::cases;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti_kernels::{F8E4M3, F8E5M2, bf16, f16};
+use tutti_reduce::{F8E4M3, F8E5M2, bf16, f16};
 use tutti_runtime::Collective::{self, *};
 use tutti_runtime::{Blocks, Call, Communicator, DataType, Drive, Meaning, Operation, Result, SharedBuffer, Work};
 

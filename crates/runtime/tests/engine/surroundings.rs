@@ -1,7 +1,7 @@
 //! What follows from where ranks are bound. Each rank is shown a machine of its own, so two CPUs can be any number.
 
-use tutti_kernels::bf16;
 use tutti_mock_cuda::sysfs::Tree;
+use tutti_reduce::bf16;
 use tutti_runtime::{Call, Collective, Communicator, DataType, ErrorKind, Settings, UniqueId};
 use tutti_topology::affinity;
 use tutti_topology::memory::node_at;

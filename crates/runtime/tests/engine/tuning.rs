@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tempfile::NamedTempFile;
-use tutti_kernels::{bf16, f16};
+use tutti_reduce::{bf16, f16};
 use tutti_runtime::Collective::{self, *};
 use tutti_runtime::{Blocks, Call, Communicator, DataType, ErrorKind, Meaning, Operation, UniqueId};
 

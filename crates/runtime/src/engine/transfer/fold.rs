@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, fence};
 
-use tutti_kernels::{Destination, Kernel, Source, copy_streaming};
+use tutti_reduce::{Destination, Kernel, Source, copy_streaming};
 
 use super::Transfer;
 use crate::copy::{copy_into, copy_out};

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use tutti_fabric::{HARDWARE, Library, Offer, Port};
+use tutti_ofi::{HARDWARE, Library, Offer, Port};
 use tutti_settings::Settings;
 
 use super::wire::LEAST_MESSAGE_BYTES;
@@ -29,7 +29,7 @@ fn is_excluded(nic: &str, settings: &Settings) -> bool {
 
 /// Whether this host has a fabric's NIC that it may use.
 pub fn has_device(settings: &Settings) -> bool {
-    let devices = tutti_fabric::devices(&Path::new(settings.sysroot.as_deref().unwrap_or("/")).join("sys"));
+    let devices = tutti_ofi::devices(&Path::new(settings.sysroot.as_deref().unwrap_or("/")).join("sys"));
     devices.iter().any(|device| !is_excluded(device, settings))
 }
 

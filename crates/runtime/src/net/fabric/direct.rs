@@ -11,7 +11,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use tutti_fabric::{Buffer, Completion, Peer, Port, Region};
+use tutti_ofi::{Buffer, Completion, Peer, Port, Region};
 use tutti_plan::Rank;
 
 use super::line::Line;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tutti_fabric::{Port, local};
+use tutti_ofi::{Port, local};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use tutti_fabric::Port;
+use tutti_ofi::Port;
 
 use crate::process::unpoisoned;
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
-use tutti_fabric::{LOCAL, local};
+use tutti_ofi::{LOCAL, local};
 
 use super::direct::Passage;
 use super::packet::{Head, Key, Kind, Packet};

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use tutti_fabric::LOCAL;
+use tutti_ofi::LOCAL;
 use tutti_plan::Rank;
 
 use super::Station;

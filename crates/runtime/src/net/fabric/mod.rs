@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use exchange::Exchange;
 pub use station::Station;
-use tutti_fabric::Port;
+use tutti_ofi::Port;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
 use wire::Wire;

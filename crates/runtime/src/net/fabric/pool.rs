@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 
-use tutti_fabric::{Buffer, Port, Region};
+use tutti_ofi::{Buffer, Port, Region};
 
 use super::packet::HEAD_BYTES;
 

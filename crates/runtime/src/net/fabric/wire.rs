@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tutti_fabric::{Completion, Peer, Port};
+use tutti_ofi::{Completion, Peer, Port};
 use tutti_plan::Rank;
 
 use super::kin::Kin;

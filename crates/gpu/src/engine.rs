@@ -1,0 +1,154 @@
+//! All that a rank's kernels use. The calling threads and the proxy share it.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use tutti_cuda::{Device, DeviceMemory, Event};
+use tutti_plan::Rank;
+use tutti_plan::gpu::Terms;
+use tutti_runtime::{Communicator, Result, Settings};
+
+use crate::compile::Kernels;
+use crate::hold::Hold;
+use crate::launch::Queue;
+use crate::layout::{Context, Progress, Report, State};
+use crate::links::Links;
+use crate::memory::{Words, zeroed};
+use crate::plans::{Names, Planner};
+use crate::wake::Waker;
+use crate::{attach, cuda_error};
+
+pub struct Engine {
+    pub rank: Rank,
+    pub device: Device,
+    pub settings: Settings,
+    pub kernels: Kernels,
+    pub terms: Terms,
+    pub links: Links,
+    pub names: Mutex<Names>,
+    /// Stands for the last launch.
+    pub done: Event,
+    /// The id of the last launch outside graphs.
+    pub launched: AtomicU64,
+    /// Kernels may start without the host's knowing.
+    pub has_graphs: AtomicBool,
+    /// How often a thread has asked whether all that ended kernels sent has left this rank, and the last such question
+    /// that has been answered: yes, unless a failure has left some unsent.
+    pub flushes_asked: AtomicU64,
+    pub flushes_done: AtomicU64,
+    pub has_lost_data: AtomicBool,
+    pub waker: Arc<Waker>,
+    pub hold: Arc<Hold>,
+    pub queue: Mutex<Queue>,
+    /// Scratch, the kernel's state, and each gated block's progress.
+    memory: DeviceMemory,
+}
+
+impl Engine {
+    pub fn new(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
+        let settings = communicator.settings().clone();
+        let kernels = Kernels::on(device, &settings)?;
+        let (terms, links) = attach::attach(communicator, device, channels)?;
+        let report = Words::<Report>::private(device, 1)?;
+        report[0].gate.store(1, Release);
+        let saved = if terms.is_gated { size_of::<Progress>() } else { 0 };
+        Ok(Self {
+            rank: communicator.rank() as Rank,
+            device,
+            settings,
+            kernels,
+            links,
+            names: Mutex::default(),
+            done: Event::new(device).map_err(cuda_error)?,
+            launched: 0.into(),
+            has_graphs: false.into(),
+            flushes_asked: 0.into(),
+            flushes_done: 0.into(),
+            has_lost_data: false.into(),
+            waker: Arc::default(),
+            hold: Hold::new(report),
+            queue: Queue::new(device)?.into(),
+            memory: zeroed(device, terms.channels * (terms.scratch_bytes + saved) + size_of::<State>())?,
+            terms,
+        })
+    }
+
+    pub fn report(&self) -> &Report {
+        &self.hold.report[0]
+    }
+
+    /// Where streams find the low half of the report's gate.
+    pub fn gate(&self) -> *const u32 {
+        std::ptr::with_exposed_provenance(self.hold.report.address + std::mem::offset_of!(Report, gate))
+    }
+
+    pub fn planner(&self) -> Planner<'_> {
+        Planner { rank: self.rank, terms: &self.terms, settings: &self.settings }
+    }
+
+    /// For a launch whose links are all open.
+    pub fn context(&self) -> Context {
+        let terms = &self.terms;
+        let scratch = self.memory.as_ptr().addr();
+        let state = scratch + terms.channels * terms.scratch_bytes;
+        let (heard, told, mirrored) = if terms.is_gated { self.links.mirrors() } else { (0, 0, 0) };
+        Context {
+            report: self.hold.report.address,
+            state,
+            scratch,
+            saved: state + size_of::<State>(),
+            inbox: self.links.boxes.inbox.address,
+            outbox: self.links.boxes.outbox.address,
+            heard,
+            told,
+            scratch_bytes: terms.scratch_bytes as u32,
+            line_bytes: terms.direct.line_bytes as u32,
+            mirrored: mirrored as u32,
+            channels: terms.channels as u16,
+            is_gated: terms.is_gated.into(),
+            rotates: terms.rotates.into(),
+        }
+    }
+
+    /// Whether kernels need the proxy in order to get on.
+    pub fn is_relayed(&self) -> bool {
+        self.terms.is_gated || self.terms.has_carried
+    }
+
+    /// Whether a launch has yet to finish. Those of graphs are counted only if kernels need the proxy.
+    pub fn is_busy(&self) -> bool {
+        let report = self.report();
+        report.finished_launch.load(Acquire) < self.launched.load(Acquire)
+            || report.finished_replays.load(Acquire) < self.waker.replays.load(Acquire)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.report().abort.load(Acquire) != 0
+    }
+
+    /// Makes every launch fail, now and in future. A failed launch then [holds its stream](crate::hold).
+    pub fn stop(&self) {
+        self.report().abort.store(1, Release);
+        self.report().gate.store(1, Release);
+    }
+
+    /// Whether no kernel is queued or running. It fails if the context is broken.
+    pub fn has_ended(&self) -> Result<bool> {
+        self.device.enter().and_then(|_entered| self.done.has_passed()).map_err(cuda_error)
+    }
+
+    /// The same, where a broken context counts too, since no kernel can run in it.
+    pub fn is_drained(&self) -> bool {
+        self.has_ended().unwrap_or(true)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A broken context cannot close its mates' pools, so they stay open for as long as the process lives.
+        if !self.links.near.mates.is_empty() && self.has_ended().is_err() {
+            self.links.near.lease.keep();
+        }
+    }
+}

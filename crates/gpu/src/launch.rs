@@ -1,0 +1,285 @@
+//! Queues a group of work as one launch, after the communicator's earlier ones.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use bytemuck::{Zeroable, cast_slice};
+use tutti_cuda::{Capture, Device, Event, Node, OwnedStream, Stream};
+use tutti_runtime::{Error, ErrorKind, Result, Work};
+
+use crate::engine::Engine;
+use crate::group::Group;
+use crate::layout::{Address, Item, Launch, STAGED_PROGRAM_WORDS};
+use crate::plans::Plans;
+use crate::storage::{Arena, Fifo, Stored};
+use crate::wake::GraphWaker;
+use crate::{cuda_error, disposal, messages, unpoisoned};
+
+/// What only the thread that is queueing uses.
+pub struct Queue {
+    plans: Plans,
+    memory: WorkMemory,
+    items: Vec<Item>,
+    /// Copies programs to the GPU while the caller's stream is being captured.
+    uploader: Option<OwnedStream>,
+    /// Joins the streams of a group.
+    join: Event,
+    /// Stands for the last launch in the latest capture.
+    last_captured: Event,
+    graph: Option<GraphSoFar>,
+}
+
+/// What has been added to the latest capture.
+struct GraphSoFar {
+    id: u64,
+    /// The node that records the engine's event after the last launch.
+    record: Option<Node>,
+    waker: Option<&'static GraphWaker>,
+}
+
+struct WorkMemory {
+    arena: Arena,
+    fifo: Fifo,
+    /// What must be copied to the GPU before the next launch.
+    uploads: Vec<Stored>,
+}
+
+impl WorkMemory {
+    fn on_device(&mut self, stored: Stored) -> Address {
+        if !self.uploads.last_mut().is_some_and(|last| last.join(stored)) {
+            self.uploads.push(stored);
+        }
+        stored.on_device
+    }
+
+    /// Puts words on the GPU for good.
+    fn keep(&mut self, words: &[u64]) -> Result<Address> {
+        self.arena.keep(words).map(|stored| self.on_device(stored))
+    }
+
+    /// Puts words where the launch with this id can read them. If blocks read them only once, that is quickest from the
+    /// host's memory.
+    fn store(&mut self, engine: &Engine, words: &[u64], id: u64, is_read_once: bool) -> Result<Address> {
+        match id {
+            _ if words.is_empty() => Ok(0),
+            0 => self.keep(words),
+            _ => {
+                let stored = self.fifo.push(words, id, engine.report().finished_launch.load(Acquire))?;
+                Ok(if is_read_once { stored.on_host } else { self.on_device(stored) })
+            }
+        }
+    }
+}
+
+/// What a group's items add up to.
+#[derive(Default)]
+struct Demand {
+    collectives: u32,
+    /// How often other ranks can hold them up.
+    waits: usize,
+    /// The channels that the collectives use, counted from the first one's first.
+    collective_channels: usize,
+    /// The channels that the messages use. They may wrap round.
+    message_channels: Option<std::ops::Range<usize>>,
+}
+
+impl Demand {
+    /// The channel of block 0 if there is no collective, and how many blocks to launch.
+    fn grid(&self, engine: &Engine) -> (u32, u32) {
+        let all = engine.terms.channels;
+        let channels = match self.message_channels.clone() {
+            _ if engine.terms.is_gated => 0..all,
+            None => 0..self.collective_channels,
+            Some(channels) if self.collectives == 0 => channels,
+            // Only the GPU knows where collectives start.
+            Some(_) if engine.terms.rotates => 0..all,
+            Some(channels) => 0..channels.end.max(self.collective_channels),
+        };
+        (channels.start as u32, channels.len().min(all) as u32)
+    }
+}
+
+impl Queue {
+    pub fn new(device: Device) -> Result<Self> {
+        Ok(Self {
+            plans: Plans::default(),
+            memory: WorkMemory { arena: Arena::new(device)?, fifo: Fifo::new(device)?, uploads: Vec::new() },
+            items: Vec::new(),
+            uploader: None,
+            join: Event::new(device).map_err(cuda_error)?,
+            last_captured: Event::new(device).map_err(cuda_error)?,
+            graph: None,
+        })
+    }
+
+    /// The group runs on `stream`, and `others` wait for it as it does for them. The GPU must be entered.
+    ///
+    /// # Safety
+    /// The group's buffers must be valid until it has run.
+    pub unsafe fn launch(&mut self, engine: &Engine, group: &Group, stream: Stream, others: &[Stream]) -> Result<()> {
+        let capture = Capture::of(stream).map_err(cuda_error)?;
+        let id = if capture.is_some() { 0 } else { engine.launched.load(Relaxed) + 1 };
+        let demand = self.gather(engine, group, id)?;
+        refuse_shared_stream(engine, stream, demand.collectives)?;
+        let (first_channel, blocks) = demand.grid(engine);
+        // A collective's slices carry the sum over all collectives so far, to which the kernel adds those of earlier
+        // launches. So a rank that receives learns of any call on which it differed, even one in which both only sent.
+        let mut fingerprints = 0_u64;
+        for item in &mut self.items[..demand.collectives as usize] {
+            fingerprints = fingerprints.wrapping_add(item.call.fingerprint);
+            item.call.fingerprint = fingerprints;
+        }
+        let launch = Launch {
+            rest: self.memory.store(engine, cast_slice(&self.items[1..]), id, true)?,
+            context: engine.context(),
+            first: self.items[0],
+            id,
+            fingerprints,
+            items: self.items.len() as u32,
+            collectives: demand.collectives,
+            first_channel,
+            ..Launch::zeroed()
+        };
+        // Each time that the gate opens, one more of the things that can hold the launch up has happened for good.
+        let passes = if engine.terms.is_gated { 1 + demand.waits } else { 1 };
+
+        let _launching = disposal::launching(engine);
+        engine.launched.fetch_max(id, Release);
+        engine.has_graphs.fetch_or(capture.is_some(), Release);
+        // The proxy must be awake before the launch, which blocks while the stream's queue is full.
+        if engine.is_relayed() {
+            engine.waker.wake();
+        }
+        let mut queue = || {
+            for other in others {
+                other.record(&self.join)?;
+                stream.wait(&self.join)?;
+            }
+            match &capture {
+                Some(capture) => self.begin_in_graph(engine, stream, capture)?,
+                None => self.wait_and_upload(engine, stream)?,
+            }
+            for pass in 0..passes {
+                let launch = Launch { resumes: (pass > 0).into(), is_last: (pass + 1 == passes).into(), ..launch };
+                // SAFETY: the engine outlives its launches, and the caller vouches for the buffers.
+                unsafe {
+                    if pass > 0 {
+                        stream.wait_for_value(engine.gate(), 1)?;
+                    }
+                    engine.kernels.run.launch(stream, blocks, &launch)?;
+                }
+            }
+            if capture.is_some() {
+                self.end_in_graph(engine, stream)?;
+            }
+            let last = if capture.is_some() { &self.last_captured } else { &engine.done };
+            stream.record(last)?;
+            others.iter().try_for_each(|other| other.wait(last))
+        };
+        queue().map_err(cuda_error)
+    }
+
+    /// Makes `stream` wait for the last launch, and then copy what is new to the GPU.
+    fn wait_and_upload(&mut self, engine: &Engine, stream: Stream) -> tutti_cuda::Result<()> {
+        stream.wait(&engine.done)?;
+        // SAFETY: the arena keeps its words for good, and the FIFO until the launch that follows has finished.
+        self.memory.uploads.drain(..).try_for_each(|stored| unsafe { stored.upload(stream) })
+    }
+
+    /// A graph waits for whatever came last when it is launched. That includes these uploads, which it does not repeat.
+    fn begin_in_graph(&mut self, engine: &Engine, stream: Stream, capture: &Capture) -> tutti_cuda::Result<()> {
+        if !self.memory.uploads.is_empty() {
+            // Streams share a few hardware queues, so this one is made only if it is needed.
+            let uploader = self.uploader.take().map_or_else(|| OwnedStream::new(engine.device), Ok)?;
+            self.wait_and_upload(engine, *uploader)?;
+            uploader.record(&engine.done)?;
+            self.uploader = Some(uploader);
+        }
+        if self.graph.as_ref().is_some_and(|graph| graph.id == capture.id) {
+            return stream.wait(&self.last_captured);
+        }
+        // SAFETY: the stream is being captured.
+        let waker = engine.is_relayed().then(|| unsafe { GraphWaker::add(capture, &engine.waker) }).transpose()?;
+        self.graph = Some(GraphSoFar { id: capture.id, record: None, waker });
+        stream.wait_at_replay(&engine.done)
+    }
+
+    /// Later launches wait for the graph through the engine's event. The program's next nodes need not wait for its
+    /// record.
+    fn end_in_graph(&mut self, engine: &Engine, stream: Stream) -> tutti_cuda::Result<()> {
+        let (Some(capture), Some(graph)) = (Capture::of(stream)?, &mut self.graph) else { return Ok(()) };
+        // SAFETY: the stream is being captured, and the last record is of the same capture.
+        graph.record = Some(unsafe { capture.record_aside(&engine.done, graph.record) }?);
+        if let Some(waker) = graph.waker {
+            waker.launches.fetch_add(1, Release);
+        }
+        Ok(())
+    }
+
+    /// Lists the group's items.
+    fn gather(&mut self, engine: &Engine, group: &Group, id: u64) -> Result<Demand> {
+        let planner = engine.planner();
+        let open = |end| engine.links.open(end, &engine.terms);
+        let mut demand = Demand::default();
+        self.items.clear();
+        for queued in group.work {
+            let Work::Collective(call) = &queued.work else { continue };
+            let name = |signature, is_lasting| unpoisoned(engine.names.lock()).give(signature, is_lasting);
+            let plan = self.plans.find(call, id == 0, &planner, open, |words| self.memory.keep(words), name)?;
+            let mut item = plan.item;
+            item.call.input = call.input.expose_provenance();
+            item.call.output = call.output.expose_provenance();
+            item.call.scale = call.scale;
+            item.call.scale_at = queued.scale_at.expose_provenance();
+            let start = if engine.terms.rotates { self.items.len() } else { 0 };
+            demand.collective_channels = demand.collective_channels.max(start + item.call.channels as usize);
+            demand.collectives += 1;
+            demand.waits += plan.waits;
+            self.items.push(item);
+        }
+        let sender = messages::Sender {
+            rank: engine.rank,
+            chooser: planner.for_messages(),
+            is_direct: &|peer| engine.links.is_direct(peer),
+        };
+        for draft in sender.drafts(&group.messages, &group.own, open)? {
+            for (step, call) in draft.steps().filter_map(|step| Some((step, step.call?))) {
+                let first = usize::from(call.first_channel);
+                let channels = demand.message_channels.get_or_insert(first..first);
+                *channels = channels.start.min(first)..channels.end.max(first + call.channels as usize);
+                demand.waits += step.links() * call.turns as usize;
+            }
+            let words = draft.finish();
+            let is_read_once = words.len() <= STAGED_PROGRAM_WORDS && !engine.terms.is_gated;
+            self.items.push(Item {
+                program: self.memory.store(engine, &words, id, is_read_once)?,
+                program_words: words.len() as u32,
+                strands: draft.strands.len() as u32,
+                links: draft.links.len() as u32,
+                tiles: 1,
+                in_flight: 1,
+                ..Item::zeroed()
+            });
+        }
+        Ok(demand)
+    }
+}
+
+/// Two ranks' kernels for one collective must run side by side, which they never do on one stream.
+fn refuse_shared_stream(engine: &Engine, stream: Stream, collectives: u32) -> Result<()> {
+    const PER_THREAD: usize = 2;
+    const LEGACY: usize = 1;
+    let Some(own) = engine.links.pool().filter(|_| collectives > 0) else { return Ok(()) };
+    let stream = stream.as_raw().addr().max(LEGACY);
+    own.stream.store(stream, Relaxed);
+    let before = own.queued.fetch_add(collectives.into(), Release);
+    let mut neighbours = engine.links.neighbours().filter(|_| stream != PER_THREAD);
+    match neighbours.find(|(_, pool)| pool.queued.load(Acquire) > before && pool.stream.load(Relaxed) == stream) {
+        Some((other, _)) => {
+            let rank = engine.rank;
+            let message =
+                format!("rank {rank} and rank {other} share a GPU and a stream; give each rank a stream of its own");
+            Err(Error::blaming(rank as usize, ErrorKind::Usage, message))
+        }
+        None => Ok(()),
+    }
+}

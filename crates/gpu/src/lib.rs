@@ -1,0 +1,45 @@
+//! Tutti's GPU engine: it runs the host's schedules, and sends and receives, on a CUDA stream.
+//!
+//! Its calls take raw pointers and are not a stable API. Programs use `tutti-ccl`. `docs/gpus.md` explains the design.
+
+mod attach;
+mod call;
+mod choice;
+mod compile;
+mod diagnosis;
+mod disposal;
+mod distance;
+mod engine;
+mod gpu;
+mod group;
+mod hold;
+mod launch;
+mod layout;
+mod links;
+mod lower;
+mod memory;
+mod messages;
+mod plans;
+mod pool;
+mod program;
+mod proxy;
+mod relay;
+mod storage;
+mod wake;
+
+pub use compile::{compile, launch_nothing, load_kernel};
+pub use disposal::free_when_idle;
+pub use gpu::Gpu;
+pub use group::Queued;
+use tutti_runtime::{Error, ErrorKind};
+
+/// CUDA's refusal as the library's error.
+#[cold]
+pub fn cuda_error(error: tutti_cuda::Error) -> Error {
+    Error::new(if error.is_from_driver() { ErrorKind::Cuda } else { ErrorKind::System }, error.to_string())
+}
+
+/// No lock here guards anything that a panic could leave half done.
+fn unpoisoned<T>(locked: std::sync::LockResult<T>) -> T {
+    locked.unwrap_or_else(std::sync::PoisonError::into_inner)
+}
