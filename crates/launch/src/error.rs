@@ -53,3 +53,11 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Error> for tutti_sys::error::Error {
+    fn from(error: Error) -> Self {
+        use tutti_sys::error::{ErrorKind, Report};
+        let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Setting };
+        Report { kind, rank: error.rank(), message: error.to_string() }.into()
+    }
+}

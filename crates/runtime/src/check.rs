@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use tutti_plan::{Collective, Holding, Query, Rank, Task};
 use tutti_reduce::{Isa, Kernel};
+use tutti_sys::error::{Error, Result};
 
 use crate::call::{Blocks, Call, Work};
 use crate::choice::depends_on_order;
-use crate::error::{Error, Result};
 
 /// The caller's place in its communicator.
 #[derive(Clone, Copy)]

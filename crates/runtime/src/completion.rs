@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use tutti_sys::error::{Error, Result};
+
 use crate::call::Status;
-use crate::error::{Error, Result};
 
 /// Copies between the caller's data and the contiguous buffers that the work was given.
 ///

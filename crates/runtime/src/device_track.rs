@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tutti_plan::Rank;
+use tutti_sys::error::Result;
+use tutti_sys::thread::unpoisoned;
 
 use crate::diagnose::{Awaited, Vigil, Wait};
 use crate::driver::Handle;
-use crate::error::Result;
-use crate::process::unpoisoned;
 use crate::shm::track::{Side, Track};
 use crate::signature::Signature;
 

@@ -9,15 +9,17 @@ use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 use tutti_reduce::DefaultFloatMode;
+use tutti_sys::clock::Moment;
+use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_sys::fork::Generation;
+use tutti_sys::thread::unpoisoned;
 
 use crate::call::Call;
-use crate::clock::Moment;
 use crate::completion::Completion;
 use crate::diagnose::{self, Losses};
 use crate::engine::{Engine, Policy};
-use crate::error::{Error, ErrorKind, Result};
 use crate::patience::{Pace, Patience, Timeout};
-use crate::process::{Generation, exit, unpoisoned};
+use crate::process::exit;
 use crate::roster::Roster;
 use crate::shm::bell::wake_where;
 use crate::trace::Trace;

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use tutti_ofi::Offer;
 use tutti_settings::Settings;
+use tutti_sys::error::{Context, Result};
+pub use tutti_sys::limits::ARENA_BYTES;
 
-use crate::error::{Context, Result};
 use crate::net::fabric::choice;
 pub use crate::net::fabric::choice::has_device as has_fabric_device;
 use crate::net::rail::Rail;
 pub use crate::net::rail::interfaces;
-pub use crate::shm::arena::ARENA_BYTES;
 use crate::shm::arena::{Arena, LAYOUT};
 use crate::shm::board::Board;
 use crate::shm::track::Side;

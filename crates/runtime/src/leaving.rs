@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, TryLockError};
 use std::time::{Duration, Instant};
 
+use tutti_sys::error::Error;
+
 use crate::driver::{Core, drive};
 use crate::engine::Engine;
-use crate::error::Error;
 use crate::patience::Pace;
 use crate::trace::Trace;
 

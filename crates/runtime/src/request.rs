@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use tutti_sys::error::Result;
+
 use crate::call::Status;
 use crate::completion::{Completion, Waiter};
 use crate::driver::{Core, Handle, drive};
 use crate::engine::Engine;
-use crate::error::Result;
 use crate::patience::Pace;
 
 /// Who moves a request.

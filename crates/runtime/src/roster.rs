@@ -5,16 +5,17 @@ use std::sync::{Arc, Mutex};
 
 use tutti_plan::{MAX_LANES, Rank};
 use tutti_settings::Settings;
+use tutti_sys::error::{Error, Result};
+use tutti_sys::mapping::Pinned;
+use tutti_sys::thread::unpoisoned;
 
 use crate::engine::ScratchPool;
-use crate::error::{Error, Result};
 use crate::net::reach::Reach;
-use crate::process::{Hub, Process, unpoisoned};
+use crate::process::{Hub, Process};
 use crate::shm::arena::Allotment;
 use crate::shm::bell::wake_where;
 use crate::shm::board::Board;
 use crate::shm::homes::Home;
-use crate::shm::mapping::Pinned;
 use crate::shm::readings::Readings;
 use crate::sketch::Sketch;
 use crate::surroundings::Localities;

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tutti_plan::Collective;
 use tutti_reduce::{DataType, Operation};
+use tutti_sys::hash::mix;
 
 use crate::call::{Call, Meaning};
 
@@ -20,17 +21,6 @@ pub struct Signature {
     /// All but the count.
     pub(crate) kind: u64,
     pub(crate) count: u64,
-}
-
-/// Folds `value` into a hash. For a given `hash` it is one to one, so a single differing value is always noticed.
-#[inline(always)]
-pub fn mix(hash: u64, value: u64) -> u64 {
-    (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
-/// Names `bytes` in one word, the same in every process.
-pub fn digest(bytes: impl AsRef<[u8]>) -> u64 {
-    u64::from_le_bytes(blake3::hash(bytes.as_ref()).as_bytes().as_chunks().0[0])
 }
 
 impl Signature {

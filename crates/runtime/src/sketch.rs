@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tutti_sys::error::{ErrorKind, Report};
 
 use crate::diagnose::Awaited;
-use crate::error::{ErrorKind, Report};
 use crate::roster::Member;
 use crate::shm::arena::Arena;
 use crate::shm::board::Board;

@@ -1,11 +1,11 @@
 //! Makes a roster out of some of another's ranks. It shares the parent's processes, listeners and address table.
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, Result};
+use tutti_sys::hash::digest;
 
-use crate::error::{Error, Result};
 use crate::net::reach::Reach;
 use crate::roster::{Member, Roster};
-use crate::signature::digest;
 
 /// The colours that no caller can give: of a rank that wants no communicator, and of the survivors of a shrink.
 pub const COLORLESS: u64 = u64::MAX;

@@ -5,8 +5,7 @@ use std::sync::{Arc, Once};
 
 use serde::{Deserialize, Serialize};
 use tutti_settings::{Level, Settings, Table, TableChoice};
-
-use crate::error::{Error, ErrorKind, Result};
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 /// A table as it crosses between ranks.
 #[derive(Clone, Serialize, Deserialize)]

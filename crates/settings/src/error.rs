@@ -14,6 +14,12 @@ impl fmt::Display for SettingsError {
 
 impl std::error::Error for SettingsError {}
 
+impl From<SettingsError> for tutti_sys::error::Error {
+    fn from(error: SettingsError) -> Self {
+        Self::new(tutti_sys::error::ErrorKind::Setting, error.to_string())
+    }
+}
+
 /// The name that `given` is most likely a misspelling of, if one is close.
 pub fn suggest<'a>(given: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // Jaro-Winkler forgives both slips and shortened names. Unrelated words of this length score up to about 0.7.

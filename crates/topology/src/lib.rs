@@ -51,6 +51,22 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl Error {
+    /// The same as an error of the settings. Reading a machine fails only over a path that a setting gave.
+    pub fn in_settings(self) -> tutti_sys::error::Error {
+        tutti_sys::error::Error::new(tutti_sys::error::ErrorKind::Setting, self.to_string())
+    }
+}
+
+impl From<Error> for tutti_sys::error::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Input(message) => Self::argument(message),
+            Error::System(message) => Self::new(tutti_sys::error::ErrorKind::System, message),
+        }
+    }
+}
+
 impl From<tutti_cuda::Error> for Error {
     fn from(error: tutti_cuda::Error) -> Self {
         Self::System(error.to_string())

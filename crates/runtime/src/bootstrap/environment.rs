@@ -2,19 +2,20 @@
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 use tutti_launch::{Carrier, FirstHost, Job};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::fork::PerProcess;
+use tutti_sys::thread::unpoisoned;
 
 use super::venue::{Venue, job_key, listen_anywhere, listen_everywhere};
 use super::{Joined, UniqueId, meet};
-use crate::error::{Context, Error, ErrorKind, Report, Result};
 use crate::net::rail;
-use crate::process;
 
 /// What a launcher carried, which it does only once in a process's life.
 pub struct Launched {
@@ -33,13 +34,6 @@ pub struct Membership {
 
 fn refuse(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Setting, message)
-}
-
-impl From<tutti_launch::Error> for Error {
-    fn from(error: tutti_launch::Error) -> Self {
-        let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Setting };
-        Report { kind, rank: error.rank(), message: error.to_string() }.into()
-    }
 }
 
 /// Whether `tutti run` has started a launcher, which has then started this process.
@@ -190,7 +184,8 @@ impl Membership {
     }
 
     fn through_launcher(&self, job: &Job, is_open: bool, is_on_one_host: bool, settings: &Settings) -> Result<Joined> {
-        let mut launched = process::launched();
+        static LAUNCHED: PerProcess<Mutex<Option<Launched>>> = PerProcess::new();
+        let mut launched = unpoisoned(LAUNCHED.get().lock());
         let launched = match &mut *launched {
             Some(launched) => launched,
             empty => empty.insert(self.exchange(job, is_on_one_host, settings)?),

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use tutti_ofi::{LOCAL, Port};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::poll::readable;
 
 use super::{Meeting, PROBING, garbled, neighbour};
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::address::{AddressTable, RawAddresses};
 use crate::net::fabric::choice;
 use crate::net::network::Network;
 use crate::net::rail::Rail;
-use crate::process::socket::readable;
 
 /// What a rank has opened.
 #[derive(Serialize, Deserialize)]

@@ -1,22 +1,25 @@
 //! The value that a communicator's ranks share, by which they find and trust each other.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use socket2::Socket;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
+use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_sys::fork::PerProcess;
+use tutti_sys::random;
+use tutti_sys::thread::unpoisoned;
 
 use super::environment::warn_of_open_store;
 use super::messages::{GRACE, Hello};
 use super::root::{Root, UNTIL_USED};
 use super::venue::{Venue, job_key, listen_anywhere};
-use crate::error::{Error, ErrorKind, Result};
 use crate::net::address::{pack, unpack};
 use crate::net::handshake::Key;
-use crate::process::{self, random};
 
 /// The first bytes of an id; the last of them is the version of its layout.
 const MAGIC: [u8; 8] = *b"tuttiid\x02";
@@ -41,6 +44,12 @@ pub struct UniqueId {
 pub struct Host {
     venue: Venue,
     pub(super) root: Root,
+}
+
+/// The roots of the ids that this process has made, by token.
+pub(super) fn roots() -> MutexGuard<'static, HashMap<Key, Host>> {
+    static ROOTS: PerProcess<Mutex<HashMap<Key, Host>>> = PerProcess::new();
+    unpoisoned(ROOTS.get().lock())
 }
 
 impl UniqueId {
@@ -70,7 +79,7 @@ impl UniqueId {
     /// serves other hosts.
     pub fn widen(&self, settings: &Settings) -> Result<Self> {
         let (listener, addresses) = listen_anywhere(settings)?;
-        let hosts = process::roots();
+        let hosts = roots();
         let host = hosts.get(&self.token).ok_or_else(|| Error::argument("id: it has been used already".into()))?;
         host.root.add_listener(listener);
         host.venue.knock();
@@ -80,14 +89,14 @@ impl UniqueId {
     fn opened(self, listener: Option<Arc<Socket>>, settings: &Settings) -> Result<Self> {
         let venue = self.venue(settings);
         if let Some(root) = venue.open(UNTIL_USED, || listener)? {
-            process::roots().insert(self.token, Host { venue, root });
+            roots().insert(self.token, Host { venue, root });
         }
         Ok(self)
     }
 
     /// Stops listening for an id that will not be used, if this process made it.
     pub fn discard(&self) {
-        let Some(Host { venue, root }) = process::roots().remove(&self.token) else { return };
+        let Some(Host { venue, root }) = roots().remove(&self.token) else { return };
         // A job whose only rank has come and hung up is over, so the root ends at once.
         let (hello, deadline) = (Hello { rank: 0, size: 1, terms: Vec::new() }, Instant::now() + GRACE);
         if venue.enter(0, GRACE, || Ok(())).is_ok_and(|wire| wire.send(&hello, deadline).is_ok()) {

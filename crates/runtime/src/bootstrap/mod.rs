@@ -13,9 +13,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use environment::Membership;
 pub use environment::warn_of_open_store;
-pub(crate) use environment::{Launched, Membership};
-pub(crate) use id::Host;
 pub use id::UniqueId;
 pub(crate) use messages::Crowding;
 use messages::{Card, Door, GRACE, Hello, Remarks, Table};
@@ -24,17 +23,18 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
+use tutti_sys::error::{Error, ErrorKind, Report, Result};
+use tutti_sys::hash::digest;
+use tutti_sys::random;
 use venue::Venue;
 use wire::{SMALL, Wire};
 
-use crate::error::{Error, ErrorKind, Report, Result};
 use crate::net::address::{Address, AddressTable};
 use crate::net::fabric::{Fabric, choice};
 use crate::net::network::{Listeners, Network};
 use crate::net::rail::Rail;
-use crate::process::{self, random};
+use crate::process::Hub;
 use crate::roster::{Member, Roster};
-use crate::signature::digest;
 use crate::{surroundings, tables, trace};
 
 /// The most ranks in a job.
@@ -63,7 +63,7 @@ pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result
     let meeting = Meeting { wire: venue.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
     let joined = meeting.attend(&venue, Ok(()));
     // If the root is here, this process must not end before it has answered everybody.
-    let host = process::roots().remove(&id.token);
+    let host = id::roots().remove(&id.token);
     host.into_iter().for_each(|host| host.root.join());
     joined
 }
@@ -151,7 +151,7 @@ impl Meeting<'_> {
         // Here, so that all ranks hear if it fails.
         let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
         let roster =
-            ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(process::hub()?));
+            ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(Hub::get()?));
         let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 64)?;
         let mut roster = roster?;
         let is_sound = table.hosts.len() == self.size as usize && table.near.iter().any(|&(near, _)| near == rank);
@@ -220,7 +220,7 @@ impl Meeting<'_> {
         let (names, site) = (rustix::system::uname(), site());
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
         let (source, cpus) = (surroundings::source(settings), tutti_topology::affinity::current());
-        source.check().map_err(surroundings::misdescribed)?;
+        source.check().map_err(tutti_topology::Error::in_settings)?;
         Ok(Card {
             door: Door {
                 hub: roster.hub.id,

@@ -11,12 +11,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tutti_settings::{Level, Settings};
+use tutti_sys::error::Result;
 
 use super::Meeting;
 use super::messages::Table;
-use crate::error::Result;
 use crate::net::rail::{self, Rail, Subnet, fastest};
-use crate::surroundings::{misdescribed, source};
+use crate::surroundings::source;
 
 /// More than any host has, and few enough for one message.
 const MAX_NICS: usize = 64;
@@ -80,7 +80,7 @@ impl Meeting<'_> {
 
     fn nearest(&self, table: &Table, nics: &[Nic]) -> Result<Option<Rail>> {
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
-        let machine = source(self.settings).detect_nics(&names).map_err(misdescribed)?;
+        let machine = source(self.settings).detect_nics(&names).map_err(tutti_topology::Error::in_settings)?;
         if table.near[0].0 == self.rank {
             machine.warnings.iter().for_each(|warning| self.settings.log(Level::Warn, format_args!("{warning}")));
         }

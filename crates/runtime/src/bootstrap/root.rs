@@ -16,18 +16,20 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 use tutti_plan::Rank;
 use tutti_settings::Level;
+use tutti_sys::error::{Context, Error, ErrorKind, Report, Result, list};
+use tutti_sys::limits::descriptor_remedy;
+use tutti_sys::poll::readable;
+use tutti_sys::random;
+use tutti_sys::thread::spawn;
 
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::rails::{self, Offer};
 use super::venue::Venue;
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
-use crate::error::{Context, Error, ErrorKind, Report, Result, descriptor_remedy, list};
 use crate::net::address::Address;
 use crate::net::gate::{Event, Gate};
 use crate::net::handshake::Key;
-use crate::process::socket::readable;
-use crate::process::{random, spawn};
 use crate::surroundings::Localities;
 
 /// How long a root waits for its first rank, where an id may be made long before it is used.

@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use socket2::{Socket, Type};
 use tutti_plan::Rank;
 use tutti_settings::Settings;
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::limits::raise_descriptor_limit;
+use tutti_sys::poll::readable;
+use tutti_sys::unix_socket;
 
 use super::root::{self, Root};
 use super::wire::Wire;
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::gate::{Event, Gate};
 use crate::net::handshake::{Key, is_wrong_key, was_dropped};
 use crate::net::rail::{self, Rail};
-use crate::process::raise_descriptor_limit;
-use crate::process::socket::{self, readable};
 
 /// How long one of the root's addresses is tried alone before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -76,14 +77,14 @@ impl Venue {
         raise_descriptor_limit();
         let local = self
             .place()
-            .map_or(Ok(None), |place| socket::listen(&place, Type::STREAM))
+            .map_or(Ok(None), |place| unix_socket::listen(&place, Type::STREAM))
             .to("listen on a Unix socket")?;
         local.map(|local| root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self, patience)).transpose()
     }
 
     /// Wakes the root, if it is on this host.
     pub fn knock(&self) {
-        self.place().inspect(|place| _ = socket::connect(place, Type::STREAM));
+        self.place().inspect(|place| _ = unix_socket::connect(place, Type::STREAM));
     }
 
     /// Connects to the root. `before_each_try` lets rank 0 open it as soon as its place is free.
@@ -105,7 +106,7 @@ impl Venue {
             if !calling[local] {
                 if let Some(socket) = self
                     .place()
-                    .map_or(Ok(None), |place| socket::connect(&place, Type::STREAM))
+                    .map_or(Ok(None), |place| unix_socket::connect(&place, Type::STREAM))
                     .to("connect to a Unix socket")?
                 {
                     calling[local] = gate.call(socket, self.key, [0; _], local).is_ok();

@@ -9,8 +9,7 @@ use rustix::event::PollFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
-
-use crate::process::socket::ready;
+use tutti_sys::poll::ready;
 
 /// The longest message that does not grow with the job.
 pub const SMALL: usize = 256 << 10;
@@ -92,7 +91,7 @@ mod tests {
 
     use super::super::messages::{Card, Hello, Table};
     use super::*;
-    use crate::error::Report;
+    use tutti_sys::error::Report;
 
     fn receive<T: DeserializeOwned>(claimed: u32, bytes: &[u8]) -> io::Result<T> {
         let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, ErrorKind};
 
 use super::wait::{Awaited, Breakage, Wait};
-use crate::error::{Error, ErrorKind};
 use crate::roster::{Member, Roster};
 use crate::shm::track::Side;
 use crate::sketch::{Absence, Sketch};

@@ -1,8 +1,8 @@
 //! Calls that differ between ranks.
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, ErrorKind};
 
-use crate::error::{Error, ErrorKind};
 use crate::roster::{Member, Roster};
 use crate::shm::track::Side;
 use crate::signature::Signature;

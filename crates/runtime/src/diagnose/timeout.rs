@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, ErrorKind, list};
 
 use super::wait::{Awaited, Wait};
-use crate::error::{Error, ErrorKind, list};
 use crate::roster::Roster;
 use crate::shm::track::Side;
 use crate::sketch::{Sketch, Trail};

@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 use tutti_settings::Level;
+use tutti_sys::error::Error;
 
 use super::loss::Losses;
 use super::mismatch::differing_call;
 use super::timeout::{Survey, unattended};
 use super::wait::Wait;
-use crate::error::Error;
 use crate::patience::Timeout;
 use crate::roster::Roster;
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
+use tutti_sys::error::Error;
 
-use crate::error::Error;
 use crate::shm::track::Side;
 
 /// All that one track of a rank waits for.

@@ -1,7 +1,8 @@
 //! The engine's part in [leaving](crate::leaving).
 
+use tutti_sys::error::{Error, Result};
+
 use super::Engine;
-use crate::error::{Error, Result};
 
 impl Engine {
     /// Cancels the receives that nothing has matched, and takes no more work from the program. The rest goes on.

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use tutti_plan::Rank;
+use tutti_sys::error::Result;
+use tutti_sys::hash::mix;
 
 use super::frame::Method;
 use super::links::Links;
@@ -11,10 +13,8 @@ use super::program::Pass;
 use super::scratch::Scratch;
 use super::verdicts::Verdicts;
 use crate::call::Call;
-use crate::error::Result;
 use crate::roster::Roster;
 use crate::shm::track::Side;
-use crate::signature::mix;
 
 /// The collective under way, and what is kept from earlier ones.
 pub struct Collectives {

@@ -5,6 +5,7 @@
 //! at the move that was reached.
 
 use tutti_reduce::{Destination, Source};
+use tutti_sys::hash::mix;
 
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links};
@@ -15,7 +16,6 @@ use crate::roster::Roster;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::{CELLS, Link};
 use crate::shm::ring::PAYLOAD;
-use crate::signature::mix;
 
 /// A plan's moves, one for one.
 pub enum Express {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use tutti_plan::Rank;
 use tutti_reduce::{Destination, Source};
+use tutti_sys::error::{Context, Result};
 
 use super::plans::append;
 use crate::diagnose::Breakage;
-use crate::error::{Context, Result};
 use crate::net::fabric::Station;
 use crate::net::far::{self, Carrier};
 use crate::roster::Roster;

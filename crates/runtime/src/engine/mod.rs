@@ -25,13 +25,13 @@ pub(crate) use plans::Policy;
 use program::Pass;
 pub(crate) use scratch::ScratchPool;
 use tutti_plan::Collective;
+use tutti_sys::clock::Moment;
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 use crate::call::{Call, Status, Work};
 use crate::choice::Choice;
-use crate::clock::Moment;
 use crate::completion::Completion;
 use crate::diagnose::{Awaited, Vigil, Wait};
-use crate::error::{Error, ErrorKind, Result};
 use crate::explain::Explanation;
 use crate::mail::Post;
 use crate::patience::{Pace, Patience, Timeout};

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tutti_plan::{Collective, Strategy};
 use tutti_reduce::Factors;
 use tutti_settings::{CopyChoice, Level, Settings};
+use tutti_sys::error::Result;
+use tutti_sys::hash::mix;
 
 use super::express::Express;
 use super::frame::{Format, Frame, Method};
@@ -15,11 +17,10 @@ use super::trials::Trial;
 use crate::call::Call;
 use crate::check::{Footprint, Outline, Seat};
 use crate::choice::{Choice, Chooser};
-use crate::error::Result;
 use crate::explain::Explanation;
 use crate::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
 use crate::shm::link::CELLS;
-use crate::signature::{Signature, mix};
+use crate::signature::Signature;
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tutti_plan::{Layout, Operand, Rank, RoundId, Schedule, Span, Step, Strategy, Task};
+use tutti_sys::error::Result;
 
 use super::frame::{Frame, Place, Port};
 use super::links::{LinkId, Links};
 use super::tiling::{Tiling, Uses};
 use super::transfer::Transfer;
-use crate::error::Result;
 
 /// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
 pub struct Program {

@@ -2,8 +2,9 @@
 
 use std::sync::Mutex;
 
+use tutti_sys::thread::unpoisoned;
+
 use super::tiling::SCRATCH_BYTES;
-use crate::process::unpoisoned;
 
 /// A communicator keeps scratch up to this size, so that small calls take no lock.
 const KEPT_BYTES: usize = 1 << 10;

@@ -8,9 +8,9 @@
 
 use rustix::time::ClockId;
 use tutti_plan::Collective;
+use tutti_sys::clock::nanoseconds;
 
 use super::frame::Method;
-use crate::clock::nanoseconds;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::link::CELLS;
 use crate::shm::readings::MOST_READINGS;

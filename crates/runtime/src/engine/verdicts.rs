@@ -5,10 +5,10 @@
 //! protocol.
 
 use tutti_settings::Level;
+use tutti_sys::error::Result;
 
 use super::plans::Policy;
 use super::trials::Trial;
-use crate::error::Result;
 use crate::roster::Roster;
 use crate::shm::readings::Published;
 

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use tutti_plan::Rank;
 use tutti_reduce::DataType;
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 use super::credit::Credit;
 use super::notes::{self, Kind, Stamp};
@@ -16,7 +17,6 @@ use crate::engine::Policy;
 use crate::engine::frame::{Frame, Piece, Place, Port};
 use crate::engine::links::{LinkId, Links, is_far};
 use crate::engine::transfer::Transfer;
-use crate::error::{Error, ErrorKind, Result};
 use crate::net::link::Header;
 use crate::shm::link::CELLS;
 

@@ -1,11 +1,11 @@
 //! Fails the messages whose peer has died, failed or left. Messages with the other ranks go on.
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 use super::Mail;
 use crate::diagnose::Losses;
 use crate::engine::links::Links;
-use crate::error::{Error, ErrorKind, Result};
 
 /// Messages that cannot be completed.
 pub struct Doomed {

@@ -18,13 +18,13 @@ use correspondent::Correspondent;
 pub use post::Post;
 use tutti_plan::Rank;
 use tutti_reduce::DataType;
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 use crate::call::{Incoming, Meaning, Outgoing, Status};
 use crate::completion::Completion;
 use crate::diagnose::Awaited;
 use crate::engine::Policy;
 use crate::engine::links::{LinkId, Links};
-use crate::error::{Error, ErrorKind, Result};
 
 /// The most that all senders together may have waiting at one receiver.
 const CREDIT_BYTES: usize = 2 << 20;

@@ -1,11 +1,11 @@
 //! Notes: short messages, each read whole, on a link of either kind.
 
 use tutti_reduce::DataType;
+use tutti_sys::error::Result;
 
 use crate::call::{Meaning, Outgoing};
 use crate::copy::copy;
 use crate::engine::links::{LinkId, Links, present};
-use crate::error::Result;
 use crate::net::far::Carrier;
 use crate::net::link::Header;
 use crate::shm::arena::SHORT_SLOT_BYTES;

@@ -1,11 +1,11 @@
 //! A rank's two kinds of mail, which share no link, credit or tag.
 
 use tutti_plan::{MAX_LANES, Rank};
+use tutti_sys::error::Result;
 
 use super::Mail;
 use crate::engine::Policy;
 use crate::engine::links::{LinkId, Links};
-use crate::error::Result;
 use crate::net::link::PINNED_CHANNEL;
 use crate::roster::Roster;
 

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
+use tutti_sys::poll::Interest;
 
 use super::fabric;
 use super::link::{self as tcp, Header, STAGE_BYTES};
@@ -176,13 +177,13 @@ impl Carrier {
     /// Forgets what could not be done, so that the next poll finds what still matters.
     pub fn forget_blocked(&mut self) {
         match self {
-            Self::Tcp(link) => link.stream.blocked = rustix::event::epoll::EventFlags::empty(),
+            Self::Tcp(link) => link.stream.blocked = Interest::empty(),
             Self::Fabric(link) => link.is_blocked = false,
         }
     }
 
     /// Sees to it that a rank that sleeps for want of that learns when it can be done, or that it never will.
-    pub fn watch_blocked(&self, roster: &Roster) -> rustix::io::Result<()> {
+    pub fn watch_blocked(&self, roster: &Roster) -> io::Result<()> {
         match self {
             Self::Tcp(link) => {
                 link.stream.awaited().try_for_each(|(socket, events)| roster.hub.control.ring_when(socket, events))

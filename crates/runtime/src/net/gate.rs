@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::Socket;
+use tutti_sys::fork::keep_from_children;
+use tutti_sys::poll::{Interest, Poller};
+use tutti_sys::unix_socket::is_same_user;
 
 use super::handshake::{Handshake, Key, Outcome, Purpose, is_wrong_key};
-use crate::process::keep_from_children;
-use crate::process::socket::is_same_user;
 
 /// How long a caller has to prove itself.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -38,7 +36,7 @@ pub type Token = u64;
 
 /// Listeners, and the handshakes under way. Its descriptor is readable when [`Self::pump`] has something to do.
 pub struct Gate<T> {
-    events: OwnedFd,
+    poller: Poller,
     tokens: Token,
     listeners: BTreeMap<Token, (Arc<Socket>, Key, T)>,
     /// Oldest first.
@@ -48,25 +46,20 @@ pub struct Gate<T> {
 
 impl<T> AsFd for Gate<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.poller.as_fd()
     }
 }
 
 impl<T: Clone> Gate<T> {
     pub fn new() -> io::Result<Self> {
-        let (events, (listeners, unproven, calls)) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Default::default());
-        Ok(Self { events, tokens: 0, listeners, unproven, calls })
+        let (listeners, unproven, calls) = Default::default();
+        Ok(Self { poller: Poller::new()?, tokens: 0, listeners, unproven, calls })
     }
 
     fn watch(&mut self, socket: &Socket) -> io::Result<Token> {
         self.tokens += 1;
-        epoll::add(&self.events, socket, EventData::new_u64(self.tokens), EventFlags::IN)?;
+        self.poller.add(socket, self.tokens, Interest::IN)?;
         Ok(self.tokens)
-    }
-
-    /// Closing a socket would not do, if a forked child has a copy.
-    fn unwatch(&self, socket: &Socket) {
-        let _ = epoll::delete(&self.events, socket);
     }
 
     pub fn listen(&mut self, listener: Arc<Socket>, key: Key, label: T) -> io::Result<Token> {
@@ -83,8 +76,8 @@ impl<T: Clone> Gate<T> {
 
     /// Forgets a listener or a call.
     pub fn cancel(&mut self, token: Token) {
-        self.listeners.remove(&token).inspect(|(listener, ..)| self.unwatch(listener));
-        self.calls.remove(&token).inspect(|(handshake, _)| self.unwatch(&handshake.socket));
+        self.listeners.remove(&token).inspect(|(listener, ..)| self.poller.remove(listener));
+        self.calls.remove(&token).inspect(|(handshake, _)| self.poller.remove(&handshake.socket));
     }
 
     /// When `pump` should run even if the descriptor stays quiet.
@@ -94,12 +87,9 @@ impl<T: Clone> Gate<T> {
 
     /// Does what can be done without waiting.
     pub fn pump(&mut self) -> Vec<Event<T>> {
-        let mut ready = Vec::with_capacity(2 * MAX_UNPROVEN);
-        // An interrupted look finds nothing, and the descriptor stays readable.
-        let _ = epoll::wait(&self.events, spare_capacity(&mut ready), Some(&Timespec::default()));
-        let events = ready.iter().filter_map(|event| self.serve(event.data.u64())).collect();
+        let events = self.poller.wait(Some(Duration::ZERO)).filter_map(|token| self.serve(token)).collect();
         while self.unproven.len() > MAX_UNPROVEN || self.next_expiry().is_some_and(|expiry| expiry <= Instant::now()) {
-            self.unproven.pop_first().inspect(|(_, (handshake, ..))| self.unwatch(&handshake.socket));
+            self.unproven.pop_first().inspect(|(_, (handshake, ..))| self.poller.remove(&handshake.socket));
         }
         events
     }
@@ -124,7 +114,7 @@ impl<T: Clone> Gate<T> {
             let from = handshake.socket.peer_addr().ok().and_then(|from| from.as_socket());
             let outcome = handshake.advance().transpose()?;
             let (handshake, label, _) = self.unproven.remove(&token)?;
-            self.unwatch(&handshake.socket);
+            self.poller.remove(&handshake.socket);
             return match outcome {
                 Ok(Outcome::Called(purpose)) => Some(Event::Called(label, purpose, handshake)),
                 Err(error) if is_wrong_key(&error) => from.map(Event::Refused),
@@ -133,7 +123,7 @@ impl<T: Clone> Gate<T> {
         }
         let outcome = self.calls.get_mut(&token)?.0.advance().transpose()?;
         let (handshake, label) = self.calls.remove(&token)?;
-        self.unwatch(&handshake.socket);
+        self.poller.remove(&handshake.socket);
         match outcome {
             Ok(Outcome::Answered(verdict)) => Some(Event::Answered(label, Ok((verdict, handshake.socket)))),
             Ok(Outcome::Called(_)) => None,

@@ -12,8 +12,7 @@
 use std::io::{self, Read};
 
 use socket2::Socket;
-
-use crate::process::random;
+use tutti_sys::random;
 
 /// The last byte is the version of this protocol.
 const MAGIC: [u8; 8] = *b"tutti\0\0\x02";

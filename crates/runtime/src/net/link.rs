@@ -7,11 +7,12 @@ use std::io;
 use std::mem::MaybeUninit;
 
 use tutti_plan::Rank;
+use tutti_sys::error::{Error, ErrorKind};
+use tutti_sys::limits::descriptor_remedy;
 
 use super::handshake::{REDIALS, was_dropped};
 use super::stream::Stream;
 use super::switchboard::Line;
-use crate::error::{Error, ErrorKind, descriptor_remedy};
 use crate::roster::Roster;
 use crate::signature::Signature;
 

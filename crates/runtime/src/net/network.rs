@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 use tutti_plan::Rank;
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::poll::readable;
+use tutti_sys::thread::unpoisoned;
 
 use super::address::{Address, AddressTable};
 use super::fabric::Fabric;
@@ -16,9 +19,7 @@ use super::handshake::{Key, REDIALS, was_dropped};
 use super::rail::{self, Rail};
 use super::reach::Reach;
 use super::switchboard::{Endpoint, Inbox, Switchboard, purpose};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::process::socket::readable;
-use crate::process::{Process, unpoisoned};
+use crate::process::Process;
 use crate::roster::Member;
 
 /// A listener on each rail for each endpoint.

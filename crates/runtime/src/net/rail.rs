@@ -7,11 +7,11 @@ use std::os::fd::AsRawFd;
 use if_addrs::{IfAddr, Ifv4Addr, Ifv6Addr};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::fork::keep_from_children;
 use tutti_topology::Topology;
 
 use super::address::pack;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::process::keep_from_children;
 
 /// One path out of this host.
 #[derive(Clone)]

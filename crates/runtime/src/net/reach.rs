@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tutti_plan::Rank;
+use tutti_sys::thread::unpoisoned;
 
 use super::fabric::Station;
 use super::grapevine::{Contact, Seating};
 use super::network::Network;
 use super::switchboard::{Inbox, Line};
-use crate::process::unpoisoned;
 use crate::sketch::Sketch;
 
 /// Dropping it turns their calls away.
@@ -62,7 +62,7 @@ impl Reach {
     }
 
     /// Trades boards with `peer`, unless that has been tried lately, and since the moment `changed` of
-    /// [`super::grapevine::now`]. The answer rings the bell.
+    /// [`tutti_sys::clock::now`]. The answer rings the bell.
     pub fn ask(&self, peer: Rank, changed: u64) {
         self.network.grapevine.with(|known| known.ask(self.inbox.tag, self.place(peer), changed));
     }

@@ -8,10 +8,10 @@ use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::Socket;
+use tutti_sys::poll::Interest;
 
 /// Well under a socket's smallest buffer, and large enough that a system call costs little beside the copy.
 const STRIPE: u64 = 64 << 10;
@@ -22,12 +22,12 @@ pub struct Stream {
     written: u64,
     read: u64,
     /// What the last attempts would have blocked on.
-    pub blocked: EventFlags,
+    pub blocked: Interest,
 }
 
 impl Stream {
     pub fn new() -> Self {
-        Self { sockets: Vec::new(), written: 0, read: 0, blocked: EventFlags::empty() }
+        Self { sockets: Vec::new(), written: 0, read: 0, blocked: Interest::empty() }
     }
 
     /// The rail of byte `position`, and how many bytes from there on share it.
@@ -38,7 +38,7 @@ impl Stream {
         }
     }
 
-    fn unless_blocked(&mut self, result: rustix::io::Result<usize>, event: EventFlags) -> io::Result<usize> {
+    fn unless_blocked(&mut self, result: rustix::io::Result<usize>, event: Interest) -> io::Result<usize> {
         if let Err(Errno::AGAIN | Errno::INTR) = result {
             self.blocked |= event;
             return Ok(0);
@@ -57,7 +57,7 @@ impl Stream {
             let parts = [IoSlice::new(first), IoSlice::new(second)];
             rustix::net::sendmsg(&self.sockets[rail], &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
         };
-        self.unless_blocked(result, EventFlags::OUT).inspect(|&bytes| self.written += bytes as u64)
+        self.unless_blocked(result, Interest::OUT).inspect(|&bytes| self.written += bytes as u64)
     }
 
     /// Reads what has come into `room`, which is not empty.
@@ -69,16 +69,16 @@ impl Stream {
         if result == Ok(0) {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has died, failed or left"));
         }
-        self.unless_blocked(result, EventFlags::IN).inspect(|&bytes| self.read += bytes as u64)
+        self.unless_blocked(result, Interest::IN).inspect(|&bytes| self.read += bytes as u64)
     }
 
     /// The sockets to sleep on, and for what.
-    pub fn awaited(&self) -> impl Iterator<Item = (&Socket, EventFlags)> {
+    pub fn awaited(&self) -> impl Iterator<Item = (&Socket, Interest)> {
         self.sockets.iter().enumerate().filter_map(|(rail, socket)| {
-            let on = |event: EventFlags, position| {
-                if self.stripe(position).0 == rail { self.blocked & event } else { EventFlags::empty() }
+            let on = |event: Interest, position| {
+                if self.stripe(position).0 == rail { self.blocked & event } else { Interest::empty() }
             };
-            Some((socket, on(EventFlags::IN, self.read) | on(EventFlags::OUT, self.written)))
+            Some((socket, on(Interest::IN, self.read) | on(Interest::OUT, self.written)))
                 .filter(|(_, events)| !events.is_empty())
         })
     }

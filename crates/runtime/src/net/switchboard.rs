@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 use tutti_plan::Rank;
+use tutti_sys::thread::unpoisoned;
 
 use super::gate::{Event, Gate, Token};
 use super::grapevine::Doorbell;
 use super::handshake::{Handshake, Key, Purpose};
-use crate::process::unpoisoned;
 
 /// The verdicts on a call.
 const ADMITTED: u8 = 0;

@@ -11,15 +11,15 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use socket2::{Socket, Type};
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::fork::keep_from_children;
+use tutti_sys::poll::{Event, Interest, Poller};
+use tutti_sys::thread::{spawn, unpoisoned};
+use tutti_sys::unix_socket;
 
 use super::peer::{Process, Remote};
-use super::socket;
-use super::{keep_from_children, spawn, unpoisoned};
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::net::switchboard::Switchboard;
 use crate::shm::arena::Arena;
 use crate::shm::heap::Heap;
@@ -42,13 +42,13 @@ pub struct Control {
     desk: Arc<Desk>,
     /// Peers hold the other end of this pipe.
     _lifeline: OwnedFd,
-    stop: OwnedFd,
+    stop: Event,
     thread: Option<JoinHandle<()>>,
 }
 
 /// What the thread works with.
 struct Desk {
-    events: Arc<OwnedFd>,
+    poller: Arc<Poller>,
     listener: Socket,
     password: Password,
     own: Arc<Process>,
@@ -66,20 +66,20 @@ fn socket_name(id: u64) -> String {
 
 impl Control {
     pub fn start(id: u64, password: Password, own: Arc<Process>, arena_file: OwnedFd, heap: Arc<Heap>) -> Result<Self> {
-        let listener = socket::listen(&socket_name(id), Type::SEQPACKET).to("listen on a Unix socket")?;
+        let listener = unix_socket::listen(&socket_name(id), Type::SEQPACKET).to("listen on a Unix socket")?;
         let listener =
             listener.ok_or_else(|| Error::new(ErrorKind::System, "two processes drew the same random id"))?;
-        let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).to("create an event queue")?);
+        let poller = Arc::new(Poller::new().to("create an event queue")?);
         let (lifeline_end, lifeline) = pipe_with(PipeFlags::CLOEXEC).to("create a pipe")?;
         keep_from_children(&lifeline);
         // Or a child would be listed as having the ranks.
         keep_from_children(&arena_file);
-        let stop = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).to("create an event")?;
+        let stop = Event::new()?;
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
-            epoll::add(&events, source, EventData::new_u64(key), EventFlags::IN).to("watch a descriptor")?;
+            poller.add(source, key, Interest::IN).to("watch a descriptor")?;
         }
         let desk = Arc::new(Desk {
-            events,
+            poller,
             listener,
             password,
             own,
@@ -99,17 +99,13 @@ impl Control {
         if let Some(made) = &*switchboard {
             return Ok(made.clone());
         }
-        let watch = |gate: BorrowedFd<'_>| {
-            Ok(epoll::add(&self.desk.events, gate, EventData::new_u64(HANDSHAKE), EventFlags::IN)?)
-        };
+        let watch = |gate: BorrowedFd<'_>| self.desk.poller.add(gate, HANDSHAKE, Interest::IN);
         Ok(switchboard.insert(Arc::new(Switchboard::new(watch).to("create an event queue")?)).clone())
     }
 
-    /// Rings the bell once, when `socket` has one of `events`.
-    pub fn ring_when(&self, socket: &Socket, events: EventFlags) -> rustix::io::Result<()> {
-        let (key, events) = (EventData::new_u64(AWAITED), events | EventFlags::ONESHOT);
-        epoll::modify(&self.desk.events, socket, key, events)
-            .or_else(|_| epoll::add(&self.desk.events, socket, key, events))
+    /// Rings the bell once, when `socket` is ready for `interest`.
+    pub fn ring_when(&self, socket: &Socket, interest: Interest) -> io::Result<()> {
+        self.desk.poller.add_once(socket, AWAITED, interest)
     }
 
     /// Maps the memory of the process `id`, unless it is mapped already, and watches for its end.
@@ -117,21 +113,22 @@ impl Control {
         if let Some(known) = self.desk.peer(id) {
             return Ok(known);
         }
-        let socket = socket::connect(&socket_name(id), Type::SEQPACKET).to("connect to its process")?;
+        let socket = unix_socket::connect(&socket_name(id), Type::SEQPACKET).to("connect to its process")?;
         let socket = socket.ok_or_else(|| Error::new(ErrorKind::PeerLost, "its process has ended"))?;
         let asked = socket.send_with_flags(password, libc::MSG_NOSIGNAL);
-        let (probe, [arena, heap_file, lifeline]) = match asked.and_then(|_| socket::receive_files(&socket, deadline)) {
-            Err(error) if error.raw_os_error() != Some(libc::EMFILE) => {
-                return Err(Error::new(ErrorKind::PeerLost, format!("cannot get its shared memory: {error}")));
-            }
-            files => files.to("get its shared memory")?,
-        };
-        let pid = socket::credentials(&socket).to("identify its process")?.pid;
+        let (probe, [arena, heap_file, lifeline]) =
+            match asked.and_then(|_| unix_socket::receive_files(&socket, deadline)) {
+                Err(error) if error.raw_os_error() != Some(libc::EMFILE) => {
+                    return Err(Error::new(ErrorKind::PeerLost, format!("cannot get its shared memory: {error}")));
+                }
+                files => files.to("get its shared memory")?,
+            };
+        let pid = unix_socket::credentials(&socket).to("identify its process")?.pid;
         let remote = Remote {
             pid,
             probe,
             lifeline,
-            events: Arc::downgrade(&self.desk.events),
+            poller: Arc::downgrade(&self.desk.poller),
             gone: false.into(),
             heap_file,
             heap: Mutex::default(),
@@ -143,8 +140,7 @@ impl Control {
         if let Some(raced) = peers.get(&id).and_then(Weak::upgrade) {
             return Ok(raced);
         }
-        epoll::add(&self.desk.events, &remote.lifeline, EventData::new_u64(id), EventFlags::ONESHOT)
-            .to("watch its process")?;
+        self.desk.poller.add_once(&remote.lifeline, id, Interest::empty()).to("watch its process")?;
         let process = Arc::new(Process { arena, remote: Some(remote) });
         peers.insert(id, Arc::downgrade(&process));
         Ok(process)
@@ -153,9 +149,8 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        if rustix::io::write(&self.stop, &1u64.to_ne_bytes()).is_ok() {
-            self.thread.take().map(JoinHandle::join);
-        }
+        self.stop.set();
+        self.thread.take().map(JoinHandle::join);
     }
 }
 
@@ -165,15 +160,13 @@ impl Desk {
     }
 
     fn serve(&self) {
-        let (mut events, mut expiry) = (Vec::with_capacity(16), None::<Instant>);
+        let mut expiry = None::<Instant>;
         let mut guests = VecDeque::new();
         loop {
-            let limit = expiry.and_then(|expiry| expiry.saturating_duration_since(Instant::now()).try_into().ok());
-            // Interruption, by a debugger, is the only failure possible.
-            let _ = epoll::wait(&self.events, spare_capacity(&mut events), limit.as_ref());
+            let ready = self.poller.wait(expiry.map(|expiry| expiry.saturating_duration_since(Instant::now())));
             let mut shakes = expiry.is_some_and(|expiry| expiry <= Instant::now());
-            for event in events.drain(..) {
-                match event.data.u64() {
+            for key in ready {
+                match key {
                     STOP => return,
                     CONNECTION => self.greet(&mut guests),
                     GUEST => self.hear(&mut guests),
@@ -194,12 +187,12 @@ impl Desk {
 
     fn greet(&self, guests: &mut VecDeque<Socket>) {
         match self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-            Ok((guest, _)) if socket::is_same_user(&guest) => {
-                if epoll::add(&self.events, &guest, EventData::new_u64(GUEST), EventFlags::IN).is_ok() {
+            Ok((guest, _)) if unix_socket::is_same_user(&guest) => {
+                if self.poller.add(&guest, GUEST, Interest::IN).is_ok() {
                     guests.push_back(guest);
                 }
                 self.hear(guests);
-                guests.drain(..guests.len().saturating_sub(MOST_SILENT)).for_each(|guest| self.forget(&guest));
+                guests.drain(..guests.len().saturating_sub(MOST_SILENT)).for_each(|guest| self.poller.remove(&guest));
             }
             // Out of descriptors: the connection stays queued, so do not spin on it.
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(10)),
@@ -218,18 +211,13 @@ impl Desk {
                     let probe = self.own.arena.header().owner.as_ptr().addr();
                     let files = [self.arena_file.as_fd(), self.heap.file.as_fd(), self.lifeline_end.as_fd()];
                     // If this fails the other side sees the socket close, and reports it.
-                    let _ = socket::send_files(guest, probe, files);
+                    let _ = unix_socket::send_files(guest, probe, files);
                 }
                 _ => {}
             }
-            self.forget(guest);
+            self.poller.remove(guest);
             false
         });
-    }
-
-    /// Closing the socket would not do, if a forked child has a copy.
-    fn forget(&self, guest: &Socket) {
-        let _ = epoll::delete(&self.events, guest);
     }
 
     fn mourn(&self, id: u64) {

@@ -4,17 +4,22 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use tutti_sys::error::Result;
+use tutti_sys::fork::Singleton;
+use tutti_sys::limits::ARENA_BYTES;
+use tutti_sys::mapping::{create_file, resize_file};
+use tutti_sys::random;
+use tutti_sys::thread::unpoisoned;
+
+use super::Process;
 use super::control::{Control, Password};
 use super::progress::Progress;
-use super::{Process, random, unpoisoned};
 use crate::engine::ScratchPool;
-use crate::error::Result;
 use crate::roster::Member;
-use crate::shm::arena::{ARENA_BYTES, Allotment, Allotments, Arena, LAYOUT, Purpose, SlotPool};
+use crate::shm::arena::{Allotment, Allotments, Arena, LAYOUT, Purpose, SlotPool};
 use crate::shm::bell::Bell;
 use crate::shm::board::Board;
 use crate::shm::heap::Heap;
-use crate::shm::mapping::{create_file, resize_file};
 
 /// A process's arena, pools and threads.
 pub struct Hub {
@@ -46,7 +51,13 @@ struct Remains {
 }
 
 impl Hub {
-    pub(super) fn new() -> Result<Self> {
+    /// This process's, which is made if no communicator holds it.
+    pub fn get() -> Result<Arc<Self>> {
+        static HUB: Singleton<Hub> = Singleton::new();
+        HUB.get_or_create(Self::new)
+    }
+
+    fn new() -> Result<Self> {
         let id = u64::from_ne_bytes(random()?);
         let password = random()?;
         let file = create_file("tutti")?;
@@ -54,7 +65,7 @@ impl Hub {
         let own = Arc::new(Process { arena: Arena::map(&file)?, remote: None });
         own.arena.header().owner.store(id, Ordering::Relaxed);
         own.arena.header().layout.store(LAYOUT, Ordering::Release);
-        let heap = super::heap()?;
+        let heap = Heap::get()?;
         Ok(Self {
             id,
             password,

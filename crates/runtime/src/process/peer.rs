@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::mm::ProtFlags;
+use tutti_sys::error::Result;
+use tutti_sys::mapping::Mapping;
+use tutti_sys::poll::Poller;
+use tutti_sys::thread::unpoisoned;
 
-use super::unpoisoned;
-use crate::error::Result;
 use crate::shm::arena::Arena;
-use crate::shm::mapping::Mapping;
 
 /// A process on this host, which may be this one.
 pub struct Process {
@@ -25,8 +26,8 @@ pub(super) struct Remote {
     pub probe: usize,
     /// Hangs up when the process ends, or has destroyed its last communicator.
     pub lifeline: OwnedFd,
-    /// The event queue that watches it.
-    pub events: Weak<OwnedFd>,
+    /// The poller that watches it.
+    pub poller: Weak<Poller>,
     pub gone: AtomicBool,
     pub heap_file: OwnedFd,
     pub heap: Mutex<Option<Arc<Mapping>>>,
@@ -34,8 +35,10 @@ pub(super) struct Remote {
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        // Closing would leave it in the queue, since the pipe stays open in other processes.
-        self.events.upgrade().map(|events| rustix::event::epoll::delete(events, &self.lifeline));
+        // Closing would leave it in the poller, since the pipe stays open in other processes.
+        if let Some(poller) = self.poller.upgrade() {
+            poller.remove(&self.lifeline);
+        }
     }
 }
 

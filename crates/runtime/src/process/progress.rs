@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread::JoinHandle;
 
-use super::{spawn, unpoisoned};
+use tutti_sys::error::Result;
+use tutti_sys::thread::{spawn, unpoisoned};
+
 use crate::driver::{Core, drive};
-use crate::error::Result;
 use crate::patience::Pace;
 use crate::shm::bell::Bell;
 

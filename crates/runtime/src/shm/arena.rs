@@ -10,17 +10,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use rustix::mm::ProtFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tutti_sys::clock::Moment;
+use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_sys::limits::ARENA_BYTES;
+use tutti_sys::mapping::Mapping;
 
 use super::bell::Bell;
 use super::board::Board;
 use super::homes::{self, Home, Leases, SPAN};
-use super::mapping::Mapping;
 use super::slot::Claim;
-use crate::clock::Moment;
-use crate::error::{Error, ErrorKind, Result};
 
-/// The size of the sparse file in which a process keeps what its peers read.
-pub const ARENA_BYTES: usize = 256 << 20;
 /// The size of a slot. Two slots and the slices that they feed fit an L2 cache of 256 KiB.
 pub const SLOT_BYTES: usize = 64 << 10;
 /// The most in a slot whose bytes may also have to fit a network's packet.

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+use tutti_sys::clock::Moment;
+
 use super::arena::Record;
 use super::bell::Doze;
 use super::track::{Side, Track};
-use crate::clock::Moment;
 
 /// A rank's public state.
 #[repr(C, align(128))]

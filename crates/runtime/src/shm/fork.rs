@@ -6,8 +6,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-
-use crate::process::unpoisoned;
+use tutti_sys::thread::unpoisoned;
 
 /// The file, the offset in it and the length of each buffer, by address.
 type Buffers = BTreeMap<usize, (RawFd, usize, usize)>;

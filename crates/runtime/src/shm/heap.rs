@@ -8,11 +8,12 @@ use std::sync::{Arc, RwLock};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
 use rustix::mm::ProtFlags;
+use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_sys::fork::{Generation, Singleton};
+use tutti_sys::mapping::{Mapping, create_file, resize_file};
+use tutti_sys::thread::unpoisoned;
 
 use super::fork;
-use super::mapping::{Mapping, create_file, resize_file};
-use crate::error::{Error, ErrorKind, Result};
-use crate::process::{self, Generation, unpoisoned};
 
 /// The one file that holds all of a process's shared buffers.
 pub struct Heap {
@@ -32,8 +33,12 @@ struct Book {
 }
 
 impl Heap {
-    pub fn new() -> Result<Self> {
-        Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default(), is_used: AtomicBool::new(false) })
+    /// This process's, which is made if nothing holds it.
+    pub fn get() -> Result<Arc<Self>> {
+        static HEAP: Singleton<Heap> = Singleton::new();
+        HEAP.get_or_create(|| {
+            Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default(), is_used: AtomicBool::new(false) })
+        })
     }
 
     /// Whether any shared buffer was ever allocated.
@@ -101,7 +106,7 @@ impl SharedBuffer {
         if bytes > most {
             return Err(Error::new(ErrorKind::System, format!("cannot allocate {bytes} bytes: this host has {most}")));
         }
-        let heap = process::heap()?;
+        let heap = Heap::get()?;
         let (mapping, offset) = heap.allocate(bytes.max(1).next_multiple_of(rustix::param::page_size()))?;
         Ok(Self { heap: ManuallyDrop::new(heap), mapping, len: bytes, offset, generation: Generation::now() })
     }

@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::mm::ProtFlags;
-
-use super::mapping::Mapping;
+use tutti_sys::mapping::Mapping;
 
 /// The unit of placement, which is the largest page size in use.
 pub const SPAN: usize = 64 << 10;
@@ -24,7 +23,8 @@ pub fn settle(start: *mut u8, node: u32) {
 
 /// Why this process cannot put pages on `node`, if it cannot. A container may forbid the call, and a cpuset the node.
 pub fn obstacle(node: u32) -> Option<String> {
-    let page = super::mapping::create_file("tutti-probe").and_then(|file| Mapping::new(file, 0, SPAN, ProtFlags::READ));
+    let page =
+        tutti_sys::mapping::create_file("tutti-probe").and_then(|file| Mapping::new(file, 0, SPAN, ProtFlags::READ));
     let placed = page.map(|page| tutti_topology::memory::prefer(page.start(), SPAN, node));
     placed.map_or_else(|error| Some(error.to_string()), |placed| Some(format!("mbind: {}", placed.err()?)))
 }

@@ -8,9 +8,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use tutti_sys::error::{Context, Result};
+use tutti_sys::random;
+
 use super::heap::Heap;
-use crate::error::{Context, Result};
-use crate::process::{self, Process, random};
+use crate::process::Process;
 
 /// Runs a command of `fcntl` on the byte at `number`, and returns the kind of lock that it leaves in the request.
 fn lock(file: &OwnedFd, command: i32, kind: i32, number: u64) -> io::Result<i32> {
@@ -34,7 +36,7 @@ pub struct Lease {
 impl Lease {
     /// Takes a new one.
     pub fn new() -> Result<Self> {
-        let heap = process::heap()?;
+        let heap = Heap::get()?;
         let number = u64::from_ne_bytes(random()?) >> 2;
         lock(&heap.file, libc::F_SETLK, libc::F_WRLCK, number).to("lock shared memory")?;
         Ok(Self { heap, number, is_kept: false.into() })

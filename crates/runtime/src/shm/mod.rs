@@ -8,7 +8,6 @@ pub(crate) mod heap;
 pub(crate) mod homes;
 pub mod lease;
 pub(crate) mod link;
-pub(crate) mod mapping;
 pub(crate) mod readings;
 pub(crate) mod ring;
 pub(crate) mod slot;

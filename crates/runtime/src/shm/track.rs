@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use crate::clock::Moment;
+use tutti_sys::clock::Moment;
+
 use crate::diagnose::Awaited;
 use crate::signature::Signature;
 

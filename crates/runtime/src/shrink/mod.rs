@@ -8,10 +8,9 @@ pub use ballot::Ballot;
 use ballot::{Decision, Move, Standing, Vote, Voter};
 use tutti_plan::Rank;
 use tutti_settings::Level;
+use tutti_sys::error::{Error, ErrorKind, Result, list};
+use tutti_sys::thread::unpoisoned;
 
-use crate::error::{Error, ErrorKind, Result, list};
-use crate::net::grapevine;
-use crate::process::unpoisoned;
 use crate::roster::Roster;
 use crate::sketch::{Absence, Sketch};
 use crate::split::{COLORLESS, SURVIVING, Split};
@@ -80,7 +79,7 @@ impl Shrink<'_> {
         parent.publish(&board.ballot, ballot)?;
         parent.wake_all();
         parent.reach.iter().for_each(|reach| reach.network.grapevine.tell_connected(parent.tag));
-        Ok(grapevine::now())
+        Ok(tutti_sys::clock::now())
     }
 
     fn agree(&self, own: &mut Ballot) -> Result<Decision> {

@@ -2,13 +2,13 @@
 
 mod localities;
 
-pub(crate) use localities::Localities;
 use std::collections::BTreeSet;
 
+pub(crate) use localities::Localities;
 use tutti_settings::{Level, Settings};
+use tutti_sys::error::Result;
 use tutti_topology::{Detector, Source};
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::roster::Roster;
 use crate::shm::homes;
 
@@ -19,14 +19,9 @@ pub fn source(settings: &Settings) -> Source {
 
 /// Reads all of the machine, and logs what was there but could not be used.
 pub fn detect(settings: &Settings) -> Result<Detector> {
-    let detector = Detector::new(&source(settings)).map_err(misdescribed)?;
+    let detector = Detector::new(&source(settings)).map_err(tutti_topology::Error::in_settings)?;
     detector.machine.warnings.iter().for_each(|it| settings.log(Level::Warn, format_args!("{it}")));
     Ok(detector)
-}
-
-/// Reading a machine fails only over a path that a setting gave.
-pub(crate) fn misdescribed(error: tutti_topology::Error) -> Error {
-    Error::new(ErrorKind::Setting, error.to_string())
 }
 
 /// The whole CPUs' worth of time that this process's control groups allow, if they set a limit.
@@ -64,14 +59,5 @@ pub(crate) fn log_place(roster: &Roster, settings: &Settings) {
         let (groups, choice) = (inner.join(" and "), settings.levels);
         let what = format_args!("within hosts, the ranks are bound in {groups} groups; `levels` is {choice}");
         settings.log(Level::Info, what);
-    }
-}
-
-impl From<tutti_topology::Error> for Error {
-    fn from(error: tutti_topology::Error) -> Self {
-        match error {
-            tutti_topology::Error::Input(message) => Self::new(ErrorKind::InvalidArgument, message),
-            tutti_topology::Error::System(message) => Self::new(ErrorKind::System, message),
-        }
     }
 }

@@ -7,8 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use tutti_settings::Settings;
-
-use crate::error::{Error, ErrorKind, Result};
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 /// The first line, with the version of what follows. Every other line is one event and a comma.
 const HEAD: &str = "[{\"ph\":\"M\",\"name\":\"tutti_trace\",\"pid\":0,\"args\":{\"version\":1}},\n";

@@ -11,14 +11,15 @@ pub use file::prepare;
 use rustix::time::ClockId;
 use serde_json::{Value, json};
 use tutti_settings::{Level, Settings};
+use tutti_sys::clock::{Moment, nanoseconds};
+use tutti_sys::error::Error;
+use tutti_sys::hash::mix;
 
 use crate::call::Work;
-use crate::clock::{Moment, nanoseconds};
 use crate::completion::Completion;
-use crate::error::Error;
 use crate::roster::Roster;
 use crate::shm::track::Side;
-use crate::signature::{Signature, mix};
+use crate::signature::Signature;
 
 /// Events are written when there are this many bytes of them, or when the last were written this long ago.
 const BATCH_BYTES: usize = 64 << 10;

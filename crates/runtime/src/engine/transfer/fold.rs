@@ -4,13 +4,13 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, fence};
 
 use tutti_reduce::{Destination, Kernel, Source, copy_streaming};
+use tutti_sys::error::Result;
 
 use super::Transfer;
 use crate::copy::{copy_into, copy_out};
 use crate::diagnose;
 use crate::engine::frame::{Frame, Port};
 use crate::engine::links::{LinkId, Links, present};
-use crate::error::Result;
 use crate::shm::link::{Home, Link};
 
 /// How much of a result is gathered in cache before it is streamed out, which ends with a fence.

@@ -5,16 +5,16 @@ mod fold;
 mod returning;
 
 use fold::Stores;
+use tutti_sys::error::Result;
+use tutti_sys::hash::mix;
 
 use super::frame::{Frame, Method, Piece, Place, Port};
 use super::links::{LinkId, Links, is_far, present};
 use crate::copy::copy;
 use crate::diagnose;
-use crate::error::Result;
 use crate::shm::arena::{SHORT_SLOT_BYTES, SLOT_BYTES};
 use crate::shm::link::{DIRECT_BYTES, Link, Slot};
 use crate::shm::ring::PAYLOAD;
-use crate::signature::mix;
 
 /// Below this a direct read's acknowledgement costs more than the copy that it saves.
 const LEAST_DIRECT_BYTES: usize = 1 << 10;

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use tutti_ofi::{HARDWARE, Library, Offer, Port};
 use tutti_settings::Settings;
+use tutti_sys::error::{Error, ErrorKind, Result};
 
 use super::wire::LEAST_MESSAGE_BYTES;
-use crate::error::{Error, ErrorKind, Result};
 use crate::net::rail::{Rail, fastest};
-use crate::surroundings::{misdescribed, source};
+use crate::surroundings::source;
 
 /// The most endpoints times rails, whose addresses must fit one message at start-up.
 const MOST_PORTS: usize = 256;
@@ -133,7 +133,7 @@ fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result
 fn best(nics: &[(&str, Option<&str>)], settings: &Settings, turn: usize) -> Result<usize> {
     let names = Vec::from_iter(nics.iter().map(|&(name, _)| name));
     let known = Vec::from_iter(names.iter().copied().chain(nics.iter().filter_map(|&(_, bus_id)| bus_id)));
-    let machine = source(settings).detect_nics(&known).map_err(misdescribed)?;
+    let machine = source(settings).detect_nics(&known).map_err(tutti_topology::Error::in_settings)?;
     let fastest = fastest(&machine, names);
     let places = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
     let names = Vec::from_iter(places.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));

@@ -13,11 +13,11 @@ use std::io;
 
 use tutti_ofi::{Buffer, Completion, Peer, Port, Region};
 use tutti_plan::Rank;
+use tutti_sys::random;
 
 use super::line::Line;
 use super::packet::{Key, Kind, Packet};
 use super::wire::Wire;
-use crate::process::random;
 
 /// The most in one transfer, so that rails share a stretch and a slow one shows progress.
 const PIECE_BYTES: usize = 1 << 20;

@@ -6,8 +6,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use tutti_ofi::Port;
-
-use crate::process::unpoisoned;
+use tutti_sys::thread::unpoisoned;
 
 /// What the stations of one job in one process share.
 pub struct Kin {

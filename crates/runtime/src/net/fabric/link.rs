@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tutti_ofi::LOCAL;
 use tutti_plan::Rank;
+use tutti_sys::clock::now;
+use tutti_sys::error::{Error, ErrorKind};
 
 use super::Station;
 use super::direct::{Passage, garbled};
@@ -13,9 +15,7 @@ use super::line::{Line, gone};
 use super::packet::{Key, Kind, Packet};
 use super::pool::Slot;
 use super::wire::Wire;
-use crate::error::{Error, ErrorKind};
 use crate::net::far::Straight;
-use crate::net::grapevine::now;
 use crate::net::link::{Header, PINNED_CHANNEL};
 use crate::roster::Roster;
 use crate::signature::Signature;

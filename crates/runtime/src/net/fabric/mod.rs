@@ -26,10 +26,10 @@ pub use station::Station;
 use tutti_ofi::Port;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
+use tutti_sys::error::Result;
 use wire::Wire;
 
 use super::address::AddressTable;
-use crate::error::Result;
 use crate::process::Process;
 
 /// How soon a probe is sent again. Neither it nor its answer is on a line, so either may be dropped.

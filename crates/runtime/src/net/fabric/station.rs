@@ -3,17 +3,17 @@
 //! Most providers do nothing unless they are polled: they accept no connection, finish no send and acknowledge nothing.
 //! The thread stands aside while the program polls, and otherwise does what the kernel does for a socket.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
+use tutti_sys::error::Result;
+use tutti_sys::poll::Event;
+use tutti_sys::thread::{spawn, unpoisoned};
 
 use super::exchange::Exchange;
-use crate::error::{Context, Result};
-use crate::process::{spawn, unpoisoned};
 
 /// How often the thread looks whether the program still polls.
 const ASIDE: Duration = Duration::from_millis(4);
@@ -26,7 +26,7 @@ struct Shared {
     /// The program has been here since the thread last looked.
     is_attended: AtomicBool,
     is_closing: AtomicBool,
-    event: OwnedFd,
+    event: Event,
 }
 
 pub struct Station {
@@ -36,7 +36,7 @@ pub struct Station {
 
 impl Station {
     pub(super) fn start(exchange: Exchange) -> Result<Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).to("create an event")?;
+        let event = Event::new()?;
         let (is_attended, is_closing) = Default::default();
         let shared = Arc::new(Shared { exchange: Mutex::new(exchange), is_attended, is_closing, event });
         let served = shared.clone();
@@ -119,8 +119,7 @@ impl Shared {
     }
 
     fn ring(&self) {
-        // It fails only if it has been rung already.
-        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        self.event.set();
     }
 
     fn serve(&self) {
@@ -159,13 +158,13 @@ impl Shared {
 
     /// Until one of `descriptors` is readable or the thread is rung. They may close meanwhile, which does no harm.
     fn sleep(&self, descriptors: Vec<RawFd>, limit: Duration) {
-        let all = [self.event.as_raw_fd()].into_iter().chain(descriptors);
+        let all = [self.event.as_fd().as_raw_fd()].into_iter().chain(descriptors);
         let mut watched = Vec::from_iter(all.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }));
         let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the list has that length.
         unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, std::ptr::null()) };
         if watched[0].revents != 0 {
-            let _ = rustix::io::read(&self.event, &mut [0; 8]);
+            self.event.clear();
         }
     }
 }

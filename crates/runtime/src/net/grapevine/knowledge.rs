@@ -4,12 +4,11 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::time::ClockId;
 use tutti_plan::Rank;
+use tutti_sys::clock::now;
 
 use super::message::{Alarm, Bulletin, Message, Rumor};
 use super::wires::Happening;
-use crate::clock::nanoseconds;
 use crate::roster::Member;
 use crate::sketch::{Absence, Sketch};
 
@@ -57,11 +56,6 @@ impl Contact {
     pub fn quiet(&self) -> Option<Duration> {
         self.latest.as_ref().map(|(_, came, _)| came.elapsed())
     }
-}
-
-/// The clock of bulletins.
-pub fn now() -> u64 {
-    nanoseconds(ClockId::Monotonic)
 }
 
 /// A communicator of which this rank is a member.

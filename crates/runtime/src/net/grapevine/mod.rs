@@ -9,23 +9,24 @@ mod knowledge;
 mod message;
 mod wires;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use knowledge::Knowledge;
-pub use knowledge::{Contact, Seating, now};
+pub use knowledge::{Contact, Seating};
 use message::Message;
-use rustix::event::{EventfdFlags, eventfd};
 use socket2::Socket;
 use tutti_plan::Rank;
+use tutti_sys::error::{Context, Result};
+use tutti_sys::poll::Event;
+use tutti_sys::thread::{spawn, unpoisoned};
 pub use wires::Dialer;
 use wires::Wires;
 
 use super::address::AddressTable;
-use crate::error::{Context, Result};
-use crate::process::{Process, spawn, unpoisoned};
+use crate::process::Process;
 
 /// How long a rank that leaves tries to deliver its news.
 const LAST_WORDS: Duration = Duration::from_millis(300);
@@ -34,19 +35,18 @@ const RETRY: Duration = Duration::from_millis(100);
 
 /// Wakes the thread, and holds the connections that others have made to it. Those may come before the thread does.
 pub struct Doorbell {
-    event: OwnedFd,
+    event: Event,
     callers: Mutex<Vec<(Rank, Socket)>>,
 }
 
 impl Doorbell {
     pub fn new() -> Result<Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).to("create an event")?;
+        let event = Event::new()?;
         Ok(Self { event, callers: Mutex::default() })
     }
 
     fn ring(&self) {
-        // It fails only if it has been rung already.
-        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        self.event.set();
     }
 
     pub fn admit(&self, peer: Rank, socket: Socket) {
@@ -55,7 +55,7 @@ impl Doorbell {
     }
 
     fn answer(&self) -> Vec<(Rank, Socket)> {
-        let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        self.event.clear();
         std::mem::take(&mut *unpoisoned(self.callers.lock()))
     }
 }

@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering;
 
 use resend::Resending;
 use tutti_plan::Rank;
+use tutti_sys::error::Result;
+use tutti_sys::mapping::{Mapping, Pinned};
 
 use super::bell::{Bell, Doze};
 use super::board::Board;
-use super::mapping::{Mapping, Pinned};
 use super::ring::{self, Cursor};
 use super::slot::Claim;
 use super::warm::Warm;
 use crate::copy::{prefetch_to_read, prefetch_to_write};
-use crate::error::Result;
 use crate::process::Process;
 use crate::roster::{Member, Roster};
 

@@ -5,8 +5,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tutti_sys::error::Result;
+
 use super::{Fragment, Home, KIND_BITS, Link, Ring};
-use crate::error::Result;
 use crate::roster::Roster;
 use crate::shm::arena::SLOT_BYTES;
 use crate::shm::bell::wake_where;

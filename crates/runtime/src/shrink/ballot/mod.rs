@@ -11,8 +11,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
-
-use crate::error::{Error, ErrorKind, Report, list};
+use tutti_sys::error::{Error, ErrorKind, Report, list};
 
 /// The offset and id of a rank's board in the new communicator.
 pub type Door = [u32; 2];

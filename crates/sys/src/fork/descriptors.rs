@@ -3,8 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-/// Linux's own default limit.
-pub const MOST_DESCRIPTORS: usize = 1 << 20;
+use crate::limits::MOST_DESCRIPTORS;
 
 /// By number, the identity of the file that the library last had there. An entry is never removed: once the number
 /// names another file, it no longer matches. Pages of it that are not touched take no memory.
@@ -13,11 +12,12 @@ static NUMBERS_USED: AtomicUsize = AtomicUsize::new(0);
 
 fn identity(file: BorrowedFd<'_>) -> Option<u32> {
     let status = rustix::fs::fstat(file).ok()?;
-    Some((crate::signature::mix(status.st_dev, status.st_ino) >> 32) as u32 | 1)
+    Some((crate::hash::mix(status.st_dev, status.st_ino) >> 32) as u32 | 1)
 }
 
 /// Has a file that has no name closed in every child that is forked while it is open.
 pub fn keep_from_children(file: impl AsFd) {
+    super::register_handler();
     let number = file.as_fd().as_raw_fd() as usize;
     if let (Some(entry), Some(identity)) = (IDENTITIES.get(number), identity(file.as_fd())) {
         entry.store(identity, Ordering::Relaxed);

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
+
+use crate::limits::{address_space_remedy, descriptor_remedy};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,9 +40,12 @@ pub struct Error(Arc<Report>);
 
 /// An error in the form that crosses to other ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub struct Report {
+    /// What kind of thing went wrong.
     pub kind: ErrorKind,
+    /// The rank at fault, if there is one.
     pub rank: Option<u32>,
+    /// The cause, in words.
     pub message: String,
 }
 
@@ -60,8 +64,10 @@ impl Error {
         Report { kind, rank: rank.try_into().ok(), message: message.into() }.into()
     }
 
+    /// For an argument that is refused.
     #[cold]
-    pub(crate) fn argument(message: String) -> Self {
+    #[doc(hidden)]
+    pub fn argument(message: String) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
@@ -82,7 +88,9 @@ impl Error {
         self.0.rank.map(|rank| rank as usize)
     }
 
-    pub(crate) fn report(&self) -> Report {
+    /// The same error in the form that crosses to other ranks.
+    #[doc(hidden)]
+    pub fn report(&self) -> Report {
         (*self.0).clone()
     }
 }
@@ -101,14 +109,9 @@ impl From<Report> for Error {
     }
 }
 
-impl From<tutti_settings::SettingsError> for Error {
-    fn from(error: tutti_settings::SettingsError) -> Self {
-        Self::new(ErrorKind::Setting, error.to_string())
-    }
-}
-
 /// Says what a failed system call was for.
-pub(crate) trait Context<T> {
+pub trait Context<T> {
+    /// Turns a failure into "cannot `purpose`", with the cause and any remedy.
     fn to(self, purpose: &str) -> Result<T>;
 }
 
@@ -125,25 +128,6 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
             Error::new(ErrorKind::System, format!("cannot {purpose}: {error}{remedy}"))
         })
     }
-}
-
-/// The end of the message for a process that has run out of descriptors.
-pub(crate) fn descriptor_remedy() -> String {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    format!(
-        "; raise `ulimit -n` from {limit}: a rank needs about 20 descriptors, 2 more for each rank on its host, \
-         and on each rail one for each of TUTTI_ENDPOINTS and for each link to another host"
-    )
-}
-
-/// The end of the message for a process that is refused memory, if its address space has a limit.
-fn address_space_remedy() -> String {
-    let Some(limit) = getrlimit(Resource::As).current else { return String::new() };
-    format!(
-        "; raise `ulimit -v` from {} KiB: a rank maps {} MiB for each rank on its host, and uses little of that",
-        limit >> 10,
-        crate::shm::arena::ARENA_BYTES >> 20
-    )
 }
 
 /// `rank 1, rank 4 and rank 5`, cut short when there are many.

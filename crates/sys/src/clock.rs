@@ -5,9 +5,15 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+/// The reading of `clock`.
 pub fn nanoseconds(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The nanoseconds of the monotonic clock.
+pub fn now() -> u64 {
+    nanoseconds(ClockId::Monotonic)
 }
 
 /// When something last happened. All zeros is never.
@@ -16,14 +22,17 @@ pub fn nanoseconds(clock: ClockId) -> u64 {
 pub struct Moment(AtomicU64);
 
 impl Moment {
+    /// Sets it to now.
     pub fn mark(&self) {
         self.0.store(nanoseconds(ClockId::MonotonicCoarse), Ordering::Relaxed);
     }
 
+    /// Sets it to that long ago.
     pub fn mark_past(&self, ago: Duration) {
         self.0.store(nanoseconds(ClockId::MonotonicCoarse).saturating_sub(ago.as_nanos() as u64), Ordering::Relaxed);
     }
 
+    /// Sets it to never.
     pub fn clear(&self) {
         self.0.store(0, Ordering::Relaxed);
     }

@@ -1,23 +1,25 @@
-//! Unix sockets that never block, leave no file, and talk only to the same user; and waiting on any socket.
+//! Unix sockets that never block, leave no file, and talk only to the same user.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::fork::keep_from_children;
+use crate::poll::readable;
+
 /// How many descriptors one process hands another.
 const FILES: usize = 3;
 
 fn open(name: &str, kind: Type) -> io::Result<(Socket, SockAddr)> {
     let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
-    super::keep_from_children(&socket);
+    keep_from_children(&socket);
     Ok((socket, SockAddr::unix(format!("\0tutti/{name}"))?))
 }
 
@@ -39,6 +41,7 @@ pub fn connect(name: &str, kind: Type) -> io::Result<Option<Socket>> {
     }
 }
 
+/// Whether the process at the other end runs as this one's user.
 pub fn is_same_user(socket: &Socket) -> bool {
     credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
@@ -77,23 +80,4 @@ pub fn receive_files(socket: &Socket, deadline: Instant) -> io::Result<(usize, [
     };
     let short = if got.flags.contains(ReturnFlags::CTRUNC) { libc::EMFILE } else { libc::ECONNRESET };
     Ok((usize::from_ne_bytes(word), files.try_into().map_err(|_| io::Error::from_raw_os_error(short))?))
-}
-
-/// The positions of the descriptors that have `event` or have closed; none if the deadline came first.
-pub fn ready(
-    watched: impl IntoIterator<Item = impl AsFd>,
-    event: PollFlags,
-    deadline: Instant,
-) -> io::Result<Vec<usize>> {
-    let watched: Vec<_> = watched.into_iter().collect();
-    let mut watched: Vec<_> = watched.iter().map(|it| PollFd::new(it, event)).collect();
-    rustix::io::retry_on_intr(|| {
-        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-        poll(&mut watched, left.as_ref())
-    })?;
-    Ok((0..watched.len()).filter(|&at| !watched[at].revents().is_empty()).collect())
-}
-
-pub fn readable(watched: impl IntoIterator<Item = impl AsFd>, deadline: Instant) -> io::Result<Vec<usize>> {
-    ready(watched, PollFlags::IN, deadline)
 }

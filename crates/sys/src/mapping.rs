@@ -37,6 +37,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// Maps `len` bytes of `file` from `offset` on.
     pub fn new(file: impl AsFd, offset: usize, len: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, offset as u64) };
@@ -44,10 +45,15 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).expect("the kernel never picks address zero"), len })
     }
 
+    /// The first byte.
+    #[inline(always)]
     pub fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
+    /// The size in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty, reason = "it cannot be empty")]
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -69,6 +75,8 @@ unsafe impl<T: Sync> Send for Pinned<T> {}
 unsafe impl<T: Sync> Sync for Pinned<T> {}
 
 impl<T> Pinned<T> {
+    /// Refers to `value`.
+    ///
     /// # Safety
     /// The value must stay mapped for as long as this or any copy of it is used.
     pub unsafe fn new(value: &T) -> Self {
