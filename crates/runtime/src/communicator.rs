@@ -9,6 +9,8 @@ use tutti_reduce::{DataType, Isa, Operation};
 use tutti_settings::{Level, Settings, Table, WaitChoice};
 use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::thread::unpoisoned;
+use tutti_transport::shm::heap::View;
+use tutti_transport::shm::lease::LeaseWatch;
 
 use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
 use crate::call::{Call, Incoming, Work};
@@ -16,16 +18,15 @@ use crate::check::Seat;
 use crate::choice::{Choice, Chooser};
 use crate::completion::{Options, Progress};
 use crate::device_track::DeviceTrack;
-use crate::driver::{Core, Handle, guarded};
-use crate::engine::{Engine, Policy};
+use crate::engine::Engine;
 use crate::explain::{self, Explanation};
-use crate::net::reach::Reach;
+use crate::health::track::Side;
 use crate::patience::Pace;
-use crate::request::{Drive, Request, hand_over};
+use crate::policy::Policy;
+use crate::progress::handle::Handle;
+use crate::progress::state::{Core, guarded};
+use crate::request::{Drive, Request};
 use crate::roster::Roster;
-use crate::shm::heap::View;
-use crate::shm::lease::LeaseWatch;
-use crate::shm::track::Side;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
 use crate::trace::{self, Trace};
@@ -139,7 +140,7 @@ impl Communicator {
         let (mut hosts, levels) = (levels[0].clone(), Vec::from_iter(levels.iter().map(Vec::as_slice)));
         hosts.sort_unstable();
         let fullest = hosts.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
-        let rails = roster.and_then(|roster| roster.reach.as_ref()).map_or(1, Reach::rails);
+        let rails = roster.and_then(|roster| roster.reach.as_ref()).map_or(1, |reach| reach.peers.rails());
         let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
         Chooser::new(placement, explain::network(roster), settings.clone(), table)
@@ -180,7 +181,7 @@ impl Communicator {
 
     /// Why ranks on one host do not read each other's buffers through the kernel, unless they do.
     pub fn single_copy_obstacle(&self) -> Option<&str> {
-        self.core.roster.as_ref()?.single_copy_obstacle.as_deref()
+        self.core.roster.as_ref()?.origin.single_copy_obstacle.as_deref()
     }
 
     /// What the communicator was made with.
@@ -241,7 +242,7 @@ impl Communicator {
     pub fn view(&self, peer: usize, place: u64, bytes: usize) -> Option<View> {
         let roster = self.core.roster.as_ref().filter(|_| self.core.is_ours() && peer < self.size())?;
         let process = &roster.member(peer as Rank)?.process;
-        View::new(process.heap_file().unwrap_or(&roster.hub.heap.file), place, bytes)
+        View::new(process.heap_file().unwrap_or(&roster.shm.memory.heap.file), place, bytes)
     }
 
     /// Watches for the [`Lease`](crate::Lease) with this number that `peer` may hold, if that is another process of
@@ -273,11 +274,12 @@ impl Communicator {
             Split::begin(parent, *turn, color.map_or(COLORLESS, u64::from), key, self.settings.endpoints as usize)
                 .map_err(|error| self.fail(error))?;
         let mut cards = vec![split.card; self.size()];
-        let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, split.card.len());
-        let call = call.between(split.card.as_ptr(), cards.as_mut_ptr().cast());
+        let words = size_of_val(&split.card) / size_of::<u64>();
+        let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, words);
+        let call = call.between(&raw const split.card, cards.as_mut_ptr());
         // SAFETY: both buffers have the call's size and outlive it.
         if let Err(error) = unsafe { self.run(&call) } {
-            split.forsake(&error);
+            split.abandon(&error);
             return Err(error);
         }
         Ok(color.map(|_| self.child(split.finish(parent, &cards))))
@@ -493,7 +495,7 @@ impl Communicator {
         if drive == Drive::Background {
             // Small work may be done with this one turn. A single rank has no progress thread, and nobody to wait for.
             while core.step(Engine::poll) && core.roster.is_none() {}
-            hand_over(core);
+            core.hand_over();
         }
         Ok(Request { core: core.clone(), completion, drive })
     }

@@ -7,9 +7,10 @@ use tutti_plan::Rank;
 use tutti_sys::error::Result;
 use tutti_sys::thread::unpoisoned;
 
-use crate::diagnose::{Awaited, Vigil, Wait};
-use crate::driver::Handle;
-use crate::shm::track::{Side, Track};
+use crate::diagnose::{Vigil, Wait};
+use crate::health::awaited::Awaited;
+use crate::health::track::{Side, Track};
+use crate::progress::handle::Handle;
 use crate::signature::Signature;
 
 /// A rank's calls on device memory, numbered from one. Like a clone of the communicator, it keeps the rank in.

@@ -2,9 +2,9 @@
 
 use tutti_plan::Rank;
 use tutti_settings::{Links, Settings};
+use tutti_transport::ofi::choice;
 
 use crate::choice::Choice;
-use crate::net::fabric::choice;
 use crate::roster::Roster;
 
 /// How the engine runs a call.
@@ -23,8 +23,8 @@ pub struct Explanation {
 
 /// What joins the hosts, if there are several.
 pub(crate) fn network(roster: Option<&Roster>) -> Links {
-    let fabric = roster.and_then(|roster| roster.reach.as_ref()?.network.fabric.as_ref());
-    fabric.map_or(Links::of("tcp"), |fabric| Links::of_fabric(&fabric.name))
+    let fabric = roster.and_then(|roster| roster.reach.as_ref()?.peers.fabric_name());
+    fabric.map_or(Links::of("tcp"), Links::of_fabric)
 }
 
 /// What would join hosts like this one. A provider that the settings name need not be installed here.
@@ -39,14 +39,14 @@ pub fn expected_network(settings: &Settings) -> Links {
 /// The link to `peer`: its transport, and then what else there is to say.
 pub(crate) fn link(roster: &Roster, peer: Rank) -> (&'static str, String) {
     let Some(member) = roster.member(peer) else {
-        let reach = roster.reach();
-        if let Some(fabric) = &reach.network.fabric {
-            return ("ofi", format!("by the provider {}", fabric.name));
+        let peers = &roster.reach().peers;
+        if let Some(fabric) = peers.fabric_name() {
+            return ("ofi", format!("by the provider {fabric}"));
         }
-        let addresses: Vec<_> = (0..reach.rails()).map(|rail| reach.address(peer, rail).to_string()).collect();
+        let addresses: Vec<_> = (0..peers.rails()).map(|rail| peers.address(peer, rail).to_string()).collect();
         return ("tcp", format!("at {}", addresses.join(" and ")));
     };
-    let detail = match &roster.single_copy_obstacle {
+    let detail = match &roster.origin.single_copy_obstacle {
         _ if member.process.is_local() => "a thread of this process".into(),
         None => "with single copy".into(),
         Some(obstacle) => format!("without single copy, since {obstacle}"),

@@ -11,15 +11,15 @@ use tutti_ofi::Offer;
 use tutti_settings::Settings;
 use tutti_sys::error::{Context, Result};
 pub use tutti_sys::limits::ARENA_BYTES;
+use tutti_transport::connect::rail::Rail;
+pub use tutti_transport::connect::rail::interfaces;
+use tutti_transport::ofi::choice;
+pub use tutti_transport::ofi::choice::has_device as has_fabric_device;
+use tutti_transport::shm::arena::{Arena, LAYOUT};
 
-use crate::net::fabric::choice;
-pub use crate::net::fabric::choice::has_device as has_fabric_device;
-use crate::net::rail::Rail;
-pub use crate::net::rail::interfaces;
-use crate::shm::arena::{Arena, LAYOUT};
-use crate::shm::board::Board;
-use crate::shm::track::Side;
-use crate::sketch::Sketch;
+use crate::health::board::Board;
+use crate::health::sketch::Sketch;
+use crate::health::track::Side;
 pub use crate::surroundings::{allowed_cpus, cpu_quota};
 
 /// A waiting rank renews its word ten times in this span.
@@ -88,7 +88,7 @@ fn ranks(file: &File) -> Option<Vec<Rank>> {
     let arena =
         Arena::map_to_read(file).ok().filter(|arena| arena.header().layout.load(Ordering::Relaxed) == LAYOUT)?;
     let rank = |board: &Board| {
-        let (id, size) = (board.id.load(Ordering::Acquire), board.size.load(Ordering::Acquire));
+        let (id, size) = (board.presence.id.load(Ordering::Acquire), board.size.load(Ordering::Acquire));
         let sketch = Sketch::read(&arena, board);
         let rank = Rank {
             job: board.job.load(Ordering::Relaxed),
@@ -101,7 +101,7 @@ fn ranks(file: &File) -> Option<Vec<Rank>> {
             error: sketch.cause.map(|cause| cause.message),
         };
         // Last, in case the board was reused meanwhile.
-        (size != 0 && !board.has_left(id)).then_some(rank)
+        (size != 0 && !board.presence.has_left(id)).then_some(rank)
     };
     Some(arena.boards().filter_map(rank).collect())
 }

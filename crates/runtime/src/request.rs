@@ -8,9 +8,10 @@ use tutti_sys::error::Result;
 
 use crate::call::Status;
 use crate::completion::{Completion, Waiter};
-use crate::driver::{Core, Handle, drive};
 use crate::engine::Engine;
 use crate::patience::Pace;
+use crate::progress::handle::Handle;
+use crate::progress::state::drive;
 
 /// Who moves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +44,7 @@ impl Request {
             // A program may do nothing but test, so this must find faults too.
             if !self.core.step(Engine::poll) && self.core.step(Engine::watch) {
                 // It may have copied a send, which must now move without the program.
-                hand_over(&self.core);
+                self.core.hand_over();
             }
             self.outcome()
         })
@@ -61,7 +62,7 @@ impl Request {
         loop {
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None => attend(&[&**self.core], None, || self.outcome().is_some()),
+                None => attend(&[&*self.core], None, || self.outcome().is_some()),
             }
         }
     }
@@ -70,7 +71,7 @@ impl Request {
     /// message in the background to run meanwhile holds a [`Self::waiter`].
     pub fn wait_for(&self, limit: Duration) -> Option<Result<Status>> {
         if self.outcome().is_none() {
-            attend(&[&**self.core], Instant::now().checked_add(limit), || self.outcome().is_some());
+            attend(&[&*self.core], Instant::now().checked_add(limit), || self.outcome().is_some());
         }
         // However short the limit, the work gets a turn and faults are found.
         self.test()
@@ -79,9 +80,9 @@ impl Request {
 
 /// Drives all `requests` together until each has an outcome. Returns the first error among them.
 pub fn wait_all(requests: &[Request]) -> Result<()> {
-    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &**it.core).collect();
-    cores.sort_unstable_by_key(|&core| Arc::as_ptr(core));
-    cores.dedup_by_key(|core| Arc::as_ptr(core));
+    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &*it.core).collect();
+    cores.sort_unstable_by_key(|&core| std::ptr::from_ref(core));
+    cores.dedup_by_key(|core| std::ptr::from_ref(*core));
     let _waiters = Vec::from_iter(requests.iter().filter(|it| it.drive == Drive::Background).map(|it| it.waiter(None)));
     let settled = std::cell::Cell::new(0);
     attend(&cores, None, || {
@@ -92,25 +93,16 @@ pub fn wait_all(requests: &[Request]) -> Result<()> {
 }
 
 /// Drives `cores` on this thread, in the progress thread's stead, until `done` or `deadline`.
-fn attend(cores: &[&Arc<Core>], deadline: Option<Instant>, done: impl Fn() -> bool) {
+fn attend(cores: &[&Handle], deadline: Option<Instant>, done: impl Fn() -> bool) {
     let pace = if cores.iter().all(|core| core.pace == Pace::Spin) { Pace::Spin } else { Pace::Yield };
     cores.iter().for_each(|core| _ = core.drivers.fetch_add(1, Ordering::AcqRel));
     match cores {
         [core] => drive(&[core], pace, deadline, done),
-        _ => drive(&cores.iter().map(|core| core.as_ref()).collect::<Vec<_>>(), pace, deadline, done),
+        _ => drive(&cores.iter().map(|&core| &***core).collect::<Vec<_>>(), pace, deadline, done),
     }
     for core in cores {
         if core.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {
-            hand_over(core);
+            core.hand_over();
         }
-    }
-}
-
-/// Gives the core's background work, if it has any, to the progress thread.
-pub(crate) fn hand_over(core: &Arc<Core>) {
-    if let Some(roster) = core.roster.as_ref().filter(|_| core.in_background.load(Ordering::Relaxed))
-        && let Err(error) = roster.hub.progress.adopt(core, roster.hub.bell())
-    {
-        core.step(|_| Err(error));
     }
 }

@@ -12,10 +12,10 @@ use tutti_settings::{Level, Settings};
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
+use tutti_transport::connect::rail;
 
 use super::venue::{Venue, job_key, listen_anywhere, listen_everywhere};
 use super::{Joined, UniqueId, meet};
-use crate::net::rail;
 
 /// What a launcher carried, which it does only once in a process's life.
 pub struct Launched {

@@ -9,12 +9,13 @@ use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::poll::readable;
+use tutti_transport::connect::address::{AddressTable, RawAddresses};
+use tutti_transport::connect::rail::Rail;
+use tutti_transport::network::Network;
+use tutti_transport::ofi::choice;
 
 use super::{Meeting, PROBING, garbled, neighbour};
-use crate::net::address::{AddressTable, RawAddresses};
-use crate::net::fabric::choice;
-use crate::net::network::Network;
-use crate::net::rail::Rail;
+use crate::remote::Job;
 
 /// What a rank has opened.
 #[derive(Serialize, Deserialize)]
@@ -77,11 +78,12 @@ impl Meeting<'_> {
     }
 
     /// Has each rank ask two ranks on the next host through the fabric, and fails if any gets no answer. An error in
-    /// `network` is this rank's own, which the root has yet to hear.
-    pub(super) fn try_fabric(&self, network: &Result<Option<Network>>) -> Result<()> {
+    /// `job` is this rank's own, which the root has yet to hear.
+    pub(super) fn try_fabric(&self, job: &Result<Option<Job>>) -> Result<()> {
         // So that a neighbour that is late does not seem silent.
-        self.ask::<()>(network.as_ref().map(drop).map_err(Error::clone), 0)?;
-        let Ok(Some(Network { fabric: Some(fabric), table, .. })) = network else { return Err(garbled()) };
+        self.ask::<()>(job.as_ref().map(drop).map_err(Error::clone), 0)?;
+        let Ok(Some(job)) = job else { return Err(garbled()) };
+        let Network { fabric: Some(fabric), table, .. } = &*job.network else { return Err(garbled()) };
         let (rank, name, deadline) = (self.rank, &fabric.name, self.probing_until(PROBING));
         // The root speaks out of turn only to end the meeting.
         let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());

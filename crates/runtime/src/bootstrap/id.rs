@@ -13,13 +13,13 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::fork::PerProcess;
 use tutti_sys::random;
 use tutti_sys::thread::unpoisoned;
+use tutti_transport::connect::address::{pack, unpack};
+use tutti_transport::connect::handshake::Key;
 
 use super::environment::warn_of_open_store;
 use super::messages::{GRACE, Hello};
 use super::root::{Root, UNTIL_USED};
 use super::venue::{Venue, job_key, listen_anywhere};
-use crate::net::address::{pack, unpack};
-use crate::net::handshake::Key;
 
 /// The first bytes of an id; the last of them is the version of its layout.
 const MAGIC: [u8; 8] = *b"tuttiid\x02";

@@ -11,8 +11,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
 use tutti_topology::Locality;
+use tutti_transport::service::Password;
 
-use crate::process::Password;
 use crate::surroundings::Localities;
 
 /// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.

@@ -3,6 +3,7 @@
 mod environment;
 mod fabric;
 mod id;
+mod log;
 mod messages;
 mod rails;
 mod root;
@@ -21,20 +22,26 @@ use messages::{Card, Door, GRACE, Hello, Remarks, Table};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
+use tutti_ofi::Port;
 use tutti_plan::Rank;
-use tutti_settings::{Level, Settings};
+use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Report, Result};
 use tutti_sys::hash::digest;
 use tutti_sys::random;
+use tutti_transport::connect::address::{Address, AddressTable};
+use tutti_transport::connect::listeners::Listeners;
+use tutti_transport::connect::rail::Rail;
+use tutti_transport::context::Hub;
+use tutti_transport::network::Network;
+use tutti_transport::ofi::{Fabric, choice};
+use tutti_transport::rank_map::Seating;
+use tutti_transport::shm::directory::Directory;
+use tutti_transport::shm::member::Member;
 use venue::Venue;
 use wire::{SMALL, Wire};
 
-use crate::net::address::{Address, AddressTable};
-use crate::net::fabric::{Fabric, choice};
-use crate::net::network::{Listeners, Network};
-use crate::net::rail::Rail;
-use crate::process::Hub;
-use crate::roster::{Member, Roster};
+use crate::remote::{Job, Reach};
+use crate::roster::{Origin, Roster};
 use crate::{surroundings, tables, trace};
 
 /// The most ranks in a job.
@@ -150,18 +157,23 @@ impl Meeting<'_> {
         let _ = self.wire.send(&Hello { rank, size: self.size, terms: terms(settings) }, self.deadline());
         // Here, so that all ranks hear if it fails.
         let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
-        let roster =
-            ready.and_then(|()| Rail::named(&settings.interfaces, false)).and_then(|_| Roster::new(Hub::get()?));
-        let table: Table = self.ask(roster.as_ref().map_err(Error::clone).and_then(|roster| self.card(roster)), 64)?;
-        let mut roster = roster?;
-        let is_sound = table.hosts.len() == self.size as usize && table.near.iter().any(|&(near, _)| near == rank);
-        is_sound.then_some(()).ok_or_else(garbled)?;
-        roster.localities = table.localities.clone();
+        let reserved = ready.and_then(|()| {
+            Rail::named(&settings.interfaces, false)?;
+            let hub = Hub::get()?;
+            let shm = Directory::reserve(hub.memory.clone())?;
+            Ok((hub, shm))
+        });
+        let card = reserved.as_ref().map_err(Error::clone).and_then(|(hub, shm)| self.card(hub, shm.own()));
+        let table: Table = self.ask(card, 64)?;
+        let (hub, mut shm) = reserved?;
+        if table.hosts.len() != self.size as usize || !table.near.iter().any(|&(near, _)| near == rank) {
+            return Err(garbled());
+        }
 
         let mut network = None;
         if table.near.len() < table.hosts.len() {
             let rail = self.default_rail(&table)?;
-            let listeners = rail.and_then(|rail| self.listen(venue, &table, &roster, rail));
+            let listeners = rail.and_then(|rail| self.listen(venue, &table, &hub, rail));
             let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
             let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
             let (listeners, turn) = (listeners?, table.turn(rank));
@@ -175,26 +187,26 @@ impl Meeting<'_> {
         // not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
         let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
-        let network = self.attach(&roster, &table.near).and_then(|near| {
-            roster.job = (table.tag, rank);
-            roster.seat(rank, self.size, near, table.tag);
-            let Some((listeners, addresses, ports)) = network else { return Ok(None) };
-            let ward = neighbour(addresses.hosts(), rank, 0);
-            let mut network =
-                Network::new(listeners, addresses, (rank, ward), roster.hub.own.clone(), settings.silence_limit())?;
-            network.fabric = Fabric::start(ports, &network.table, roster.job, &roster.hub.own, settings)?;
-            network.probe(rank, ward, self.probing_until(PROBING))?;
-            Ok(Some(network))
-        });
-        if has_fabric {
-            self.try_fabric(&network)?;
-        }
-        let obstacle = network.map(|network| {
-            if let Some(network) = network {
-                let reach = Arc::new(network).admit(table.tag, 0, roster.own().clone());
-                roster.reach.insert(reach).seat(self.size, Arc::default());
+        let job = match self.attach(&hub, &table.near) {
+            Ok(members) => {
+                shm = shm.with_members(table.tag, rank, members, |reader| table.localities.home(reader));
+                let start =
+                    |(listeners, addresses, ports)| self.start_job(&hub, table.tag, listeners, addresses, ports);
+                network.map(start).transpose()
             }
-            single_copy_obstacle(&roster, settings)
+            Err(error) => Err(error),
+        };
+        if has_fabric {
+            self.try_fabric(&job)?;
+        }
+        let mut reach = None;
+        let obstacle = job.map(|job| {
+            if let Some(job) = job {
+                let everybody = Seating { size: self.size, places: Arc::default() };
+                reach =
+                    Some(Reach::accept(Arc::new(job), table.tag, 0, shm.own().clone()).with_members(rank, everybody));
+            }
+            single_copy_obstacle(&shm, settings)
         });
         // This exchange also keeps every rank here until all have mapped its memory.
         let remarks = obstacle.and_then(|obstacle| {
@@ -202,16 +214,36 @@ impl Meeting<'_> {
         });
         let Remarks { obstacle, tuning } = self.ask(remarks, Remarks::BYTES.div_ceil(self.size as usize))?;
         let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
-        roster.single_copy_obstacle = obstacle.map(Arc::from);
-        log_links(&roster, settings);
+        let origin = Origin { hub, job_id: table.tag, world_rank: rank, single_copy_obstacle: obstacle.map(Arc::from) };
+        let roster = Roster::new(origin, shm, reach, table.localities, 0);
+        log::links(&roster, settings);
         if rank == 0 && roster.reach.is_some() {
             fabric::hint(settings);
         }
-        surroundings::log_place(&roster, settings);
+        log::binding(&roster, settings);
         Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some(), tuning })
     }
 
-    fn card(&self, roster: &Roster) -> Result<Card> {
+    /// Starts the threads of a rank whose job spans hosts, and makes sure that the next host can be reached.
+    fn start_job(
+        &self,
+        hub: &Hub,
+        tag: u64,
+        listeners: Arc<Listeners>,
+        addresses: AddressTable,
+        ports: Vec<Vec<Port>>,
+    ) -> Result<Job> {
+        let own = &hub.memory.own;
+        let ward = neighbour(addresses.hosts(), self.rank, 0);
+        let table = Arc::new(addresses);
+        let fabric = Fabric::start(ports, &table, (tag, self.rank), own, self.settings)?;
+        let network = Network { listeners, table, fabric };
+        let job = Job::start(network, self.rank, ward, own.clone(), self.settings.silence_limit())?;
+        job.probe(self.rank, ward, self.probing_until(PROBING))?;
+        Ok(job)
+    }
+
+    fn card(&self, hub: &Hub, own: &Member) -> Result<Card> {
         let settings = self.settings;
         // A wrong name is an error even in a job that turns out to have one host.
         if settings.ofi_provider.is_some() {
@@ -222,12 +254,7 @@ impl Meeting<'_> {
         let (source, cpus) = (surroundings::source(settings), tutti_topology::affinity::current());
         source.check().map_err(tutti_topology::Error::in_settings)?;
         Ok(Card {
-            door: Door {
-                hub: roster.hub.id,
-                password: roster.hub.password,
-                board: roster.own().board,
-                id: roster.own().id,
-            },
+            door: Door { hub: hub.id, password: hub.password, board: own.board, id: own.id },
             machine: machine(),
             site,
             host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
@@ -239,7 +266,7 @@ impl Meeting<'_> {
         })
     }
 
-    fn listen(&self, venue: &Venue, table: &Table, roster: &Roster, default: Rail) -> Result<Listeners> {
+    fn listen(&self, venue: &Venue, table: &Table, hub: &Hub, default: Rail) -> Result<Listeners> {
         let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank, 0));
         let refuse =
             |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
@@ -260,12 +287,12 @@ impl Meeting<'_> {
             ));
         }
         let key = blake3::keyed_hash(&venue.key, &table.tag.to_le_bytes()).into();
-        Listeners::open(roster.hub.control.switchboard()?, key, rails, settings.endpoints as usize)
+        Listeners::open(hub.control.switchboard()?, key, rails, settings.endpoints as usize)
     }
 
-    fn attach(&self, roster: &Roster, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
+    fn attach(&self, hub: &Hub, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
         let (own, deadline) = (self.rank, Instant::now() + self.settings.timeout);
-        let member = |&(rank, door): &(Rank, Door)| match roster.hub.process(door.hub, &door.password, deadline) {
+        let member = |&(rank, door): &(Rank, Door)| match hub.process(door.hub, &door.password, deadline) {
             Ok(process) => Ok(Member { rank, process, board: door.board, id: door.id }),
             Err(error) => Err(Error::blaming(
                 if error.kind() == ErrorKind::System { own } else { rank },
@@ -302,36 +329,11 @@ fn neighbour(hosts: &[u32], rank: Rank, offset: usize) -> Rank {
 }
 
 /// Why this rank cannot read the others on its host through the kernel, if it cannot.
-fn single_copy_obstacle(roster: &Roster, settings: &Settings) -> Option<String> {
-    let rank = roster.rank;
+fn single_copy_obstacle(shm: &Directory, settings: &Settings) -> Option<String> {
+    let rank = shm.own().rank;
     if !settings.single_copy {
         return Some(format!("rank {rank} has `single_copy` off"));
     }
-    let (peer, error) = roster.members.iter().find_map(|member| Some((member.rank, member.process.probe().err()?)))?;
+    let (peer, error) = shm.members.iter().find_map(|member| Some((member.rank, member.process.probe().err()?)))?;
     Some(format!("rank {rank} cannot read rank {peer} with process_vm_readv: {error}"))
-}
-
-fn log_links(roster: &Roster, settings: &Settings) {
-    let (rank, size, near) = (roster.rank, roster.size, roster.members.len() - 1);
-    let single_copy =
-        roster.single_copy_obstacle.as_ref().map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
-    settings.log(
-        Level::Info,
-        format_args!("rank {rank} of {size} uses shared memory with {near} others; single copy is {single_copy}"),
-    );
-    if let Some(fabric) = roster.reach.as_ref().and_then(|reach| reach.network.fabric.as_ref()) {
-        settings.log(
-            Level::Info,
-            format_args!("rank {rank} uses libfabric's {} with the rest: as the settings say", fabric.name),
-        );
-    } else if let Some(reach) = &roster.reach {
-        let rails =
-            (0..reach.rails()).map(|rail| reach.address(rank, rail).to_string()).collect::<Vec<_>>().join(" and ");
-        let why = match reach.network.listeners.rails[0].is_nearest() {
-            true => "its nearest NIC",
-            false if settings.interfaces.is_empty() => "the address that reached the meeting",
-            false => "as `interfaces` says",
-        };
-        settings.log(Level::Info, format_args!("rank {rank} uses TCP with the rest, at {rails}: {why}"));
-    }
 }

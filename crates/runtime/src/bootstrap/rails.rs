@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tutti_settings::{Level, Settings};
 use tutti_sys::error::Result;
+use tutti_transport::connect::rail::{self, Rail, Subnet, fastest};
 
 use super::Meeting;
 use super::messages::Table;
-use crate::net::rail::{self, Rail, Subnet, fastest};
 use crate::surroundings::source;
 
 /// More than any host has, and few enough for one message.

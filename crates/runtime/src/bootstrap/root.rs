@@ -21,15 +21,15 @@ use tutti_sys::limits::descriptor_remedy;
 use tutti_sys::poll::readable;
 use tutti_sys::random;
 use tutti_sys::thread::spawn;
+use tutti_transport::connect::address::Address;
+use tutti_transport::connect::gate::{Event, Gate};
+use tutti_transport::connect::handshake::Key;
 
 use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
 use super::rails::{self, Offer};
 use super::venue::Venue;
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
-use crate::net::address::Address;
-use crate::net::gate::{Event, Gate};
-use crate::net::handshake::Key;
 use crate::surroundings::Localities;
 
 /// How long a root waits for its first rank, where an id may be made long before it is used.

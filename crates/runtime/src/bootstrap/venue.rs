@@ -12,12 +12,12 @@ use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::limits::raise_descriptor_limit;
 use tutti_sys::poll::readable;
 use tutti_sys::unix_socket;
+use tutti_transport::connect::gate::{Event, Gate};
+use tutti_transport::connect::handshake::{Key, is_wrong_key, was_dropped};
+use tutti_transport::connect::rail::{self, Rail};
 
 use super::root::{self, Root};
 use super::wire::Wire;
-use crate::net::gate::{Event, Gate};
-use crate::net::handshake::{Key, is_wrong_key, was_dropped};
-use crate::net::rail::{self, Rail};
 
 /// How long one of the root's addresses is tried alone before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);

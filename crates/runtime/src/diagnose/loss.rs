@@ -4,11 +4,14 @@ use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind};
+use tutti_transport::shm::member::Member;
 
-use super::wait::{Awaited, Breakage, Wait};
-use crate::roster::{Member, Roster};
-use crate::shm::track::Side;
-use crate::sketch::{Absence, Sketch};
+use super::wait::{Breakage, Wait};
+use crate::health::awaited::Awaited;
+use crate::health::board::HasBoard;
+use crate::health::sketch::{Absence, Sketch};
+use crate::health::track::Side;
+use crate::roster::Roster;
 
 /// How long a wait that may not need a lost rank still gets. With a tick, it is well under the promised second.
 pub const GRACE: Duration = Duration::from_millis(400);
@@ -71,12 +74,12 @@ impl Loss {
 }
 
 fn is_lost(member: &Member) -> bool {
-    member.board().has_failed() || member.is_out()
+    member.board().presence.has_failed() || member.is_out()
 }
 
 /// All that are known, gravest first.
 fn losses(roster: &Roster) -> Vec<Loss> {
-    let near = roster.neighbours().filter(|it| is_lost(it)).filter_map(|it| Loss::of(it.rank, Sketch::of(it)));
+    let near = roster.shm.neighbours().filter(|it| is_lost(it)).filter_map(|it| Loss::of(it.rank, Sketch::of(it)));
     let mut losses: Vec<_> = near.chain(roster.far_sketches().filter_map(|(rank, it)| Loss::of(rank, it))).collect();
     losses.sort_by_key(|loss| loss.gravity);
     losses

@@ -2,11 +2,13 @@
 
 use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind};
+use tutti_transport::shm::member::Member;
 
-use crate::roster::{Member, Roster};
-use crate::shm::track::Side;
+use crate::health::board::HasBoard;
+use crate::health::sketch::{Sketch, Trail};
+use crate::health::track::Side;
+use crate::roster::Roster;
 use crate::signature::Signature;
-use crate::sketch::{Sketch, Trail};
 
 /// The error for the earliest remembered collective of this rank's that is not what `theirs` gives for its number.
 fn differing(own: &Trail, rank: Rank, peer: Rank, theirs: impl Fn(u64) -> Option<Signature>) -> Option<Error> {
@@ -23,7 +25,7 @@ pub fn differing_call(roster: &Roster, side: Side) -> Option<Error> {
     let own = Trail::of(roster.board().track(side));
     let near = |it: &Member| differing(&own, roster.rank, it.rank, |at| it.board().track(side).call(at));
     let far = |(peer, sketch): (Rank, Sketch)| differing(&own, roster.rank, peer, |at| sketch.trail(side).call(at));
-    roster.neighbours().find_map(near).or_else(|| roster.far_sketches().find_map(far))
+    roster.shm.neighbours().find_map(near).or_else(|| roster.far_sketches().find_map(far))
 }
 
 /// The error for a message from `peer` that is not the `count` elements that this call expects. One from another host

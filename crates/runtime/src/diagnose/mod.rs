@@ -11,4 +11,4 @@ mod wait;
 pub use loss::{Losses, lost, standing_fault};
 pub use mismatch::stray_message;
 pub use vigil::Vigil;
-pub use wait::{Awaited, Breakage, Wait};
+pub use wait::{Breakage, Wait};

@@ -6,10 +6,11 @@ use std::time::Duration;
 use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind, list};
 
-use super::wait::{Awaited, Wait};
+use super::wait::Wait;
+use crate::health::awaited::Awaited;
+use crate::health::sketch::{Sketch, Trail};
+use crate::health::track::Side;
 use crate::roster::Roster;
-use crate::shm::track::Side;
-use crate::sketch::{Sketch, Trail};
 
 /// How many ranks on other hosts a rank asks. Those that it waits for, directly or not, come first.
 const MOST_ASKED: usize = 64;
@@ -115,7 +116,7 @@ impl<'a> Survey<'a> {
 
     fn describe(&self, rank: Rank) -> String {
         let Some(sketch) = &self.suspects[&rank] else {
-            return format!("rank {rank} (at {}, which does not answer)", self.roster.reach().address(rank, 0));
+            return format!("rank {rank} (at {}, which does not answer)", self.roster.reach().peers.address(rank, 0));
         };
         if let Some(absence) = sketch.absence {
             return format!("rank {rank} (which {absence})");

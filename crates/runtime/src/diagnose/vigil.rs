@@ -71,7 +71,7 @@ impl Vigil {
             roster.board().track(wait.side).stalled.mark_past(now - self.since);
         }
         roster.board().track(wait.side).wait_for(&wait.awaited);
-        roster.hub.own.arena.header().waited.mark();
+        roster.shm.memory.own.arena.header().waited.mark();
         self.ask(roster, wait, now - self.since);
         // A rank whose call differs may well have left since, but that is the lesser news.
         differing_call(roster, wait.side).or(loss).or_else(|| self.time(roster, wait, now, timeout))

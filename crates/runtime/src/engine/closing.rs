@@ -1,4 +1,4 @@
-//! The engine's part in [leaving](crate::leaving).
+//! The engine's part in [leaving](crate::progress).
 
 use tutti_sys::error::{Error, Result};
 

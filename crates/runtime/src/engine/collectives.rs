@@ -6,15 +6,17 @@ use tutti_plan::Rank;
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
 
-use super::frame::Method;
-use super::links::Links;
-use super::plans::{Plans, Policy};
+use super::plans::Plans;
 use super::program::Pass;
-use super::scratch::Scratch;
 use super::verdicts::Verdicts;
 use crate::call::Call;
+use crate::health::board::HasBoard;
+use crate::health::track::Side;
+use crate::links::Links;
+use crate::policy::Policy;
 use crate::roster::Roster;
-use crate::shm::track::Side;
+use crate::scratch::Scratch;
+use crate::transfer::frame::Method;
 
 /// The collective under way, and what is kept from earlier ones.
 pub struct Collectives {
@@ -66,7 +68,7 @@ impl Collectives {
         if let Some(roster) = &links.roster {
             roster.board().track(Side::Host).begin(self.sequence, plan.signature);
             if plan.waits_for_all {
-                roster.wake_all();
+                roster.shm.wake_all();
             }
             if self.verdicts.are_awaited() {
                 self.verdicts.collect(&mut self.plans.trials, &self.policy, roster);
@@ -75,7 +77,7 @@ impl Collectives {
         if let Some(trial) = plan.trial {
             (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
             // A fold cannot read another process's private memory, and this keeps such a call on the short path.
-            let is_private = |roster: &Arc<Roster>| !(roster.one_process || roster.hub.heap.is_used());
+            let is_private = |roster: &Arc<Roster>| !(roster.shm.one_process || roster.shm.memory.heap.is_used());
             let is_unreadable = || plan.frame.format.kernel.is_some() && links.roster.as_ref().is_some_and(is_private);
             if plan.frame.method == Method::Direct && (!plan.may_try_direct || is_unreadable()) {
                 plan.frame.method = Method::Cached;
@@ -138,7 +140,7 @@ impl Collectives {
 
     /// The ranks on this host that have not begun the running collective.
     fn latecomers(&self, links: &Links) -> impl Iterator<Item = Rank> {
-        let members = links.roster.iter().flat_map(|roster| &roster.members);
+        let members = links.roster.iter().flat_map(|roster| &roster.shm.members);
         members.filter(|it| it.board().track(Side::Host).begun() < self.sequence).map(|it| it.rank)
     }
 

@@ -6,16 +6,16 @@
 
 use tutti_reduce::{Destination, Source};
 use tutti_sys::hash::mix;
+use tutti_transport::copy::{copy, copy_into, copy_out};
+use tutti_transport::shm::arena::SLOT_BYTES;
+use tutti_transport::shm::directory::Directory;
+use tutti_transport::shm::link::{CELLS, Link};
+use tutti_transport::shm::ring::PAYLOAD;
 
-use super::frame::{Frame, Method, Piece, Place, Port};
-use super::links::{LinkId, Links};
 use super::program::Program;
 use super::tiling::Tiling;
-use crate::copy::{copy, copy_into, copy_out};
-use crate::roster::Roster;
-use crate::shm::arena::SLOT_BYTES;
-use crate::shm::link::{CELLS, Link};
-use crate::shm::ring::PAYLOAD;
+use crate::links::{LinkId, Links};
+use crate::transfer::frame::{Frame, Method, Piece, Place, Port};
 
 /// A plan's moves, one for one.
 pub enum Express {
@@ -121,17 +121,16 @@ impl Express {
     pub unsafe fn run(&self, frame: &Frame, links: &mut Links, spins: u32) -> Option<usize> {
         // A far link is not among these, and so is left to the general loop.
         let Links { near, sources, roster, .. } = links;
+        let directory = roster.as_deref().map(|roster| &roster.shm);
         match self {
-            Self::Trade(trade) => match (near.get_mut(trade.link), roster) {
+            Self::Trade(trade) => match (near.get_mut(trade.link), directory) {
                 // SAFETY: passed on from the caller.
-                (Some(link), Some(roster)) => unsafe { trade.run(frame, link, roster, spins) },
+                (Some(link), Some(directory)) => unsafe { trade.run(frame, link, directory, spins) },
                 _ => Some(0),
             },
             Self::Actions(actions) => {
                 // SAFETY: as above.
-                actions
-                    .iter()
-                    .position(|it| unsafe { it.run(frame, near, sources, roster.as_deref(), spins) }.is_none())
+                actions.iter().position(|it| unsafe { it.run(frame, near, sources, directory, spins) }.is_none())
             }
         }
     }
@@ -146,7 +145,7 @@ unsafe fn send(
     frame: &Frame,
     links: &[LinkId],
     near: &mut [Link],
-    roster: &Roster,
+    directory: &Directory,
 ) -> Option<()> {
     let depth = if bytes <= PAYLOAD { CELLS } else { frame.depth };
     links.iter().all(|&link| near.get_mut(link).is_some_and(|link| link.has_room(depth))).then_some(())?;
@@ -158,12 +157,12 @@ unsafe fn send(
         }
     } else {
         (frame.method == Method::Cached).then_some(())?;
-        let slot = near[links[0]].claim(roster, links.len(), depth, frame.resting_slots(bytes))?;
+        let slot = near[links[0]].claim(directory, links.len(), depth, frame.resting_slots(bytes))?;
         // SAFETY: the source has these bytes, and so has a slot.
         unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
         links.iter().for_each(|&link| near[link].send_slot(slot, links.len(), bytes, stamp));
         if slot.is_cold {
-            near[links[0]].prepare_cold(roster, bytes);
+            near[links[0]].prepare_cold(directory, bytes);
         }
     }
     Some(())
@@ -192,18 +191,18 @@ impl Trade {
     }
 
     #[inline(always)]
-    unsafe fn run(&self, frame: &Frame, link: &mut Link, roster: &Roster, spins: u32) -> Option<usize> {
+    unsafe fn run(&self, frame: &Frame, link: &mut Link, directory: &Directory, spins: u32) -> Option<usize> {
         let (stamp, from) = (mix(frame.stamp, self.count as u64), frame.input.wrapping_add(self.sent));
         // SAFETY: passed on from the caller.
-        if unsafe { send(from, self.bytes, stamp, frame, &[0], std::slice::from_mut(link), roster) }.is_none() {
+        if unsafe { send(from, self.bytes, stamp, frame, &[0], std::slice::from_mut(link), directory) }.is_none() {
             return Some(0);
         }
         let (own, to) = (frame.input.wrapping_add(self.own), frame.output.wrapping_add(self.to));
-        let Some(theirs) = link.await_whole(roster, stamp, self.bytes, spins) else { return Some(1) };
+        let Some(theirs) = link.await_whole(directory, stamp, self.bytes, spins) else { return Some(1) };
         let (a, b) = if self.own_is_first { (own, theirs) } else { (theirs, own) };
         // SAFETY: every operand has `count` elements.
         unsafe { (self.fold)(to, a, b, self.count) };
-        link.pop_whole(roster);
+        link.pop_whole(directory);
         None
     }
 }
@@ -216,20 +215,20 @@ impl Action {
         frame: &Frame,
         near: &mut [Link],
         sources: &mut Vec<Source>,
-        roster: Option<&Roster>,
+        directory: Option<&Directory>,
         spins: u32,
     ) -> Option<()> {
         let (stamp, bytes) = (mix(frame.stamp, self.count as u64), self.bytes);
         let mut locate = |spot: Spot| match spot {
             Spot::Input(offset) => Some(frame.input.wrapping_add(offset)),
             Spot::Output(offset) => Some(frame.output.cast_const().wrapping_add(offset)),
-            Spot::Link(link) => near.get_mut(link)?.await_whole(roster?, stamp, bytes, spins),
+            Spot::Link(link) => near.get_mut(link)?.await_whole(directory?, stamp, bytes, spins),
         };
         let used = match &self.kind {
             Kind::Send { from, links, kept } => {
                 let from = locate(*from)?;
                 // SAFETY: passed on from the caller.
-                unsafe { send(from, bytes, stamp, frame, links, near, roster?) }?;
+                unsafe { send(from, bytes, stamp, frame, links, near, directory?) }?;
                 if let Some(to) = kept.map(|to| frame.output.wrapping_add(to)).filter(|&to| from != to) {
                     // SAFETY: both have these bytes, and operands are either the same memory or apart.
                     unsafe { copy(from, to, bytes) };
@@ -269,7 +268,7 @@ impl Action {
         };
         for spot in used {
             if let Spot::Link(link) = *spot {
-                near[link].pop_whole(roster?);
+                near[link].pop_whole(directory?);
             }
         }
         Some(())

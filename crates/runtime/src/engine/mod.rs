@@ -3,14 +3,10 @@
 mod closing;
 mod collectives;
 mod express;
-
-pub(crate) mod frame;
-pub(crate) mod links;
 mod plans;
 mod program;
-mod scratch;
+mod readings;
 mod tiling;
-pub(crate) mod transfer;
 mod trials;
 mod verdicts;
 
@@ -20,10 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use collectives::Collectives;
-use links::Links;
-pub(crate) use plans::Policy;
 use program::Pass;
-pub(crate) use scratch::ScratchPool;
 use tutti_plan::Collective;
 use tutti_sys::clock::Moment;
 use tutti_sys::error::{Error, ErrorKind, Result};
@@ -31,12 +24,15 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 use crate::call::{Call, Status, Work};
 use crate::choice::Choice;
 use crate::completion::Completion;
-use crate::diagnose::{Awaited, Vigil, Wait};
+use crate::diagnose::{Vigil, Wait};
 use crate::explain::Explanation;
+use crate::health::awaited::Awaited;
+use crate::health::track::{Side, Track};
+use crate::links::Links;
 use crate::mail::Post;
 use crate::patience::{Pace, Patience, Timeout};
+use crate::policy::Policy;
 use crate::roster::Roster;
-use crate::shm::track::{Side, Track};
 use crate::trace::Trace;
 
 /// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
@@ -67,7 +63,7 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub fn new(policy: Policy, roster: Option<Arc<Roster>>, timeout: Arc<Timeout>, trace: Option<Trace>) -> Self {
-        let collectives = Collectives::new(policy, roster.as_ref().map_or(0, |roster| roster.tag));
+        let collectives = Collectives::new(policy, roster.as_ref().map_or(0, |roster| roster.shm.tag));
         let links = Links::new(roster);
         Self {
             collectives,
@@ -91,7 +87,7 @@ impl Engine {
     fn end_vigil(&mut self) {
         if let (Some(_), Some(roster)) = (self.vigil.take(), &self.links.roster) {
             roster.board().track(Side::Host).looked.clear();
-            roster.hub.own.arena.header().waited.clear();
+            roster.shm.memory.own.arena.header().waited.clear();
         }
     }
 

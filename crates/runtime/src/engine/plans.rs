@@ -1,99 +1,29 @@
 //! Turns a call into a plan, and remembers plans by signature.
 
-use std::sync::Arc;
-
 use tutti_plan::{Collective, Strategy};
-use tutti_reduce::Factors;
-use tutti_settings::{CopyChoice, Level, Settings};
+use tutti_settings::CopyChoice;
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
+use tutti_transport::shm::arena::SLOT_BYTES;
+use tutti_transport::shm::link::CELLS;
 
 use super::express::Express;
-use super::frame::{Format, Frame, Method};
-use super::links::Links;
 use super::program::Program;
 use super::tiling::Tiling;
 use super::trials::Trial;
 use crate::call::Call;
-use crate::check::{Footprint, Outline, Seat};
-use crate::choice::{Choice, Chooser};
+use crate::check::{Footprint, Outline};
+use crate::choice::Choice;
 use crate::explain::Explanation;
-use crate::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
-use crate::shm::link::CELLS;
+use crate::links::{Links, append};
+use crate::policy::Policy;
 use crate::signature::Signature;
+use crate::transfer::frame::{Format, Frame};
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
-/// Where ranks cannot try methods together, transfers from this size on are read directly.
-const DIRECT_FROM_BYTES: usize = 128 << 10;
 /// The most that a sender can leave in slots, and so get rid of before its receiver has come.
 const BUFFERED_BYTES: usize = CELLS / 2 * SLOT_BYTES;
-
-/// What a communicator's choices depend on. All but the rank and the log level is the same on every rank.
-pub struct Policy {
-    pub seat: Seat,
-    pub settings: Arc<Settings>,
-    chooser: Arc<Chooser>,
-    /// What the tuner is timing.
-    imposed: Option<Box<(Collective, Choice)>>,
-}
-
-impl Policy {
-    pub fn new(seat: Seat, settings: Arc<Settings>, chooser: Arc<Chooser>) -> Self {
-        Self { seat, settings, chooser, imposed: None }
-    }
-
-    fn choose(&self, call: &Call, outline: &Outline) -> Choice {
-        match self.imposed.as_deref() {
-            Some((collective, choice)) if *collective == call.collective => choice.clone(),
-            _ => {
-                let (query, order_matters) = outline.query(call);
-                self.chooser.choose(&query, order_matters).0
-            }
-        }
-    }
-
-    /// The method for a transfer of `bytes` that no trial decides.
-    fn method(&self, bytes: usize) -> Method {
-        match self.settings.copy {
-            CopyChoice::Cached => Method::Cached,
-            CopyChoice::Returned => Method::Returned,
-            CopyChoice::Streamed => Method::Streamed,
-            CopyChoice::Auto if bytes < DIRECT_FROM_BYTES => Method::Cached,
-            _ => Method::Direct,
-        }
-    }
-
-    /// A frame that only moves `bytes`, in elements of `element_size`.
-    pub fn frame(&self, element_size: usize, bytes: usize) -> Frame {
-        // Few enough that a rank can send to 64 others within its slots, and that full ones stay in a core's cache.
-        let most = if bytes <= SLOT_BYTES { CELLS } else { CELLS / 2 };
-        Frame {
-            format: Format::moving(element_size),
-            factors: Factors { scale: 0, divisor: 1 },
-            input: std::ptr::null(),
-            output: std::ptr::null_mut(),
-            scratch: std::ptr::null_mut(),
-            scratch_stride: 0,
-            stamp: 0,
-            method: self.method(bytes),
-            streams_output: false,
-            is_large: bytes > CORE_CACHE_BYTES,
-            depth: 1 << (SLOTS_A_RANK / self.seat.ranks as usize).clamp(2, most).ilog2(),
-            aliased: false,
-        }
-    }
-
-    fn log_choice(&self, call: &Call, outline: &Outline, signature: Signature, strategy: &Strategy, tiles: usize) {
-        if self.settings.log >= Level::Debug && self.seat.rank == 0 && self.imposed.is_none() {
-            let (query, order_matters) = outline.query(call);
-            let (ranks, why) = (query.ranks, self.chooser.why(&query, order_matters));
-            let segments = format!("{tiles} segment{}", if tiles == 1 { "" } else { "s" });
-            self.settings
-                .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {segments}"));
-        }
-    }
-}
 
 /// All that can be worked out about a call before its pointers are known.
 pub struct Plan {
@@ -125,9 +55,6 @@ pub struct Plans {
     /// By a signature's hash, where among the keys it was last found.
     hints: [u8; MAX_PLANS],
 }
-
-/// The L2 cache of a large core.
-const CORE_CACHE_BYTES: usize = 1 << 20;
 
 /// The key of a plan that depends on more than a signature.
 const UNLISTED: Signature = Signature::NONE;
@@ -192,7 +119,7 @@ impl Plans {
             Collective::ExclusiveScan => rank.max(1),
             _ => ranks,
         };
-        let tiling = Tiling::new(call, &outline, &self.programs[program], frame.format.widest(), segment);
+        let tiling = Tiling::new(call, &outline, self.programs[program].shape(), frame.format.widest(), segment);
         policy.log_choice(call, &outline, signature, &self.programs[program].strategy, tiling.tiles);
         frame.scratch_stride = tiling.scratch_stride;
         let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
@@ -263,11 +190,4 @@ fn needs_all(call: &Call) -> bool {
     use Collective::{Allgather, Allreduce, Alltoall, ReduceScatter};
     matches!(call.collective.uniform(), Allreduce | Allgather | ReduceScatter | Alltoall)
         && call.blocks.iter().flat_map(|blocks| blocks.of_input()).all(|block| !block.is_empty())
-}
-
-/// Pushes without room to spare, since a process may have thousands of these lists. Returns the index.
-pub fn append<T>(list: &mut Vec<T>, item: T) -> usize {
-    list.reserve_exact(1);
-    list.push(item);
-    list.len() - 1
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tutti_plan::{Layout, Operand, Rank, RoundId, Schedule, Span, Step, Strategy, Task};
 use tutti_sys::error::Result;
 
-use super::frame::{Frame, Place, Port};
-use super::links::{LinkId, Links};
-use super::tiling::{Tiling, Uses};
-use super::transfer::Transfer;
+use super::tiling::{ScheduleShape, Tiling, Uses};
+use crate::links::{LinkId, Links};
+use crate::transfer::Transfer;
+use crate::transfer::frame::{Frame, Place, Port};
 
 /// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
 pub struct Program {
@@ -99,6 +99,18 @@ impl Program {
 
     /// Makes ready for a call.
     #[inline]
+    pub fn shape(&self) -> ScheduleShape<'_> {
+        let &Self { chunks, scratch, room, .. } = self;
+        ScheduleShape {
+            strategy: &self.strategy,
+            chunks,
+            order: self.order.clone(),
+            lanes: self.lanes.len(),
+            scratch,
+            room,
+        }
+    }
+
     pub fn rewind(&mut self, tiling: &Tiling) {
         for lane in &mut self.lanes {
             (lane.tile, lane.round, lane.open) = (if lane.rounds.is_empty() { tiling.tiles } else { 0 }, 0, 0);

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use tutti_plan::{Holding, Rank, Span, Strategy};
 
-use super::frame::{Offsets, Piece};
-use super::program::Program;
 use crate::call::{Blocks, Call};
 use crate::check::Outline;
+use crate::scratch::SCRATCH_BYTES;
+use crate::transfer::frame::{Offsets, Piece};
 
-/// The most scratch memory that a call uses, as long as that leaves a tile one element of each chunk.
-pub const SCRATCH_BYTES: usize = 2 << 20;
 /// A chunk's share of a tile: a few slices, so that what one round wrote is still in cache for the next.
 const CHUNK_TILE_BYTES: usize = 256 << 10;
 /// How many tiles the lanes of a schedule may be spread over.
@@ -45,22 +43,34 @@ pub struct Tiling {
 /// Which offsets of a piece a step uses, for reading and for writing.
 pub type Uses = [[bool; 3]; 2];
 
+/// What the cut depends on in a rank's schedule.
+pub struct ScheduleShape<'a> {
+    pub strategy: &'a Strategy,
+    pub chunks: u32,
+    /// The block that each chunk is, if not the one with its number.
+    pub order: Option<Arc<[Rank]>>,
+    pub lanes: usize,
+    /// How many scratch buffers it has, and how many chunks each holds.
+    pub scratch: u8,
+    pub room: u32,
+}
+
 impl Tiling {
     /// `widest` is the size in bytes of an element of scratch, and `segment` the bytes that the user wants in a tile.
-    pub fn new(call: &Call, outline: &Outline, program: &Program, widest: usize, segment: Option<usize>) -> Self {
-        let (chunks, scratch) = (program.chunks as usize, usize::from(program.scratch));
+    pub fn new(call: &Call, outline: &Outline, shape: ScheduleShape, widest: usize, segment: Option<usize>) -> Self {
+        let (chunks, scratch) = (shape.chunks as usize, usize::from(shape.scratch));
         let (least, longer) = (outline.elements / chunks, outline.elements % chunks);
         let longest = match &call.blocks {
             Some(blocks) => blocks.input.iter().chain(&blocks.output).map(ExactSizeIterator::len).max().unwrap_or(0),
             None => least + usize::from(longer > 0),
         };
-        let room = program.room as usize;
+        let room = shape.room as usize;
         let affordable = |in_flight: usize| SCRATCH_BYTES.checked_div(scratch * in_flight * room).unwrap_or(usize::MAX);
         let asked = segment.map(|bytes| bytes / outline.element_size / chunks);
         let roomy = affordable(STAGED_TILES_IN_FLIGHT) >= asked.map_or(LEAST_STAGED_BYTES, |tile| tile * widest);
-        let in_flight = match program.strategy {
+        let in_flight = match shape.strategy {
             Strategy::Layered(_) if roomy => STAGED_TILES_IN_FLIGHT,
-            _ => program.lanes.len().min(TILES_IN_FLIGHT),
+            _ => shape.lanes.min(TILES_IN_FLIGHT),
         };
         // Nothing is gained by tiling a schedule that keeps nothing between rounds. For alltoallv this also means that
         // ranks need not agree on the longest block.
@@ -72,9 +82,9 @@ impl Tiling {
         let in_flight = if tiles == 1 { 1 } else { in_flight };
         let scratch_stride = if scratch == 0 { 0 } else { in_flight * room * tile * widest };
         Self {
-            chunks: program.chunks,
-            room: program.room,
-            order: program.order.clone(),
+            chunks: shape.chunks,
+            room: shape.room,
+            order: shape.order,
             least,
             longer,
             blocks: call.blocks.clone(),

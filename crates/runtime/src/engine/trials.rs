@@ -9,11 +9,11 @@
 use rustix::time::ClockId;
 use tutti_plan::Collective;
 use tutti_sys::clock::nanoseconds;
+use tutti_transport::shm::arena::SLOT_BYTES;
+use tutti_transport::shm::link::CELLS;
 
-use super::frame::Method;
-use crate::shm::arena::SLOT_BYTES;
-use crate::shm::link::CELLS;
-use crate::shm::readings::MOST_READINGS;
+use super::readings::MOST_READINGS;
+use crate::transfer::frame::Method;
 
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;

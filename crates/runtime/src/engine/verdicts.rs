@@ -7,10 +7,10 @@
 use tutti_settings::Level;
 use tutti_sys::error::Result;
 
-use super::plans::Policy;
+use super::readings::{Published, Readings};
 use super::trials::Trial;
+use crate::policy::Policy;
 use crate::roster::Roster;
-use crate::shm::readings::Published;
 
 /// A trial that has ended on this rank.
 struct Awaited {
@@ -33,7 +33,7 @@ impl Verdicts {
     #[cold]
     pub fn publish(&mut self, trial: usize, readings: Vec<u64>, roster: &Roster) -> Result<()> {
         self.ended += 1;
-        roster.own_readings()?.publish(self.ended, &readings);
+        roster.shm.own_shared_record::<Readings>()?.publish(self.ended, &readings);
         self.awaited.retain(|awaited| awaited.trial != trial);
         self.awaited.push(Awaited { trial, number: self.ended, readings, heard: 0 });
         Ok(())
@@ -48,8 +48,12 @@ impl Verdicts {
     #[cold]
     pub fn collect(&mut self, trials: &mut [Trial], policy: &Policy, roster: &Roster) {
         self.awaited.retain_mut(|awaited| {
-            for member in &roster.members[awaited.heard..] {
-                match roster.readings(member.rank).map_or(Published::NotYet, |it| it.read(awaited.number)) {
+            for member in &roster.shm.members[awaited.heard..] {
+                match roster
+                    .shm
+                    .shared_record::<Readings>(member.rank)
+                    .map_or(Published::NotYet, |it| it.read(awaited.number))
+                {
                     Published::NotYet => return true,
                     Published::Overwritten => return false,
                     Published::Readings(theirs) => {

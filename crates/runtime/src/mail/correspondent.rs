@@ -6,19 +6,19 @@ use std::time::Instant;
 use tutti_plan::Rank;
 use tutti_reduce::DataType;
 use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_transport::message::Header;
+use tutti_transport::shm::link::CELLS;
 
 use super::credit::Credit;
 use super::notes::{self, Kind, Stamp};
 use super::{Contents, Envelope, Letter};
 use crate::call::{Outgoing, Status};
 use crate::completion::{Completion, Progress};
-use crate::diagnose::Awaited;
-use crate::engine::Policy;
-use crate::engine::frame::{Frame, Piece, Place, Port};
-use crate::engine::links::{LinkId, Links, is_far};
-use crate::engine::transfer::Transfer;
-use crate::net::link::Header;
-use crate::shm::link::CELLS;
+use crate::health::awaited::Awaited;
+use crate::links::{LinkId, Links, is_far};
+use crate::policy::Policy;
+use crate::transfer::Transfer;
+use crate::transfer::frame::{Frame, Piece, Place, Port};
 
 /// A note that has come: a message, or nothing if it was about one.
 pub type Note = Option<(Envelope, Contents<*const u8>)>;

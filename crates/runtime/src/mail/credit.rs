@@ -1,7 +1,7 @@
 //! Bounds the small messages that have been sent to one peer and not received, and those that it has sent here.
 
 use super::notes::{self, Kind, MAX_NOTE_BYTES, Stamp};
-use crate::engine::links::{LinkId, Links, is_far};
+use crate::links::{LinkId, Links, is_far};
 
 /// What keeping a message costs beyond its bytes.
 const OVERHEAD_BYTES: usize = 96;

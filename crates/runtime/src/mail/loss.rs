@@ -5,7 +5,7 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 
 use super::Mail;
 use crate::diagnose::Losses;
-use crate::engine::links::Links;
+use crate::links::Links;
 
 /// Messages that cannot be completed.
 pub struct Doomed {
@@ -47,7 +47,7 @@ impl Mail {
     pub fn fail(&mut self, Doomed { peer, error, is_link_at_fault }: Doomed, links: &Links) -> Result<()> {
         if let Some(peer) = peer.map(|peer| &mut self.peers[self.places[&peer]]) {
             // Only the end of the communicator makes a provider let go of a buffer.
-            let is_with_provider = peer.has_streams() && links.uses_fabric(peer.peer);
+            let is_with_provider = peer.has_streams() && links.may_hold_buffers(peer.peer);
             let is_own_fault = error.kind() == ErrorKind::System && error.rank().is_none();
             if is_with_provider || is_own_fault || is_link_at_fault {
                 return Err(error);

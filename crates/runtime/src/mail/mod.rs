@@ -22,9 +22,9 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 
 use crate::call::{Incoming, Meaning, Outgoing, Status};
 use crate::completion::Completion;
-use crate::diagnose::Awaited;
-use crate::engine::Policy;
-use crate::engine::links::{LinkId, Links};
+use crate::health::awaited::Awaited;
+use crate::links::{LinkId, Links};
+use crate::policy::Policy;
 
 /// The most that all senders together may have waiting at one receiver.
 const CREDIT_BYTES: usize = 2 << 20;
@@ -290,11 +290,12 @@ impl Mail {
     fn meet_strangers(&mut self, policy: &Policy, links: &mut Links) -> Result<()> {
         let Some(roster) = links.roster.as_deref() else { return Ok(()) };
         let near = roster
+            .shm
             .neighbours()
             .map(|member| member.rank)
-            .filter(|&peer| roster.find_ring(peer, self.channel).is_some() && !self.places.contains_key(&peer));
+            .filter(|&peer| roster.shm.find_ring(peer, self.channel).is_some() && !self.places.contains_key(&peer));
         let strangers: Vec<_> = near
-            .chain(roster.reach.iter().flat_map(|reach| reach.inbox.callers(self.channel)))
+            .chain(roster.reach.iter().flat_map(|reach| reach.peers.inbox.callers(self.channel)))
             .filter(|&peer| peer < roster.size)
             .collect();
         strangers.into_iter().try_for_each(|peer| self.place(peer, policy, links).map(drop))

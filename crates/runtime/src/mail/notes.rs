@@ -2,15 +2,15 @@
 
 use tutti_reduce::DataType;
 use tutti_sys::error::Result;
+use tutti_transport::copy::copy;
+use tutti_transport::message::{Header, LatestCall};
+use tutti_transport::net_link::Carrier;
+use tutti_transport::shm::arena::SHORT_SLOT_BYTES;
+use tutti_transport::shm::link::CELLS;
+use tutti_transport::shm::ring::PAYLOAD;
 
 use crate::call::{Meaning, Outgoing};
-use crate::copy::copy;
-use crate::engine::links::{LinkId, Links, present};
-use crate::net::far::Carrier;
-use crate::net::link::Header;
-use crate::shm::arena::SHORT_SLOT_BYTES;
-use crate::shm::link::CELLS;
-use crate::shm::ring::PAYLOAD;
+use crate::links::{LinkId, Links, present};
 
 pub const MAX_NOTE_BYTES: usize = SHORT_SLOT_BYTES;
 
@@ -76,7 +76,9 @@ pub unsafe fn boxed(data: *const u8, bytes: usize) -> Box<[u8]> {
 /// The oldest note's header and bytes. It stays on the link until it is consumed.
 pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8)>> {
     let header = match links.near.get_mut(link) {
-        Some(link) => link.front(present(&links.roster))?.map(|note| Header { stamp: note.stamp, bytes: note.bytes }),
+        Some(link) => {
+            link.front(&present(&links.roster).shm)?.map(|note| Header { stamp: note.stamp, bytes: note.bytes })
+        }
         None => links.across(link, |link| match link.header()? {
             Some(header) if header.bytes > MAX_NOTE_BYTES => {
                 Err(std::io::Error::other("it sent a note that is too long"))
@@ -104,7 +106,7 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
         near.send_inline(bytes, stamp);
         return true;
     }
-    let Some(slot) = near.claim(present(&links.roster), 1, CELLS, Some(0)) else { return false };
+    let Some(slot) = near.claim(&present(&links.roster).shm, 1, CELLS, Some(0)) else { return false };
     // SAFETY: as above.
     unsafe { copy(data, slot.data, bytes) };
     near.send_slot(slot, 1, bytes, stamp);
@@ -114,7 +116,7 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
 /// # Safety
 /// As for [`write`].
 unsafe fn write_far(link: &mut Carrier, header: Header, data: *const u8) -> std::io::Result<()> {
-    link.begin(header, None);
+    link.begin(header, LatestCall::NONE);
     // SAFETY: the caller vouches for the data, and the room is as long.
     unsafe {
         copy(data, link.room(header.bytes), header.bytes);

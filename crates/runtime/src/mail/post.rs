@@ -2,11 +2,11 @@
 
 use tutti_plan::{MAX_LANES, Rank};
 use tutti_sys::error::Result;
+use tutti_transport::channel::PINNED_CHANNEL;
 
 use super::Mail;
-use crate::engine::Policy;
-use crate::engine::links::{LinkId, Links};
-use crate::net::link::PINNED_CHANNEL;
+use crate::links::{LinkId, Links};
+use crate::policy::Policy;
 use crate::roster::Roster;
 
 /// The channels of notes, after those of the lanes. The one after each carries accepted messages.
@@ -29,8 +29,8 @@ impl Default for Post {
 impl Post {
     /// Whether any peer's program may have written to this rank.
     pub fn has_come(roster: &Roster) -> bool {
-        roster.neighbours().any(|it| roster.find_ring(it.rank, NOTES).is_some())
-            || roster.reach.iter().any(|it| it.inbox.has_news())
+        roster.shm.neighbours().any(|it| roster.shm.find_ring(it.rank, NOTES).is_some())
+            || roster.reach.iter().any(|it| it.peers.inbox.has_news())
     }
 
     pub fn kind(&mut self, is_relayed: bool) -> &mut Mail {

@@ -1,19 +1,16 @@
 //! Makes a communicator of the survivors of another, with no help from its engine or from any one rank.
 
-mod ballot;
-
 use std::time::{Duration, Instant};
 
-pub use ballot::Ballot;
-use ballot::{Decision, Move, Standing, Vote, Voter};
 use tutti_plan::Rank;
 use tutti_settings::Level;
 use tutti_sys::error::{Error, ErrorKind, Result, list};
 use tutti_sys::thread::unpoisoned;
 
+use crate::ballot::{Ballot, Decision, Move, Standing, Vote, Voter};
+use crate::health::sketch::{Absence, Sketch};
 use crate::roster::Roster;
-use crate::sketch::{Absence, Sketch};
-use crate::split::{COLORLESS, SURVIVING, Split};
+use crate::split::{COLORLESS, Card, SURVIVING, Split};
 
 /// The longest sleep between two looks. A new ballot ends it sooner.
 const TICK: Duration = Duration::from_millis(50);
@@ -41,14 +38,14 @@ impl Shrink<'_> {
     pub fn run(self) -> Result<(Option<Roster>, Vec<Rank>)> {
         let parent = self.parent;
         let _turn = unpoisoned(parent.splits.lock());
-        let Ballot { turn, held, refusal, .. } = Sketch::of(parent.own()).ballot.unwrap_or_default();
+        let Ballot { turn, held, refusal, .. } = Sketch::of(parent.shm.own()).ballot.unwrap_or_default();
         let is_listed = |rank: &Rank| self.excluded.as_ref().is_some_and(|list| list.binary_search(rank).is_err());
         if let Some(rank) = held.as_ref().and_then(|held| (0..parent.size).filter(is_listed).find(|&it| !held.has(it)))
         {
             return Err(Error::argument(format!("shrink: rank {rank} was excluded before, and so must be again")));
         }
         let split = Split::begin(parent, turn + 1, SURVIVING, 0, self.endpoints)?;
-        let door = [split.card[2] as u32, split.card[3] as u32];
+        let door = [split.card.board, split.card.id];
         let excluded = self.excluded.clone();
         let mut own = Ballot { turn: turn + 1, door, excluded, held, refusal, ..Ballot::default() };
         let outcome = self.agree(&mut own);
@@ -60,14 +57,14 @@ impl Shrink<'_> {
         let decision = match outcome.and_then(|decision| published.map(|_| decision)) {
             Ok(decision) => decision,
             Err(error) => {
-                split.forsake(&error);
+                split.abandon(&error);
                 return Err(error);
             }
         };
         parent.reach.iter().for_each(|reach| reach.cast_out((0..parent.size).filter(|&rank| !decision.has(rank))));
-        let mut cards = vec![[COLORLESS, 0, 0, 0]; parent.size as usize];
+        let mut cards = vec![Card { color: COLORLESS, key: 0, board: 0, id: 0 }; parent.size as usize];
         for &(rank, [board, id]) in &decision.seats {
-            cards[rank as usize] = [SURVIVING, 0, board.into(), id.into()];
+            cards[rank as usize] = Card { color: SURVIVING, key: 0, board, id };
         }
         Ok((split.finish(parent, &cards), decision.seats.iter().map(|&(rank, _)| rank).collect()))
     }
@@ -76,9 +73,9 @@ impl Shrink<'_> {
     fn publish(&self, ballot: &Ballot) -> Result<u64> {
         let (parent, board) = (self.parent, self.parent.board());
         board.shrinking.mark();
-        parent.publish(&board.ballot, ballot)?;
-        parent.wake_all();
-        parent.reach.iter().for_each(|reach| reach.network.grapevine.tell_connected(parent.tag));
+        parent.shm.publish(&board.ballot, ballot)?;
+        parent.shm.wake_all();
+        parent.reach.iter().for_each(|reach| reach.job.grapevine.tell_connected(parent.shm.tag));
         Ok(tutti_sys::clock::now())
     }
 
@@ -92,7 +89,7 @@ impl Shrink<'_> {
                 warning = Some(2 * waited);
             }
             let mut next = Move::Follow(parent.rank);
-            parent.hub.bell().sleep([&parent.board().doze].into_iter(), TICK, || {
+            parent.shm.memory.bell().sleep([&parent.board().presence.doze].into_iter(), TICK, || {
                 parent.board().shrinking.mark();
                 let voter = |rank| self.voter(rank, own, began.elapsed(), published);
                 next = Vote { rank: parent.rank, own, voters: &Vec::from_iter((0..parent.size).map(voter)) }.next();

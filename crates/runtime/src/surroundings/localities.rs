@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
 use tutti_settings::LevelChoice;
 use tutti_topology::Locality;
+use tutti_transport::shm::homes::Home;
 
 /// The locality of each rank of a communicator, in two bytes a rank, and in none if all have the same.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,6 +49,12 @@ impl Localities {
     /// On how many NUMA nodes the job's ranks are, with all that are confined to none counted as one more.
     pub fn nodes(&self) -> usize {
         self.nodes.max(1)
+    }
+
+    /// Where to put what `reader` reads, if the job's ranks are on several NUMA nodes.
+    pub fn home(&self, reader: Rank) -> Option<Home> {
+        let of = self.nodes();
+        self.of(reader).node.filter(|_| of > 1).map(|node| Home { node, of })
     }
 
     /// A label for each rank at each level: `hosts`, and then those within hosts that the setting allows and that make

@@ -2,15 +2,10 @@
 
 mod localities;
 
-use std::collections::BTreeSet;
-
 pub(crate) use localities::Localities;
 use tutti_settings::{Level, Settings};
 use tutti_sys::error::Result;
 use tutti_topology::{Detector, Source};
-
-use crate::roster::Roster;
-use crate::shm::homes;
 
 /// Where the machine is described.
 pub fn source(settings: &Settings) -> Source {
@@ -38,26 +33,4 @@ pub(crate) fn cpu_quota_group() -> Option<(u64, f64)> {
 /// The CPUs that this thread may run on.
 pub fn allowed_cpus() -> Vec<u16> {
     tutti_topology::affinity::current().iter().map(|cpu| cpu as u16).collect()
-}
-
-/// Says what follows from where the ranks are bound, if anything does.
-pub(crate) fn log_place(roster: &Roster, settings: &Settings) {
-    if settings.log < Level::Info {
-        return;
-    }
-    let rank = roster.rank;
-    for node in BTreeSet::from_iter(roster.neighbours().filter_map(|member| Some(roster.home(member.rank)?.node))) {
-        let (verb, why) =
-            homes::obstacle(node).map_or(("puts", String::new()), |why| ("cannot put", format!(": {why}")));
-        let what =
-            format_args!("rank {rank} {verb} what it sends to ranks on NUMA node {node} in that node's memory{why}");
-        settings.log(Level::Info, what);
-    }
-    let groups = |labels: &Vec<u32>| BTreeSet::from_iter(labels).len().to_string();
-    let inner = Vec::from_iter(roster.levels(settings)[1..].iter().map(groups));
-    if rank == 0 && !inner.is_empty() {
-        let (groups, choice) = (inner.join(" and "), settings.levels);
-        let what = format_args!("within hosts, the ranks are bound in {groups} groups; `levels` is {choice}");
-        settings.log(Level::Info, what);
-    }
 }

@@ -17,8 +17,8 @@ use tutti_sys::hash::mix;
 
 use crate::call::Work;
 use crate::completion::Completion;
+use crate::health::track::Side;
 use crate::roster::Roster;
-use crate::shm::track::Side;
 use crate::signature::Signature;
 
 /// Events are written when there are this many bytes of them, or when the last were written this long ago.
@@ -54,9 +54,9 @@ impl Trace {
     /// One for the file that `settings` name, if they name any.
     pub fn new(settings: &Arc<Settings>, roster: Option<&Roster>, side: Side) -> Option<Self> {
         let (path, settings) = (settings.trace.as_ref()?.into(), settings.clone());
-        let (job, job_rank) = roster.map_or((0, 0), |roster| roster.job);
+        let (job, job_rank) = roster.map_or((0, 0), |roster| (roster.origin.job_id, roster.origin.world_rank));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
-        let (tag, rank, size) = roster.map_or_else(alone, |roster| (roster.tag, roster.rank, roster.size));
+        let (tag, rank, size) = roster.map_or_else(alone, |roster| (roster.shm.tag, roster.rank, roster.size));
         // Zero means the kernel to Perfetto.
         let place = (job_rank + 1, (mix(mix(tag, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
         let (lines, written, collectives, messages, counts) = Default::default();

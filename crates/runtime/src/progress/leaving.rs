@@ -1,0 +1,104 @@
+//! How a rank leaves a communicator: it cancels its open receives, delivers what it has started, and then says so.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, TryLockError};
+use std::time::{Duration, Instant};
+
+use tutti_sys::error::Error;
+
+use super::state::{Core, drive};
+use crate::engine::Engine;
+use crate::patience::Pace;
+use crate::trace::Trace;
+
+/// How long a process that exits with a failure waits for its last bytes to reach the other hosts.
+const LINGER: Duration = Duration::from_millis(500);
+/// The shortest and the longest time between two looks for acknowledgements, which ring no bell.
+const LOOKS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(20)];
+
+impl Core {
+    /// Takes no more work, and waits until all that was started has been delivered or has failed. Returns false if
+    /// `deadline` comes first.
+    pub fn close(&self, deadline: Option<Instant>) -> bool {
+        self.step(Engine::close);
+        deliver(vec![self], deadline, |_| ())
+    }
+
+    /// Leaves at once, which is an abort if work is pending. Nothing touches the peers' memory afterwards.
+    pub fn leave(&self) {
+        match self.lock() {
+            Ok(mut engine) if engine.is_idle() => {
+                engine.leave();
+                self.retire(Error::closed());
+            }
+            Ok(engine) => {
+                drop(engine);
+                self.abort();
+            }
+            Err(_) => {}
+        }
+        self.roster.iter().for_each(|roster| roster.leave());
+    }
+
+    /// Does what is due for `cores` when the process is about to end.
+    pub fn exit(cores: &[Arc<Self>], has_succeeded: bool) {
+        let usable = Vec::from_iter(cores.iter().map(Arc::as_ref).filter(|core| core.can_be_locked()));
+        let closes = |core: &Self| core.closes_at_exit.load(Ordering::Relaxed);
+        if has_succeeded {
+            for core in &usable {
+                core.step(if closes(core) { Engine::close } else { Engine::deliver_copies });
+            }
+            // Each as soon as it is done, since a peer may wait for that before it does its part in another.
+            deliver(usable.clone(), None, |core| {
+                if closes(core) {
+                    core.leave();
+                }
+            });
+        } else {
+            let deadline = Instant::now() + LINGER;
+            usable.iter().for_each(|core| core.exit_with_failure(deadline));
+        }
+        usable.iter().filter_map(|core| core.lock().ok()).for_each(|mut engine| engine.flush_trace());
+        cores.iter().for_each(|core| core.device_trace(Trace::flush));
+        for roster in cores.iter().flat_map(|core| &core.roster) {
+            roster.shm.memory.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
+            roster.reach.iter().for_each(|reach| reach.job.close(has_succeeded));
+        }
+    }
+
+    fn exit_with_failure(&self, deadline: Instant) {
+        while Instant::now() < deadline && self.lock().is_ok_and(|mut engine| !engine.is_acknowledged()) {
+            std::thread::sleep(LOOKS[0]);
+        }
+        // The process most likely ends because of that loss, so the others should name the lost rank and not this one.
+        self.step(|engine| engine.first_lost_peer().map_or(Ok(false), Err));
+    }
+
+    /// A signal handler may have called `exit` while its thread held the engine.
+    fn can_be_locked(&self) -> bool {
+        let deadline = Instant::now() + Duration::from_millis(100);
+        while matches!(self.engine.try_lock(), Err(TryLockError::WouldBlock)) {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
+    }
+}
+
+/// Drives `cores` until each has delivered its work or has failed, and then calls `done` with it. Returns false if
+/// `deadline` comes first.
+fn deliver(mut cores: Vec<&Core>, deadline: Option<Instant>, done: impl Fn(&Core)) -> bool {
+    let is_done = |core: &mut &Core| core.lock().map_or(true, |mut engine| engine.has_delivered());
+    let mut pause = LOOKS[0];
+    loop {
+        cores.extract_if(.., is_done).for_each(&done);
+        if cores.is_empty() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return cores.is_empty();
+        }
+        drive(&cores, Pace::Background, Some(Instant::now() + pause), || false);
+        cores.iter().for_each(|core| _ = core.step(Engine::watch));
+        pause = LOOKS[1].min(pause * 2);
+    }
+}

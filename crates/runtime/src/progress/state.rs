@@ -1,0 +1,236 @@
+//! An engine behind its lock, and the loop by which threads drive engines until something is done.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use tutti_plan::Rank;
+use tutti_reduce::DefaultFloatMode;
+use tutti_sys::clock::Moment;
+use tutti_sys::error::{Error, ErrorKind, Result};
+use tutti_sys::fork::Generation;
+use tutti_sys::thread::unpoisoned;
+use tutti_transport::shm::bell::wake_where;
+
+use crate::call::Call;
+use crate::completion::Completion;
+use crate::diagnose::{self, Losses};
+use crate::engine::Engine;
+use crate::patience::{Pace, Patience, Timeout};
+use crate::policy::Policy;
+use crate::roster::Roster;
+use crate::trace::Trace;
+
+/// How often a sleeper looks for faults that ring no bell: a peer's differing call, and the timeout.
+const TICK: Duration = Duration::from_millis(100);
+
+/// What the threads that use a communicator share.
+pub struct Core {
+    pub engine: Mutex<Engine>,
+    pub roster: Option<Arc<Roster>>,
+    pub pace: Pace,
+    pub timeout: Arc<Timeout>,
+    generation: Generation,
+    /// The first cause. Once it is set, the engine has stopped.
+    failure: OnceLock<Error>,
+    /// Asks a thread that holds the lock through a long call to let go.
+    interrupted: AtomicBool,
+    /// There is work that must move even if nobody waits for it.
+    pub in_background: AtomicBool,
+    /// How many of the program's threads are driving the engine.
+    pub drivers: AtomicUsize,
+    /// How often the program has aborted, so that an abort ends the shrinking of a communicator that had failed before.
+    pub aborts: AtomicUsize,
+    /// The program has shown that it knows of the failure.
+    pub is_acknowledged: AtomicBool,
+    /// The front end keeps all buffers valid until the process has ended.
+    pub closes_at_exit: AtomicBool,
+    /// When a send last found that no rank was lost.
+    glanced: Moment,
+    /// Apart from the engine's, whose lock a device engine must not wait for.
+    pub device_trace: OnceLock<Box<Mutex<Trace>>>,
+}
+
+impl Core {
+    pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace, trace: Option<Trace>) -> Self {
+        let roster = roster.map(Arc::new);
+        let timeout = Arc::new(Timeout::new(&policy.settings));
+        let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone(), trace));
+        let (failure, interrupted, in_background, drivers, aborts, glanced, device_trace) = Default::default();
+        let generation = Generation::now();
+        Self {
+            engine,
+            roster,
+            pace,
+            timeout,
+            generation,
+            failure,
+            interrupted,
+            in_background,
+            drivers,
+            aborts,
+            is_acknowledged: AtomicBool::new(false),
+            closes_at_exit: AtomicBool::new(false),
+            glanced,
+            device_trace,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_ours(&self) -> bool {
+        self.generation.is_current()
+    }
+
+    pub fn device_trace(&self, record: impl FnOnce(&mut Trace)) {
+        if let Some(trace) = self.device_trace.get().filter(|_| self.is_ours()) {
+            let mut trace = unpoisoned(trace.lock());
+            record(&mut trace);
+        }
+    }
+
+    /// Why the communicator refuses calls, if it does.
+    pub fn failure(&self) -> Option<Error> {
+        if self.is_ours() { self.failure.get().cloned() } else { Some(forked()) }
+    }
+
+    /// The same, after a look for ranks that have died or failed, which fails the communicator if there are any.
+    pub fn examine(&self) -> Option<Error> {
+        self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.roster.as_ref()?)?)))
+    }
+
+    /// The error for a send to `peer`, if that is known to have died or failed. A small send would not notice.
+    pub fn glance(&self, peer: usize) -> Option<Error> {
+        let roster = self.roster.as_deref().filter(|_| self.is_ours())?;
+        if self.glanced.age().is_some_and(|age| age < TICK) {
+            return None;
+        }
+        let losses = Losses::known(roster);
+        if losses.is_empty() {
+            self.glanced.mark();
+        }
+        losses.fault_of(peer as Rank)
+    }
+
+    /// The engine, if it is still running.
+    #[inline(always)]
+    pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
+        if !self.is_ours() {
+            return Err(forked());
+        }
+        let engine = unpoisoned(self.engine.lock());
+        self.failure.get().map_or(Ok(engine), |failure| Err(failure.clone()))
+    }
+
+    /// Stops the engine for good, and tells the peers why.
+    #[cold]
+    pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
+        engine.stop(&error);
+        self.device_trace(|trace| trace.fail(&error));
+        if let Some(roster) = &self.roster {
+            roster.announce(&error);
+        }
+        self.retire(error)
+    }
+
+    /// Refuses calls from now on, and returns the first cause. The engine must have stopped.
+    pub fn retire(&self, error: Error) -> Error {
+        self.in_background.store(false, Ordering::Relaxed);
+        let error = self.failure.get_or_init(|| error).clone();
+        self.wake_own();
+        error
+    }
+
+    /// Fails the communicator from any thread, and returns the first cause.
+    pub fn interrupt(&self, error: Error) -> Error {
+        self.interrupted.store(true, Ordering::Relaxed);
+        self.lock().map_or_else(|first| first, |mut engine| self.fail(&mut engine, error))
+    }
+
+    pub fn abort(&self) -> Error {
+        self.aborts.fetch_add(1, Ordering::Relaxed);
+        self.interrupt(self.abortion())
+    }
+
+    pub fn abortion(&self) -> Error {
+        let rank = self.roster.as_ref().map_or(0, |roster| roster.rank);
+        Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
+    }
+
+    /// Runs a collective on this thread for as long as it flows. Returns a completion if it is not finished by then.
+    ///
+    /// # Safety
+    /// The call's buffers must stay valid until it has finished or the communicator has failed.
+    #[inline(always)]
+    pub unsafe fn run(&self, engine: &mut Engine, call: &Call, is_brief: bool) -> Result<Option<Completion>> {
+        // SAFETY: passed on from the caller.
+        guarded(|| unsafe { engine.run(call, self.pace, &self.interrupted, is_brief) })
+            .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.fail(engine, error) })
+    }
+
+    /// Applies `step` to the engine, if it is still running. Says whether anything happened.
+    pub fn step(&self, step: impl FnOnce(&mut Engine) -> Result<bool>) -> bool {
+        let Ok(mut engine) = self.lock() else { return false };
+        let moved = guarded(|| step(&mut engine)).unwrap_or_else(|error| (self.fail(&mut engine, error), true).1);
+        if moved {
+            if engine.is_idle() {
+                self.in_background.store(false, Ordering::Relaxed);
+            } else if engine.has_copies() {
+                self.in_background.store(true, Ordering::Relaxed);
+            }
+            self.wake_own();
+        }
+        moved
+    }
+
+    /// Wakes this rank's other threads, whose work may just have been completed for them.
+    pub fn wake_own(&self) {
+        wake_where(self.roster.iter().map(|roster| (&roster.board().presence.doze, roster.shm.memory.bell())));
+    }
+}
+
+/// Runs a step of the engine in the default floating-point mode, so that all ranks get the same bits. A panic becomes
+/// an error, since the engine must be stopped before the caller gets its buffers back.
+#[inline(always)]
+pub fn guarded<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _mode = DefaultFloatMode::enter();
+    catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Err(internal(&*panic)))
+}
+
+#[cold]
+fn internal(panic: &(dyn std::any::Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    Error::new(ErrorKind::System, format!("an internal error in Tutti: {}", text.unwrap_or("a panic")))
+}
+
+#[cold]
+fn forked() -> Error {
+    Error::new(ErrorKind::Usage, "a communicator cannot be used in a forked child; make a new one there")
+}
+
+/// Drives `cores` until `done`, or until `deadline`.
+pub fn drive(cores: &[&Core], pace: Pace, deadline: Option<Instant>, done: impl Fn() -> bool) {
+    let left = || deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()).min(TICK));
+    let all = |step: fn(&mut Engine) -> Result<bool>| cores.iter().fold(false, |moved, core| core.step(step) | moved);
+    let rosters = || cores.iter().filter_map(|core| core.roster.as_deref());
+    let mut patience = Patience::new(pace);
+    while !done() && !left().is_zero() {
+        if all(Engine::poll) {
+            patience.renew();
+        } else if !patience.pause(|| ()) {
+            let last_look = || all(Engine::watch) || done();
+            match rosters().next() {
+                Some(first) if rosters().count() == cores.len() => {
+                    first.shm.memory.bell().sleep(
+                        rosters().map(|roster| &roster.board().presence.doze),
+                        left(),
+                        last_look,
+                    );
+                }
+                // A single rank has no bell; it can only be waiting for another thread's message to itself.
+                _ if last_look() => {}
+                _ => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The channels. Two ranks of a communicator have up to one link on each.
+
+use tutti_plan::MAX_LANES;
+
+/// One for each lane of a schedule, two for the program's messages, and two for those that carry a GPU's data.
+pub const CHANNELS: usize = MAX_LANES + 4;
+/// The channel whose messages are a GPU's slots in pinned memory. They are long, and pass through no stage.
+pub const PINNED_CHANNEL: usize = CHANNELS - 1;

@@ -1,0 +1,36 @@
+//! Passes the failure detector the connections that other ranks have made to it.
+
+use std::sync::Mutex;
+
+use socket2::Socket;
+use tutti_plan::Rank;
+use tutti_sys::error::Result;
+use tutti_sys::poll::Event;
+use tutti_sys::thread::unpoisoned;
+
+/// Wakes the detector's thread, and holds the connections that others have made to it. Those may come before the thread does.
+pub struct Doorbell {
+    pub event: Event,
+    callers: Mutex<Vec<(Rank, Socket)>>,
+}
+
+impl Doorbell {
+    pub fn new() -> Result<Self> {
+        let event = Event::new()?;
+        Ok(Self { event, callers: Mutex::default() })
+    }
+
+    pub fn ring(&self) {
+        self.event.set();
+    }
+
+    pub fn admit(&self, peer: Rank, socket: Socket) {
+        unpoisoned(self.callers.lock()).push((peer, socket));
+        self.ring();
+    }
+
+    pub fn answer(&self) -> Vec<(Rank, Socket)> {
+        self.event.clear();
+        std::mem::take(&mut *unpoisoned(self.callers.lock()))
+    }
+}

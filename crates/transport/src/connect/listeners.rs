@@ -1,0 +1,53 @@
+//! The sockets on which a rank listens for the other ranks of its job.
+
+use std::net::{Shutdown, SocketAddr};
+use std::sync::{Arc, Mutex};
+
+use socket2::Socket;
+use tutti_sys::error::{Context, Result};
+
+use super::address::Address;
+use super::doorbell::Doorbell;
+use super::gate::Token;
+use super::handshake::Key;
+use super::rail::{self, Rail};
+use super::switchboard::{Endpoint, Switchboard};
+
+/// A listener on each rail for each endpoint.
+pub struct Listeners {
+    pub switchboard: Arc<Switchboard>,
+    pub key: Key,
+    pub rails: Vec<Rail>,
+    pub endpoints: Vec<Arc<Endpoint>>,
+    pub(crate) sockets: Vec<(Token, Arc<Socket>)>,
+    /// By endpoint, then rail.
+    pub addresses: Vec<Address>,
+}
+
+impl Listeners {
+    pub fn open(switchboard: Arc<Switchboard>, key: Key, rails: Vec<Rail>, endpoints: usize) -> Result<Self> {
+        let doorbell = Arc::new(Doorbell::new()?);
+        let endpoint = |_| Arc::new(Endpoint { inboxes: Mutex::default(), grapevine: doorbell.clone() });
+        let endpoints = (0..endpoints).map(endpoint).collect();
+        let mut this = Self { switchboard, key, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
+        for (endpoint, rail) in
+            this.endpoints.iter().flat_map(|endpoint| this.rails.iter().map(move |rail| (endpoint, rail)))
+        {
+            let (socket, address) = rail::listen(SocketAddr::new(rail.ip, 0)).to(&format!("listen on {}", rail.ip))?;
+            let socket = Arc::new(socket);
+            this.sockets.push((this.switchboard.listen(socket.clone(), key, endpoint).to("watch a socket")?, socket));
+            this.addresses.push(address.into());
+        }
+        Ok(this)
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        for (token, socket) in &self.sockets {
+            self.switchboard.cancel(*token);
+            // A forked child may have a copy.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! A rank's presence on the network, which all communicators of one job share.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tutti_plan::Rank;
+use tutti_sys::error::{Context, Error, ErrorKind, Result};
+use tutti_sys::poll::readable;
+
+use crate::connect::address::AddressTable;
+use crate::connect::gate::{Event, Gate};
+use crate::connect::handshake::{REDIALS, was_dropped};
+use crate::connect::listeners::Listeners;
+use crate::connect::switchboard::purpose;
+use crate::ofi::Fabric;
+
+/// This rank's listeners, and where everybody else's are.
+pub struct Network {
+    pub listeners: Arc<Listeners>,
+    pub table: Arc<AddressTable>,
+    /// If it is present it carries all links, and TCP serves only the failure detector.
+    pub fabric: Option<Fabric>,
+}
+
+impl Network {
+    /// Ends the threads that move this rank's links.
+    pub fn close(&self) {
+        if let Some(fabric) = &self.fabric {
+            fabric.close();
+        }
+    }
+
+    /// Makes sure that there are descriptors for the links of a tree or a butterfly, and for questions about a fault.
+    fn check_descriptors(&self) -> Result<()> {
+        let wanted = self.listeners.rails.len() * 2 * (self.table.hosts().len().ilog2() as usize + 1) + 6;
+        let copies: io::Result<Vec<_>> = (0..wanted).map(|_| self.listeners.sockets[0].1.try_clone()).collect();
+        copies.map(drop).to(&format!("open the {wanted} more descriptors that links to other hosts will need"))
+    }
+
+    /// Makes sure that `rank` can reach `peer` on every rail, since links are opened only later.
+    pub fn probe(&self, rank: Rank, peer: Rank, deadline: Instant) -> Result<()> {
+        self.check_descriptors()?;
+        for (at, rail) in self.listeners.rails.iter().enumerate() {
+            let address = self.table.address(peer, 0, at);
+            // Any verdict will do: it takes the key to give one.
+            let attempt = || -> io::Result<()> {
+                let mut gate = Gate::new()?;
+                gate.call(rail.dial(address)?, self.listeners.key, purpose(0, rank, peer, 0, 0), ())?;
+                while !readable([&gate], deadline)?.is_empty() {
+                    if let Some(Event::Answered((), answer)) = gate.pump().pop() {
+                        return answer.map(drop);
+                    }
+                }
+                Err(io::ErrorKind::TimedOut.into())
+            };
+            let outcome = (0..REDIALS).map(|_| attempt()).find(|outcome| !outcome.as_ref().is_err_and(was_dropped));
+            outcome.unwrap_or_else(attempt).map_err(|error| {
+                let message = format!(
+                    "rank {rank} at {} cannot reach rank {peer} at {address}: {error}; \
+                     TUTTI_INTERFACES must name networks that all hosts share, in the same order",
+                    rail.ip
+                );
+                Error::blaming(peer, ErrorKind::PeerLost, message)
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,374 @@
+//! A line as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
+
+use std::io;
+use std::sync::Arc;
+
+use tutti_ofi::LOCAL;
+use tutti_plan::Rank;
+use tutti_sys::clock::now;
+use tutti_sys::error::{Error, ErrorKind};
+
+use super::Station;
+use super::direct::{Passage, garbled};
+use super::exchange::Exchange;
+use super::line::{Line, gone};
+use super::packet::{Key, Kind, Packet};
+use super::pool::Slot;
+use super::wire::Wire;
+use crate::channel::PINNED_CHANNEL;
+use crate::message::{Header, LatestCall, Straight};
+
+/// A GPU's slots go straight to the provider from this length on. They are used again and again, so their registrations
+/// stay in its cache.
+const PINNED_DIRECT_BYTES: usize = 32 << 10;
+
+/// The most of a caller's buffer that is registered for one link at a time.
+const MOST_LENT_BYTES: usize = 64 << 20;
+
+/// What the failure detector knows of a link's peer.
+pub struct PeerHealth {
+    /// It has died, failed or left.
+    pub is_lost: bool,
+    /// When the last question that it answered was put, by [`now`].
+    pub answered: u64,
+}
+
+/// This rank's end of a link. It must be dropped before its communicator is closed at the station.
+pub struct Link {
+    peer: Rank,
+    key: Key,
+    station: Arc<Station>,
+    /// The most bytes for one `commit`.
+    pub capacity: usize,
+    direct_bytes: usize,
+    /// The message being read, with the bytes that are left of it.
+    front: Option<Header>,
+    /// What the peer had last called when it sent that message.
+    pub call: LatestCall,
+    /// The packet being read, and how much of it has been.
+    inbound: Option<(Packet, usize)>,
+    is_borrowing: bool,
+    /// The header that is to go with the next packet.
+    header: Option<[u64; 5]>,
+    outbound: Option<Slot>,
+    is_lending: bool,
+    /// How many more bytes the peer wants in packets.
+    declined: usize,
+    /// The engine has yet to ask how its last packet fared, and the peer's leaving does not mean that it was lost.
+    is_owed: bool,
+    /// Something could not be done for want of the peer, since this was last reset.
+    pub is_blocked: bool,
+    /// The peer has been told that this rank is leaving, since the last packet.
+    has_parted: bool,
+}
+
+impl Exchange {
+    fn line(&mut self, key: Key) -> (&mut Line, &mut Wire) {
+        (self.lines.get_mut(&key).expect("a line lasts as long as its link"), &mut self.wire)
+    }
+
+    /// What `look` finds on a line, at once or after a poll. Without a find, it fails if there will be none.
+    #[inline]
+    fn find<T>(&mut self, key: Key, mut look: impl FnMut(&mut Line, &mut Wire) -> Option<T>) -> io::Result<Option<T>> {
+        let mut look = |exchange: &mut Self| {
+            let (line, wire) = exchange.line(key);
+            look(line, wire)
+        };
+        match look(self).or_else(|| self.poll().then(|| look(self))?) {
+            None => self.check().and_then(|()| self.line(key).0.check()).map(|()| None),
+            found => Ok(found),
+        }
+    }
+}
+
+impl Link {
+    /// The link of `rank` with `peer` in the communicator `tag`. `place` is the peer's rank in the job.
+    pub fn open(station: &Arc<Station>, tag: u64, rank: Rank, peer: Rank, place: Rank, channel: usize) -> Self {
+        let key = Key { tag, place, channel: channel as u8 };
+        let mut exchange = station.lock();
+        exchange.open(key, rank);
+        let is_pinned = channel == PINNED_CHANNEL && exchange.direct_bytes != usize::MAX;
+        Self {
+            peer,
+            key,
+            station: station.clone(),
+            capacity: exchange.wire.body_bytes,
+            direct_bytes: if is_pinned { PINNED_DIRECT_BYTES } else { exchange.direct_bytes },
+            front: None,
+            call: LatestCall::NONE,
+            inbound: None,
+            is_borrowing: false,
+            header: None,
+            outbound: None,
+            is_lending: false,
+            declined: 0,
+            is_owed: false,
+            is_blocked: false,
+            has_parted: false,
+        }
+    }
+
+    /// The error for a failure on this link.
+    #[cold]
+    pub fn lost(&self, rank: Rank, error: &io::Error) -> Error {
+        let peer = self.peer;
+        if error.kind() == LOCAL {
+            return Error::new(ErrorKind::System, format!("rank {rank} cannot use its fabric: {error}"));
+        }
+        Error::blaming(peer, ErrorKind::PeerLost, format!("rank {rank} lost rank {peer} on the fabric: {error}"))
+    }
+
+    /// For a rank that has waited long: if the link is blocked, looks whether the peer or a packet is gone. The
+    /// provider would never tell. Returns whether the failure detector should ask the peer again.
+    pub fn examine(&self, health: impl FnOnce() -> PeerHealth) -> bool {
+        if !self.is_blocked {
+            return false;
+        }
+        let health = health();
+        let mut exchange = self.station.lock();
+        let pause = exchange.pause;
+        let (line, wire) = exchange.line(self.key);
+        if health.is_lost {
+            line.doubt(&gone());
+            wire.abandon(self.key..=self.key, std::time::Instant::now());
+            return false;
+        }
+        line.audit(health.answered, now(), pause, wire) || line.is_suspect()
+    }
+
+    #[inline]
+    fn unless_blocked<T>(&mut self, found: Option<T>) -> Option<T> {
+        self.is_blocked |= found.is_none();
+        found
+    }
+
+    fn is_clear(&mut self, test: impl Fn(&Line, &Wire) -> bool) -> io::Result<bool> {
+        let found = self.station.lock().find(self.key, |line, wire| test(line, wire).then_some(()))?;
+        self.is_owed &= found.is_none();
+        Ok(self.unless_blocked(found).is_some())
+    }
+
+    /// Whether another packet may go.
+    pub fn has_room(&mut self) -> io::Result<bool> {
+        let is_owed = self.is_owed;
+        self.is_clear(|line, wire| line.has_room(wire) || (is_owed && !line.is_heard() && line.is_settled()))
+    }
+
+    /// Whether all packets have gone.
+    pub fn is_settled(&mut self) -> io::Result<bool> {
+        self.is_clear(|line, _| line.is_settled())
+    }
+
+    /// For a rank that is leaving: whether all packets are at the peer's station.
+    pub fn is_acknowledged(&mut self) -> bool {
+        let mut exchange = self.station.lock();
+        if !std::mem::replace(&mut self.has_parted, true) {
+            let (line, wire) = exchange.line(self.key);
+            line.ask(Kind::Parting, 0, wire);
+        }
+        exchange.poll();
+        exchange.check().is_err() || exchange.line(self.key).0.is_up_to_date()
+    }
+
+    pub fn begin(&mut self, header: Header, call: LatestCall) {
+        self.header = Some(header.words(call));
+    }
+
+    /// Where to put up to `capacity` bytes for `commit`.
+    pub fn room(&mut self) -> *mut u8 {
+        self.outbound.get_or_insert_with(|| self.station.lock().wire.pool.take()).body()
+    }
+
+    /// Sends the bytes put in `room`.
+    ///
+    /// # Safety
+    /// They must have been written.
+    pub unsafe fn commit(&mut self, bytes: usize) -> io::Result<()> {
+        let mut exchange = self.station.lock();
+        let (line, wire) = exchange.line(self.key);
+        if !line.is_heard() {
+            return Err(line.loss());
+        }
+        let (kind, words) = self.header.take().map_or((Kind::More, [0; 5]), |words| (Kind::Begin, words));
+        line.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, wire);
+        (self.declined, self.is_owed, self.has_parted) = (self.declined.saturating_sub(bytes), true, false);
+        Ok(())
+    }
+
+    /// Sends the `len` bytes at `data` from where they lie, if they are enough. Says how many more have arrived.
+    ///
+    /// # Safety
+    /// They must stay as they are until all have been counted or declined, or the communicator is closed at the
+    /// station.
+    pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Straight> {
+        if !self.is_lending && (len < self.direct_bytes || self.declined > 0) {
+            return Ok(Straight::Staged);
+        }
+        let mut exchange = self.station.lock();
+        if !self.is_lending {
+            let len = len.min(MOST_LENT_BYTES);
+            exchange.open_direct(self.key.tag);
+            // SAFETY: passed on from the caller.
+            let passage = exchange.directs.get_mut(&self.key.tag).map(|direct| unsafe { direct.lend(data, len) });
+            let Some(passage) = passage.and_then(|it| it.inspect_err(|cause| exchange.warn_of_packets(cause)).ok())
+            else {
+                self.declined = len;
+                return Ok(Straight::Staged);
+            };
+            let (line, wire) = exchange.line(self.key);
+            if let Some(words) = self.header.take() {
+                line.send(Kind::Begin, words, wire.pool.take(), 0, wire);
+            }
+            line.say(Kind::Offer, len, wire);
+            (line.lent, self.is_lending) = (Some(passage), true);
+        }
+        let mut ended = None;
+        let found = exchange.find(self.key, |line, _| {
+            let arrived = line.lent.as_mut()?.count();
+            ended = line.lent.take_if(|passage| passage.is_over());
+            (arrived > 0 || ended.is_some()).then_some(arrived)
+        })?;
+        if let (Some(passage), Some(direct)) = (ended, exchange.directs.get_mut(&self.key.tag)) {
+            (self.is_lending, self.declined) = (false, passage.ungranted());
+            direct.end(passage);
+        }
+        drop(exchange);
+        Ok(match self.unless_blocked(found) {
+            Some(0) => Straight::Staged,
+            arrived => Straight::Moved(arrived.unwrap_or(0)),
+        })
+    }
+
+    /// Takes the next packet, which must be of a kind that `is_due`.
+    fn next(&mut self, is_due: fn(Kind) -> bool) -> io::Result<Option<&Packet>> {
+        let found = self.station.lock().find(self.key, |line, _| line.inbound.pop_front());
+        let Some(packet) = self.unless_blocked(if self.is_owed { found.unwrap_or(None) } else { found? }) else {
+            return Ok(None);
+        };
+        let (packet, _) = self.inbound.insert((packet, 0));
+        if is_due(packet.head.kind) { Ok(Some(packet)) } else { Err(garbled()) }
+    }
+
+    fn release(&mut self) {
+        if let Some((packet, _)) = self.inbound.take() {
+            let mut exchange = self.station.lock();
+            let (line, wire) = exchange.line(self.key);
+            line.release(packet, wire);
+        }
+    }
+
+    /// The oldest message's stamp and the bytes left of it, once its header has come.
+    pub fn header(&mut self) -> io::Result<Option<Header>> {
+        if self.front.is_none()
+            && let Some(packet) = self.next(|kind| kind == Kind::Begin)?
+        {
+            let ((header, call), len) = (Header::of(packet.head.words), packet.body.bytes().len());
+            (self.front, self.call) = (Some(header), call);
+            if len > header.bytes {
+                return Err(garbled());
+            } else if len == 0 {
+                self.release();
+            }
+        }
+        Ok(self.front)
+    }
+
+    fn left(&self) -> usize {
+        self.front.map_or(0, |header| header.bytes)
+    }
+
+    /// The bytes of that message that can be read now. Packets hold whole elements.
+    pub fn staged(&self) -> &[u8] {
+        self.inbound.as_ref().map_or(&[], |(packet, read)| &packet.body.bytes()[*read..])
+    }
+
+    /// Takes more of that message if all that was staged has been read: bytes, or an offer of them.
+    fn fetch(&mut self) -> io::Result<()> {
+        let left = self.left();
+        if self.inbound.is_some() || self.is_borrowing || left == 0 {
+            return Ok(());
+        }
+        let Some(packet) = self.next(|kind| kind != Kind::Begin)? else { return Ok(()) };
+        let is_offer = packet.head.kind == Kind::Offer;
+        let len = if is_offer { packet.head.words[0] as usize } else { packet.body.bytes().len() };
+        if !(1..=left).contains(&len) {
+            return Err(garbled());
+        }
+        if is_offer {
+            self.release();
+            self.station.lock().line(self.key).0.borrowed = Some(Passage::new(std::ptr::null(), len));
+            self.is_borrowing = true;
+        }
+        Ok(())
+    }
+
+    /// Says whether there is something to read, which must be all of the message if `whole`. It declines an offer.
+    pub fn stage(&mut self, whole: bool) -> io::Result<bool> {
+        self.fetch()?;
+        if std::mem::take(&mut self.is_borrowing) {
+            let mut exchange = self.station.lock();
+            let (line, wire) = exchange.line(self.key);
+            assert!(line.borrowed.take().is_some_and(|it| it.under_way() == 0), "a copy that has begun goes on");
+            line.say(Kind::Decline, 0, wire);
+            self.is_blocked = true;
+        }
+        if whole && self.staged().len() < self.left() {
+            return Err(garbled());
+        }
+        Ok(self.inbound.is_some() || self.left() == 0)
+    }
+
+    /// Has what the peer offers of that message come to the `len` bytes at `room`. Says how many more have arrived.
+    ///
+    /// # Safety
+    /// The room must be left alone until it has been counted, or the communicator is closed at the station. Until then
+    /// each call must give all of it that has not been counted.
+    pub unsafe fn borrow(&mut self, room: *mut u8, len: usize) -> io::Result<Straight> {
+        self.fetch()?;
+        if !self.is_borrowing {
+            return Ok(if self.inbound.is_some() { Straight::Staged } else { Straight::Moved(0) });
+        }
+        let (key, mut exchange) = (self.key, self.station.lock());
+        let passage = exchange.line(key).0.borrowed.as_ref().expect("it is borrowing");
+        let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
+        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag)) {
+            return Ok(Straight::Staged);
+        }
+        let Exchange { lines, directs, wire, .. } = &mut *exchange;
+        if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key))
+            // SAFETY: passed on from the caller.
+            && let Err(cause) = unsafe { direct.grant(line, room, len, wire) }
+            && line.borrowed.as_ref().is_some_and(|passage| passage.under_way() == 0)
+        {
+            // The offer is then declined.
+            exchange.warn_of_packets(&cause);
+            return Ok(Straight::Staged);
+        }
+        let found = exchange.find(key, |line, _| {
+            let arrived = line.borrowed.as_mut()?.count();
+            self.is_borrowing = line.borrowed.take_if(|passage| passage.is_over()).is_none();
+            (arrived > 0).then_some(arrived)
+        })?;
+        drop(exchange);
+        let arrived = self.unless_blocked(found).unwrap_or(0);
+        self.front = self.front.and_then(|header| header.after(arrived));
+        Ok(Straight::Moved(arrived))
+    }
+
+    /// Marks `bytes` of what is staged as read.
+    pub fn consume(&mut self, bytes: usize) {
+        self.inbound.iter_mut().for_each(|(_, read)| *read += bytes);
+        if self.staged().is_empty() {
+            self.release();
+        }
+        self.front = self.front.and_then(|header| header.after(bytes));
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let wire = &mut self.station.lock().wire;
+        self.inbound.take().into_iter().for_each(|(packet, _)| wire.discard(packet.body));
+        self.outbound.take().into_iter().for_each(|slot| wire.pool.give(slot));
+    }
+}

@@ -1,0 +1,187 @@
+//! A communicator's members on this host, and where in shared memory each one's rings are.
+//!
+//! A rank first [reserves](Directory::reserve) a board, and tells its peers where that is. Once it has theirs, it
+//! [adds the members](Directory::with_members). Nothing changes after that. Dropping the directory leaves the
+//! communicator.
+
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex};
+
+use tutti_plan::Rank;
+use tutti_sys::error::Result;
+use tutti_sys::thread::unpoisoned;
+
+use super::arena::{Allotment, Record};
+use super::bell::wake_where;
+use super::homes::Home;
+use super::member::Member;
+use super::memory::LocalMemory;
+use crate::channel::CHANNELS;
+
+/// One rank's part of a communicator's shared memory.
+pub struct Directory {
+    pub memory: Arc<LocalMemory>,
+    /// The same on all members, and different for every communicator.
+    pub tag: u64,
+    /// The ranks on this host, in order, this one included.
+    pub members: Vec<Member>,
+    /// Whether all of them are threads of this process.
+    pub one_process: bool,
+    /// Whether they are the ranks from zero on, without a gap.
+    is_dense: bool,
+    /// Where each member wants what it reads. It is empty if none has a wish.
+    homes: Box<[Option<Home>]>,
+    own: Member,
+    records: Mutex<Vec<Allotment>>,
+}
+
+impl Directory {
+    /// A directory with a board for others to find, and no members.
+    pub fn reserve(memory: Arc<LocalMemory>) -> Result<Self> {
+        let (board, id) = memory.new_board()?;
+        Ok(Self {
+            own: Member { rank: 0, process: memory.own.clone(), board: board.offset, id },
+            memory,
+            tag: 0,
+            members: Vec::new(),
+            one_process: false,
+            is_dense: false,
+            homes: Box::default(),
+            records: Mutex::new(vec![board]),
+        })
+    }
+
+    /// The same for `rank` of the communicator `tag`. `home` says where a member wants what it reads.
+    pub fn with_members(
+        mut self,
+        tag: u64,
+        rank: Rank,
+        members: Vec<Member>,
+        home: impl Fn(Rank) -> Option<Home>,
+    ) -> Self {
+        let threads = members.iter().filter(|member| member.process.is_local()).count();
+        self.memory.slots.allow(threads);
+        if members.iter().any(|member| home(member.rank).is_some()) {
+            self.homes = members.iter().map(|member| home(member.rank)).collect();
+        }
+        self.tag = tag;
+        self.own.rank = rank;
+        self.one_process = threads == members.len();
+        self.is_dense = members.last().is_some_and(|last| last.rank as usize + 1 == members.len());
+        self.members = members;
+        self
+    }
+
+    pub fn own(&self) -> &Member {
+        &self.own
+    }
+
+    fn index(&self, rank: Rank) -> Option<usize> {
+        if self.is_dense {
+            return Some(rank as usize).filter(|&index| index < self.members.len());
+        }
+        self.members.binary_search_by_key(&rank, |member| member.rank).ok()
+    }
+
+    /// The member `rank`, if it is on this host.
+    pub fn member(&self, rank: Rank) -> Option<&Member> {
+        Some(&self.members[self.index(rank)?])
+    }
+
+    /// The other members on this host.
+    pub fn neighbours(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.rank != self.own.rank)
+    }
+
+    /// Where to put what `reader` reads.
+    pub fn home(&self, reader: Rank) -> Option<Home> {
+        *self.homes.get(self.index(reader)?)?
+    }
+
+    /// A zeroed record that lasts as long as the communicator.
+    pub(super) fn allot(&self, bytes: usize, home: Option<Home>) -> Result<u32> {
+        let record = self.memory.allot(bytes, home.map(|home| home.node))?;
+        unpoisoned(self.records.lock()).push(record);
+        Ok(record.offset)
+    }
+
+    /// The word in which `from` says where its ring to `to` is, once `from` has any ring.
+    fn entry(&self, from: Rank, to: Rank, channel: usize) -> Option<&AtomicU32> {
+        let from = self.member(from)?;
+        let rings = from.presence().rings.load(Ordering::Acquire);
+        if rings == 0 {
+            return None;
+        }
+        let entries = from.process.arena.records(rings, self.members.len() * CHANNELS);
+        Some(&entries[channel * self.members.len() + self.index(to)?])
+    }
+
+    fn find(&self, from: Rank, to: Rank, channel: usize) -> Option<u32> {
+        Some(self.entry(from, to, channel)?.load(Ordering::Acquire)).filter(|&offset| offset != 0)
+    }
+
+    /// Makes this rank's ring to `peer`. The peer finds it by looking, so there is no handshake.
+    pub(super) fn open_ring(&self, peer: Rank, channel: usize, bytes: usize) -> Result<u32> {
+        let rings = &self.own.presence().rings;
+        if rings.load(Ordering::Relaxed) == 0 {
+            rings.store(self.allot(self.members.len() * CHANNELS * size_of::<AtomicU32>(), None)?, Ordering::Release);
+        }
+        let ring = self.allot(bytes, self.home(peer))?;
+        self.entry(self.own.rank, peer, channel).expect("the table of rings exists").store(ring, Ordering::Release);
+        Ok(ring)
+    }
+
+    /// Where `peer`'s ring to this rank is in its arena, once it has made one.
+    pub fn find_ring(&self, peer: Rank, channel: usize) -> Option<u32> {
+        self.find(peer, self.own.rank, channel)
+    }
+
+    /// One record that this rank shows to all members. It is made at the first call, and is listed in place of a ring
+    /// from the rank to itself.
+    pub fn own_shared_record<T: Record>(&self) -> Result<&T> {
+        let offset = match self.find_ring(self.own.rank, 0) {
+            Some(offset) => offset,
+            None => self.open_ring(self.own.rank, 0, size_of::<T>())?,
+        };
+        Ok(self.memory.own.arena.record(offset))
+    }
+
+    /// That record of the member `rank`, once it has made it.
+    pub fn shared_record<T: Record>(&self, rank: Rank) -> Option<&T> {
+        Some(self.member(rank)?.process.arena.record(self.find(rank, rank, 0)?))
+    }
+
+    /// Puts `value` where the word `at` of this rank's board leads to it.
+    pub fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<()> {
+        let record = self.memory.publish(value)?;
+        unpoisoned(self.records.lock()).push(record);
+        // With the fence, of two ranks that publish and then read each other's word, one sees the other's.
+        at.store(record.offset, Ordering::Release);
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Drops it, but never reuses its memory. That is for a rank that does not know who may look for its board.
+    pub fn abandon(self) {
+        unpoisoned(self.records.lock()).clear();
+    }
+
+    /// Tells the members that this rank is done with the communicator.
+    pub fn leave(&self) {
+        // From here on the others' boards may be reused; lowering a stranger's flag only wakes it early.
+        self.own.presence().leave();
+        self.wake_all();
+    }
+
+    pub fn wake_all(&self) {
+        wake_where(self.members.iter().map(|member| (&member.presence().doze, &member.process.arena.header().bell)));
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        self.own.presence().leave();
+        let records = std::mem::take(unpoisoned(self.records.get_mut()));
+        self.memory.retire(std::mem::take(&mut self.members), self.tag, records);
+    }
+}

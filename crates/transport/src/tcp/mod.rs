@@ -1,0 +1,4 @@
+//! Links over TCP.
+
+pub mod link;
+mod stream;
