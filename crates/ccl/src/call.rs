@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Holding, Task};
+use tutti_plan::{BufferExtent, Collective, Task};
 use tutti_runtime::{self as runtime, Blocks, Incoming, Meaning, Outgoing, Work};
 
 use crate::element::Arithmetic;
@@ -174,9 +174,9 @@ impl Shape {
             Some(layouts) => self.blocks(*layouts, holdings, rank, ranks).map(|(own, all)| (0, own, Some(all)))?,
         };
         let pointer = |slice: Slice, holding| match holding {
-            Holding::Nothing => std::ptr::null_mut(),
-            Holding::Own if self.in_place => slice.start.wrapping_add(own_start * element_size),
-            Holding::Own | Holding::All => slice.start,
+            BufferExtent::Nothing => std::ptr::null_mut(),
+            BufferExtent::Own if self.in_place => slice.start.wrapping_add(own_start * element_size),
+            BufferExtent::Own | BufferExtent::All => slice.start,
         };
         let (input, output) = (pointer(self.input, holdings[0]).cast_const(), pointer(self.output, holdings[1]));
         let Arithmetic { data_type, operation, scale, .. } = arithmetic;
@@ -196,14 +196,14 @@ impl Shape {
 
     /// The elements in the vector, or in one rank's block.
     #[inline]
-    fn count(&self, holdings: [Holding; 2], ranks: usize) -> Result<usize> {
+    fn count(&self, holdings: [BufferExtent; 2], ranks: usize) -> Result<usize> {
         let blocks = |holding| {
-            if self.collective.has_blocks() && (self.in_place || holding == Holding::All) { ranks } else { 1 }
+            if self.collective.has_blocks() && (self.in_place || holding == BufferExtent::All) { ranks } else { 1 }
         };
         let [input, output] = [(self.input, holdings[0]), (self.output, holdings[1])];
         // A buffer of one block gives the count, so that it is the longer one that is found wrong.
         let ((first, held), (second, also_held)) = match holdings {
-            [Holding::Nothing, _] | [_, Holding::Own] => (output, input),
+            [BufferExtent::Nothing, _] | [_, BufferExtent::Own] => (output, input),
             _ => (input, output),
         };
         let count = match blocks(held) {
@@ -217,7 +217,7 @@ impl Shape {
             }
         };
         let needed = count.saturating_mul(blocks(also_held));
-        if also_held != Holding::Nothing && second.len != needed {
+        if also_held != BufferExtent::Nothing && second.len != needed {
             return Err(self.wrong_length(first, second, needed, ranks));
         }
         Ok(count)
@@ -235,7 +235,7 @@ impl Shape {
     fn blocks(
         &self,
         layouts: [Option<Layout>; 2],
-        holdings: [Holding; 2],
+        holdings: [BufferExtent; 2],
         rank: usize,
         ranks: usize,
     ) -> Result<(usize, Arc<Blocks>)> {
@@ -246,8 +246,8 @@ impl Shape {
             let own = &layout.ranges[rank];
             own_start = own.start;
             match holdings[side] {
-                Holding::Nothing => {}
-                Holding::Own if !self.in_place => {
+                BufferExtent::Nothing => {}
+                BufferExtent::Own if !self.in_place => {
                     if slice.len != own.len() {
                         let (Slice { name, len, .. }, needed) = (slice, own.len());
                         return Err(invalid(format_args!(
@@ -255,7 +255,7 @@ impl Shape {
                         )));
                     }
                 }
-                Holding::Own | Holding::All => layout.fit(slice.name, slice.len, self.in_place)?,
+                BufferExtent::Own | BufferExtent::All => layout.fit(slice.name, slice.len, self.in_place)?,
             }
         }
         let [input, output] = layouts.map(|layout| layout.map(|layout| layout.ranges).unwrap_or_default());

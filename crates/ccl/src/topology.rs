@@ -35,7 +35,7 @@ impl Topology {
 
     /// Reads the machine, by those of `settings`.
     pub fn from_settings(settings: &Settings) -> Result<Self> {
-        Ok(Self(tutti_runtime::surroundings::detect(&settings.0)?.into()))
+        Ok(Self(tutti_runtime::locality::detect(&settings.0)?.into()))
     }
 
     /// Such as `x86_64`, `aarch64` or `ppc64`.
@@ -62,7 +62,8 @@ impl Topology {
         gpus.into_iter().map(|gpu| GpuSite(self.0.clone(), gpu.clone())).collect()
     }
 
-    /// The GPU with a bus id, such as `"0000:3b:00.0"`, or an ordinal, or [`GpuName::Current`]. The last two start CUDA.
+    /// The GPU with a bus id, such as `"0000:3b:00.0"`, or an ordinal, or [`GpuName::Current`]. The last two start
+    /// CUDA.
     pub fn gpu<'a>(&self, name: impl Into<GpuName<'a>>) -> Result<GpuSite> {
         Ok(GpuSite(self.0.clone(), self.0.gpu(name.into())?.clone()))
     }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tutti_plan::{Collective, Placement, Query, Strategy, Wishes};
+use tutti_plan::{Collective, Constraints, Placement, Query, Strategy};
 use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::{
     Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, expected_network, find_table,
@@ -94,8 +94,13 @@ pub fn imagine(placement: Placement, settings: Settings) -> Result<Chooser> {
 }
 
 /// The names and microseconds of the chosen strategy and its rivals, the cheapest first.
-pub fn estimates(placement: &Placement, query: &Query, wishes: &Wishes, chosen: &Strategy) -> Vec<(String, f64)> {
-    let rivals = placement.candidates(query, wishes).filter(|rival| rival != chosen);
+pub fn estimates(
+    placement: &Placement,
+    query: &Query,
+    constraints: &Constraints,
+    chosen: &Strategy,
+) -> Vec<(String, f64)> {
+    let rivals = placement.candidates(query, constraints).filter(|rival| rival != chosen);
     let priced = |it: Strategy| (it.to_string(), placement.cost(&it, query) / 1e3);
     let mut all: Vec<_> = [chosen.clone()].into_iter().chain(rivals).map(priced).collect();
     all.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -174,7 +179,7 @@ impl<'a> Account<'a> {
     }
 
     fn candidates(&self, chosen: &Choice) -> Vec<(String, f64)> {
-        estimates(&self.chooser.placement, &self.query, &Wishes::default(), &chosen.strategy)
+        estimates(&self.chooser.placement, &self.query, &Constraints::default(), &chosen.strategy)
     }
 
     fn is_used(&self, peer: usize) -> Option<bool> {

@@ -1,7 +1,7 @@
 //! `tutti plan`.
 
 use serde_json::{Value, json};
-use tutti_plan::{ALGORITHMS, Algorithm, Collective, Placement, Proof, Query, Schedule, Strategy, Task, Wishes};
+use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Placement, Proof, Query, Schedule, Strategy, Task};
 use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::depends_on_order;
 use tutti_settings::Settings;
@@ -107,7 +107,7 @@ impl Plan {
 
         let settings = Settings::load()?;
         let levels = settings.level_algorithms(collective);
-        let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
+        let constraints = Constraints { flat: !settings.hierarchy, levels: &levels };
         let chooser = imagine(placement, settings)?;
         let (algorithm, chosen_by) = match arguments.algorithm {
             Some(algorithm) if !algorithm.supports(collective) => {
@@ -122,7 +122,7 @@ impl Plan {
                 (choice.strategy, reason.name())
             }
         };
-        let candidates = estimates(&chooser.placement, &query, &wishes, &algorithm);
+        let candidates = estimates(&chooser.placement, &query, &constraints, &algorithm);
         let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, chooser.placement.layout(&algorithm));
         let prove = || tutti_plan::verify_schedules(collective, task.root, &Vec::from_iter((0..ranks).map(schedule)));
         let proof = (ranks <= MOST_PROVED).then(prove).transpose();

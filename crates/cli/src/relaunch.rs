@@ -10,7 +10,7 @@ use crate::run::{self, Launch};
 /// Runs this command line again with `--launched` on each of `ranks` ranks, each on its own CPU if there are enough.
 pub fn relaunch(ranks: u32) -> Result<ExitCode> {
     // A mistake is reported here once, and not by every rank.
-    tutti_runtime::surroundings::source(&Settings::load_from(std::env::vars_os())?.0).check()?;
+    tutti_runtime::locality::source(&Settings::load_from(std::env::vars_os())?.0).check()?;
 
     let mut command: Vec<_> =
         [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use tutti_runtime::{Communicator, DeviceTrack, Error, ErrorKind, Result};
+use tutti_runtime::{Communicator, DeviceCallLog, Error, ErrorKind, Result};
 
 use crate::engine::Engine;
 use crate::layout::{NAME_BITS, NEED_BITS, OVERRUN, Report, STRAY, Stall};
@@ -35,7 +35,7 @@ struct Departures {
 pub struct Diagnosis {
     engine: Arc<Engine>,
     communicator: Communicator,
-    track: DeviceTrack,
+    track: DeviceCallLog,
     /// The numbers of the last collectives that it has published as begun and as finished.
     announced: u64,
     finished: u64,
@@ -49,7 +49,7 @@ impl Diagnosis {
     pub fn new(engine: Arc<Engine>, communicator: Communicator) -> Self {
         Self {
             stalls: vec![(0, Instant::now()); engine.terms.voices(engine.terms.direct)],
-            track: communicator.device_track(),
+            track: communicator.device_call_log(),
             engine,
             communicator,
             announced: 0,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use tutti_runtime::{Result, Settings, surroundings};
+use tutti_runtime::{Result, Settings, locality};
 use tutti_settings::PeerDistance;
 use tutti_topology::{BusId, Gpu, PathKind, Topology};
 
@@ -17,7 +17,7 @@ pub fn machine(settings: &Settings) -> Result<Arc<Topology>> {
     if let Some((_, machine)) = known.iter().find(|it| it.0 == description) {
         return Ok(machine.clone());
     }
-    let machine = Arc::new(surroundings::detect(settings)?.machine);
+    let machine = Arc::new(locality::detect(settings)?.machine);
     known.push((description, machine.clone()));
     Ok(machine)
 }

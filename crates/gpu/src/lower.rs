@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use tutti_plan::gpu::Width;
-use tutti_plan::{Holding, Operand as Given, Rank, Round, Schedule, Step as Planned, Task};
+use tutti_plan::{BufferExtent, Operand as Given, Rank, Round, Schedule, Step as Planned, Task};
 use tutti_runtime::Result;
 
 use crate::layout::{Link, Place};
@@ -193,7 +193,7 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side, self.variant.width)?)?;
             return Ok(Some(self.draft.link(link, kind, self.variant.lends && side == Side::Sending)));
         }
-        let held = |holding, chunk| if holding == Holding::Own { 0 } else { self.schedule.block(chunk) };
+        let held = |holding, chunk| if holding == BufferExtent::Own { 0 } else { self.schedule.block(chunk) };
         let located = chunk.and_then(|chunk| match given {
             Given::Input => Some((Place::Input, held(self.task.input(), chunk))),
             Given::Output => Some((Place::Output, held(self.task.output(), chunk))),

@@ -2,7 +2,7 @@
 
 use tutti_cuda::{Current, Device, MemoryKind};
 use tutti_gpu::{Gpu, cuda_error};
-use tutti_plan::{Holding, Task};
+use tutti_plan::{BufferExtent, Task};
 use tutti_runtime::{Communicator, Error, Work};
 
 use crate::handle::Comm;
@@ -70,7 +70,7 @@ pub fn place(comm: &Comm, work: &Work) -> Result<Place> {
             let communicator = comm.communicator()?;
             let (ranks, rank) = (communicator.size() as u32, communicator.rank() as u32);
             let task = Task { collective: call.collective, ranks, rank, root: call.root as u32 };
-            let used = |holding, buffer| (holding != Holding::Nothing).then_some(buffer);
+            let used = |holding, buffer| (holding != BufferExtent::Nothing).then_some(buffer);
             (call.count, [used(task.input(), call.input), used(task.output(), call.output.cast_const())])
         }
     };

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use tutti_plan::{Algorithm, Cluster, Collective, Layout, Query, Task, Wishes};
+use tutti_plan::{Algorithm, Cluster, Collective, Constraints, Layout, Query, Task};
 
 const RANKS: u32 = 1_000_000;
 
@@ -21,8 +21,9 @@ fn main() {
         println!("{name}: the layout takes {:.0} ms", started.elapsed().as_secs_f64() * 1e3);
         let cluster = Cluster { layout, cpus: 64, rails: 1 };
         for (bytes, forced) in [(8, None), (16 << 20, None), (1 << 30, Algorithm::named("ring"))] {
-            let (collective, wishes) = (Collective::Allreduce, Wishes { flat: false, levels: &[forced, None] });
-            let choose = || cluster.choose(&Query { collective, ranks: RANKS, bytes, widening: 1 }, &wishes);
+            let (collective, constraints) =
+                (Collective::Allreduce, Constraints { flat: false, levels: &[forced, None] });
+            let choose = || cluster.choose(&Query { collective, ranks: RANKS, bytes, widening: 1 }, &constraints);
             let time = |rank| {
                 let started = Instant::now();
                 black_box(choose().schedule(&Task { collective, ranks: RANKS, rank, root: 0 }, Some(&cluster.layout)));

@@ -45,7 +45,7 @@ pub enum Collective {
 
 /// The chunks that one of a rank's two buffers holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Holding {
+pub enum BufferExtent {
     /// None: the rank does not use this buffer.
     Nothing,
     /// Only the chunk whose number is the rank's own.
@@ -54,7 +54,7 @@ pub enum Holding {
     All,
 }
 
-impl Holding {
+impl BufferExtent {
     /// Whether a buffer of `rank` has room for `chunk`.
     pub fn has(self, chunk: u32, rank: Rank) -> bool {
         self == Self::All || (self == Self::Own && chunk == rank)
@@ -174,23 +174,23 @@ pub struct Task {
 
 impl Task {
     /// What this rank's input holds.
-    pub fn input(&self) -> Holding {
+    pub fn input(&self) -> BufferExtent {
         match self.collective.uniform() {
-            Collective::Broadcast | Collective::Scatter if self.rank != self.root => Holding::Nothing,
-            Collective::Barrier => Holding::Nothing,
-            Collective::Allgather | Collective::Gather => Holding::Own,
-            _ => Holding::All,
+            Collective::Broadcast | Collective::Scatter if self.rank != self.root => BufferExtent::Nothing,
+            Collective::Barrier => BufferExtent::Nothing,
+            Collective::Allgather | Collective::Gather => BufferExtent::Own,
+            _ => BufferExtent::All,
         }
     }
 
     /// What this rank's output holds. In place, input and output are the same memory for the chunks that both hold.
-    pub fn output(&self) -> Holding {
+    pub fn output(&self) -> BufferExtent {
         match self.collective.uniform() {
-            Collective::Reduce | Collective::Gather if self.rank != self.root => Holding::Nothing,
-            Collective::ExclusiveScan if self.rank == 0 => Holding::Nothing,
-            Collective::Barrier => Holding::Nothing,
-            Collective::ReduceScatter | Collective::Scatter => Holding::Own,
-            _ => Holding::All,
+            Collective::Reduce | Collective::Gather if self.rank != self.root => BufferExtent::Nothing,
+            Collective::ExclusiveScan if self.rank == 0 => BufferExtent::Nothing,
+            Collective::Barrier => BufferExtent::Nothing,
+            Collective::ReduceScatter | Collective::Scatter => BufferExtent::Own,
+            _ => BufferExtent::All,
         }
     }
 

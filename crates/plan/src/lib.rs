@@ -30,9 +30,9 @@ mod schedule;
 mod verify;
 
 pub use algorithms::{ALGORITHMS, Algorithm};
-pub use collective::{Collective, Holding, Rank, Task};
+pub use collective::{BufferExtent, Collective, Rank, Task};
 pub use cost::{Machine, Query, select};
-pub use hierarchy::{Cluster, Hierarchy, Recipe, Shape, Stage, Strategy, Wishes};
+pub use hierarchy::{AlgorithmSpec, Cluster, Constraints, Hierarchy, Shape, Stage, Strategy};
 pub use layout::{BadLayout, Layout};
 pub use placement::Placement;
 pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step, Window};

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use crate::{
-    ALGORITHMS, Algorithm, BadLayout, Cluster, Collective, Hierarchy, Layout, Machine, Query, Rank, Recipe, Shape,
-    Stage, Strategy, Wishes, select,
+    ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Collective, Constraints, Hierarchy, Layout, Machine,
+    Query, Rank, Shape, Stage, Strategy, select,
 };
 
 /// All that ranks know alike about where they are.
@@ -91,9 +91,9 @@ impl Placement {
     }
 
     /// The strategy that should be fastest among those that grant the wishes.
-    pub fn choose(&self, query: &Query, wishes: &Wishes) -> Strategy {
+    pub fn choose(&self, query: &Query, constraints: &Constraints) -> Strategy {
         match self.across_hosts() {
-            Some(cluster) => cluster.choose(query, wishes),
+            Some(cluster) => cluster.choose(query, constraints),
             None => Strategy::Flat(select(query, &Machine::shared_memory(self.ranks, self.cpus))),
         }
     }
@@ -115,22 +115,22 @@ impl Placement {
     }
 
     /// The best hierarchy of each depth and shape.
-    pub fn hierarchies(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Hierarchy> {
+    pub fn hierarchies(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Hierarchy> {
         let clusters = (2..self.clusters.len() + 2).filter_map(|depth| self.cluster(query.collective, depth));
-        clusters.flat_map(|cluster| cluster.hierarchies(query, wishes))
+        clusters.flat_map(|cluster| cluster.hierarchies(query, constraints))
     }
 
     /// Those, and then every flat algorithm that can run the call.
-    pub fn candidates(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Strategy> {
+    pub fn candidates(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Strategy> {
         let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
-        self.hierarchies(query, wishes).map(Strategy::Layered).chain(flat.map(Strategy::Flat))
+        self.hierarchies(query, constraints).map(Strategy::Layered).chain(flat.map(Strategy::Flat))
     }
 
     /// The strategy that a recipe for this collective gives here, unless it needs levels that the ranks lack.
-    pub fn follow(&self, recipe: &Recipe, query: &Query) -> Option<Strategy> {
-        let cluster = self.cluster(query.collective, recipe.depth());
+    pub fn follow(&self, algorithm_spec: &AlgorithmSpec, query: &Query) -> Option<Strategy> {
+        let cluster = self.cluster(query.collective, algorithm_spec.depth());
         let fill = |stage: &Stage, shape: Shape| cluster.expect("stages have a layout").pick(stage, shape, query);
-        recipe.follow(query.collective, cluster.map(|cluster| &cluster.layout), fill)
+        algorithm_spec.follow(query.collective, cluster.map(|cluster| &cluster.layout), fill)
     }
 
     /// The nanoseconds that one stage of `query` should take alone under `algorithm`.

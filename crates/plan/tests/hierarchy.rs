@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use tutti_plan::Collective::{self, *};
 use tutti_plan::{
-    ALGORITHMS, Algorithm, Cluster, FlawKind, Form, Hierarchy, Layout, Operand, Query, Schedule, Shape, Stage,
-    Strategy, Task, Wishes, verify_schedules,
+    ALGORITHMS, Algorithm, Cluster, Constraints, FlawKind, Form, Hierarchy, Layout, Operand, Query, Schedule, Shape,
+    Stage, Strategy, Task, verify_schedules,
 };
 
 fn hosts_of(sizes: &[u32]) -> Vec<u32> {
@@ -22,7 +22,7 @@ fn schedules(strategy: &Strategy, layout: &Layout, collective: Collective, root:
 }
 
 fn chosen(cluster: &Cluster, collective: Collective, bytes: u64) -> Strategy {
-    cluster.choose(&Query { collective, ranks: cluster.layout.ranks(), bytes, widening: 1 }, &Wishes::default())
+    cluster.choose(&Query { collective, ranks: cluster.layout.ranks(), bytes, widening: 1 }, &Constraints::default())
 }
 
 /// Proves every pair of an algorithm between hosts and one within them, and so every algorithm of every stage.
@@ -142,7 +142,7 @@ fn narrow_floats_cross_between_few_hosts_narrow() {
     let hosts = hosts_of(&[2, 2, 3]);
     let cluster = cluster(&hosts);
     let query = Query { collective: Allreduce, ranks: 7, bytes: 16 << 20, widening: 2 };
-    let all = schedules(&cluster.choose(&query, &Wishes::default()), &cluster.layout, Allreduce, 0);
+    let all = schedules(&cluster.choose(&query, &Constraints::default()), &cluster.layout, Allreduce, 0);
     let mut forms = BTreeSet::new();
     crossings(&all, &hosts, |_, _, _, _, form| _ = forms.insert(form));
     assert_eq!(forms, [Form::Rounded, Form::Final].into());
@@ -191,21 +191,21 @@ fn wishes_are_granted() {
             let mut levels = [None; 2];
             levels[level] = Some(algorithm);
             let query = Query { collective, ranks: 10, bytes: 1000, widening: 1 };
-            let Strategy::Layered(found) = cluster.choose(&query, &Wishes { flat: false, levels: &levels }) else {
+            let Strategy::Layered(found) = cluster.choose(&query, &Constraints { flat: false, levels: &levels }) else {
                 panic!("{collective} is flat");
             };
             assert!(found.stages().iter().any(|it| (it.0.level, it.1) == (level, algorithm)), "{algorithm}: {found:#}");
         }
     }
     let (ring, query) = (Algorithm::named("ring"), Query { collective: Allreduce, ranks: 10, bytes: 8, widening: 1 });
-    assert_eq!(cluster.choose(&query, &Wishes { flat: true, levels: &[ring] }), Strategy::Flat(ring.unwrap()));
+    assert_eq!(cluster.choose(&query, &Constraints { flat: true, levels: &[ring] }), Strategy::Flat(ring.unwrap()));
 }
 
 #[test]
 fn a_ring_over_many_hosts_stays_small() {
     let cluster = cluster(&hosts_of(&[4; 5000]));
     let query = Query { collective: Allreduce, ranks: 20_000, bytes: 1 << 30, widening: 1 };
-    let strategy = cluster.choose(&query, &Wishes { flat: false, levels: &[Algorithm::named("ring")] });
+    let strategy = cluster.choose(&query, &Constraints { flat: false, levels: &[Algorithm::named("ring")] });
     let task = Task { collective: Allreduce, ranks: 20_000, rank: 777, root: 0 };
     assert!(strategy.schedule(&task, Some(&cluster.layout)).lanes.iter().flatten().count() <= 10);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tutti_plan::{Collective, Holding, Query, Rank, Task};
+use tutti_plan::{BufferExtent, Collective, Query, Rank, Task};
 use tutti_reduce::{Isa, Kernel};
 use tutti_sys::error::{Error, Result};
 
@@ -11,14 +11,14 @@ use crate::choice::depends_on_order;
 
 /// The caller's place in its communicator.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct RankInfo {
     pub rank: Rank,
     pub ranks: u32,
     pub isa: Isa,
 }
 
 /// All about a call that does not depend on its pointers, checked.
-pub struct Outline {
+pub struct CheckedCall {
     pub task: Task,
     /// Present if the collective reduces.
     pub kernel: Option<Kernel>,
@@ -28,7 +28,7 @@ pub struct Outline {
     pub footprint: Footprint,
 }
 
-impl Outline {
+impl CheckedCall {
     /// What a choice depends on: the call as the cost model sees it, and whether its order of reduction matters.
     pub fn query(&self, call: &Call) -> (Query, bool) {
         let Task { collective, ranks, .. } = self.task;
@@ -75,10 +75,10 @@ fn bytes(count: usize, size: usize) -> Option<usize> {
     count.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok())
 }
 
-impl Seat {
+impl RankInfo {
     pub fn check(self, work: &Work) -> Result<()> {
         let (verb, role, peer, data, count, data_type) = match work {
-            Work::Collective(call) => return self.outline(call)?.footprint.admit(call).map(drop),
+            Work::Collective(call) => return self.checked(call)?.footprint.admit(call).map(drop),
             Work::Send(it) => ("send", "destination", Some(it.to), it.data, it.count, it.data_type),
             Work::Receive(it) => ("receive", "source", it.from, it.data.cast_const(), it.count, it.data_type),
         };
@@ -93,7 +93,7 @@ impl Seat {
         Err(Error::argument(format!("{verb}: {cause}")))
     }
 
-    pub fn outline(self, call: &Call) -> Result<Outline> {
+    pub fn checked(self, call: &Call) -> Result<CheckedCall> {
         let (collective, ranks) = (call.collective, self.ranks as usize);
         if call.root >= ranks {
             return Err(refuse(call, format_args!("root is {}, but there are {ranks} ranks", call.root)));
@@ -132,12 +132,12 @@ impl Seat {
 
         let [input, output] =
             [(task.input(), &sides[0]), (task.output(), &sides[1])].map(|(holding, (all, own))| match holding {
-                Holding::Nothing => (0..0, 0),
-                Holding::Own => (0..own.len() * size, own.start * size),
-                Holding::All => (all.start * size..all.end * size, 0),
+                BufferExtent::Nothing => (0..0, 0),
+                BufferExtent::Own => (0..own.len() * size, own.start * size),
+                BufferExtent::All => (all.start * size..all.end * size, 0),
             });
         let in_place = symmetric.then_some(output.1.wrapping_sub(input.1));
-        Ok(Outline {
+        Ok(CheckedCall {
             task,
             kernel,
             element_size: size,

@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use tutti_plan::{Algorithm, Collective, Placement, Query, Strategy, Wishes};
+use tutti_plan::{Algorithm, Collective, Constraints, Placement, Query, Strategy};
 use tutti_reduce::{DataType, Operation};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
 
@@ -94,8 +94,9 @@ impl Chooser {
 
     /// The strategy of a rule, or why it does not hold for the call.
     fn follow(&self, rule: &Rule, query: &Query, is_ordered: bool) -> Result<Strategy, &'static str> {
-        let recipe = rule.recipe.as_ref().ok_or("leaves it to the cost model")?;
-        let strategy = self.placement.follow(recipe, query).ok_or("needs levels that these ranks do not have")?;
+        let algorithm_spec = rule.algorithm_spec.as_ref().ok_or("leaves it to the cost model")?;
+        let strategy =
+            self.placement.follow(algorithm_spec, query).ok_or("needs levels that these ranks do not have")?;
         if is_ordered && !strategy.keeps_rank_order(query.collective) {
             return Err("does not fold in rank order");
         }
@@ -118,8 +119,9 @@ impl Chooser {
         let is_asked = self.settings.hierarchy && matches!(self.settings.levels, LevelChoice::Numa | LevelChoice::L3);
         // Each level would round a narrow float once more.
         (is_asked && query.widening == 1).then_some(())?;
-        let (wishes, usual_depth) = (Wishes { flat: false, levels }, self.placement.hosts().min(2) as usize);
-        let deeper = self.placement.hierarchies(query, &wishes).filter(|hierarchy| hierarchy.depth() > usual_depth);
+        let (constraints, usual_depth) = (Constraints { flat: false, levels }, self.placement.hosts().min(2) as usize);
+        let deeper =
+            self.placement.hierarchies(query, &constraints).filter(|hierarchy| hierarchy.depth() > usual_depth);
         let priced = deeper.map(|hierarchy| {
             let (depth, strategy) = (hierarchy.depth(), Strategy::Layered(hierarchy));
             ((Reverse(depth), self.placement.cost(&strategy, query)), strategy)
@@ -132,7 +134,7 @@ impl Chooser {
         if is_ordered {
             self.placement.choose_in_rank_order(query)
         } else {
-            self.placement.choose(query, &Wishes::default())
+            self.placement.choose(query, &Constraints::default())
         }
     }
 
@@ -150,15 +152,15 @@ impl Chooser {
             return (choice(strategy, None), Reason::Levelled);
         }
         if spans_hosts && !is_ordered && (!settings.hierarchy || levels.iter().any(Option::is_some)) {
-            let wishes = Wishes { flat: !settings.hierarchy, levels: &levels };
-            return (choice(self.placement.choose(query, &wishes), None), Reason::Wished);
+            let constraints = Constraints { flat: !settings.hierarchy, levels: &levels };
+            return (choice(self.placement.choose(query, &constraints), None), Reason::Wished);
         }
         let rule = self.rule(query, is_ordered);
         let tuned = rule.and_then(|rule| Some((rule, self.follow(rule, query, is_ordered).ok()?)));
         match tuned.filter(|(_, strategy)| settings.hierarchy || matches!(strategy, Strategy::Flat(_))) {
             Some((rule, strategy)) => (choice(strategy, rule.segment), Reason::Tuned(rule)),
             None => {
-                let segment = rule.filter(|rule| rule.recipe.is_none()).and_then(|rule| rule.segment);
+                let segment = rule.filter(|rule| rule.algorithm_spec.is_none()).and_then(|rule| rule.segment);
                 let reason = if is_ordered { Reason::Reproducible } else { Reason::Modelled };
                 (choice(self.modelled(query, is_ordered), segment), reason)
             }

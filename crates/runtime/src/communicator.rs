@@ -12,32 +12,32 @@ use tutti_sys::thread::unpoisoned;
 use tutti_transport::shm::heap::View;
 use tutti_transport::shm::lease::LeaseWatch;
 
-use crate::bootstrap::{self, Crowding, Joined, MAX_RANKS, Membership, UniqueId};
+use crate::bootstrap::{self, Joined, MAX_RANKS, Membership, Oversubscription, UniqueId};
 use crate::call::{Call, Incoming, Work};
-use crate::check::Seat;
+use crate::check::RankInfo;
 use crate::choice::{Choice, Chooser};
 use crate::completion::{Options, Progress};
-use crate::device_track::DeviceTrack;
+use crate::device_call_log::DeviceCallLog;
 use crate::engine::Engine;
 use crate::explain::{self, Explanation};
-use crate::health::track::Side;
-use crate::patience::Pace;
+use crate::group::Group;
+use crate::health::call_log::Side;
 use crate::policy::Policy;
 use crate::progress::handle::Handle;
-use crate::progress::state::{Core, guarded};
+use crate::progress::state::{CommunicatorState, guarded};
 use crate::request::{Drive, Request};
-use crate::roster::Roster;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
 use crate::trace::{self, Trace};
+use crate::waiting::WaitPolicy;
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request [closes](Self::close_within) it,
 /// and leaves.
 #[derive(Clone)]
 pub struct Communicator {
-    core: Arc<Handle>,
-    seat: Seat,
-    crowding: Crowding,
+    state: Arc<Handle>,
+    rank_info: RankInfo,
+    oversubscription: Oversubscription,
     settings: Arc<Settings>,
     chooser: Arc<Chooser>,
 }
@@ -101,10 +101,11 @@ impl Communicator {
         }
     }
 
-    fn joined(Joined { roster, crowding, tuning, .. }: Joined, settings: &Settings) -> Result<Self> {
-        let this = Self::first(settings, Some(roster), crowding, tuning)?;
-        let (Seat { rank, isa, .. }, Crowding { cpus, ranks }, wait) = (this.seat, crowding, settings.wait);
-        let verb = if this.core.pace == Pace::Spin { "spins" } else { "yields" };
+    fn joined(Joined { group, oversubscription, tuning, .. }: Joined, settings: &Settings) -> Result<Self> {
+        let this = Self::first(settings, Some(group), oversubscription, tuning)?;
+        let (RankInfo { rank, isa, .. }, Oversubscription { cpus, ranks }, wait) =
+            (this.rank_info, oversubscription, settings.wait);
+        let verb = if this.state.wait_policy == WaitPolicy::Spin { "spins" } else { "yields" };
         let choices = format_args!(
             "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {ranks} ranks on {cpus} CPUs)"
         );
@@ -113,75 +114,87 @@ impl Communicator {
     }
 
     fn alone(settings: &Settings) -> Result<Self> {
-        Self::first(settings, None, Crowding { cpus: 1, ranks: 1 }, None)
+        Self::first(settings, None, Oversubscription { cpus: 1, ranks: 1 }, None)
     }
 
     /// A communicator that has no parent.
     fn first(
         settings: &Settings,
-        roster: Option<Roster>,
-        crowding: Crowding,
+        group: Option<Group>,
+        oversubscription: Oversubscription,
         table: Option<Arc<Table>>,
     ) -> Result<Self> {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
         let settings = Arc::new(settings);
-        let chooser = Arc::new(Self::chooser_for(&settings, roster.as_ref(), crowding, table));
-        Ok(Self::new(settings, roster, crowding, chooser))
+        let chooser = Arc::new(Self::chooser_for(&settings, group.as_ref(), oversubscription, table));
+        Ok(Self::new(settings, group, oversubscription, chooser))
     }
 
     fn chooser_for(
         settings: &Arc<Settings>,
-        roster: Option<&Roster>,
-        crowding: Crowding,
+        group: Option<&Group>,
+        oversubscription: Oversubscription,
         table: Option<Arc<Table>>,
     ) -> Chooser {
-        let levels = roster.map_or(vec![vec![0]], |roster| roster.levels(settings));
+        let levels = group.map_or(vec![vec![0]], |group| group.levels(settings));
         let (mut hosts, levels) = (levels[0].clone(), Vec::from_iter(levels.iter().map(Vec::as_slice)));
         hosts.sort_unstable();
         let fullest = hosts.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
-        let rails = roster.and_then(|roster| roster.reach.as_ref()).map_or(1, |reach| reach.peers.rails());
-        let placement = Placement::new(&levels, crowding.cpus_of(fullest as u32), rails as u32);
+        let rails = group.and_then(|group| group.remote.as_ref()).map_or(1, |remote| remote.peers.rails());
+        let placement = Placement::new(&levels, oversubscription.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
-        Chooser::new(placement, explain::network(roster), settings.clone(), table)
+        Chooser::new(placement, explain::network(group), settings.clone(), table)
     }
 
-    fn new(settings: Arc<Settings>, roster: Option<Roster>, crowding: Crowding, chooser: Arc<Chooser>) -> Self {
-        let rank = roster.as_ref().map_or(0, |roster| roster.rank);
-        let seat = Seat { rank, ranks: chooser.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
-        let pace = match settings.wait {
-            WaitChoice::Auto if crowding.ranks <= crowding.cpus => Pace::Spin,
-            WaitChoice::Spin => Pace::Spin,
-            _ => Pace::Yield,
+    fn new(
+        settings: Arc<Settings>,
+        group: Option<Group>,
+        oversubscription: Oversubscription,
+        chooser: Arc<Chooser>,
+    ) -> Self {
+        let rank = group.as_ref().map_or(0, |group| group.rank);
+        let rank_info =
+            RankInfo { rank, ranks: chooser.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
+        let wait_policy = match settings.wait {
+            WaitChoice::Auto if oversubscription.ranks <= oversubscription.cpus => WaitPolicy::Spin,
+            WaitChoice::Spin => WaitPolicy::Spin,
+            _ => WaitPolicy::Yield,
         };
-        let policy = Policy::new(seat, settings.clone(), chooser.clone());
-        let trace = Trace::new(&settings, roster.as_ref(), Side::Host);
-        Self { seat, crowding, settings, chooser, core: Handle::new(Core::new(policy, roster, pace, trace)) }
+        let policy = Policy::new(rank_info, settings.clone(), chooser.clone());
+        let trace = Trace::new(&settings, group.as_ref(), Side::Host);
+        Self {
+            rank_info,
+            oversubscription,
+            settings,
+            chooser,
+            state: Handle::new(CommunicatorState::new(policy, group, wait_policy, trace)),
+        }
     }
 
     /// This rank's place, from zero.
     pub fn rank(&self) -> usize {
-        self.seat.rank as usize
+        self.rank_info.rank as usize
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.seat.ranks as usize
+        self.rank_info.ranks as usize
     }
 
     /// Whether any rank is reached over the network.
     pub fn spans_hosts(&self) -> bool {
-        self.core.roster.as_ref().is_some_and(|roster| roster.reach.is_some())
+        self.state.group.as_ref().is_some_and(|group| group.remote.is_some())
     }
 
     /// A number for each rank; ranks with equal numbers share memory.
     pub fn hosts(&self) -> Vec<u32> {
-        self.core.roster.as_deref().map_or(vec![0], Roster::hosts)
+        self.state.group.as_deref().map_or(vec![0], Group::hosts)
     }
 
     /// Why ranks on one host do not read each other's buffers through the kernel, unless they do.
     pub fn single_copy_obstacle(&self) -> Option<&str> {
-        self.core.roster.as_ref()?.origin.single_copy_obstacle.as_deref()
+        self.state.group.as_ref()?.origin.single_copy_obstacle.as_deref()
     }
 
     /// What the communicator was made with.
@@ -191,7 +204,7 @@ impl Communicator {
 
     /// How long a call may go without progress.
     pub fn timeout(&self) -> Duration {
-        self.core.timeout.get()
+        self.state.timeout.get()
     }
 
     /// Changes that for this rank's calls, those under way too, and for communicators made from this one later.
@@ -199,25 +212,25 @@ impl Communicator {
         if timeout.is_zero() {
             return Err(Error::argument("timeout is 0, but must be more".into()));
         }
-        self.core.timeout.set(timeout);
+        self.state.timeout.set(timeout);
         Ok(())
     }
 
     /// The timeout that has failed the communicator, if one has on this rank. It may be that of one call.
     pub fn expired_timeout(&self) -> Option<Duration> {
-        self.core.timeout.expired()
+        self.state.timeout.expired()
     }
 
     /// Cancels the open receives, and waits until the sends and collectives that were started have been delivered, have
     /// timed out or have lost their peer. If `limit` passes first it returns false, and may be called again.
     pub fn close_within(&self, limit: Duration) -> bool {
-        !self.core.is_ours() || self.core.close(Instant::now().checked_add(limit))
+        !self.state.is_ours() || self.state.close(Instant::now().checked_add(limit))
     }
 
     /// Leaves at once. That is an abort if work is pending.
     pub fn leave(&self) {
-        if self.core.is_ours() {
-            self.core.leave();
+        if self.state.is_ours() {
+            self.state.leave();
         }
     }
 
@@ -226,63 +239,64 @@ impl Communicator {
     /// # Safety
     /// The buffers of all unfinished work must stay valid while the process's exit handlers run.
     pub unsafe fn close_at_exit(&self) {
-        self.core.closes_at_exit.store(true, Ordering::Relaxed);
+        self.state.closes_at_exit.store(true, Ordering::Relaxed);
     }
 
-    /// The track on which a device engine publishes this rank's calls. One is enough for all its threads.
-    pub fn device_track(&self) -> DeviceTrack {
-        let trace = || Trace::new(&self.settings, self.core.roster.as_deref(), Side::Device);
-        if let Some(trace) = self.core.device_trace.get().is_none().then(trace).flatten() {
-            self.core.device_trace.get_or_init(|| Box::new(trace.into()));
+    /// The call log on which a device engine publishes this rank's calls. One is enough for all its threads.
+    pub fn device_call_log(&self) -> DeviceCallLog {
+        let trace = || Trace::new(&self.settings, self.state.group.as_deref(), Side::Device);
+        if let Some(trace) = self.state.device_trace.get().is_none().then(trace).flatten() {
+            self.state.device_trace.get_or_init(|| Box::new(trace.into()));
         }
-        DeviceTrack::new(self.core.clone())
+        DeviceCallLog::new(self.state.clone())
     }
 
     /// Maps `bytes` of the shared buffer that `peer` has at `place`, if that rank shares memory with this one.
     pub fn view(&self, peer: usize, place: u64, bytes: usize) -> Option<View> {
-        let roster = self.core.roster.as_ref().filter(|_| self.core.is_ours() && peer < self.size())?;
-        let process = &roster.member(peer as Rank)?.process;
-        View::new(process.heap_file().unwrap_or(&roster.shm.memory.heap.file), place, bytes)
+        let group = self.state.group.as_ref().filter(|_| self.state.is_ours() && peer < self.size())?;
+        let process = &group.member(peer as Rank)?.process;
+        View::new(process.heap_file().unwrap_or(&group.shm.memory.heap.file), place, bytes)
     }
 
     /// Watches for the [`Lease`](crate::Lease) with this number that `peer` may hold, if that is another process of
     /// this host.
     pub fn watch_lease(&self, peer: usize, number: u64) -> Option<LeaseWatch> {
-        let process = &self.core.roster.as_ref()?.member(peer as Rank)?.process;
+        let process = &self.state.group.as_ref()?.member(peer as Rank)?.process;
         (!process.is_local()).then(|| LeaseWatch { process: process.clone(), number })
     }
 
-    /// A communicator of some of this one's ranks; of this rank alone without a roster.
-    fn child(&self, roster: Option<Roster>) -> Self {
-        let own = Self::chooser_for(&self.settings, roster.as_ref(), self.crowding, self.chooser.table().cloned());
+    /// A communicator of some of this one's ranks; of this rank alone without a group.
+    fn child(&self, group: Option<Group>) -> Self {
+        let own =
+            Self::chooser_for(&self.settings, group.as_ref(), self.oversubscription, self.chooser.table().cloned());
         // A child's network is its parent's, so where its ranks lie alike it chooses alike.
         let chooser = if own.placement == self.chooser.placement { self.chooser.clone() } else { Arc::new(own) };
-        let child = Self::new(self.settings.clone(), roster, self.crowding, chooser);
-        child.core.timeout.set(self.timeout());
+        let child = Self::new(self.settings.clone(), group, self.oversubscription, chooser);
+        child.state.timeout.set(self.timeout());
         child
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
     /// All ranks must call it; those without a colour get nothing.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.core.failure().map_or(Ok(()), Err)?;
-        let Some(parent) = &self.core.roster else { return Ok(color.map(|_| self.child(None))) };
+        self.state.failure().map_or(Ok(()), Err)?;
+        let Some(parent) = &self.state.group else { return Ok(color.map(|_| self.child(None))) };
         let mut turn = unpoisoned(parent.splits.lock());
         *turn += 1;
         // A rank that cannot go on must fail the parent, or the others would wait for it.
         let split =
             Split::begin(parent, *turn, color.map_or(COLORLESS, u64::from), key, self.settings.endpoints as usize)
                 .map_err(|error| self.fail(error))?;
-        let mut cards = vec![split.card; self.size()];
-        let words = size_of_val(&split.card) / size_of::<u64>();
+        let mut infos = vec![split.info; self.size()];
+        let words = size_of_val(&split.info) / size_of::<u64>();
         let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, words);
-        let call = call.between(&raw const split.card, cards.as_mut_ptr());
+        let call = call.between(&raw const split.info, infos.as_mut_ptr());
         // SAFETY: both buffers have the call's size and outlive it.
         if let Err(error) = unsafe { self.run(&call) } {
             split.abandon(&error);
             return Err(error);
         }
-        Ok(color.map(|_| self.child(split.finish(parent, &cards))))
+        Ok(color.map(|_| self.child(split.finish(parent, &infos))))
     }
 
     /// Makes a communicator of all ranks but the `excluded`, in the same order. All those ranks call it with the same
@@ -301,73 +315,73 @@ impl Communicator {
     /// Gives this communicator up, and makes one of the ranks that do the same, in the same order. Also returns each
     /// one's rank here.
     pub fn recover(&self) -> Result<(Self, Vec<usize>)> {
-        self.error().unwrap_or_else(|| self.fail(self.core.abortion()));
+        self.error().unwrap_or_else(|| self.fail(self.state.abort_error()));
         self.gather_survivors(None)
     }
 
     fn gather_survivors(&self, excluded: Option<Vec<Rank>>) -> Result<(Self, Vec<usize>)> {
-        let (core, failure) = (&self.core, self.core.failure());
-        if let Some(forked) = failure.as_ref().filter(|_| !core.is_ours()) {
+        let (state, failure) = (&self.state, self.state.failure());
+        if let Some(forked) = failure.as_ref().filter(|_| !state.is_ours()) {
             return Err(forked.clone());
         }
-        let Some(parent) = &core.roster else { return Ok((self.child(None), vec![0])) };
-        let aborts = core.aborts.load(Ordering::Relaxed);
+        let Some(parent) = &state.group else { return Ok((self.child(None), vec![0])) };
+        let aborts = state.aborts.load(Ordering::Relaxed);
         let shrink = Shrink {
             parent,
             excluded,
             laggard: failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank),
             timeout: self.timeout(),
-            first_warning: core.timeout.first_warning(self.timeout()),
+            first_warning: state.timeout.first_warning(self.timeout()),
             endpoints: self.settings.endpoints as usize,
-            interruption: &|| (core.aborts.load(Ordering::Relaxed) != aborts).then(|| core.abortion()),
+            interruption: &|| (state.aborts.load(Ordering::Relaxed) != aborts).then(|| state.abort_error()),
         };
         // Whoever shrinks has dealt with the failure, whether it is found before or meanwhile.
         self.acknowledge_failure();
         let outcome = shrink.run();
         self.acknowledge_failure();
-        let (roster, survivors) = outcome?;
-        Ok((self.child(roster), survivors.into_iter().map(|rank| rank as usize).collect()))
+        let (group, survivors) = outcome?;
+        Ok((self.child(group), survivors.into_iter().map(|rank| rank as usize).collect()))
     }
 
     /// Fails all work, here and on the other ranks, at the program's wish. On return nothing touches any caller's
     /// buffers in host memory.
     pub fn abort(&self) {
-        self.core.is_acknowledged.store(true, Ordering::Release);
+        self.state.is_acknowledged.store(true, Ordering::Release);
         self.cancel();
     }
 
     /// Like [`Self::abort`], when the program has not asked for it. Streams with failed calls therefore stay held.
     pub fn cancel(&self) {
-        self.core.abort();
+        self.state.abort();
     }
 
     fn acknowledge_failure(&self) {
-        self.core.is_acknowledged.fetch_or(self.error().is_some(), Ordering::Release);
+        self.state.is_acknowledged.fetch_or(self.error().is_some(), Ordering::Release);
     }
 
     /// Whether the program has aborted, or has shrunk after a failure.
     pub fn is_failure_acknowledged(&self) -> bool {
-        self.core.is_acknowledged.load(Ordering::Acquire)
+        self.state.is_acknowledged.load(Ordering::Acquire)
     }
 
     /// Like [`Self::abort`], with `error` as the cause unless there is one already. Returns the cause.
     pub fn fail(&self, error: Error) -> Error {
-        self.core.interrupt(error)
+        self.state.interrupt(error)
     }
 
     /// Why the communicator refuses calls, if it does. If another rank has died or failed, it does from now on.
     pub fn error(&self) -> Option<Error> {
-        self.core.examine()
+        self.state.examine()
     }
 
     /// Whether it already refuses calls. Unlike [`error`](Self::error), this does not look at other ranks.
     pub fn has_failed(&self) -> bool {
-        self.core.failure().is_some()
+        self.state.failure().is_some()
     }
 
     /// Checks the arguments, and starts nothing.
     pub fn check(&self, work: &Work) -> Result<()> {
-        self.seat.check(work)
+        self.rank_info.check(work)
     }
 
     /// The name of the algorithm that `call` would get; for a hierarchy, its shape and each stage's algorithm.
@@ -383,8 +397,8 @@ impl Communicator {
     }
 
     fn query(&self, call: &Call) -> Result<(Query, bool)> {
-        self.core.failure().map_or(Ok(()), Err)?;
-        Ok(self.seat.outline(call)?.query(call))
+        self.state.failure().map_or(Ok(()), Err)?;
+        Ok(self.rank_info.checked(call)?.query(call))
     }
 
     /// What decides how calls run.
@@ -394,19 +408,19 @@ impl Communicator {
 
     /// How `call` would run. Its pointers are not looked at. No work may be under way.
     pub fn explain(&self, call: &Call) -> Result<Explanation> {
-        self.core.lock()?.explain(call)
+        self.state.lock()?.explain(call)
     }
 
     /// The transport by which `peer` is reached, and what else there is to say of the link; nothing for this rank.
     pub fn link(&self, peer: usize) -> Option<(&'static str, String)> {
-        let roster = self.core.roster.as_ref().filter(|_| peer != self.rank() && peer < self.size())?;
-        Some(explain::link(roster, peer as Rank))
+        let group = self.state.group.as_ref().filter(|_| peer != self.rank() && peer < self.size())?;
+        Some(explain::link(group, peer as Rank))
     }
 
     /// Makes one collective run by a choice for this placement, whatever the settings say, until the next call of this.
     /// Ways to copy are not tried meanwhile, and are tried afresh afterwards. All ranks must do the same, while idle.
     pub fn impose(&self, imposed: Option<(Collective, Choice)>) -> Result<()> {
-        self.core.lock()?.impose(imposed)
+        self.state.lock()?.impose(imposed)
     }
 
     /// Runs a collective, after those already started.
@@ -426,15 +440,15 @@ impl Communicator {
     /// As for [`Self::start`].
     #[inline]
     pub unsafe fn begin(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
-        let mut engine = self.core.lock()?;
+        let mut engine = self.state.lock()?;
         if !engine.can_run() {
             drop(engine);
             // SAFETY: passed on from the caller.
             return unsafe { self.begin_in_turn(call) };
         }
         // SAFETY: as above.
-        let unfinished = unsafe { self.core.run(&mut engine, call, is_brief) }?;
-        Ok(unfinished.map(|completion| Request { core: self.core.clone(), completion, drive: Drive::Caller }))
+        let unfinished = unsafe { self.state.run(&mut engine, call, is_brief) }?;
+        Ok(unfinished.map(|completion| Request { state: self.state.clone(), completion, drive: Drive::Caller }))
     }
 
     #[inline(never)]
@@ -477,26 +491,30 @@ impl Communicator {
     }
 
     unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_relayed: bool) -> Result<Request> {
-        let (core, completion) = (&self.core, Progress::new(options, drive == Drive::Caller));
-        let loss = if let (Work::Send(message), false) = (&work, is_relayed) { core.glance(message.to) } else { None };
-        let mut engine = core.lock()?;
+        let (state, completion) = (&self.state, Progress::new(options, drive == Drive::Caller));
+        let loss = if let (Work::Send(message), false) = (&work, is_relayed) {
+            state.poll_for_faults(message.to)
+        } else {
+            None
+        };
+        let mut engine = state.lock()?;
         match loss {
             Some(loss) => completion.fail(&loss),
             // SAFETY: passed on from the caller.
             None => guarded(|| unsafe { engine.submit(work, completion.clone(), is_relayed) })
-                .map_err(|error| core.fail(&mut engine, error))?,
+                .map_err(|error| state.fail(&mut engine, error))?,
         }
         // A message to oneself may have completed the last background work.
         if drive == Drive::Background || engine.is_idle() {
-            core.in_background.store(!engine.is_idle(), Ordering::Relaxed);
+            state.in_background.store(!engine.is_idle(), Ordering::Relaxed);
         }
         drop(engine);
-        core.wake_own();
+        state.wake_own();
         if drive == Drive::Background {
             // Small work may be done with this one turn. A single rank has no progress thread, and nobody to wait for.
-            while core.step(Engine::poll) && core.roster.is_none() {}
-            core.hand_over();
+            while state.step(Engine::poll) && state.group.is_none() {}
+            state.hand_over();
         }
-        Ok(Request { core: core.clone(), completion, drive })
+        Ok(Request { state: state.clone(), completion, drive })
     }
 }

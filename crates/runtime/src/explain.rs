@@ -5,7 +5,7 @@ use tutti_settings::{Links, Settings};
 use tutti_transport::ofi::choice;
 
 use crate::choice::Choice;
-use crate::roster::Roster;
+use crate::group::Group;
 
 /// How the engine runs a call.
 #[derive(Clone, Debug)]
@@ -22,8 +22,8 @@ pub struct Explanation {
 }
 
 /// What joins the hosts, if there are several.
-pub(crate) fn network(roster: Option<&Roster>) -> Links {
-    let fabric = roster.and_then(|roster| roster.reach.as_ref()?.peers.fabric_name());
+pub(crate) fn network(group: Option<&Group>) -> Links {
+    let fabric = group.and_then(|group| group.remote.as_ref()?.peers.fabric_name());
     fabric.map_or(Links::of("tcp"), Links::of_fabric)
 }
 
@@ -37,16 +37,16 @@ pub fn expected_network(settings: &Settings) -> Links {
 }
 
 /// The link to `peer`: its transport, and then what else there is to say.
-pub(crate) fn link(roster: &Roster, peer: Rank) -> (&'static str, String) {
-    let Some(member) = roster.member(peer) else {
-        let peers = &roster.reach().peers;
+pub(crate) fn link(group: &Group, peer: Rank) -> (&'static str, String) {
+    let Some(member) = group.member(peer) else {
+        let peers = &group.remote().peers;
         if let Some(fabric) = peers.fabric_name() {
             return ("ofi", format!("by the provider {fabric}"));
         }
         let addresses: Vec<_> = (0..peers.rails()).map(|rail| peers.address(peer, rail).to_string()).collect();
         return ("tcp", format!("at {}", addresses.join(" and ")));
     };
-    let detail = match &roster.origin.single_copy_obstacle {
+    let detail = match &group.origin.single_copy_obstacle {
         _ if member.process.is_local() => "a thread of this process".into(),
         None => "with single copy".into(),
         Some(obstacle) => format!("without single copy, since {obstacle}"),

@@ -17,10 +17,10 @@ use tutti_transport::ofi::choice;
 pub use tutti_transport::ofi::choice::has_device as has_fabric_device;
 use tutti_transport::shm::arena::{Arena, LAYOUT};
 
-use crate::health::board::Board;
-use crate::health::sketch::Sketch;
-use crate::health::track::Side;
-pub use crate::surroundings::{allowed_cpus, cpu_quota};
+use crate::health::call_log::Side;
+use crate::health::snapshot::StatusSnapshot;
+use crate::health::status_block::StatusBlock;
+pub use crate::locality::{allowed_cpus, cpu_quota};
 
 /// A waiting rank renews its word ten times in this span.
 const FRESH: Duration = Duration::from_secs(1);
@@ -72,14 +72,15 @@ pub struct Activity {
     pub awaited: Vec<(Option<u32>, String)>,
 }
 
-fn activity(board: &Board, sketch: &Sketch, side: Side) -> Activity {
-    let trail = sketch.trail(side);
-    let waited = board.track(side).stalled.age().filter(|_| trail.is_waiting(FRESH) && sketch.cause.is_none());
+fn activity(status_block: &StatusBlock, snapshot: &StatusSnapshot, side: Side) -> Activity {
+    let log = snapshot.log(side);
+    let waited =
+        status_block.call_log(side).stalled.age().filter(|_| log.is_waiting(FRESH) && snapshot.cause.is_none());
     Activity {
-        call: trail.calls.last().map(|(number, call)| (*number, call.to_string())),
-        is_running: trail.begun > trail.finished && sketch.cause.is_none(),
+        call: log.calls.last().map(|(number, call)| (*number, call.to_string())),
+        is_running: log.begun > log.finished && snapshot.cause.is_none(),
         waited,
-        awaited: trail.awaited.iter().filter(|_| waited.is_some()).map(|it| (it.peer(), it.to_string())).collect(),
+        awaited: log.awaited.iter().filter(|_| waited.is_some()).map(|it| (it.peer(), it.to_string())).collect(),
     }
 }
 
@@ -87,23 +88,23 @@ fn ranks(file: &File) -> Option<Vec<Rank>> {
     (file.metadata().ok()?.len() == ARENA_BYTES as u64).then_some(())?;
     let arena =
         Arena::map_to_read(file).ok().filter(|arena| arena.header().layout.load(Ordering::Relaxed) == LAYOUT)?;
-    let rank = |board: &Board| {
-        let (id, size) = (board.presence.id.load(Ordering::Acquire), board.size.load(Ordering::Acquire));
-        let sketch = Sketch::read(&arena, board);
+    let rank = |status_block: &StatusBlock| {
+        let (id, size) = (status_block.presence.id.load(Ordering::Acquire), status_block.size.load(Ordering::Acquire));
+        let snapshot = StatusSnapshot::read(&arena, status_block);
         let rank = Rank {
-            job: board.job.load(Ordering::Relaxed),
-            communicator: board.tag.load(Ordering::Relaxed),
-            rank: board.rank.load(Ordering::Relaxed),
+            job: status_block.job.load(Ordering::Relaxed),
+            communicator: status_block.context_id.load(Ordering::Relaxed),
+            rank: status_block.rank.load(Ordering::Relaxed),
             size,
-            is_shrinking: sketch.shrinking.is_some_and(|age| age < FRESH),
-            host: activity(board, &sketch, Side::Host),
-            device: activity(board, &sketch, Side::Device),
-            error: sketch.cause.map(|cause| cause.message),
+            is_shrinking: snapshot.shrinking.is_some_and(|age| age < FRESH),
+            host: activity(status_block, &snapshot, Side::Host),
+            device: activity(status_block, &snapshot, Side::Device),
+            error: snapshot.cause.map(|cause| cause.message),
         };
-        // Last, in case the board was reused meanwhile.
-        (size != 0 && !board.presence.has_left(id)).then_some(rank)
+        // Last, in case the status block was reused meanwhile.
+        (size != 0 && !status_block.presence.has_left(id)).then_some(rank)
     };
-    Some(arena.boards().filter_map(rank).collect())
+    Some(arena.status_blocks().filter_map(rank).collect())
 }
 
 /// The process whose folder in `/proc` that is, if it has an arena that has not been `seen`.

@@ -2,42 +2,42 @@
 //!
 //! Its calls take raw pointers and are not a stable API. Programs use `tutti-ccl`.
 
-mod ballot;
+mod agreement;
 mod bootstrap;
 mod call;
 mod check;
 mod choice;
 mod communicator;
 mod completion;
-mod device_track;
+mod device_call_log;
 mod diagnose;
 mod engine;
 mod explain;
+mod group;
 mod health;
 pub mod inspect;
 mod links;
-mod mail;
-mod patience;
+pub mod locality;
+mod p2p;
 mod policy;
 mod progress;
 mod remote;
 mod request;
-mod roster;
 mod scratch;
 mod shrink;
 mod signature;
 mod split;
-pub mod surroundings;
 mod tables;
 mod trace;
 mod transfer;
+mod waiting;
 
 pub use bootstrap::{MAX_RANKS_A_HOST, UniqueId, site, warn_of_open_store};
 pub use call::{Blocks, Call, Incoming, Meaning, Outgoing, Status, Work};
 pub use choice::{Choice, Chooser, Reason, depends_on_order};
 pub use communicator::Communicator;
 pub use completion::{Options, Staging, Waiter};
-pub use device_track::DeviceTrack;
+pub use device_call_log::DeviceCallLog;
 pub use explain::{Explanation, expected_network};
 pub use progress::exit::announce_exit;
 pub use request::{Drive, Request, wait_all};

@@ -9,10 +9,10 @@ use tutti_transport::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
 use tutti_transport::shm::link::CELLS;
 
 use crate::call::Call;
-use crate::check::{Outline, Seat};
+use crate::check::{CheckedCall, RankInfo};
 use crate::choice::{Choice, Chooser};
 use crate::signature::Signature;
-use crate::transfer::frame::{Format, Frame, Method};
+use crate::transfer::context::{CallContext, CopyMethod, Format};
 
 /// Where ranks cannot try methods together, transfers from this size on are read directly.
 const DIRECT_FROM_BYTES: usize = 128 << 10;
@@ -21,7 +21,7 @@ const CORE_CACHE_BYTES: usize = 1 << 20;
 
 /// What a communicator's choices depend on. All but the rank and the log level is the same on every rank.
 pub struct Policy {
-    pub seat: Seat,
+    pub rank_info: RankInfo,
     pub settings: Arc<Settings>,
     pub chooser: Arc<Chooser>,
     /// What the tuner is timing.
@@ -29,36 +29,36 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(seat: Seat, settings: Arc<Settings>, chooser: Arc<Chooser>) -> Self {
-        Self { seat, settings, chooser, imposed: None }
+    pub fn new(rank_info: RankInfo, settings: Arc<Settings>, chooser: Arc<Chooser>) -> Self {
+        Self { rank_info, settings, chooser, imposed: None }
     }
 
-    pub fn choose(&self, call: &Call, outline: &Outline) -> Choice {
+    pub fn choose(&self, call: &Call, checked: &CheckedCall) -> Choice {
         match self.imposed.as_deref() {
             Some((collective, choice)) if *collective == call.collective => choice.clone(),
             _ => {
-                let (query, order_matters) = outline.query(call);
+                let (query, order_matters) = checked.query(call);
                 self.chooser.choose(&query, order_matters).0
             }
         }
     }
 
     /// The method for a transfer of `bytes` that no trial decides.
-    fn method(&self, bytes: usize) -> Method {
+    fn method(&self, bytes: usize) -> CopyMethod {
         match self.settings.copy {
-            CopyChoice::Cached => Method::Cached,
-            CopyChoice::Returned => Method::Returned,
-            CopyChoice::Streamed => Method::Streamed,
-            CopyChoice::Auto if bytes < DIRECT_FROM_BYTES => Method::Cached,
-            _ => Method::Direct,
+            CopyChoice::Cached => CopyMethod::Cached,
+            CopyChoice::Returned => CopyMethod::Returned,
+            CopyChoice::Streamed => CopyMethod::Streamed,
+            CopyChoice::Auto if bytes < DIRECT_FROM_BYTES => CopyMethod::Cached,
+            _ => CopyMethod::Direct,
         }
     }
 
-    /// A frame that only moves `bytes`, in elements of `element_size`.
-    pub fn frame(&self, element_size: usize, bytes: usize) -> Frame {
+    /// A context that only moves `bytes`, in elements of `element_size`.
+    pub fn context(&self, element_size: usize, bytes: usize) -> CallContext {
         // Few enough that a rank can send to 64 others within its slots, and that full ones stay in a core's cache.
         let most = if bytes <= SLOT_BYTES { CELLS } else { CELLS / 2 };
-        Frame {
+        CallContext {
             format: Format::moving(element_size),
             factors: Factors { scale: 0, divisor: 1 },
             input: std::ptr::null(),
@@ -69,18 +69,25 @@ impl Policy {
             method: self.method(bytes),
             streams_output: false,
             is_large: bytes > CORE_CACHE_BYTES,
-            depth: 1 << (SLOTS_A_RANK / self.seat.ranks as usize).clamp(2, most).ilog2(),
+            depth: 1 << (SLOTS_A_RANK / self.rank_info.ranks as usize).clamp(2, most).ilog2(),
             aliased: false,
         }
     }
 
-    pub fn log_choice(&self, call: &Call, outline: &Outline, signature: Signature, strategy: &Strategy, tiles: usize) {
-        if self.settings.log >= Level::Debug && self.seat.rank == 0 && self.imposed.is_none() {
-            let (query, order_matters) = outline.query(call);
+    pub fn log_choice(
+        &self,
+        call: &Call,
+        checked: &CheckedCall,
+        signature: Signature,
+        strategy: &Strategy,
+        segments: usize,
+    ) {
+        if self.settings.log >= Level::Debug && self.rank_info.rank == 0 && self.imposed.is_none() {
+            let (query, order_matters) = checked.query(call);
             let (ranks, why) = (query.ranks, self.chooser.why(&query, order_matters));
-            let segments = format!("{tiles} segment{}", if tiles == 1 { "" } else { "s" });
+            let cut = format!("{segments} segment{}", if segments == 1 { "" } else { "s" });
             self.settings
-                .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {segments}"));
+                .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {cut}"));
         }
     }
 }

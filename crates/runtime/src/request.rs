@@ -9,9 +9,9 @@ use tutti_sys::error::Result;
 use crate::call::Status;
 use crate::completion::{Completion, Waiter};
 use crate::engine::Engine;
-use crate::patience::Pace;
 use crate::progress::handle::Handle;
 use crate::progress::state::drive;
+use crate::waiting::WaitPolicy;
 
 /// Who moves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Drive {
 /// Work that has been started. Dropping it neither waits nor cancels.
 #[derive(Clone)]
 pub struct Request {
-    pub(crate) core: Arc<Handle>,
+    pub(crate) state: Arc<Handle>,
     pub(crate) completion: Completion,
     pub(crate) drive: Drive,
 }
@@ -34,7 +34,7 @@ impl Request {
     /// The outcome, if there is one, without moving anything. Once there is, the work's buffers are no longer touched.
     pub fn outcome(&self) -> Option<Result<Status>> {
         // In this order, so that work that succeeded before a failure is reported as a success.
-        let failure = self.core.failure();
+        let failure = self.state.failure();
         self.completion.outcome().cloned().or(failure.map(Err))
     }
 
@@ -42,9 +42,9 @@ impl Request {
     pub fn test(&self) -> Option<Result<Status>> {
         self.outcome().or_else(|| {
             // A program may do nothing but test, so this must find faults too.
-            if !self.core.step(Engine::poll) && self.core.step(Engine::watch) {
+            if !self.state.step(Engine::poll) && self.state.step(Engine::watch) {
                 // It may have copied a send, which must now move without the program.
-                self.core.hand_over();
+                self.state.hand_over();
             }
             self.outcome()
         })
@@ -62,7 +62,7 @@ impl Request {
         loop {
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None => attend(&[&*self.core], None, || self.outcome().is_some()),
+                None => attend(&[&*self.state], None, || self.outcome().is_some()),
             }
         }
     }
@@ -71,7 +71,7 @@ impl Request {
     /// message in the background to run meanwhile holds a [`Self::waiter`].
     pub fn wait_for(&self, limit: Duration) -> Option<Result<Status>> {
         if self.outcome().is_none() {
-            attend(&[&*self.core], Instant::now().checked_add(limit), || self.outcome().is_some());
+            attend(&[&*self.state], Instant::now().checked_add(limit), || self.outcome().is_some());
         }
         // However short the limit, the work gets a turn and faults are found.
         self.test()
@@ -80,29 +80,33 @@ impl Request {
 
 /// Drives all `requests` together until each has an outcome. Returns the first error among them.
 pub fn wait_all(requests: &[Request]) -> Result<()> {
-    let mut cores: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &*it.core).collect();
-    cores.sort_unstable_by_key(|&core| std::ptr::from_ref(core));
-    cores.dedup_by_key(|core| std::ptr::from_ref(*core));
+    let mut states: Vec<_> = requests.iter().filter(|it| it.outcome().is_none()).map(|it| &*it.state).collect();
+    states.sort_unstable_by_key(|&state| std::ptr::from_ref(state));
+    states.dedup_by_key(|state| std::ptr::from_ref(*state));
     let _waiters = Vec::from_iter(requests.iter().filter(|it| it.drive == Drive::Background).map(|it| it.waiter(None)));
     let settled = std::cell::Cell::new(0);
-    attend(&cores, None, || {
+    attend(&states, None, || {
         settled.set(settled.get() + requests[settled.get()..].iter().take_while(|it| it.outcome().is_some()).count());
         settled.get() == requests.len()
     });
     requests.iter().try_for_each(|request| request.wait().map(drop))
 }
 
-/// Drives `cores` on this thread, in the progress thread's stead, until `done` or `deadline`.
-fn attend(cores: &[&Handle], deadline: Option<Instant>, done: impl Fn() -> bool) {
-    let pace = if cores.iter().all(|core| core.pace == Pace::Spin) { Pace::Spin } else { Pace::Yield };
-    cores.iter().for_each(|core| _ = core.drivers.fetch_add(1, Ordering::AcqRel));
-    match cores {
-        [core] => drive(&[core], pace, deadline, done),
-        _ => drive(&cores.iter().map(|&core| &***core).collect::<Vec<_>>(), pace, deadline, done),
+/// Drives `states` on this thread, in the progress thread's stead, until `done` or `deadline`.
+fn attend(states: &[&Handle], deadline: Option<Instant>, done: impl Fn() -> bool) {
+    let wait_policy = if states.iter().all(|state| state.wait_policy == WaitPolicy::Spin) {
+        WaitPolicy::Spin
+    } else {
+        WaitPolicy::Yield
+    };
+    states.iter().for_each(|state| _ = state.drivers.fetch_add(1, Ordering::AcqRel));
+    match states {
+        [state] => drive(&[state], wait_policy, deadline, done),
+        _ => drive(&states.iter().map(|&state| &***state).collect::<Vec<_>>(), wait_policy, deadline, done),
     }
-    for core in cores {
-        if core.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {
-            core.hand_over();
+    for state in states {
+        if state.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {
+            state.hand_over();
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
 
-/// The most scratch memory that a call uses, as long as that leaves a tile one element of each chunk.
+/// The most scratch memory that a call uses, as long as that leaves a segment one element of each chunk.
 pub const SCRATCH_BYTES: usize = 2 << 20;
 /// A communicator keeps scratch up to this size, so that small calls take no lock.
 const KEPT_BYTES: usize = 1 << 10;

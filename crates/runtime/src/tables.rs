@@ -22,7 +22,7 @@ impl Text {
 
 /// What names the machines that can share a table.
 pub fn machine_kind(settings: &Settings) -> String {
-    crate::surroundings::source(settings).kind()
+    crate::locality::source(settings).kind()
 }
 
 /// The table that the settings lead to on this machine, if there is one.

@@ -110,7 +110,7 @@ impl Settings {
     }
 
     /// The names and values of the settings that all ranks must share. Equal values are spelled alike.
-    pub fn shared_terms(&self) -> Vec<(&'static str, String)> {
+    pub fn shared_config(&self) -> Vec<(&'static str, String)> {
         const SHARED: &[&str] = &[
             "algorithm",
             "hierarchy",

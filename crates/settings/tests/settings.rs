@@ -178,7 +178,12 @@ fn shared_terms_are_spelled_one_way() {
     let terms = |pairs: [(&str, &str); 4]| {
         let mut settings = Settings::default();
         pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
-        settings.shared_terms().into_iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+        settings
+            .shared_config()
+            .into_iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     let one = terms([("hierarchy", "0"), ("segment", "1M"), ("host_algorithm", "allreduce:chain"), ("log", "info")]);
     let other = [("hierarchy", "no"), ("segment", "scan:1024k,1048576"), ("host_algorithm", "auto,AllReduce:Chain")];

@@ -25,9 +25,10 @@ fn a_tuning_table_of_version_1_is_read_whole() {
     let mut rules = Vec::from_iter(table.rules());
     rules.sort_by_key(|rule| rule.line);
     let read = Vec::from_iter(rules.iter().map(|rule| {
-        let (key, recipe) = (&rule.key, rule.recipe.as_ref().map_or("auto".into(), ToString::to_string));
+        let (key, algorithm_spec) =
+            (&rule.key, rule.algorithm_spec.as_ref().map_or("auto".into(), ToString::to_string));
         let links = key.links.as_ref().map(|links| (links.transport, links.provider.as_deref(), links.rails));
-        (key.calls(), [key.hosts, key.ranks_per_host], key.cpus, links, rule.from, rule.segment, recipe)
+        (key.calls(), [key.hosts, key.ranks_per_host], key.cpus, links, rule.from, rule.segment, algorithm_spec)
     }));
     let written = [
         ("allreduce".into(), [1, 4], Some(2), Some(("shm", None, 1)), 0, None, "one_shot".to_owned()),

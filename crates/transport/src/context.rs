@@ -12,7 +12,7 @@ use crate::shm::memory::LocalMemory;
 use crate::shm::process::Process;
 
 /// A process's shared memory, and the thread that serves it to peers.
-pub struct Hub {
+pub struct ProcessContext {
     /// Names this process among those on the host.
     pub id: u64,
     pub password: Password,
@@ -20,10 +20,10 @@ pub struct Hub {
     pub control: Control,
 }
 
-impl Hub {
+impl ProcessContext {
     /// This process's, which is made if no communicator holds it.
     pub fn get() -> Result<Arc<Self>> {
-        static CURRENT: Singleton<Hub> = Singleton::new();
+        static CURRENT: Singleton<ProcessContext> = Singleton::new();
         CURRENT.get_or_create(Self::new)
     }
 

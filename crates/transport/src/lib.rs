@@ -6,9 +6,10 @@
 //! | A communicator has | and opens from it |
 //! |---|---|
 //! | a [`shm::directory::Directory`] of its members on this host | a [`shm::link::Link`] for each peer and channel |
-//! | [`peers::Peers`], if it spans hosts | a [`net_link::Carrier`] for each, which hides TCP and libfabric |
+//! | [`peers::Peers`], if it spans hosts | a [`net_link::NetLink`] for each, which hides TCP and libfabric |
 //!
-//! All communicators of a process share its [`context::Hub`], and those of one job share a [`network::Network`].
+//! All communicators of a process share its [`context::ProcessContext`], and those of one job share a
+//! [`network::Network`].
 #![allow(missing_docs, reason = "only the runtime uses this crate, and many fields and accessors explain themselves")]
 
 pub mod channel;

@@ -51,16 +51,16 @@ pub struct Stretch {
 }
 
 /// The shortest stretch that any link moves without a copy. Shorter ones share a system call or a packet.
-pub const STRAIGHT_BYTES: usize = 4 << 10;
+pub const ZERO_COPY_BYTES: usize = 4 << 10;
 
 /// What came of trying to move bytes straight between a link and the caller's memory.
-pub enum Straight {
+pub enum ZeroCopy {
     Moved(usize),
     /// They are to pass through the link's own memory.
     Staged,
 }
 
-impl Default for Straight {
+impl Default for ZeroCopy {
     fn default() -> Self {
         Self::Moved(0)
     }

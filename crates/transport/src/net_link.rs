@@ -1,6 +1,6 @@
 //! A link to a rank on another host. It hides whether TCP or libfabric carries it.
 //!
-//! No method blocks, and none may be called until [`Carrier::is_connected`] has returned true.
+//! No method blocks, and none may be called until [`NetLink::is_connected`] has returned true.
 //!
 //! - To send: `has_room`, then `begin`, and then for each part either `room` and `commit`, or `send_from`.
 //! - To receive: `header`, and then for each part either `stage`, `staged` and `consume`, or `receive_into`.
@@ -12,7 +12,7 @@ use tutti_plan::Rank;
 use tutti_sys::error::Error;
 use tutti_sys::poll::Interest;
 
-use crate::message::{Header, LatestCall, Straight, Stretch};
+use crate::message::{Header, LatestCall, Stretch, ZeroCopy};
 use crate::ofi::link as ofi;
 pub use crate::ofi::link::PeerHealth;
 use crate::peers::Peers;
@@ -20,7 +20,7 @@ use crate::service::Control;
 use crate::tcp::link::{self as tcp, STAGE_BYTES};
 
 /// This rank's end of a link.
-pub struct Carrier(Kind);
+pub struct NetLink(Kind);
 
 enum Kind {
     Tcp(tcp::Link),
@@ -36,13 +36,18 @@ macro_rules! either {
     };
 }
 
-impl Carrier {
+impl NetLink {
     /// Starts to connect to `peer` on `channel`.
     pub fn open(peers: &Peers, peer: Rank, channel: usize) -> Self {
-        Self(match peers.station() {
-            Some(station) => {
-                Kind::Ofi(ofi::Link::open(station, peers.inbox.tag, peers.rank, peer, peers.place(peer), channel))
-            }
+        Self(match peers.worker() {
+            Some(worker) => Kind::Ofi(ofi::Link::open(
+                worker,
+                peers.accepted.context_id,
+                peers.rank,
+                peer,
+                peers.world_rank(peer),
+                channel,
+            )),
             None => Kind::Tcp(tcp::Link::open(peers, peer, channel)),
         })
     }
@@ -78,13 +83,13 @@ impl Carrier {
     /// The stretch must be readable, and unchanged during the call. If `may_lend`, it must stay so until all of it has
     /// been counted or declined, or the [`Peers`] are closed.
     #[inline]
-    pub unsafe fn send_from(&mut self, data: *const u8, stretch: Stretch, may_lend: bool) -> io::Result<Straight> {
+    pub unsafe fn send_from(&mut self, data: *const u8, stretch: Stretch, may_lend: bool) -> io::Result<ZeroCopy> {
         match &mut self.0 {
             // SAFETY: passed on from the caller.
             Kind::Tcp(link) => unsafe { link.send_from(data, stretch) },
             // SAFETY: passed on from the caller.
             Kind::Ofi(link) if may_lend => unsafe { link.lend(data, stretch.bytes) },
-            Kind::Ofi(_) => Ok(Straight::Staged),
+            Kind::Ofi(_) => Ok(ZeroCopy::Staged),
         }
     }
 
@@ -94,7 +99,7 @@ impl Carrier {
     /// The stretch must be writable, and left alone until it has been counted or the [`Peers`] are closed. Until then
     /// each call must give all of it that has not been counted.
     #[inline]
-    pub unsafe fn receive_into(&mut self, room: *mut u8, stretch: Stretch) -> io::Result<Straight> {
+    pub unsafe fn receive_into(&mut self, room: *mut u8, stretch: Stretch) -> io::Result<ZeroCopy> {
         match &mut self.0 {
             // SAFETY: passed on from the caller.
             Kind::Tcp(link) => unsafe { link.receive_into(room, stretch) },
@@ -198,7 +203,7 @@ impl Carrier {
         match &self.0 {
             Kind::Tcp(link) => {
                 for (socket, interest) in link.stream.awaited() {
-                    control.ring_when(socket, interest)?;
+                    control.notify_when(socket, interest)?;
                 }
                 Ok(false)
             }

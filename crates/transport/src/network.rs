@@ -9,10 +9,10 @@ use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::poll::readable;
 
 use crate::connect::address::AddressTable;
-use crate::connect::gate::{Event, Gate};
+use crate::connect::connection_manager::purpose;
 use crate::connect::handshake::{REDIALS, was_dropped};
+use crate::connect::handshake_poller::{Event, HandshakePoller};
 use crate::connect::listeners::Listeners;
-use crate::connect::switchboard::purpose;
 use crate::ofi::Fabric;
 
 /// This rank's listeners, and where everybody else's are.
@@ -45,10 +45,10 @@ impl Network {
             let address = self.table.address(peer, 0, at);
             // Any verdict will do: it takes the key to give one.
             let attempt = || -> io::Result<()> {
-                let mut gate = Gate::new()?;
-                gate.call(rail.dial(address)?, self.listeners.key, purpose(0, rank, peer, 0, 0), ())?;
-                while !readable([&gate], deadline)?.is_empty() {
-                    if let Some(Event::Answered((), answer)) = gate.pump().pop() {
+                let mut handshake_poller = HandshakePoller::new()?;
+                handshake_poller.call(rail.dial(address)?, self.listeners.key, purpose(0, rank, peer, 0, 0), ())?;
+                while !readable([&handshake_poller], deadline)?.is_empty() {
+                    if let Some(Event::Answered((), answer)) = handshake_poller.pump().pop() {
                         return answer.map(drop);
                     }
                 }

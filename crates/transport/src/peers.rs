@@ -7,30 +7,32 @@ use tutti_plan::Rank;
 use tutti_sys::error::{Context, Result};
 use tutti_sys::thread::unpoisoned;
 
-use crate::connect::switchboard::{Inbox, Line};
+use crate::connect::connection_manager::{AcceptedConnections, ConnectionId};
 use crate::network::Network;
-use crate::ofi::Station;
-use crate::rank_map::Seating;
+use crate::ofi::Worker;
+use crate::rank_map::RankMap;
 
 /// Once it is closed or dropped, new connections to the communicator are refused.
 pub struct Peers {
     pub network: Arc<Network>,
-    pub inbox: Arc<Inbox>,
+    pub accepted: Arc<AcceptedConnections>,
     /// This rank's number in the communicator.
     pub rank: Rank,
-    pub seating: Seating,
+    pub rank_map: RankMap,
     endpoint: usize,
 }
 
 impl Peers {
-    /// Lets peers connect to the communicator `tag` at `endpoint`. They may do so before this rank knows who they are.
-    pub fn accept(network: Arc<Network>, tag: u64, endpoint: usize) -> Self {
-        let inbox = Arc::new(Inbox::new(tag));
-        unpoisoned(network.listeners.endpoints[endpoint].inboxes.lock()).insert(tag, Arc::downgrade(&inbox));
+    /// Lets peers connect to the communicator `context_id` at `endpoint`. They may do so before this rank knows who
+    /// they are.
+    pub fn accept(network: Arc<Network>, context_id: u64, endpoint: usize) -> Self {
+        let accepted = Arc::new(AcceptedConnections::new(context_id));
+        unpoisoned(network.listeners.endpoints[endpoint].communicators.lock())
+            .insert(context_id, Arc::downgrade(&accepted));
         if let Some(fabric) = &network.fabric {
-            fabric.stations[endpoint].lock().admit(inbox.clone());
+            fabric.workers[endpoint].lock().admit(accepted.clone());
         }
-        Self { network, inbox, rank: 0, seating: Seating::default(), endpoint }
+        Self { network, accepted, rank: 0, rank_map: RankMap::default(), endpoint }
     }
 
     /// How many rails its links have.
@@ -48,62 +50,62 @@ impl Peers {
         self.network.fabric.is_some()
     }
 
-    pub(crate) fn station(&self) -> Option<&Arc<Station>> {
-        Some(&self.network.fabric.as_ref()?.stations[self.endpoint])
+    pub(crate) fn worker(&self) -> Option<&Arc<Worker>> {
+        Some(&self.network.fabric.as_ref()?.workers[self.endpoint])
     }
 
     /// The rank in the job of `rank`.
-    pub fn place(&self, rank: Rank) -> Rank {
-        self.seating.place(rank)
+    pub fn world_rank(&self, rank: Rank) -> Rank {
+        self.rank_map.world_rank(rank)
     }
 
     /// A label for the host of `rank`. Ranks with equal labels share memory.
     pub fn host(&self, rank: Rank) -> u32 {
-        self.network.table.hosts()[self.place(rank) as usize]
+        self.network.table.hosts()[self.world_rank(rank) as usize]
     }
 
     pub fn address(&self, peer: Rank, rail: usize) -> SocketAddr {
-        self.network.table.address(self.place(peer), self.endpoint, rail)
+        self.network.table.address(self.world_rank(peer), self.endpoint, rail)
     }
 
-    /// Sees to it that the socket of `line` comes to the inbox.
-    pub(crate) fn connect(&self, line: Line) {
+    /// Sees to it that the socket of `connection` comes to `accepted`.
+    pub(crate) fn connect(&self, connection: ConnectionId) {
         let listeners = &self.network.listeners;
-        let rail = line.rail as usize;
-        let dial = || listeners.rails[rail].dial(self.address(line.peer, rail));
-        listeners.switchboard.connect(&self.inbox, line, listeners.key, self.rank, dial);
+        let rail = connection.rail as usize;
+        let dial = || listeners.rails[rail].dial(self.address(connection.peer, rail));
+        listeners.connection_manager.connect(&self.accepted, connection, listeners.key, self.rank, dial);
     }
 
     /// A thread that is about to sleep calls this before its last poll of the links.
     pub fn before_last_poll(&self) {
-        if let Some(station) = self.station() {
-            station.expect_sleeper();
+        if let Some(worker) = self.worker() {
+            worker.expect_sleeper();
         }
     }
 
     /// It calls this after that poll. It fails if a peer cannot connect, since this process has run out of descriptors.
     pub fn after_last_poll(&self) -> Result<()> {
-        if self.network.listeners.switchboard.is_jammed() {
+        if self.network.listeners.connection_manager.is_jammed() {
             return Err(rustix::io::Errno::MFILE).to("accept a connection from another host");
         }
-        if let Some(station) = self.station() {
-            station.hand_over();
+        if let Some(worker) = self.worker() {
+            worker.hand_over();
         }
         Ok(())
     }
 
     /// Readies the network for the loss of a rank, which the communicator's failure may mean.
     pub fn expect_losses(&self) {
-        if let Some(station) = self.station() {
-            station.lock().wire.reinforce();
+        if let Some(worker) = self.worker() {
+            worker.lock().packet_io.reinforce();
         }
     }
 
     /// Refuses new connections. No link touches a caller's buffer afterwards.
     pub fn close(&self) {
-        self.network.listeners.switchboard.close(&self.inbox);
-        if let Some(station) = self.station() {
-            station.lock().close(self.inbox.tag);
+        self.network.listeners.connection_manager.close(&self.accepted);
+        if let Some(worker) = self.worker() {
+            worker.lock().close(self.accepted.context_id);
         }
     }
 }
@@ -111,6 +113,7 @@ impl Peers {
 impl Drop for Peers {
     fn drop(&mut self) {
         self.close();
-        unpoisoned(self.network.listeners.endpoints[self.endpoint].inboxes.lock()).remove(&self.inbox.tag);
+        unpoisoned(self.network.listeners.endpoints[self.endpoint].communicators.lock())
+            .remove(&self.accepted.context_id);
     }
 }

@@ -6,21 +6,21 @@ use tutti_plan::Rank;
 
 /// Ranks of the job in a ring: all of them, or a communicator's.
 #[derive(Clone, Default)]
-pub struct Seating {
+pub struct RankMap {
     pub size: u32,
-    /// Each one's place in the job; empty if that is its rank here.
-    pub places: Arc<[Rank]>,
+    /// Each one's world rank; empty if that is its rank here.
+    pub world_ranks: Arc<[Rank]>,
 }
 
-impl Seating {
-    pub fn place(&self, rank: Rank) -> Rank {
-        self.places.get(rank as usize).copied().unwrap_or(rank)
+impl RankMap {
+    pub fn world_rank(&self, rank: Rank) -> Rank {
+        self.world_ranks.get(rank as usize).copied().unwrap_or(rank)
     }
 
-    pub fn rank(&self, place: Rank) -> Option<Rank> {
-        match self.places.is_empty() {
-            true => (place < self.size).then_some(place),
-            false => self.places.iter().position(|&seated| seated == place).map(|rank| rank as Rank),
+    pub fn rank(&self, world_rank: Rank) -> Option<Rank> {
+        match self.world_ranks.is_empty() {
+            true => (world_rank < self.size).then_some(world_rank),
+            false => self.world_ranks.iter().position(|&member| member == world_rank).map(|rank| rank as Rank),
         }
     }
 }

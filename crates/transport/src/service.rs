@@ -19,7 +19,7 @@ use tutti_sys::poll::{Event, Interest, Poller};
 use tutti_sys::thread::{spawn, unpoisoned};
 use tutti_sys::unix_socket;
 
-use crate::connect::switchboard::Switchboard;
+use crate::connect::connection_manager::ConnectionManager;
 use crate::shm::arena::Arena;
 use crate::shm::heap::Heap;
 use crate::shm::process::{Process, Remote};
@@ -29,7 +29,7 @@ const CONNECTION: u64 = 0;
 const STOP: u64 = 1;
 const HANDSHAKE: u64 = 2;
 const AWAITED: u64 = 3;
-const GUEST: u64 = 4;
+const CLIENT: u64 = 4;
 
 /// Past this many callers that have said nothing, the oldest is dropped.
 const MOST_SILENT: usize = 256;
@@ -39,7 +39,7 @@ pub type Password = [u8; 16];
 
 /// The thread, which ends when this is dropped.
 pub struct Control {
-    desk: Arc<Desk>,
+    shared: Arc<Shared>,
     /// Peers hold the other end of this pipe.
     _lifeline: OwnedFd,
     stop: Event,
@@ -47,7 +47,7 @@ pub struct Control {
 }
 
 /// What the thread works with.
-struct Desk {
+struct Shared {
     poller: Arc<Poller>,
     listener: Socket,
     password: Password,
@@ -57,7 +57,7 @@ struct Desk {
     lifeline_end: OwnedFd,
     peers: Mutex<HashMap<u64, Weak<Process>>>,
     /// Made for the first job that spans hosts.
-    switchboard: Mutex<Option<Arc<Switchboard>>>,
+    connection_manager: Mutex<Option<Arc<ConnectionManager>>>,
 }
 
 fn socket_name(id: u64) -> String {
@@ -78,7 +78,7 @@ impl Control {
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
             poller.add(source, key, Interest::IN).to("watch a descriptor")?;
         }
-        let desk = Arc::new(Desk {
+        let shared = Arc::new(Shared {
             poller,
             listener,
             password,
@@ -87,30 +87,31 @@ impl Control {
             heap,
             lifeline_end,
             peers: Mutex::default(),
-            switchboard: Mutex::default(),
+            connection_manager: Mutex::default(),
         });
-        let served = desk.clone();
+        let served = shared.clone();
         let thread = Some(spawn("tutti-control", move || served.serve())?);
-        Ok(Self { desk, _lifeline: lifeline, stop, thread })
+        Ok(Self { shared, _lifeline: lifeline, stop, thread })
     }
 
-    pub fn switchboard(&self) -> Result<Arc<Switchboard>> {
-        let mut switchboard = unpoisoned(self.desk.switchboard.lock());
-        if let Some(made) = &*switchboard {
+    pub fn connection_manager(&self) -> Result<Arc<ConnectionManager>> {
+        let mut connection_manager = unpoisoned(self.shared.connection_manager.lock());
+        if let Some(made) = &*connection_manager {
             return Ok(made.clone());
         }
-        let watch = |gate: BorrowedFd<'_>| self.desk.poller.add(gate, HANDSHAKE, Interest::IN);
-        Ok(switchboard.insert(Arc::new(Switchboard::new(watch).to("create an event queue")?)).clone())
+        let watch =
+            |handshake_poller: BorrowedFd<'_>| self.shared.poller.add(handshake_poller, HANDSHAKE, Interest::IN);
+        Ok(connection_manager.insert(Arc::new(ConnectionManager::new(watch).to("create an event queue")?)).clone())
     }
 
-    /// Rings the bell once, when `socket` is ready for `interest`.
-    pub fn ring_when(&self, socket: &Socket, interest: Interest) -> io::Result<()> {
-        self.desk.poller.add_once(socket, AWAITED, interest)
+    /// Wakes this process's sleepers once, when `socket` is ready for `interest`.
+    pub fn notify_when(&self, socket: &Socket, interest: Interest) -> io::Result<()> {
+        self.shared.poller.add_once(socket, AWAITED, interest)
     }
 
     /// Maps the memory of the process `id`, unless it is mapped already, and watches for its end.
     pub fn attach(&self, id: u64, password: &Password, deadline: Instant) -> Result<Arc<Process>> {
-        if let Some(known) = self.desk.peer(id) {
+        if let Some(known) = self.shared.peer(id) {
             return Ok(known);
         }
         let socket = unix_socket::connect(&socket_name(id), Type::SEQPACKET).to("connect to its process")?;
@@ -128,19 +129,19 @@ impl Control {
             pid,
             probe,
             lifeline,
-            poller: Arc::downgrade(&self.desk.poller),
+            poller: Arc::downgrade(&self.shared.poller),
             gone: false.into(),
             heap_file,
             heap: Mutex::default(),
         };
         let arena = Arena::map(arena)?;
 
-        let mut peers = unpoisoned(self.desk.peers.lock());
+        let mut peers = unpoisoned(self.shared.peers.lock());
         peers.retain(|_, peer| peer.strong_count() > 0);
         if let Some(raced) = peers.get(&id).and_then(Weak::upgrade) {
             return Ok(raced);
         }
-        self.desk.poller.add_once(&remote.lifeline, id, Interest::empty()).to("watch its process")?;
+        self.shared.poller.add_once(&remote.lifeline, id, Interest::empty()).to("watch its process")?;
         let process = Arc::new(Process { arena, remote: Some(remote) });
         peers.insert(id, Arc::downgrade(&process));
         Ok(process)
@@ -154,45 +155,49 @@ impl Drop for Control {
     }
 }
 
-impl Desk {
+impl Shared {
     fn peer(&self, id: u64) -> Option<Arc<Process>> {
         unpoisoned(self.peers.lock()).get(&id)?.upgrade()
     }
 
     fn serve(&self) {
         let mut expiry = None::<Instant>;
-        let mut guests = VecDeque::new();
+        let mut clients = VecDeque::new();
         loop {
             let ready = self.poller.wait(expiry.map(|expiry| expiry.saturating_duration_since(Instant::now())));
             let mut shakes = expiry.is_some_and(|expiry| expiry <= Instant::now());
             for key in ready {
                 match key {
                     STOP => return,
-                    CONNECTION => self.greet(&mut guests),
-                    GUEST => self.hear(&mut guests),
+                    CONNECTION => self.greet(&mut clients),
+                    CLIENT => self.hear(&mut clients),
                     HANDSHAKE => shakes = true,
-                    AWAITED => self.ring(),
-                    id => self.mourn(id),
+                    AWAITED => self.notify(),
+                    id => self.mark_gone(id),
                 }
             }
-            if let Some(switchboard) = shakes.then(|| unpoisoned(self.switchboard.lock()).clone()).flatten() {
-                expiry = switchboard.serve(|| self.ring());
+            if let Some(connection_manager) =
+                shakes.then(|| unpoisoned(self.connection_manager.lock()).clone()).flatten()
+            {
+                expiry = connection_manager.serve(|| self.notify());
             }
         }
     }
 
-    fn ring(&self) {
-        self.own.arena.header().bell.ring();
+    fn notify(&self) {
+        self.own.arena.header().notifier.notify();
     }
 
-    fn greet(&self, guests: &mut VecDeque<Socket>) {
+    fn greet(&self, clients: &mut VecDeque<Socket>) {
         match self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-            Ok((guest, _)) if unix_socket::is_same_user(&guest) => {
-                if self.poller.add(&guest, GUEST, Interest::IN).is_ok() {
-                    guests.push_back(guest);
+            Ok((client, _)) if unix_socket::is_same_user(&client) => {
+                if self.poller.add(&client, CLIENT, Interest::IN).is_ok() {
+                    clients.push_back(client);
                 }
-                self.hear(guests);
-                guests.drain(..guests.len().saturating_sub(MOST_SILENT)).for_each(|guest| self.poller.remove(&guest));
+                self.hear(clients);
+                clients
+                    .drain(..clients.len().saturating_sub(MOST_SILENT))
+                    .for_each(|client| self.poller.remove(&client));
             }
             // Out of descriptors: the connection stays queued, so do not spin on it.
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(10)),
@@ -200,30 +205,30 @@ impl Desk {
         }
     }
 
-    /// Gives this process's memory to each guest that has said the password, and drops those that have said another.
-    fn hear(&self, guests: &mut VecDeque<Socket>) {
-        guests.retain(|mut guest| {
+    /// Gives this process's memory to each client that has said the password, and drops those that have said another.
+    fn hear(&self, clients: &mut VecDeque<Socket>) {
+        clients.retain(|mut client| {
             let mut said = Password::default();
-            match guest.read(&mut said) {
+            match client.read(&mut said) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
                 // Hashes are compared in constant time.
                 Ok(_) if blake3::hash(&said) == blake3::hash(&self.password) => {
                     let probe = self.own.arena.header().owner.as_ptr().addr();
                     let files = [self.arena_file.as_fd(), self.heap.file.as_fd(), self.lifeline_end.as_fd()];
                     // If this fails the other side sees the socket close, and reports it.
-                    let _ = unix_socket::send_files(guest, probe, files);
+                    let _ = unix_socket::send_files(client, probe, files);
                 }
                 _ => {}
             }
-            self.poller.remove(guest);
+            self.poller.remove(client);
             false
         });
     }
 
-    fn mourn(&self, id: u64) {
+    fn mark_gone(&self, id: u64) {
         if let Some(remote) = self.peer(id).as_ref().and_then(|peer| peer.remote.as_ref()) {
             remote.gone.store(true, Ordering::Release);
-            self.ring();
+            self.notify();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
-use tutti_runtime::surroundings::source;
+use tutti_runtime::locality::source;
 use tutti_settings::Settings;
 use tutti_topology::{Binding, BusId, IdSet, Topology, affinity};
 

@@ -7,7 +7,7 @@ mod tree;
 use std::path::PathBuf;
 
 use serde_json::json;
-use tutti_runtime::surroundings::source;
+use tutti_runtime::locality::source;
 use tutti_settings::Settings;
 use tutti_topology::{Source, Topology};
 

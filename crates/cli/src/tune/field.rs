@@ -1,6 +1,6 @@
 //! What there is to choose from.
 
-use tutti_plan::{ALGORITHMS, Algorithm, Collective, Hierarchy, Query, Strategy, Task, Wishes};
+use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Hierarchy, Query, Strategy, Task};
 use tutti_runtime::{Choice, Chooser};
 
 use super::stopwatch::Stopwatch;
@@ -83,7 +83,7 @@ impl Field<'_> {
 
     /// The cost model's hierarchy of each depth and shape.
     pub fn hierarchies(&self, query: &Query) -> Vec<Hierarchy> {
-        self.chooser.placement.hierarchies(query, &Wishes::default()).filter(|_| !self.is_ordered(query)).collect()
+        self.chooser.placement.hierarchies(query, &Constraints::default()).filter(|_| !self.is_ordered(query)).collect()
     }
 
     /// The strategy with each segment size that cuts the call in a way of its own, the engine's first.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 
-use tutti_plan::{Collective, Query, Wishes};
+use tutti_plan::{Collective, Constraints, Query};
 use tutti_runtime::Communicator;
 
 use super::digest;
@@ -82,7 +82,7 @@ impl Point {
             let chooser = group.chooser();
             let strategies = |collective| {
                 let query = Query { collective, ranks: group.size() as u32, bytes: 1 << 20, widening: 1 };
-                format!("{:?}", Vec::from_iter(chooser.placement.candidates(&query, &Wishes::default())))
+                format!("{:?}", Vec::from_iter(chooser.placement.candidates(&query, &Constraints::default())))
             };
             digest((chooser.key(Collective::Barrier), Collective::ALL.map(strategies)))
         });

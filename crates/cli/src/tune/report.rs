@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use tutti_plan::{Collective, Recipe};
+use tutti_plan::{AlgorithmSpec, Collective};
 use tutti_runtime::{Choice, Settings, machine_kind};
 use tutti_settings::{Key, Rule, Table, short_size};
 
@@ -47,7 +47,7 @@ impl Finding {
         let rule = |(at, choice): (usize, &Choice)| Rule {
             key: self.key.clone(),
             from: if at == 0 { start } else { self.sizes[at] },
-            recipe: Some(Recipe::from(&choice.strategy)),
+            algorithm_spec: Some(AlgorithmSpec::from(&choice.strategy)),
             segment: choice.segment,
             line: 0,
         };
@@ -160,7 +160,7 @@ fn rule_json(rule: &Rule) -> Value {
     let mut all = key_json(&rule.key);
     all["from"] = json!(rule.from);
     all["segment"] = json!(rule.segment);
-    all["algorithm"] = json!(rule.recipe.as_ref().map(Recipe::to_string));
+    all["algorithm"] = json!(rule.algorithm_spec.as_ref().map(AlgorithmSpec::to_string));
     all
 }
 

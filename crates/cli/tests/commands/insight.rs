@@ -104,7 +104,7 @@ fn messages_device_calls_and_errors_are_shown_and_traced_as_text() {
     // SAFETY: it has no buffer.
     let request = unsafe { comms[1].start(Work::Receive(room), Drive::Background) }.unwrap();
     let _waiter = request.waiter(None);
-    comms[0].device_track().announce(4, Signature::of(&barrier()));
+    comms[0].device_call_log().announce(4, Signature::of(&barrier()));
     let shown = status_when(std::process::id(), |it| it["ranks"][1]["host"]["waits_for"] == json!([0]));
     assert_eq!(
         shown["ranks"][0]["device"],

@@ -6,7 +6,7 @@ mod tests;
 use std::collections::HashMap;
 
 use tutti_plan::gpu::{Choice, Chooser, Protocol, Route, Terms};
-use tutti_plan::{Collective, Holding, Query, Rank, Schedule, Task};
+use tutti_plan::{BufferExtent, Collective, Query, Rank, Schedule, Task};
 use tutti_runtime::{Call, Error, ErrorKind, Result, Settings, Signature, depends_on_order};
 use tutti_settings::Level;
 
@@ -126,10 +126,10 @@ impl<'a> Planner<'a> {
         let (task, block) = (self.task(call), call.count * call.data_type.size());
         [("input", call.input, task.input()), ("output", call.output.cast_const(), task.output())].map(
             |(name, start, holding)| {
-                let has_all = holding == Holding::All && call.collective.has_blocks();
+                let has_all = holding == BufferExtent::All && call.collective.has_blocks();
                 let (blocks, before) = if has_all { (task.ranks as usize, self.rank as usize) } else { (1, 0) };
                 let buffer = Buffer { name, start, bytes: blocks * block, own: start.addr() + before * block };
-                (holding != Holding::Nothing && call.count > 0).then_some(buffer)
+                (holding != BufferExtent::Nothing && call.count > 0).then_some(buffer)
             },
         )
     }

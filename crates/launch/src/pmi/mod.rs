@@ -7,7 +7,7 @@
 //! it; if there is an MPI, that one closes it.
 
 mod client;
-mod farewell;
+mod finalize_at_exit;
 mod mpi;
 mod relay;
 mod socket;
@@ -52,7 +52,7 @@ fn introduce(address: &str, id: u32, deadline: Deadline) -> Result<(u32, u32)> {
         return Client(Channel { socket, deadline }).introduce(id);
     }
     let mut client = Client(Channel::connect(address, deadline)?);
-    farewell::arrange(client.0.socket.try_clone()?)?;
+    finalize_at_exit::arrange(client.0.socket.try_clone()?)?;
     let place = client.introduce(id)?;
     client.init().map(|()| place)
 }
@@ -95,7 +95,7 @@ fn borrow(descriptor: i32, slurm: bool, deadline: Deadline) -> Result<Client> {
     if mpi::has_started() {
         return if slurm && mpi::uses_pmi_2() { Err(Error::new(PMI_2_REMEDY)) } else { Ok(client) };
     }
-    farewell::arrange(client.0.socket.try_clone()?)?;
+    finalize_at_exit::arrange(client.0.socket.try_clone()?)?;
     client.init().map_err(|error| match error.is_timeout() {
         true => error,
         false => error.within("the socket serves one program, and an earlier one of this rank may have used it"),

@@ -3,16 +3,16 @@
 //! Rank 0 leaves a key and the others ask for it, which needs no fence. libpmix counts its users, so an MPI in the
 //! process is not disturbed.
 
+mod keep_alive_proxy;
 mod library;
-mod tether;
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use keep_alive_proxy::KeepAliveProxy;
 use library::{Pmix, Session};
-use tether::Tether;
 
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
@@ -99,8 +99,8 @@ fn open(pmix: Pmix, way: Way) -> Result<Session> {
     }
     // Open MPI 5 has the opposite need. It learns its own name from `PMIx_Init`, and skips that call if the library is
     // running. So the session must end, and `mpirun` must not see its socket close.
-    let tether = if way == Way::Published { Tether::new()? } else { None };
-    pmix.init(tether.as_ref().map(Tether::uri))
+    let keep_alive_proxy = if way == Way::Published { KeepAliveProxy::new()? } else { None };
+    pmix.init(keep_alive_proxy.as_ref().map(KeepAliveProxy::uri))
 }
 
 /// Counts the programs that have run as this rank. A script may run several in a row, and their names stay published.

@@ -22,7 +22,7 @@ use std::fmt;
 
 use crate::collective::same_name;
 use crate::cost::{Counts, Load, Work};
-use crate::{Collective, Holding, Machine, Operand, Query, Round, Schedule, Span, Step, Task};
+use crate::{BufferExtent, Collective, Machine, Operand, Query, Round, Schedule, Span, Step, Task};
 
 /// Every algorithm. Among equally cheap ones the earlier is chosen.
 pub static ALGORITHMS: &[Algorithm] = &[
@@ -118,7 +118,7 @@ impl Algorithm {
             return (self.schedule)(&Task { root, ..*task });
         }
         let copy = Round::new([Step::copy(Span::one(0), Operand::Input, Operand::Output)]);
-        Schedule::single(1, 0, if task.output() == Holding::Nothing { Vec::new() } else { vec![copy] })
+        Schedule::single(1, 0, if task.output() == BufferExtent::Nothing { Vec::new() } else { vec![copy] })
     }
 
     /// The nanoseconds that a call should take; infinite if the collective is not supported.

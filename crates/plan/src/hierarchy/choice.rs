@@ -17,14 +17,14 @@ pub struct Cluster {
 
 /// What the user has decided about one collective.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wishes<'a> {
+pub struct Constraints<'a> {
     /// Whether to ignore the groups.
     pub flat: bool,
     /// For each level, an algorithm for every stage there that it can run. The last entry holds for deeper levels too.
     pub levels: &'a [Option<&'static Algorithm>],
 }
 
-impl Wishes<'_> {
+impl Constraints<'_> {
     fn at(&self, level: usize) -> Option<&'static Algorithm> {
         *self.levels.get(level).or(self.levels.last())?
     }
@@ -32,18 +32,18 @@ impl Wishes<'_> {
 
 impl Cluster {
     /// The strategy that should be fastest among those that grant the wishes.
-    pub fn choose(&self, query: &Query, wishes: &Wishes) -> Strategy {
+    pub fn choose(&self, query: &Query, constraints: &Constraints) -> Strategy {
         let denied = |hierarchy: &Hierarchy| {
             let wished =
-                hierarchy.stages.iter().filter_map(|(stage, used)| Some((stage, wishes.at(stage.level)?, used)));
+                hierarchy.stages.iter().filter_map(|(stage, used)| Some((stage, constraints.at(stage.level)?, used)));
             let inner = wished.filter(|(stage, ..)| stage.tier > 0).map(|(_, wish, used)| wish != *used);
             (inner.clone().all(|denied| denied) && inner.clone().next().is_some(), inner.filter(|&it| it).count())
         };
-        let candidates = self.hierarchies(query, wishes).map(|it| ((denied(&it), self.price(&it, query)), it));
+        let candidates = self.hierarchies(query, constraints).map(|it| ((denied(&it), self.price(&it, query)), it));
         if let Some((_, best)) = candidates.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
             return Strategy::Layered(best);
         }
-        let wished = wishes.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
+        let wished = constraints.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
         let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
         Strategy::Flat(
             wished.unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query))),
@@ -51,10 +51,10 @@ impl Cluster {
     }
 
     /// The best hierarchy of each shape that the collective can take here.
-    pub fn hierarchies(&self, query: &Query, wishes: &Wishes) -> impl Iterator<Item = Hierarchy> {
-        Shape::of(query.collective).iter().filter(|_| !wishes.flat).filter_map(move |&shape| {
+    pub fn hierarchies(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Hierarchy> {
+        Shape::of(query.collective).iter().filter(|_| !constraints.flat).filter_map(move |&shape| {
             Hierarchy::new(query.collective, &self.layout, shape, |stage| {
-                let wished = stage.algorithms().find(|&able| Some(able) == wishes.at(stage.level));
+                let wished = stage.algorithms().find(|&able| Some(able) == constraints.at(stage.level));
                 wished.unwrap_or_else(|| self.pick(stage, shape, query))
             })
         })

@@ -5,18 +5,18 @@
 //! its own while there are enough, so the stages of successive tiles overlap. A rank runs the stages of a tile in
 //! the one order that all ranks use, which is why no mixture of algorithms can deadlock.
 
+mod algorithm_spec;
 mod alltoall;
 mod choice;
 mod composer;
 mod nested;
-mod recipe;
 mod scan;
 mod stages;
 
 use std::fmt;
 
-pub use choice::{Cluster, Wishes};
-pub use recipe::Recipe;
+pub use algorithm_spec::AlgorithmSpec;
+pub use choice::{Cluster, Constraints};
 pub use stages::{Shape, Stage};
 
 use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task};

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use tutti_plan::{Collective, Holding, Operand, Round, Schedule, Task};
+use tutti_plan::{BufferExtent, Collective, Operand, Round, Schedule, Task};
 
 use crate::Dice;
 
@@ -49,7 +49,7 @@ struct World<'a> {
 /// Runs the schedules both in place and out of place, and compares the outputs with plain sums and copies.
 pub fn check(task: &Task, schedules: &[Schedule], dice: &mut Dice) -> Result<(), String> {
     let (chunks, lanes) = (schedules[0].chunks, schedules[0].lanes.len());
-    let slices = |holding: fn(&Task) -> Holding| {
+    let slices = |holding: fn(&Task) -> BufferExtent| {
         let tasks = (0..task.ranks).map(|rank| Task { rank, ..*task });
         let held = tasks.flat_map(move |own| {
             (0..chunks).filter(move |&at| holding(&own).has(at, own.rank)).map(move |at| (own, at))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tutti_plan::{Collective, Holding, Task};
+use tutti_plan::{BufferExtent, Collective, Task};
 use tutti_runtime::{self as runtime, Blocks, Meaning, Operation, Work};
 
 use super::{Call, Copies, Layout, pointer};
@@ -28,7 +28,7 @@ impl Arguments<'_, '_> {
         let Self { task, input, output, op, input_blocks, output_blocks } = self;
         let collective = task.collective;
         let borrow = |name, object, holding, is_written| {
-            (holding != Holding::Nothing).then(|| Array::borrow(name, object, is_written)).transpose()
+            (holding != BufferExtent::Nothing).then(|| Array::borrow(name, object, is_written)).transpose()
         };
         let mut arrays = [borrow("input", input, task.input(), false)?, borrow("output", output, task.output(), true)?];
         let is_in_place = input.is(output);
@@ -73,7 +73,7 @@ fn copies(task: Task, [input, output]: &[Option<Array>; 2], is_in_place: bool, h
 }
 
 /// An argument's name, what it holds, and its memory if this rank uses it.
-type Side = (&'static str, Holding, Option<Span>);
+type Side = (&'static str, BufferExtent, Option<Span>);
 
 fn compare(collective: Collective, input: Span, output: Span) -> PyResult<()> {
     if input.element != output.element {
@@ -93,7 +93,7 @@ fn count(Task { collective, ranks, .. }: Task, sides: [Side; 2]) -> PyResult<usi
     let mut agreed = None;
     for (name, holding, span) in sides {
         let Some(Span { count, .. }) = span else { continue };
-        let parts = if collective.has_blocks() && holding == Holding::All { ranks as usize } else { 1 };
+        let parts = if collective.has_blocks() && holding == BufferExtent::All { ranks as usize } else { 1 };
         let cause = match agreed {
             Some(block) if count.div_ceil(parts) != block || count % parts != 0 => {
                 format!("but the input calls for {}", block as u128 * parts as u128)
@@ -113,10 +113,10 @@ fn fit(Task { collective, rank, .. }: Task, sides: [Side; 2], layouts: [&Option<
     for (at, (name, holding, span)) in sides.into_iter().enumerate() {
         let Some(Span { count, .. }) = span else { continue };
         // An array of one block is measured by the other side's layout.
-        let layout = layouts[if holding == Holding::All { at } else { 1 - at }].as_ref();
+        let layout = layouts[if holding == BufferExtent::All { at } else { 1 - at }].as_ref();
         let layout = layout.ok_or_else(|| invalid(format!("{collective}: every rank must give the blocks")))?;
         let own = layout.ranges[rank as usize].len();
-        if holding == Holding::All {
+        if holding == BufferExtent::All {
             layout.fit(name, count)?;
         } else if count != own {
             return Err(invalid(format!("{collective}: {name} has {count} elements, but this rank's block has {own}")));

@@ -1,4 +1,4 @@
-//! Finds a process's job, and that job's meeting place, in its settings or from its launcher.
+//! Finds a process's job, and that job's rendezvous point, in its settings or from its launcher.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
@@ -14,7 +14,7 @@ use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
 use tutti_transport::connect::rail;
 
-use super::venue::{Venue, job_key, listen_anywhere, listen_everywhere};
+use super::rendezvous_point::{RendezvousPoint, job_key, listen_anywhere, listen_everywhere};
 use super::{Joined, UniqueId, meet};
 
 /// What a launcher carried, which it does only once in a process's life.
@@ -127,7 +127,14 @@ impl Membership {
             "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET".into();
         let (key, is_secret) = (job_key(settings, name.as_bytes()), settings.secret.is_some());
         self.meet(
-            &Venue { key, is_secret, addresses: Vec::new(), here: Some(String::new()), opens_late: true, advice },
+            &RendezvousPoint {
+                key,
+                is_secret,
+                addresses: Vec::new(),
+                here: Some(String::new()),
+                opens_late: true,
+                advice,
+            },
             settings,
             || Ok(None),
         )
@@ -135,11 +142,11 @@ impl Membership {
 
     fn meet(
         &self,
-        venue: &Venue,
+        rendezvous_point: &RendezvousPoint,
         settings: &Settings,
         listen: impl FnMut() -> Result<Option<Arc<Socket>>>,
     ) -> Result<Joined> {
-        meet(venue, self.rank, self.size, settings, (self.rank == 0).then_some(listen))
+        meet(rendezvous_point, self.rank, self.size, settings, (self.rank == 0).then_some(listen))
     }
 
     /// Meets the job called `name` at a `host:port` of rank 0's, which comes from `variable`.
@@ -160,14 +167,15 @@ impl Membership {
         let advice = format!("all ranks need the same {variable} and TUTTI_SECRET");
         // Hosts may spell the address differently, so it is no part of the key.
         let (key, here) = (job_key(settings, name.as_bytes()), own.map(|own| own.to_string()));
-        let venue = Venue { key, is_secret, addresses, here, opens_late: true, advice };
+        let rendezvous_point = RendezvousPoint { key, is_secret, addresses, here, opens_late: true, advice };
         let Some(own) = own else {
             if self.rank != 0 {
-                return self.meet(&venue, settings, || Ok(None));
+                return self.meet(&rendezvous_point, settings, || Ok(None));
             }
             // If a root is there, this rank 0 is one too many, and all should be told.
             let advice = format!("{variable} must give an address of rank 0's host");
-            return self.meet(&Venue { opens_late: false, advice, ..venue }, settings, || Ok(None));
+            return self
+                .meet(&RendezvousPoint { opens_late: false, advice, ..rendezvous_point }, settings, || Ok(None));
         };
         let listen = || {
             // Many hosts know their own name as a loopback address, while others know it as a real one.
@@ -180,7 +188,7 @@ impl Membership {
                 .to(&format!("listen at {rendezvous}, the {variable}"))?
                 .map(|(listener, _)| Arc::new(listener)))
         };
-        self.meet(&venue, settings, listen)
+        self.meet(&rendezvous_point, settings, listen)
     }
 
     fn through_launcher(&self, job: &Job, is_open: bool, is_on_one_host: bool, settings: &Settings) -> Result<Joined> {
@@ -193,8 +201,9 @@ impl Membership {
         let advice =
             "TUTTI_INTERFACES on rank 0 picks the address, and TUTTI_SECRET must be the same on all ranks or on none"
                 .into();
-        let mut venue = Venue { opens_late: true, advice, ..launched.id.venue(settings) };
-        venue.addresses.retain(|_| launched.spans_hosts);
+        let mut rendezvous_point =
+            RendezvousPoint { opens_late: true, advice, ..launched.id.rendezvous_point(settings) };
+        rendezvous_point.addresses.retain(|_| launched.spans_hosts);
         let guard = match (&settings.secret, is_open) {
             (Some(_), _) => "TUTTI_SECRET",
             (None, false) => "a random token",
@@ -204,8 +213,8 @@ impl Membership {
             Level::Info,
             format_args!("rank {} was started by {}; the job is guarded by {guard}", self.rank, job.launcher),
         );
-        let joined = self.meet(&venue, settings, || Ok(launched.listener.clone()))?;
-        if is_open && self.rank == 0 && joined.roster.reach.is_some() {
+        let joined = self.meet(&rendezvous_point, settings, || Ok(launched.listener.clone()))?;
+        if is_open && self.rank == 0 && joined.group.remote.is_some() {
             warn_of_open_store(settings);
         }
         if !joined.is_spread {

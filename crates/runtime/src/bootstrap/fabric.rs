@@ -14,31 +14,31 @@ use tutti_transport::connect::rail::Rail;
 use tutti_transport::network::Network;
 use tutti_transport::ofi::choice;
 
-use super::{Meeting, PROBING, garbled, neighbour};
+use super::{PROBING, Session, garbled, neighbour};
 use crate::remote::Job;
 
 /// What a rank has opened.
 #[derive(Serialize, Deserialize)]
 pub struct Bid {
     /// What all ranks must share, in words.
-    terms: String,
+    shared_config: String,
     /// By endpoint, then rail.
     addresses: Vec<Vec<u8>>,
 }
 
 /// Everybody's addresses, if the job is to use libfabric; or how the ranks' fabrics differ.
-pub type Award = Result<Option<RawAddresses>, String>;
+pub type Selection = Result<Option<RawAddresses>, String>;
 
 /// Opens this rank's ports, by endpoint and then rail, if it should have any.
 fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec<Port>>)> {
     let offers = choice::nics(choice::provider(settings)?, settings, rails, turn)?;
     let Some(first) = offers.first() else {
-        return Ok((Bid { terms: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
+        return Ok((Bid { shared_config: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
     };
     let (ports, (protocol, version)) = (choice::open(&offers, settings)?, first.protocol);
-    let terms = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
+    let shared_config = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
     let addresses = ports.iter().flatten().map(Port::address).collect::<std::io::Result<_>>();
-    Ok((Bid { terms, addresses: addresses.to("name an endpoint")? }, ports))
+    Ok((Bid { shared_config, addresses: addresses.to("name an endpoint")? }, ports))
 }
 
 /// For a job across hosts: says, once, that this host has a fabric that the job might use.
@@ -59,7 +59,7 @@ pub struct Silence {
     message: String,
 }
 
-impl Meeting<'_> {
+impl Session<'_> {
     /// If the job is to use libfabric, adds everybody's addresses there to `table`, and returns this rank's ports.
     pub(super) fn open_fabric(
         &self,
@@ -70,9 +70,9 @@ impl Meeting<'_> {
         let opened = bid(self.settings, rails, turn);
         let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
-        let (award, (_, ports)) = (self.ask::<Award>(bid, own * Port::ADDRESS_BYTES)?, opened?);
+        let (selection, (_, ports)) = (self.ask::<Selection>(bid, own * Port::ADDRESS_BYTES)?, opened?);
         let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
-        let Some(addresses) = award.map_err(differs)? else { return Ok((table, ports)) };
+        let Some(addresses) = selection.map_err(differs)? else { return Ok((table, ports)) };
         let rails = ports.first().ok_or_else(garbled)?.len();
         Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
     }
@@ -85,7 +85,7 @@ impl Meeting<'_> {
         let Ok(Some(job)) = job else { return Err(garbled()) };
         let Network { fabric: Some(fabric), table, .. } = &*job.network else { return Err(garbled()) };
         let (rank, name, deadline) = (self.rank, &fabric.name, self.probing_until(PROBING));
-        // The root speaks out of turn only to end the meeting.
+        // The root speaks out of turn only to end the bootstrap.
         let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());
         // The first mostly has the same NIC as this rank. The second shows whether other NICs can be reached too.
         let mut peers = Vec::from([0, 1].map(|offset| neighbour(table.hosts(), rank, offset)));
@@ -120,9 +120,9 @@ pub fn likeliest(mut silences: Vec<Option<Silence>>) -> Option<Silence> {
 }
 
 /// The root's answer to the ranks' `bids`.
-pub fn award(bids: &[Bid]) -> Award {
-    if let Some(rank) = bids.iter().position(|bid| bid.terms != bids[0].terms) {
-        return Err(format!("rank 0 has {}, but rank {rank} has {}", bids[0].terms, bids[rank].terms));
+pub fn selection(bids: &[Bid]) -> Selection {
+    if let Some(rank) = bids.iter().position(|bid| bid.shared_config != bids[0].shared_config) {
+        return Err(format!("rank 0 has {}, but rank {rank} has {}", bids[0].shared_config, bids[rank].shared_config));
     }
     Ok(RawAddresses::new(bids.iter().flat_map(|bid| &bid.addresses).map(Vec::as_slice)))
 }
@@ -145,9 +145,9 @@ mod tests {
 
     #[test]
     fn a_fabric_is_used_only_if_all_ranks_have_the_same() {
-        let open = |terms: &str| Bid { terms: terms.into(), addresses: vec![vec![7; 32]] };
-        assert!(matches!(award(&[open("efa"), open("efa")]), Ok(Some(_))));
-        let refusal = award(&[open("efa"), open("efa"), open("cxi")]).err();
+        let open = |shared_config: &str| Bid { shared_config: shared_config.into(), addresses: vec![vec![7; 32]] };
+        assert!(matches!(selection(&[open("efa"), open("efa")]), Ok(Some(_))));
+        let refusal = selection(&[open("efa"), open("efa"), open("cxi")]).err();
         assert_eq!(refusal.as_deref(), Some("rank 0 has efa, but rank 2 has cxi"));
     }
 }

@@ -18,8 +18,8 @@ use tutti_transport::connect::handshake::Key;
 
 use super::environment::warn_of_open_store;
 use super::messages::{GRACE, Hello};
+use super::rendezvous_point::{RendezvousPoint, job_key, listen_anywhere};
 use super::root::{Root, UNTIL_USED};
-use super::venue::{Venue, job_key, listen_anywhere};
 
 /// The first bytes of an id; the last of them is the version of its layout.
 const MAGIC: [u8; 8] = *b"tuttiid\x02";
@@ -42,7 +42,7 @@ pub struct UniqueId {
 
 /// The root that runs in this process for an id that it has made.
 pub struct Host {
-    venue: Venue,
+    rendezvous_point: RendezvousPoint,
     pub(super) root: Root,
 }
 
@@ -82,24 +82,24 @@ impl UniqueId {
         let hosts = roots();
         let host = hosts.get(&self.token).ok_or_else(|| Error::argument("id: it has been used already".into()))?;
         host.root.add_listener(listener);
-        host.venue.knock();
+        host.rendezvous_point.knock();
         Ok(self.at(&addresses))
     }
 
     fn opened(self, listener: Option<Arc<Socket>>, settings: &Settings) -> Result<Self> {
-        let venue = self.venue(settings);
-        if let Some(root) = venue.open(UNTIL_USED, || listener)? {
-            roots().insert(self.token, Host { venue, root });
+        let rendezvous_point = self.rendezvous_point(settings);
+        if let Some(root) = rendezvous_point.open(UNTIL_USED, || listener)? {
+            roots().insert(self.token, Host { rendezvous_point, root });
         }
         Ok(self)
     }
 
     /// Stops listening for an id that will not be used, if this process made it.
     pub fn discard(&self) {
-        let Some(Host { venue, root }) = roots().remove(&self.token) else { return };
+        let Some(Host { rendezvous_point, root }) = roots().remove(&self.token) else { return };
         // A job whose only rank has come and hung up is over, so the root ends at once.
-        let (hello, deadline) = (Hello { rank: 0, size: 1, terms: Vec::new() }, Instant::now() + GRACE);
-        if venue.enter(0, GRACE, || Ok(())).is_ok_and(|wire| wire.send(&hello, deadline).is_ok()) {
+        let (hello, deadline) = (Hello { rank: 0, size: 1, shared_config: Vec::new() }, Instant::now() + GRACE);
+        if rendezvous_point.enter(0, GRACE, || Ok(())).is_ok_and(|wire| wire.send(&hello, deadline).is_ok()) {
             root.join();
         }
     }
@@ -116,7 +116,7 @@ impl UniqueId {
         Self { port: addresses.first().map_or(0, SocketAddr::port), ips, ..self }
     }
 
-    /// Refuses a rank whose secret is plainly not that of the id's maker. The meeting would only turn it away.
+    /// Refuses a rank whose secret is plainly not that of the id's maker. The bootstrap would only turn it away.
     pub(super) fn check_secret(&self, rank: Rank, settings: &Settings) -> Result<()> {
         if secret_check(&self.token, settings) != self.secret_check {
             let message = format!("TUTTI_SECRET differs between rank {rank} and the maker of its unique id");
@@ -125,19 +125,19 @@ impl UniqueId {
         Ok(())
     }
 
-    pub(super) fn venue(&self, settings: &Settings) -> Venue {
+    pub(super) fn rendezvous_point(&self, settings: &Settings) -> RendezvousPoint {
         let addresses = self.ips.iter().filter(|&&ip| ip != [0; 16]).map(|&ip| SocketAddr::new(unpack(ip), self.port));
-        let reach = match self.port {
+        let remote = match self.port {
             0 => "this one serves only its maker's host, as it does in a PyTorch job on one host without TUTTI_SECRET",
             _ => "TUTTI_INTERFACES there picks the address",
         };
-        Venue {
+        RendezvousPoint {
             key: job_key(settings, &self.token),
             is_secret: true,
             addresses: addresses.collect(),
             here: Some(String::new()),
             opens_late: false,
-            advice: format!("an id serves one communicator, its maker must still be running, and {reach}"),
+            advice: format!("an id serves one communicator, its maker must still be running, and {remote}"),
         }
     }
 

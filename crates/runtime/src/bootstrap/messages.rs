@@ -1,9 +1,9 @@
-//! What is said at the meeting. Each rank sends, and the root answers all alike or with the first error:
+//! The messages of the bootstrap. Each rank sends, and the root answers all alike or with the first error:
 //!
-//! 1. a [`Hello`] and a [`Card`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
+//! 1. a [`Hello`] and a [`PeerInfo`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
 //! 2. if the job is networked, its listeners' addresses, for everybody's, and then what it has on a fabric, likewise;
 //! 3. if all have one, that it is ready there, and then whether its neighbour answered, for the likeliest fault;
-//! 4. its [`Remarks`], for the first of each kind.
+//! 4. its [`Capabilities`], for the first of each kind.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tutti_plan::Rank;
 use tutti_topology::Locality;
 use tutti_transport::service::Password;
 
-use crate::surroundings::Localities;
+use crate::locality::Localities;
 
 /// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.
 pub const GRACE: Duration = Duration::from_secs(1);
@@ -24,23 +24,23 @@ pub struct Hello {
     pub rank: Rank,
     pub size: u32,
     /// The names and values of what all ranks must agree on.
-    pub terms: Vec<(String, String)>,
+    pub shared_config: Vec<(String, String)>,
 }
 
-/// Where to find a rank's board.
+/// Where to find a rank's status block.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Door {
-    pub hub: u64,
-    /// What that hub's process wants to hear before it hands out its memory.
+pub struct ShmHandle {
+    pub process_context: u64,
+    /// What that process context's process wants to hear before it hands out its memory.
     pub password: Password,
-    pub board: u32,
+    pub status_block: u32,
     pub id: u32,
 }
 
 /// A rank and its surroundings.
 #[derive(Serialize, Deserialize)]
-pub struct Card {
-    pub door: Door,
+pub struct PeerInfo {
+    pub shm_handle: ShmHandle,
     /// Equal for ranks that run under one kernel, and so compete for its CPUs.
     pub machine: u64,
     /// Equal for ranks that can reach each other's Unix sockets.
@@ -58,12 +58,12 @@ pub struct Card {
 
 /// How many CPUs how many ranks have, on the machine where they have fewest.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Crowding {
+pub struct Oversubscription {
     pub cpus: u32,
     pub ranks: u32,
 }
 
-impl Crowding {
+impl Oversubscription {
     /// The CPUs of that many ranks on one host, with the machine's other ranks taken to be at work too.
     pub fn cpus_of(self, ranks: u32) -> u32 {
         (self.cpus * ranks).div_ceil(self.ranks)
@@ -76,11 +76,11 @@ pub struct Table {
     /// A label for each rank, counted from zero in order of appearance.
     pub hosts: Vec<u32>,
     /// The ranks on this rank's host, in order.
-    pub near: Vec<(Rank, Door)>,
+    pub intra_node: Vec<(Rank, ShmHandle)>,
     pub localities: Localities,
-    pub crowding: Crowding,
+    pub oversubscription: Oversubscription,
     /// Random, and the same for all ranks.
-    pub tag: u64,
+    pub context_id: u64,
     /// The address at which most ranks reached the root over TCP. Absent if all are on one site, whatever they pretend.
     pub root_ip: Option<IpAddr>,
 }
@@ -89,20 +89,20 @@ impl Table {
     /// How many ranks before `rank` are on its host and its NUMA node, and so have the same NICs nearest.
     pub fn turn(&self, rank: Rank) -> usize {
         let node = |rank| self.localities.of(rank).node;
-        self.near.iter().filter(|&&(near, _)| near < rank && node(near) == node(rank)).count()
+        self.intra_node.iter().filter(|&&(intra_node, _)| intra_node < rank && node(intra_node) == node(rank)).count()
     }
 }
 
 /// What a rank says last.
 #[derive(Serialize, Deserialize)]
-pub struct Remarks {
+pub struct Capabilities {
     /// What keeps it from single copy, if anything.
     pub obstacle: Option<String>,
     /// From rank 0, the tuning table.
     pub tuning: Option<crate::tables::Text>,
 }
 
-impl Remarks {
+impl Capabilities {
     /// How much longer than other messages it can be.
     pub const BYTES: usize = tutti_settings::Table::MAX_BYTES;
 }

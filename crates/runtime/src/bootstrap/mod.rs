@@ -1,4 +1,4 @@
-//! Start-up: from a meeting place to a roster whose members on this host are mapped, and whose others have addresses.
+//! Start-up: from a rendezvous point to a group whose members on this host are mapped, and whose others have addresses.
 
 mod environment;
 mod fabric;
@@ -6,8 +6,8 @@ mod id;
 mod log;
 mod messages;
 mod rails;
+mod rendezvous_point;
 mod root;
-mod venue;
 mod wire;
 
 use std::io;
@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 pub(crate) use environment::Membership;
 pub use environment::warn_of_open_store;
 pub use id::UniqueId;
-pub(crate) use messages::Crowding;
-use messages::{Card, Door, GRACE, Hello, Remarks, Table};
+pub(crate) use messages::Oversubscription;
+use messages::{Capabilities, GRACE, Hello, PeerInfo, ShmHandle, Table};
+use rendezvous_point::RendezvousPoint;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
@@ -31,18 +32,17 @@ use tutti_sys::random;
 use tutti_transport::connect::address::{Address, AddressTable};
 use tutti_transport::connect::listeners::Listeners;
 use tutti_transport::connect::rail::Rail;
-use tutti_transport::context::Hub;
+use tutti_transport::context::ProcessContext;
 use tutti_transport::network::Network;
 use tutti_transport::ofi::{Fabric, choice};
-use tutti_transport::rank_map::Seating;
+use tutti_transport::rank_map::RankMap;
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::Member;
-use venue::Venue;
 use wire::{SMALL, Wire};
 
-use crate::remote::{Job, Reach};
-use crate::roster::{Origin, Roster};
-use crate::{surroundings, tables, trace};
+use crate::group::{Group, Origin};
+use crate::remote::{Job, RemoteMembers};
+use crate::{locality, tables, trace};
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -55,8 +55,8 @@ const PROBING: Duration = Duration::from_secs(60);
 
 /// A rank that has met its job.
 pub struct Joined {
-    pub roster: Roster,
-    pub crowding: Crowding,
+    pub group: Group,
+    pub oversubscription: Oversubscription,
     /// Whether some ranks could reach the root only over TCP.
     pub is_spread: bool,
     /// Rank 0's.
@@ -66,18 +66,19 @@ pub struct Joined {
 /// Joins the ranks that share `id`, of which there are several.
 pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<Joined> {
     id.check_secret(rank, settings)?;
-    let venue = id.venue(settings);
-    let meeting = Meeting { wire: venue.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
-    let joined = meeting.attend(&venue, Ok(()));
+    let rendezvous_point = id.rendezvous_point(settings);
+    let session =
+        Session { wire: rendezvous_point.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
+    let joined = session.attend(&rendezvous_point, Ok(()));
     // If the root is here, this process must not end before it has answered everybody.
     let host = id::roots().remove(&id.token);
     host.into_iter().for_each(|host| host.root.join());
     joined
 }
 
-/// Joins at a venue that rank 0 opens, with the listener for other hosts that `listen` gives it.
+/// Joins at a rendezvous point that rank 0 opens, with the listener for other hosts that `listen` gives it.
 fn meet(
-    venue: &Venue,
+    rendezvous_point: &RendezvousPoint,
     rank: Rank,
     size: u32,
     settings: &Settings,
@@ -86,20 +87,20 @@ fn meet(
     // Without its port the root still runs, to tell the ranks on this host why the job ends. A second rank 0 finds the
     // place taken, enters like any other, and is told that it is one too many.
     let (mut root, mut listening) = (None, Ok(()));
-    let wire = venue.enter(rank, settings.timeout, || {
+    let wire = rendezvous_point.enter(rank, settings.timeout, || {
         if let (Some(listen), None) = (&mut listen, &root) {
-            root =
-                venue.open(settings.timeout, || listen().unwrap_or_else(|error| (listening = Err(error), None).1))?;
+            root = rendezvous_point
+                .open(settings.timeout, || listen().unwrap_or_else(|error| (listening = Err(error), None).1))?;
         }
         Ok(())
     })?;
-    let joined = Meeting { wire, rank, size, settings }.attend(venue, listening);
+    let joined = Session { wire, rank, size, settings }.attend(rendezvous_point, listening);
     root.into_iter().for_each(root::Root::join);
     joined
 }
 
 /// What must be equal on all ranks, because it decides the layout of shared memory, the links or the algorithms.
-fn terms(settings: &Settings) -> Vec<(String, String)> {
+fn shared_config(settings: &Settings) -> Vec<(String, String)> {
     let own = [
         ("transports", settings.transports.to_string()),
         ("endpoints", settings.endpoints.to_string()),
@@ -107,26 +108,26 @@ fn terms(settings: &Settings) -> Vec<(String, String)> {
         ("ofi_strict", settings.ofi_strict.to_string()),
     ];
     let named =
-        settings.shared_terms().into_iter().chain(own).map(|(name, value)| (format!("`{name}` setting"), value));
+        settings.shared_config().into_iter().chain(own).map(|(name, value)| (format!("`{name}` setting"), value));
     [("version of Tutti".into(), env!("CARGO_PKG_VERSION").into())].into_iter().chain(named).collect()
 }
 
-/// One rank's side of the meeting.
-struct Meeting<'s> {
+/// One rank's side of the bootstrap.
+struct Session<'s> {
     wire: Wire,
     rank: Rank,
     size: u32,
     settings: &'s Settings,
 }
 
-impl Meeting<'_> {
+impl Session<'_> {
     fn deadline(&self) -> Instant {
         Instant::now() + self.settings.timeout + GRACE
     }
 
     /// Within half the timeout, so that the root hears why a probe has failed before it gives up on this rank.
-    fn probing_until(&self, patience: Duration) -> Instant {
-        Instant::now() + patience.min(self.settings.timeout / 2)
+    fn probing_until(&self, time_limit: Duration) -> Instant {
+        Instant::now() + time_limit.min(self.settings.timeout / 2)
     }
 
     /// Sends this rank's part, or its error, and returns the root's answer of up to `bytes_a_rank` for each rank.
@@ -152,28 +153,34 @@ impl Meeting<'_> {
         })??)
     }
 
-    fn attend(self, venue: &Venue, ready: Result<()>) -> Result<Joined> {
+    fn attend(self, rendezvous_point: &RendezvousPoint, ready: Result<()>) -> Result<Joined> {
         let (rank, settings) = (self.rank, self.settings);
-        let _ = self.wire.send(&Hello { rank, size: self.size, terms: terms(settings) }, self.deadline());
+        let _ =
+            self.wire.send(&Hello { rank, size: self.size, shared_config: shared_config(settings) }, self.deadline());
         // Here, so that all ranks hear if it fails.
         let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
         let reserved = ready.and_then(|()| {
             Rail::named(&settings.interfaces, false)?;
-            let hub = Hub::get()?;
-            let shm = Directory::reserve(hub.memory.clone())?;
-            Ok((hub, shm))
+            let process_context = ProcessContext::get()?;
+            let shm = Directory::reserve(process_context.memory.clone())?;
+            Ok((process_context, shm))
         });
-        let card = reserved.as_ref().map_err(Error::clone).and_then(|(hub, shm)| self.card(hub, shm.own()));
-        let table: Table = self.ask(card, 64)?;
-        let (hub, mut shm) = reserved?;
-        if table.hosts.len() != self.size as usize || !table.near.iter().any(|&(near, _)| near == rank) {
+        let peer_info = reserved
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|(process_context, shm)| self.peer_info(process_context, shm.own()));
+        let table: Table = self.ask(peer_info, 64)?;
+        let (process_context, mut shm) = reserved?;
+        if table.hosts.len() != self.size as usize
+            || !table.intra_node.iter().any(|&(intra_node, _)| intra_node == rank)
+        {
             return Err(garbled());
         }
 
         let mut network = None;
-        if table.near.len() < table.hosts.len() {
+        if table.intra_node.len() < table.hosts.len() {
             let rail = self.default_rail(&table)?;
-            let listeners = rail.and_then(|rail| self.listen(venue, &table, &hub, rail));
+            let listeners = rail.and_then(|rail| self.listen(rendezvous_point, &table, &process_context, rail));
             let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
             let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
             let (listeners, turn) = (listeners?, table.turn(rank));
@@ -187,11 +194,13 @@ impl Meeting<'_> {
         // not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
         let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
-        let job = match self.attach(&hub, &table.near) {
+        let job = match self.attach(&process_context, &table.intra_node) {
             Ok(members) => {
-                shm = shm.with_members(table.tag, rank, members, |reader| table.localities.home(reader));
-                let start =
-                    |(listeners, addresses, ports)| self.start_job(&hub, table.tag, listeners, addresses, ports);
+                shm =
+                    shm.with_members(table.context_id, rank, members, |reader| table.localities.numa_placement(reader));
+                let start = |(listeners, addresses, ports)| {
+                    self.start_job(&process_context, table.context_id, listeners, addresses, ports)
+                };
                 network.map(start).transpose()
             }
             Err(error) => Err(error),
@@ -199,51 +208,59 @@ impl Meeting<'_> {
         if has_fabric {
             self.try_fabric(&job)?;
         }
-        let mut reach = None;
+        let mut remote = None;
         let obstacle = job.map(|job| {
             if let Some(job) = job {
-                let everybody = Seating { size: self.size, places: Arc::default() };
-                reach =
-                    Some(Reach::accept(Arc::new(job), table.tag, 0, shm.own().clone()).with_members(rank, everybody));
+                let everybody = RankMap { size: self.size, world_ranks: Arc::default() };
+                remote = Some(
+                    RemoteMembers::accept(Arc::new(job), table.context_id, 0, shm.own().clone())
+                        .with_members(rank, everybody),
+                );
             }
             single_copy_obstacle(&shm, settings)
         });
         // This exchange also keeps every rank here until all have mapped its memory.
-        let remarks = obstacle.and_then(|obstacle| {
-            Ok(Remarks { obstacle, tuning: if rank == 0 { tables::find(settings)? } else { None } })
+        let capabilities = obstacle.and_then(|obstacle| {
+            Ok(Capabilities { obstacle, tuning: if rank == 0 { tables::find(settings)? } else { None } })
         });
-        let Remarks { obstacle, tuning } = self.ask(remarks, Remarks::BYTES.div_ceil(self.size as usize))?;
+        let Capabilities { obstacle, tuning } =
+            self.ask(capabilities, Capabilities::BYTES.div_ceil(self.size as usize))?;
         let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
-        let origin = Origin { hub, job_id: table.tag, world_rank: rank, single_copy_obstacle: obstacle.map(Arc::from) };
-        let roster = Roster::new(origin, shm, reach, table.localities, 0);
-        log::links(&roster, settings);
-        if rank == 0 && roster.reach.is_some() {
+        let origin = Origin {
+            process_context,
+            job_id: table.context_id,
+            world_rank: rank,
+            single_copy_obstacle: obstacle.map(Arc::from),
+        };
+        let group = Group::new(origin, shm, remote, table.localities, 0);
+        log::links(&group, settings);
+        if rank == 0 && group.remote.is_some() {
             fabric::hint(settings);
         }
-        log::binding(&roster, settings);
-        Ok(Joined { roster, crowding: table.crowding, is_spread: table.root_ip.is_some(), tuning })
+        log::binding(&group, settings);
+        Ok(Joined { group, oversubscription: table.oversubscription, is_spread: table.root_ip.is_some(), tuning })
     }
 
     /// Starts the threads of a rank whose job spans hosts, and makes sure that the next host can be reached.
     fn start_job(
         &self,
-        hub: &Hub,
-        tag: u64,
+        process_context: &ProcessContext,
+        context_id: u64,
         listeners: Arc<Listeners>,
         addresses: AddressTable,
         ports: Vec<Vec<Port>>,
     ) -> Result<Job> {
-        let own = &hub.memory.own;
-        let ward = neighbour(addresses.hosts(), self.rank, 0);
+        let own = &process_context.memory.own;
+        let monitored_peer = neighbour(addresses.hosts(), self.rank, 0);
         let table = Arc::new(addresses);
-        let fabric = Fabric::start(ports, &table, (tag, self.rank), own, self.settings)?;
+        let fabric = Fabric::start(ports, &table, (context_id, self.rank), own, self.settings)?;
         let network = Network { listeners, table, fabric };
-        let job = Job::start(network, self.rank, ward, own.clone(), self.settings.silence_limit())?;
-        job.probe(self.rank, ward, self.probing_until(PROBING))?;
+        let job = Job::start(network, self.rank, monitored_peer, own.clone(), self.settings.silence_limit())?;
+        job.probe(self.rank, monitored_peer, self.probing_until(PROBING))?;
         Ok(job)
     }
 
-    fn card(&self, hub: &Hub, own: &Member) -> Result<Card> {
+    fn peer_info(&self, process_context: &ProcessContext, own: &Member) -> Result<PeerInfo> {
         let settings = self.settings;
         // A wrong name is an error even in a job that turns out to have one host.
         if settings.ofi_provider.is_some() {
@@ -251,29 +268,41 @@ impl Meeting<'_> {
         }
         let (names, site) = (rustix::system::uname(), site());
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
-        let (source, cpus) = (surroundings::source(settings), tutti_topology::affinity::current());
+        let (source, cpus) = (locality::source(settings), tutti_topology::affinity::current());
         source.check().map_err(tutti_topology::Error::in_settings)?;
-        Ok(Card {
-            door: Door { hub: hub.id, password: hub.password, board: own.board, id: own.id },
+        Ok(PeerInfo {
+            shm_handle: ShmHandle {
+                process_context: process_context.id,
+                password: process_context.password,
+                status_block: own.status_block,
+                id: own.id,
+            },
             machine: machine(),
             site,
             host: if settings.transports.shm { host } else { u64::from_ne_bytes(random()?) },
             cpus: cpus.iter().map(|cpu| cpu as u16).collect(),
-            quota: surroundings::cpu_quota_group(),
+            quota: locality::cpu_quota_group(),
             locality: source.locality(&cpus),
             timeout: settings.timeout,
             first_warning: settings.first_warning().filter(|_| settings.timeout >= Settings::NO_TIMEOUT),
         })
     }
 
-    fn listen(&self, venue: &Venue, table: &Table, hub: &Hub, default: Rail) -> Result<Listeners> {
-        let (settings, far) = (self.settings, neighbour(&table.hosts, self.rank, 0));
-        let refuse =
-            |cause: &str| Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {far}, {cause}")));
+    fn listen(
+        &self,
+        rendezvous_point: &RendezvousPoint,
+        table: &Table,
+        process_context: &ProcessContext,
+        default: Rail,
+    ) -> Result<Listeners> {
+        let (settings, inter_node) = (self.settings, neighbour(&table.hosts, self.rank, 0));
+        let refuse = |cause: &str| {
+            Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {inter_node}, {cause}")))
+        };
         if !(settings.transports.tcp || settings.transports.ofi) {
             return refuse("which is on another host, and TUTTI_TRANSPORTS does not allow tcp or ofi");
         }
-        if !venue.is_secret {
+        if !rendezvous_point.is_secret {
             return refuse("and a job across hosts needs TUTTI_SECRET");
         }
         let mut rails = Rail::named(&settings.interfaces, default.ip.is_ipv6())?;
@@ -286,21 +315,25 @@ impl Meeting<'_> {
                 format!("`endpoints` times `interfaces` may be at most {MAX_LISTENERS}"),
             ));
         }
-        let key = blake3::keyed_hash(&venue.key, &table.tag.to_le_bytes()).into();
-        Listeners::open(hub.control.switchboard()?, key, rails, settings.endpoints as usize)
+        let key = blake3::keyed_hash(&rendezvous_point.key, &table.context_id.to_le_bytes()).into();
+        Listeners::open(process_context.control.connection_manager()?, key, rails, settings.endpoints as usize)
     }
 
-    fn attach(&self, hub: &Hub, near: &[(Rank, Door)]) -> Result<Vec<Member>> {
+    fn attach(&self, process_context: &ProcessContext, intra_node: &[(Rank, ShmHandle)]) -> Result<Vec<Member>> {
         let (own, deadline) = (self.rank, Instant::now() + self.settings.timeout);
-        let member = |&(rank, door): &(Rank, Door)| match hub.process(door.hub, &door.password, deadline) {
-            Ok(process) => Ok(Member { rank, process, board: door.board, id: door.id }),
+        let member = |&(rank, shm_handle): &(Rank, ShmHandle)| match process_context.process(
+            shm_handle.process_context,
+            &shm_handle.password,
+            deadline,
+        ) {
+            Ok(process) => Ok(Member { rank, process, status_block: shm_handle.status_block, id: shm_handle.id }),
             Err(error) => Err(Error::blaming(
                 if error.kind() == ErrorKind::System { own } else { rank },
                 error.kind(),
                 format!("rank {own} cannot share memory with rank {rank}: {error}"),
             )),
         };
-        near.iter().map(member).collect()
+        intra_node.iter().map(member).collect()
     }
 }
 

@@ -14,14 +14,14 @@ use tutti_settings::{Level, Settings};
 use tutti_sys::error::Result;
 use tutti_transport::connect::rail::{self, Rail, Subnet, fastest};
 
-use super::Meeting;
+use super::Session;
 use super::messages::Table;
-use crate::surroundings::source;
+use crate::locality::source;
 
 /// More than any host has, and few enough for one message.
 const MAX_NICS: usize = 64;
 /// How long a trial waits for a silent network. It covers one lost packet, which TCP sends again after a second.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIME_LIMIT: Duration = Duration::from_millis(1500);
 
 /// A host's listener on each of its NICs. Nothing is ever accepted there: the kernel's answer is proof enough.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -56,15 +56,15 @@ fn nics(settings: &Settings, met: IpAddr) -> Result<Vec<Nic>> {
     Ok(nics)
 }
 
-impl Meeting<'_> {
-    /// The outer error ends the meeting. The inner one is this rank's own, for its next message to the root.
+impl Session<'_> {
+    /// The outer error ends the bootstrap. The inner one is this rank's own, for its next message to the root.
     pub(super) fn default_rail(&self, table: &Table) -> Result<Result<Rail>> {
         let Some(root) = table.root_ip else { return Ok(Ok(Rail::at(Ipv4Addr::LOCALHOST.into()))) };
         // All ranks go by the same address of the root's, whichever each met it at, and so end up on one network.
         let towards = if rail::is_own(root) { Some(root) } else { rail::source_towards(root).ok() };
         let met = towards.or_else(|| self.wire.route().map(|(ip, _)| ip)).unwrap_or(Ipv4Addr::LOCALHOST.into());
 
-        let (nics, is_first) = (nics(self.settings, met), table.near[0].0 == self.rank);
+        let (nics, is_first) = (nics(self.settings, met), table.intra_node[0].0 == self.rank);
         let offered = nics.iter().flatten().filter(|_| is_first);
         let listening = offered.filter_map(|nic| Some((nic.subnet, rail::listen((nic.ip, 0).into()).ok()?)));
         let listeners: Vec<_> = listening.collect();
@@ -81,7 +81,7 @@ impl Meeting<'_> {
     fn nearest(&self, table: &Table, nics: &[Nic]) -> Result<Option<Rail>> {
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
         let machine = source(self.settings).detect_nics(&names).map_err(tutti_topology::Error::in_settings)?;
-        if table.near[0].0 == self.rank {
+        if table.intra_node[0].0 == self.rank {
             machine.warnings.iter().for_each(|warning| self.settings.log(Level::Warn, format_args!("{warning}")));
         }
         let names = fastest(&machine, names);
@@ -100,7 +100,7 @@ impl Meeting<'_> {
             let pairs = ours.iter().cycle().zip(theirs.iter().cycle()).take(ours.len().max(theirs.len()));
             calls.extend(pairs.map(|(nic, offered)| (*nic, offered.1, Rail::at(nic.ip).dial(offered.1))));
         }
-        let deadline = Instant::now() + PATIENCE.min(self.settings.timeout / 2);
+        let deadline = Instant::now() + TIME_LIMIT.min(self.settings.timeout / 2);
         let mut verdicts = BTreeMap::new();
         for (Nic { name, subnet, .. }, to, call) in calls {
             let outcome = call.and_then(|socket| answered(&socket, deadline));

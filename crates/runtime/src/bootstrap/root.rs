@@ -1,4 +1,4 @@
-//! The meeting's root: a thread that hears every rank and answers them all.
+//! The bootstrap's root: a thread that hears every rank and answers them all.
 //!
 //! It runs in rank 0's process, or in whichever process made the unique id.
 
@@ -22,26 +22,26 @@ use tutti_sys::poll::readable;
 use tutti_sys::random;
 use tutti_sys::thread::spawn;
 use tutti_transport::connect::address::Address;
-use tutti_transport::connect::gate::{Event, Gate};
 use tutti_transport::connect::handshake::Key;
+use tutti_transport::connect::handshake_poller::{Event, HandshakePoller};
 
-use super::messages::{Card, Crowding, GRACE, Hello, Remarks, Table};
+use super::messages::{Capabilities, GRACE, Hello, Oversubscription, PeerInfo, Table};
 use super::rails::{self, Offer};
-use super::venue::Venue;
+use super::rendezvous_point::RendezvousPoint;
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
-use crate::surroundings::Localities;
+use crate::locality::Localities;
 
 /// How long a root waits for its first rank, where an id may be made long before it is used.
 pub const UNTIL_USED: Duration = Duration::from_secs(365 * 24 * 3600);
 
-struct Guest {
+struct Client {
     wire: Wire,
     hello: Hello,
-    card: Result<Card, Report>,
+    peer_info: Result<PeerInfo, Report>,
 }
 
-impl Guest {
+impl Client {
     fn name(&self) -> String {
         let origin = self.wire.0.peer_addr().ok().and_then(|from| from.as_socket());
         format!(
@@ -52,9 +52,9 @@ impl Guest {
     }
 }
 
-/// What gathering learns besides the guests.
+/// What gathering learns besides the clients.
 struct Gathered {
-    /// The shortest among the guests'.
+    /// The shortest among the clients'.
     timeout: Duration,
     /// The last caller that had another key.
     refused: Option<SocketAddr>,
@@ -62,7 +62,7 @@ struct Gathered {
     is_secret: bool,
 }
 
-/// For a meeting that no secret guards.
+/// For a bootstrap that no secret guards.
 const ONLY_HERE: &str = "; without TUTTI_SECRET only this user's processes on this host can join";
 
 /// A running root.
@@ -72,9 +72,9 @@ pub struct Root {
 }
 
 impl Root {
-    /// Has it take guests from `listener` too, from its next guest on.
+    /// Has it take clients from `listener` too, from its next client on.
     pub fn add_listener(&self, listener: Arc<Socket>) {
-        // A root that has all its guests needs none.
+        // A root that has all its clients needs none.
         let _ = self.later.send(listener);
     }
 
@@ -84,9 +84,9 @@ impl Root {
     }
 }
 
-/// Where the guests come in.
+/// Where the clients come in.
 struct Entrance {
-    gate: Gate<()>,
+    handshake_poller: HandshakePoller<()>,
     key: Key,
     is_secret: bool,
     listeners: Vec<Arc<Socket>>,
@@ -96,12 +96,12 @@ struct Entrance {
 impl Entrance {
     fn listen(&mut self, listener: Arc<Socket>) -> Result<()> {
         self.listeners.push(listener.clone());
-        self.gate.listen(listener, self.key, ()).map(drop).to("watch a socket")
+        self.handshake_poller.listen(listener, self.key, ()).map(drop).to("watch a socket")
     }
 
-    /// Closes each listener that nobody else holds, so that the next meeting at the same place cannot reach this one.
+    /// Closes each listener that nobody else holds, so that the next bootstrap at the same place cannot reach this one.
     fn close(self) {
-        drop(self.gate);
+        drop(self.handshake_poller);
         for listener in self.listeners.into_iter().filter_map(Arc::into_inner) {
             // A forked child may have a copy.
             let _ = listener.shutdown(Shutdown::Both);
@@ -110,28 +110,34 @@ impl Entrance {
 }
 
 /// Starts the root. It stops listening before any rank is let go.
-pub fn start(listeners: Vec<Arc<Socket>>, venue: &Venue, patience: Duration) -> Result<Root> {
+pub fn start(listeners: Vec<Arc<Socket>>, rendezvous_point: &RendezvousPoint, time_limit: Duration) -> Result<Root> {
     let (sender, later) = channel();
-    let gate = Gate::new().to("create an event queue")?;
-    let mut entrance = Entrance { gate, key: venue.key, is_secret: venue.is_secret, listeners: Vec::new(), later };
+    let handshake_poller = HandshakePoller::new().to("create an event queue")?;
+    let mut entrance = Entrance {
+        handshake_poller,
+        key: rendezvous_point.key,
+        is_secret: rendezvous_point.is_secret,
+        listeners: Vec::new(),
+        later,
+    };
     listeners.into_iter().try_for_each(|listener| entrance.listen(listener))?;
     let thread = spawn("tutti-meeting", move || {
-        let mut guests = Vec::new();
-        let gathered = gather(&mut entrance, &mut guests, Instant::now() + patience);
+        let mut clients = Vec::new();
+        let gathered = gather(&mut entrance, &mut clients, Instant::now() + time_limit);
         entrance.close();
-        guests.sort_by_key(|guest| guest.hello.rank);
-        if let Err(error) = gathered.and_then(|gathered| preside(&guests, &gathered)) {
-            tell(&guests, |_| Err::<(), _>(error.report()), GRACE);
+        clients.sort_by_key(|client| client.hello.rank);
+        if let Err(error) = gathered.and_then(|gathered| serve(&clients, &gathered)) {
+            tell(&clients, |_| Err::<(), _>(error.report()), GRACE);
             // Until each has hung up: closing on a message that is still unread would reset the connection.
             let deadline = Instant::now() + GRACE;
-            guests.iter().for_each(|guest| while guest.wire.receive::<()>(SMALL, deadline).is_ok() {});
+            clients.iter().for_each(|client| while client.wire.receive::<()>(SMALL, deadline).is_ok() {});
         }
     })?;
     Ok(Root { thread, later: sender })
 }
 
-/// Takes guests until all have come, time is up, or something is wrong.
-fn gather(entrance: &mut Entrance, guests: &mut Vec<Guest>, mut deadline: Instant) -> Result<Gathered> {
+/// Takes clients until all have come, time is up, or something is wrong.
+fn gather(entrance: &mut Entrance, clients: &mut Vec<Client>, mut deadline: Instant) -> Result<Gathered> {
     let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
     let (mut expected, mut timeout, mut refused) = (1, UNTIL_USED, None);
     // When the first rank came, and how long after that the next warning is due.
@@ -140,7 +146,7 @@ fn gather(entrance: &mut Entrance, guests: &mut Vec<Guest>, mut deadline: Instan
         while let Ok(listener) = entrance.later.try_recv() {
             entrance.listen(listener)?;
         }
-        let (gate, is_secret) = (&mut entrance.gate, entrance.is_secret);
+        let (handshake_poller, is_secret) = (&mut entrance.handshake_poller, entrance.is_secret);
         if let Some((_, waited)) = warning.as_mut().filter(|(since, waited)| since.elapsed() >= *waited) {
             let missing = Vec::from_iter((0..expected as Rank).filter(|rank| !ranks.contains(rank)));
             let names = list(missing.iter().map(|rank| format!("rank {rank}")));
@@ -149,23 +155,24 @@ fn gather(entrance: &mut Entrance, guests: &mut Vec<Guest>, mut deadline: Instan
                 .write(format_args!("start-up has waited {waited:?} for {names} to join; it goes on waiting{hint}"));
             *waited *= 2;
         }
-        let watched = proven.iter().map(Wire::as_fd).chain([gate.as_fd()]);
-        let alarms = gate.next_expiry().into_iter().chain(warning.map(|(since, waited)| since + waited));
-        let ready = readable(watched, alarms.fold(deadline, Instant::min)).to("wait for ranks")?;
+        let watched = proven.iter().map(Wire::as_fd).chain([handshake_poller.as_fd()]);
+        let revoke_notices =
+            handshake_poller.next_expiry().into_iter().chain(warning.map(|(since, waited)| since + waited));
+        let ready = readable(watched, revoke_notices.fold(deadline, Instant::min)).to("wait for ranks")?;
         for at in ready.into_iter().rev().filter(|&at| at < proven.len()).collect::<Vec<_>>() {
             // A rank that called at several addresses hangs up on all but one.
-            let Ok(guest) = hear(proven.swap_remove(at), deadline) else { continue };
-            let first = guests.first().unwrap_or(&guest);
+            let Ok(client) = hear(proven.swap_remove(at), deadline) else { continue };
+            let first = clients.first().unwrap_or(&client);
             let is_wrong =
-                !ranks.insert(guest.hello.rank) || guest.card.is_err() || difference(first, &guest).is_some();
-            timeout = guest.card.as_ref().map_or(timeout, |card| timeout.min(card.timeout));
+                !ranks.insert(client.hello.rank) || client.peer_info.is_err() || difference(first, &client).is_some();
+            timeout = client.peer_info.as_ref().map_or(timeout, |peer_info| timeout.min(peer_info.timeout));
             deadline = deadline.min(Instant::now() + if is_wrong { GRACE.min(timeout) } else { timeout });
-            expected = expected.max(MAX_RANKS.min(guest.hello.size as usize));
-            let first_warning = guest.card.as_ref().ok().and_then(|card| card.first_warning);
+            expected = expected.max(MAX_RANKS.min(client.hello.size as usize));
+            let first_warning = client.peer_info.as_ref().ok().and_then(|peer_info| peer_info.first_warning);
             warning = warning.or(first_warning.map(|waited| (Instant::now(), waited)));
-            guests.push(guest);
+            clients.push(client);
         }
-        for event in gate.pump() {
+        for event in handshake_poller.pump() {
             match event {
                 Event::Called((), _, handshake) => proven.extend(handshake.answer(0).map(Wire)),
                 Event::Jammed(error) => {
@@ -183,11 +190,11 @@ fn gather(entrance: &mut Entrance, guests: &mut Vec<Guest>, mut deadline: Instan
     Ok(Gathered { timeout, refused, is_secret: entrance.is_secret })
 }
 
-fn hear(wire: Wire, deadline: Instant) -> io::Result<Guest> {
+fn hear(wire: Wire, deadline: Instant) -> io::Result<Client> {
     let hello: Hello = wire.receive(SMALL, deadline)?;
-    // Another version's card may not decode, but then its terms say why.
-    let card = wire.receive(SMALL, deadline).unwrap_or_else(|error| Err(lost(hello.rank, &error).report()));
-    Ok(Guest { wire, hello, card })
+    // Another version's peer info may not decode, but then its terms say why.
+    let peer_info = wire.receive(SMALL, deadline).unwrap_or_else(|error| Err(lost(hello.rank, &error).report()));
+    Ok(Client { wire, hello, peer_info })
 }
 
 fn lost(rank: Rank, error: &io::Error) -> Error {
@@ -199,33 +206,37 @@ fn lost(rank: Rank, error: &io::Error) -> Error {
     }
 }
 
-fn difference(first: &Guest, other: &Guest) -> Option<Error> {
-    let terms = |guest: &Guest| {
-        guest.hello.terms.clone().into_iter().chain([("world size".into(), guest.hello.size.to_string())])
+fn difference(first: &Client, other: &Client) -> Option<Error> {
+    let shared_config = |client: &Client| {
+        client.hello.shared_config.clone().into_iter().chain([("world size".into(), client.hello.size.to_string())])
     };
-    let ((name, ours), (_, theirs)) = terms(first).zip(terms(other)).find(|(ours, theirs)| ours != theirs)?;
+    let ((name, ours), (_, theirs)) =
+        shared_config(first).zip(shared_config(other)).find(|(ours, theirs)| ours != theirs)?;
     Some(disagreement(&name, (first, ours), (other, theirs)))
 }
 
-fn disagreement(name: &str, (first, ours): (&Guest, String), (other, theirs): (&Guest, String)) -> Error {
+fn disagreement(name: &str, (first, ours): (&Client, String), (other, theirs): (&Client, String)) -> Error {
     let message =
         format!("all ranks need the same {name}, but {} has {ours} and {} has {theirs}", first.name(), other.name());
     Error::blaming(other.hello.rank, ErrorKind::Setting, message)
 }
 
-/// The cards of `guests`, who are in rank order, if they make up one whole job.
-fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused, is_secret }: &Gathered) -> Result<Vec<&'g Card>> {
-    let Some(first) = guests.first() else { return Ok(Vec::new()) };
-    guests.iter().find_map(|guest| difference(first, guest)).map_or(Ok(()), Err)?;
+/// The peer infos of `clients`, who are in rank order, if they make up one whole job.
+fn validate<'g>(
+    clients: &'g [Client],
+    Gathered { timeout, refused, is_secret }: &Gathered,
+) -> Result<Vec<&'g PeerInfo>> {
+    let Some(first) = clients.first() else { return Ok(Vec::new()) };
+    clients.iter().find_map(|client| difference(first, client)).map_or(Ok(()), Err)?;
     // One rank's error cuts the others' time short, so a stall may be no fault.
-    let errors = guests.iter().filter_map(|guest| guest.card.as_ref().err());
+    let errors = clients.iter().filter_map(|client| client.peer_info.as_ref().err());
     errors.min_by_key(|error| error.kind == ErrorKind::Timeout).map_or(Ok(()), |error| Err(error.clone()))?;
-    if let Some([one, other]) = guests.array_windows().find(|[a, b]| a.hello.rank == b.hello.rank) {
+    if let Some([one, other]) = clients.array_windows().find(|[a, b]| a.hello.rank == b.hello.rank) {
         let message =
             format!("both {} and {} joined; each needs its own rank, or TUTTI_RANK", one.name(), other.name());
         return Err(Error::blaming(one.hello.rank, ErrorKind::Usage, message));
     }
-    let is_missing = |rank: &Rank| guests.binary_search_by_key(rank, |guest| guest.hello.rank).is_err();
+    let is_missing = |rank: &Rank| clients.binary_search_by_key(rank, |client| client.hello.rank).is_err();
     let missing: Vec<_> = (0..first.hello.size.min(MAX_RANKS as u32)).filter(is_missing).collect();
     if let Some(&rank) = missing.first() {
         let names = list(missing.iter().map(|rank| format!("rank {rank}")));
@@ -234,7 +245,7 @@ fn roll_call<'g>(guests: &'g [Guest], Gathered { timeout, refused, is_secret }: 
         });
         return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{hint}")));
     }
-    Ok(guests.iter().flat_map(|guest| &guest.card).collect())
+    Ok(clients.iter().flat_map(|client| &client.peer_info).collect())
 }
 
 /// The CPUs' worth of time that ranks with these quotas have together, if all have one. Ranks in one control group
@@ -243,102 +254,106 @@ fn total_quota(quotas: impl Iterator<Item = Option<(u64, f64)>>) -> Option<f64> 
     Some(quotas.collect::<Option<BTreeMap<_, _>>>()?.values().sum())
 }
 
-fn crowding(cards: &[&Card]) -> Crowding {
-    let mut machines = BTreeMap::<u64, Vec<&Card>>::new();
-    cards.iter().for_each(|card| machines.entry(card.machine).or_default().push(card));
-    let crowding = |cards: Vec<&Card>| {
-        let cpus = cards.iter().flat_map(|card| &card.cpus).collect::<HashSet<_>>().len() as u32;
-        let quota = total_quota(cards.iter().map(|card| card.quota));
-        Crowding { cpus: quota.map_or(cpus, |quota| cpus.min(quota as u32)).max(1), ranks: cards.len() as u32 }
+fn oversubscription(peer_infos: &[&PeerInfo]) -> Oversubscription {
+    let mut machines = BTreeMap::<u64, Vec<&PeerInfo>>::new();
+    peer_infos.iter().for_each(|peer_info| machines.entry(peer_info.machine).or_default().push(peer_info));
+    let oversubscription = |peer_infos: Vec<&PeerInfo>| {
+        let cpus = peer_infos.iter().flat_map(|peer_info| &peer_info.cpus).collect::<HashSet<_>>().len() as u32;
+        let quota = total_quota(peer_infos.iter().map(|peer_info| peer_info.quota));
+        Oversubscription {
+            cpus: quota.map_or(cpus, |quota| cpus.min(quota as u32)).max(1),
+            ranks: peer_infos.len() as u32,
+        }
     };
-    let tighter = |a: &Crowding, b: &Crowding| {
+    let tighter = |a: &Oversubscription, b: &Oversubscription| {
         (u64::from(a.cpus) * u64::from(b.ranks)).cmp(&(u64::from(b.cpus) * u64::from(a.ranks)))
     };
-    machines.into_values().map(crowding).min_by(tighter).unwrap_or(Crowding { cpus: 1, ranks: 1 })
+    machines.into_values().map(oversubscription).min_by(tighter).unwrap_or(Oversubscription { cpus: 1, ranks: 1 })
 }
 
 /// The address at which most ranks reached the root, those from other hosts counting first.
-fn root_ip(guests: &[Guest]) -> Option<IpAddr> {
+fn root_ip(clients: &[Client]) -> Option<IpAddr> {
     let mut votes = BTreeMap::new();
-    guests.iter().filter_map(|guest| guest.wire.route()).for_each(|route| *votes.entry(route).or_insert(0) += 1);
+    clients.iter().filter_map(|client| client.wire.route()).for_each(|route| *votes.entry(route).or_insert(0) += 1);
     votes.into_iter().max_by_key(|&((ip, crosses), count)| (crosses, count, ip.is_ipv4())).map(|((ip, _), _)| ip)
 }
 
-fn preside(guests: &[Guest], gathered: &Gathered) -> Result<()> {
-    let (cards, timeout) = (roll_call(guests, gathered)?, gathered.timeout);
-    let (mut labels, mut hosts, mut near) = (HashMap::new(), Vec::new(), Vec::<Vec<_>>::new());
-    for (rank, card) in (0..).zip(&cards) {
-        let label = *labels.entry(card.host).or_insert(near.len());
-        near.resize_with(labels.len(), Vec::new);
-        near[label].push((rank, card.door));
+fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
+    let (peer_infos, timeout) = (validate(clients, gathered)?, gathered.timeout);
+    let (mut labels, mut hosts, mut intra_node) = (HashMap::new(), Vec::new(), Vec::<Vec<_>>::new());
+    for (rank, peer_info) in (0..).zip(&peer_infos) {
+        let label = *labels.entry(peer_info.host).or_insert(intra_node.len());
+        intra_node.resize_with(labels.len(), Vec::new);
+        intra_node[label].push((rank, peer_info.shm_handle));
         hosts.push(label as u32);
     }
-    if let Some(crowd) = near.iter().find(|ranks| ranks.len() > MAX_RANKS_A_HOST) {
+    if let Some(crowd) = intra_node.iter().find(|ranks| ranks.len() > MAX_RANKS_A_HOST) {
         let message =
             format!("the host of rank {} has {} ranks, but may have {MAX_RANKS_A_HOST}", crowd[0].0, crowd.len());
         return Err(Error::new(ErrorKind::Usage, message));
     }
-    let root_ip = root_ip(guests).filter(|_| cards.iter().any(|card| card.site != cards[0].site));
-    let (crowding, tag) = (crowding(&cards), u64::from_ne_bytes(random()?));
-    let localities: Localities = cards.iter().map(|card| card.locality).collect();
+    let root_ip = root_ip(clients).filter(|_| peer_infos.iter().any(|peer_info| peer_info.site != peer_infos[0].site));
+    let (oversubscription, context_id) = (oversubscription(&peer_infos), u64::from_ne_bytes(random()?));
+    let localities: Localities = peer_infos.iter().map(|peer_info| peer_info.locality).collect();
     let table = |rank: usize| {
-        let (near, localities) = (near[hosts[rank] as usize].clone(), localities.clone());
-        Table { hosts: hosts.clone(), near, localities, crowding, tag, root_ip }
+        let (intra_node, localities) = (intra_node[hosts[rank] as usize].clone(), localities.clone());
+        Table { hosts: hosts.clone(), intra_node, localities, oversubscription, context_id, root_ip }
     };
-    tell(guests, |rank| Ok(table(rank)), timeout);
+    tell(clients, |rank| Ok(table(rank)), timeout);
 
     if root_ip.is_some() {
-        let firsts = || near.iter().map(|ranks| ranks[0].0 as usize);
-        let offers: Vec<Offer> = collect(guests, timeout)?;
-        let trials = rails::trials(&Vec::from_iter(firsts().map(|rank| (&offers[rank], cards[rank].site))));
-        tell(guests, |rank| Ok(trials.as_ref().map(|trials| &trials[hosts[rank] as usize])), timeout);
+        let firsts = || intra_node.iter().map(|ranks| ranks[0].0 as usize);
+        let offers: Vec<Offer> = collect(clients, timeout)?;
+        let trials = rails::trials(&Vec::from_iter(firsts().map(|rank| (&offers[rank], peer_infos[rank].site))));
+        tell(clients, |rank| Ok(trials.as_ref().map(|trials| &trials[hosts[rank] as usize])), timeout);
         if trials.is_some() {
-            let verdicts = collect(guests, timeout)?;
+            let verdicts = collect(clients, timeout)?;
             let sound = rails::agreed(firsts().map(|rank| &verdicts[rank]));
-            tell(guests, |_| Ok(&sound), timeout);
+            tell(clients, |_| Ok(&sound), timeout);
         }
     }
-    if near.len() > 1 {
-        let addresses: Vec<Vec<Address>> = collect(guests, timeout)?;
-        if let Some((guest, odd)) = guests.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
+    if intra_node.len() > 1 {
+        let addresses: Vec<Vec<Address>> = collect(clients, timeout)?;
+        if let Some((client, odd)) = clients.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
             let name = "number of listeners, one for each endpoint on each of TUTTI_INTERFACES";
             return Err(disagreement(
                 name,
-                (&guests[0], addresses[0].len().to_string()),
-                (guest, odd.len().to_string()),
+                (&clients[0], addresses[0].len().to_string()),
+                (client, odd.len().to_string()),
             ));
         }
         let addresses = addresses.concat();
-        tell(guests, |_| Ok(&addresses), timeout);
-        let award = fabric::award(&collect(guests, timeout)?);
-        tell(guests, |_| Ok(&award), timeout);
-        if matches!(award, Ok(Some(_))) {
-            collect::<()>(guests, timeout)?;
-            tell(guests, |_| Ok(()), timeout);
-            let silence = fabric::likeliest(collect(guests, timeout)?);
-            tell(guests, |_| Ok(&silence), timeout);
+        tell(clients, |_| Ok(&addresses), timeout);
+        let selection = fabric::selection(&collect(clients, timeout)?);
+        tell(clients, |_| Ok(&selection), timeout);
+        if matches!(selection, Ok(Some(_))) {
+            collect::<()>(clients, timeout)?;
+            tell(clients, |_| Ok(()), timeout);
+            let silence = fabric::likeliest(collect(clients, timeout)?);
+            tell(clients, |_| Ok(&silence), timeout);
         }
     }
-    let first = |all: Remarks, next: Remarks| Remarks { obstacle: all.obstacle.or(next.obstacle), ..all };
-    if let Some(remarks) = collect(guests, timeout)?.into_iter().reduce(first) {
-        tell(guests, |_| Ok(&remarks), timeout);
+    let first =
+        |all: Capabilities, next: Capabilities| Capabilities { obstacle: all.obstacle.or(next.obstacle), ..all };
+    if let Some(capabilities) = collect(clients, timeout)?.into_iter().reduce(first) {
+        tell(clients, |_| Ok(&capabilities), timeout);
     }
     Ok(())
 }
 
-/// A message from each guest, or the first error that any has.
-fn collect<T: DeserializeOwned>(guests: &[Guest], timeout: Duration) -> Result<Vec<T>> {
+/// A message from each client, or the first error that any has.
+fn collect<T: DeserializeOwned>(clients: &[Client], timeout: Duration) -> Result<Vec<T>> {
     let deadline = Instant::now() + timeout + GRACE / 2;
-    let (mut said, mut silent) = (BTreeMap::new(), Vec::from_iter(guests));
+    let (mut said, mut silent) = (BTreeMap::new(), Vec::from_iter(clients));
     while let Some(first) = silent.first() {
-        let ready = readable(silent.iter().map(|guest| &guest.wire), deadline).to("wait for ranks")?;
+        let ready = readable(silent.iter().map(|client| &client.wire), deadline).to("wait for ranks")?;
         if ready.is_empty() {
             return Err(lost(first.hello.rank, &io::ErrorKind::TimedOut.into()));
         }
-        for Guest { wire, hello, .. } in ready.into_iter().rev().map(|at| silent.swap_remove(at)) {
+        for Client { wire, hello, .. } in ready.into_iter().rev().map(|at| silent.swap_remove(at)) {
             said.insert(
                 hello.rank,
-                wire.receive::<Result<T, Report>>(SMALL + Remarks::BYTES, deadline)
+                wire.receive::<Result<T, Report>>(SMALL + Capabilities::BYTES, deadline)
                     .map_err(|error| lost(hello.rank, &error))??,
             );
         }
@@ -346,11 +361,11 @@ fn collect<T: DeserializeOwned>(guests: &[Guest], timeout: Duration) -> Result<V
     Ok(said.into_values().collect())
 }
 
-fn tell<T: Serialize>(guests: &[Guest], message: impl Fn(usize) -> Result<T, Report>, timeout: Duration) {
+fn tell<T: Serialize>(clients: &[Client], message: impl Fn(usize) -> Result<T, Report>, timeout: Duration) {
     let deadline = Instant::now() + timeout;
-    for (at, guest) in guests.iter().enumerate() {
+    for (at, client) in clients.iter().enumerate() {
         // A rank that has ended is noticed at the next exchange, or by the first call that needs it.
-        let _ = guest.wire.send(&message(at), deadline);
+        let _ = client.wire.send(&message(at), deadline);
     }
 }
 
@@ -370,14 +385,14 @@ mod tests {
 
     #[test]
     fn a_ranks_own_error_is_told_rather_than_the_stall_of_one_that_it_hurried() {
-        let guest = |rank, error: Error| Guest {
+        let client = |rank, error: Error| Client {
             wire: Wire(UnixStream::pair().unwrap().0.into()),
-            hello: Hello { rank, size: 2, terms: Vec::new() },
-            card: Err(error.report()),
+            hello: Hello { rank, size: 2, shared_config: Vec::new() },
+            peer_info: Err(error.report()),
         };
         let own = Error::blaming(1, ErrorKind::Setting, "no such provider");
-        let guests = [guest(0, lost(0, &io::ErrorKind::TimedOut.into())), guest(1, own)];
-        let error = roll_call(&guests, &Gathered { timeout: GRACE, refused: None, is_secret: true }).err().unwrap();
+        let clients = [client(0, lost(0, &io::ErrorKind::TimedOut.into())), client(1, own)];
+        let error = validate(&clients, &Gathered { timeout: GRACE, refused: None, is_secret: true }).err().unwrap();
         assert_eq!((error.rank(), error.kind()), (Some(1), ErrorKind::Setting));
     }
 }

@@ -1,4 +1,4 @@
-//! Messages on a connection to the meeting, after both ends have proved the key.
+//! Messages on a connection to the bootstrap, after both ends have proved the key.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -89,15 +89,15 @@ mod tests {
     use proptest::prelude::*;
     use socket2::{Domain, Type};
 
-    use super::super::messages::{Card, Hello, Table};
+    use super::super::messages::{Hello, PeerInfo, Table};
     use super::*;
     use tutti_sys::error::Report;
 
     fn receive<T: DeserializeOwned>(claimed: u32, bytes: &[u8]) -> io::Result<T> {
-        let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-        far.send(&[&claimed.to_le_bytes(), bytes].concat()).unwrap();
-        drop(far);
-        Wire(near).receive(SMALL, Instant::now() + Duration::from_secs(60))
+        let (intra_node, inter_node) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+        inter_node.send(&[&claimed.to_le_bytes(), bytes].concat()).unwrap();
+        drop(inter_node);
+        Wire(intra_node).receive(SMALL, Instant::now() + Duration::from_secs(60))
     }
 
     #[test]
@@ -115,8 +115,8 @@ mod tests {
         fn junk_is_an_error_or_no_larger_than_it_came(junk in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..200), extra in 0..2u32) {
             let claimed = junk.len() as u32 + extra;
             let sizes = [
-                receive::<Hello>(claimed, &junk).map(|hello| hello.terms.len()),
-                receive::<Result<Card, Report>>(claimed, &junk).map(|card| card.map_or(0, |card| card.cpus.len())),
+                receive::<Hello>(claimed, &junk).map(|hello| hello.shared_config.len()),
+                receive::<Result<PeerInfo, Report>>(claimed, &junk).map(|peer_info| peer_info.map_or(0, |peer_info| peer_info.cpus.len())),
                 receive::<Result<Table, Report>>(claimed, &junk).map(|table| table.map_or(0, |table| table.hosts.len())),
             ];
             prop_assert!(sizes.iter().flatten().all(|&size| extra == 0 && size <= junk.len()));

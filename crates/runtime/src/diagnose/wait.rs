@@ -6,9 +6,9 @@ use tutti_plan::Rank;
 use tutti_sys::error::Error;
 
 use crate::health::awaited::Awaited;
-use crate::health::track::Side;
+use crate::health::call_log::Side;
 
-/// All that one track of a rank waits for.
+/// All that one call log of a rank waits for.
 pub struct Wait {
     pub side: Side,
     /// The number of the collective that it is in.
@@ -18,12 +18,12 @@ pub struct Wait {
     pub timeout: Duration,
     /// The ranks with which it has relayed messages under way. Those have no timeout.
     pub relayed: Vec<Rank>,
-    pub breakage: Option<Breakage>,
+    pub link_error: Option<LinkError>,
 }
 
 /// A link to another host that has ended, or has brought a wrong message. The peer may not be the one at fault.
 #[derive(Clone)]
-pub struct Breakage {
+pub struct LinkError {
     pub peer: Rank,
     /// What to say if nothing better is learned.
     pub error: Error,
@@ -31,7 +31,7 @@ pub struct Breakage {
     pub since: Option<Instant>,
 }
 
-impl Breakage {
+impl LinkError {
     #[cold]
     pub fn new(peer: Rank, error: Error) -> Self {
         Self { peer, error, since: None }

@@ -10,17 +10,17 @@ impl Engine {
         if std::mem::replace(&mut self.is_closed, true) {
             return Ok(false);
         }
-        let Some(mail) = &mut self.mail else { return Ok(false) };
+        let Some(p2p) = &mut self.p2p else { return Ok(false) };
         // A message that has come already is still received.
-        while mail.poll(&self.collectives.policy, &mut self.links)?[0] {}
-        mail.own.close(&Error::closed());
+        while p2p.poll(&self.collectives.policy, &mut self.links)?[0] {}
+        p2p.own.close(&Error::closed());
         self.links.wake_peers();
         Ok(true)
     }
 
     /// Starts the timeout of the sends that are complete for their callers, but have yet to leave this rank.
     pub fn deliver_copies(&mut self) -> Result<bool> {
-        self.mail.iter_mut().for_each(|mail| mail.own.time_copies());
+        self.p2p.iter_mut().for_each(|p2p| p2p.own.time_copies());
         Ok(false)
     }
 
@@ -35,7 +35,7 @@ impl Engine {
             return true;
         }
         // A peer that is leaving too may be waiting until this rank has read its messages.
-        self.open_mail();
+        self.open_p2p();
         let Some(lingered) = self.lingering_since.age() else {
             self.lingering_since.mark();
             return false;
@@ -45,9 +45,7 @@ impl Engine {
 
     /// Relayed messages do not count, since the GPU's engine sees to them.
     fn has_own_work(&self) -> bool {
-        self.collectives.is_running()
-            || !self.queue.is_empty()
-            || self.mail.as_ref().is_some_and(|it| !it.own.is_idle())
+        self.collectives.is_running() || !self.queue.is_empty() || self.p2p.as_ref().is_some_and(|it| !it.own.is_idle())
     }
 
     /// Whether all that was sent has reached the other hosts.
@@ -57,7 +55,7 @@ impl Engine {
 
     /// The error of the first message that failed because its peer was lost.
     pub fn first_lost_peer(&self) -> Option<Error> {
-        self.mail.as_ref()?.own.first_loss.clone()
+        self.p2p.as_ref()?.own.first_loss.clone()
     }
 
     pub fn flush_trace(&mut self) {

@@ -10,13 +10,13 @@ use super::plans::Plans;
 use super::program::Pass;
 use super::verdicts::Verdicts;
 use crate::call::Call;
-use crate::health::board::HasBoard;
-use crate::health::track::Side;
+use crate::group::Group;
+use crate::health::call_log::Side;
+use crate::health::status_block::HasStatusBlock;
 use crate::links::Links;
 use crate::policy::Policy;
-use crate::roster::Roster;
 use crate::scratch::Scratch;
-use crate::transfer::frame::Method;
+use crate::transfer::context::CopyMethod;
 
 /// The collective under way, and what is kept from earlier ones.
 pub struct Collectives {
@@ -64,31 +64,31 @@ impl Collectives {
         let plan = &mut self.plans.plans[at];
         self.sequence += 1;
         self.history = mix(self.history, plan.fingerprint);
-        plan.frame.stamp = self.history;
-        if let Some(roster) = &links.roster {
-            roster.board().track(Side::Host).begin(self.sequence, plan.signature);
+        plan.context.stamp = self.history;
+        if let Some(group) = &links.group {
+            group.status_block().call_log(Side::Host).begin(self.sequence, plan.signature);
             if plan.waits_for_all {
-                roster.shm.wake_all();
+                group.shm.wake_all();
             }
             if self.verdicts.are_awaited() {
-                self.verdicts.collect(&mut self.plans.trials, &self.policy, roster);
+                self.verdicts.collect(&mut self.plans.trials, &self.policy, group);
             }
         }
         if let Some(trial) = plan.trial {
-            (plan.frame.method, plan.frame.streams_output) = self.plans.trials[trial].enter();
+            (plan.context.method, plan.context.streams_output) = self.plans.trials[trial].enter();
             // A fold cannot read another process's private memory, and this keeps such a call on the short path.
-            let is_private = |roster: &Arc<Roster>| !(roster.shm.one_process || roster.shm.memory.heap.is_used());
-            let is_unreadable = || plan.frame.format.kernel.is_some() && links.roster.as_ref().is_some_and(is_private);
-            if plan.frame.method == Method::Direct && (!plan.may_try_direct || is_unreadable()) {
-                plan.frame.method = Method::Cached;
+            let is_private = |group: &Arc<Group>| !(group.shm.one_process || group.shm.memory.heap.is_used());
+            let is_unreadable = || plan.context.format.kernel.is_some() && links.group.as_ref().is_some_and(is_private);
+            if plan.context.method == CopyMethod::Direct && (!plan.may_try_direct || is_unreadable()) {
+                plan.context.method = CopyMethod::Cached;
             }
         }
         let program = &mut self.plans.programs[plan.program];
-        let express = plan.express.as_ref().filter(|_| plan.frame.method != Method::Returned);
+        let fast_path = plan.fast_path.as_ref().filter(|_| plan.context.method != CopyMethod::Returned);
         // SAFETY: passed on from the caller.
-        match express.map(|express| unsafe { express.run(&plan.frame, links, spins) }) {
+        match fast_path.map(|fast_path| unsafe { fast_path.run(&plan.context, links, spins) }) {
             Some(None) => return self.end(at, links),
-            Some(Some(next)) => program.resume(next, &plan.frame, &plan.tiling),
+            Some(Some(next)) => program.resume(next, &plan.context, &plan.segmentation),
             None => self.launch(at, links),
         }
         self.running = Some(at);
@@ -100,8 +100,8 @@ impl Collectives {
     fn bind(&mut self, call: &Call, links: &mut Links) -> Result<usize> {
         let at = self.plans.find(call, &self.policy, links)?;
         let plan = &mut self.plans.plans[at];
-        plan.frame.aliased = plan.footprint.admit(call)?;
-        (plan.frame.input, plan.frame.output, plan.frame.factors.scale) = (call.input, call.output, call.scale);
+        plan.context.aliased = plan.footprint.admit(call)?;
+        (plan.context.input, plan.context.output, plan.context.factors.scale) = (call.input, call.output, call.scale);
         Ok(at)
     }
 
@@ -109,10 +109,11 @@ impl Collectives {
         let plan = &mut self.plans.plans[at];
         let program = &mut self.plans.programs[plan.program];
         if program.scratch > 0 {
-            let pool = links.roster.as_ref().map(|roster| &*roster.scratch);
-            plan.frame.scratch = self.scratch.reserve(usize::from(program.scratch) * plan.frame.scratch_stride, pool);
+            let pool = links.group.as_ref().map(|group| &*group.scratch);
+            plan.context.scratch =
+                self.scratch.reserve(usize::from(program.scratch) * plan.context.scratch_stride, pool);
         }
-        program.rewind(&plan.tiling);
+        program.rewind(&plan.segmentation);
     }
 
     /// Moves the running collective on.
@@ -124,11 +125,11 @@ impl Collectives {
         if !self.has_moved_all {
             let plan = &self.plans.plans[at];
             // SAFETY: passed on from the caller; scratch is held until the plan ends.
-            let pass = unsafe { self.plans.programs[plan.program].advance(&plan.frame, &plan.tiling, links) }?;
+            let pass = unsafe { self.plans.programs[plan.program].advance(&plan.context, &plan.segmentation, links) }?;
             if pass != Pass::Finished {
                 return Ok(pass);
             }
-            self.scratch.release(links.roster.as_ref().map(|roster| &*roster.scratch));
+            self.scratch.release(links.group.as_ref().map(|group| &*group.scratch));
         }
         if self.plans.plans[at].waits_for_all && self.latecomers(links).next().is_some() {
             let had_moved_all = std::mem::replace(&mut self.has_moved_all, true);
@@ -140,19 +141,19 @@ impl Collectives {
 
     /// The ranks on this host that have not begun the running collective.
     fn latecomers(&self, links: &Links) -> impl Iterator<Item = Rank> {
-        let members = links.roster.iter().flat_map(|roster| &roster.shm.members);
-        members.filter(|it| it.board().track(Side::Host).begun() < self.sequence).map(|it| it.rank)
+        let members = links.group.iter().flat_map(|group| &group.shm.members);
+        members.filter(|it| it.status_block().call_log(Side::Host).begun() < self.sequence).map(|it| it.rank)
     }
 
     #[inline(always)]
     fn end(&mut self, at: usize, links: &mut Links) -> Result<Pass> {
-        let Some(roster) = &links.roster else { return Ok(Pass::Finished) };
+        let Some(group) = &links.group else { return Ok(Pass::Finished) };
         if let Some(trial) = self.plans.plans[at].trial
             && let Some(readings) = self.plans.trials[trial].exit()
         {
-            self.verdicts.publish(trial, readings, roster)?;
+            self.verdicts.publish(trial, readings, group)?;
         }
-        roster.board().track(Side::Host).finish(self.sequence);
+        group.status_block().call_log(Side::Host).finish(self.sequence);
         Ok(Pass::Finished)
     }
 

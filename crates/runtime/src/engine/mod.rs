@@ -1,12 +1,22 @@
 //! The engine of one communicator. It never blocks for long, and whichever thread holds its lock drives it.
+//!
+//! Its methods come in this order:
+//!
+//! 1. [`Engine::run`] makes a collective at once, if the engine is idle. [`Engine::submit`] queues any work.
+//! 2. [`Engine::poll`] moves the work a little. A waiting thread calls it again and again.
+//! 3. [`Engine::watch`] takes its place before that thread sleeps. It also looks for faults and for the timeout.
+//! 4. [`Engine::close`] takes no more work. Once the rest has been delivered, [`Engine::leave`] ends the links.
+//!
+//! After an error from any of these, the caller must call [`Engine::stop`] before it lets go of the lock. The one
+//! exception is an argument that `run` has refused.
 
 mod closing;
 mod collectives;
-mod express;
+mod fast_path;
 mod plans;
 mod program;
 mod readings;
-mod tiling;
+mod segmentation;
 mod trials;
 mod verdicts;
 
@@ -24,16 +34,16 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 use crate::call::{Call, Status, Work};
 use crate::choice::Choice;
 use crate::completion::Completion;
-use crate::diagnose::{Vigil, Wait};
+use crate::diagnose::{Wait, Watchdog};
 use crate::explain::Explanation;
+use crate::group::Group;
 use crate::health::awaited::Awaited;
-use crate::health::track::{Side, Track};
+use crate::health::call_log::{CallLog, Side};
 use crate::links::Links;
-use crate::mail::Post;
-use crate::patience::{Pace, Patience, Timeout};
+use crate::p2p::MatchingContexts;
 use crate::policy::Policy;
-use crate::roster::Roster;
 use crate::trace::Trace;
+use crate::waiting::{Backoff, Timeout, WaitPolicy};
 
 /// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
 const MOVES_A_MARK: u32 = 64;
@@ -44,9 +54,9 @@ pub struct Engine {
     queue: VecDeque<(Call, Completion)>,
     /// That of the running collective, unless its caller holds the lock.
     completion: Option<Completion>,
-    mail: Option<Box<Post>>,
+    p2p: Option<Box<MatchingContexts>>,
     /// Present from the first look of a long wait until something moves.
-    vigil: Option<Box<Vigil>>,
+    watchdog: Option<Box<Watchdog>>,
     timeout: Arc<Timeout>,
     links: Links,
     /// If it is present all work goes by the queue, and only that path looks at it.
@@ -57,20 +67,20 @@ pub struct Engine {
     lingering_since: Moment,
 }
 
-// SAFETY: its pointers are to shared memory that the roster keeps mapped, and to buffers that callers have promised to
+// SAFETY: its pointers are to shared memory that the group keeps mapped, and to buffers that callers have promised to
 // keep valid wherever the work is carried out.
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(policy: Policy, roster: Option<Arc<Roster>>, timeout: Arc<Timeout>, trace: Option<Trace>) -> Self {
-        let collectives = Collectives::new(policy, roster.as_ref().map_or(0, |roster| roster.shm.tag));
-        let links = Links::new(roster);
+    pub fn new(policy: Policy, group: Option<Arc<Group>>, timeout: Arc<Timeout>, trace: Option<Trace>) -> Self {
+        let collectives = Collectives::new(policy, group.as_ref().map_or(0, |group| group.shm.context_id));
+        let links = Links::new(group);
         Self {
             collectives,
             queue: VecDeque::new(),
             completion: None,
-            mail: None,
-            vigil: None,
+            p2p: None,
+            watchdog: None,
             timeout,
             links,
             trace: trace.map(Box::new),
@@ -79,15 +89,15 @@ impl Engine {
         }
     }
 
-    fn track(&self) -> Option<&Track> {
-        self.links.roster.as_ref().map(|roster| roster.board().track(Side::Host))
+    fn call_log(&self) -> Option<&CallLog> {
+        self.links.group.as_ref().map(|group| group.status_block().call_log(Side::Host))
     }
 
     /// Ends the wait that was published, if there is one.
-    fn end_vigil(&mut self) {
-        if let (Some(_), Some(roster)) = (self.vigil.take(), &self.links.roster) {
-            roster.board().track(Side::Host).looked.clear();
-            roster.shm.memory.own.arena.header().waited.clear();
+    fn end_watchdog(&mut self) {
+        if let (Some(_), Some(group)) = (self.watchdog.take(), &self.links.group) {
+            group.status_block().call_log(Side::Host).looked.clear();
+            group.shm.memory.own.arena.header().waited.clear();
         }
     }
 
@@ -96,20 +106,20 @@ impl Engine {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.collectives.is_running() && self.queue.is_empty() && self.mail.as_ref().is_none_or(|mail| mail.is_idle())
+        !self.collectives.is_running() && self.queue.is_empty() && self.p2p.as_ref().is_none_or(|p2p| p2p.is_idle())
     }
 
     /// Whether any send is complete for its caller, but has yet to leave this rank.
     pub fn has_copies(&self) -> bool {
-        self.mail.as_ref().is_some_and(|mail| mail.own.has_copies())
+        self.p2p.as_ref().is_some_and(|p2p| p2p.own.has_copies())
     }
 
     /// Starts to take small messages off the links, if any peer has written.
-    fn open_mail(&mut self) {
-        if self.mail.is_none() && self.links.roster.as_deref().is_some_and(Post::has_come) {
-            let mail = self.mail.insert(Box::default());
+    fn open_p2p(&mut self) {
+        if self.p2p.is_none() && self.links.group.as_deref().is_some_and(MatchingContexts::has_come) {
+            let p2p = self.p2p.insert(Box::default());
             if self.is_closed {
-                mail.own.close(&Error::closed());
+                p2p.own.close(&Error::closed());
             }
         }
     }
@@ -143,21 +153,26 @@ impl Engine {
     pub unsafe fn run(
         &mut self,
         call: &Call,
-        pace: Pace,
+        wait_policy: WaitPolicy,
         interrupted: &AtomicBool,
         is_brief: bool,
     ) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
-        if unsafe { self.collectives.begin(call, &mut self.links, pace.first_spins()) }? == Pass::Finished {
+        if unsafe { self.collectives.begin(call, &mut self.links, wait_policy.first_spins()) }? == Pass::Finished {
             self.links.wake_peers();
             return Ok(None);
         }
-        self.run_on(pace, interrupted, is_brief)
+        self.run_on(wait_policy, interrupted, is_brief)
     }
 
     #[inline(never)]
-    fn run_on(&mut self, pace: Pace, interrupted: &AtomicBool, is_brief: bool) -> Result<Option<Completion>> {
-        let (mut patience, mut moves) = (Patience::new(pace), 0u32);
+    fn run_on(
+        &mut self,
+        wait_policy: WaitPolicy,
+        interrupted: &AtomicBool,
+        is_brief: bool,
+    ) -> Result<Option<Completion>> {
+        let (mut backoff, mut moves) = (Backoff::new(wait_policy), 0u32);
         let finished = loop {
             // SAFETY: promised to `run`.
             match unsafe { self.collectives.advance(&mut self.links) }? {
@@ -165,14 +180,14 @@ impl Engine {
                 _ if interrupted.load(Ordering::Relaxed) => break false,
                 Pass::Stalled if is_brief => break false,
                 Pass::Moved => {
-                    patience.renew();
+                    backoff.renew();
                     moves = moves.wrapping_add(1);
                     if moves.is_multiple_of(MOVES_A_MARK) {
-                        self.track().inspect(|track| track.moved.mark());
+                        self.call_log().inspect(|call_log| call_log.moved.mark());
                     }
                 }
                 // The fence in waking would hold up a short wait, so peers are woken only once it is not short.
-                Pass::Stalled if patience.pause(|| self.links.wake_peers()) => {}
+                Pass::Stalled if backoff.pause(|| self.links.wake_peers()) => {}
                 Pass::Stalled => break false,
             }
         };
@@ -182,7 +197,7 @@ impl Engine {
 
     /// A completion for the running collective, which its caller is about to let go of.
     fn postpone(&mut self) -> Completion {
-        self.track().inspect(|track| track.moved.mark());
+        self.call_log().inspect(|call_log| call_log.moved.mark());
         self.completion.insert(Completion::default()).clone()
     }
 
@@ -205,20 +220,20 @@ impl Engine {
             Work::Send(message) => {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    self.mail.get_or_insert_default().kind(is_relayed).send(message, done, policy, &mut self.links)
+                    self.p2p.get_or_insert_default().kind(is_relayed).send(message, done, policy, &mut self.links)
                 }?
             }
             Work::Receive(room) => {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    self.mail.get_or_insert_default().kind(is_relayed).receive(room, done, policy, &mut self.links)
+                    self.p2p.get_or_insert_default().kind(is_relayed).receive(room, done, policy, &mut self.links)
                 }?
             }
         }
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // A message to oneself may have ended the wait.
-        if self.vigil.is_some() && self.is_idle() {
-            self.end_vigil();
+        if self.watchdog.is_some() && self.is_idle() {
+            self.end_watchdog();
         }
         Ok(())
     }
@@ -239,15 +254,15 @@ impl Engine {
             completion.succeed(Status::default());
         }
         if pass == Pass::Moved {
-            self.track().inspect(|track| track.moved.mark());
+            self.call_log().inspect(|call_log| call_log.moved.mark());
         }
-        let [own, relayed] = match &mut self.mail {
-            Some(mail) => mail.poll(&self.collectives.policy, &mut self.links)?,
+        let [own, relayed] = match &mut self.p2p {
+            Some(p2p) => p2p.poll(&self.collectives.policy, &mut self.links)?,
             None => [false; 2],
         };
         let moved = pass != Pass::Stalled || own;
         if moved || (relayed && self.is_idle()) {
-            self.end_vigil();
+            self.end_watchdog();
         }
         if moved || relayed {
             self.trace.iter_mut().for_each(|trace| trace.settle(0));
@@ -261,20 +276,20 @@ impl Engine {
         let steps = self.collectives.awaited(&self.links).into_iter().map(|with| Awaited::Step { with });
         let mut awaited: Vec<_> = steps.collect();
         let mut timeout = self.completion.as_ref().map(|collective| collective.timeout(general));
-        for (message, done) in self.mail.iter().flat_map(|mail| mail.own.timed()) {
+        for (message, done) in self.p2p.iter().flat_map(|p2p| p2p.own.timed()) {
             awaited.push(message);
             timeout = Some(done.timeout(general).min(timeout.unwrap_or(Duration::MAX)));
         }
         awaited.sort_unstable();
         awaited.dedup();
-        let spared = self.mail.as_ref().map_or(Vec::new(), |mail| mail.spared_links());
+        let spared = self.p2p.as_ref().map_or(Vec::new(), |p2p| p2p.spared_links());
         Wait {
             side: Side::Host,
             collective: is_running.then_some(self.collectives.sequence),
             awaited,
             timeout: timeout.unwrap_or(general),
-            relayed: self.mail.as_ref().map_or(Vec::new(), |mail| mail.relayed_peers()),
-            breakage: self.links.breakage(|link| !spared.contains(&link)),
+            relayed: self.p2p.as_ref().map_or(Vec::new(), |p2p| p2p.relayed_peers()),
+            link_error: self.links.link_error(|link| !spared.contains(&link)),
         }
     }
 
@@ -286,14 +301,14 @@ impl Engine {
         // So that a rank that is killed in this wait leaves its last call in the trace.
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // Otherwise the senders of small messages may never reach the call that this rank waits in.
-        self.open_mail();
+        self.open_p2p();
         // Look before the poll: what a peer sent before it went must be taken first.
-        let doomed = self.mail.as_mut().map_or(Vec::new(), |mail| mail.own.doomed(&mut self.links));
-        let (wait, rank) = (self.wait(), self.policy().seat.rank);
-        let vigil = self.vigil.get_or_insert_with(|| Box::new(Vigil::new(Instant::now())));
-        let fault = vigil.look(self.links.roster.as_deref(), rank, &wait, &self.timeout);
+        let doomed = self.p2p.as_mut().map_or(Vec::new(), |p2p| p2p.own.doomed(&mut self.links));
+        let (wait, rank) = (self.wait(), self.policy().rank_info.rank);
+        let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(Instant::now())));
+        let fault = watchdog.look(self.links.group.as_deref(), rank, &wait, &self.timeout);
         // Relayed messages start no clock, nor do those that nobody waits for.
-        self.vigil.take_if(|_| !wait.is_timed());
+        self.watchdog.take_if(|_| !wait.is_timed());
         self.links.forget_blocked();
         if self.poll()? {
             return Ok(true);
@@ -301,12 +316,12 @@ impl Engine {
         if doomed.is_empty() || fault.as_ref().is_some_and(|fault| fault.kind() == ErrorKind::Mismatch) {
             fault.map_or(Ok(()), Err)?;
         }
-        if let Some(mail) = &mut self.mail {
-            let has_ended_some = !doomed.is_empty() || mail.own.copy_waiting_sends(&self.links);
-            doomed.into_iter().try_for_each(|doomed| mail.own.fail(doomed, &self.links))?;
+        if let Some(p2p) = &mut self.p2p {
+            let has_ended_some = !doomed.is_empty() || p2p.own.copy_waiting_sends(&self.links);
+            doomed.into_iter().try_for_each(|doomed| p2p.own.fail(doomed, &self.links))?;
             if has_ended_some {
                 self.trace.iter_mut().for_each(|trace| trace.settle(0));
-                self.end_vigil();
+                self.end_watchdog();
                 return Ok(true);
             }
         }
@@ -320,6 +335,6 @@ impl Engine {
         self.links.hang_up();
         self.collectives.stop();
         self.queue.clear();
-        (self.completion, self.mail) = (None, None);
+        (self.completion, self.p2p) = (None, None);
     }
 }

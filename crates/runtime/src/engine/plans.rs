@@ -7,18 +7,18 @@ use tutti_sys::hash::mix;
 use tutti_transport::shm::arena::SLOT_BYTES;
 use tutti_transport::shm::link::CELLS;
 
-use super::express::Express;
+use super::fast_path::FastPath;
 use super::program::Program;
-use super::tiling::Tiling;
+use super::segmentation::Segmentation;
 use super::trials::Trial;
 use crate::call::Call;
-use crate::check::{Footprint, Outline};
+use crate::check::{CheckedCall, Footprint};
 use crate::choice::Choice;
 use crate::explain::Explanation;
 use crate::links::{Links, append};
 use crate::policy::Policy;
 use crate::signature::Signature;
-use crate::transfer::frame::{Format, Frame};
+use crate::transfer::context::{CallContext, Format};
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
@@ -31,9 +31,9 @@ pub struct Plan {
     pub signature: Signature,
     pub fingerprint: u64,
     pub footprint: Footprint,
-    pub frame: Frame,
-    pub express: Option<Express>,
-    pub tiling: Tiling,
+    pub context: CallContext,
+    pub fast_path: Option<FastPath>,
+    pub segmentation: Segmentation,
     pub program: usize,
     pub trial: Option<usize>,
     /// A direct read makes the sender wait for its receiver. Whether a call waits must not depend on the trial's turn,
@@ -79,15 +79,15 @@ impl Plans {
 
     #[inline(never)]
     fn make(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<usize> {
-        let outline = policy.seat.outline(call)?;
-        let Choice { strategy, segment } = policy.choose(call, &outline);
-        let program = self.program(strategy, policy, &outline, links)?;
-        let (collective, ranks, rank) = (call.collective, policy.seat.ranks, policy.seat.rank);
+        let checked = policy.rank_info.checked(call)?;
+        let Choice { strategy, segment } = policy.choose(call, &checked);
+        let program = self.program(strategy, policy, &checked, links)?;
+        let (collective, ranks, rank) = (call.collective, policy.rank_info.ranks, policy.rank_info.rank);
 
         let (mut key, mut signature) = (Signature::of(call), Signature::of(call));
-        let (mut fingerprint, mut bytes) = (signature.hash(), outline.elements * outline.element_size);
+        let (mut fingerprint, mut bytes) = (signature.hash(), checked.elements * checked.element_size);
         if let Some(blocks) = &call.blocks {
-            (key, signature.count) = (UNLISTED, outline.elements as u64);
+            (key, signature.count) = (UNLISTED, checked.elements as u64);
             if collective != Collective::Alltoallv {
                 fingerprint = blocks.of_input().iter().fold(fingerprint, |hash, block| mix(hash, block.len() as u64));
             }
@@ -107,29 +107,31 @@ impl Plans {
         let waits_for_all = trial.is_some() && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
         let may_try_direct = waits_for_all || needs_all(call);
         if let (Collective::Alltoallv, Some(blocks)) = (collective, &call.blocks) {
-            bytes = blocks.input.iter().map(|block| block.len() * outline.element_size).max().unwrap_or(0);
+            bytes = blocks.input.iter().map(|block| block.len() * checked.element_size).max().unwrap_or(0);
         }
 
-        let mut frame = policy.frame(outline.element_size, bytes);
-        if let Some(kernel) = outline.kernel {
-            frame.format = Format::reducing(kernel, call.operation);
+        let mut context = policy.context(checked.element_size, bytes);
+        if let Some(kernel) = checked.kernel {
+            context.format = Format::reducing(kernel, call.operation);
         }
-        frame.factors.divisor = match collective {
+        context.factors.divisor = match collective {
             Collective::Scan => rank + 1,
             Collective::ExclusiveScan => rank.max(1),
             _ => ranks,
         };
-        let tiling = Tiling::new(call, &outline, self.programs[program].shape(), frame.format.widest(), segment);
-        policy.log_choice(call, &outline, signature, &self.programs[program].strategy, tiling.tiles);
-        frame.scratch_stride = tiling.scratch_stride;
-        let express = (key != UNLISTED).then(|| Express::compile(&self.programs[program], &tiling, &frame)).flatten();
+        let segmentation =
+            Segmentation::new(call, &checked, self.programs[program].shape(), context.format.widest(), segment);
+        policy.log_choice(call, &checked, signature, &self.programs[program].strategy, segmentation.segments);
+        context.scratch_stride = segmentation.scratch_stride;
+        let fast_path =
+            (key != UNLISTED).then(|| FastPath::compile(&self.programs[program], &segmentation, &context)).flatten();
         let plan = Plan {
             signature,
             fingerprint,
-            footprint: outline.footprint,
-            frame,
-            express,
-            tiling,
+            footprint: checked.footprint,
+            context,
+            fast_path,
+            segmentation,
             program,
             trial,
             may_try_direct,
@@ -138,19 +140,25 @@ impl Plans {
         Ok(self.store(key, plan))
     }
 
-    fn program(&mut self, strategy: Strategy, policy: &Policy, outline: &Outline, links: &mut Links) -> Result<usize> {
-        if let Some(known) = self.programs.iter().position(|it| it.task == outline.task && it.strategy == strategy) {
+    fn program(
+        &mut self,
+        strategy: Strategy,
+        policy: &Policy,
+        checked: &CheckedCall,
+        links: &mut Links,
+    ) -> Result<usize> {
+        if let Some(known) = self.programs.iter().position(|it| it.task == checked.task && it.strategy == strategy) {
             return Ok(known);
         }
         if self.programs.len() == MAX_PROGRAMS {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
         let layout = policy.chooser.placement.layout(&strategy);
-        Ok(append(&mut self.programs, Program::lower(strategy, layout, outline.task, links)?))
+        Ok(append(&mut self.programs, Program::lower(strategy, layout, checked.task, links)?))
     }
 
     pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {
-        let (choice, at) = (policy.choose(call, &policy.seat.outline(call)?), self.find(call, policy, links)?);
+        let (choice, at) = (policy.choose(call, &policy.rank_info.checked(call)?), self.find(call, policy, links)?);
         let plan = &self.plans[at];
         let moves = self.programs[plan.program].lanes.iter().flat_map(|lane| &lane.moves);
         let mut peers: Vec<_> =
@@ -158,7 +166,7 @@ impl Plans {
         peers.sort_unstable();
         peers.dedup();
         let trial_calls = plan.trial.map_or(0, |trial| self.trials[trial].calls());
-        Ok(Explanation { choice, segments: plan.tiling.tiles, trial_calls, peers })
+        Ok(Explanation { choice, segments: plan.segmentation.segments, trial_calls, peers })
     }
 
     pub fn impose(&mut self, imposed: Option<(Collective, Choice)>, policy: &mut Policy) {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tutti_plan::{Layout, Operand, Rank, RoundId, Schedule, Span, Step, Strategy, Task};
 use tutti_sys::error::Result;
 
-use super::tiling::{ScheduleShape, Tiling, Uses};
+use super::segmentation::{ScheduleShape, Segmentation, Uses};
 use crate::links::{LinkId, Links};
 use crate::transfer::Transfer;
-use crate::transfer::frame::{Frame, Place, Port};
+use crate::transfer::context::{BoundOperand, CallContext, Place};
 
 /// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
 pub struct Program {
@@ -26,7 +26,7 @@ pub struct Program {
 pub struct Lane {
     pub rounds: Box<[Round]>,
     pub moves: Box<[Move]>,
-    tile: usize,
+    segment: usize,
     round: usize,
     /// The moves of the current round that are not done; none before it has started.
     open: usize,
@@ -60,8 +60,8 @@ enum When {
 
 impl When {
     #[inline(always)]
-    fn holds(self, frame: &Frame) -> bool {
-        self == Self::Always || (self == Self::InPlace && frame.aliased)
+    fn holds(self, context: &CallContext) -> bool {
+        self == Self::Always || (self == Self::InPlace && context.aliased)
     }
 }
 
@@ -91,7 +91,7 @@ impl Program {
                 }
                 rounds.push(Round { moves: first..moves.len(), after: round.after.map(written_out) });
             }
-            lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), tile: 0, round: 0, open: 0 });
+            lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), segment: 0, round: 0, open: 0 });
         }
         let Schedule { chunks, scratch, room, order, .. } = schedule;
         Ok(Self { strategy, task, chunks, scratch, room, order, lanes: lanes.into() })
@@ -111,17 +111,18 @@ impl Program {
         }
     }
 
-    pub fn rewind(&mut self, tiling: &Tiling) {
+    pub fn rewind(&mut self, segmentation: &Segmentation) {
         for lane in &mut self.lanes {
-            (lane.tile, lane.round, lane.open) = (if lane.rounds.is_empty() { tiling.tiles } else { 0 }, 0, 0);
+            (lane.segment, lane.round, lane.open) =
+                (if lane.rounds.is_empty() { segmentation.segments } else { 0 }, 0, 0);
         }
     }
 
-    /// Makes ready to go on with a call of one lane and one tile, all of whose moves before `next` are done.
-    pub fn resume(&mut self, next: usize, frame: &Frame, tiling: &Tiling) {
+    /// Makes ready to go on with a call of one lane and one segment, all of whose moves before `next` are done.
+    pub fn resume(&mut self, next: usize, context: &CallContext, segmentation: &Segmentation) {
         let lane = &mut self.lanes[0];
-        (lane.tile, lane.round) = (0, lane.rounds.partition_point(|round| round.moves.end <= next));
-        lane.start_round(frame, tiling);
+        (lane.segment, lane.round) = (0, lane.rounds.partition_point(|round| round.moves.end <= next));
+        lane.start_round(context, segmentation);
         let moves = lane.rounds[lane.round].moves.clone();
         lane.moves[moves.start..next].iter_mut().for_each(|done| done.transfer.skip());
         lane.open = lane.moves[moves].iter().filter(|it| !it.transfer.is_done()).count();
@@ -130,17 +131,22 @@ impl Program {
     /// Gives every transfer that can move one turn.
     ///
     /// # Safety
-    /// The frame's buffers must be valid for the tiling.
+    /// The context's buffers must be valid for the segmentation.
     #[inline]
-    pub unsafe fn advance(&mut self, frame: &Frame, tiling: &Tiling, links: &mut Links) -> Result<Pass> {
+    pub unsafe fn advance(
+        &mut self,
+        context: &CallContext,
+        segmentation: &Segmentation,
+        links: &mut Links,
+    ) -> Result<Pass> {
         let (mut moved, mut finished) = (false, true);
         for at in 0..self.lanes.len() {
-            if self.lanes[at].tile == tiling.tiles {
+            if self.lanes[at].segment == segmentation.segments {
                 continue;
             }
-            if self.lanes[at].open == 0 && self.may_start(&self.lanes[at], tiling) {
+            if self.lanes[at].open == 0 && self.may_start(&self.lanes[at], segmentation) {
                 let lane = &mut self.lanes[at];
-                lane.start_round(frame, tiling);
+                lane.start_round(context, segmentation);
                 if lane.open == 0 {
                     lane.end_round();
                 }
@@ -149,9 +155,9 @@ impl Program {
             let lane = &mut self.lanes[at];
             if lane.open > 0 {
                 // SAFETY: passed on from the caller.
-                moved |= unsafe { lane.advance(frame, links) }?;
+                moved |= unsafe { lane.advance(context, links) }?;
             }
-            finished &= lane.tile == tiling.tiles;
+            finished &= lane.segment == segmentation.segments;
         }
         Ok(match (finished, moved) {
             (true, _) => Pass::Finished,
@@ -161,10 +167,10 @@ impl Program {
     }
 
     #[inline(always)]
-    fn may_start(&self, lane: &Lane, tiling: &Tiling) -> bool {
-        let passed = |id: RoundId| (self.lanes[id.lane].tile, self.lanes[id.lane].round) > (lane.tile, id.round);
+    fn may_start(&self, lane: &Lane, segmentation: &Segmentation) -> bool {
+        let passed = |id: RoundId| (self.lanes[id.lane].segment, self.lanes[id.lane].round) > (lane.segment, id.round);
         lane.rounds[lane.round].after.is_none_or(passed)
-            && self.lanes.iter().all(|other| lane.tile < other.tile + tiling.in_flight)
+            && self.lanes.iter().all(|other| lane.segment < other.segment + segmentation.in_flight)
     }
 
     /// The links of the transfers that are under way.
@@ -177,14 +183,14 @@ impl Program {
 
 impl Lane {
     #[inline]
-    fn start_round(&mut self, frame: &Frame, tiling: &Tiling) {
+    fn start_round(&mut self, context: &CallContext, segmentation: &Segmentation) {
         self.open = 0;
         for it in &mut self.moves[self.rounds[self.round].moves.clone()] {
-            if it.mirrors && frame.aliased {
+            if it.mirrors && context.aliased {
                 it.transfer.skip();
             } else {
-                tiling.cut(it.spans, &it.uses, self.tile, &mut it.transfer.pieces);
-                it.transfer.start(frame, !it.overwritten.holds(frame));
+                segmentation.cut(it.spans, &it.uses, self.segment, &mut it.transfer.pieces);
+                it.transfer.start(context, !it.overwritten.holds(context));
                 self.open += 1;
             }
         }
@@ -194,22 +200,22 @@ impl Lane {
     fn end_round(&mut self) {
         self.round += 1;
         if self.round == self.rounds.len() {
-            (self.tile, self.round) = (self.tile + 1, 0);
+            (self.segment, self.round) = (self.segment + 1, 0);
         }
     }
 
     #[inline]
-    unsafe fn advance(&mut self, frame: &Frame, links: &mut Links) -> Result<bool> {
+    unsafe fn advance(&mut self, context: &CallContext, links: &mut Links) -> Result<bool> {
         let mut moved = false;
         for at in self.rounds[self.round].moves.clone() {
             if self.moves[at].transfer.is_done() {
                 continue;
             }
-            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(frame));
+            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(context));
             let limit = ahead.map(|&(other, _)| self.moves[other].transfer.done).min().unwrap_or(usize::MAX);
             let transfer = &mut self.moves[at].transfer;
             // SAFETY: passed on from the caller.
-            moved |= unsafe { transfer.advance(limit, frame, links) }?;
+            moved |= unsafe { transfer.advance(limit, context, links) }?;
             self.open -= usize::from(transfer.is_done());
         }
         if self.open == 0 {
@@ -228,28 +234,34 @@ fn lower_step(
     first: usize,
     moves: &mut Vec<Move>,
 ) -> Result<()> {
-    let mut resolve = |operands: &[Operand]| -> Result<Vec<Port>> {
-        let port = |&operand: &Operand| {
+    let mut resolve = |operands: &[Operand]| -> Result<Vec<BoundOperand>> {
+        let operand = |&operand: &Operand| {
             let place = match operand {
-                Operand::Input => return Ok(Port::INPUT),
+                Operand::Input => return Ok(BoundOperand::INPUT),
                 Operand::Output => Place::Output,
                 Operand::Scratch(index, _) => Place::Scratch(index),
                 Operand::Peer(peer, _) => Place::Link(link(peer)?),
                 Operand::Switch(..) => unreachable!("no algorithm uses a switch"),
             };
-            Ok(Port { place, class: Port::class_of(operand.form()) })
+            Ok(BoundOperand { place, class: BoundOperand::class_of(operand.form()) })
         };
-        operands.iter().map(port).collect()
+        operands.iter().map(operand).collect()
     };
     let sources = resolve(&step.sources)?;
-    let (sent, kept): (Vec<Port>, Vec<Port>) =
-        resolve(&step.destinations)?.iter().partition(|port| port.link().is_some());
-    let mut add = |kept: &[Port], sent: &[Port], leader: Option<usize>| {
-        let sent_class = sent.first().map_or(0, |port| port.class);
-        let transfer =
-            Transfer::new(sources[..].into(), kept.into(), sent.iter().filter_map(Port::link).collect(), sent_class);
-        let mirrors =
-            !task.collective.reduces() && sources == [Port::INPUT] && kept == [Port::OUTPUT] && spans.0 == spans.1;
+    let (sent, kept): (Vec<BoundOperand>, Vec<BoundOperand>) =
+        resolve(&step.destinations)?.iter().partition(|operand| operand.link().is_some());
+    let mut add = |kept: &[BoundOperand], sent: &[BoundOperand], leader: Option<usize>| {
+        let sent_class = sent.first().map_or(0, |operand| operand.class);
+        let transfer = Transfer::new(
+            sources[..].into(),
+            kept.into(),
+            sent.iter().filter_map(BoundOperand::link).collect(),
+            sent_class,
+        );
+        let mirrors = !task.collective.reduces()
+            && sources == [BoundOperand::INPUT]
+            && kept == [BoundOperand::OUTPUT]
+            && spans.0 == spans.1;
         let mut trails = Vec::from_iter(leader.map(|leader| (leader, When::Always)));
         for (at, earlier) in moves.iter_mut().enumerate().skip(first) {
             let when = if mirrors { When::Never } else { overwrites(kept, spans.1, earlier) };
@@ -257,14 +269,14 @@ fn lower_step(
             trails.extend((when != When::Never).then_some((at, when)));
         }
         let uses = [&sources[..], kept].map(|ports| {
-            let any = |test: fn(Place) -> bool| ports.iter().any(|port| test(port.place));
+            let any = |test: fn(Place) -> bool| ports.iter().any(|operand| test(operand.place));
             [any(|at| at == Place::Input), any(|at| at == Place::Output), any(|at| matches!(at, Place::Scratch(_)))]
         });
         moves.push(Move { transfer, spans, uses, trails: trails.into(), overwritten: When::Never, mirrors });
         moves.len() - 1
     };
     // A copy from memory goes to the peers first, and to this rank's own memory while they read.
-    if matches!(*sources, [port] if port.link().is_none()) && !sent.is_empty() && !kept.is_empty() {
+    if matches!(*sources, [operand] if operand.link().is_none()) && !sent.is_empty() && !kept.is_empty() {
         let leader = add(&[], &sent, None);
         add(&kept, &[], Some(leader));
     } else {
@@ -274,11 +286,11 @@ fn lower_step(
 }
 
 /// When writing `span` of `destinations` destroys what `earlier` reads. Spans that overlap at all are the same.
-fn overwrites(destinations: &[Port], span: Span, earlier: &Move) -> When {
+fn overwrites(destinations: &[BoundOperand], span: Span, earlier: &Move) -> When {
     if span.len == 0 || (span.first(), span.len) != (earlier.spans.0.first(), earlier.spans.0.len) {
         return When::Never;
     }
-    let clash = |(written, read): (&Port, &Port)| match (written.place, read.place) {
+    let clash = |(written, read): (&BoundOperand, &BoundOperand)| match (written.place, read.place) {
         (Place::Output, Place::Input) => When::InPlace,
         (written, read) if written == read => When::Always,
         _ => When::Never,

@@ -13,12 +13,12 @@ use tutti_transport::shm::arena::SLOT_BYTES;
 use tutti_transport::shm::link::CELLS;
 
 use super::readings::MOST_READINGS;
-use crate::transfer::frame::Method;
+use crate::transfer::context::CopyMethod;
 
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
 /// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
-const METHODS: [Method; 4] = [Method::Cached, Method::Returned, Method::Direct, Method::Streamed];
+const METHODS: [CopyMethod; 4] = [CopyMethod::Cached, CopyMethod::Returned, CopyMethod::Direct, CopyMethod::Streamed];
 /// The calls of a method that count.
 const COUNTED: std::ops::RangeInclusive<usize> = 2..=7;
 /// Small calls get more of them, about this many bytes' worth, since their times scatter more.
@@ -35,7 +35,7 @@ pub struct Trial {
     pub collective: Collective,
     pub class: u32,
     /// The method, and whether to stream the output.
-    pub best: (Method, bool),
+    pub best: (CopyMethod, bool),
     /// The calls of each method, and how many of those do not count. What a slot costs depends on the method that used
     /// it last, so a method first goes once round a link's slots.
     samples: usize,
@@ -66,7 +66,7 @@ impl Trial {
 
     /// The method for the call that starts now, and whether it streams its output.
     #[inline]
-    pub fn enter(&mut self) -> (Method, bool) {
+    pub fn enter(&mut self) -> (CopyMethod, bool) {
         if self.resting > 0 {
             self.resting -= 1;
             return self.best;
@@ -107,7 +107,7 @@ impl Trial {
     }
 
     /// Picks the winner, by the latest of each reading among the ranks. Returns each method's time in nanoseconds.
-    pub fn conclude(&mut self, readings: &[u64]) -> [(Method, u64); METHODS.len()] {
+    pub fn conclude(&mut self, readings: &[u64]) -> [(CopyMethod, u64); METHODS.len()] {
         let mut times: Vec<u64> =
             readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();
         let gains =
@@ -127,7 +127,7 @@ mod tests {
     use super::*;
 
     /// Runs calls that take `cost(method)` until a trial ends, and returns how many there were.
-    fn run_until_verdict(trial: &mut Trial, cost: fn((Method, bool)) -> u64) -> usize {
+    fn run_until_verdict(trial: &mut Trial, cost: fn((CopyMethod, bool)) -> u64) -> usize {
         let mut methods = Vec::new();
         loop {
             methods.push(trial.enter());
@@ -145,25 +145,26 @@ mod tests {
     #[test]
     fn follows_the_fastest_method_and_tries_less_and_less_often() {
         let mut trial = Trial::new(Collective::Allreduce, 24);
-        let streaming_wins = |(method, streams)| u64::from(streams) + if method == Method::Streamed { 5 } else { 9 };
+        let streaming_wins =
+            |(method, streams)| u64::from(streams) + if method == CopyMethod::Streamed { 5 } else { 9 };
         let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
-        assert_eq!((trial.best, calls), ((Method::Streamed, false), [12, 17 * 12, 33 * 12]));
+        assert_eq!((trial.best, calls), ((CopyMethod::Streamed, false), [12, 17 * 12, 33 * 12]));
         run_until_verdict(&mut trial, |(method, streams)| {
-            u64::from(!streams) + if method == Method::Direct { 5 } else { 9 }
+            u64::from(!streams) + if method == CopyMethod::Direct { 5 } else { 9 }
         });
-        assert_eq!((trial.enter(), trial.rest), ((Method::Direct, true), 128));
+        assert_eq!((trial.enter(), trial.rest), ((CopyMethod::Direct, true), 128));
     }
 
     #[test]
     fn a_gain_that_shows_only_when_a_slot_comes_round_again_goes_to_the_method_that_made_it() {
         let mut trial = Trial::new(Collective::Broadcast, 15);
-        let (mut slots, mut readings) = ([Method::Cached; CELLS], Vec::new());
+        let (mut slots, mut readings) = ([CopyMethod::Cached; CELLS], Vec::new());
         for call in 0..trial.calls() {
             let last_user = std::mem::replace(&mut slots[call % CELLS], trial.enter().0);
-            readings.extend([0, if last_user == Method::Returned { 1 } else { 2 }]);
+            readings.extend([0, if last_user == CopyMethod::Returned { 1 } else { 2 }]);
             trial.exit();
         }
         trial.conclude(&readings);
-        assert_eq!(trial.best.0, Method::Returned);
+        assert_eq!(trial.best.0, CopyMethod::Returned);
     }
 }

@@ -9,8 +9,8 @@ use tutti_sys::error::Result;
 
 use super::readings::{Published, Readings};
 use super::trials::Trial;
+use crate::group::Group;
 use crate::policy::Policy;
-use crate::roster::Roster;
 
 /// A trial that has ended on this rank.
 struct Awaited {
@@ -31,9 +31,9 @@ pub struct Verdicts {
 impl Verdicts {
     /// Publishes the readings of the trial with that index.
     #[cold]
-    pub fn publish(&mut self, trial: usize, readings: Vec<u64>, roster: &Roster) -> Result<()> {
+    pub fn publish(&mut self, trial: usize, readings: Vec<u64>, group: &Group) -> Result<()> {
         self.ended += 1;
-        roster.shm.own_shared_record::<Readings>()?.publish(self.ended, &readings);
+        group.shm.own_shared_record::<Readings>()?.publish(self.ended, &readings);
         self.awaited.retain(|awaited| awaited.trial != trial);
         self.awaited.push(Awaited { trial, number: self.ended, readings, heard: 0 });
         Ok(())
@@ -46,10 +46,10 @@ impl Verdicts {
 
     /// Concludes the trials whose readings are all there.
     #[cold]
-    pub fn collect(&mut self, trials: &mut [Trial], policy: &Policy, roster: &Roster) {
+    pub fn collect(&mut self, trials: &mut [Trial], policy: &Policy, group: &Group) {
         self.awaited.retain_mut(|awaited| {
-            for member in &roster.shm.members[awaited.heard..] {
-                match roster
+            for member in &group.shm.members[awaited.heard..] {
+                match group
                     .shm
                     .shared_record::<Readings>(member.rank)
                     .map_or(Published::NotYet, |it| it.read(awaited.number))
@@ -70,7 +70,7 @@ impl Verdicts {
 
 fn conclude(trial: &mut Trial, readings: &[u64], policy: &Policy) {
     let scores = trial.conclude(readings);
-    if policy.settings.log >= Level::Debug && policy.seat.rank == 0 {
+    if policy.settings.log >= Level::Debug && policy.rank_info.rank == 0 {
         let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
         let (collective, bytes) = (trial.collective, 1u64 << trial.class);
         let (method, output) = (trial.best.0, if trial.best.1 { " and streams its output" } else { "" });

@@ -9,26 +9,27 @@ use std::sync::{Arc, Mutex, Weak};
 use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
 
-use super::state::Core;
+use super::state::CommunicatorState;
 
 /// The communicators that the program holds, by address.
-static CORES: PerProcess<Mutex<HashMap<usize, Weak<Core>>>> = PerProcess::new();
+static CORES: PerProcess<Mutex<HashMap<usize, Weak<CommunicatorState>>>> = PerProcess::new();
 
-/// Has `core` told of the process's exit, unless it has been withdrawn by then.
-pub fn enroll(core: &Arc<Core>) {
+/// Has `state` told of the process's exit, unless it has been withdrawn by then.
+pub fn enroll(state: &Arc<CommunicatorState>) {
     tutti_sys::exit::set_handler(announce_exit);
-    unpoisoned(CORES.get().lock()).insert(Arc::as_ptr(core).addr(), Arc::downgrade(core));
+    unpoisoned(CORES.get().lock()).insert(Arc::as_ptr(state).addr(), Arc::downgrade(state));
 }
 
-pub fn withdraw(core: &Arc<Core>) {
-    unpoisoned(CORES.get().lock()).remove(&Arc::as_ptr(core).addr());
+pub fn withdraw(state: &Arc<CommunicatorState>) {
+    unpoisoned(CORES.get().lock()).remove(&Arc::as_ptr(state).addr());
 }
 
 /// Does what `exit` would, for a process that is about to call `_exit`.
 pub fn announce_exit(has_succeeded: bool) {
     // A signal handler may have called `exit` while its thread held the lock.
-    let Ok(cores) = CORES.get().try_lock().map(|cores| Vec::from_iter(cores.values().filter_map(Weak::upgrade))) else {
+    let Ok(states) = CORES.get().try_lock().map(|states| Vec::from_iter(states.values().filter_map(Weak::upgrade)))
+    else {
         return;
     };
-    Core::exit(&cores, has_succeeded);
+    CommunicatorState::exit(&states, has_succeeded);
 }

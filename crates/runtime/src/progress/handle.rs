@@ -6,28 +6,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::exit;
-use super::state::Core;
+use super::state::CommunicatorState;
 use super::thread::ProgressThread;
 
-/// What the program's communicators and requests hold. The progress thread holds only the core, so the rank leaves at
+/// What the program's communicators and requests hold. The progress thread holds only the state, so the rank leaves at
 /// the moment when the program lets go.
 pub struct Handle {
-    core: ManuallyDrop<Arc<Core>>,
+    state: ManuallyDrop<Arc<CommunicatorState>>,
     progress: ManuallyDrop<Arc<ProgressThread>>,
 }
 
 impl Handle {
-    pub fn new(core: Core) -> Arc<Self> {
-        let core = Arc::new(core);
-        exit::enroll(&core);
-        Arc::new(Self { core: ManuallyDrop::new(core), progress: ManuallyDrop::new(ProgressThread::get()) })
+    pub fn new(state: CommunicatorState) -> Arc<Self> {
+        let state = Arc::new(state);
+        exit::enroll(&state);
+        Arc::new(Self { state: ManuallyDrop::new(state), progress: ManuallyDrop::new(ProgressThread::get()) })
     }
 
     /// Gives the background work, if there is any, to the progress thread.
     pub fn hand_over(&self) {
-        if let Some(roster) = &self.roster
+        if let Some(group) = &self.group
             && self.in_background.load(Ordering::Relaxed)
-            && let Err(error) = self.progress.adopt(self, roster.shm.memory.bell())
+            && let Err(error) = self.progress.adopt(self, group.shm.memory.notifier())
         {
             self.step(|_| Err(error));
         }
@@ -35,11 +35,11 @@ impl Handle {
 }
 
 impl Deref for Handle {
-    type Target = Arc<Core>;
+    type Target = Arc<CommunicatorState>;
 
     #[inline(always)]
-    fn deref(&self) -> &Arc<Core> {
-        &self.core
+    fn deref(&self) -> &Arc<CommunicatorState> {
+        &self.state
     }
 }
 
@@ -55,7 +55,7 @@ impl Drop for Handle {
             self.leave();
             // SAFETY: the fields are not used again.
             unsafe {
-                ManuallyDrop::drop(&mut self.core);
+                ManuallyDrop::drop(&mut self.state);
                 ManuallyDrop::drop(&mut self.progress);
             }
         }

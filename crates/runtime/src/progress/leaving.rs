@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 
 use tutti_sys::error::Error;
 
-use super::state::{Core, drive};
+use super::state::{CommunicatorState, drive};
 use crate::engine::Engine;
-use crate::patience::Pace;
 use crate::trace::Trace;
+use crate::waiting::WaitPolicy;
 
 /// How long a process that exits with a failure waits for its last bytes to reach the other hosts.
 const LINGER: Duration = Duration::from_millis(500);
-/// The shortest and the longest time between two looks for acknowledgements, which ring no bell.
+/// The shortest and the longest time between two looks for acknowledgements, which wake nobody.
 const LOOKS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(20)];
 
-impl Core {
+impl CommunicatorState {
     /// Takes no more work, and waits until all that was started has been delivered or has failed. Returns false if
     /// `deadline` comes first.
     pub fn close(&self, deadline: Option<Instant>) -> bool {
@@ -37,32 +37,32 @@ impl Core {
             }
             Err(_) => {}
         }
-        self.roster.iter().for_each(|roster| roster.leave());
+        self.group.iter().for_each(|group| group.leave());
     }
 
-    /// Does what is due for `cores` when the process is about to end.
-    pub fn exit(cores: &[Arc<Self>], has_succeeded: bool) {
-        let usable = Vec::from_iter(cores.iter().map(Arc::as_ref).filter(|core| core.can_be_locked()));
-        let closes = |core: &Self| core.closes_at_exit.load(Ordering::Relaxed);
+    /// Does what is due for `states` when the process is about to end.
+    pub fn exit(states: &[Arc<Self>], has_succeeded: bool) {
+        let usable = Vec::from_iter(states.iter().map(Arc::as_ref).filter(|state| state.can_be_locked()));
+        let closes = |state: &Self| state.closes_at_exit.load(Ordering::Relaxed);
         if has_succeeded {
-            for core in &usable {
-                core.step(if closes(core) { Engine::close } else { Engine::deliver_copies });
+            for state in &usable {
+                state.step(if closes(state) { Engine::close } else { Engine::deliver_copies });
             }
             // Each as soon as it is done, since a peer may wait for that before it does its part in another.
-            deliver(usable.clone(), None, |core| {
-                if closes(core) {
-                    core.leave();
+            deliver(usable.clone(), None, |state| {
+                if closes(state) {
+                    state.leave();
                 }
             });
         } else {
             let deadline = Instant::now() + LINGER;
-            usable.iter().for_each(|core| core.exit_with_failure(deadline));
+            usable.iter().for_each(|state| state.exit_with_failure(deadline));
         }
-        usable.iter().filter_map(|core| core.lock().ok()).for_each(|mut engine| engine.flush_trace());
-        cores.iter().for_each(|core| core.device_trace(Trace::flush));
-        for roster in cores.iter().flat_map(|core| &core.roster) {
-            roster.shm.memory.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
-            roster.reach.iter().for_each(|reach| reach.job.close(has_succeeded));
+        usable.iter().filter_map(|state| state.lock().ok()).for_each(|mut engine| engine.flush_trace());
+        states.iter().for_each(|state| state.device_trace(Trace::flush));
+        for group in states.iter().flat_map(|state| &state.group) {
+            group.shm.memory.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
+            group.remote.iter().for_each(|remote| remote.job.close(has_succeeded));
         }
     }
 
@@ -87,18 +87,18 @@ impl Core {
     }
 }
 
-/// Drives `cores` until each has delivered its work or has failed, and then calls `done` with it. Returns false if
+/// Drives `states` until each has delivered its work or has failed, and then calls `done` with it. Returns false if
 /// `deadline` comes first.
-fn deliver(mut cores: Vec<&Core>, deadline: Option<Instant>, done: impl Fn(&Core)) -> bool {
-    let is_done = |core: &mut &Core| core.lock().map_or(true, |mut engine| engine.has_delivered());
+fn deliver(mut states: Vec<&CommunicatorState>, deadline: Option<Instant>, done: impl Fn(&CommunicatorState)) -> bool {
+    let is_done = |state: &mut &CommunicatorState| state.lock().map_or(true, |mut engine| engine.has_delivered());
     let mut pause = LOOKS[0];
     loop {
-        cores.extract_if(.., is_done).for_each(&done);
-        if cores.is_empty() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return cores.is_empty();
+        states.extract_if(.., is_done).for_each(&done);
+        if states.is_empty() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return states.is_empty();
         }
-        drive(&cores, Pace::Background, Some(Instant::now() + pause), || false);
-        cores.iter().for_each(|core| _ = core.step(Engine::watch));
+        drive(&states, WaitPolicy::Background, Some(Instant::now() + pause), || false);
+        states.iter().for_each(|state| _ = state.step(Engine::watch));
         pause = LOOKS[1].min(pause * 2);
     }
 }

@@ -11,25 +11,25 @@ use tutti_sys::clock::Moment;
 use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::fork::Generation;
 use tutti_sys::thread::unpoisoned;
-use tutti_transport::shm::bell::wake_where;
+use tutti_transport::shm::notifier::wake_where;
 
 use crate::call::Call;
 use crate::completion::Completion;
 use crate::diagnose::{self, Losses};
 use crate::engine::Engine;
-use crate::patience::{Pace, Patience, Timeout};
+use crate::group::Group;
 use crate::policy::Policy;
-use crate::roster::Roster;
 use crate::trace::Trace;
+use crate::waiting::{Backoff, Timeout, WaitPolicy};
 
-/// How often a sleeper looks for faults that ring no bell: a peer's differing call, and the timeout.
+/// How often a sleeper looks for faults that wake nobody: a peer's differing call, and the timeout.
 const TICK: Duration = Duration::from_millis(100);
 
 /// What the threads that use a communicator share.
-pub struct Core {
+pub struct CommunicatorState {
     pub engine: Mutex<Engine>,
-    pub roster: Option<Arc<Roster>>,
-    pub pace: Pace,
+    pub group: Option<Arc<Group>>,
+    pub wait_policy: WaitPolicy,
     pub timeout: Arc<Timeout>,
     generation: Generation,
     /// The first cause. Once it is set, the engine has stopped.
@@ -47,22 +47,22 @@ pub struct Core {
     /// The front end keeps all buffers valid until the process has ended.
     pub closes_at_exit: AtomicBool,
     /// When a send last found that no rank was lost.
-    glanced: Moment,
+    polled: Moment,
     /// Apart from the engine's, whose lock a device engine must not wait for.
     pub device_trace: OnceLock<Box<Mutex<Trace>>>,
 }
 
-impl Core {
-    pub fn new(policy: Policy, roster: Option<Roster>, pace: Pace, trace: Option<Trace>) -> Self {
-        let roster = roster.map(Arc::new);
+impl CommunicatorState {
+    pub fn new(policy: Policy, group: Option<Group>, wait_policy: WaitPolicy, trace: Option<Trace>) -> Self {
+        let group = group.map(Arc::new);
         let timeout = Arc::new(Timeout::new(&policy.settings));
-        let engine = Mutex::new(Engine::new(policy, roster.clone(), timeout.clone(), trace));
-        let (failure, interrupted, in_background, drivers, aborts, glanced, device_trace) = Default::default();
+        let engine = Mutex::new(Engine::new(policy, group.clone(), timeout.clone(), trace));
+        let (failure, interrupted, in_background, drivers, aborts, polled, device_trace) = Default::default();
         let generation = Generation::now();
         Self {
             engine,
-            roster,
-            pace,
+            group,
+            wait_policy,
             timeout,
             generation,
             failure,
@@ -72,7 +72,7 @@ impl Core {
             aborts,
             is_acknowledged: AtomicBool::new(false),
             closes_at_exit: AtomicBool::new(false),
-            glanced,
+            polled,
             device_trace,
         }
     }
@@ -96,18 +96,18 @@ impl Core {
 
     /// The same, after a look for ranks that have died or failed, which fails the communicator if there are any.
     pub fn examine(&self) -> Option<Error> {
-        self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.roster.as_ref()?)?)))
+        self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.group.as_ref()?)?)))
     }
 
     /// The error for a send to `peer`, if that is known to have died or failed. A small send would not notice.
-    pub fn glance(&self, peer: usize) -> Option<Error> {
-        let roster = self.roster.as_deref().filter(|_| self.is_ours())?;
-        if self.glanced.age().is_some_and(|age| age < TICK) {
+    pub fn poll_for_faults(&self, peer: usize) -> Option<Error> {
+        let group = self.group.as_deref().filter(|_| self.is_ours())?;
+        if self.polled.age().is_some_and(|age| age < TICK) {
             return None;
         }
-        let losses = Losses::known(roster);
+        let losses = Losses::known(group);
         if losses.is_empty() {
-            self.glanced.mark();
+            self.polled.mark();
         }
         losses.fault_of(peer as Rank)
     }
@@ -127,8 +127,8 @@ impl Core {
     pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
         engine.stop(&error);
         self.device_trace(|trace| trace.fail(&error));
-        if let Some(roster) = &self.roster {
-            roster.announce(&error);
+        if let Some(group) = &self.group {
+            group.announce(&error);
         }
         self.retire(error)
     }
@@ -149,11 +149,11 @@ impl Core {
 
     pub fn abort(&self) -> Error {
         self.aborts.fetch_add(1, Ordering::Relaxed);
-        self.interrupt(self.abortion())
+        self.interrupt(self.abort_error())
     }
 
-    pub fn abortion(&self) -> Error {
-        let rank = self.roster.as_ref().map_or(0, |roster| roster.rank);
+    pub fn abort_error(&self) -> Error {
+        let rank = self.group.as_ref().map_or(0, |group| group.rank);
         Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
     }
 
@@ -164,7 +164,7 @@ impl Core {
     #[inline(always)]
     pub unsafe fn run(&self, engine: &mut Engine, call: &Call, is_brief: bool) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
-        guarded(|| unsafe { engine.run(call, self.pace, &self.interrupted, is_brief) })
+        guarded(|| unsafe { engine.run(call, self.wait_policy, &self.interrupted, is_brief) })
             .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.fail(engine, error) })
     }
 
@@ -185,7 +185,9 @@ impl Core {
 
     /// Wakes this rank's other threads, whose work may just have been completed for them.
     pub fn wake_own(&self) {
-        wake_where(self.roster.iter().map(|roster| (&roster.board().presence.doze, roster.shm.memory.bell())));
+        wake_where(
+            self.group.iter().map(|group| (&group.status_block().presence.sleeping_flag, group.shm.memory.notifier())),
+        );
     }
 }
 
@@ -208,26 +210,32 @@ fn forked() -> Error {
     Error::new(ErrorKind::Usage, "a communicator cannot be used in a forked child; make a new one there")
 }
 
-/// Drives `cores` until `done`, or until `deadline`.
-pub fn drive(cores: &[&Core], pace: Pace, deadline: Option<Instant>, done: impl Fn() -> bool) {
+/// Drives `states` until `done`, or until `deadline`.
+pub fn drive(
+    states: &[&CommunicatorState],
+    wait_policy: WaitPolicy,
+    deadline: Option<Instant>,
+    done: impl Fn() -> bool,
+) {
     let left = || deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()).min(TICK));
-    let all = |step: fn(&mut Engine) -> Result<bool>| cores.iter().fold(false, |moved, core| core.step(step) | moved);
-    let rosters = || cores.iter().filter_map(|core| core.roster.as_deref());
-    let mut patience = Patience::new(pace);
+    let all =
+        |step: fn(&mut Engine) -> Result<bool>| states.iter().fold(false, |moved, state| state.step(step) | moved);
+    let groups = || states.iter().filter_map(|state| state.group.as_deref());
+    let mut backoff = Backoff::new(wait_policy);
     while !done() && !left().is_zero() {
         if all(Engine::poll) {
-            patience.renew();
-        } else if !patience.pause(|| ()) {
+            backoff.renew();
+        } else if !backoff.pause(|| ()) {
             let last_look = || all(Engine::watch) || done();
-            match rosters().next() {
-                Some(first) if rosters().count() == cores.len() => {
-                    first.shm.memory.bell().sleep(
-                        rosters().map(|roster| &roster.board().presence.doze),
+            match groups().next() {
+                Some(first) if groups().count() == states.len() => {
+                    first.shm.memory.notifier().sleep(
+                        groups().map(|group| &group.status_block().presence.sleeping_flag),
                         left(),
                         last_look,
                     );
                 }
-                // A single rank has no bell; it can only be waiting for another thread's message to itself.
+                // A single rank has no notifier; it can only be waiting for another thread's message to itself.
                 _ if last_look() => {}
                 _ => std::thread::sleep(Duration::from_millis(1)),
             }

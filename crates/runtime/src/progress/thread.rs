@@ -7,33 +7,33 @@ use std::thread::JoinHandle;
 use tutti_sys::error::Result;
 use tutti_sys::fork::Singleton;
 use tutti_sys::thread::{spawn, unpoisoned};
-use tutti_transport::shm::bell::Bell;
+use tutti_transport::shm::notifier::Notifier;
 
-use super::state::{Core, drive};
-use crate::patience::Pace;
+use super::state::{CommunicatorState, drive};
+use crate::waiting::WaitPolicy;
 
 /// The thread, which starts with the first asynchronous call and ends when this is dropped.
 #[derive(Default)]
-pub struct ProgressThread(Arc<Desk>);
+pub struct ProgressThread(Arc<Shared>);
 
 #[derive(Default)]
-struct Desk {
-    state: Mutex<State>,
+struct Shared {
+    queue: Mutex<Queue>,
     changed: Condvar,
     /// Counts changes to the list, so that the thread notices them without the lock.
     version: AtomicU64,
 }
 
 #[derive(Default)]
-struct State {
-    cores: Vec<Weak<Core>>,
+struct Queue {
+    states: Vec<Weak<CommunicatorState>>,
     thread: Option<JoinHandle<()>>,
     parked: bool,
     stopped: bool,
 }
 
-fn is_unattended(core: &Core) -> bool {
-    core.in_background.load(Ordering::Relaxed) && core.drivers.load(Ordering::Relaxed) == 0
+fn is_unattended(state: &CommunicatorState) -> bool {
+    state.in_background.load(Ordering::Relaxed) && state.drivers.load(Ordering::Relaxed) == 0
 }
 
 impl ProgressThread {
@@ -43,23 +43,23 @@ impl ProgressThread {
         CURRENT.get_or_create(|| Ok(Self::default())).expect("no thread is started yet")
     }
 
-    /// Has the thread drive `core` for as long as it has background work and no other driver.
-    pub fn adopt(&self, core: &Arc<Core>, bell: &Bell) -> Result<()> {
-        let mut state = unpoisoned(self.0.state.lock());
-        if state.thread.is_none() {
-            let desk = self.0.clone();
-            state.thread = Some(spawn("tutti-progress", move || desk.serve())?);
+    /// Has the thread drive `state` for as long as it has background work and no other driver.
+    pub fn adopt(&self, state: &Arc<CommunicatorState>, notifier: &Notifier) -> Result<()> {
+        let mut queue = unpoisoned(self.0.queue.lock());
+        if queue.thread.is_none() {
+            let shared = self.0.clone();
+            queue.thread = Some(spawn("tutti-progress", move || shared.serve())?);
         }
-        if !state.cores.iter().any(|known| known.as_ptr() == Arc::as_ptr(core)) {
-            state.cores.push(Arc::downgrade(core));
+        if !queue.states.iter().any(|known| known.as_ptr() == Arc::as_ptr(state)) {
+            queue.states.push(Arc::downgrade(state));
         }
         self.0.version.fetch_add(1, Ordering::Relaxed);
-        let parked = state.parked;
-        drop(state);
+        let parked = queue.parked;
+        drop(queue);
         if parked {
             self.0.changed.notify_one()
         } else {
-            bell.ring()
+            notifier.notify()
         }
         Ok(())
     }
@@ -67,43 +67,43 @@ impl ProgressThread {
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        let mut state = unpoisoned(self.0.state.lock());
-        state.stopped = true;
-        let thread = state.thread.take();
-        drop(state);
+        let mut queue = unpoisoned(self.0.queue.lock());
+        queue.stopped = true;
+        let thread = queue.thread.take();
+        drop(queue);
         self.0.changed.notify_one();
         thread.map(JoinHandle::join);
     }
 }
 
-impl Desk {
+impl Shared {
     fn serve(&self) {
         while let Some((adopted, version)) = self.take() {
-            // A core is let go as soon as it is done or has another driver, who hands it back if work remains.
-            let mut cores: Vec<_> = adopted.iter().filter_map(Weak::upgrade).collect();
-            cores.retain(|core| is_unattended(core));
-            while !cores.is_empty() && self.version.load(Ordering::Relaxed) == version {
-                let driven: Vec<&Core> = cores.iter().map(Arc::as_ref).collect();
+            // A state is let go as soon as it is done or has another driver, who hands it back if work remains.
+            let mut states: Vec<_> = adopted.iter().filter_map(Weak::upgrade).collect();
+            states.retain(|state| is_unattended(state));
+            while !states.is_empty() && self.version.load(Ordering::Relaxed) == version {
+                let driven: Vec<&CommunicatorState> = states.iter().map(Arc::as_ref).collect();
                 let changed =
                     || self.version.load(Ordering::Relaxed) != version || !driven.iter().all(|it| is_unattended(it));
-                drive(&driven, Pace::Background, None, changed);
-                cores.retain(|core| is_unattended(core));
+                drive(&driven, WaitPolicy::Background, None, changed);
+                states.retain(|state| is_unattended(state));
             }
-            let mut state = unpoisoned(self.state.lock());
-            for core in cores.iter().map(Arc::downgrade) {
-                if !state.cores.iter().any(|known| known.ptr_eq(&core)) {
-                    state.cores.push(core);
+            let mut queue = unpoisoned(self.queue.lock());
+            for state in states.iter().map(Arc::downgrade) {
+                if !queue.states.iter().any(|known| known.ptr_eq(&state)) {
+                    queue.states.push(state);
                 }
             }
         }
     }
 
-    /// Waits for cores to be adopted.
-    fn take(&self) -> Option<(Vec<Weak<Core>>, u64)> {
-        let mut state = unpoisoned(self.state.lock());
-        state.parked = true;
-        let mut state = unpoisoned(self.changed.wait_while(state, |state| state.cores.is_empty() && !state.stopped));
-        state.parked = false;
-        (!state.stopped).then(|| (std::mem::take(&mut state.cores), self.version.load(Ordering::Relaxed)))
+    /// Waits for states to be adopted.
+    fn take(&self) -> Option<(Vec<Weak<CommunicatorState>>, u64)> {
+        let mut queue = unpoisoned(self.queue.lock());
+        queue.parked = true;
+        let mut queue = unpoisoned(self.changed.wait_while(queue, |queue| queue.states.is_empty() && !queue.stopped));
+        queue.parked = false;
+        (!queue.stopped).then(|| (std::mem::take(&mut queue.states), self.version.load(Ordering::Relaxed)))
     }
 }

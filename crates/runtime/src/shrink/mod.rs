@@ -7,20 +7,20 @@ use tutti_settings::Level;
 use tutti_sys::error::{Error, ErrorKind, Result, list};
 use tutti_sys::thread::unpoisoned;
 
-use crate::ballot::{Ballot, Decision, Move, Standing, Vote, Voter};
-use crate::health::sketch::{Absence, Sketch};
-use crate::roster::Roster;
-use crate::split::{COLORLESS, Card, SURVIVING, Split};
+use crate::agreement::{AgreementState, Decision, Move, Standing, Vote, Voter};
+use crate::group::Group;
+use crate::health::snapshot::{ExitReason, StatusSnapshot};
+use crate::split::{COLORLESS, SURVIVING, Split, SplitInfo};
 
-/// The longest sleep between two looks. A new ballot ends it sooner.
+/// The longest sleep between two looks. A new agreement state ends it sooner.
 const TICK: Duration = Duration::from_millis(50);
 
 /// How long a rank gets to answer, and to come if it is not expected to.
-const SHORT_PATIENCE: Duration = Duration::from_secs(1);
+const SHORT_TIME_LIMIT: Duration = Duration::from_secs(1);
 
 /// One rank's part in one shrink.
 pub struct Shrink<'a> {
-    pub parent: &'a Roster,
+    pub parent: &'a Group,
     /// In order; absent if the survivors are to find out.
     pub excluded: Option<Vec<Rank>>,
     /// The rank for which the parent timed out. It has had its time.
@@ -34,20 +34,22 @@ pub struct Shrink<'a> {
 }
 
 impl Shrink<'_> {
-    /// Returns the new roster, unless this rank is alone in it, and each survivor's old rank.
-    pub fn run(self) -> Result<(Option<Roster>, Vec<Rank>)> {
+    /// Returns the new group, unless this rank is alone in it, and each survivor's old rank.
+    pub fn run(self) -> Result<(Option<Group>, Vec<Rank>)> {
         let parent = self.parent;
         let _turn = unpoisoned(parent.splits.lock());
-        let Ballot { turn, held, refusal, .. } = Sketch::of(parent.shm.own()).ballot.unwrap_or_default();
+        let AgreementState { turn, held, refusal, .. } =
+            StatusSnapshot::of(parent.shm.own()).agreement.unwrap_or_default();
         let is_listed = |rank: &Rank| self.excluded.as_ref().is_some_and(|list| list.binary_search(rank).is_err());
         if let Some(rank) = held.as_ref().and_then(|held| (0..parent.size).filter(is_listed).find(|&it| !held.has(it)))
         {
             return Err(Error::argument(format!("shrink: rank {rank} was excluded before, and so must be again")));
         }
         let split = Split::begin(parent, turn + 1, SURVIVING, 0, self.endpoints)?;
-        let door = [split.card.board, split.card.id];
+        let shm_handle = [split.info.status_block, split.info.id];
         let excluded = self.excluded.clone();
-        let mut own = Ballot { turn: turn + 1, door, excluded, held, refusal, ..Ballot::default() };
+        let mut own =
+            AgreementState { turn: turn + 1, shm_handle, excluded, held, refusal, ..AgreementState::default() };
         let outcome = self.agree(&mut own);
         match &outcome {
             Ok(decision) => own.held = Some(decision.clone()),
@@ -61,25 +63,25 @@ impl Shrink<'_> {
                 return Err(error);
             }
         };
-        parent.reach.iter().for_each(|reach| reach.cast_out((0..parent.size).filter(|&rank| !decision.has(rank))));
-        let mut cards = vec![Card { color: COLORLESS, key: 0, board: 0, id: 0 }; parent.size as usize];
-        for &(rank, [board, id]) in &decision.seats {
-            cards[rank as usize] = Card { color: SURVIVING, key: 0, board, id };
+        parent.remote.iter().for_each(|remote| remote.cast_out((0..parent.size).filter(|&rank| !decision.has(rank))));
+        let mut infos = vec![SplitInfo { color: COLORLESS, key: 0, status_block: 0, id: 0 }; parent.size as usize];
+        for &(rank, [status_block, id]) in &decision.members {
+            infos[rank as usize] = SplitInfo { color: SURVIVING, key: 0, status_block, id };
         }
-        Ok((split.finish(parent, &cards), decision.seats.iter().map(|&(rank, _)| rank).collect()))
+        Ok((split.finish(parent, &infos), decision.members.iter().map(|&(rank, _)| rank).collect()))
     }
 
-    /// Returns a moment after which all that this rank says carries the ballot.
-    fn publish(&self, ballot: &Ballot) -> Result<u64> {
-        let (parent, board) = (self.parent, self.parent.board());
-        board.shrinking.mark();
-        parent.shm.publish(&board.ballot, ballot)?;
+    /// Returns a moment after which all that this rank says carries the agreement state.
+    fn publish(&self, agreement: &AgreementState) -> Result<u64> {
+        let (parent, status_block) = (self.parent, self.parent.status_block());
+        status_block.shrinking.mark();
+        parent.shm.publish(&status_block.agreement, agreement)?;
         parent.shm.wake_all();
-        parent.reach.iter().for_each(|reach| reach.job.grapevine.tell_connected(parent.shm.tag));
+        parent.remote.iter().for_each(|remote| remote.job.failure_detector.tell_connected(parent.shm.context_id));
         Ok(tutti_sys::clock::now())
     }
 
-    fn agree(&self, own: &mut Ballot) -> Result<Decision> {
+    fn agree(&self, own: &mut AgreementState) -> Result<Decision> {
         let (parent, began) = (self.parent, Instant::now());
         let mut published = self.publish(own)?;
         let mut warning = self.first_warning;
@@ -89,22 +91,26 @@ impl Shrink<'_> {
                 warning = Some(2 * waited);
             }
             let mut next = Move::Follow(parent.rank);
-            parent.shm.memory.bell().sleep([&parent.board().presence.doze].into_iter(), TICK, || {
-                parent.board().shrinking.mark();
-                let voter = |rank| self.voter(rank, own, began.elapsed(), published);
-                next = Vote { rank: parent.rank, own, voters: &Vec::from_iter((0..parent.size).map(voter)) }.next();
-                let Move::Follow(leader) = next else { return true };
-                // Only the leader needs to hear from everybody.
-                let asked = 0..if leader == parent.rank { parent.size } else { leader + 1 };
-                asked
-                    .filter(|&rank| parent.member(rank).is_none())
-                    .for_each(|rank| parent.reach().ask(rank, published));
-                false
-            });
+            parent.shm.memory.notifier().sleep(
+                [&parent.status_block().presence.sleeping_flag].into_iter(),
+                TICK,
+                || {
+                    parent.status_block().shrinking.mark();
+                    let voter = |rank| self.voter(rank, own, began.elapsed(), published);
+                    next = Vote { rank: parent.rank, own, voters: &Vec::from_iter((0..parent.size).map(voter)) }.next();
+                    let Move::Follow(leader) = next else { return true };
+                    // Only the leader needs to hear from everybody.
+                    let asked = 0..if leader == parent.rank { parent.size } else { leader + 1 };
+                    asked
+                        .filter(|&rank| parent.member(rank).is_none())
+                        .for_each(|rank| parent.remote().ask(rank, published));
+                    false
+                },
+            );
             match next {
                 Move::Follow(_) => (self.interruption)().map_or(Ok(()), Err)?,
-                Move::Mourn(ranks) => {
-                    own.mourned = ranks;
+                Move::FenceOff(ranks) => {
+                    own.fenced_off = ranks;
                     published = self.publish(own)?;
                 }
                 Move::Adopt(decision) => {
@@ -117,10 +123,10 @@ impl Shrink<'_> {
         }
     }
 
-    fn warn(&self, own: &Ballot, waited: Duration, published: u64) {
+    fn warn(&self, own: &AgreementState, waited: Duration, published: u64) {
         let is_late = |&rank: &Rank| {
             let voter = self.voter(rank, own, waited, published);
-            let has_come = voter.ballot.is_some_and(|ballot| ballot.turn >= own.turn);
+            let has_come = voter.agreement.is_some_and(|agreement| agreement.turn >= own.turn);
             voter.has_heard && !has_come && matches!(voter.standing, Standing::Awaited)
         };
         let late = Vec::from_iter((0..self.parent.size).filter(is_late).map(|rank| format!("rank {rank}")));
@@ -132,36 +138,38 @@ impl Shrink<'_> {
         }
     }
 
-    /// What is known of `rank`, when this one has `waited` so long and `published` its ballot at that moment.
-    fn voter(&self, rank: Rank, own: &Ballot, waited: Duration, published: u64) -> Voter {
-        let short = self.timeout.min(SHORT_PATIENCE);
-        let (sketch, has_heard, had_its_chance) = match self.parent.member(rank) {
-            Some(member) => (Sketch::of(member), true, true),
+    /// What is known of `rank`, when this one has `waited` so long and `published` its agreement state at that moment.
+    fn voter(&self, rank: Rank, own: &AgreementState, waited: Duration, published: u64) -> Voter {
+        let short = self.timeout.min(SHORT_TIME_LIMIT);
+        let (snapshot, has_heard, had_its_chance) = match self.parent.member(rank) {
+            Some(member) => (StatusSnapshot::of(member), true, true),
             None => {
-                let (contact, sketch) = self.parent.reach().heard(rank);
+                let (contact, snapshot) = self.parent.remote().heard(rank);
                 let is_mute = contact.owing.is_some_and(|since| since.elapsed().min(waited) >= short);
                 let has_heard = contact.answered >= published;
                 let is_current = has_heard && contact.quiet().is_some_and(|quiet| quiet < short);
-                (sketch.unwrap_or_default(), has_heard, is_mute || is_current)
+                (snapshot.unwrap_or_default(), has_heard, is_mute || is_current)
             }
         };
         let is_excluded = own.excluded.as_ref().is_some_and(|list| list.binary_search(&rank).is_ok());
-        let has_come = sketch.ballot.as_ref().is_some_and(|ballot| ballot.turn >= own.turn);
-        let patience = if !has_come && (is_excluded || self.laggard == Some(rank)) { short } else { self.timeout };
-        let quiet = sketch.shrinking.filter(|_| has_come).map_or(waited, |age| age.min(waited));
-        let lost = |absence| Error::blaming(rank, ErrorKind::PeerLost, format!("cannot shrink: rank {rank} {absence}"));
-        let standing = match sketch.absence {
+        let has_come = snapshot.agreement.as_ref().is_some_and(|agreement| agreement.turn >= own.turn);
+        let time_limit = if !has_come && (is_excluded || self.laggard == Some(rank)) { short } else { self.timeout };
+        let quiet = snapshot.shrinking.filter(|_| has_come).map_or(waited, |age| age.min(waited));
+        let lost = |exit_reason| {
+            Error::blaming(rank, ErrorKind::PeerLost, format!("cannot shrink: rank {rank} {exit_reason}"))
+        };
+        let standing = match snapshot.exit_reason {
             // Word that it has died may still be on its way.
-            Some(Absence::Vanished) if waited < short / 2 => Standing::Awaited,
-            Some(absence @ (Absence::Vanished | Absence::Silent)) => Standing::Overdue(lost(absence)),
-            Some(absence) => Standing::Out(lost(absence)),
-            None if quiet < patience || !had_its_chance => Standing::Awaited,
+            Some(ExitReason::Vanished) if waited < short / 2 => Standing::Awaited,
+            Some(exit_reason @ (ExitReason::Vanished | ExitReason::Silent)) => Standing::Overdue(lost(exit_reason)),
+            Some(exit_reason) => Standing::Out(lost(exit_reason)),
+            None if quiet < time_limit || !had_its_chance => Standing::Awaited,
             None => {
                 let message =
-                    format!("timed out after {patience:?} waiting for rank {rank} to shrink the communicator");
+                    format!("timed out after {time_limit:?} waiting for rank {rank} to shrink the communicator");
                 Standing::Overdue(Error::blaming(rank, ErrorKind::Timeout, message))
             }
         };
-        Voter { ballot: sketch.ballot, standing, has_heard }
+        Voter { agreement: snapshot.agreement, standing, has_heard }
     }
 }

@@ -12,14 +12,14 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 /// The first line, with the version of what follows. Every other line is one event and a comma.
 const HEAD: &str = "[{\"ph\":\"M\",\"name\":\"tutti_trace\",\"pid\":0,\"args\":{\"version\":1}},\n";
 /// How long to wait for another writer, which may have been stopped.
-const PATIENCE: Duration = Duration::from_millis(100);
+const TIME_LIMIT: Duration = Duration::from_millis(100);
 
 /// Adds `lines`. The file is open only meanwhile, so that communicators hold no descriptor for it.
 pub fn append(path: &Path, lines: &str) -> io::Result<()> {
     // Without blocking, in case it is a pipe.
     let mut file = File::options().read(true).append(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     // On a network file system only a lock makes appending safe.
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -17,8 +17,8 @@ use tutti_sys::hash::mix;
 
 use crate::call::Work;
 use crate::completion::Completion;
-use crate::health::track::Side;
-use crate::roster::Roster;
+use crate::group::Group;
+use crate::health::call_log::Side;
 use crate::signature::Signature;
 
 /// Events are written when there are this many bytes of them, or when the last were written this long ago.
@@ -33,7 +33,7 @@ fn now() -> f64 {
     nanoseconds(ClockId::Realtime).saturating_sub(*ORIGIN) as f64 / 1e3
 }
 
-/// The events of one track of one rank.
+/// The events of one call log of one rank.
 pub struct Trace {
     /// Absent once it could not be written.
     path: Option<PathBuf>,
@@ -52,18 +52,20 @@ pub struct Trace {
 
 impl Trace {
     /// One for the file that `settings` name, if they name any.
-    pub fn new(settings: &Arc<Settings>, roster: Option<&Roster>, side: Side) -> Option<Self> {
+    pub fn new(settings: &Arc<Settings>, group: Option<&Group>, side: Side) -> Option<Self> {
         let (path, settings) = (settings.trace.as_ref()?.into(), settings.clone());
-        let (job, job_rank) = roster.map_or((0, 0), |roster| (roster.origin.job_id, roster.origin.world_rank));
+        let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.job_id, group.origin.world_rank));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
-        let (tag, rank, size) = roster.map_or_else(alone, |roster| (roster.shm.tag, roster.rank, roster.size));
+        let (context_id, rank, size) = group.map_or_else(alone, |group| (group.shm.context_id, group.rank, group.size));
         // Zero means the kernel to Perfetto.
-        let place = (job_rank + 1, (mix(mix(tag, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
+        let place = (job_rank + 1, (mix(mix(context_id, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
         let (lines, written, collectives, messages, counts) = Default::default();
         let mut this = Self { path: Some(path), settings, place, lines, written, collectives, messages, counts };
-        let (kind, memory) =
-            (if tag == job { "world" } else { "communicator" }, if side == Side::Device { ", device" } else { "" });
-        let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", tag >> 32);
+        let (kind, memory) = (
+            if context_id == job { "world" } else { "communicator" },
+            if side == Side::Device { ", device" } else { "" },
+        );
+        let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", context_id >> 32);
         this.record("M", "process_name", json!({ "args": { "name": format!("rank {job_rank}") } }));
         this.record("M", "thread_name", json!({ "args": { "name": thread } }));
         Some(this)

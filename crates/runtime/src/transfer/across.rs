@@ -2,70 +2,81 @@
 
 use tutti_plan::Form;
 use tutti_transport::copy::copy;
-use tutti_transport::message::{Header, LatestCall, STRAIGHT_BYTES, Straight, Stretch};
-use tutti_transport::net_link::Carrier;
+use tutti_transport::message::{Header, LatestCall, Stretch, ZERO_COPY_BYTES, ZeroCopy};
+use tutti_transport::net_link::NetLink;
 
 use super::Transfer;
-use super::frame::{Frame, Port};
-use crate::diagnose::{self, Breakage};
-use crate::health::track::Side;
-use crate::links::{LinkId, Links, is_far, present};
+use super::context::{BoundOperand, CallContext};
+use crate::diagnose::{self, LinkError};
+use crate::health::call_log::Side;
+use crate::links::{LinkId, Links, is_inter_node, present};
 use crate::signature::Signature;
 
 impl Transfer {
-    /// The bytes left of this transfer's message on a far link, once its header has come and is the expected one.
-    fn far_message(&self, link: LinkId, class: usize, stamp: u64, frame: &Frame, links: &mut Links) -> Option<usize> {
-        let left = (self.total - self.done) << frame.format.shifts[class];
-        let header = links.across(link, Carrier::header)?;
-        if (header.stamp, header.bytes) == (stamp, left) {
-            return Some(left);
-        }
-        let peer = links.peer(link);
-        let LatestCall { number, kind, count } = links.far(link).call();
-        let call = (number, Signature { kind, count });
-        let error = diagnose::stray_message(present(&links.roster), peer, self.total, Some(call));
-        links.condemn(link, Breakage::new(peer, error));
-        None
-    }
-
-    /// The bytes that can be read from a far link now, if it has any for this transfer.
-    pub(super) fn far_bytes(
+    /// The bytes left of this transfer's message on an inter-node link, once its header has come and is the expected
+    /// one.
+    fn inter_node_message(
         &self,
         link: LinkId,
         class: usize,
         stamp: u64,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Option<usize> {
-        self.far_message(link, class, stamp, frame, links)?;
-        links.across(link, |link| link.stage(false)).then(|| links.far(link).staged().len())
+        let left = (self.total - self.done) << context.format.shifts[class];
+        let header = links.across(link, NetLink::header)?;
+        if (header.stamp, header.bytes) == (stamp, left) {
+            return Some(left);
+        }
+        let peer = links.peer(link);
+        let LatestCall { number, kind, count } = links.inter_node(link).call();
+        let call = (number, Signature { kind, count });
+        let error = diagnose::stray_message(present(&links.group), peer, self.total, Some(call));
+        links.mark_broken(link, LinkError::new(peer, error));
+        None
     }
 
-    fn begin_far(&mut self, stamp: u64, frame: &Frame, links: &mut Links) {
+    /// The bytes that can be read from an inter-node link now, if it has any for this transfer.
+    pub(super) fn inter_node_bytes(
+        &self,
+        link: LinkId,
+        class: usize,
+        stamp: u64,
+        context: &CallContext,
+        links: &mut Links,
+    ) -> Option<usize> {
+        self.inter_node_message(link, class, stamp, context, links)?;
+        links.across(link, |link| link.stage(false)).then(|| links.inter_node(link).staged().len())
+    }
+
+    fn begin_inter_node(&mut self, stamp: u64, context: &CallContext, links: &mut Links) {
         if !std::mem::replace(&mut self.has_begun, true) {
-            let header = Header { stamp, bytes: self.total << frame.format.shifts[self.sent_class] };
-            let call = match present(&links.roster).board().track(Side::Host).latest() {
+            let header = Header { stamp, bytes: self.total << context.format.shifts[self.sent_class] };
+            let call = match present(&links.group).status_block().call_log(Side::Host).latest() {
                 Some((number, Signature { kind, count })) => LatestCall { number, kind, count },
                 None => LatestCall::NONE,
             };
-            self.sends.iter().filter(|&&link| is_far(link)).for_each(|&link| links.far(link).begin(header, call));
+            self.sends
+                .iter()
+                .filter(|&&link| is_inter_node(link))
+                .for_each(|&link| links.inter_node(link).begin(header, call));
         }
     }
 
-    /// If this is a plain copy between memory and one far link, and up to `count` elements are worth it, moves as many
-    /// as it can past the link's own memory, and returns how many that was.
+    /// If this is a plain copy between memory and one inter-node link, and up to `count` elements are worth it, moves
+    /// as many as it can past the link's own memory, and returns how many that was.
     ///
     /// # Safety
     /// As for [`Self::advance`].
-    pub(super) unsafe fn go_straight(
+    pub(super) unsafe fn try_zero_copy(
         &mut self,
         count: usize,
         stamp: u64,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Option<usize> {
         let (&[source], Some(&piece)) = (&*self.sources, self.pieces.get(self.piece)) else { return None };
-        let format = &frame.format;
+        let format = &context.format;
         let shift = format.shifts[source.class];
         let stretch = Stretch {
             bytes: count.min(piece.len - self.within) << shift,
@@ -73,57 +84,63 @@ impl Transfer {
             element_size: 1 << shift,
             is_reduction: format.kernel.is_some(),
         };
-        let is_copy = |class: usize| stretch.message_bytes >= STRAIGHT_BYTES && format.is_copy(source.class, class);
+        let is_copy = |class: usize| stretch.message_bytes >= ZERO_COPY_BYTES && format.is_copy(source.class, class);
         let moved = match (source.link(), &*self.destinations, &*self.sends) {
             (None, [], &[link]) if is_copy(self.sent_class) => {
-                self.begin_far(stamp, frame, links);
-                let data = frame.address(source, &piece.read, self.within);
+                self.begin_inter_node(stamp, context, links);
+                let data = context.address(source, &piece.read, self.within);
                 // What is not finished will be folded, which the receiver does out of packets. If a write trails this
                 // send, the peer's receive may trail one too, and neither would begin.
                 let may_lend = self.is_stable && format.forms[source.class] == Form::Final;
                 // SAFETY: the piece has these bytes, and nothing writes them during the call. If they may be lent,
                 // they stay until the transfer is done or the engine stops.
-                links.across(link, |carrier| unsafe { carrier.send_from(data, stretch, may_lend) })
+                links.across(link, |net_link| unsafe { net_link.send_from(data, stretch, may_lend) })
             }
-            (Some(link), &[port @ Port { class, .. }], []) if is_copy(class) => {
-                if self.far_message(link, class, stamp, frame, links).is_none() {
+            (Some(link), &[operand @ BoundOperand { class, .. }], []) if is_copy(class) => {
+                if self.inter_node_message(link, class, stamp, context, links).is_none() {
                     return Some(0);
                 }
-                let room = frame.address(port, &piece.write, self.within);
+                let room = context.address(operand, &piece.write, self.within);
                 // SAFETY: the piece has these bytes, no earlier move still has to read them, and nothing else uses them
                 // until they are counted or the engine stops.
-                links.across(link, |carrier| unsafe { carrier.receive_into(room, stretch) })
+                links.across(link, |net_link| unsafe { net_link.receive_into(room, stretch) })
             }
             _ => return None,
         };
-        let Straight::Moved(moved) = moved else { return None };
+        let ZeroCopy::Moved(moved) = moved else { return None };
         self.step_over(moved >> shift);
         Some(moved >> shift)
     }
 
-    /// Where to fold up to `bytes` that go to far links alone, and how many fit.
-    pub(super) fn far_room(&mut self, bytes: usize, stamp: u64, frame: &Frame, links: &mut Links) -> (*mut u8, usize) {
-        self.begin_far(stamp, frame, links);
-        let link = links.far(self.sends[0]);
+    /// Where to fold up to `bytes` that go to inter-node links alone, and how many fit.
+    pub(super) fn inter_node_room(
+        &mut self,
+        bytes: usize,
+        stamp: u64,
+        context: &CallContext,
+        links: &mut Links,
+    ) -> (*mut u8, usize) {
+        self.begin_inter_node(stamp, context, links);
+        let link = links.inter_node(self.sends[0]);
         (link.room(bytes.min(link.capacity())), link.capacity())
     }
 
-    /// Sends the `bytes` at `folded` on every far link.
+    /// Sends the `bytes` at `folded` on every inter-node link.
     ///
     /// # Safety
-    /// They must have been written, in a near link's room or in `far_room`.
-    pub(super) unsafe fn send_far(
+    /// They must have been written, in an intra-node link's room or in `inter_node_room`.
+    pub(super) unsafe fn send_inter_node(
         &mut self,
         folded: *const u8,
         bytes: usize,
         stamp: u64,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) {
-        self.begin_far(stamp, frame, links);
+        self.begin_inter_node(stamp, context, links);
         // The first link last, since the bytes may be in its stage.
-        for &link in self.sends.iter().rev().filter(|&&link| is_far(link)) {
-            let room = links.far(link).room(bytes);
+        for &link in self.sends.iter().rev().filter(|&&link| is_inter_node(link)) {
+            let room = links.inter_node(link).room(bytes);
             // SAFETY: the room has these bytes, and either holds them already or is apart from them.
             links.across(link, |link| unsafe {
                 if folded != room {

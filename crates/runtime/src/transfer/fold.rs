@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use tutti_reduce::{Destination, Kernel, Source, copy_streaming};
 use tutti_sys::error::Result;
 use tutti_transport::copy::{copy_into, copy_out};
-use tutti_transport::shm::link::{Home, Link};
+use tutti_transport::shm::link::{Link, Storage};
 
 use super::Transfer;
-use super::frame::{Frame, Port};
+use super::context::{BoundOperand, CallContext};
 use crate::diagnose;
 use crate::links::{LinkId, Links, present};
 
@@ -33,15 +33,15 @@ impl Transfer {
         count: usize,
         room: Option<(*mut u8, Stores)>,
         borrowed: bool,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Result<bool> {
         // SAFETY: passed on from the caller.
         unsafe {
             if borrowed {
-                self.fold_borrowed(count, room, frame, links)
+                self.fold_borrowed(count, room, context, links)
             } else {
-                Ok(self.fold(count, room, frame, links))
+                Ok(self.fold(count, room, context, links))
             }
         }
     }
@@ -51,71 +51,79 @@ impl Transfer {
         &mut self,
         count: usize,
         room: Option<(*mut u8, Stores)>,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Result<bool> {
         let in_thread = |links: &Links, link: LinkId| {
-            links.near.get(link).is_some_and(|link| matches!(link.fragment().home, Home::Thread))
+            links.intra_node.get(link).is_some_and(|link| matches!(link.fragment().storage, Storage::Thread))
         };
-        let threads = self.sources.iter().filter_map(Port::link).filter(|&link| in_thread(links, link));
-        let (wanted, pinned) =
-            (threads.clone().count(), threads.take_while(|&link| links.near[link].presence.buffers.pin()).count());
+        let threads = self.sources.iter().filter_map(BoundOperand::link).filter(|&link| in_thread(links, link));
+        let (wanted, pinned) = (
+            threads.clone().count(),
+            threads.take_while(|&link| links.intra_node[link].presence.buffers.pin()).count(),
+        );
         // SAFETY: passed on from the caller; buffers of threads are pinned, and other processes' stay mapped.
-        if pinned == wanted && !unsafe { self.fold(count, room, frame, links) } {
+        if pinned == wanted && !unsafe { self.fold(count, room, context, links) } {
             // Its only source is in another process, so nothing is pinned.
             return Ok(false);
         }
-        let sources = self.sources.iter().filter_map(Port::link);
+        let sources = self.sources.iter().filter_map(BoundOperand::link);
         sources
             .clone()
             .filter(|&link| in_thread(links, link))
             .take(pinned)
-            .for_each(|link| links.near[link].presence.buffers.unpin());
+            .for_each(|link| links.intra_node[link].presence.buffers.unpin());
 
-        let lenders = sources.filter_map(|link| links.near.get(link));
+        let lenders = sources.filter_map(|link| links.intra_node.get(link));
         let mut lenders = lenders.filter(|link| link.fragment().is_borrowed());
         let withdrawn = lenders.find(|link| link.presence.buffers.was_withdrawn_during_read());
-        withdrawn.and_then(|link| diagnose::lost(present(&links.roster).lender(link.peer))).map_or(Ok(true), Err)
+        withdrawn.and_then(|link| diagnose::lost(present(&links.group).lender(link.peer))).map_or(Ok(true), Err)
     }
 
     /// Folds the next `count` elements into the destinations in memory, and into `room` if that is given.
     #[inline]
-    unsafe fn fold(&mut self, count: usize, room: Option<(*mut u8, Stores)>, frame: &Frame, links: &mut Links) -> bool {
-        let (format, mut at) = (&frame.format, 0);
+    unsafe fn fold(
+        &mut self,
+        count: usize,
+        room: Option<(*mut u8, Stores)>,
+        context: &CallContext,
+        links: &mut Links,
+    ) -> bool {
+        let (format, mut at) = (&context.format, 0);
         let start = (self.piece, self.within);
         // A fold in place has just read the lines that it writes.
-        let streams_output = frame.streams_output && !(frame.aliased && format.kernel.is_some());
+        let streams_output = context.streams_output && !(context.aliased && format.kernel.is_some());
         while at < count {
             let (piece, within) = (&self.pieces[self.piece], self.within);
             let len = (piece.len - within).min(count - at);
-            let locate = |links: &Links, port: &Port| match port.link() {
-                Some(link) => links.data(link).wrapping_add(at << format.shifts[port.class]),
-                None => frame.address(*port, &piece.read, within).cast_const(),
+            let locate = |links: &Links, operand: &BoundOperand| match operand.link() {
+                Some(link) => links.data(link).wrapping_add(at << format.shifts[operand.class]),
+                None => context.address(*operand, &piece.read, within).cast_const(),
             };
             let sent = room.map(|(room, stores)| {
                 (room.wrapping_add(at << format.shifts[self.sent_class]), self.sent_class, stores)
             });
-            let kept = self.destinations.iter().map(|port| {
+            let kept = self.destinations.iter().map(|operand| {
                 (
-                    frame.address(*port, &piece.write, within),
-                    port.class,
-                    if streams_output && *port == Port::OUTPUT { Stores::Streamed } else { Stores::Plain },
+                    context.address(*operand, &piece.write, within),
+                    operand.class,
+                    if streams_output && *operand == BoundOperand::OUTPUT { Stores::Streamed } else { Stores::Plain },
                 )
             });
             links.destinations.clear();
 
-            if let [port] = *self.sources {
-                let (mut from, bytes) = (locate(links, &port), len << format.shifts[port.class]);
-                let is_private = |link: &Link| matches!(link.fragment().home, Home::Private);
-                let mut private = port.link().filter(|&link| links.near.get(link).is_some_and(is_private));
-                let is_receive = port.link().is_some() && !self.crosses && room.is_none();
+            if let [operand] = *self.sources {
+                let (mut from, bytes) = (locate(links, &operand), len << format.shifts[operand.class]);
+                let is_private = |link: &Link| matches!(link.fragment().storage, Storage::Private);
+                let mut private = operand.link().filter(|&link| links.intra_node.get(link).is_some_and(is_private));
+                let is_receive = operand.link().is_some() && !self.crosses && room.is_none();
                 for (to, class, stores) in sent.into_iter().chain(kept) {
-                    if format.forms[class] != format.forms[port.class] {
+                    if format.forms[class] != format.forms[operand.class] {
                         links.destinations.push(Destination { data: to, wide: format.is_wide(class) });
                     } else if let Some(link) = private.take() {
                         // SAFETY: the destination has room for these bytes.
-                        if unsafe { links.near[link].process.read(to, from.addr(), bytes) }.is_err() {
-                            links.near[link].ask_for_copies();
+                        if unsafe { links.intra_node[link].process.read(to, from.addr(), bytes) }.is_err() {
+                            links.intra_node[link].ask_for_copies();
                             (self.piece, self.within) = start;
                             return false;
                         }
@@ -125,7 +133,7 @@ impl Transfer {
                         unsafe { copy_streaming(to, from, bytes) };
                     } else if is_receive && from != to {
                         // SAFETY: as above.
-                        unsafe { copy_out(from, to, bytes, frame.is_large) };
+                        unsafe { copy_out(from, to, bytes, context.is_large) };
                     } else if from != to {
                         // SAFETY: as above.
                         unsafe { copy_into(from, to, bytes, stores == Stores::Cold) };
@@ -140,15 +148,15 @@ impl Transfer {
 
             if let (Some(kernel), false) = (&format.kernel, links.destinations.is_empty()) {
                 links.sources.clear();
-                for port in &self.sources {
-                    links.sources.push(Source { data: locate(links, port), wide: format.is_wide(port.class) });
+                for operand in &self.sources {
+                    links.sources.push(Source { data: locate(links, operand), wide: format.is_wide(operand.class) });
                 }
                 // SAFETY: every operand has `len` elements of its width.
                 unsafe {
-                    if streams_output && room.is_none() && *self.destinations == [Port::OUTPUT] {
-                        reduce_streaming(kernel, &mut links.sources, links.destinations[0].data, len, frame);
+                    if streams_output && room.is_none() && *self.destinations == [BoundOperand::OUTPUT] {
+                        reduce_streaming(kernel, &mut links.sources, links.destinations[0].data, len, context);
                     } else {
-                        reduce(kernel, &links.sources, &links.destinations, len, frame);
+                        reduce(kernel, &links.sources, &links.destinations, len, context);
                     }
                 }
             }
@@ -164,12 +172,18 @@ impl Transfer {
 /// # Safety
 /// As for [`Kernel::fold`].
 #[inline(always)]
-unsafe fn reduce(kernel: &Kernel, sources: &[Source], destinations: &[Destination], count: usize, frame: &Frame) {
+unsafe fn reduce(
+    kernel: &Kernel,
+    sources: &[Source],
+    destinations: &[Destination],
+    count: usize,
+    context: &CallContext,
+) {
     // SAFETY: passed on from the caller.
     unsafe {
         match (sources, destinations, kernel.pair()) {
             ([a, b], [out], Some(pair)) if !(a.wide || b.wide || out.wide) => pair(out.data, a.data, b.data, count),
-            _ => kernel.fold(sources, destinations, count, &frame.factors),
+            _ => kernel.fold(sources, destinations, count, &context.factors),
         }
     }
 }
@@ -179,7 +193,13 @@ unsafe fn reduce(kernel: &Kernel, sources: &[Source], destinations: &[Destinatio
 /// # Safety
 /// As for [`Kernel::fold`].
 #[inline(never)]
-unsafe fn reduce_streaming(kernel: &Kernel, sources: &mut [Source], output: *mut u8, count: usize, frame: &Frame) {
+unsafe fn reduce_streaming(
+    kernel: &Kernel,
+    sources: &mut [Source],
+    output: *mut u8,
+    count: usize,
+    context: &CallContext,
+) {
     #[repr(align(64))]
     struct Stage(#[allow(dead_code, reason = "used through pointers")] [u8; STAGE_BYTES]);
     let mut stage = MaybeUninit::<Stage>::uninit();
@@ -188,7 +208,7 @@ unsafe fn reduce_streaming(kernel: &Kernel, sources: &mut [Source], output: *mut
         let len = (count - at).min(STAGE_BYTES / size);
         // SAFETY: the caller vouches for the operands, and the stage holds `len` elements.
         unsafe {
-            reduce(kernel, sources, &[staged], len, frame);
+            reduce(kernel, sources, &[staged], len, context);
             copy_streaming(output.add(at * size), staged.data, len * size);
         }
         for source in &mut *sources {

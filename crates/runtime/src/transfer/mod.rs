@@ -1,12 +1,12 @@
 //! A step bound to memory and links, which moves one fragment at a time and never blocks.
 
 mod across;
+pub mod context;
 mod fold;
-pub mod frame;
 mod returning;
 
+use context::{BoundOperand, CallContext, CopyMethod, Piece, Place};
 use fold::Stores;
-use frame::{Frame, Method, Piece, Place, Port};
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
 use tutti_transport::copy::copy;
@@ -15,7 +15,7 @@ use tutti_transport::shm::link::{DIRECT_BYTES, Link, Slot};
 use tutti_transport::shm::ring::PAYLOAD;
 
 use crate::diagnose;
-use crate::links::{LinkId, Links, is_far, present};
+use crate::links::{LinkId, Links, is_inter_node, present};
 
 /// Below this a direct read's acknowledgement costs more than the copy that it saves.
 const LEAST_DIRECT_BYTES: usize = 1 << 10;
@@ -30,15 +30,15 @@ enum Phase {
 
 /// A step at work.
 pub struct Transfer {
-    pub sources: Box<[Port]>,
+    pub sources: Box<[BoundOperand]>,
     /// The destinations in memory.
-    pub destinations: Box<[Port]>,
+    pub destinations: Box<[BoundOperand]>,
     /// The links that are sent on, and the class of what they carry.
     pub sends: Box<[LinkId]>,
     /// How many of those, which come first, are near.
-    near_sends: usize,
+    intra_node_sends: usize,
     pub sent_class: usize,
-    /// The contiguous stretches of the current tile.
+    /// The contiguous stretches of the current segment.
     pub pieces: Vec<Piece>,
     /// Elements moved so far.
     pub done: usize,
@@ -56,10 +56,16 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(sources: Box<[Port]>, destinations: Box<[Port]>, mut sends: Box<[LinkId]>, sent_class: usize) -> Self {
-        sends.sort_by_key(|&link| is_far(link));
-        let near_sends = sends.partition_point(|&link| !is_far(link));
-        let crosses = near_sends < sends.len() || sources.iter().filter_map(Port::link).any(is_far);
+    pub fn new(
+        sources: Box<[BoundOperand]>,
+        destinations: Box<[BoundOperand]>,
+        mut sends: Box<[LinkId]>,
+        sent_class: usize,
+    ) -> Self {
+        sends.sort_by_key(|&link| is_inter_node(link));
+        let intra_node_sends = sends.partition_point(|&link| !is_inter_node(link));
+        let crosses =
+            intra_node_sends < sends.len() || sources.iter().filter_map(BoundOperand::link).any(is_inter_node);
         let (pieces, phase) = (Vec::with_capacity(1), Phase::Done);
         Self {
             sources,
@@ -75,7 +81,7 @@ impl Transfer {
             is_stable: false,
             may_lend: false,
             has_lent: false,
-            near_sends,
+            intra_node_sends,
             crosses,
             has_begun: false,
         }
@@ -83,15 +89,15 @@ impl Transfer {
 
     /// Starts on `pieces`. If `stable`, nothing overwrites the source before the transfer is done.
     #[inline]
-    pub fn start(&mut self, frame: &Frame, stable: bool) {
+    pub fn start(&mut self, context: &CallContext, stable: bool) {
         self.total = self.pieces.iter().map(|piece| piece.len).sum();
         (self.done, self.piece, self.within, self.phase, self.has_lent) = (0, 0, 0, Phase::Moving, false);
         (self.has_begun, self.is_stable) = (false, stable);
-        self.may_lend = frame.method == Method::Direct
+        self.may_lend = context.method == CopyMethod::Direct
             && !self.crosses
             && stable
-            && matches!(*self.sources, [Port { place: Place::Input | Place::Output, class }]
-                if frame.format.forms[class] == frame.format.forms[self.sent_class]);
+            && matches!(*self.sources, [BoundOperand { place: Place::Input | Place::Output, class }]
+                if context.format.forms[class] == context.format.forms[self.sent_class]);
     }
 
     /// Counts the transfer as done, for a copy onto itself or one that was carried out by other means.
@@ -106,34 +112,35 @@ impl Transfer {
 
     /// The links on which it may be waiting.
     pub fn links(&self) -> impl Iterator<Item = LinkId> {
-        self.sources.iter().filter_map(Port::link).chain(self.sends.iter().copied())
+        self.sources.iter().filter_map(BoundOperand::link).chain(self.sends.iter().copied())
     }
 
     /// Moves one fragment, up to element `limit`, if all its links allow. Says whether anything happened.
     ///
     /// # Safety
-    /// The frame's buffers must be valid for all pieces.
+    /// The context's buffers must be valid for all pieces.
     #[inline]
-    pub unsafe fn advance(&mut self, limit: usize, frame: &Frame, links: &mut Links) -> Result<bool> {
+    pub unsafe fn advance(&mut self, limit: usize, context: &CallContext, links: &mut Links) -> Result<bool> {
         if self.phase == Phase::Settling {
             return Ok(self.settle(links));
         }
-        // First of all, since this also sends on what a far link has staged.
+        // First of all, since this also sends on what an inter-node link has staged.
         let mut has_room = true;
         for &link in &self.sends {
-            has_room &= links.has_room(link, frame.depth);
+            has_room &= links.has_room(link, context.depth);
         }
         let count = limit.min(self.total) - self.done;
         if !has_room || (count == 0 && self.total != 0) {
             return Ok(false);
         }
         // The length is part of the stamp, since in alltoallv only the two ends know it.
-        let stamp = mix(frame.stamp, self.total as u64);
+        let stamp = mix(context.stamp, self.total as u64);
         // SAFETY: passed on from the caller.
-        let moved = match if self.crosses { unsafe { self.go_straight(count, stamp, frame, links) } } else { None } {
+        let moved = match if self.crosses { unsafe { self.try_zero_copy(count, stamp, context, links) } } else { None }
+        {
             Some(moved) => Some(moved).filter(|&moved| moved > 0),
             // SAFETY: as above.
-            None => unsafe { self.pass_fragment(count, stamp, frame, links) }?,
+            None => unsafe { self.pass_fragment(count, stamp, context, links) }?,
         };
         let Some(moved) = moved else { return Ok(false) };
         self.done += moved;
@@ -148,7 +155,7 @@ impl Transfer {
     #[inline(always)]
     fn settle(&mut self, links: &mut Links) -> bool {
         let mut is_settled = true;
-        for &link in &self.sends[if self.has_lent { 0 } else { self.near_sends }..] {
+        for &link in &self.sends[if self.has_lent { 0 } else { self.intra_node_sends }..] {
             is_settled &= links.is_settled(link);
         }
         if is_settled {
@@ -163,76 +170,76 @@ impl Transfer {
         &mut self,
         mut count: usize,
         stamp: u64,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Result<Option<usize>> {
         let mut borrowed = false;
-        for port in &self.sources {
-            let Some(link) = port.link() else { continue };
-            let bytes = match links.near.get_mut(link) {
-                Some(near) => match near.front(&present(&links.roster).shm)? {
+        for operand in &self.sources {
+            let Some(link) = operand.link() else { continue };
+            let bytes = match links.intra_node.get_mut(link) {
+                Some(intra_node) => match intra_node.front(&present(&links.group).shm)? {
                     Some(fragment) if fragment.stamp != stamp => {
-                        return Err(diagnose::stray_message(present(&links.roster), near.peer, self.total, None));
+                        return Err(diagnose::stray_message(present(&links.group), intra_node.peer, self.total, None));
                     }
                     fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
                 },
-                None => self.far_bytes(link, port.class, stamp, frame, links),
+                None => self.inter_node_bytes(link, operand.class, stamp, context, links),
             };
             let Some(bytes) = bytes else { return Ok(None) };
-            count = count.min(bytes >> frame.format.shifts[port.class]);
+            count = count.min(bytes >> context.format.shifts[operand.class]);
         }
 
-        let mut must_mark = frame.method == Method::Returned;
-        // SAFETY: the caller vouches for the frame, and each source has `count` elements.
-        if must_mark && let Some(folded) = unsafe { self.fold_and_mark(count, frame, links) } {
+        let mut must_mark = context.method == CopyMethod::Returned;
+        // SAFETY: the caller vouches for the context, and each source has `count` elements.
+        if must_mark && let Some(folded) = unsafe { self.fold_and_mark(count, context, links) } {
             (count, must_mark) = (folded, false);
         } else if self.sends.is_empty() {
-            count = count.min(DIRECT_BYTES >> frame.format.shifts[Port::OUTPUT.class]);
+            count = count.min(DIRECT_BYTES >> context.format.shifts[BoundOperand::OUTPUT.class]);
             // SAFETY: as above.
-            if !unsafe { self.fold_guarded(count, None, borrowed, frame, links) }? {
+            if !unsafe { self.fold_guarded(count, None, borrowed, context, links) }? {
                 return Ok(None);
             }
-        } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, frame, links)).flatten() {
+        } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, context, links)).flatten() {
             count = lent;
         } else {
             // SAFETY: as above.
-            let Some(sent) = (unsafe { self.send(count, stamp, borrowed, frame, links) })? else { return Ok(None) };
+            let Some(sent) = (unsafe { self.send(count, stamp, borrowed, context, links) })? else { return Ok(None) };
             count = sent;
         }
         if must_mark {
             // SAFETY: those elements have been folded.
-            unsafe { self.mark_sources(count, frame, links) };
+            unsafe { self.mark_sources(count, context, links) };
         }
-        for port in &self.sources {
-            if let Some(link) = port.link() {
-                links.consume(link, count << frame.format.shifts[port.class]);
+        for operand in &self.sources {
+            if let Some(link) = operand.link() {
+                links.consume(link, count << context.format.shifts[operand.class]);
             }
         }
         Ok(Some(count))
     }
 
     /// Offers the peers up to `count` elements where they lie, if they can read them there.
-    fn lend(&mut self, count: usize, stamp: u64, frame: &Frame, links: &mut Links) -> Option<usize> {
-        let (piece, port, roster) = (self.pieces.get(self.piece)?, self.sources[0], present(&links.roster));
-        let shift = frame.format.shifts[port.class];
+    fn lend(&mut self, count: usize, stamp: u64, context: &CallContext, links: &mut Links) -> Option<usize> {
+        let (piece, operand, group) = (self.pieces.get(self.piece)?, self.sources[0], present(&links.group));
+        let shift = context.format.shifts[operand.class];
         let count = count.min(piece.len - self.within).min(DIRECT_BYTES >> shift);
         if count << shift < LEAST_DIRECT_BYTES {
             return None;
         }
-        let data = frame.address(port, &piece.read, self.within);
-        let offset = if roster.shm.one_process { None } else { roster.shm.memory.heap.locate(data, count << shift) };
-        let is_private = !roster.shm.one_process && offset.is_none();
+        let data = context.address(operand, &piece.read, self.within);
+        let offset = if group.shm.one_process { None } else { group.shm.memory.heap.locate(data, count << shift) };
+        let is_private = !group.shm.one_process && offset.is_none();
         let is_readable = || {
-            roster.origin.single_copy_obstacle.is_none()
-                && self.sends.iter().all(|&link| links.near[link].is_readable())
+            group.origin.single_copy_obstacle.is_none()
+                && self.sends.iter().all(|&link| links.intra_node[link].is_readable())
         };
         // A fold would need a second pass over what the kernel copied, which never measured faster than a slot.
-        if is_private && (frame.format.kernel.is_some() || !is_readable()) {
+        if is_private && (context.format.kernel.is_some() || !is_readable()) {
             self.may_lend = false;
             return None;
         }
         links.has_lent_private |= is_private;
-        self.sends.iter().for_each(|&link| links.near[link].send_direct(data, offset, count << shift, stamp));
+        self.sends.iter().for_each(|&link| links.intra_node[link].send_direct(data, offset, count << shift, stamp));
         self.has_lent = true;
         self.step_over(count);
         Some(count)
@@ -246,16 +253,16 @@ impl Transfer {
         count: usize,
         stamp: u64,
         borrowed: bool,
-        frame: &Frame,
+        context: &CallContext,
         links: &mut Links,
     ) -> Result<Option<usize>> {
-        let (shift, readers) = (frame.format.shifts[self.sent_class], self.near_sends);
+        let (shift, readers) = (context.format.shifts[self.sent_class], self.intra_node_sends);
         let mut slot: Option<Slot> = None;
-        let (room, capacity) = match links.near.get_mut(self.sends[0]) {
+        let (room, capacity) = match links.intra_node.get_mut(self.sends[0]) {
             Some(first) if count > PAYLOAD >> shift => {
                 let capacity = if self.crosses { SHORT_SLOT_BYTES } else { SLOT_BYTES };
-                let resting = frame.resting_slots(capacity.min(self.total << shift));
-                slot = first.claim(&present(&links.roster).shm, readers, frame.depth, resting);
+                let resting = context.resting_slots(capacity.min(self.total << shift));
+                slot = first.claim(&present(&links.group).shm, readers, context.depth, resting);
                 // All slots may be held by calls that peers have not reached. Cells are slow, but always there.
                 if slot.is_none() && !first.has_room(1) {
                     return Ok(None);
@@ -263,25 +270,25 @@ impl Transfer {
                 slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
             Some(first) => (first.payload(), PAYLOAD),
-            None => self.far_room(count << shift, stamp, frame, links),
+            None => self.inter_node_room(count << shift, stamp, context, links),
         };
         let count = count.min(capacity >> shift);
         let stores = match slot {
-            Some(_) if frame.method == Method::Streamed => Stores::Streamed,
+            Some(_) if context.method == CopyMethod::Streamed => Stores::Streamed,
             Some(slot) if slot.is_cold => Stores::Cold,
             _ => Stores::Plain,
         };
         // SAFETY: the room holds `count` elements, and is ours until it is sent.
-        if !unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, frame, links) }? {
+        if !unsafe { self.fold_guarded(count, Some((room, stores)), borrowed, context, links) }? {
             slot.into_iter().for_each(Link::unclaim);
             return Ok(None);
         }
         if readers < self.sends.len() {
-            // SAFETY: it has just been filled, and no near peer has been told of it yet.
-            unsafe { self.send_far(room, count << shift, stamp, frame, links) };
+            // SAFETY: it has just been filled, and no peer on this host has been told of it yet.
+            unsafe { self.send_inter_node(room, count << shift, stamp, context, links) };
         }
         for (at, &link) in self.sends[..readers].iter().enumerate() {
-            let link = &mut links.near[link];
+            let link = &mut links.intra_node[link];
             match slot {
                 Some(slot) => link.send_slot(slot, readers, count << shift, stamp),
                 None => {
@@ -293,9 +300,13 @@ impl Transfer {
                 }
             }
         }
-        if stores == Stores::Cold && frame.method == Method::Cached && self.done + count == self.total && !self.crosses
+        if stores == Stores::Cold
+            && context.method == CopyMethod::Cached
+            && self.done + count == self.total
+            && !self.crosses
         {
-            links.near[self.sends[0]].prepare_cold(&present(&links.roster).shm, SLOT_BYTES.min(self.total << shift));
+            links.intra_node[self.sends[0]]
+                .prepare_cold(&present(&links.group).shm, SLOT_BYTES.min(self.total << shift));
         }
         Ok(Some(count))
     }

@@ -1,16 +1,16 @@
-//! The receiver's part in [`Method::Returned`](crate::transfer::frame::Method::Returned).
+//! The receiver's part in [`CopyMethod::Returned`](crate::transfer::context::CopyMethod::Returned).
 //!
 //! Where data goes only one way, a slot's lines end up shared by both cores, and the sender's next stores must first
-//! take each from the reader. If the reader writes to every line that it has read, AMD's processors move the lines whole
-//! in both directions, which between the cores of one cache is up to three times as fast.
+//! take each from the reader. If the reader writes to every line that it has read, AMD's processors move the lines
+//! whole in both directions, which between the cores of one cache is up to three times as fast.
 
 use std::ptr::copy_nonoverlapping;
 
 use tutti_transport::copy::copy;
-use tutti_transport::shm::link::Home;
+use tutti_transport::shm::link::Storage;
 
 use super::Transfer;
-use super::frame::{Frame, Port};
+use super::context::{BoundOperand, CallContext};
 use crate::links::Links;
 
 const LINE: usize = 64;
@@ -18,10 +18,10 @@ const LINE: usize = 64;
 const COPIED_BYTES: usize = 128;
 const FOLDED_BYTES: usize = 1 << 10;
 
-/// Where `port`'s next bytes are, if that is in a slot that no other rank reads.
-fn own_slot(port: &Port, links: &Links) -> Option<*mut u8> {
-    let fragment = links.near.get(port.link()?)?.fragment();
-    matches!(fragment.home, Home::Slot { only_reader: true, .. }).then(|| fragment.data.cast_mut())
+/// Where `operand`'s next bytes are, if that is in a slot that no other rank reads.
+fn own_slot(operand: &BoundOperand, links: &Links) -> Option<*mut u8> {
+    let fragment = links.intra_node.get(operand.link()?)?.fragment();
+    matches!(fragment.storage, Storage::Slot { only_reader: true, .. }).then(|| fragment.data.cast_mut())
 }
 
 /// # Safety
@@ -37,10 +37,11 @@ impl Transfer {
     ///
     /// # Safety
     /// Every source must have that many, and they must have been folded.
-    pub(super) unsafe fn mark_sources(&self, count: usize, frame: &Frame, links: &Links) {
-        for port in &self.sources {
+    pub(super) unsafe fn mark_sources(&self, count: usize, context: &CallContext, links: &Links) {
+        for operand in &self.sources {
             // SAFETY: the slot is this rank's until it is consumed.
-            own_slot(port, links).inspect(|&read| unsafe { mark(read, count << frame.format.shifts[port.class]) });
+            own_slot(operand, links)
+                .inspect(|&read| unsafe { mark(read, count << context.format.shifts[operand.class]) });
         }
     }
 
@@ -49,15 +50,17 @@ impl Transfer {
     ///
     /// # Safety
     /// As for [`Self::advance`], and every source must have `count` elements.
-    pub(super) unsafe fn fold_and_mark(&mut self, count: usize, frame: &Frame, links: &Links) -> Option<usize> {
-        let (&[output], [], false) = (&*self.destinations, &*self.sends, frame.streams_output) else { return None };
-        let (format, piece) = (&frame.format, self.pieces.get(self.piece)?);
+    pub(super) unsafe fn fold_and_mark(&mut self, count: usize, context: &CallContext, links: &Links) -> Option<usize> {
+        let (&[output], [], false) = (&*self.destinations, &*self.sends, context.streams_output) else { return None };
+        let (format, piece) = (&context.format, self.pieces.get(self.piece)?);
         let (count, shift) = (count.min(piece.len - self.within), format.shifts[output.class]);
-        let (to, bytes) = (frame.address(output, &piece.write, self.within), count << shift);
-        let in_memory = |port: Port| port.link().is_none().then(|| frame.address(port, &piece.read, self.within));
+        let (to, bytes) = (context.address(output, &piece.write, self.within), count << shift);
+        let in_memory = |operand: BoundOperand| {
+            operand.link().is_none().then(|| context.address(operand, &piece.read, self.within))
+        };
         match *self.sources {
-            [port] if format.forms[port.class] == format.forms[output.class] => {
-                let (slot, whole) = (own_slot(&port, links)?, bytes - bytes % COPIED_BYTES);
+            [operand] if format.forms[operand.class] == format.forms[output.class] => {
+                let (slot, whole) = (own_slot(&operand, links)?, bytes - bytes % COPIED_BYTES);
                 // SAFETY: the slot and the piece are apart, and both have these bytes.
                 unsafe {
                     for at in (0..whole).step_by(COPIED_BYTES) {
@@ -67,7 +70,7 @@ impl Transfer {
                     copy(slot.add(whole), to.add(whole), bytes - whole);
                 }
             }
-            [a, b] if ![a, b, output].iter().any(|port| format.is_wide(port.class)) => {
+            [a, b] if ![a, b, output].iter().any(|operand| format.is_wide(operand.class)) => {
                 let pair = format.kernel?.pair()?;
                 let slot = own_slot(&a, links).or_else(|| own_slot(&b, links))?;
                 let (a, b) = match (in_memory(a), in_memory(b)) {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tutti_runtime::{
-    Collective, Communicator, DataType, DeviceTrack, Error, ErrorKind, Incoming, Meaning, Outgoing, SharedBuffer,
+    Collective, Communicator, DataType, DeviceCallLog, Error, ErrorKind, Incoming, Meaning, Outgoing, SharedBuffer,
     Signature, Work, wait_all,
 };
 
@@ -12,13 +12,13 @@ use crate::job::{DONE, KILLED, allreduce, barrier, call, die_after, idle_error, 
 use crate::messages::{receive, send};
 use crate::timeouts::TIMEOUT;
 
-fn announce(comm: &Communicator, sequence: u64, count: usize) -> DeviceTrack {
-    let track = comm.device_track();
+fn announce(comm: &Communicator, sequence: u64, count: usize) -> DeviceCallLog {
+    let track = comm.device_call_log();
     track.announce(sequence, Signature::of(&call(Collective::Allreduce, count, &[], &mut [])));
     track
 }
 
-fn stall(track: &DeviceTrack, collective: Option<u64>, waits_for: &[usize]) -> Error {
+fn stall(track: &DeviceCallLog, collective: Option<u64>, waits_for: &[usize]) -> Error {
     let since = Instant::now();
     let look = || {
         std::thread::sleep(Duration::from_millis(5));
@@ -84,7 +84,7 @@ fn a_failure_from_outside_reaches_idle_and_stalled_ranks() {
     on_any_hosts(3, &[], |comm, _| {
         let error = match comm.rank() {
             0 => comm.fail(Error::blaming(0, ErrorKind::System, "rank 0 lost its GPU")),
-            1 => stall(&comm.device_track(), None, &[2]),
+            1 => stall(&comm.device_call_log(), None, &[2]),
             _ => idle_error(&comm),
         };
         assert_names(&error, ErrorKind::System, 0, "rank 0 lost its GPU");

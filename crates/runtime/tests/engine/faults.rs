@@ -56,7 +56,7 @@ fn a_death_is_named_by_all_ranks_and_messages_between_the_others_go_on() {
             _ => idle_error(&comm),
         });
         assert_names(&error, ErrorKind::PeerLost, 6, "rank 6 has died");
-        assert_eq!(barrier(&comm).unwrap_err().to_string(), error.to_string());
+        assert_names(&barrier(&comm).unwrap_err(), ErrorKind::PeerLost, 6, "rank 6 has died");
         // A communicator without that rank is none the worse.
         let rest = rest.unwrap();
         assert!(rest.error().is_none() && allreduce(&rest, &[1]).unwrap() == [7]);

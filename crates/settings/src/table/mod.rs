@@ -14,7 +14,7 @@ use std::path::PathBuf;
 pub use links::Links;
 pub use place::TableChoice;
 pub(crate) use place::folder;
-use tutti_plan::{Collective, Recipe};
+use tutti_plan::{AlgorithmSpec, Collective};
 
 /// The newest format that this release understands.
 const VERSION: u64 = 1;
@@ -56,7 +56,7 @@ pub struct Rule {
     /// The least size of the larger buffer.
     pub from: u64,
     /// Without one, the cost model picks.
-    pub recipe: Option<Recipe>,
+    pub algorithm_spec: Option<AlgorithmSpec>,
     /// Without one, the library decides.
     pub segment: Option<usize>,
     /// Where it was read, from 1.
@@ -86,7 +86,7 @@ impl Rule {
 
     /// Whether it only ends the rule before it, and leaves its sizes to keys that name less.
     pub fn is_silent(&self) -> bool {
-        self.recipe.is_none() && self.segment.is_none()
+        self.algorithm_spec.is_none() && self.segment.is_none()
     }
 }
 
@@ -107,7 +107,7 @@ impl Table {
     /// Puts `rules`, which have `key` and start within `sizes`, in place of what held for those sizes.
     pub fn replace(&mut self, key: &Key, sizes: Range<u64>, rules: impl IntoIterator<Item = Rule>) {
         let beyond = self.rules.iter().filter(|rule| rule.key == *key && rule.from <= sizes.end);
-        let open = Rule { key: key.clone(), from: 0, recipe: None, segment: None, line: 0 };
+        let open = Rule { key: key.clone(), from: 0, algorithm_spec: None, segment: None, line: 0 };
         let resumed = Rule { from: sizes.end, ..beyond.max_by_key(|rule| rule.from).cloned().unwrap_or(open) };
         self.rules.retain(|rule| rule.key != *key || !(sizes.start..=sizes.end).contains(&rule.from));
         self.rules.extend(rules.into_iter().chain((sizes.end < u64::MAX).then_some(resumed)));
@@ -115,8 +115,9 @@ impl Table {
             let ranks = (key.hosts, key.ranks_per_host, key.cpus, key.links.clone());
             (ranks, key.is_reproducible, key.collective as u8, *from)
         });
-        self.rules
-            .dedup_by(|next, rule| (&next.key, &next.recipe, next.segment) == (&rule.key, &rule.recipe, rule.segment));
+        self.rules.dedup_by(|next, rule| {
+            (&next.key, &next.algorithm_spec, next.segment) == (&rule.key, &rule.algorithm_spec, rule.segment)
+        });
     }
 }
 

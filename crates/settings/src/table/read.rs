@@ -6,7 +6,7 @@ use std::path::Path;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
-use tutti_plan::{Collective, Recipe, Shape};
+use tutti_plan::{AlgorithmSpec, Collective, Shape};
 
 use super::links::is_in_name;
 use super::{Key, Links, Rule, Table, VERSION};
@@ -125,7 +125,7 @@ fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
         },
         from: cell(5).read(size)? as u64,
         segment: cell(6).unless("auto", |text| segment(text, collective))?,
-        recipe: cell(7).unless("auto", |text| recipe(text, collective))?,
+        algorithm_spec: cell(7).unless("auto", |text| algorithm_spec(text, collective))?,
         line,
     })
 }
@@ -215,13 +215,13 @@ fn segment(text: &str, collective: Collective) -> Result<usize, String> {
     }
 }
 
-fn recipe(text: &str, collective: Collective) -> Result<Recipe, String> {
+fn algorithm_spec(text: &str, collective: Collective) -> Result<AlgorithmSpec, String> {
     let Some((shape, stages)) = text.split_once('(') else {
         let algorithm = one_of(text, "algorithm", named())?.ok_or("spell it `auto`")?;
-        return Recipe::flat(collective, algorithm);
+        return AlgorithmSpec::flat(collective, algorithm);
     };
     let shape = one_of(shape, "shape", [("leaders", Shape::Leaders), ("columns", Shape::Columns)])?;
     let stages = stages.trim_end().strip_suffix(')').ok_or("it lacks its `)`")?;
     let algorithms: Result<Vec<_>, _> = stages.split(',').map(|name| one_of(name, "algorithm", named())).collect();
-    Recipe::layered(collective, shape, &algorithms?)
+    AlgorithmSpec::layered(collective, shape, &algorithms?)
 }

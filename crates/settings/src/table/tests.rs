@@ -127,13 +127,14 @@ fn size_and_depth_are_bounded() {
 fn new_rules_replace_only_their_own_sizes() {
     let mut table = parse(CLEAN).unwrap();
     let old = table.rules[0].clone();
-    let ring = Recipe::flat(Collective::Allreduce, Algorithm::named("ring").unwrap()).ok();
+    let ring = AlgorithmSpec::flat(Collective::Allreduce, Algorithm::named("ring").unwrap()).ok();
     let mut replace = |key: &Key, sizes: Range<u64>| {
-        let rule = Rule { key: key.clone(), from: sizes.start, recipe: ring.clone(), ..old.clone() };
+        let rule = Rule { key: key.clone(), from: sizes.start, algorithm_spec: ring.clone(), ..old.clone() };
         table.replace(key, sizes, [rule]);
         let own = table.rules.iter().filter(|rule| rule.key == *key);
-        let word =
-            |rule: &Rule| format!("{}:{}", rule.from, rule.recipe.as_ref().map_or("auto".into(), Recipe::to_string));
+        let word = |rule: &Rule| {
+            format!("{}:{}", rule.from, rule.algorithm_spec.as_ref().map_or("auto".into(), AlgorithmSpec::to_string))
+        };
         own.map(word).collect::<Vec<_>>().join(" ")
     };
     assert_eq!(replace(&old.key, 100..200), "0:one_shot 100:ring 200:one_shot 65536:two_shot");

@@ -10,7 +10,7 @@ const PREFACE: &str = "\
 # A tuning table of Tutti. You may edit it; `tutti tune` keeps the rules that it does not measure again, but no comments.
 # A rule holds from its size up to that of the next for the same collective and ranks.";
 
-fn cells(Rule { key, from, recipe, segment, .. }: &Rule) -> [String; COLUMNS.len()] {
+fn cells(Rule { key, from, algorithm_spec, segment, .. }: &Rule) -> [String; COLUMNS.len()] {
     let quoted = |text: Option<String>, open: &str| format!("\"{}\"", text.as_deref().unwrap_or(open));
     [
         format!("\"{}\"", key.calls()),
@@ -20,7 +20,7 @@ fn cells(Rule { key, from, recipe, segment, .. }: &Rule) -> [String; COLUMNS.len
         quoted(key.links.as_ref().map(ToString::to_string), "any"),
         format!("\"{}\"", short_size(*from)),
         quoted(segment.map(|bytes| short_size(bytes as u64)), "auto"),
-        quoted(recipe.as_ref().map(ToString::to_string), "auto"),
+        quoted(algorithm_spec.as_ref().map(ToString::to_string), "auto"),
     ]
 }
 

@@ -1,7 +1,7 @@
 //! Asks the choosers that Tutti's engines use.
 
 use tutti_plan::gpu::{Chooser, Limits, Protocol, Route, Site, Survey, THREADS, Terms, Widening};
-use tutti_plan::{ALGORITHMS, Algorithm, Layout, Machine, Query, Strategy, Wishes};
+use tutti_plan::{ALGORITHMS, Algorithm, Constraints, Layout, Machine, Query, Strategy};
 
 use super::{Decision, Request};
 use crate::error::{ensure, error};
@@ -95,5 +95,5 @@ fn on_hosts(query: &Query, seats: &Seats, rails: u32) -> Strategy {
     }
     let hosts: Vec<_> = (0..query.ranks).map(|rank| seats.host(rank)).collect();
     let layout = Layout::new(&[&hosts]).expect("a label for each rank is a layout");
-    tutti_plan::Cluster { layout, cpus: seats.crowd, rails }.choose(query, &Wishes::default())
+    tutti_plan::Cluster { layout, cpus: seats.crowd, rails }.choose(query, &Constraints::default())
 }

@@ -7,15 +7,15 @@ use socket2::Socket;
 use tutti_sys::error::{Context, Result};
 
 use super::address::Address;
-use super::doorbell::Doorbell;
-use super::gate::Token;
+use super::connection_manager::{ConnectionManager, Endpoint};
+use super::detector_queue::DetectorQueue;
 use super::handshake::Key;
+use super::handshake_poller::Token;
 use super::rail::{self, Rail};
-use super::switchboard::{Endpoint, Switchboard};
 
 /// A listener on each rail for each endpoint.
 pub struct Listeners {
-    pub switchboard: Arc<Switchboard>,
+    pub connection_manager: Arc<ConnectionManager>,
     pub key: Key,
     pub rails: Vec<Rail>,
     pub endpoints: Vec<Arc<Endpoint>>,
@@ -25,17 +25,24 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn open(switchboard: Arc<Switchboard>, key: Key, rails: Vec<Rail>, endpoints: usize) -> Result<Self> {
-        let doorbell = Arc::new(Doorbell::new()?);
-        let endpoint = |_| Arc::new(Endpoint { inboxes: Mutex::default(), grapevine: doorbell.clone() });
+    pub fn open(
+        connection_manager: Arc<ConnectionManager>,
+        key: Key,
+        rails: Vec<Rail>,
+        endpoints: usize,
+    ) -> Result<Self> {
+        let detector_queue = Arc::new(DetectorQueue::new()?);
+        let endpoint =
+            |_| Arc::new(Endpoint { communicators: Mutex::default(), failure_detector: detector_queue.clone() });
         let endpoints = (0..endpoints).map(endpoint).collect();
-        let mut this = Self { switchboard, key, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
+        let mut this = Self { connection_manager, key, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
         for (endpoint, rail) in
             this.endpoints.iter().flat_map(|endpoint| this.rails.iter().map(move |rail| (endpoint, rail)))
         {
             let (socket, address) = rail::listen(SocketAddr::new(rail.ip, 0)).to(&format!("listen on {}", rail.ip))?;
             let socket = Arc::new(socket);
-            this.sockets.push((this.switchboard.listen(socket.clone(), key, endpoint).to("watch a socket")?, socket));
+            this.sockets
+                .push((this.connection_manager.listen(socket.clone(), key, endpoint).to("watch a socket")?, socket));
             this.addresses.push(address.into());
         }
         Ok(this)
@@ -45,7 +52,7 @@ impl Listeners {
 impl Drop for Listeners {
     fn drop(&mut self) {
         for (token, socket) in &self.sockets {
-            self.switchboard.cancel(*token);
+            self.connection_manager.cancel(*token);
             // A forked child may have a copy.
             let _ = socket.shutdown(Shutdown::Both);
         }

@@ -1,9 +1,9 @@
 //! TCP connections between ranks: where ranks listen, who may connect, and how a connection reaches its user.
 
 pub mod address;
-pub mod doorbell;
-pub mod gate;
+pub mod connection_manager;
+pub mod detector_queue;
 pub mod handshake;
+pub mod handshake_poller;
 pub mod listeners;
 pub mod rail;
-pub mod switchboard;

@@ -1,8 +1,9 @@
 //! A copy loop for the x86 processors on which it beats `rep movsb`, which glibc's `memcpy` uses from 2 KiB or so.
 //!
 //! On Zen 3 that instruction runs ten times slower when the destination lies a few bytes past the source within a page,
-//! which is just how a heap buffer lies to a slot. Zen 5 and Intel's Xeons have no such flaw, and there it is the faster
-//! way to fill a slot. But the loop empties one faster: on Zen 5 into a large buffer, and on a Xeon into a small one.
+//! which is just how a heap buffer lies to a slot. Zen 5 and Intel's Xeons have no such flaw, and there it is the
+//! faster way to fill a slot. But the loop empties one faster: on Zen 5 into a large buffer, and on a Xeon into a small
+//! one.
 
 use std::arch::x86_64::{__cpuid, _MM_HINT_T1, _mm_prefetch};
 use std::sync::LazyLock;

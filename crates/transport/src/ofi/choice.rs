@@ -7,7 +7,7 @@ use tutti_ofi::{HARDWARE, Library, Offer, Port};
 use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Result};
 
-use super::wire::LEAST_MESSAGE_BYTES;
+use super::packet_io::LEAST_MESSAGE_BYTES;
 use crate::connect::rail::{Rail, fastest};
 
 /// The most endpoints times rails, whose addresses must fit one message at start-up.
@@ -111,11 +111,11 @@ pub fn provider(settings: &Settings) -> Result<Vec<Offer>> {
 fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result<usize>) -> Result<Vec<usize>> {
     let all = || nics.join(", ");
     if !settings.ofi_nics.is_empty() {
-        let place = |name: &String| {
+        let world_rank = |name: &String| {
             let unknown = || refusal(format!("TUTTI_OFI_NICS names {name:?}, but the provider has only {}", all()));
             nics.iter().position(|nic| nic == name).ok_or_else(unknown)
         };
-        return settings.ofi_nics.iter().map(place).collect();
+        return settings.ofi_nics.iter().map(world_rank).collect();
     }
     let (rails, mut left) = (settings.ofi_rails as usize, Vec::from_iter(0..nics.len()));
     if rails > nics.len() {
@@ -135,9 +135,9 @@ fn best(nics: &[(&str, Option<&str>)], settings: &Settings, turn: usize) -> Resu
     let source = tutti_topology::Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref());
     let machine = source.detect_nics(&known).map_err(tutti_topology::Error::in_settings)?;
     let fastest = fastest(&machine, names);
-    let places = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
-    let names = Vec::from_iter(places.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));
-    Ok(places[machine.nearest_to_thread(&names, turn).unwrap_or(turn % places.len())])
+    let world_ranks = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
+    let names = Vec::from_iter(world_ranks.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));
+    Ok(world_ranks[machine.nearest_to_thread(&names, turn).unwrap_or(turn % world_ranks.len())])
 }
 
 /// An offer for each rail, out of a provider's `offers`. Software over IP takes the `rails` that TCP would, and
@@ -158,8 +158,8 @@ pub fn nics(offers: Vec<Offer>, settings: &Settings, rails: &[Rail], turn: usize
         };
         return rails.iter().map(at).collect();
     }
-    let nearest = |places: &[usize]| {
-        let nics = Vec::from_iter(places.iter().map(|&at| (offers[at].device(), offers[at].bus_id.as_deref())));
+    let nearest = |world_ranks: &[usize]| {
+        let nics = Vec::from_iter(world_ranks.iter().map(|&at| (offers[at].device(), offers[at].bus_id.as_deref())));
         best(&nics, settings, turn * settings.ofi_rails as usize)
     };
     let picked = pick(&Vec::from_iter(offers.iter().map(|offer| &*offer.nic)), settings, nearest)?;
@@ -196,7 +196,8 @@ mod tests {
     fn picked(pairs: &[(&str, &str)]) -> Result<Vec<usize>, String> {
         let (mut settings, distances) = (Settings::default(), [30, 20, 10, 40]);
         pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
-        let nearest = |places: &[usize]| Ok((0..places.len()).min_by_key(|&at| distances[places[at]]).unwrap());
+        let nearest =
+            |world_ranks: &[usize]| Ok((0..world_ranks.len()).min_by_key(|&at| distances[world_ranks[at]]).unwrap());
         pick(&["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"], &settings, nearest).map_err(|error| error.to_string())
     }
 

@@ -15,9 +15,9 @@ use tutti_ofi::{Buffer, Completion, Peer, Port, Region};
 use tutti_plan::Rank;
 use tutti_sys::random;
 
-use super::line::Line;
+use super::connection::Connection;
 use super::packet::{Key, Kind, Packet};
-use super::wire::Wire;
+use super::packet_io::PacketIo;
 
 /// The most in one transfer, so that rails share a stretch and a slow one shows progress.
 const PIECE_BYTES: usize = 1 << 20;
@@ -102,14 +102,15 @@ pub struct Direct {
     unconfirmed: usize,
     /// The sends of which the provider has said "try again".
     backlog: Vec<u64>,
-    /// A line for whose receive it has said so.
+    /// A connection for whose receive it has said so.
     refused: Option<Key>,
     completions: Vec<Completion>,
 }
 
 impl Direct {
-    pub fn open(wire: &mut Wire, is_strict: bool) -> io::Result<Self> {
-        let ports = wire.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
+    pub fn open(packet_io: &mut PacketIo, is_strict: bool) -> io::Result<Self> {
+        let ports =
+            packet_io.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
         let addresses = ports.iter().map(Port::address).collect::<io::Result<_>>()?;
         let (peers, pieces, backlog, completions) = Default::default();
         let tag_key = random().map_err(io::Error::other)?;
@@ -158,14 +159,21 @@ impl Direct {
         !self.backlog.is_empty() || self.refused.is_some()
     }
 
-    /// Grants pieces of what the peer has offered on `line`, the uncounted bytes of which belong at `room`. After an
-    /// error, the pieces that were granted before still come.
+    /// Grants pieces of what the peer has offered on `connection`, the uncounted bytes of which belong at `room`. After
+    /// an error, the pieces that were granted before still come.
     ///
     /// # Safety
     /// The `len` bytes there must be left to the provider until they have been counted, or these ports have closed.
-    pub unsafe fn grant(&mut self, line: &mut Line, room: *mut u8, len: usize, wire: &mut Wire) -> io::Result<()> {
-        self.refused.take_if(|key| *key == line.key);
-        while let Some(passage) = line.borrowed.as_mut().filter(|it| it.pieces.len() < PIECES_A_RAIL * self.ports.len())
+    pub unsafe fn grant(
+        &mut self,
+        connection: &mut Connection,
+        room: *mut u8,
+        len: usize,
+        packet_io: &mut PacketIo,
+    ) -> io::Result<()> {
+        self.refused.take_if(|key| *key == connection.key);
+        while let Some(passage) =
+            connection.borrowed.as_mut().filter(|it| it.pieces.len() < PIECES_A_RAIL * self.ports.len())
         {
             let (token, ahead) = (self.tokens + 1, passage.under_way());
             let rail = token as usize % self.ports.len();
@@ -185,37 +193,37 @@ impl Direct {
                 if !matches!(is_posted, Ok(true)) {
                     port.release(buffer.region);
                     is_posted?;
-                    self.refused = Some(line.key);
+                    self.refused = Some(connection.key);
                     break;
                 }
-                self.pieces.insert(token, Piece { key: line.key, rail, buffer, to: None });
-                slot = wire.pool.take();
+                self.pieces.insert(token, Piece { key: connection.key, rail, buffer, to: None });
+                slot = packet_io.pool.take();
                 slot.body().copy_from_nonoverlapping(address.as_ptr(), address.len());
             }
             (self.tokens, passage.granted) = (token, passage.granted + len);
             self.unconfirmed += len;
             passage.pieces.push_back((token, len));
-            line.send(Kind::Grant, [len as u64, tag, rail as u64, 0, 0], slot, address.len(), wire);
+            connection.send(Kind::Grant, [len as u64, tag, rail as u64, 0, 0], slot, address.len(), packet_io);
         }
         Ok(())
     }
 
     /// Acts on what the peer says of a passage.
-    pub fn heed(&mut self, line: &mut Line, packet: &Packet) -> io::Result<()> {
+    pub fn heed(&mut self, connection: &mut Connection, packet: &Packet) -> io::Result<()> {
         let ([len, tag, rail, ..], kind) = (packet.head.words, packet.head.kind);
-        let passage = if kind == Kind::Seal { &mut line.borrowed } else { &mut line.lent };
+        let passage = if kind == Kind::Seal { &mut connection.borrowed } else { &mut connection.lent };
         let (passage, len, rail) = (passage.as_mut().ok_or_else(garbled)?, len as usize, rail as usize);
         match kind {
             Kind::Decline => passage.is_declined = true,
             Kind::Grant if len <= passage.ungranted() && rail < self.ports.len() => {
                 let (port, data) = (&mut self.ports[rail], passage.data.wrapping_add(passage.granted).cast_mut());
-                let peer = match self.peers.entry((line.key.place, rail)) {
+                let peer = match self.peers.entry((connection.key.world_rank, rail)) {
                     Entry::Occupied(known) => *known.get(),
                     Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
                 };
                 let buffer = Buffer { data, len, region: passage.regions[rail] };
                 (self.tokens, passage.granted) = (self.tokens + 1, passage.granted + len);
-                self.pieces.insert(self.tokens, Piece { key: line.key, rail, buffer, to: Some((peer, tag)) });
+                self.pieces.insert(self.tokens, Piece { key: connection.key, rail, buffer, to: Some((peer, tag)) });
                 passage.pieces.push_back((self.tokens, len));
                 self.unconfirmed += len;
                 self.backlog.push(self.tokens);
@@ -229,8 +237,8 @@ impl Direct {
     }
 
     /// Gives the provider a turn, and confirms the pieces that are done. Says whether any has ended.
-    pub fn poll(&mut self, lines: &mut BTreeMap<Key, Line>, wire: &mut Wire) -> io::Result<bool> {
-        self.refused.take_if(|key| lines.get(key).is_none_or(|line| line.borrowed.is_none()));
+    pub fn poll(&mut self, connections: &mut BTreeMap<Key, Connection>, packet_io: &mut PacketIo) -> io::Result<bool> {
+        self.refused.take_if(|key| connections.get(key).is_none_or(|connection| connection.borrowed.is_none()));
         self.backlog.retain(|&token| {
             let Some(&Piece { rail, buffer, to: Some((peer, tag)), .. }) = self.pieces.get(&token) else {
                 return false;
@@ -245,12 +253,12 @@ impl Direct {
         let has_moved = !self.completions.is_empty();
         for Completion { token, outcome } in self.completions.drain(..) {
             let Some(&Piece { key, rail, buffer, to }) = self.pieces.get(&token) else { continue };
-            let Some(line) = lines.get_mut(&key) else { continue };
+            let Some(connection) = connections.get_mut(&key) else { continue };
             match outcome {
                 Ok(len) if to.is_some() || len == buffer.len => self.pieces.remove(&token),
                 // The piece stays, so that none after it is confirmed either.
                 failure => {
-                    line.doubt(&failure.err().unwrap_or_else(garbled));
+                    connection.doubt(&failure.err().unwrap_or_else(garbled));
                     continue;
                 }
             };
@@ -258,15 +266,18 @@ impl Direct {
                 // SAFETY: the region was this transfer's alone.
                 unsafe { self.ports[rail].release(buffer.region) };
             }
-            let (passage, kind) =
-                if to.is_some() { (&mut line.lent, Kind::Seal) } else { (&mut line.borrowed, Kind::Landed) };
+            let (passage, kind) = if to.is_some() {
+                (&mut connection.lent, Kind::Seal)
+            } else {
+                (&mut connection.borrowed, Kind::Landed)
+            };
             let Some(passage) = passage else { continue };
             let done =
                 std::iter::from_fn(|| passage.pieces.pop_front_if(|(token, _)| !self.pieces.contains_key(token)));
             let bytes: usize = done.map(|(_, len)| len).sum();
             passage.ours += bytes;
             if bytes > 0 {
-                line.say(kind, bytes, wire);
+                connection.say(kind, bytes, packet_io);
             }
         }
         Ok(has_moved)

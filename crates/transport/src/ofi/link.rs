@@ -1,4 +1,4 @@
-//! A line as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
+//! A connection as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
 
 use std::io;
 use std::sync::Arc;
@@ -8,15 +8,15 @@ use tutti_plan::Rank;
 use tutti_sys::clock::now;
 use tutti_sys::error::{Error, ErrorKind};
 
-use super::Station;
+use super::Worker;
+use super::connection::{Connection, gone};
+use super::demultiplexer::Demultiplexer;
 use super::direct::{Passage, garbled};
-use super::exchange::Exchange;
-use super::line::{Line, gone};
 use super::packet::{Key, Kind, Packet};
+use super::packet_io::PacketIo;
 use super::pool::Slot;
-use super::wire::Wire;
 use crate::channel::PINNED_CHANNEL;
-use crate::message::{Header, LatestCall, Straight};
+use crate::message::{Header, LatestCall, ZeroCopy};
 
 /// A GPU's slots go straight to the provider from this length on. They are used again and again, so their registrations
 /// stay in its cache.
@@ -33,11 +33,11 @@ pub struct PeerHealth {
     pub answered: u64,
 }
 
-/// This rank's end of a link. It must be dropped before its communicator is closed at the station.
+/// This rank's end of a link. It must be dropped before its communicator is closed at the worker.
 pub struct Link {
     peer: Rank,
     key: Key,
-    station: Arc<Station>,
+    worker: Arc<Worker>,
     /// The most bytes for one `commit`.
     pub capacity: usize,
     direct_bytes: usize,
@@ -62,38 +62,49 @@ pub struct Link {
     has_parted: bool,
 }
 
-impl Exchange {
-    fn line(&mut self, key: Key) -> (&mut Line, &mut Wire) {
-        (self.lines.get_mut(&key).expect("a line lasts as long as its link"), &mut self.wire)
+impl Demultiplexer {
+    fn connection(&mut self, key: Key) -> (&mut Connection, &mut PacketIo) {
+        (self.connections.get_mut(&key).expect("a line lasts as long as its link"), &mut self.packet_io)
     }
 
-    /// What `look` finds on a line, at once or after a poll. Without a find, it fails if there will be none.
+    /// What `look` finds on a connection, at once or after a poll. Without a find, it fails if there will be none.
     #[inline]
-    fn find<T>(&mut self, key: Key, mut look: impl FnMut(&mut Line, &mut Wire) -> Option<T>) -> io::Result<Option<T>> {
-        let mut look = |exchange: &mut Self| {
-            let (line, wire) = exchange.line(key);
-            look(line, wire)
+    fn find<T>(
+        &mut self,
+        key: Key,
+        mut look: impl FnMut(&mut Connection, &mut PacketIo) -> Option<T>,
+    ) -> io::Result<Option<T>> {
+        let mut look = |demultiplexer: &mut Self| {
+            let (connection, packet_io) = demultiplexer.connection(key);
+            look(connection, packet_io)
         };
         match look(self).or_else(|| self.poll().then(|| look(self))?) {
-            None => self.check().and_then(|()| self.line(key).0.check()).map(|()| None),
+            None => self.check().and_then(|()| self.connection(key).0.check()).map(|()| None),
             found => Ok(found),
         }
     }
 }
 
 impl Link {
-    /// The link of `rank` with `peer` in the communicator `tag`. `place` is the peer's rank in the job.
-    pub fn open(station: &Arc<Station>, tag: u64, rank: Rank, peer: Rank, place: Rank, channel: usize) -> Self {
-        let key = Key { tag, place, channel: channel as u8 };
-        let mut exchange = station.lock();
-        exchange.open(key, rank);
-        let is_pinned = channel == PINNED_CHANNEL && exchange.direct_bytes != usize::MAX;
+    /// The link of `rank` with `peer` in the communicator `context_id`. `world_rank` is the peer's.
+    pub fn open(
+        worker: &Arc<Worker>,
+        context_id: u64,
+        rank: Rank,
+        peer: Rank,
+        world_rank: Rank,
+        channel: usize,
+    ) -> Self {
+        let key = Key { context_id, world_rank, channel: channel as u8 };
+        let mut demultiplexer = worker.lock();
+        demultiplexer.open(key, rank);
+        let is_pinned = channel == PINNED_CHANNEL && demultiplexer.direct_bytes != usize::MAX;
         Self {
             peer,
             key,
-            station: station.clone(),
-            capacity: exchange.wire.body_bytes,
-            direct_bytes: if is_pinned { PINNED_DIRECT_BYTES } else { exchange.direct_bytes },
+            worker: worker.clone(),
+            capacity: demultiplexer.packet_io.body_bytes,
+            direct_bytes: if is_pinned { PINNED_DIRECT_BYTES } else { demultiplexer.direct_bytes },
             front: None,
             call: LatestCall::NONE,
             inbound: None,
@@ -125,15 +136,15 @@ impl Link {
             return false;
         }
         let health = health();
-        let mut exchange = self.station.lock();
-        let pause = exchange.pause;
-        let (line, wire) = exchange.line(self.key);
+        let mut demultiplexer = self.worker.lock();
+        let pause = demultiplexer.pause;
+        let (connection, packet_io) = demultiplexer.connection(self.key);
         if health.is_lost {
-            line.doubt(&gone());
-            wire.abandon(self.key..=self.key, std::time::Instant::now());
+            connection.doubt(&gone());
+            packet_io.abandon(self.key..=self.key, std::time::Instant::now());
             return false;
         }
-        line.audit(health.answered, now(), pause, wire) || line.is_suspect()
+        connection.audit(health.answered, now(), pause, packet_io) || connection.is_suspect()
     }
 
     #[inline]
@@ -142,8 +153,9 @@ impl Link {
         found
     }
 
-    fn is_clear(&mut self, test: impl Fn(&Line, &Wire) -> bool) -> io::Result<bool> {
-        let found = self.station.lock().find(self.key, |line, wire| test(line, wire).then_some(()))?;
+    fn is_clear(&mut self, test: impl Fn(&Connection, &PacketIo) -> bool) -> io::Result<bool> {
+        let found =
+            self.worker.lock().find(self.key, |connection, packet_io| test(connection, packet_io).then_some(()))?;
         self.is_owed &= found.is_none();
         Ok(self.unless_blocked(found).is_some())
     }
@@ -151,23 +163,25 @@ impl Link {
     /// Whether another packet may go.
     pub fn has_room(&mut self) -> io::Result<bool> {
         let is_owed = self.is_owed;
-        self.is_clear(|line, wire| line.has_room(wire) || (is_owed && !line.is_heard() && line.is_settled()))
+        self.is_clear(|connection, packet_io| {
+            connection.has_room(packet_io) || (is_owed && !connection.is_heard() && connection.is_settled())
+        })
     }
 
     /// Whether all packets have gone.
     pub fn is_settled(&mut self) -> io::Result<bool> {
-        self.is_clear(|line, _| line.is_settled())
+        self.is_clear(|connection, _| connection.is_settled())
     }
 
-    /// For a rank that is leaving: whether all packets are at the peer's station.
+    /// For a rank that is leaving: whether all packets are at the peer's worker.
     pub fn is_acknowledged(&mut self) -> bool {
-        let mut exchange = self.station.lock();
+        let mut demultiplexer = self.worker.lock();
         if !std::mem::replace(&mut self.has_parted, true) {
-            let (line, wire) = exchange.line(self.key);
-            line.ask(Kind::Parting, 0, wire);
+            let (connection, packet_io) = demultiplexer.connection(self.key);
+            connection.ask(Kind::Parting, 0, packet_io);
         }
-        exchange.poll();
-        exchange.check().is_err() || exchange.line(self.key).0.is_up_to_date()
+        demultiplexer.poll();
+        demultiplexer.check().is_err() || demultiplexer.connection(self.key).0.is_up_to_date()
     }
 
     pub fn begin(&mut self, header: Header, call: LatestCall) {
@@ -176,7 +190,7 @@ impl Link {
 
     /// Where to put up to `capacity` bytes for `commit`.
     pub fn room(&mut self) -> *mut u8 {
-        self.outbound.get_or_insert_with(|| self.station.lock().wire.pool.take()).body()
+        self.outbound.get_or_insert_with(|| self.worker.lock().packet_io.pool.take()).body()
     }
 
     /// Sends the bytes put in `room`.
@@ -184,13 +198,13 @@ impl Link {
     /// # Safety
     /// They must have been written.
     pub unsafe fn commit(&mut self, bytes: usize) -> io::Result<()> {
-        let mut exchange = self.station.lock();
-        let (line, wire) = exchange.line(self.key);
-        if !line.is_heard() {
-            return Err(line.loss());
+        let mut demultiplexer = self.worker.lock();
+        let (connection, packet_io) = demultiplexer.connection(self.key);
+        if !connection.is_heard() {
+            return Err(connection.loss());
         }
         let (kind, words) = self.header.take().map_or((Kind::More, [0; 5]), |words| (Kind::Begin, words));
-        line.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, wire);
+        connection.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, packet_io);
         (self.declined, self.is_owed, self.has_parted) = (self.declined.saturating_sub(bytes), true, false);
         Ok(())
     }
@@ -199,49 +213,51 @@ impl Link {
     ///
     /// # Safety
     /// They must stay as they are until all have been counted or declined, or the communicator is closed at the
-    /// station.
-    pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Straight> {
+    /// worker.
+    pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<ZeroCopy> {
         if !self.is_lending && (len < self.direct_bytes || self.declined > 0) {
-            return Ok(Straight::Staged);
+            return Ok(ZeroCopy::Staged);
         }
-        let mut exchange = self.station.lock();
+        let mut demultiplexer = self.worker.lock();
         if !self.is_lending {
             let len = len.min(MOST_LENT_BYTES);
-            exchange.open_direct(self.key.tag);
+            demultiplexer.open_direct(self.key.context_id);
             // SAFETY: passed on from the caller.
-            let passage = exchange.directs.get_mut(&self.key.tag).map(|direct| unsafe { direct.lend(data, len) });
-            let Some(passage) = passage.and_then(|it| it.inspect_err(|cause| exchange.warn_of_packets(cause)).ok())
+            let passage =
+                demultiplexer.directs.get_mut(&self.key.context_id).map(|direct| unsafe { direct.lend(data, len) });
+            let Some(passage) =
+                passage.and_then(|it| it.inspect_err(|cause| demultiplexer.warn_of_packets(cause)).ok())
             else {
                 self.declined = len;
-                return Ok(Straight::Staged);
+                return Ok(ZeroCopy::Staged);
             };
-            let (line, wire) = exchange.line(self.key);
+            let (connection, packet_io) = demultiplexer.connection(self.key);
             if let Some(words) = self.header.take() {
-                line.send(Kind::Begin, words, wire.pool.take(), 0, wire);
+                connection.send(Kind::Begin, words, packet_io.pool.take(), 0, packet_io);
             }
-            line.say(Kind::Offer, len, wire);
-            (line.lent, self.is_lending) = (Some(passage), true);
+            connection.say(Kind::Offer, len, packet_io);
+            (connection.lent, self.is_lending) = (Some(passage), true);
         }
         let mut ended = None;
-        let found = exchange.find(self.key, |line, _| {
-            let arrived = line.lent.as_mut()?.count();
-            ended = line.lent.take_if(|passage| passage.is_over());
+        let found = demultiplexer.find(self.key, |connection, _| {
+            let arrived = connection.lent.as_mut()?.count();
+            ended = connection.lent.take_if(|passage| passage.is_over());
             (arrived > 0 || ended.is_some()).then_some(arrived)
         })?;
-        if let (Some(passage), Some(direct)) = (ended, exchange.directs.get_mut(&self.key.tag)) {
+        if let (Some(passage), Some(direct)) = (ended, demultiplexer.directs.get_mut(&self.key.context_id)) {
             (self.is_lending, self.declined) = (false, passage.ungranted());
             direct.end(passage);
         }
-        drop(exchange);
+        drop(demultiplexer);
         Ok(match self.unless_blocked(found) {
-            Some(0) => Straight::Staged,
-            arrived => Straight::Moved(arrived.unwrap_or(0)),
+            Some(0) => ZeroCopy::Staged,
+            arrived => ZeroCopy::Moved(arrived.unwrap_or(0)),
         })
     }
 
     /// Takes the next packet, which must be of a kind that `is_due`.
     fn next(&mut self, is_due: fn(Kind) -> bool) -> io::Result<Option<&Packet>> {
-        let found = self.station.lock().find(self.key, |line, _| line.inbound.pop_front());
+        let found = self.worker.lock().find(self.key, |connection, _| connection.inbound.pop_front());
         let Some(packet) = self.unless_blocked(if self.is_owed { found.unwrap_or(None) } else { found? }) else {
             return Ok(None);
         };
@@ -251,9 +267,9 @@ impl Link {
 
     fn release(&mut self) {
         if let Some((packet, _)) = self.inbound.take() {
-            let mut exchange = self.station.lock();
-            let (line, wire) = exchange.line(self.key);
-            line.release(packet, wire);
+            let mut demultiplexer = self.worker.lock();
+            let (connection, packet_io) = demultiplexer.connection(self.key);
+            connection.release(packet, packet_io);
         }
     }
 
@@ -296,7 +312,7 @@ impl Link {
         }
         if is_offer {
             self.release();
-            self.station.lock().line(self.key).0.borrowed = Some(Passage::new(std::ptr::null(), len));
+            self.worker.lock().connection(self.key).0.borrowed = Some(Passage::new(std::ptr::null(), len));
             self.is_borrowing = true;
         }
         Ok(())
@@ -306,10 +322,10 @@ impl Link {
     pub fn stage(&mut self, whole: bool) -> io::Result<bool> {
         self.fetch()?;
         if std::mem::take(&mut self.is_borrowing) {
-            let mut exchange = self.station.lock();
-            let (line, wire) = exchange.line(self.key);
-            assert!(line.borrowed.take().is_some_and(|it| it.under_way() == 0), "a copy that has begun goes on");
-            line.say(Kind::Decline, 0, wire);
+            let mut demultiplexer = self.worker.lock();
+            let (connection, packet_io) = demultiplexer.connection(self.key);
+            assert!(connection.borrowed.take().is_some_and(|it| it.under_way() == 0), "a copy that has begun goes on");
+            connection.say(Kind::Decline, 0, packet_io);
             self.is_blocked = true;
         }
         if whole && self.staged().len() < self.left() {
@@ -321,38 +337,38 @@ impl Link {
     /// Has what the peer offers of that message come to the `len` bytes at `room`. Says how many more have arrived.
     ///
     /// # Safety
-    /// The room must be left alone until it has been counted, or the communicator is closed at the station. Until then
+    /// The room must be left alone until it has been counted, or the communicator is closed at the worker. Until then
     /// each call must give all of it that has not been counted.
-    pub unsafe fn borrow(&mut self, room: *mut u8, len: usize) -> io::Result<Straight> {
+    pub unsafe fn borrow(&mut self, room: *mut u8, len: usize) -> io::Result<ZeroCopy> {
         self.fetch()?;
         if !self.is_borrowing {
-            return Ok(if self.inbound.is_some() { Straight::Staged } else { Straight::Moved(0) });
+            return Ok(if self.inbound.is_some() { ZeroCopy::Staged } else { ZeroCopy::Moved(0) });
         }
-        let (key, mut exchange) = (self.key, self.station.lock());
-        let passage = exchange.line(key).0.borrowed.as_ref().expect("it is borrowing");
+        let (key, mut demultiplexer) = (self.key, self.worker.lock());
+        let passage = demultiplexer.connection(key).0.borrowed.as_ref().expect("it is borrowing");
         let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
-        if !(is_worth_it && self.direct_bytes != usize::MAX && exchange.open_direct(key.tag)) {
-            return Ok(Straight::Staged);
+        if !(is_worth_it && self.direct_bytes != usize::MAX && demultiplexer.open_direct(key.context_id)) {
+            return Ok(ZeroCopy::Staged);
         }
-        let Exchange { lines, directs, wire, .. } = &mut *exchange;
-        if let (Some(direct), Some(line)) = (directs.get_mut(&key.tag), lines.get_mut(&key))
+        let Demultiplexer { connections, directs, packet_io, .. } = &mut *demultiplexer;
+        if let (Some(direct), Some(connection)) = (directs.get_mut(&key.context_id), connections.get_mut(&key))
             // SAFETY: passed on from the caller.
-            && let Err(cause) = unsafe { direct.grant(line, room, len, wire) }
-            && line.borrowed.as_ref().is_some_and(|passage| passage.under_way() == 0)
+            && let Err(cause) = unsafe { direct.grant(connection, room, len, packet_io) }
+            && connection.borrowed.as_ref().is_some_and(|passage| passage.under_way() == 0)
         {
             // The offer is then declined.
-            exchange.warn_of_packets(&cause);
-            return Ok(Straight::Staged);
+            demultiplexer.warn_of_packets(&cause);
+            return Ok(ZeroCopy::Staged);
         }
-        let found = exchange.find(key, |line, _| {
-            let arrived = line.borrowed.as_mut()?.count();
-            self.is_borrowing = line.borrowed.take_if(|passage| passage.is_over()).is_none();
+        let found = demultiplexer.find(key, |connection, _| {
+            let arrived = connection.borrowed.as_mut()?.count();
+            self.is_borrowing = connection.borrowed.take_if(|passage| passage.is_over()).is_none();
             (arrived > 0).then_some(arrived)
         })?;
-        drop(exchange);
+        drop(demultiplexer);
         let arrived = self.unless_blocked(found).unwrap_or(0);
         self.front = self.front.and_then(|header| header.after(arrived));
-        Ok(Straight::Moved(arrived))
+        Ok(ZeroCopy::Moved(arrived))
     }
 
     /// Marks `bytes` of what is staged as read.
@@ -367,8 +383,8 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let wire = &mut self.station.lock().wire;
-        self.inbound.take().into_iter().for_each(|(packet, _)| wire.discard(packet.body));
-        self.outbound.take().into_iter().for_each(|slot| wire.pool.give(slot));
+        let packet_io = &mut self.worker.lock().packet_io;
+        self.inbound.take().into_iter().for_each(|(packet, _)| packet_io.discard(packet.body));
+        self.outbound.take().into_iter().for_each(|slot| packet_io.pool.give(slot));
     }
 }

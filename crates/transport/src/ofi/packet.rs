@@ -1,4 +1,4 @@
-//! What travels between stations: a head of one cache line, and perhaps a body.
+//! What travels between workers: a head of one cache connection, and perhaps a body.
 
 use tutti_plan::Rank;
 
@@ -6,20 +6,20 @@ use super::pool::Slot;
 
 pub const HEAD_BYTES: usize = 64;
 
-/// Names a line at one of its ends.
+/// Names a connection at one of its ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     /// The communicator.
-    pub tag: u64,
+    pub context_id: u64,
     /// The other end's rank in the job.
-    pub place: Rank,
+    pub world_rank: Rank,
     pub channel: u8,
 }
 
 impl Key {
     /// All of one communicator's.
-    pub fn all(tag: u64) -> std::ops::RangeInclusive<Self> {
-        Self { tag, place: 0, channel: 0 }..=Self { tag, place: Rank::MAX, channel: u8::MAX }
+    pub fn all(context_id: u64) -> std::ops::RangeInclusive<Self> {
+        Self { context_id, world_rank: 0, channel: 0 }..=Self { context_id, world_rank: Rank::MAX, channel: u8::MAX }
     }
 }
 
@@ -41,7 +41,7 @@ pub enum Kind {
     Landed,
     /// Nothing but the head's credit.
     Credit,
-    /// Opens a line, from the rank that the word gives.
+    /// Opens a connection, from the rank that the word gives.
     Hello,
     /// The sender is about to leave or exit.
     Parting,
@@ -51,9 +51,9 @@ pub enum Kind {
     Answer,
     /// A query has come, but not everything before it.
     Gap,
-    /// The last of a line.
+    /// The last of a connection.
     End,
-    /// The communicator is not at this station, or no longer. It alone has no number.
+    /// The communicator is not at this worker, or no longer. It alone has no number.
     Gone,
 }
 
@@ -76,10 +76,10 @@ impl Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
-    /// As the receiver knows the line.
+    /// As the receiver knows the connection.
     pub key: Key,
     pub kind: Kind,
-    /// Its place on the line. Rails and providers keep no order.
+    /// Its place on the connection. Rails and providers keep no order.
     pub number: u32,
     /// The running total of what the sender has read.
     pub credit: u32,
@@ -89,16 +89,17 @@ pub struct Head {
 impl Head {
     pub fn encode(&self) -> [u8; HEAD_BYTES] {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let (Key { tag, place, channel }, [a, b, c, d, e]) = (self.key, self.words);
+        let (Key { context_id, world_rank, channel }, [a, b, c, d, e]) = (self.key, self.words);
         let sort = u32::from(channel) | (self.kind as u32) << 8;
-        let words = [tag, pair(place, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);
+        let words =
+            [context_id, pair(world_rank, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);
         std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
     pub fn decode(bytes: &[u8; HEAD_BYTES]) -> Option<Self> {
-        let [tag, origin, counts, words @ ..]: [u64; 8] =
+        let [context_id, origin, counts, words @ ..]: [u64; 8] =
             std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
-        let key = Key { tag, place: origin as Rank, channel: (origin >> 32) as u8 };
+        let key = Key { context_id, world_rank: origin as Rank, channel: (origin >> 32) as u8 };
         let kind = *Kind::ALL.get((origin >> 40) as usize)?;
         Some(Self { key, kind, number: counts as u32, credit: (counts >> 32) as u32, words })
     }
@@ -133,7 +134,7 @@ mod tests {
 
     #[test]
     fn heads_come_back_as_they_went_and_unknown_kinds_do_not() {
-        let key = Key { tag: u64::MAX - 1, place: Rank::MAX - 2, channel: 253 };
+        let key = Key { context_id: u64::MAX - 1, world_rank: Rank::MAX - 2, channel: 253 };
         for kind in Kind::ALL {
             let head = Head { key, kind, number: u32::MAX - 3, credit: u32::MAX - 4, words: [1, 2, 3, 4, u64::MAX] };
             assert_eq!(Head::decode(&head.encode()), Some(head));

@@ -1,4 +1,4 @@
-//! The memory of a station's packets, which is registered once and used again and again.
+//! The memory of a worker's packets, which is registered once and used again and again.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -1,7 +1,7 @@
-//! Tells a line that has lost a packet from one whose ranks are slow or stopped.
+//! Tells a connection that has lost a packet from one whose ranks are slow or stopped.
 //!
-//! Time alone cannot. It takes a sign of a loss, which a query may bring out, and a peer that keeps answering over TCP: a
-//! process that does so polls its provider too.
+//! Time alone cannot. It takes a sign of a loss, which a query may bring out, and a peer that keeps answering over TCP:
+//! a process that does so polls its provider too.
 
 use std::time::Duration;
 
@@ -16,14 +16,14 @@ pub fn pause(timeout: Duration) -> Duration {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Advice {
     Wait,
-    /// Put a question on the line.
+    /// Put a question on the connection.
     Query,
     /// Put one over TCP.
     Ask,
     GiveUp,
 }
 
-/// A wait on a line. Times are nanoseconds of the grapevine's clock.
+/// A wait on a connection. Times are nanoseconds of the failure detector's clock.
 #[derive(Default)]
 pub struct Stall {
     /// The number of the packet that is awaited.
@@ -52,7 +52,7 @@ impl Stall {
 mod tests {
     use super::*;
 
-    /// The second at which a line is given up, if it is, with a look every second.
+    /// The second at which a connection is given up, if it is, with a look every second.
     fn end(awaited: fn(u64) -> u32, answers: fn(u64) -> bool) -> Option<u64> {
         let (mut stall, mut answered) = (Stall::default(), 0);
         (0..1000).find(|&second| {

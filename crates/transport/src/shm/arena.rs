@@ -1,4 +1,4 @@
-//! The shared file in which a process keeps its bell, its slots, and its communicators' boards and rings.
+//! The shared file in which a process keeps its notifier, its slots, and its communicators' status blocks and rings.
 //!
 //! Every peer process maps it once, whatever the number of communicators. It is sparse: only touched pages exist.
 
@@ -15,8 +15,8 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::limits::ARENA_BYTES;
 use tutti_sys::mapping::Mapping;
 
-use super::bell::Bell;
-use super::homes::{self, Home, Leases, SPAN};
+use super::notifier::Notifier;
+use super::numa::{self, Leases, NumaPlacement, SPAN};
 use super::slot::Claim;
 
 /// The size of a slot. Two slots and the slices that they feed fit an L2 cache of 256 KiB.
@@ -31,20 +31,20 @@ const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
-/// The version of what onlookers read: the header and the boards.
+/// The version of what onlookers read: the header and the status blocks.
 pub const LAYOUT: u32 = 3;
-/// The size of a board.
-pub const BOARD_BYTES: usize = 1024;
+/// The size of a status block.
+pub const STATUS_BLOCK_BYTES: usize = 1024;
 
 #[repr(C)]
 pub struct Header {
-    pub bell: Bell,
+    pub notifier: Notifier,
     /// The owner's id, which peers also try to read through the kernel.
     pub owner: AtomicU64,
     /// [`LAYOUT`], for onlookers, who may be of another version.
     pub layout: AtomicU32,
-    /// How many boards there have been at once. They lie at the end of the arena, the first one last.
-    boards: AtomicU32,
+    /// How many status blocks there have been at once. They lie at the end of the arena, the first one last.
+    status_blocks: AtomicU32,
     /// The owner has called `exit` with success, so its end is no death.
     pub is_exiting: AtomicU32,
     /// Renewed while the owner waits in any communicator.
@@ -99,7 +99,7 @@ impl Arena {
         (inside && offset.is_multiple_of(RECORD_ALIGN)).then(records)
     }
 
-    /// The `count` records from `offset` on, which an [`Allotments`] gave out.
+    /// The `count` records from `offset` on, which an [`Allocator`] gave out.
     pub fn records<T: Record>(&self, offset: u32, count: usize) -> &[T] {
         self.checked(offset, count).expect("shared memory was overwritten")
     }
@@ -108,7 +108,7 @@ impl Arena {
         &self.records(offset, 1)[0]
     }
 
-    /// The value that [`Allotments::publish`] put at `offset`.
+    /// The value that [`Allocator::publish`] put at `offset`.
     pub fn published<T: DeserializeOwned>(&self, offset: u32) -> Option<T> {
         let len = self.checked::<AtomicU32>(offset, 1)?[0].load(Ordering::Relaxed) as usize;
         let words = &self.checked::<AtomicU32>(offset, 1 + len.div_ceil(4))?[1..];
@@ -116,11 +116,11 @@ impl Arena {
         postcard::from_bytes(&bytes).ok()
     }
 
-    /// Every board that is in use or has been.
-    pub fn boards<'a, T: Record + 'a>(&'a self) -> impl Iterator<Item = &'a T> {
-        const { assert!(size_of::<T>() <= BOARD_BYTES) };
-        let count = self.header().boards.load(Ordering::Acquire) as usize;
-        (1..=count).map_while(|at| self.checked(ARENA_BYTES.checked_sub(at * BOARD_BYTES)? as u32, 1)?.first())
+    /// Every status block that is in use or has been.
+    pub fn status_blocks<'a, T: Record + 'a>(&'a self) -> impl Iterator<Item = &'a T> {
+        const { assert!(size_of::<T>() <= STATUS_BLOCK_BYTES) };
+        let count = self.header().status_blocks.load(Ordering::Acquire) as usize;
+        (1..=count).map_while(|at| self.checked(ARENA_BYTES.checked_sub(at * STATUS_BLOCK_BYTES)? as u32, 1)?.first())
     }
 }
 
@@ -144,12 +144,18 @@ impl SlotPool {
     }
 
     /// Claims the idle slot that was handed out longest ago, so that links seldom share one. It is one with that
-    /// `home`, unless all of those are busy.
-    pub fn take(&self, arena: &Arena, tag: u64, readers: u16, home: Option<Home>) -> Option<u16> {
+    /// `numa_placement`, unless all of those are busy.
+    pub fn take(
+        &self,
+        arena: &Arena,
+        context_id: u64,
+        readers: u16,
+        numa_placement: Option<NumaPlacement>,
+    ) -> Option<u16> {
         let (first, limit) = (self.next.load(Ordering::Relaxed), self.limit.load(Ordering::Relaxed));
         let mut all = (first..first + limit).map(|at| (at % limit) as u16);
-        let take = |&at: &u16| arena.slot(at).0.take(tag, readers);
-        let at_home = home.and_then(|Home { node, of }| {
+        let take = |&at: &u16| arena.slot(at).0.take(context_id, readers);
+        let on_node = numa_placement.and_then(|NumaPlacement { node, of }| {
             let spans = limit / SLOTS_A_SPAN;
             let may_grow = self.leases.count(spans, node) * of < spans;
             let suits = |&at: &u16| {
@@ -158,70 +164,70 @@ impl SlotPool {
             };
             all.clone().filter(suits).find(take)
         });
-        let found = at_home.or_else(|| all.find(take))?;
+        let found = on_node.or_else(|| all.find(take))?;
         self.next.store(usize::from(found) + 1, Ordering::Relaxed);
         Some(found)
     }
 
     /// Frees the slots that a finished communicator left unread.
-    pub fn reclaim(&self, arena: &Arena, tag: u64) {
-        arena.header().claims[..self.limit.load(Ordering::Relaxed)].iter().for_each(|claim| claim.reclaim(tag));
+    pub fn reclaim(&self, arena: &Arena, context_id: u64) {
+        arena.header().claims[..self.limit.load(Ordering::Relaxed)].iter().for_each(|claim| claim.reclaim(context_id));
     }
 }
 
 /// What a record is used as. Memory is reused only for the same purpose, so a stale offset still names its type.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
-    Board,
+    StatusBlock,
     Other { bytes: u32, node: Option<u32> },
 }
 
 /// A record in this process's arena.
 #[derive(Clone, Copy)]
-pub struct Allotment {
+pub struct Allocation {
     pub offset: u32,
     purpose: Purpose,
 }
 
 /// Hands out the records of this process's arena.
 #[derive(Default)]
-pub struct Allotments {
+pub struct Allocator {
     used: usize,
-    boards: usize,
+    status_blocks: usize,
     free: HashMap<Purpose, Vec<u32>>,
     /// What is left of the latest span on each node.
     spans: HashMap<u32, Range<usize>>,
 }
 
-impl Allotments {
+impl Allocator {
     /// A record, all zeros.
-    pub fn allot(&mut self, arena: &Arena, purpose: Purpose) -> Result<Allotment> {
+    pub fn allocate(&mut self, arena: &Arena, purpose: Purpose) -> Result<Allocation> {
         let bytes = match purpose {
-            Purpose::Board => BOARD_BYTES,
+            Purpose::StatusBlock => STATUS_BLOCK_BYTES,
             Purpose::Other { bytes, .. } => (bytes as usize).next_multiple_of(RECORD_ALIGN),
         };
         if let Some(offset) = self.free.get_mut(&purpose).and_then(Vec::pop) {
-            // A late look at a reused board may run beside this, so the stores are atomic.
+            // A late look at a reused status block may run beside this, so the stores are atomic.
             arena.records::<AtomicU32>(offset, bytes / 4).iter().for_each(|word| word.store(0, Ordering::Release));
-            return Ok(Allotment { offset, purpose });
+            return Ok(Allocation { offset, purpose });
         }
         let offset = match purpose {
-            Purpose::Board => {
+            Purpose::StatusBlock => {
                 self.room(bytes, RECORD_ALIGN)?;
-                self.boards += 1;
-                arena.header().boards.store(self.boards as u32, Ordering::Release);
-                ARENA_BYTES - self.boards * BOARD_BYTES
+                self.status_blocks += 1;
+                arena.header().status_blocks.store(self.status_blocks as u32, Ordering::Release);
+                ARENA_BYTES - self.status_blocks * STATUS_BLOCK_BYTES
             }
             Purpose::Other { node: Some(node), .. } if bytes <= SPAN => self.extend_on(arena, node, bytes)?,
             Purpose::Other { .. } => self.extend(bytes, RECORD_ALIGN)?,
         };
-        Ok(Allotment { offset: offset as u32, purpose })
+        Ok(Allocation { offset: offset as u32, purpose })
     }
 
-    /// Where the next record would start, if it ends before the boards.
+    /// Where the next record would start, if it ends before the status blocks.
     fn room(&self, bytes: usize, alignment: usize) -> Result<usize> {
         let offset = (RECORDS_START + self.used).next_multiple_of(alignment);
-        if offset + bytes > ARENA_BYTES - self.boards * BOARD_BYTES {
+        if offset + bytes > ARENA_BYTES - self.status_blocks * STATUS_BLOCK_BYTES {
             let limit = (ARENA_BYTES - RECORDS_START) >> 20;
             let message = format!("this process's links fill their limit of {limit} MiB; destroy unused communicators");
             return Err(Error::new(ErrorKind::System, message));
@@ -238,7 +244,7 @@ impl Allotments {
             Some(rest) if rest.len() >= bytes => rest.clone(),
             _ => {
                 let start = self.extend(SPAN, SPAN)?;
-                homes::settle(arena.0.start().wrapping_add(start), node);
+                numa::settle(arena.0.start().wrapping_add(start), node);
                 start..start + SPAN
             }
         };
@@ -247,13 +253,13 @@ impl Allotments {
     }
 
     /// A record that holds `value`, for others to read once they have its offset by a release and an acquire.
-    pub fn publish(&mut self, arena: &Arena, value: &impl Serialize) -> Result<Allotment> {
+    pub fn publish(&mut self, arena: &Arena, value: &impl Serialize) -> Result<Allocation> {
         let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("plain values encode");
         let len = bytes.len() as u32 - 4;
         bytes[..4].copy_from_slice(&len.to_ne_bytes());
         // Few sizes, since a record is reused only at its own.
         bytes.resize(bytes.len().next_power_of_two().max(RECORD_ALIGN), 0);
-        let record = self.allot(arena, Purpose::Other { bytes: bytes.len() as u32, node: None })?;
+        let record = self.allocate(arena, Purpose::Other { bytes: bytes.len() as u32, node: None })?;
         for (word, bytes) in arena.records::<AtomicU32>(record.offset, bytes.len() / 4).iter().zip(bytes.as_chunks().0)
         {
             word.store(u32::from_ne_bytes(*bytes), Ordering::Relaxed);
@@ -261,7 +267,7 @@ impl Allotments {
         Ok(record)
     }
 
-    pub fn free(&mut self, allotment: Allotment) {
-        self.free.entry(allotment.purpose).or_default().push(allotment.offset);
+    pub fn free(&mut self, allocation: Allocation) {
+        self.free.entry(allocation.purpose).or_default().push(allocation.offset);
     }
 }

@@ -1,7 +1,7 @@
 //! A communicator's members on this host, and where in shared memory each one's rings are.
 //!
-//! A rank first [reserves](Directory::reserve) a board, and tells its peers where that is. Once it has theirs, it
-//! [adds the members](Directory::with_members). Nothing changes after that. Dropping the directory leaves the
+//! A rank first [reserves](Directory::reserve) a status block, and tells its peers where that is. Once it has theirs,
+//! it [adds the members](Directory::with_members). Nothing changes after that. Dropping the directory leaves the
 //! communicator.
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
@@ -11,18 +11,18 @@ use tutti_plan::Rank;
 use tutti_sys::error::Result;
 use tutti_sys::thread::unpoisoned;
 
-use super::arena::{Allotment, Record};
-use super::bell::wake_where;
-use super::homes::Home;
+use super::arena::{Allocation, Record};
 use super::member::Member;
 use super::memory::LocalMemory;
+use super::notifier::wake_where;
+use super::numa::NumaPlacement;
 use crate::channel::CHANNELS;
 
 /// One rank's part of a communicator's shared memory.
 pub struct Directory {
     pub memory: Arc<LocalMemory>,
     /// The same on all members, and different for every communicator.
-    pub tag: u64,
+    pub context_id: u64,
     /// The ranks on this host, in order, this one included.
     pub members: Vec<Member>,
     /// Whether all of them are threads of this process.
@@ -30,41 +30,41 @@ pub struct Directory {
     /// Whether they are the ranks from zero on, without a gap.
     is_dense: bool,
     /// Where each member wants what it reads. It is empty if none has a wish.
-    homes: Box<[Option<Home>]>,
+    numa_placements: Box<[Option<NumaPlacement>]>,
     own: Member,
-    records: Mutex<Vec<Allotment>>,
+    records: Mutex<Vec<Allocation>>,
 }
 
 impl Directory {
-    /// A directory with a board for others to find, and no members.
+    /// A directory with a status block for others to find, and no members.
     pub fn reserve(memory: Arc<LocalMemory>) -> Result<Self> {
-        let (board, id) = memory.new_board()?;
+        let (status_block, id) = memory.new_status_block()?;
         Ok(Self {
-            own: Member { rank: 0, process: memory.own.clone(), board: board.offset, id },
+            own: Member { rank: 0, process: memory.own.clone(), status_block: status_block.offset, id },
             memory,
-            tag: 0,
+            context_id: 0,
             members: Vec::new(),
             one_process: false,
             is_dense: false,
-            homes: Box::default(),
-            records: Mutex::new(vec![board]),
+            numa_placements: Box::default(),
+            records: Mutex::new(vec![status_block]),
         })
     }
 
-    /// The same for `rank` of the communicator `tag`. `home` says where a member wants what it reads.
+    /// The same for `rank` of the communicator `context_id`. `numa_placement` says where a member wants what it reads.
     pub fn with_members(
         mut self,
-        tag: u64,
+        context_id: u64,
         rank: Rank,
         members: Vec<Member>,
-        home: impl Fn(Rank) -> Option<Home>,
+        numa_placement: impl Fn(Rank) -> Option<NumaPlacement>,
     ) -> Self {
         let threads = members.iter().filter(|member| member.process.is_local()).count();
         self.memory.slots.allow(threads);
-        if members.iter().any(|member| home(member.rank).is_some()) {
-            self.homes = members.iter().map(|member| home(member.rank)).collect();
+        if members.iter().any(|member| numa_placement(member.rank).is_some()) {
+            self.numa_placements = members.iter().map(|member| numa_placement(member.rank)).collect();
         }
-        self.tag = tag;
+        self.context_id = context_id;
         self.own.rank = rank;
         self.one_process = threads == members.len();
         self.is_dense = members.last().is_some_and(|last| last.rank as usize + 1 == members.len());
@@ -94,13 +94,13 @@ impl Directory {
     }
 
     /// Where to put what `reader` reads.
-    pub fn home(&self, reader: Rank) -> Option<Home> {
-        *self.homes.get(self.index(reader)?)?
+    pub fn numa_placement(&self, reader: Rank) -> Option<NumaPlacement> {
+        *self.numa_placements.get(self.index(reader)?)?
     }
 
     /// A zeroed record that lasts as long as the communicator.
-    pub(super) fn allot(&self, bytes: usize, home: Option<Home>) -> Result<u32> {
-        let record = self.memory.allot(bytes, home.map(|home| home.node))?;
+    pub(super) fn allocate(&self, bytes: usize, numa_placement: Option<NumaPlacement>) -> Result<u32> {
+        let record = self.memory.allocate(bytes, numa_placement.map(|numa_placement| numa_placement.node))?;
         unpoisoned(self.records.lock()).push(record);
         Ok(record.offset)
     }
@@ -124,9 +124,10 @@ impl Directory {
     pub(super) fn open_ring(&self, peer: Rank, channel: usize, bytes: usize) -> Result<u32> {
         let rings = &self.own.presence().rings;
         if rings.load(Ordering::Relaxed) == 0 {
-            rings.store(self.allot(self.members.len() * CHANNELS * size_of::<AtomicU32>(), None)?, Ordering::Release);
+            rings
+                .store(self.allocate(self.members.len() * CHANNELS * size_of::<AtomicU32>(), None)?, Ordering::Release);
         }
-        let ring = self.allot(bytes, self.home(peer))?;
+        let ring = self.allocate(bytes, self.numa_placement(peer))?;
         self.entry(self.own.rank, peer, channel).expect("the table of rings exists").store(ring, Ordering::Release);
         Ok(ring)
     }
@@ -151,7 +152,7 @@ impl Directory {
         Some(self.member(rank)?.process.arena.record(self.find(rank, rank, 0)?))
     }
 
-    /// Puts `value` where the word `at` of this rank's board leads to it.
+    /// Puts `value` where the word `at` of this rank's status block leads to it.
     pub fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<()> {
         let record = self.memory.publish(value)?;
         unpoisoned(self.records.lock()).push(record);
@@ -161,20 +162,24 @@ impl Directory {
         Ok(())
     }
 
-    /// Drops it, but never reuses its memory. That is for a rank that does not know who may look for its board.
+    /// Drops it, but never reuses its memory. That is for a rank that does not know who may look for its status block.
     pub fn abandon(self) {
         unpoisoned(self.records.lock()).clear();
     }
 
     /// Tells the members that this rank is done with the communicator.
     pub fn leave(&self) {
-        // From here on the others' boards may be reused; lowering a stranger's flag only wakes it early.
+        // From here on the others' status blocks may be reused; lowering a stranger's flag only wakes it early.
         self.own.presence().leave();
         self.wake_all();
     }
 
     pub fn wake_all(&self) {
-        wake_where(self.members.iter().map(|member| (&member.presence().doze, &member.process.arena.header().bell)));
+        wake_where(
+            self.members
+                .iter()
+                .map(|member| (&member.presence().sleeping_flag, &member.process.arena.header().notifier)),
+        );
     }
 }
 
@@ -182,6 +187,6 @@ impl Drop for Directory {
     fn drop(&mut self) {
         self.own.presence().leave();
         let records = std::mem::take(unpoisoned(self.records.get_mut()));
-        self.memory.retire(std::mem::take(&mut self.members), self.tag, records);
+        self.memory.retire(std::mem::take(&mut self.members), self.context_id, records);
     }
 }

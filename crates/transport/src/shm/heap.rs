@@ -18,13 +18,13 @@ use super::fork;
 /// The one file that holds all of a process's shared buffers.
 pub struct Heap {
     pub file: OwnedFd,
-    book: RwLock<Book>,
+    index: RwLock<Index>,
     /// Lets a process that has never allocated look for nothing, and so take no lock.
     is_used: AtomicBool,
 }
 
 #[derive(Default)]
-struct Book {
+struct Index {
     file_bytes: usize,
     /// Lengths by offset in the file.
     taken: BTreeMap<usize, usize>,
@@ -37,7 +37,7 @@ impl Heap {
     pub fn get() -> Result<Arc<Self>> {
         static HEAP: Singleton<Heap> = Singleton::new();
         HEAP.get_or_create(|| {
-            Ok(Self { file: create_file("tutti-buffers")?, book: RwLock::default(), is_used: AtomicBool::new(false) })
+            Ok(Self { file: create_file("tutti-buffers")?, index: RwLock::default(), is_used: AtomicBool::new(false) })
         })
     }
 
@@ -48,29 +48,29 @@ impl Heap {
 
     /// Where in the file the `bytes` at `address` are, if they lie in one shared buffer.
     pub fn locate(&self, address: *const u8, bytes: usize) -> Option<usize> {
-        let book = self.is_used().then(|| unpoisoned(self.book.read()))?;
-        let (start, &(offset, len)) = book.mapped.range(..=address.addr()).next_back()?;
+        let index = self.is_used().then(|| unpoisoned(self.index.read()))?;
+        let (start, &(offset, len)) = index.mapped.range(..=address.addr()).next_back()?;
         let inside = address.addr() - start;
         (inside + bytes <= len).then_some(offset + inside)
     }
 
     fn allocate(&self, bytes: usize) -> Result<(Mapping, usize)> {
-        let mut book = unpoisoned(self.book.write());
+        let mut index = unpoisoned(self.index.write());
         self.is_used.store(true, Ordering::Relaxed);
         let mut offset = 0;
-        for (&start, &len) in &book.taken {
+        for (&start, &len) in &index.taken {
             if start - offset >= bytes {
                 break;
             }
             offset = start + len;
         }
-        if offset + bytes > book.file_bytes {
+        if offset + bytes > index.file_bytes {
             resize_file(&self.file, offset + bytes)?;
-            book.file_bytes = offset + bytes;
+            index.file_bytes = offset + bytes;
         }
         let mapping = Mapping::new(&self.file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
-        book.taken.insert(offset, bytes);
-        book.mapped.insert(mapping.start().addr(), (offset, bytes));
+        index.taken.insert(offset, bytes);
+        index.mapped.insert(mapping.start().addr(), (offset, bytes));
         // SAFETY: `free` forgets it, and a buffer keeps its heap.
         unsafe { fork::note(mapping.start(), self.file.as_raw_fd(), offset, bytes) };
         Ok((mapping, offset))
@@ -78,12 +78,12 @@ impl Heap {
 
     fn free(&self, mapping: &Mapping) {
         fork::forget(mapping.start());
-        let mut book = unpoisoned(self.book.write());
-        let Some((offset, len)) = book.mapped.remove(&mapping.start().addr()) else { return };
+        let mut index = unpoisoned(self.index.write());
+        let Some((offset, len)) = index.mapped.remove(&mapping.start().addr()) else { return };
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // A range whose pages could not be returned is not zero, so it stays taken.
         if fallocate(&self.file, hole, offset as u64, len as u64).is_ok() {
-            book.taken.remove(&offset);
+            index.taken.remove(&offset);
         }
     }
 }

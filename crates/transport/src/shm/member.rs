@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use tutti_plan::Rank;
 
 use super::arena::Record;
-use super::bell::Doze;
 use super::lending::Lending;
+use super::notifier::SleepingFlag;
 use super::process::Process;
 
-/// The start of a rank's board, which is all that links need of it. The runtime lays out the rest.
+/// The start of a rank's status block, which is all that links need of it. The runtime lays out the rest.
 #[repr(C)]
 pub struct Presence {
     pub buffers: Lending,
-    pub doze: Doze,
+    pub sleeping_flag: SleepingFlag,
     /// Tells this use of the memory from later ones; never zero.
     pub id: AtomicU32,
     /// Where the offsets of this rank's outbound rings are, once it has any.
@@ -37,7 +37,7 @@ impl Presence {
         self.left.store(1, Ordering::Release);
     }
 
-    /// Whether the rank that took this board as `id` has left.
+    /// Whether the rank that took this status block as `id` has left.
     pub fn has_left(&self, id: u32) -> bool {
         // In this order: reuse clears `id` before `left`.
         self.left.load(Ordering::Acquire) != 0 || self.id.load(Ordering::Acquire) != id
@@ -49,14 +49,14 @@ impl Presence {
 pub struct Member {
     pub rank: Rank,
     pub process: Arc<Process>,
-    /// Where its board is in that process's arena.
-    pub board: u32,
+    /// Where its status block is in that process's arena.
+    pub status_block: u32,
     pub id: u32,
 }
 
 impl Member {
     pub fn presence(&self) -> &Presence {
-        self.process.arena.record(self.board)
+        self.process.arena.record(self.status_block)
     }
 
     /// Whether it will never touch the communicator's memory again.

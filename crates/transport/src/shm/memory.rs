@@ -9,10 +9,10 @@ use tutti_sys::limits::ARENA_BYTES;
 use tutti_sys::mapping::{create_file, resize_file};
 use tutti_sys::thread::unpoisoned;
 
-use super::arena::{Allotment, Allotments, Arena, LAYOUT, Purpose, SlotPool};
-use super::bell::Bell;
+use super::arena::{Allocation, Allocator, Arena, LAYOUT, Purpose, SlotPool};
 use super::heap::Heap;
 use super::member::{Member, Presence};
+use super::notifier::Notifier;
 use super::process::Process;
 
 /// The arena with its allocators, and the heap.
@@ -20,21 +20,21 @@ pub struct LocalMemory {
     pub own: Arc<Process>,
     pub heap: Arc<Heap>,
     pub(super) slots: SlotPool,
-    boards_made: AtomicU32,
-    estate: Mutex<Estate>,
+    status_blocks_made: AtomicU32,
+    state: Mutex<AllocatorState>,
 }
 
 #[derive(Default)]
-struct Estate {
-    allotments: Allotments,
-    remains: Vec<Remains>,
+struct AllocatorState {
+    allocator: Allocator,
+    deferred: Vec<DeferredFree>,
 }
 
 /// The memory of a communicator that this rank has left, which slower members may still read.
-struct Remains {
+struct DeferredFree {
     members: Vec<Member>,
-    tag: u64,
-    records: Vec<Allotment>,
+    context_id: u64,
+    records: Vec<Allocation>,
 }
 
 impl LocalMemory {
@@ -49,48 +49,48 @@ impl LocalMemory {
             own,
             heap: Heap::get()?,
             slots: SlotPool::default(),
-            boards_made: AtomicU32::new(0),
-            estate: Mutex::default(),
+            status_blocks_made: AtomicU32::new(0),
+            state: Mutex::default(),
         };
         Ok((this, file))
     }
 
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        &self.own.arena.header().bell
+    pub fn notifier(&self) -> &Notifier {
+        &self.own.arena.header().notifier
     }
 
     /// A zeroed record of `bytes` bytes in the arena, on `node` if one is given.
-    pub(super) fn allot(&self, bytes: usize, node: Option<u32>) -> Result<Allotment> {
-        unpoisoned(self.estate.lock()).allotments.allot(&self.own.arena, Purpose::Other { bytes: bytes as u32, node })
+    pub(super) fn allocate(&self, bytes: usize, node: Option<u32>) -> Result<Allocation> {
+        unpoisoned(self.state.lock()).allocator.allocate(&self.own.arena, Purpose::Other { bytes: bytes as u32, node })
     }
 
     /// A record in the arena that holds `value`.
-    pub(super) fn publish(&self, value: &impl serde::Serialize) -> Result<Allotment> {
-        unpoisoned(self.estate.lock()).allotments.publish(&self.own.arena, value)
+    pub(super) fn publish(&self, value: &impl serde::Serialize) -> Result<Allocation> {
+        unpoisoned(self.state.lock()).allocator.publish(&self.own.arena, value)
     }
 
-    /// A fresh board and its id.
-    pub(super) fn new_board(&self) -> Result<(Allotment, u32)> {
-        let mut estate = unpoisoned(self.estate.lock());
-        self.sweep(&mut estate);
-        let board = estate.allotments.allot(&self.own.arena, Purpose::Board)?;
-        let id = self.boards_made.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
-        self.own.arena.record::<Presence>(board.offset).id.store(id, Ordering::Release);
-        Ok((board, id))
+    /// A fresh status block and its id.
+    pub(super) fn new_status_block(&self) -> Result<(Allocation, u32)> {
+        let mut state = unpoisoned(self.state.lock());
+        self.sweep(&mut state);
+        let status_block = state.allocator.allocate(&self.own.arena, Purpose::StatusBlock)?;
+        let id = self.status_blocks_made.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
+        self.own.arena.record::<Presence>(status_block.offset).id.store(id, Ordering::Release);
+        Ok((status_block, id))
     }
 
-    /// Frees `records`, and the slots claimed under `tag`, once all `members` have left or died.
-    pub(super) fn retire(&self, members: Vec<Member>, tag: u64, records: Vec<Allotment>) {
-        let mut estate = unpoisoned(self.estate.lock());
-        estate.remains.push(Remains { members, tag, records });
-        self.sweep(&mut estate);
+    /// Frees `records`, and the slots claimed under `context_id`, once all `members` have left or died.
+    pub(super) fn retire(&self, members: Vec<Member>, context_id: u64, records: Vec<Allocation>) {
+        let mut state = unpoisoned(self.state.lock());
+        state.deferred.push(DeferredFree { members, context_id, records });
+        self.sweep(&mut state);
     }
 
-    fn sweep(&self, Estate { allotments, remains }: &mut Estate) {
-        for done in remains.extract_if(.., |remains| remains.members.iter().all(Member::is_out)) {
-            self.slots.reclaim(&self.own.arena, done.tag);
-            done.records.into_iter().for_each(|record| allotments.free(record));
+    fn sweep(&self, AllocatorState { allocator, deferred }: &mut AllocatorState) {
+        for done in deferred.extract_if(.., |deferred| deferred.members.iter().all(Member::is_out)) {
+            self.slots.reclaim(&self.own.arena, done.context_id);
+            done.records.into_iter().for_each(|record| allocator.free(record));
         }
     }
 }

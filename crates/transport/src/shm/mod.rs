@@ -1,16 +1,16 @@
 //! What lives in shared memory, and the protocols by which ranks use it.
 
 pub mod arena;
-pub mod bell;
 pub mod directory;
 mod fork;
 pub mod heap;
-pub mod homes;
 pub mod lease;
 mod lending;
 pub mod link;
 pub mod member;
 pub mod memory;
+pub mod notifier;
+pub mod numa;
 pub mod process;
 pub mod ring;
 pub mod slot;

@@ -9,17 +9,17 @@ use super::sync::{AtomicU64, Ordering};
 const READER_BITS: u32 = 16;
 const READERS: u64 = (1 << READER_BITS) - 1;
 
-/// The claiming communicator's tag above the number of readers still to come. Zero readers is idle.
+/// The claiming communicator's context id above the number of readers still to come. Zero readers is idle.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct Claim(AtomicU64);
 
 impl Claim {
-    /// Takes the slot, if it is idle, for one message to `readers` ranks of the communicator `tag`.
+    /// Takes the slot, if it is idle, for one message to `readers` ranks of the communicator `context_id`.
     #[inline]
-    pub fn take(&self, tag: u64, readers: u16) -> bool {
+    pub fn take(&self, context_id: u64, readers: u16) -> bool {
         let seen = self.0.load(Ordering::Relaxed);
-        let claimed = tag << READER_BITS | u64::from(readers);
+        let claimed = context_id << READER_BITS | u64::from(readers);
         // Pairs with `release`: every read of the last message precedes our writes.
         seen & READERS == 0 && self.0.compare_exchange(seen, claimed, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
@@ -40,10 +40,10 @@ impl Claim {
         }
     }
 
-    /// Frees the slot if it holds an unread message of the communicator `tag`, all of whose ranks have gone.
-    pub fn reclaim(&self, tag: u64) {
+    /// Frees the slot if it holds an unread message of the communicator `context_id`, all of whose ranks have gone.
+    pub fn reclaim(&self, context_id: u64) {
         let seen = self.0.load(Ordering::Relaxed);
-        if seen & READERS != 0 && seen & !READERS == tag << READER_BITS {
+        if seen & READERS != 0 && seen & !READERS == context_id << READER_BITS {
             // Failure means that another thread of this process has freed it.
             let _ = self.0.compare_exchange(seen, 0, Ordering::Release, Ordering::Relaxed);
         }

@@ -12,9 +12,9 @@ use tutti_sys::limits::descriptor_remedy;
 
 use super::stream::Stream;
 use crate::channel::PINNED_CHANNEL;
+use crate::connect::connection_manager::ConnectionId;
 use crate::connect::handshake::{REDIALS, was_dropped};
-use crate::connect::switchboard::Line;
-use crate::message::{Header, LatestCall, STRAIGHT_BYTES, Straight, Stretch};
+use crate::message::{Header, LatestCall, Stretch, ZERO_COPY_BYTES, ZeroCopy};
 use crate::peers::Peers;
 
 /// The most bytes that are staged each way.
@@ -95,7 +95,7 @@ impl Link {
     /// Asks for the link's sockets, which arrive later.
     pub fn open(peers: &Peers, peer: Rank, channel: usize) -> Self {
         let channel = channel as u32;
-        (0..peers.rails() as u32).for_each(|rail| peers.connect(Line { peer, channel, rail }));
+        (0..peers.rails() as u32).for_each(|rail| peers.connect(ConnectionId { peer, channel, rail }));
         Self::over(Stream::new(), peer, channel)
     }
 
@@ -137,12 +137,13 @@ impl Link {
     #[inline]
     pub fn is_connected(&mut self, peers: &Peers) -> io::Result<bool> {
         while !self.connected {
-            let line = Line { peer: self.peer, channel: self.channel, rail: self.stream.sockets.len() as u32 };
-            match peers.inbox.take(line) {
+            let connection =
+                ConnectionId { peer: self.peer, channel: self.channel, rail: self.stream.sockets.len() as u32 };
+            match peers.accepted.take(connection) {
                 None => break,
                 Some(Err(error)) if was_dropped(&error) && self.redials < REDIALS => {
                     self.redials += 1;
-                    peers.connect(line);
+                    peers.connect(connection);
                 }
                 Some(socket) => self.stream.sockets.push(socket?),
             }
@@ -186,27 +187,27 @@ impl Link {
     ///
     /// # Safety
     /// The stretch must be readable, and nothing may write it during the call.
-    pub unsafe fn send_from(&mut self, data: *const u8, stretch: Stretch) -> io::Result<Straight> {
-        if stretch.bytes < STRAIGHT_BYTES {
-            return Ok(Straight::Staged);
+    pub unsafe fn send_from(&mut self, data: *const u8, stretch: Stretch) -> io::Result<ZeroCopy> {
+        if stretch.bytes < ZERO_COPY_BYTES {
+            return Ok(ZeroCopy::Staged);
         }
         let most = if stretch.message_bytes <= SHORT_BYTES { PACKET_BYTES } else { usize::MAX };
         // SAFETY: passed on from the caller.
         let data = unsafe { std::slice::from_raw_parts(data, call_bytes(stretch).min(most)) };
-        self.write(data, stretch.element_size).map(Straight::Moved)
+        self.write(data, stretch.element_size).map(ZeroCopy::Moved)
     }
 
     /// Has the kernel put what has come in the stretch at `room`, if that is long enough and nothing is staged.
     ///
     /// # Safety
     /// The stretch must be writable, and nothing else may use it during the call.
-    pub unsafe fn receive_into(&mut self, room: *mut u8, stretch: Stretch) -> io::Result<Straight> {
-        if stretch.bytes < STRAIGHT_BYTES || !self.staged().is_empty() {
-            return Ok(Straight::Staged);
+    pub unsafe fn receive_into(&mut self, room: *mut u8, stretch: Stretch) -> io::Result<ZeroCopy> {
+        if stretch.bytes < ZERO_COPY_BYTES || !self.staged().is_empty() {
+            return Ok(ZeroCopy::Staged);
         }
         // SAFETY: passed on from the caller.
         let room = unsafe { std::slice::from_raw_parts_mut(room.cast(), call_bytes(stretch)) };
-        self.read(room, stretch.element_size).map(Straight::Moved)
+        self.read(room, stretch.element_size).map(ZeroCopy::Moved)
     }
 
     /// Sends as many whole elements of `data` as the kernel takes, and returns their bytes. The rest of an element
@@ -314,7 +315,7 @@ mod tests {
             messages in prop::collection::vec((prop_oneof![0..9usize, 0..20_000usize], 0..5u32, any::<bool>()), 1..5),
         ) {
             let [mut sender, mut receiver] = pair(rails);
-            for (stamp, (count, shift, straight)) in (0..).zip(messages) {
+            for (stamp, (count, shift, zero_copy)) in (0..).zip(messages) {
                 let data: Vec<u8> = (0..count << shift).map(|at| (at % 251) as u8).collect();
                 let (mut sent, mut got, mut over) = (0, Vec::with_capacity(data.len()), false);
                 sender.begin(Header { stamp, bytes: data.len() }, LatestCall::NONE);
@@ -322,7 +323,7 @@ mod tests {
                     sent += sender.write(&data[sent..], 1 << shift).unwrap();
                     let Some(header) = receiver.header().unwrap() else { continue };
                     prop_assert_eq!((header.stamp, header.bytes), (stamp, data.len() - got.len()));
-                    if straight && receiver.staged().is_empty() && header.bytes > GRAIN {
+                    if zero_copy && receiver.staged().is_empty() && header.bytes > GRAIN {
                         let read = receiver.read(got.spare_capacity_mut(), 1 << shift).unwrap();
                         // SAFETY: the link has written these.
                         unsafe { got.set_len(got.len() + read) };

@@ -1,10 +1,10 @@
 //! Loom's checks of the shared-memory protocols: the library's own source, over Loom's atomics.
 
-#[allow(dead_code)]
-#[path = "../../src/shm/bell.rs"]
-mod bell;
 #[path = "../../src/shm/lending.rs"]
 mod lending;
+#[allow(dead_code)]
+#[path = "../../src/shm/notifier.rs"]
+mod notifier;
 #[allow(dead_code)]
 #[path = "../../src/shm/ring.rs"]
 mod ring;
@@ -16,11 +16,11 @@ mod sync;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bell::{Bell, Doze, wake_where};
 use lending::Lending;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, Ordering};
 use loom::thread::{spawn, yield_now};
+use notifier::{Notifier, SleepingFlag, wake_where};
 use ring::Cursor;
 use slot::Claim;
 
@@ -193,8 +193,8 @@ fn another_process_never_trusts_bytes_from_after_a_withdrawal() {
 
 #[derive(Default)]
 struct Sleeper {
-    doze: Doze,
-    bell: Bell,
+    sleeping_flag: SleepingFlag,
+    notifier: Notifier,
 }
 
 impl Sleeper {
@@ -202,7 +202,7 @@ impl Sleeper {
     fn until(&self, mut attempt: impl FnMut() -> bool) {
         let mut done = false;
         while !done {
-            self.bell.sleep([&self.doze].into_iter(), Duration::MAX, || {
+            self.notifier.sleep([&self.sleeping_flag].into_iter(), Duration::MAX, || {
                 done = attempt();
                 done
             });
@@ -210,7 +210,7 @@ impl Sleeper {
     }
 
     fn wake(&self) {
-        wake_where([(&self.doze, &self.bell)].into_iter());
+        wake_where([(&self.sleeping_flag, &self.notifier)].into_iter());
     }
 }
 

@@ -10,9 +10,9 @@ use tutti_plan::Rank;
 use tutti_sys::error::Result;
 use tutti_sys::mapping::{Mapping, Pinned};
 
-use super::bell::{Bell, Doze};
 use super::directory::Directory;
 use super::member::{Member, Presence};
+use super::notifier::{Notifier, SleepingFlag};
 use super::process::Process;
 use super::ring::{self, Cursor};
 use super::slot::Claim;
@@ -57,7 +57,7 @@ pub struct Slot {
 
 /// Where a fragment's bytes are.
 #[derive(Clone, Copy)]
-pub enum Home {
+pub enum Storage {
     Cell,
     Slot {
         slot: Slot,
@@ -81,14 +81,14 @@ pub struct Fragment {
     pub stamp: u64,
     pub data: *const u8,
     pub bytes: usize,
-    pub home: Home,
+    pub storage: Storage,
 }
 
 impl Fragment {
     /// Whether it is in a buffer of the sender's caller.
     #[inline(always)]
     pub fn is_borrowed(&self) -> bool {
-        !matches!(self.home, Home::Cell | Home::Slot { .. } | Home::Resent { .. })
+        !matches!(self.storage, Storage::Cell | Storage::Slot { .. } | Storage::Resent { .. })
     }
 }
 
@@ -109,7 +109,7 @@ pub struct Link {
     channel: usize,
     pub presence: Pinned<Presence>,
     pub process: Pinned<Process>,
-    bell: Pinned<Bell>,
+    notifier: Pinned<Notifier>,
 }
 
 impl Link {
@@ -118,9 +118,9 @@ impl Link {
         let ring = directory.memory.own.arena.record::<Ring>(directory.open_ring(peer, channel, size_of::<Ring>())?);
 
         // SAFETY: the directory keeps these processes and their arenas alive.
-        let (outbound, presence, process, bell) = unsafe {
-            let bell = &member.process.arena.header().bell;
-            (Pinned::new(ring), Pinned::new(member.presence()), Pinned::new(&*member.process), Pinned::new(bell))
+        let (outbound, presence, process, notifier) = unsafe {
+            let notifier = &member.process.arena.header().notifier;
+            (Pinned::new(ring), Pinned::new(member.presence()), Pinned::new(&*member.process), Pinned::new(notifier))
         };
         let (cursor, warm, familiar) = Default::default();
         Ok(Self {
@@ -137,13 +137,13 @@ impl Link {
             channel,
             presence,
             process,
-            bell,
+            notifier,
         })
     }
 
     #[inline(always)]
-    pub fn sleeper(&self) -> (&Doze, &Bell) {
-        (&self.presence.doze, &self.bell)
+    pub fn sleeper(&self) -> (&SleepingFlag, &Notifier) {
+        (&self.presence.sleeping_flag, &self.notifier)
     }
 
     /// Whether fewer than `depth` fragments are in flight. Each `send_` method needs this first.
@@ -219,7 +219,7 @@ impl Link {
         depth: usize,
         resting: Option<usize>,
     ) -> Option<Slot> {
-        let take = |slot: &Slot| slot.claim.take(directory.tag, readers as u16);
+        let take = |slot: &Slot| slot.claim.take(directory.context_id, readers as u16);
         while let Some(resting) = resting
             && readers == 1
             && let Some((index, ours)) = self.warm.pop(resting)
@@ -238,13 +238,16 @@ impl Link {
 
     #[inline(never)]
     fn claim_cold(&mut self, directory: &Directory, readers: usize, depth: usize) -> Option<Slot> {
-        let take = |slot: &Slot| slot.claim.take(directory.tag, readers as u16);
+        let take = |slot: &Slot| slot.claim.take(directory.context_id, readers as u16);
         let (turn, peer) = (self.turn, self.peer);
-        let home = || directory.home(peer);
         self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
         let slot = self.familiar[turn].map(|index| self.slot(directory, index, true)).filter(take).or_else(|| {
-            self.familiar[turn] =
-                directory.memory.slots.take(&directory.memory.own.arena, directory.tag, readers as u16, home());
+            self.familiar[turn] = directory.memory.slots.take(
+                &directory.memory.own.arena,
+                directory.context_id,
+                readers as u16,
+                directory.numa_placement(peer),
+            );
             Some(self.slot(directory, self.familiar[turn]?, true))
         });
         // Its reader wrote the next claim last, and an atomic operation would wait for the line.
@@ -280,18 +283,18 @@ impl Link {
             // SAFETY: `peek` has seen the flag, and the peer leaves the cell alone until it is popped.
             let body = unsafe { &*self.cursor.front(&inbound).body.get() };
             let (kind, bytes) = (label & KIND, (label >> KIND_BITS) as usize);
-            let (data, home) = match kind {
-                INLINE => (body.payload.as_ptr().cast(), Home::Cell),
+            let (data, storage) = match kind {
+                INLINE => (body.payload.as_ptr().cast(), Storage::Cell),
                 DIRECT => self.locate(body.payload[0] as usize, body.payload[1], bytes)?,
                 _ => {
                     let slot = self.slot(directory, body.payload[0] as u16, kind == RECEIVERS_SLOT);
                     prefetch_to_write(&*slot.claim);
-                    (slot.data.cast_const(), Home::Slot { slot, only_reader: kind != FANOUT_SLOT })
+                    (slot.data.cast_const(), Storage::Slot { slot, only_reader: kind != FANOUT_SLOT })
                 }
             };
-            self.front = match home {
-                Home::Private if self.resending.cannot_read => self.next_piece(&inbound, data, bytes, body.stamp),
-                _ => Some(Fragment { stamp: body.stamp, data, bytes, home }),
+            self.front = match storage {
+                Storage::Private if self.resending.cannot_read => self.next_piece(&inbound, data, bytes, body.stamp),
+                _ => Some(Fragment { stamp: body.stamp, data, bytes, storage }),
             };
         }
         Ok(self.front.as_ref())
@@ -350,19 +353,19 @@ impl Link {
         }
     }
 
-    fn locate(&mut self, address: usize, offset: u64, bytes: usize) -> Result<(*const u8, Home)> {
+    fn locate(&mut self, address: usize, offset: u64, bytes: usize) -> Result<(*const u8, Storage)> {
         if self.process.is_local() {
-            return Ok((std::ptr::with_exposed_provenance(address), Home::Thread));
+            return Ok((std::ptr::with_exposed_provenance(address), Storage::Thread));
         }
         if offset == PRIVATE {
-            return Ok((std::ptr::without_provenance(address), Home::Private));
+            return Ok((std::ptr::without_provenance(address), Storage::Private));
         }
         let end = offset as usize + bytes;
         let heap = match self.heap.take().filter(|heap| heap.len() >= end) {
             Some(heap) => heap,
             None => self.process.heap(end)?,
         };
-        Ok((self.heap.insert(heap).start().wrapping_add(offset as usize), Home::Mapped))
+        Ok((self.heap.insert(heap).start().wrapping_add(offset as usize), Storage::Mapped))
     }
 
     /// The fragment that `front` last returned.
@@ -378,11 +381,11 @@ impl Link {
         front.data = front.data.wrapping_add(bytes);
         front.bytes -= bytes;
         if front.bytes == 0 {
-            let home = front.home;
+            let storage = front.storage;
             self.front = None;
-            match home {
-                Home::Slot { slot, only_reader } => self.release(slot, only_reader),
-                Home::Resent { is_last: false } => return,
+            match storage {
+                Storage::Slot { slot, only_reader } => self.release(slot, only_reader),
+                Storage::Resent { is_last: false } => return,
                 _ => {}
             }
             self.cursor.pop(&inbound);

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tutti_sys::error::Result;
 
-use super::{Fragment, Home, KIND_BITS, Link, Ring};
+use super::{Fragment, KIND_BITS, Link, Ring, Storage};
 use crate::shm::arena::SLOT_BYTES;
-use crate::shm::bell::wake_where;
 use crate::shm::directory::Directory;
+use crate::shm::notifier::wake_where;
 
 /// One link's part in that, at both ends.
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Link {
         let is_last = offset + len == bytes;
         (self.resending.has_asked, self.resending.offset) = (false, if is_last { 0 } else { offset + len });
         let room = self.process.arena.records::<AtomicU32>(request.room.load(Ordering::Relaxed), SLOT_BYTES / 4);
-        Some(Fragment { stamp, data: room.as_ptr().cast(), bytes: len, home: Home::Resent { is_last } })
+        Some(Fragment { stamp, data: room.as_ptr().cast(), bytes: len, storage: Storage::Resent { is_last } })
     }
 
     /// Whether the peer can be expected to read this process's private memory.
@@ -78,7 +78,7 @@ impl Link {
             return Ok(());
         }
         if !std::mem::replace(&mut self.resending.is_unreadable, true) {
-            request.room.store(directory.allot(SLOT_BYTES, None)?, Ordering::Relaxed);
+            request.room.store(directory.allocate(SLOT_BYTES, None)?, Ordering::Relaxed);
         }
         let room =
             directory.memory.own.arena.records::<AtomicU32>(request.room.load(Ordering::Relaxed), SLOT_BYTES / 4);

@@ -1,0 +1,78 @@
+//! A link to a rank on another host, with what the communicator knows of its health.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use tutti_plan::Rank;
+use tutti_transport::net_link::{NetLink, PeerHealth};
+
+use crate::diagnose::LinkError;
+use crate::group::Group;
+use crate::remote::RemoteMembers;
+
+/// A peer that has not acknowledged for this long may have gone without a word.
+const ASKING_FROM: Duration = Duration::from_millis(100);
+
+/// This rank's end of a link.
+pub struct Link {
+    pub peer: Rank,
+    pub net_link: NetLink,
+    /// Why nothing more can come or go. Whose fault that is may take a moment to learn.
+    pub link_error: Option<LinkError>,
+    /// Since when this rank has waited for the peer's last acknowledgement.
+    lingering_since: Option<Instant>,
+}
+
+impl Link {
+    pub fn open(remote: &RemoteMembers, peer: Rank, channel: usize) -> Self {
+        Self { peer, net_link: NetLink::open(&remote.peers, peer, channel), link_error: None, lingering_since: None }
+    }
+
+    fn health(&self, remote: &RemoteMembers) -> PeerHealth {
+        let (contact, snapshot) = remote.heard(self.peer);
+        let is_lost = snapshot.is_some_and(|it| it.exit_reason.is_some() || it.cause.is_some());
+        PeerHealth { is_lost, answered: contact.answered }
+    }
+
+    /// For a rank that is leaving: whether what was sent has reached the peer's host, or the peer is lost.
+    pub fn is_acknowledged(&mut self, remote: &RemoteMembers) -> bool {
+        if self.net_link.is_acknowledged() || self.link_error.is_some() {
+            return true;
+        }
+        if self.lingering_since.get_or_insert_with(Instant::now).elapsed() >= ASKING_FROM {
+            remote.ask(self.peer, 0);
+        }
+        self.health(remote).is_lost
+    }
+
+    /// Does something that can break the link, or gives the default while it is still connecting and once it is broken.
+    #[inline]
+    pub fn attempt<T: Default>(
+        &mut self,
+        remote: &RemoteMembers,
+        act: impl FnOnce(&mut NetLink) -> io::Result<T>,
+    ) -> T {
+        if self.link_error.is_some() {
+            return T::default();
+        }
+        let outcome = match self.net_link.is_connected(&remote.peers) {
+            Ok(true) => act(&mut self.net_link),
+            Ok(false) => return T::default(),
+            Err(error) => Err(error),
+        };
+        outcome.unwrap_or_else(|error| {
+            self.link_error = Some(LinkError::new(self.peer, self.net_link.describe(&remote.peers, &error)));
+            T::default()
+        })
+    }
+
+    /// Sees to it that a rank that sleeps on this link is woken when it can go on, or learns that it never will.
+    pub fn watch_blocked(&self, group: &Group) -> io::Result<()> {
+        let remote = group.remote();
+        let is_in_doubt = self.net_link.watch_blocked(&group.origin.process_context.control, || self.health(remote))?;
+        if is_in_doubt {
+            remote.ask(self.peer, 0);
+        }
+        Ok(())
+    }
+}

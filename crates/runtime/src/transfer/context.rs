@@ -1,0 +1,151 @@
+//! What a schedule is bound to at call time: buffers, element widths and the way to copy.
+
+use tutti_plan::Form;
+use tutti_reduce::{Factors, Kernel, Operation};
+use tutti_transport::copy::resting_slots;
+
+use crate::links::LinkId;
+
+/// How large fragments get across. It changes neither the protocol nor the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyMethod {
+    /// Ordinary stores into a slot, if possible one that was just read.
+    Cached,
+    /// The same, and a slot's only reader writes to each line that it has read.
+    Returned,
+    /// Non-temporal stores into a slot, which spare the sender fetching lines from a distant cache.
+    Streamed,
+    /// The receiver reads the sender's buffer. Where it cannot, this is `Cached`.
+    Direct,
+}
+
+/// Where an operand is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Input,
+    Output,
+    Scratch(u8),
+    Link(LinkId),
+}
+
+/// An operand with its peer resolved to a link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct BoundOperand {
+    pub place: Place,
+    /// Indexes a [`Format`]: zero for the caller's input, and otherwise one more than the operand's form.
+    pub class: usize,
+}
+
+impl BoundOperand {
+    pub const INPUT: Self = Self { place: Place::Input, class: 0 };
+    pub const OUTPUT: Self = Self { place: Place::Output, class: Self::class_of(Form::Final) };
+
+    pub const fn class_of(form: Form) -> usize {
+        form as usize + 1
+    }
+
+    #[inline(always)]
+    pub fn link(&self) -> Option<LinkId> {
+        if let Place::Link(link) = self.place { Some(link) } else { None }
+    }
+}
+
+const CLASSES: usize = BoundOperand::OUTPUT.class + 1;
+
+/// How each class of operand is stored in one call.
+#[derive(Clone, Copy)]
+pub struct Format {
+    /// Absent where data only moves.
+    pub kernel: Option<Kernel>,
+    /// Data passes between operands of the same form as bytes.
+    pub forms: [Form; CLASSES],
+    /// The logarithms of the element sizes.
+    pub shifts: [u8; CLASSES],
+}
+
+impl Format {
+    pub fn moving(element_size: usize) -> Self {
+        Self { kernel: None, forms: [Form::Final; CLASSES], shifts: [element_size.ilog2() as u8; CLASSES] }
+    }
+
+    pub fn reducing(kernel: Kernel, operation: Operation) -> Self {
+        let wide_if = |wide| if wide { Form::Partial } else { Form::Raw };
+        // Only an input's own rank can scale it. The kernels scale whatever they read narrow and divide whatever they
+        // write narrow, neither of which may happen to a level's result.
+        let scales = operation == Operation::PremulSum;
+        let rounded = wide_if(scales || operation == Operation::Average);
+        let forms = [Form::Raw, wide_if(scales), Form::Partial, rounded, Form::Final];
+        let size = |form| if form == Form::Partial { kernel.wide_size() } else { kernel.element_size() };
+        Self { kernel: Some(kernel), forms, shifts: forms.map(|form| size(form).ilog2() as u8) }
+    }
+
+    #[inline(always)]
+    pub fn is_wide(&self, class: usize) -> bool {
+        self.forms[class] == Form::Partial
+    }
+
+    /// Whether data passes between operands of these classes as bytes.
+    #[inline(always)]
+    pub fn is_copy(&self, from: usize, to: usize) -> bool {
+        self.forms[from] == self.forms[to]
+    }
+
+    /// The bytes of the widest element.
+    pub fn widest(&self) -> usize {
+        1 << self.shifts[BoundOperand::class_of(Form::Partial)]
+    }
+}
+
+/// Offsets in elements into the input, the output and every scratch buffer.
+pub type Offsets = [usize; 3];
+
+/// A stretch of a step that is contiguous in all its operands.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub len: usize,
+    pub read: Offsets,
+    pub write: Offsets,
+}
+
+/// The state of one call that all its transfers share.
+pub struct CallContext {
+    pub format: Format,
+    pub factors: Factors,
+    pub input: *const u8,
+    pub output: *mut u8,
+    pub scratch: *mut u8,
+    /// Bytes from one scratch buffer to the next.
+    pub scratch_stride: usize,
+    /// The call's fingerprint.
+    pub stamp: u64,
+    pub method: CopyMethod,
+    /// Whether the output is written with non-temporal stores, which do not first fetch what they overwrite.
+    pub streams_output: bool,
+    /// Whether the call's buffers are too large for a core's own cache.
+    pub is_large: bool,
+    /// The most fragments in flight on a link.
+    pub depth: usize,
+    /// Whether the call is in place.
+    pub aliased: bool,
+}
+
+impl CallContext {
+    /// How many of the slots read last a fragment of `bytes` had better not go in. `None` if it gains from no warm
+    /// slot.
+    #[inline(always)]
+    pub fn resting_slots(&self, bytes: usize) -> Option<usize> {
+        let resting = if self.is_large { 0 } else { resting_slots(bytes).min(self.depth - 1) };
+        (self.method != CopyMethod::Streamed).then_some(resting)
+    }
+
+    /// The address of element `within` of a piece, in an operand that is in memory.
+    #[inline(always)]
+    pub fn address(&self, operand: BoundOperand, offsets: &Offsets, within: usize) -> *mut u8 {
+        let (base, offset) = match operand.place {
+            Place::Input => (self.input.cast_mut(), offsets[0]),
+            Place::Scratch(index) => (self.scratch.wrapping_add(usize::from(index) * self.scratch_stride), offsets[2]),
+            Place::Output | Place::Link(_) => (self.output, offsets[1]),
+        };
+        base.wrapping_add((offset + within) << self.format.shifts[operand.class])
+    }
+}

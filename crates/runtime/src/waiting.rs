@@ -1,0 +1,114 @@
+//! How a thread waits: it spins, then yields, and then says that it is time to sleep.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use tutti_settings::Settings;
+
+/// Spins between readings of the clock, so that a short wait reads none.
+const SPINS: u32 = 64;
+/// Past this a peer is probably not running, perhaps because it wants this core.
+const SPINNING: Duration = Duration::from_micros(100);
+/// Waking takes tens of microseconds, which is nothing beside a wait of this length.
+const AWAKE: Duration = Duration::from_millis(2);
+/// The progress thread shares its core with the program's own work, so it gives up sooner.
+const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
+
+/// How long one communicator's waits may go without progress. Any thread may change it.
+pub struct Timeout {
+    nanoseconds: AtomicU64,
+    first_warning: Option<Duration>,
+    /// The nanoseconds of the timeout that has run out, which may be that of one call, or zero.
+    expired: AtomicU64,
+}
+
+impl Timeout {
+    pub fn new(settings: &Settings) -> Self {
+        let this = Self { nanoseconds: 0.into(), first_warning: settings.first_warning(), expired: 0.into() };
+        this.set(settings.timeout);
+        this
+    }
+
+    /// When a wait with this `timeout` first gets a warning. Only one that has none does.
+    pub fn first_warning(&self, timeout: Duration) -> Option<Duration> {
+        self.first_warning.filter(|_| timeout >= Settings::NO_TIMEOUT)
+    }
+
+    /// Notes that `timeout` has run out, and returns it.
+    pub fn expire(&self, timeout: Duration) -> Duration {
+        let nanoseconds = timeout.min(Settings::NO_TIMEOUT).as_nanos() as u64;
+        let _ = self.expired.compare_exchange(0, nanoseconds, Ordering::Relaxed, Ordering::Relaxed);
+        timeout
+    }
+
+    /// The first timeout that has run out.
+    pub fn expired(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.expired.load(Ordering::Relaxed))).filter(|it| !it.is_zero())
+    }
+
+    pub fn get(&self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.load(Ordering::Relaxed))
+    }
+
+    pub fn set(&self, timeout: Duration) {
+        self.nanoseconds.store(timeout.min(Settings::NO_TIMEOUT).as_nanos() as u64, Ordering::Relaxed);
+    }
+}
+
+/// How eagerly a thread waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WaitPolicy {
+    /// Every rank has a CPU.
+    Spin,
+    /// Ranks share CPUs, so spinning would only keep the awaited one from running.
+    Yield,
+    Background,
+}
+
+impl WaitPolicy {
+    /// How often a small call looks for a peer's message before it takes the general path.
+    #[inline(always)]
+    pub fn first_spins(self) -> u32 {
+        if self == Self::Spin { 1024 } else { 0 }
+    }
+}
+
+/// One wait.
+pub struct Backoff {
+    wait_policy: WaitPolicy,
+    spins: u32,
+    since: Option<Instant>,
+}
+
+impl Backoff {
+    pub fn new(wait_policy: WaitPolicy) -> Self {
+        Self { wait_policy, spins: 0, since: None }
+    }
+
+    /// Starts over, after progress.
+    #[inline(always)]
+    pub fn renew(&mut self) {
+        *self = Self::new(self.wait_policy);
+    }
+
+    /// Lets a moment pass, or returns false if the thread should sleep. Calls `not_short` once the wait is not.
+    #[inline(always)]
+    pub fn pause(&mut self, not_short: impl FnOnce()) -> bool {
+        if self.wait_policy == WaitPolicy::Spin && self.spins < SPINS {
+            self.spins += 1;
+            std::hint::spin_loop();
+            return true;
+        }
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert_with(|| (not_short(), now).1);
+        if waited > if self.wait_policy == WaitPolicy::Background { AWAKE_IN_BACKGROUND } else { AWAKE } {
+            return false;
+        }
+        if self.wait_policy == WaitPolicy::Spin && waited < SPINNING {
+            self.spins = 0;
+        } else {
+            std::thread::yield_now();
+        }
+        true
+    }
+}

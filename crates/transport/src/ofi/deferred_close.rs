@@ -1,0 +1,41 @@
+//! Keeps ports of the `shm` provider open for as long as another rank in this process might send to them.
+//!
+//! That provider does not map the memory of a peer in the same process, but uses the peer's own mapping, which closing
+//! takes away. It moves data only while it is polled, so a port that is merely kept touches nothing of its owner's.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use tutti_ofi::Port;
+use tutti_sys::thread::unpoisoned;
+
+/// What the workers of one job in one process share.
+pub struct DeferredClose {
+    context_id: u64,
+    kept: Mutex<Vec<Port>>,
+}
+
+impl DeferredClose {
+    pub fn of(context_id: u64) -> Arc<Self> {
+        static ALL: Mutex<Vec<Weak<DeferredClose>>> = Mutex::new(Vec::new());
+        let mut all = unpoisoned(ALL.lock());
+        all.retain(|deferred_close| deferred_close.strong_count() > 0);
+        all.iter()
+            .filter_map(Weak::upgrade)
+            .find(|deferred_close| deferred_close.context_id == context_id)
+            .unwrap_or_else(|| {
+                let deferred_close = Arc::new(Self { context_id, kept: Mutex::default() });
+                all.push(Arc::downgrade(&deferred_close));
+                deferred_close
+            })
+    }
+
+    pub fn unlink(&self) {
+        unpoisoned(self.kept.lock()).iter().for_each(Port::unlink);
+    }
+
+    /// Ends all that the `ports` are doing.
+    pub fn retire(self: &Arc<Self>, ports: impl IntoIterator<Item = Port>) {
+        let is_shared = |port: &Port| port.offer().core() == "shm" && Arc::strong_count(self) > 1;
+        unpoisoned(self.kept.lock()).extend(ports.into_iter().filter(is_shared));
+    }
+}
