@@ -171,3 +171,20 @@ def test_a_forked_child_has_library_arrays_of_its_own():
         assert os.waitpid(child, 0)[1] == 0 and (x == 1).all()
 
     fork(1, body)
+
+
+@group_of(2)
+def test_a_destroy_under_a_caught_exception_still_delivers(rank, place):
+    total = torch.ones(1 << 20)
+    if rank == 0:
+        try:
+            work = dist.all_reduce(total, async_op=True)
+            raise StopIteration
+        except StopIteration:
+            dist.destroy_process_group()
+        place.tell("destroyed")
+        work.wait()
+    else:
+        place.hear("destroyed")
+        dist.all_reduce(total)
+    assert (total == 2).all()

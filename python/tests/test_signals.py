@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -127,3 +128,37 @@ def test_a_second_ctrl_c_ends_a_collective(rank, place):
     if rank == 0:
         with pytest.raises(KeyboardInterrupt):
             dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+
+@group_of(2)
+def test_no_handler_runs_in_the_midst_of_ddps_backward(rank):
+    layers = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(8)])
+    model, inputs = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1), torch.randn(256, 512)
+    reduced = []
+    signal.signal(signal.SIGALRM, lambda *_: reduced.append(sum(it.grad is not None for it in layers.parameters())))
+    for _ in range(5):
+        model.zero_grad()
+        loss = model(inputs).sum()
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        loss.backward()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    assert 16 in reduced and set(reduced) <= {0, 16}
+
+
+@group_of(2)
+def test_ctrl_c_in_new_group_takes_effect_once_all_have_met(rank, place):
+    with pytest.raises(KeyboardInterrupt):
+        signal_during_next_call(place, signal.SIGINT)
+        dist.new_group()
+        time.sleep(60) if rank == 0 else signal.raise_signal(signal.SIGINT)
+    dist.all_reduce(total := torch.ones(1))
+    assert total == 2
+
+
+@group_of(2)
+def test_an_exception_while_a_future_is_made_leaves_the_work_usable(rank):
+    work = dist.all_reduce(total := torch.ones(1), async_op=True)
+    with mock.patch("threading.Thread.start", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        work.get_future()
+    work.wait()
+    assert total == 2 and work.get_future().done()

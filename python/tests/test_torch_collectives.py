@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from functools import reduce
 
 import pytest
@@ -318,3 +319,34 @@ def test_split_group(rank):
     dist.all_gather_object(ranks := [None] * group.size(), rank, group)
     assert ranks == dist.get_process_group_ranks(group)
     assert sorted(ranks) == ([1] if rank == 1 else [0, 2])
+
+
+@group_of(2)
+def test_a_callback_may_wait_for_a_later_future_and_collectives_keep_their_order(rank):
+    def add(value):
+        dist.all_reduce(total := torch.tensor([value]))
+        return total.item()
+
+    def first_callback(_):
+        plain.wait()
+        return add(1)
+
+    if rank == 1:
+        time.sleep(0.5)
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]
+    first, plain, last = (work.get_future() for work in works)
+    if rank == 0:
+        results = [first.then(first_callback), last.then(lambda _: add(10))]
+        assert [result.wait() for result in results] == [2, 20]
+    else:
+        last.wait()
+        assert [add(1), add(10)] == [2, 20]
+
+
+@group_of(2)
+def test_a_sparse_sum_keeps_subnormals_on_a_rank_that_flushes_them(rank):
+    values = torch.tensor([3], dtype=torch.int32).view(torch.float32)
+    sparse = torch.sparse_coo_tensor([[0]], values, (2,), check_invariants=True).coalesce()
+    torch.set_flush_denormal(rank == 1)
+    dist.all_reduce(sparse)
+    assert sparse._values().view(torch.int32).tolist() == [6]

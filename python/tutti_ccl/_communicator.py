@@ -121,7 +121,7 @@ class Communicator(Calls[Any, Status | None]):
             self.close()
         else:
             # The others may never make the calls that this rank's GPU is waiting for.
-            self._core.close(_leaving.PROMPT_SECONDS)
+            self._core.close(_leaving.PROMPT_SECONDS, False)
 
     def __repr__(self) -> str:
         return f"<tutti_ccl.Communicator: rank {self.rank} of {self.size}>"

@@ -24,13 +24,18 @@ last_hooks: list[Callable[[], None]] = []
 _watched_process = 0
 
 
-def close(core: _native.Communicator) -> None:
-    """Delivers what was started, and leaves. It raises if calls on the GPU failed and nobody has been told."""
+def close(core: _native.Communicator) -> bool:
+    """Delivers what was started, and leaves. It raises if calls on the GPU failed and nobody has been told.
+
+    While there is an exception, the process may be on its way to a failure, which must not wait. But the program may
+    also have caught it, so the work goes on in the background. Returns whether all work has ended.
+    """
     limit = PROMPT_SECONDS if _is_failing() else None
     try:
         core.finish_own_work()
     finally:
-        core.close(limit)
+        has_ended = core.close(limit, True)
+    return has_ended
 
 
 def watch_exit() -> None:

@@ -142,21 +142,28 @@ impl Communicator {
         Ok(())
     }
 
-    /// Cancels the open receives, delivers the other work, and leaves. What is unfinished after `limit` seconds is
-    /// aborted. Streams with failed calls stay held.
-    fn close(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<()> {
-        let Ok(inner) = self.inner() else { return Ok(()) };
+    /// Cancels the open receives, delivers the other work, and leaves. Streams with failed calls stay held.
+    ///
+    /// What is unfinished after `limit` seconds is aborted, unless it `may_go_on` in the background and there is no
+    /// GPU. Returns whether all work has ended.
+    fn close(&self, py: Python<'_>, limit: Option<f64>, may_go_on: bool) -> PyResult<bool> {
+        let Ok(inner) = self.inner() else { return Ok(true) };
         let deadline = limit.map(waiting::duration).transpose()?.map(|limit| Instant::now() + limit);
         let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
         let attempt = |slice| if inner.close_within(slice) { Some(true) } else { is_late().then_some(false) };
-        if waiting::repeat(py, Until::SecondCtrlC, attempt)? != Some(true) {
-            py.detach(|| inner.cancel());
+        match waiting::repeat(py, Until::SecondCtrlC, attempt)? {
+            Some(true) => {}
+            Some(false) if may_go_on && self.gpu().is_none() => {
+                self.deliver_in_background();
+                return Ok(false);
+            }
+            _ => py.detach(|| inner.cancel()),
         }
         let remains = self.take_remains();
         let flights = py.detach(move || remains.map(Remains::leave));
         drop(flights);
         py.detach(|| drop(inner));
-        Ok(())
+        Ok(true)
     }
 
     /// How many calls have been made.
@@ -209,7 +216,11 @@ impl Communicator {
 
     /// Calls `steps`, which makes several calls, so that no signal handler runs between them.
     fn uninterrupted(&self, py: Python<'_>, steps: Py<PyAny>) -> PyResult<()> {
-        self.together(py, move |_| Ok(Python::attach(|py| steps.call0(py).map(drop))))?
+        self.together(py, move |_| {
+            // A new thread has its parent's mode, but all ranks must get the same bits.
+            let _mode = tutti_reduce::DefaultFloatMode::enter();
+            Ok(Python::attach(|py| steps.call0(py).map(drop)))
+        })?
     }
 
     /// A collective of bytes whose lengths only their senders know.
@@ -400,6 +411,13 @@ impl Remains {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        self.deliver_in_background();
+    }
+}
+
+impl Communicator {
+    /// Closes it without waiting. The rank leaves when its work has been delivered.
+    fn deliver_in_background(&self) {
         let Some(remains) = self.take_remains() else { return };
         // The runtime delivers the work or gives it up when the process exits, and needs its arrays until then.
         let remains = ManuallyDrop::new(remains);

@@ -16,6 +16,7 @@ mod operation;
 mod request;
 mod settings;
 mod shared;
+mod signals;
 mod topology;
 mod waiting;
 
@@ -32,6 +33,7 @@ mod _native {
         request::Request,
         settings::setting,
         shared::SharedBuffer,
+        signals::{BackwardMethod, uninterrupted},
         topology::{Detector, NodeMemory},
     };
 

@@ -46,6 +46,13 @@ def _seconds(timeout: timedelta) -> float:
 
 def meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Communicator, float]:
     """The communicator of a new group, and its timeout."""
+    if _has_met:
+        # The job is running, and a handler's exception would leave the other ranks here.
+        return _native.uninterrupted(_meet, store, rank, size, timeout)
+    return _meet(store, rank, size, timeout)
+
+
+def _meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Communicator, float]:
     global _has_met
     limit = _seconds(timeout)
     patience = max(limit, LEAST_PATIENCE)

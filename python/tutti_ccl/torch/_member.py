@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tutti_ccl import _leaving, _native
 from tutti_ccl._errors import Error, InvalidArgumentError, TimedOutError
+from tutti_ccl.torch import _futures
 from tutti_ccl.torch._batch import Batch
 from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
@@ -34,6 +35,8 @@ class Member:
 
     def run(self, batch: Batch, outputs: Sequence[Tensor], is_async: bool, timeout: timedelta) -> Work | None:
         """Makes collectives. A `timeout` above zero replaces the group's."""
+        if _futures.overtaking:
+            _futures.await_earlier_callbacks()
         calls, own_timeout = batch.calls, timeout.total_seconds() if timeout > _ZERO else None
         if batch.on_device:
             self._streams = self._streams or Streams(self.core, batch.on_device[0].device)
@@ -83,10 +86,11 @@ class Member:
         return JointWork(parts or [])
 
     def close(self) -> None:
+        has_ended = True
         try:
-            _leaving.close(self.core)
+            has_ended = _leaving.close(self.core)
         finally:
-            self.completers.stop()
+            self.completers.stop() if has_ended else self.completers.end_queues()
 
     def abort(self) -> None:
         self.core.abort()

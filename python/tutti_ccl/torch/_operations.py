@@ -9,7 +9,7 @@ from torch import Tensor
 from tutti_ccl import _collectives as c
 from tutti_ccl import _native
 from tutti_ccl._errors import InvalidArgumentError
-from tutti_ccl.torch import _meeting, _monitored, _shrinking, _sparse
+from tutti_ccl.torch import _futures, _meeting, _monitored, _shrinking, _sparse
 from tutti_ccl.torch._batch import Batch, reduction
 from tutti_ccl.torch._member import Member
 from tutti_ccl.torch._tensors import overlap
@@ -43,6 +43,7 @@ class Operations:
     def __init__(self, core: _native.Communicator, timeout: float) -> None:
         self._core, self._member = core, Member(core, timeout)
 
+    @_native.BackwardMethod
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
         if tensor.is_sparse:
@@ -51,6 +52,7 @@ class Operations:
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
+        _futures.await_earlier_callbacks()
         _sparse.allreduce(self._core, _only(tensors), reduction(opts.reduceOp))
         return Work(tensors)
 

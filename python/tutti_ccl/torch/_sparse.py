@@ -18,13 +18,12 @@ def allreduce(core: _native.Communicator, tensor: Tensor, op: Op) -> None:
     is_float = tensor.is_floating_point() or tensor.is_complex()
     if op != "sum" and not (op == "average" and is_float):
         raise InvalidArgumentError(f"sparse tensors can be summed, and floats averaged; this is {op} of {tensor.dtype}")
-    own = tensor.detach().coalesce().cpu()
     stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     def steps() -> None:
-        total = _total(core, own, op)
         on_stream = torch.cuda.stream(stream) if stream else nullcontext()
         with torch.inference_mode(tensor.is_inference()), torch.no_grad(), on_stream:
+            total = _total(core, tensor.detach().coalesce().cpu(), op)
             tensor.copy_((total / core.size if op == "average" else total).to(tensor.device))
 
     core.uninterrupted(steps)

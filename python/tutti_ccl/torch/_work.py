@@ -37,6 +37,7 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
+    @_native.BackwardMethod
     def get_future(self) -> Any:
         future: Any = torch.futures.Future(devices=_devices(self._outputs))
         future.set_result(self._outputs)
@@ -66,9 +67,9 @@ class HostWork(Work):
         outputs: Sequence[Tensor],
         request: _native.Request,
         finish: Callable[[_native.Request], object],
-        schedule: Callable[[Callable[[], None]], None],
+        schedule: Callable[[Callable[[], None], Callable[[], None]], None],
     ) -> None:
-        """`finish` takes the result of the request once that has ended, and `schedule` runs a function on a thread."""
+        """`finish` takes the result of the request once that has ended, and `schedule` is a way to complete a future."""
         super().__init__(outputs)
         self._request, self._finish, self._schedule = request, finish, schedule
         # A signal's handler may come here while its own thread holds this.
@@ -79,6 +80,7 @@ class HostWork(Work):
         """The future to complete, until a thread takes that on."""
         self._completed: threading.Event | None = None
 
+    @_native.BackwardMethod
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and timeout > timedelta(0):
             if not self._request.wait(timeout.total_seconds()):
@@ -95,7 +97,7 @@ class HostWork(Work):
         if not self._request.wait(0):
             return False
         self.exception()
-        return True
+        return self._future is None or _futures.is_completer() or bool(self._future.done())
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -113,12 +115,19 @@ class HostWork(Work):
         received = self._request.result()
         return super().source_rank() if received is None else received[0]
 
+    @_native.BackwardMethod
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:
-                self._uncompleted, self._future = _futures.pending(_devices(self._outputs))
-                self._completed = threading.Event()
-                self._complete() if self._has_ended else self._schedule(self._follow)
+                uncompleted, future = _futures.pending(_devices(self._outputs))
+                # A handler's exception may come at any call, so the future is kept only once it is sure to end.
+                if self._has_ended:
+                    self._settle(uncompleted)
+                else:
+                    completed = threading.Event()
+                    self._schedule(self._request.follow, self._complete)
+                    self._uncompleted, self._completed = uncompleted, completed
+                self._future = future
             return self._future
 
     def _take_result(self) -> None:
@@ -128,10 +137,6 @@ class HostWork(Work):
                 self._finish(self._request)
                 self._has_succeeded = True
 
-    def _follow(self) -> None:
-        self._request.follow()
-        self._complete()
-
     def _complete(self) -> None:
         """Completes the future of work that has ended, and so runs its callbacks, unless another thread has."""
         with self._lock:
@@ -139,13 +144,17 @@ class HostWork(Work):
         if future is None or self._completed is None:
             return
         try:
+            self._settle(future)
+        finally:
+            self._completed.set()
+
+    def _settle(self, future: Any) -> None:
+        try:
             self._take_result()
         except Exception as error:  # noqa: BLE001
             future.set_exception(error)
         else:
             future.set_result(self._outputs)
-        finally:
-            self._completed.set()
 
 
 class JointWork(Work):

@@ -31,7 +31,7 @@ const LAUNCHERS: &[(&[&str], Reader)] = &[
 
 /// The variables in which launchers, known or not, give the size of their job. Slurm's are left out, since MPI's
 /// launchers start their own daemons as a step of several tasks.
-const SIZES: [&str; 9] = [
+const SIZES: [&str; 11] = [
     "WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",
     "PMI_SIZE",
@@ -41,7 +41,13 @@ const SIZES: [&str; 9] = [
     "HOROVOD_SIZE",
     "MPIRUN_NPROCS",
     "MP_PROCS",
+    // These count only one host's ranks.
+    "MPI_LOCALNRANKS",
+    "LOCAL_WORLD_SIZE",
 ];
+
+/// The variables in which they give a process's rank. One above zero shows that there are other processes.
+const RANKS: [&str; 6] = ["RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK"];
 
 pub fn job(environment: &Environment) -> Result<Option<Job>> {
     let found = LAUNCHERS.iter().find(|(marks, _)| marks.iter().all(|mark| environment.has(mark)));
@@ -63,14 +69,15 @@ fn spawned_within(outer: &Job, environment: &Environment) -> Option<Job> {
 }
 
 fn refuse_larger_job(alone: Option<&Job>, environment: &Environment) -> Result<()> {
-    let claim = |name| Some((name, environment.number::<u32>(name).ok().filter(|&size| size > 1)?));
-    let Some((name, size)) = SIZES.into_iter().find_map(claim) else { return Ok(()) };
+    let above = |limit: u32| move |name| Some((name, environment.number::<u32>(name).ok().filter(|&it| it > limit)?));
+    let claim = SIZES.into_iter().find_map(above(1)).or_else(|| RANKS.into_iter().find_map(above(0)));
+    let Some((name, value)) = claim else { return Ok(()) };
     let conflict = match alone {
         Some(job) => format!("{} has started a job of one rank", job.launcher),
         None => "it is not one that Tutti knows".into(),
     };
     Err(Error::new(format!(
-        "a launcher has set {name} to {size}, but {conflict}: set TUTTI_WORLD_SIZE=1 to run alone, or else set \
+        "a launcher has set {name} to {value}, but {conflict}: set TUTTI_WORLD_SIZE=1 to run alone, or else set \
          TUTTI_RANK and TUTTI_WORLD_SIZE, and {}",
         launchers::BY_HAND
     )))

@@ -317,7 +317,7 @@ impl Engine {
             fault.map_or(Ok(()), Err)?;
         }
         if let Some(p2p) = &mut self.p2p {
-            let has_ended_some = !doomed.is_empty() || p2p.own.copy_waiting_sends(&self.links);
+            let has_ended_some = !doomed.is_empty() || p2p.own.copy_waiting_sends(&mut self.links);
             doomed.into_iter().try_for_each(|doomed| p2p.own.fail(doomed, &self.links))?;
             if has_ended_some {
                 self.trace.iter_mut().for_each(|trace| trace.settle(0));

@@ -109,6 +109,11 @@ impl Links {
         Ok(())
     }
 
+    /// Whether a link is neither still connecting nor broken.
+    pub fn is_connected(&mut self, link: LinkId) -> bool {
+        !is_inter_node(link) || self.across(link, |_| Ok(true))
+    }
+
     /// Whether a link can take another fragment, with fewer than `depth` in flight if it is near.
     #[inline(always)]
     pub fn has_room(&mut self, link: LinkId, depth: usize) -> bool {

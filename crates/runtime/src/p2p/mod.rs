@@ -132,7 +132,7 @@ impl MatchingContext {
     }
 
     /// Completes the small sends that wait for room on a link. Says whether there were any.
-    pub fn copy_waiting_sends(&mut self, links: &Links) -> bool {
+    pub fn copy_waiting_sends(&mut self, links: &mut Links) -> bool {
         self.peers.iter_mut().fold(false, |has_copied, peer| peer.copy_waiting_sends(links) | has_copied)
     }
 

@@ -114,7 +114,11 @@ impl PeerState {
 
     /// Completes the small sends that wait for room on the link, as far as the credit goes. Says whether there were
     /// any.
-    pub fn copy_waiting_sends(&mut self, links: &Links) -> bool {
+    pub fn copy_waiting_sends(&mut self, links: &mut Links) -> bool {
+        // A connection needs no call of the peer's, and a copy would be lost if this process ended meanwhile.
+        if self.control_link.is_some_and(|link| !links.is_connected(link)) {
+            return false;
+        }
         self.credit.refresh(self.control_link, links);
         let mut has_copied = false;
         if let Some((_, done)) = self.flushing.as_mut().filter(|(_, done)| done.copy().is_none()) {
