@@ -73,8 +73,10 @@ impl Format {
         // Only an input's own rank can scale it. The kernels scale whatever they read narrow and divide whatever they
         // write narrow, neither of which may happen to a level's result.
         let scales = operation == Operation::PremulSum;
-        let rounded = wide_if(scales || operation == Operation::Average);
-        let forms = [Form::Raw, wide_if(scales), Form::Partial, rounded, Form::Final];
+        // A located element has padding, which may hold anything of the caller's. The kernels write zeros there.
+        let converts_input = scales || matches!(operation, Operation::MinLoc | Operation::MaxLoc);
+        let rounded = wide_if(converts_input || operation == Operation::Average);
+        let forms = [Form::Raw, wide_if(converts_input), Form::Partial, rounded, Form::Final];
         let size = |form| if form == Form::Partial { kernel.wide_size() } else { kernel.element_size() };
         Self { kernel: Some(kernel), forms, shifts: forms.map(|form| size(form).ilog2() as u8) }
     }
@@ -147,5 +149,21 @@ impl CallContext {
             Place::Output | Place::Link(_) => (self.output, offsets[1]),
         };
         base.wrapping_add((offset + within) << self.format.shifts[operand.class])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tutti_reduce::{DataType, Isa};
+
+    use super::*;
+
+    #[test]
+    fn a_located_input_is_never_copied_with_its_padding() {
+        for operation in [Operation::MinLoc, Operation::MaxLoc] {
+            let format = Format::reducing(Kernel::new(DataType::U8, operation, Isa::best()).unwrap(), operation);
+            assert!((1..CLASSES).all(|class| !format.is_copy(BoundOperand::INPUT.class, class)));
+            assert_eq!(format.shifts, [4; CLASSES]);
+        }
     }
 }
