@@ -161,7 +161,7 @@ fn any_sign_of_a_second_process_rules_out_a_job_of_one() {
     let signs = ["MPI_LOCALNRANKS=2", "LOCAL_WORLD_SIZE=2", "RANK=1", "PMI_RANK=1", "PMIX_RANK=1", "ALPS_APP_PE=1"];
     for sign in signs {
         for outer in [&[][..], &["OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1"]] {
-            let error = detect(&[outer, &[sign]].concat()).err().expect(sign).to_string();
+            let error = detect(&[outer, &[sign]].concat()).expect_err(sign).to_string();
             assert!(error.contains(&sign.replace('=', " to ")), "{error}");
         }
     }

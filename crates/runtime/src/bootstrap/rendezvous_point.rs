@@ -80,7 +80,9 @@ impl RendezvousPoint {
             .map_or(Ok(None), |place| unix_socket::listen(&place, Type::STREAM))
             .to("listen on a Unix socket")?;
         local
-            .map(|local| root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self, time_limit))
+            .map(|local| {
+                root::start([Arc::new(local)].into_iter().chain(tcp()).collect(), self.key, self.is_secret, time_limit)
+            })
             .transpose()
     }
 

@@ -27,7 +27,6 @@ use tutti_transport::connect::handshake_poller::{Event, HandshakePoller};
 
 use super::messages::{Capabilities, GRACE, Hello, Oversubscription, PeerInfo, Table};
 use super::rails::{self, Offer};
-use super::rendezvous_point::RendezvousPoint;
 use super::wire::{SMALL, Wire};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
 use crate::locality::Localities;
@@ -110,16 +109,10 @@ impl Entrance {
 }
 
 /// Starts the root. It stops listening before any rank is let go.
-pub fn start(listeners: Vec<Arc<Socket>>, rendezvous_point: &RendezvousPoint, time_limit: Duration) -> Result<Root> {
+pub fn start(listeners: Vec<Arc<Socket>>, key: Key, is_secret: bool, time_limit: Duration) -> Result<Root> {
     let (sender, later) = channel();
     let handshake_poller = HandshakePoller::new().to("create an event queue")?;
-    let mut entrance = Entrance {
-        handshake_poller,
-        key: rendezvous_point.key,
-        is_secret: rendezvous_point.is_secret,
-        listeners: Vec::new(),
-        later,
-    };
+    let mut entrance = Entrance { handshake_poller, key, is_secret, listeners: Vec::new(), later };
     listeners.into_iter().try_for_each(|listener| entrance.listen(listener))?;
     let thread = spawn("tutti-meeting", move || {
         let mut clients = Vec::new();

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use tutti_ofi::{LOCAL, local};
 
-use super::direct::Passage;
 use super::packet::{Head, Key, Kind, Packet};
 use super::packet_io::PacketIo;
+use super::passage::Passage;
 use super::pool::Slot;
 use super::stall::{Advice, Stall};
 

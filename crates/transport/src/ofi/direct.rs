@@ -7,17 +7,18 @@
 //! Only closing an endpoint stops a transfer that has begun. These ports therefore belong to one communicator, and
 //! close when it fails.
 
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use tutti_ofi::{Buffer, Completion, Peer, Port, Region};
+use tutti_ofi::{Buffer, Completion, Peer, Port};
 use tutti_plan::Rank;
 use tutti_sys::random;
 
 use super::connection::Connection;
 use super::packet::{Key, Kind, Packet};
 use super::packet_io::PacketIo;
+use super::passage::Passage;
 
 /// The most in one transfer, so that rails share a stretch and a slow one shows progress.
 const PIECE_BYTES: usize = 1 << 20;
@@ -25,58 +26,6 @@ const PIECES_A_RAIL: usize = 4;
 
 pub fn garbled() -> io::Error {
     io::Error::other("a packet from it is garbled")
-}
-
-/// One end of an offered stretch.
-pub struct Passage {
-    /// The start of the sender's buffer.
-    data: *const u8,
-    /// The sender's registrations of it, one on each rail.
-    regions: Vec<Region>,
-    len: usize,
-    granted: usize,
-    /// The tokens and lengths of the pieces that have not been confirmed, in order.
-    pieces: VecDeque<(u64, usize)>,
-    /// The bytes that this end and the other have confirmed, and that the engine has been told of.
-    ours: usize,
-    theirs: usize,
-    counted: usize,
-    is_declined: bool,
-}
-
-impl Passage {
-    pub fn new(data: *const u8, len: usize) -> Self {
-        Self {
-            data,
-            regions: Vec::new(),
-            len,
-            granted: 0,
-            pieces: VecDeque::new(),
-            ours: 0,
-            theirs: 0,
-            counted: 0,
-            is_declined: false,
-        }
-    }
-
-    /// The bytes that both ends have confirmed since this was last asked.
-    pub fn count(&mut self) -> usize {
-        let confirmed = self.ours.min(self.theirs);
-        confirmed - std::mem::replace(&mut self.counted, confirmed)
-    }
-
-    /// The bytes that have been granted and not counted.
-    pub fn under_way(&self) -> usize {
-        self.granted - self.counted
-    }
-
-    pub fn ungranted(&self) -> usize {
-        self.len - self.granted
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.under_way() == 0 && (self.is_declined || self.ungranted() == 0)
-    }
 }
 
 /// A transfer that has not succeeded yet.

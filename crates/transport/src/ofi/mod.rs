@@ -13,6 +13,7 @@ mod direct;
 pub(crate) mod link;
 mod packet;
 mod packet_io;
+mod passage;
 mod pool;
 mod stall;
 mod worker;

@@ -2,9 +2,7 @@
 
 use tutti_plan::Rank;
 
-use super::pool::Slot;
-
-pub const HEAD_BYTES: usize = 64;
+use super::pool::{HEAD_BYTES, Slot};
 
 /// Names a connection at one of its ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

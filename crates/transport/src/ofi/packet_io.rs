@@ -10,8 +10,8 @@ use tutti_ofi::{Completion, Peer, Port};
 use tutti_plan::Rank;
 
 use super::deferred_close::DeferredClose;
-use super::packet::{Body, HEAD_BYTES, Head, Key, Packet};
-use super::pool::{Pool, Slot};
+use super::packet::{Body, Head, Key, Packet};
+use super::pool::{HEAD_BYTES, Pool, Slot};
 use crate::connect::address::AddressTable;
 use crate::shm::arena::SHORT_SLOT_BYTES;
 

@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 
 use tutti_ofi::{Buffer, Port, Region};
 
-use super::packet::HEAD_BYTES;
+/// The bytes of a packet's head, which its body follows in the slot.
+pub const HEAD_BYTES: usize = 64;
 
 const SLOTS_A_SLAB: usize = 8;
 
