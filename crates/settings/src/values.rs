@@ -135,7 +135,7 @@ impl Settings {
         Some(self.stall_warning).filter(|_| self.log >= Level::Warn)
     }
 
-    /// Writes one line to standard error, if the `log` setting asks for that level.
+    /// Logs one line, if the `log` setting asks for that level.
     pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
         if level <= self.log {
             level.write(message);
@@ -144,8 +144,18 @@ impl Settings {
 }
 
 impl Level {
-    /// Writes one line of this level to standard error.
+    /// Gives one line to the program's logger if that takes this level from the target `tutti`, and otherwise writes it
+    /// to standard error.
     pub fn write(self, message: fmt::Arguments<'_>) {
+        let level = match self {
+            Self::Error => log::Level::Error,
+            Self::Warn => log::Level::Warn,
+            Self::Info => log::Level::Info,
+            Self::Debug => log::Level::Debug,
+        };
+        if log::log_enabled!(target: "tutti", level) {
+            return log::log!(target: "tutti", level, "{message}");
+        }
         // One write keeps the lines of several ranks apart. A closed standard error must not fail a collective.
         let _ = std::io::stderr().write_all(format!("tutti {self}: {message}\n").as_bytes());
     }

@@ -85,8 +85,8 @@ table!(OfProtocols {
     /// What a thread block moves under LL and under LL128, as shares of Simple's.
     ll_block: SHARE,
     ll128_block: SHARE,
-    /// What passing data on adds to a hop between hosts under LL and LL128, and what each message that is posted earlier
-    /// adds, as shares of a hop.
+    /// What passing data on adds to a hop between hosts under LL and LL128, and what each message that is posted
+    /// earlier adds, as shares of a hop.
     relay_hop: AMOUNT,
     post_hop: AMOUNT,
     /// LL128's gap as a share of Simple's.
@@ -139,6 +139,7 @@ impl Constants {
     pub const ERROR_PERCENT: [f64; 2] = [12.7, 7.4];
 
     /// Where a fit starts, and stays for hardware that no table shows.
+    #[cfg(feature = "studies")]
     pub(crate) fn priors() -> Self {
         Self::parse("priors.toml", include_str!("../constants/priors.toml")).expect("the built-in constants are valid")
     }

@@ -46,7 +46,9 @@ pub(crate) struct Datasheet {
     pub nvlink_gbyte: f64,
     pub pci_gbyte: f64,
     /// Dense, in bf16.
+    #[cfg_attr(not(feature = "studies"), allow(dead_code, reason = "only training steps need it"))]
     pub teraflops: f64,
+    #[cfg_attr(not(feature = "studies"), allow(dead_code, reason = "only training steps need it"))]
     pub memory_gib: f64,
     pub memory_gbyte: f64,
     pub per_node: u32,

@@ -28,6 +28,7 @@ mod cluster;
 mod constants;
 mod error;
 mod events;
+#[cfg(feature = "studies")]
 pub mod fit;
 mod flows;
 mod graph;
@@ -37,6 +38,7 @@ mod loads;
 mod operation;
 mod pace;
 mod placed;
+#[cfg(feature = "studies")]
 pub mod report;
 mod schedules;
 mod sets;
@@ -45,6 +47,7 @@ mod simulator;
 mod sizes;
 mod team;
 mod text;
+#[cfg(feature = "studies")]
 pub mod workload;
 
 pub use choice::{Choice, Library};

@@ -216,6 +216,7 @@ impl<'a> Team<'a> {
     }
 
     /// All of a call's analytical time that does not depend on the constants.
+    #[cfg(feature = "studies")]
     pub(crate) fn prepare(&self, operation: Operation, bytes: u64) -> Result<(Call, Rc<Profile>)> {
         let share = self.shares(operation, bytes)?.pop().ok_or_else(|| error!("a call needs two ranks"))?;
         Ok((share.call.clone(), self.profile(&share)?))

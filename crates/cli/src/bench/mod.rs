@@ -19,7 +19,6 @@ use crate::relaunch::{check_table, relaunch};
 use crate::{Result, output, words};
 use case::{Case, Pattern};
 use measure::Bench;
-pub use memory::Memory;
 use report::Report;
 
 /// Time a collective over a range of sizes, and check its results

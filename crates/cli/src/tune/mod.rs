@@ -1,34 +1,18 @@
 //! `tutti tune`.
 
-mod comparison;
-mod contest;
-mod field;
-mod grid;
 mod report;
-mod search;
-mod stopwatch;
-mod store;
-#[cfg(test)]
-mod tests;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tutti_plan::Collective;
 use tutti_runtime::{Communicator, MAX_RANKS_A_HOST, Settings};
 use tutti_settings::TableChoice;
+use tutti_tune::{Point, Scope, Store, digest, greatest};
 
 use crate::relaunch::{cpus_here, relaunch};
 use crate::{Result, output, words};
-use comparison::Comparison;
-use field::Field;
-use grid::Point;
-use report::Finding;
-use search::Search;
-use stopwatch::{Clock, Stopwatch, greatest};
-use store::Store;
 
 /// Measure this machine, and write the table by which later jobs on it choose algorithms
 ///
@@ -113,7 +97,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 
     // Only rank 0 says what is wrong, and does so before another rank's exit can make a launcher end it.
     let is_writer = world.rank() == 0;
-    let is_pretence = grid::has_pretended_hosts(&world)?;
+    let is_pretence = tutti_tune::has_pretended_hosts(&world)?;
     let prepared = arguments
         .points(&world.hosts())
         .and_then(|points| Ok((points, if is_writer { arguments.store(&settings, is_pretence)? } else { None })));
@@ -125,56 +109,23 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     };
 
-    let findings = measure(arguments, &world, &points, started)?;
+    let total = points.len() * arguments.collectives().len();
+    let scope = Scope {
+        points,
+        collectives: arguments.collectives(),
+        sizes: arguments.sizes()?,
+        seconds: arguments.seconds.into(),
+        compare: arguments.compare,
+    };
+    let findings = tutti_tune::measure(&world, &scope, started, |findings| {
+        if let Some(latest) = findings.last().filter(|_| is_writer) {
+            output::tell(format_args!("[{}/{total}] {}", findings.len(), report::progress(latest)));
+        }
+    })?;
     let seconds = started.elapsed().as_secs_f64();
     let reported = is_writer.then(|| report::conclude(arguments, &findings, store, seconds));
     greatest(&world, [0])?;
     reported.transpose().map(|_| ExitCode::SUCCESS)
-}
-
-fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// What this rank finds, which on rank 0 is everything.
-fn measure(arguments: &Arguments, world: &Communicator, points: &[Point], started: Instant) -> Result<Vec<Finding>> {
-    let (collectives, sizes, mut findings) = (arguments.collectives(), arguments.sizes()?, Vec::new());
-    let (total, timeout) = (points.len() * collectives.len(), world.timeout());
-    let weight = |point: &Point| f64::from((point.hosts * point.ranks_per_host).ilog2());
-    // An exhaustive search does not count against the limit.
-    let mut limit = f64::from(arguments.seconds);
-    for (at, point) in points.iter().enumerate() {
-        if let Some((crew, group)) = point.seat(world)? {
-            let field = Field { chooser: group.chooser(), is_reproducible: world.settings().reproducible };
-            let mut clock = Clock::new(&crew, &group, started)?;
-            let mut search = Search::new(field);
-            limit = f64::from_bits(greatest(&crew, [limit.to_bits()])?[0]);
-            let later = points[at + 1..].iter().map(weight).sum::<f64>() * collectives.len() as f64;
-            for (done, &collective) in collectives.iter().enumerate() {
-                let (begun, sizes) = (clock.seconds(), field.sizes(collective, &sizes));
-                let share = weight(point) / (later + weight(point) * (collectives.len() - done) as f64);
-                let tuned = search.tune(&mut clock, collective, &sizes, begun + (limit - begun) * share)?;
-                let (key, seconds) = (group.chooser().key(collective), clock.seconds() - begun);
-                let mut finding = Finding { key, sizes, tuned, seconds, comparison: None };
-                if arguments.compare {
-                    let Finding { sizes, tuned, .. } = &finding;
-                    finding.comparison = Some(Comparison::run(&mut clock, field, collective, sizes, &tuned.choices)?);
-                    limit += clock.seconds() - begun - seconds;
-                }
-                if world.rank() == 0 {
-                    output::tell(format_args!("[{}/{total}] {}", findings.len() + 1, finding.progress()));
-                }
-                findings.push(finding);
-            }
-        }
-        // Ranks without a seat wait for as long as the others take. Those time out, and a rank that ends is noticed.
-        world.set_timeout(timeout.max(Duration::from_secs(1 << 24)))?;
-        greatest(world, [0])?;
-        world.set_timeout(timeout)?;
-    }
-    Ok(findings)
 }
 
 impl Arguments {
@@ -187,7 +138,7 @@ impl Arguments {
     }
 
     fn points(&self, hosts: &[u32]) -> Result<Vec<Point>> {
-        Ok(grid::points(hosts, &self.host_counts, &self.ranks_per_host)?)
+        Ok(tutti_tune::points(hosts, &self.host_counts, &self.ranks_per_host)?)
     }
 
     fn store(&self, settings: &Settings, has_pretended_hosts: bool) -> Result<Option<Store>> {

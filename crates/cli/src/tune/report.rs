@@ -1,61 +1,25 @@
-//! Turns what was found into rules, and says it.
+//! Prints what the tuner has found, and has it stored.
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tutti_plan::{AlgorithmSpec, Collective};
-use tutti_runtime::{Choice, Settings, machine_kind};
+use tutti_runtime::{Settings, machine_kind};
 use tutti_settings::{Key, Rule, Table, short_size};
+use tutti_tune::{Finding, Row, Store};
 
 use super::Arguments;
-use super::comparison::{Comparison, Row};
-use super::search::Tuned;
-use super::store::Store;
 use crate::{Result, output};
 
-/// One collective at one point of the grid.
-pub struct Finding {
-    pub key: Key,
-    pub sizes: Vec<u64>,
-    pub tuned: Tuned,
-    /// The tuner's own time.
-    pub seconds: f64,
-    pub comparison: Option<Comparison>,
-}
-
-impl Finding {
-    /// The first size that time did not suffice for.
-    fn untuned_from(&self) -> Option<u64> {
-        self.sizes.get(self.tuned.choices.len()).copied()
-    }
-
-    pub fn progress(&self) -> String {
-        let outcome = match (self.tuned.timed_to, self.untuned_from()) {
-            (None, _) => "not tuned, for lack of --seconds".into(),
-            (_, Some(size)) => format!("not tuned from {}, for lack of --seconds", short_size(size)),
-            _ if self.tuned.gain == 1.0 => "nothing beats the cost model's choice".into(),
-            _ => format!("up to {:.2} times as fast as the cost model's choice", self.tuned.gain),
-        };
-        format!("{} on {}: {outcome} ({:.2} s)", self.key.calls(), self.key, self.seconds)
-    }
-
-    /// Puts its rules in place of the table's for the same sizes.
-    fn enter(&self, arguments: &Arguments, table: &mut Table) {
-        let is_sized = self.key.collective != Collective::Barrier;
-        let start = arguments.minbytes.filter(|_| is_sized).map_or(0, |bytes| bytes as u64);
-        let limit = arguments.maxbytes.filter(|_| is_sized).map_or(u64::MAX, |bytes| bytes as u64 + 1);
-        let rule = |(at, choice): (usize, &Choice)| Rule {
-            key: self.key.clone(),
-            from: if at == 0 { start } else { self.sizes[at] },
-            algorithm_spec: Some(AlgorithmSpec::from(&choice.strategy)),
-            segment: choice.segment,
-            line: 0,
-        };
-        if !self.tuned.choices.is_empty() {
-            let rules = self.tuned.choices.iter().enumerate().map(rule);
-            table.replace(&self.key, start..self.untuned_from().unwrap_or(limit), rules);
-        }
-    }
+/// One line on a finding.
+pub fn progress(finding: &Finding) -> String {
+    let outcome = match (finding.tuned.timed_to, finding.untuned_from()) {
+        (None, _) => "not tuned, for lack of --seconds".into(),
+        (_, Some(size)) => format!("not tuned from {}, for lack of --seconds", short_size(size)),
+        _ if finding.tuned.gain == 1.0 => "nothing beats the cost model's choice".into(),
+        _ => format!("up to {:.2} times as fast as the cost model's choice", finding.tuned.gain),
+    };
+    format!("{} on {}: {outcome} ({:.2} s)", finding.key.calls(), finding.key, finding.seconds)
 }
 
 /// Writes the table if there is a store, and prints the new rules and any comparison.
@@ -63,7 +27,8 @@ pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store
     if findings.iter().all(|finding| finding.tuned.choices.is_empty()) {
         return Err(format!("nothing could be timed in --seconds {}, so nothing was written", arguments.seconds).into());
     }
-    let enter = |table: &mut Table| findings.iter().for_each(|finding| finding.enter(arguments, table));
+    let [least, most] = [arguments.minbytes, arguments.maxbytes].map(|bytes| bytes.map(|bytes| bytes as u64));
+    let enter = |table: &mut Table| findings.iter().for_each(|finding| finding.enter(table, least, most));
     let mut fresh = Table::new(PathBuf::new(), &machine_kind(&Settings::load()?));
     enter(&mut fresh);
     // The rules are printed even if they cannot be written, so that the measurements are not lost.

@@ -6,14 +6,16 @@ use std::fs;
 use tutti_plan::{Collective, Constraints, Query};
 use tutti_runtime::Communicator;
 
-use super::digest;
-use super::stopwatch::greatest;
 use crate::Result;
+use crate::digest;
+use crate::stopwatch::greatest;
 
 /// A shape of communicator. The job is cut into as many *groups* of that shape as it holds, and all run at once, as a
 /// program's would.
 pub struct Point {
+    /// How many hosts it has.
     pub hosts: u32,
+    /// How many ranks each of them has.
     pub ranks_per_host: u32,
     /// Each rank's group, if it is in one. Rank 0 always is.
     pub groups: Vec<Option<u32>>,
@@ -75,7 +77,7 @@ pub fn points(labels: &[u32], hosts: &[u32], ranks_per_host: &[u32]) -> Result<V
 
 impl Point {
     /// The ranks that take part, and this one's group, if it is among them. All ranks of `world` must call it.
-    pub fn seat(&self, world: &Communicator) -> Result<Option<(Communicator, Communicator)>> {
+    pub(crate) fn communicators(&self, world: &Communicator) -> Result<Option<(Communicator, Communicator)>> {
         let group = world.split(self.groups[world.rank()], 0)?;
         // Groups that lie differently across NUMA nodes have other strategies, so only those like rank 0's take part.
         let outline = group.as_ref().map(|group| {

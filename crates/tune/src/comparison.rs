@@ -3,25 +3,29 @@
 use tutti_plan::{Collective, Hierarchy, Query, Strategy};
 use tutti_runtime::Choice;
 
-use super::contest::{Effort, contest, least};
-use super::field::{Field, distinct};
-use super::stopwatch::{EVERYBODY, Event, Stopwatch};
 use crate::Result;
+use crate::candidates::{Candidates, distinct};
+use crate::paired_timing::{Effort, least, time_in_turns};
+use crate::stopwatch::{EVERYBODY, Event, Stopwatch};
 
 /// Among many close choices the fastest sample is partly luck, so this many run again.
 const FINALISTS: usize = 4;
 
+/// The exhaustive search for one collective.
 pub struct Comparison {
     /// The time of the search alone.
     pub seconds: f64,
     /// How many combinations of size and choice it timed.
     pub combinations: usize,
+    /// One for each size.
     pub rows: Vec<Row>,
 }
 
-/// The default, tuned and searched choices at one size, with their nanoseconds in a contest of their own.
+/// The default, tuned and searched choices at one size, with their nanoseconds in a paired timing of their own.
 pub struct Row {
+    /// The size of the larger buffer.
     pub bytes: u64,
+    /// In that order.
     pub entries: [(Choice, f64); 3],
 }
 
@@ -35,27 +39,27 @@ impl Row {
 
 impl Comparison {
     /// Sizes past the `tuned` choices run as they would with the table, which is by the cost model.
-    pub fn run(
+    pub(crate) fn run(
         watch: &mut impl Stopwatch,
-        field: Field,
+        candidates: Candidates,
         collective: Collective,
         sizes: &[u64],
         tuned: &[Choice],
     ) -> Result<Self> {
         let mut this = Self { seconds: 0.0, combinations: 0, rows: Vec::new() };
         for (at, &bytes) in sizes.iter().enumerate() {
-            let (query, begun) = (field.query(collective, bytes), watch.seconds());
+            let (query, begun) = (candidates.query(collective, bytes), watch.seconds());
             let event = Event { teams: EVERYBODY, query };
             let mut all = Vec::new();
-            for strategy in strategies(field, &query) {
-                all.extend(field.cuts(watch, &query, &strategy)?);
+            for strategy in strategies(candidates, &query) {
+                all.extend(candidates.cuts(watch, &query, &strategy)?);
             }
             this.combinations += all.len();
             let finalists = fastest(watch, event, all, Effort::SURVEY, FINALISTS)?;
             let searched = fastest(watch, event, finalists, Effort::RACE, 1)?.remove(0);
             this.seconds += watch.seconds() - begun;
 
-            let default = field.default(&query);
+            let default = candidates.default(&query);
             let three = [default.clone(), tuned.get(at).cloned().unwrap_or(default), searched];
             let mut different = Vec::new();
             let places = three.each_ref().map(|choice| {
@@ -64,8 +68,12 @@ impl Comparison {
                     different.len() - 1
                 })
             });
-            let times =
-                contest(watch, event, &different, if different.len() > 1 { Effort::AUDIT } else { Effort::RACE })?;
+            let times = time_in_turns(
+                watch,
+                event,
+                &different,
+                if different.len() > 1 { Effort::AUDIT } else { Effort::RACE },
+            )?;
             this.rows.push(Row { bytes, entries: places.map(|at| (different[at].clone(), times[at])) });
         }
         Ok(this)
@@ -82,19 +90,19 @@ fn fastest(
     if choices.len() == 1 {
         return Ok(choices);
     }
-    let mut timed: Vec<_> = contest(watch, event, &choices, effort)?.into_iter().zip(choices).collect();
+    let mut timed: Vec<_> = time_in_turns(watch, event, &choices, effort)?.into_iter().zip(choices).collect();
     timed.sort_by(|a, b| a.0.total_cmp(&b.0));
     Ok(timed.into_iter().take(count).map(|(_, choice)| choice).collect())
 }
 
 /// Every flat algorithm, and every hierarchy with every algorithm at each stage, but no two with the same schedules.
-fn strategies(field: Field, query: &Query) -> Vec<Strategy> {
+fn strategies(candidates: Candidates, query: &Query) -> Vec<Strategy> {
     let combinations = |modelled: Hierarchy| {
         modelled.stages().iter().enumerate().fold(vec![modelled.clone()], |some, (at, (stage, first))| {
             let algorithms = distinct([*first].into_iter().chain(stage.algorithms()), &stage.query(query));
             some.iter().flat_map(|it| algorithms.iter().map(|algorithm| it.clone().with(at, algorithm))).collect()
         })
     };
-    let layered = field.hierarchies(query).into_iter().flat_map(combinations).map(Strategy::Layered);
-    layered.chain(field.flat(query).into_iter().map(|choice| choice.strategy)).collect()
+    let layered = candidates.hierarchies(query).into_iter().flat_map(combinations).map(Strategy::Layered);
+    layered.chain(candidates.flat(query).into_iter().map(|choice| choice.strategy)).collect()
 }

@@ -3,11 +3,9 @@
 use std::time::Instant;
 
 use tutti_plan::{Hierarchy, Query, Stage};
-use tutti_reduce::{DataType, Operation};
-use tutti_runtime::{Call, Choice, Communicator};
+use tutti_runtime::{Call, Choice, Communicator, DataType, Operation};
 
 use crate::Result;
-use crate::bench::Memory;
 
 /// The most nanoseconds that are spent on letting the engine find its way to copy for one event.
 const TRIAL_NS: f64 = 100e6;
@@ -56,14 +54,19 @@ pub fn greatest<const N: usize>(comm: &Communicator, mut values: [u64; N]) -> Re
     Ok(values)
 }
 
+/// Buffers start on a cache line, so that times do not depend on the allocator's luck.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct CacheLine(#[allow(dead_code, reason = "used through pointers")] [u8; 64]);
+
 /// The stopwatch of a real job.
 pub struct Clock<'a> {
     /// The ranks of all groups.
-    crew: &'a Communicator,
+    participants: &'a Communicator,
     group: &'a Communicator,
     /// Every rank's team, and the communicator of this rank's.
     teams: Vec<(Vec<Option<u32>>, Option<Communicator>)>,
-    buffers: [Memory; 2],
+    buffers: [Vec<CacheLine>; 2],
     /// The event that the ranks are ready for, and its rough time.
     prepared: Option<(Event, f64)>,
     started: Instant,
@@ -71,16 +74,16 @@ pub struct Clock<'a> {
 }
 
 impl<'a> Clock<'a> {
-    pub fn new(crew: &'a Communicator, group: &'a Communicator, started: Instant) -> Result<Self> {
+    pub fn new(participants: &'a Communicator, group: &'a Communicator, started: Instant) -> Result<Self> {
         let teams = vec![(vec![Some(0); group.size()], Some(group.clone()))];
-        let buffers = [Memory::new(0, false)?, Memory::new(0, false)?];
-        let mut this = Self { crew, group, teams, buffers, prepared: None, started, seconds: 0.0 };
+        let mut this =
+            Self { participants, group, teams, buffers: Default::default(), prepared: None, started, seconds: 0.0 };
         this.agree(0)?;
         Ok(this)
     }
 
     fn agree(&mut self, nanoseconds: u64) -> Result<f64> {
-        let [slowest, elapsed] = greatest(self.crew, [nanoseconds, self.started.elapsed().as_micros() as u64])?;
+        let [slowest, elapsed] = greatest(self.participants, [nanoseconds, self.started.elapsed().as_micros() as u64])?;
         self.seconds = elapsed as f64 / 1e6;
         Ok(slowest.max(1) as f64)
     }
@@ -91,11 +94,16 @@ impl<'a> Clock<'a> {
         let call = unbound(&query);
         let bytes = call.count * size_of::<f32>() * query.ranks.pow(query.collective.has_blocks().into()) as usize;
         for buffer in &mut self.buffers {
-            if buffer.bytes().len() < bytes {
-                *buffer = Memory::new(bytes, false)?;
+            let lines = bytes.div_ceil(size_of::<CacheLine>()).max(1);
+            if buffer.len() < lines {
+                *buffer = Vec::new();
+                buffer
+                    .try_reserve_exact(lines)
+                    .map_err(|_| format!("cannot allocate a buffer of {bytes} bytes; lower -e"))?;
+                buffer.resize(lines, CacheLine([0; _]));
             }
         }
-        let [input, output] = self.buffers.each_mut().map(|buffer| buffer.bytes().as_mut_ptr());
+        let [input, output] = self.buffers.each_mut().map(|buffer| buffer.as_mut_ptr().cast::<u8>());
         let call = Call { input, output, ..call };
         team.impose(choice.map(|choice| (query.collective, choice.clone())))?;
         let trial_calls = team.explain(&call)?.trial_calls as u32;

@@ -6,12 +6,12 @@ use tutti_plan::{Collective, Hierarchy, Placement, Query, Stage, Strategy};
 use tutti_runtime::{Choice, Chooser, Settings};
 use tutti_settings::Links;
 
-use super::comparison::Comparison;
-use super::field::Field;
-use super::search::Search;
-use super::stopwatch::{EVERYBODY, Event, Stopwatch};
-use super::{digest, grid};
 use crate::Result;
+use crate::candidates::Candidates;
+use crate::comparison::Comparison;
+use crate::search::Search;
+use crate::stopwatch::{EVERYBODY, Event, Stopwatch};
+use crate::{digest, grid};
 
 /// The cost model's machine, but every algorithm is slower by a factor of its own, stages overlap in part, one
 /// segment size is better than the others, and readings scatter.
@@ -115,17 +115,18 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
         (6, 8, 5, Collective::ReduceScatter),
     ] {
         let chooser = chooser(hosts, each);
-        let (field, mut watch) = (Field { chooser: &chooser, is_reproducible: false }, Pretence::new(&chooser, seed));
-        let sizes = field.sizes(collective, &sizes());
-        let tuned = Search::new(field).tune(&mut watch, collective, &sizes, f64::INFINITY).unwrap();
+        let (candidates, mut watch) =
+            (Candidates { chooser: &chooser, is_reproducible: false }, Pretence::new(&chooser, seed));
+        let sizes = candidates.sizes(collective, &sizes());
+        let tuned = Search::new(candidates).tune(&mut watch, collective, &sizes, f64::INFINITY).unwrap();
         assert_eq!((tuned.choices.len(), tuned.timed_to, watch.largest), (sizes.len(), Some(4 << 20), 4 << 20));
         assert_eq!(tuned.choices.last().unwrap().segment, Some(256 << 10));
 
         let seconds = watch.seconds;
-        let comparison = Comparison::run(&mut watch, field, collective, &sizes, &tuned.choices).unwrap();
+        let comparison = Comparison::run(&mut watch, candidates, collective, &sizes, &tuned.choices).unwrap();
         let mean = |at: usize| {
             let ratio = |row: &super::comparison::Row| {
-                let event = Event { teams: EVERYBODY, query: field.query(collective, row.bytes) };
+                let event = Event { teams: EVERYBODY, query: candidates.query(collective, row.bytes) };
                 (watch.truth(event, &row.entries[at].0) / watch.truth(event, &row.entries[2].0)).ln()
             };
             (comparison.rows.iter().map(ratio).sum::<f64>() / sizes.len() as f64).exp()
@@ -140,10 +141,10 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
 #[test]
 fn with_little_time_the_larger_sizes_are_left_untuned() {
     let chooser = chooser(1, 8);
-    let field = Field { chooser: &chooser, is_reproducible: false };
+    let candidates = Candidates { chooser: &chooser, is_reproducible: false };
     let tune = |deadline| {
         let mut watch = Pretence::new(&chooser, 1);
-        let tuned = Search::new(field).tune(&mut watch, Collective::Allreduce, &sizes(), deadline).unwrap();
+        let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), deadline).unwrap();
         assert!(watch.seconds <= deadline * 1.25, "{} of {deadline} s", watch.seconds);
         tuned
     };
@@ -156,18 +157,18 @@ fn with_little_time_the_larger_sizes_are_left_untuned() {
 #[test]
 fn a_long_latency_is_not_taken_for_a_narrow_link() {
     let chooser = chooser(1, 8);
-    let field = Field { chooser: &chooser, is_reproducible: false };
+    let candidates = Candidates { chooser: &chooser, is_reproducible: false };
     let mut watch = Pretence { delay: 4e6, ..Pretence::new(&chooser, 1) };
     // Eight times the latency, for the samples of one probe, would be 0.8 s.
-    let tuned = Search::new(field).tune(&mut watch, Collective::Allreduce, &sizes(), 0.8).unwrap();
+    let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), 0.8).unwrap();
     assert!(tuned.timed_to >= Some(8 << 10) && watch.seconds < 1.0, "{:?} in {} s", tuned.timed_to, watch.seconds);
 }
 
 #[test]
 fn the_reproducible_mode_is_tuned_among_its_own_algorithms() {
     let chooser = chooser(3, 4);
-    let (field, mut watch) = (Field { chooser: &chooser, is_reproducible: true }, Pretence::new(&chooser, 1));
-    let tuned = Search::new(field).tune(&mut watch, Collective::Allreduce, &sizes(), f64::INFINITY).unwrap();
+    let (candidates, mut watch) = (Candidates { chooser: &chooser, is_reproducible: true }, Pretence::new(&chooser, 1));
+    let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), f64::INFINITY).unwrap();
     assert_eq!(tuned.choices.len(), sizes().len());
     assert!(tuned.choices.iter().all(|choice| choice.strategy.keeps_rank_order(Collective::Allreduce)));
 }

@@ -11,10 +11,10 @@
 use tutti_plan::{Algorithm, Collective, Hierarchy, Query, Strategy};
 use tutti_runtime::Choice;
 
-use super::contest::{Effort, MARGIN, SAMPLE_NS, contest, least, winner};
-use super::field::{Field, distinct, plain};
-use super::stopwatch::{EVERYBODY, Event, Stopwatch};
 use crate::Result;
+use crate::candidates::{Candidates, distinct, plain};
+use crate::paired_timing::{Effort, MARGIN, SAMPLE_NS, least, time_in_turns, winner};
+use crate::stopwatch::{EVERYBODY, Event, Stopwatch};
 
 /// The factor between probes.
 const STRIDE: u64 = 8;
@@ -47,7 +47,7 @@ pub struct Tuned {
 
 /// The search on one group of ranks. Collectives share the timings of their stages.
 pub struct Search<'a> {
-    field: Field<'a>,
+    candidates: Candidates<'a>,
     /// The best algorithm for a stage, and its nanoseconds.
     alone: Vec<(Event, &'static Algorithm, f64)>,
 }
@@ -89,7 +89,7 @@ impl Probe {
         ahead.drain(CHALLENGERS.min(ahead.len())..).for_each(|at| self.times[at] = standard);
         if !ahead.is_empty() {
             let entries: Vec<_> = [&0].into_iter().chain(&ahead).map(|&at| self.choices[at].clone()).collect();
-            let times = contest(watch, Event { teams: EVERYBODY, query: self.query }, &entries, Effort::RACE)?;
+            let times = time_in_turns(watch, Event { teams: EVERYBODY, query: self.query }, &entries, Effort::RACE)?;
             for (at, time) in ahead.into_iter().zip(&times[1..]) {
                 self.times[at] = self.times[at].max(time / times[0] * standard);
             }
@@ -108,7 +108,7 @@ impl Probe {
             }
         }
         if entries.len() > first_new {
-            let times = contest(watch, Event { teams: EVERYBODY, query: self.query }, &entries, Effort::RACE)?;
+            let times = time_in_turns(watch, Event { teams: EVERYBODY, query: self.query }, &entries, Effort::RACE)?;
             let scale = known.map_or(1.0, |at| self.times[at] / times[0]);
             self.choices.extend(entries.drain(first_new..));
             self.times.extend(times[first_new..].iter().map(|time| time * scale));
@@ -118,8 +118,8 @@ impl Probe {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(field: Field<'a>) -> Self {
-        Self { field, alone: Vec::new() }
+    pub fn new(candidates: Candidates<'a>) -> Self {
+        Self { candidates, alone: Vec::new() }
     }
 
     /// `sizes` ascend. No probe is begun that would end after `deadline`, in the stopwatch's seconds.
@@ -132,7 +132,7 @@ impl<'a> Search<'a> {
     ) -> Result<Tuned> {
         let (ladder, mut probes) = (self.ladder(sizes), Vec::<Probe>::new());
         for &bytes in &ladder {
-            let query = self.field.query(collective, bytes);
+            let query = self.candidates.query(collective, bytes);
             if watch.seconds() + SAMPLES_A_PROBE * self.expected(&probes, &query).max(SAMPLE_NS) / 1e9 > deadline {
                 break;
             }
@@ -146,7 +146,7 @@ impl<'a> Search<'a> {
         let winners: Vec<_> = probes.iter().map(|probe| probe.best().clone()).collect();
         let mut choices = Vec::new();
         for &size in sizes.iter().take_while(is_known) {
-            let default = self.field.default(&self.field.query(collective, size));
+            let default = self.candidates.default(&self.candidates.query(collective, size));
             choices.push(predict(watch, &mut probes, &winners, size, &default)?);
         }
         Ok(Tuned { choices, timed_to, gain })
@@ -158,13 +158,13 @@ impl<'a> Search<'a> {
         let [earlier @ .., last] = probes else { return 0.0 };
         let (time, bytes) = (last.lead(), last.query.bytes as f64);
         let slope = earlier.last().map_or(0.0, |it| (time - it.lead()) / (bytes - it.query.bytes as f64));
-        let modelled = time * self.field.cost(last.best(), query) / self.field.cost(last.best(), &last.query);
+        let modelled = time * self.candidates.cost(last.best(), query) / self.candidates.cost(last.best(), &last.query);
         (time + slope * (query.bytes as f64 - bytes)).max(modelled).min(time * query.bytes as f64 / bytes)
     }
 
     /// The sizes to time, which ascend.
     fn ladder(&self, sizes: &[u64]) -> Vec<u64> {
-        let pipeline = PIPELINE_BYTES.max(BLOCK_BYTES * u64::from(self.field.chooser.placement.ranks()));
+        let pipeline = PIPELINE_BYTES.max(BLOCK_BYTES * u64::from(self.candidates.chooser.placement.ranks()));
         let top = sizes[sizes.len() - 1].min(pipeline);
         // Where only sizes past the pipeline are wanted, it still takes two probes to predict them.
         let bottom = if sizes[sizes.len() - 1] > top { sizes[0].min(top / STRIDE) } else { sizes[0] };
@@ -175,20 +175,20 @@ impl<'a> Search<'a> {
     }
 
     fn probe(&mut self, watch: &mut impl Stopwatch, query: Query, last: Option<&Probe>) -> Result<Probe> {
-        let (field, default) = (self.field, self.field.default(&query));
+        let (candidates, default) = (self.candidates, self.candidates.default(&query));
         let segment = match last {
             Some(last) if query.bytes > SEGMENT_BYTES => last.query,
             _ => Query { bytes: query.bytes.min(SEGMENT_BYTES), ..query },
         };
         let mut staged = Vec::new();
-        for hierarchy in field.hierarchies(&query) {
+        for hierarchy in candidates.hierarchies(&query) {
             staged.push(self.assemble(watch, hierarchy, &segment)?);
         }
         let quickest = least(staged.iter().map(|(_, time)| *time));
         staged.retain(|(_, time)| *time <= quickest * STAGE_DOUBT);
 
-        let limit = field.cost(&default, &query) * MODEL_DOUBT;
-        let flat = field.flat(&query).into_iter().filter(|choice| field.cost(choice, &query) <= limit);
+        let limit = candidates.cost(&default, &query) * MODEL_DOUBT;
+        let flat = candidates.flat(&query).into_iter().filter(|choice| candidates.cost(choice, &query) <= limit);
         // A pipeline is dear, so it is run only for what was close on a segment, or should gain as the size grows.
         let has_hope = |choice: &Choice| {
             let Some((last, time)) =
@@ -196,7 +196,7 @@ impl<'a> Search<'a> {
             else {
                 return true;
             };
-            let growth = |choice| field.cost(choice, &query) / field.cost(choice, &last.query);
+            let growth = |choice| candidates.cost(choice, &query) / candidates.cost(choice, &last.query);
             time * (growth(choice) / growth(last.best())).min(1.0) <= last.lead() * PROBE_DOUBT
         };
         let rivals = staged.into_iter().map(|(it, _)| plain(Strategy::Layered(it))).chain(flat).filter(has_hope);
@@ -204,14 +204,14 @@ impl<'a> Search<'a> {
         let mut probe = Probe { query, choices: Vec::new(), times: Vec::new() };
         let favourites = [default].into_iter().chain(last.map(|last| last.best().clone()));
         probe.add(watch, favourites.chain(rivals))?;
-        let cuts = field.cuts(watch, &query, &probe.best().strategy)?;
+        let cuts = candidates.cuts(watch, &query, &probe.best().strategy)?;
         probe.add(watch, cuts)?;
         Ok(probe)
     }
 
     /// Gives each stage the algorithm that is fastest alone, and adds up their times.
     fn assemble(&mut self, watch: &mut impl Stopwatch, whole: Hierarchy, query: &Query) -> Result<(Hierarchy, f64)> {
-        let (mut best, mut sum, placement) = (whole.clone(), 0.0, &self.field.chooser.placement);
+        let (mut best, mut sum, placement) = (whole.clone(), 0.0, &self.candidates.chooser.placement);
         for (at, (stage, modelled)) in whole.stages().iter().enumerate() {
             let event = Event { teams: watch.teams(&whole, stage)?, query: stage.query(query) };
             let (algorithm, time) = match self.alone.iter().find(|(known, ..)| *known == event) {
@@ -221,7 +221,7 @@ impl<'a> Search<'a> {
                     let able = [*modelled].into_iter().chain(stage.algorithms());
                     let algorithms = distinct(able.filter(|it| cost(it) <= cost(modelled) * MODEL_DOUBT), &event.query);
                     let choices: Vec<_> = algorithms.iter().map(|it| plain(Strategy::Flat(it))).collect();
-                    let times = contest(watch, event, &choices, Effort::RACE)?;
+                    let times = time_in_turns(watch, event, &choices, Effort::RACE)?;
                     let first = winner(&times);
                     self.alone.push((event, algorithms[first], times[first]));
                     (algorithms[first], times[first])

@@ -2,8 +2,8 @@
 
 use tutti_runtime::Choice;
 
-use super::stopwatch::{Event, Stopwatch};
 use crate::Result;
+use crate::stopwatch::{Event, Stopwatch};
 
 /// The nanoseconds of calls that make one sample.
 pub const SAMPLE_NS: f64 = 1e6;
@@ -14,7 +14,7 @@ const FAVOURITE_ROUNDS: usize = 3;
 /// By how much a choice must be faster to win over an earlier one.
 pub const MARGIN: f64 = 1.03;
 
-/// How hard a contest looks.
+/// How many samples are taken.
 #[derive(Clone, Copy)]
 pub struct Effort {
     /// The most samples of a choice.
@@ -44,7 +44,7 @@ pub fn least(times: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 /// The nanoseconds of a call under each choice, of which there is at least one.
-pub fn contest(watch: &mut impl Stopwatch, event: Event, choices: &[Choice], effort: Effort) -> Result<Vec<f64>> {
+pub fn time_in_turns(watch: &mut impl Stopwatch, event: Event, choices: &[Choice], effort: Effort) -> Result<Vec<f64>> {
     let rough = watch.prepare(event, &choices[0])?;
     let mut samples = vec![Vec::new(); choices.len()];
     let mut running: Vec<usize> = (0..choices.len()).collect();

@@ -11,6 +11,7 @@ use tutti_settings::{Table, TableChoice};
 
 use crate::Result;
 
+/// Where a table is kept.
 pub struct Store {
     /// With links followed, so that they stay links.
     path: PathBuf,
@@ -45,6 +46,7 @@ impl Store {
         Ok(this)
     }
 
+    /// The file, with links followed.
     pub fn path(&self) -> &Path {
         &self.path
     }

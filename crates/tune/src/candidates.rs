@@ -3,8 +3,8 @@
 use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Hierarchy, Query, Strategy, Task};
 use tutti_runtime::{Choice, Chooser};
 
-use super::stopwatch::Stopwatch;
 use crate::Result;
+use crate::stopwatch::Stopwatch;
 
 /// The segment sizes that are tried beside the engine's own.
 const SEGMENTS: [usize; 4] = [64 << 10, 256 << 10, 1 << 20, 4 << 20];
@@ -13,7 +13,7 @@ const FEW_RANKS: u32 = 4;
 
 /// The choices of one group of ranks.
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
+pub struct Candidates<'a> {
     pub chooser: &'a Chooser,
     /// Whether reductions must fold in rank order.
     pub is_reproducible: bool,
@@ -41,7 +41,7 @@ pub fn distinct(algorithms: impl IntoIterator<Item = &'static Algorithm>, query:
     kept
 }
 
-impl Field<'_> {
+impl Candidates<'_> {
     fn unit(&self, collective: Collective) -> u64 {
         size_of::<f32>() as u64 * if collective.has_blocks() { self.chooser.placement.ranks().into() } else { 1 }
     }
