@@ -11,6 +11,7 @@ mod error;
 mod exit;
 mod gpu;
 mod ids;
+mod lock;
 mod objects;
 mod operation;
 mod request;

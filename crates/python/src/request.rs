@@ -10,6 +10,7 @@ use tutti_runtime::{self as runtime, Status};
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::error::exception;
+use crate::lock::locked;
 use crate::waiting::{self, Until};
 
 /// The source, tag and count of a message that was received.
@@ -18,11 +19,6 @@ pub type Received = Option<(usize, u32, usize)>;
 /// What `status` tells the program about the last of `calls`.
 pub fn received(calls: &[Py<Call>], status: Status) -> Received {
     calls.last()?.get().copies.received_lanes.map(|lanes| (status.source, status.tag, status.count / lanes))
-}
-
-/// No Python code runs under these locks, so they are never held across a release of the interpreter.
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Calls that were started together.

@@ -14,7 +14,7 @@ use tutti_reduce::DefaultFloatMode;
 use tutti_sys::fork::PerProcess;
 
 use crate::error::exception;
-use crate::request::locked;
+use crate::lock::locked;
 use crate::waiting::{self, Until};
 
 type Job = Box<dyn FnOnce() + Send>;

@@ -14,7 +14,7 @@ use tutti_runtime::{Request, Result, Settings, Status};
 use tutti_settings::Level;
 
 use crate::exit;
-use crate::request::locked;
+use crate::lock::locked;
 
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(100);

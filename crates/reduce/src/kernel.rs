@@ -6,38 +6,10 @@ use crate::format::{BitsOf, Format};
 use crate::fp8::{F8E4M3, F8E5M2};
 use crate::isa::Isa;
 use crate::located::{self, Ranked};
+use crate::operands::{Destination, Factors, Source};
 use crate::rule::{self, Lane, Rule};
 use crate::target::{self, Target};
 use crate::types::{DataType, Operation};
-
-/// An input of [`Kernel::fold`].
-#[derive(Clone, Copy, Debug)]
-pub struct Source {
-    /// The first element, at any alignment.
-    pub data: *const u8,
-    /// Whether this is a running result, taken as it is. Otherwise it is a raw input in the element type, which is
-    /// widened and, under [`Operation::PremulSum`], scaled. So the flag matters even where both have the same size.
-    pub wide: bool,
-}
-
-/// An output of [`Kernel::fold`].
-#[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    /// The first element, at any alignment.
-    pub data: *mut u8,
-    /// Whether this gets the running result, in which a NaN may have any bits. Otherwise it gets the finished one:
-    /// divided under [`Operation::Average`], then rounded to the element type.
-    pub wide: bool,
-}
-
-/// The numbers that two of the operations need. The others ignore them.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Factors {
-    /// What [`Operation::PremulSum`] multiplies raw inputs by: the bits of one element, zero-extended.
-    pub scale: u64,
-    /// What [`Operation::Average`] divides by. Zero counts as one.
-    pub divisor: u32,
-}
 
 /// Why there is no such kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use crate::float::Float;
 use crate::format::{BitsOf, Format};
-use crate::kernel::{Destination, Factors, Source};
+use crate::operands::{Destination, Factors, Source};
 
 /// The element of [`MinLoc`](crate::Operation::MinLoc) and [`MaxLoc`](crate::Operation::MaxLoc): 16 bytes for every
 /// element type. Reductions ignore the padding of their inputs and zero that of their results.

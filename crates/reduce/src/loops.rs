@@ -8,7 +8,7 @@ use std::num::NonZeroU32;
 
 use crate::block::{Block, Twice, read_prefix, write_prefix};
 use crate::format::Format;
-use crate::kernel::{Destination, Factors, Source};
+use crate::operands::{Destination, Factors, Source};
 use crate::rule::{Lane, Rule};
 
 /// Four units: enough to hide the loop over sources, and at most eight accumulators, half of AVX2's registers.

@@ -2,8 +2,8 @@
 
 use crate::block::Single;
 use crate::format::Format;
-use crate::kernel::{Destination, Factors, Source};
 use crate::loops::{self, Fold, Pair, Window};
+use crate::operands::{Destination, Factors, Source};
 use crate::rule::Rule;
 
 /// The methods need the instruction set, and operands as [`crate::Kernel`] describes them.

@@ -30,8 +30,9 @@ pub struct Hello {
 /// Where to find a rank's status block.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ShmHandle {
+    /// The id of its process's context.
     pub process_context: u64,
-    /// What that process context's process wants to hear before it hands out its memory.
+    /// What that process wants to hear before it hands out its memory.
     pub password: Password,
     pub status_block: u32,
     pub id: u32,

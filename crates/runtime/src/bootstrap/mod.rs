@@ -171,9 +171,7 @@ impl Session<'_> {
             .and_then(|(process_context, shm)| self.peer_info(process_context, shm.own()));
         let table: Table = self.ask(peer_info, 64)?;
         let (process_context, mut shm) = reserved?;
-        if table.hosts.len() != self.size as usize
-            || !table.intra_node.iter().any(|&(intra_node, _)| intra_node == rank)
-        {
+        if table.hosts.len() != self.size as usize || !table.intra_node.iter().any(|&(member, _)| member == rank) {
             return Err(garbled());
         }
 
