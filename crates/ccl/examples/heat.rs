@@ -8,11 +8,13 @@ fn main() -> tutti_ccl::Result<()> {
     let world = Communicator::from_env()?;
     // Ranks beyond the number of cells have nothing to do.
     let Some(comm) = world.split((world.rank() < CELLS).then_some(0), 0)? else { return Ok(()) };
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let counts: Vec<usize> = (0..size).map(|rank| (CELLS + rank) / size).collect();
 
     let mut cells = vec![0.0_f64; counts[rank]];
-    let (mut left, mut right) = ([100.0], [0.0]);
+    let mut left = [100.0];
+    let mut right = [0.0];
     let mut change = [f64::INFINITY];
     while change[0] > 1e-4 {
         let mut halos = Vec::new();

@@ -6,7 +6,8 @@ const STEPS: usize = 1_000_000;
 
 fn main() -> tutti_ccl::Result<()> {
     let comm = Communicator::from_env()?;
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
 
     let height = |step: usize| 4.0 / (1.0 + ((step as f64 + 0.5) / STEPS as f64).powi(2));
     let area = (STEPS * rank / size..STEPS * (rank + 1) / size).map(height).sum::<f64>() / STEPS as f64;

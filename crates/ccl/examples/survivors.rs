@@ -32,7 +32,8 @@ fn count(comm: &Communicator, counts: &mut Vec<u64>, is_doomed: bool) -> tutti_c
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let doomed: usize = std::env::args().nth(1).map_or(Ok(0), |rank| rank.parse())?;
-    let (mut comm, mut counts) = (Communicator::from_env()?, Vec::new());
+    let mut comm = Communicator::from_env()?;
+    let mut counts = Vec::new();
     let is_doomed = comm.rank() == doomed && comm.size() > 1;
 
     while let Err(error) = count(&comm, &mut counts, is_doomed) {

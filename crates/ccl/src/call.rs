@@ -45,7 +45,9 @@ impl<'a> Call<'a> {
 
     /// Describes [`Communicator::receive`](crate::Communicator::receive).
     pub fn receive<T: Element>(data: &'a mut [T], from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Self {
-        let (count, from, tag) = (data.len(), from.into(), tag.into());
+        let count = data.len();
+        let from = from.into();
+        let tag = tag.into();
         let message = Incoming {
             data: data.as_mut_ptr().cast(),
             count,
@@ -178,7 +180,8 @@ impl Shape {
             BufferExtent::Own if self.in_place => slice.start.wrapping_add(own_start * element_size),
             BufferExtent::Own | BufferExtent::All => slice.start,
         };
-        let (input, output) = (pointer(self.input, holdings[0]).cast_const(), pointer(self.output, holdings[1]));
+        let input = pointer(self.input, holdings[0]).cast_const();
+        let output = pointer(self.output, holdings[1]);
         let Arithmetic { data_type, operation, scale, .. } = arithmetic;
         Ok(runtime::Call {
             collective,
@@ -249,7 +252,8 @@ impl Shape {
                 BufferExtent::Nothing => {}
                 BufferExtent::Own if !self.in_place => {
                     if slice.len != own.len() {
-                        let (Slice { name, len, .. }, needed) = (slice, own.len());
+                        let Slice { name, len, .. } = slice;
+                        let needed = own.len();
                         return Err(invalid(format_args!(
                             "{name} has {len} elements, but blocks[{rank}] has {needed}"
                         )));

@@ -39,7 +39,9 @@ pub fn threads<R: Send>(
     // Nobody joins until all have threads, or they would wait for a rank that never comes.
     let all_started = OnceLock::<bool>::new();
     let run = |number| {
-        all_started.wait().then_some(())?;
+        if !all_started.wait() {
+            return None;
+        }
         let comm = Communicator::join(&id, number, size, settings).map_err(|error| fail(Ok(error))).ok()?;
         match catch_unwind(AssertUnwindSafe(|| rank(&comm))) {
             Ok(Ok(value)) => return Some(value),

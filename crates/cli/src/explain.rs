@@ -140,7 +140,8 @@ struct Account<'a> {
 
 impl<'a> Account<'a> {
     fn new(arguments: &'a Arguments, chooser: &'a Chooser, comm: Option<&Communicator>) -> Result<Self> {
-        let (&Arguments { collective, datatype, op, .. }, ranks) = (arguments, chooser.placement.ranks());
+        let &Arguments { collective, datatype, op, .. } = arguments;
+        let ranks = chooser.placement.ranks();
         let (element, widening) = arguments.element()?;
         // As `tutti bench` does, it rounds down to whole blocks but not to nothing.
         let unit = element * if collective.has_blocks() { ranks as usize } else { 1 };
@@ -223,7 +224,8 @@ impl<'a> Account<'a> {
         let width = ranges.iter().map(|(_, choice, _)| choice.strategy.to_string().len()).fold(9, usize::max);
         let mut text = format!("{:>8}  {:width$}  {:8} because\n", "from", "algorithm", "segment");
         for (query, choice, _) in &ranges {
-            let (from, why) = (short_size(query.bytes), self.chooser.why(query, self.order_matters));
+            let from = short_size(query.bytes);
+            let why = self.chooser.why(query, self.order_matters);
             text += &format!("{from:>8}  {:width$}  {:8} {why}\n", choice.strategy, segment(choice.segment));
         }
         text

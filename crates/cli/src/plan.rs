@@ -103,7 +103,8 @@ impl Plan {
         let cpus = arguments.cpus.unwrap_or(ranks);
         let placement =
             if labels.is_empty() { Placement::one_host(ranks, cpus) } else { Placement::new(&[labels], cpus, rails)? };
-        let (hosts, cpus) = (placement.hosts(), arguments.cpus.unwrap_or(placement.most_on_a_host()));
+        let hosts = placement.hosts();
+        let cpus = arguments.cpus.unwrap_or(placement.most_on_a_host());
 
         let settings = Settings::load()?;
         let levels = settings.level_algorithms(collective);

@@ -94,7 +94,8 @@ fn describe(activity: &Activity) -> String {
 
 fn table(members: &Members<'_>) -> String {
     let Some((_, first)) = members.values().next() else { return String::new() };
-    let (job, name) = (first.job >> 32, first.communicator >> 32);
+    let job = first.job >> 32;
+    let name = first.communicator >> 32;
     let part = if first.communicator == first.job { String::new() } else { format!(", communicator {name:08x}") };
     let mut text = format!("job {job:08x}{part}: {} of {} ranks are here\n", members.len(), first.size);
     text += &format!("{:>6} {:>8}  {:15}  {:9}  call\n", "rank", "pid", "program", "state");
@@ -102,7 +103,9 @@ fn table(members: &Members<'_>) -> String {
         let doings = tracks(rank).map(|(memory, activity)| format!("{memory}{}", describe(activity)));
         let doings = Vec::from_iter(doings.chain(rank.error.as_deref().map(plain)));
         let doings = if doings.is_empty() { "none yet".into() } else { doings.join("; ") };
-        let (pid, program, state) = (process.pid, plain(&process.name), state(process, rank));
+        let pid = process.pid;
+        let program = plain(&process.name);
+        let state = state(process, rank);
         text += &format!("{number:6} {pid:8}  {program:15}  {state:9}  {doings}\n");
     }
     let place = |rank| format!("rank {rank}{}", if members.contains_key(rank) { "" } else { " (not here)" });

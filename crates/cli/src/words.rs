@@ -46,7 +46,8 @@ pub fn hosts(text: &str) -> Result<Hosts, String> {
     let Some((hosts, each)) = text.split_once(['x', 'X']) else {
         return text.split(',').map(number).collect::<Result<_, _>>().map(Hosts);
     };
-    let (hosts, each) = (number(hosts)?, number(each)?);
+    let hosts = number(hosts)?;
+    let each = number(each)?;
     match hosts.checked_mul(each) {
         Some(ranks @ 1..=MOST_RANKS) => Ok(Hosts((0..ranks).map(|rank| rank / each).collect())),
         _ => Err(format!("there must be 1 to {MOST_RANKS} ranks in all")),

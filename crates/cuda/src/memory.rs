@@ -139,7 +139,8 @@ impl Registered {
     /// # Safety
     /// The memory must stay mapped until the result is dropped.
     pub unsafe fn new(device: Device, start: *mut u8, bytes: usize) -> Result<(Self, *mut u8)> {
-        let (_entered, start) = (device.enter()?, start.expose_provenance());
+        let _entered = device.enter()?;
+        let start = start.expose_provenance();
         // SAFETY: passed on from the caller.
         unsafe {
             call!(cuMemHostRegister_v2(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))?;

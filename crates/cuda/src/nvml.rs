@@ -131,7 +131,8 @@ impl Nvml {
 
     /// Each GPU, or why it cannot be asked about.
     pub fn gpus(&self) -> Result<Vec<Result<NvmlGpu>>> {
-        let (api, mut count) = (&self.functions, 0);
+        let api = &self.functions;
+        let mut count = 0;
         // SAFETY: the library counts its starts, so the program's own use of it goes on. No handle outlives this one.
         unsafe {
             self.check("start", (api.nvmlInit_v2)())?;
@@ -145,8 +146,12 @@ impl Nvml {
     /// # Safety
     /// The library must have been started.
     unsafe fn gpu(&self, index: c_uint) -> Result<NvmlGpu> {
-        let (api, mut gpu, mut pci) = (&self.functions, 0, PciInfo::default());
-        let (mut major, mut minor, mut node) = (0, 0, 0);
+        let api = &self.functions;
+        let mut gpu = 0;
+        let mut pci = PciInfo::default();
+        let mut major = 0;
+        let mut minor = 0;
+        let mut node = 0;
         let mut fields =
             [NVML_FI_DEV_C2C_LINK_COUNT, NVML_FI_DEV_C2C_LINK_GET_MAX_BW].map(|id| Field { id, ..Field::default() });
         // SAFETY: the handle is the library's own, and every pointer is to room of the size that it expects or is told.
@@ -176,7 +181,10 @@ impl Nvml {
     /// # Safety
     /// `gpu` must be a live handle.
     unsafe fn nvlink(&self, gpu: Handle, link: c_uint) -> Option<(NvlinkEnd, Option<String>)> {
-        let (api, mut is_active, mut kind, mut pci) = (&self.functions, 0, -1, PciInfo::default());
+        let api = &self.functions;
+        let mut is_active = 0;
+        let mut kind = -1;
+        let mut pci = PciInfo::default();
         // SAFETY: every pointer is to room of the size that the library expects.
         let is_shown = unsafe {
             if (api.nvmlDeviceGetNvLinkState)(gpu, link, &mut is_active) != 0 || is_active != NVML_FEATURE_ENABLED {

@@ -27,7 +27,8 @@ impl Site {
         if ordinal >= count {
             return Err(Error::new(format!("there is no GPU {ordinal}: this process sees {count}")));
         }
-        let (ordinal, mut text) = (ordinal as c_int, [0; 32]);
+        let ordinal = ordinal as c_int;
+        let mut text = [0; 32];
         // SAFETY: the ordinal is in range, and the driver is told how much room there is.
         unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as c_int, ordinal)) }?;
         // SAFETY: the ordinal is in range.

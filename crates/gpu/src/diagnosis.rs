@@ -114,7 +114,9 @@ impl Diagnosis {
         let stalled = self.stalled_channel(now).map(|(channel, since)| (&report.stalls[channel], since));
         let record = stalled.map_or(0, |(stall, _)| stall.record.load(Relaxed));
         self.publish(record);
-        self.communicator.error().map_or(Ok(()), Err)?;
+        if let Some(error) = self.communicator.error() {
+            return Err(error);
+        }
 
         let since = stalled.map_or(moved, |(_, since)| since.max(moved));
         let peers: Vec<_> = match stalled {

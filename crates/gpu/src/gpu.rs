@@ -166,7 +166,9 @@ impl Gpu {
 
     /// How long the cost model expects a group to take.
     pub fn estimate(&self, work: &[Queued]) -> Result<Duration> {
-        let (planner, mut collectives, mut messages) = (self.engine().planner(), 0.0, 0.0_f64);
+        let planner = self.engine().planner();
+        let mut collectives = 0.0;
+        let mut messages = 0.0_f64;
         for queued in work {
             self.communicator.check(&queued.work)?;
             if let Work::Collective(call) = &queued.work {

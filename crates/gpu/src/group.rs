@@ -55,10 +55,12 @@ impl<'a> Group<'a> {
         }
         uses.retain(|it| !it.0.is_empty());
         uses.sort_unstable_by_key(|it| it.0.start);
-        let (mut used, mut written) = (0, 0);
+        let mut used = 0;
+        let mut written = 0;
         uses.into_iter().any(|(range, writes)| {
             let collides = range.start < if writes { used } else { written };
-            (used, written) = (used.max(range.end), if writes { written.max(range.end) } else { written });
+            used = used.max(range.end);
+            written = if writes { written.max(range.end) } else { written };
             collides
         })
     }

@@ -51,9 +51,12 @@ pub fn lower(
     let (draft, lanes, readers) = Default::default();
     let mut lowering = Lowering { schedule, task, variant, open, draft, lanes, readers };
     // For each lane and round: the lane's moves up to the end of it, and the moves that start it.
-    let (mut ends, mut starts) = (Vec::new(), Vec::new());
+    let mut ends = Vec::new();
+    let mut starts = Vec::new();
     for (lane, rounds) in schedule.lanes.iter().enumerate() {
-        let (first, mut moves, mut lane_ends) = (lowering.draft.strands.len(), 0, Vec::new());
+        let first = lowering.draft.strands.len();
+        let mut moves = 0;
+        let mut lane_ends = Vec::new();
         for round in rounds {
             for turn in 0..round.repeat {
                 let (added, heads) = lowering.round(round, turn, lane, first)?;
@@ -80,7 +83,8 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
     /// Adds a round to the strands from `first` on. Returns how many moves it has, and the first of each step.
     fn round(&mut self, round: &Round, turn: u32, lane: usize, first: usize) -> Result<(usize, Vec<(usize, usize)>)> {
         self.readers.clear();
-        let (mut heads, mut added) = (Vec::new(), 0);
+        let mut heads = Vec::new();
+        let mut added = 0;
         for step in &round.steps {
             let strand = first + heads.len();
             let head = self.draft.strands.get(strand).map_or(0, Vec::len);
@@ -123,7 +127,8 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
 
     /// The moves of a step, which will start at index `head` of `strand`.
     fn step(&mut self, step: &Planned, turn: u32, lane: usize, (strand, head): (usize, usize)) -> Result<Vec<Step>> {
-        let (schedule, collective) = (self.schedule, self.task.collective);
+        let schedule = self.schedule;
+        let collective = self.task.collective;
         let (read, written) = step.spans(turn, schedule.chunks);
         let is_mirror = step.sources == [Given::Input] && step.destinations == [Given::Output] && read == written;
         if is_mirror && self.variant.is_in_place && !collective.reduces() {

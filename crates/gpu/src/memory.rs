@@ -12,7 +12,8 @@ use crate::layout::{Address, Report, Signals};
 /// GPU memory that is zero by the time that this returns.
 pub fn zeroed(device: Device, bytes: usize) -> Result<DeviceMemory> {
     let make = || {
-        let (memory, stream) = (DeviceMemory::new(device, bytes)?, OwnedStream::new(device)?);
+        let memory = DeviceMemory::new(device, bytes)?;
+        let stream = OwnedStream::new(device)?;
         let _entered = device.enter()?;
         // SAFETY: the memory has these bytes, and outlives the wait.
         unsafe { stream.fill(memory.as_ptr(), 0, bytes) }?;

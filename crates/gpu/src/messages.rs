@@ -20,7 +20,8 @@ fn fingerprint(data_type: DataType, count: usize) -> u64 {
 
 /// Such as `1024 f32`.
 pub fn describe(header: u64) -> String {
-    let (code, count) = (header >> FINGERPRINT_SHIFT >> COUNT_BITS, (header >> FINGERPRINT_SHIFT) % (1 << COUNT_BITS));
+    let code = header >> FINGERPRINT_SHIFT >> COUNT_BITS;
+    let count = (header >> FINGERPRINT_SHIFT) % (1 << COUNT_BITS);
     DataType::ALL.get(code as usize).map_or("something else".into(), |data_type| format!("{count} {data_type}"))
 }
 

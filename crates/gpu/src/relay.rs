@@ -52,7 +52,8 @@ impl Relay {
         for pipe in &mut self.pipes {
             let before = (pipe.told, pipe.under_way.len());
             let at = pipe.link.signals + pipe.channel;
-            let (inbox, outbox) = (&links.boxes.inbox[at], &links.boxes.outbox[at]);
+            let inbox = &links.boxes.inbox[at];
+            let outbox = &links.boxes.outbox[at];
             match pipe.link.route {
                 Route::Carried { slots, stride, depth } => {
                     pipe.carry(slots + pipe.channel * depth * stride, stride, depth, inbox, outbox, communicator)?;
@@ -154,7 +155,8 @@ impl Pipe {
                 let count = (PREFIX + payload_bytes(header)).min(stride);
                 Work::Send(Outgoing { data: data(next), count, data_type, meaning: Meaning::NUMBER, to: peer, tag })
             } else if next < outbox.wanted.load(Relaxed).min(outbox.credit.load(Acquire) + depth as u64) {
-                let (from, tag) = (Some(peer), Some(tag));
+                let from = Some(peer);
+                let tag = Some(tag);
                 Work::Receive(Incoming {
                     data: data(next),
                     count: stride,

@@ -151,7 +151,9 @@ impl Job {
         if ASKED.swap(true, Ordering::Relaxed) {
             return Err(named(Error::new("the launcher serves a process once, and this one has already asked it")));
         }
-        let (ticket, size, deadline) = (ticket.map(<[u8]>::to_vec), self.size, Deadline::after(timeout));
+        let ticket = ticket.map(<[u8]>::to_vec);
+        let size = self.size;
+        let deadline = Deadline::after(timeout);
         let shared = match self.route.clone() {
             Route::Torch { host, port, .. } => {
                 deadline.bound(move || torch::share(&host, port, ticket, size, deadline))

@@ -121,7 +121,8 @@ unsafe fn any_collective(
 #[inline(always)]
 fn describe(collective: Collective, arguments: Arguments, comm: Option<Handle>) -> Result<(Call, Option<usize>)> {
     let (input, output, count, datatype, op, root) = arguments;
-    let (data_type, root) = (data_type(datatype)?, natural(root, "root")?);
+    let data_type = data_type(datatype)?;
+    let root = natural(root, "root")?;
     let (operation, scale, factor) = match operation(op, data_type, comm)? {
         (operation, Factor::Bits(bits)) => (operation, bits, None),
         (operation, Factor::At(address)) => (operation, 0, Some(address)),

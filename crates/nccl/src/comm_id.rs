@@ -20,7 +20,8 @@ pub fn address() -> Option<String> {
 }
 
 pub fn generate() -> Result<[u8; 128]> {
-    let (mut id, serial) = ([0; 128], random()?);
+    let mut id = [0; 128];
+    let serial = random()?;
     id[..16].copy_from_slice([MAGIC, serial].as_flattened());
     lock(&MADE).push(u64::from_le_bytes(serial));
     Ok(id)

@@ -47,11 +47,13 @@ fn joining(comm: Arc<Comm>, id: UniqueId, rank: usize, size: usize, settings: Se
 pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int, config: Option<Config>) -> Code {
     let plan = || {
         let comm = Comm::new(gpu::current()?, Options::default().with(config)?);
-        let (size, rank) = (natural(nranks, "nranks")?, natural(rank, "rank")?);
+        let size = natural(nranks, "nranks")?;
+        let rank = natural(rank, "rank")?;
         if rank >= size {
             return Err(invalid(format_args!("rank is {rank}, but must be below nranks, which is {size}")));
         }
-        let (Id(id), settings) = (id?, environment::settings()?);
+        let Id(id) = id?;
+        let settings = environment::settings()?;
         Ok(vec![match comm_id::serial(&id) {
             Some(serial) => {
                 let meeting = Box::new(move || comm_id::join(serial, rank, size, &settings).map(Some));

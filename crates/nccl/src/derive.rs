@@ -39,7 +39,8 @@ fn derive(
 
 /// A way to talk to all of the parent's ranks. If it was revoked, they first make a new communicator to do so.
 fn all_ranks(parent: &Comm) -> Result<impl FnOnce() -> Result<Communicator> + use<>> {
-    let (communicator, revoked) = (parent.communicator()?.clone(), parent.revoked.load(Ordering::Relaxed));
+    let communicator = parent.communicator()?.clone();
+    let revoked = parent.revoked.load(Ordering::Relaxed);
     Ok(move || if revoked { communicator.shrink(&[]) } else { Ok(communicator) })
 }
 
@@ -101,7 +102,8 @@ unsafe extern "C" fn ncclCommShrink(
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetUniqueId(comm: Option<Handle>, id: Out<'_, Id>) -> Code {
     answer(id, "uniqueId", || {
-        let (comm, id) = (Handle::share(comm)?, UniqueId::generate(&environment::settings()?)?);
+        let comm = Handle::share(comm)?;
+        let id = UniqueId::generate(&environment::settings()?)?;
         let unused = lock(&comm.invitation).replace(id);
         unused.iter().for_each(UniqueId::discard);
         Ok(Id(id.to_bytes()))
@@ -122,14 +124,16 @@ extern "C" fn ncclCommGrow(
         return create::init(required(newcomm, "newcomm"), nranks, required(id.copied(), "uniqueId"), rank, config);
     }
     derive(comm, newcomm, true, config, |parent| {
-        let (size, old) = (natural(nranks, "nRanks")?, parent.communicator()?.size());
+        let size = natural(nranks, "nRanks")?;
+        let old = parent.communicator()?.size();
         if size <= old {
             return Err(invalid(format_args!("nRanks is {size}, but must be more than the present {old}")));
         }
         if rank != -1 {
             return Err(invalid(format_args!("rank is {rank}, but must be -1 on the ranks that have a communicator")));
         }
-        let (all, settings) = (all_ranks(parent)?, environment::settings()?);
+        let all = all_ranks(parent)?;
+        let settings = environment::settings()?;
         let given = id.map(|id| UniqueId::from_bytes(id.0)).transpose()?.or(lock(&parent.invitation).take());
         Ok(Box::new(move || {
             let all = all()?;

@@ -68,7 +68,8 @@ pub fn place(comm: &Comm, work: &Work) -> Result<Place> {
         Work::Receive(message) => (message.count, [Some(message.data.cast_const()), None]),
         Work::Collective(call) => {
             let communicator = comm.communicator()?;
-            let (ranks, rank) = (communicator.size() as u32, communicator.rank() as u32);
+            let ranks = communicator.size() as u32;
+            let rank = communicator.rank() as u32;
             let task = Task { collective: call.collective, ranks, rank, root: call.root as u32 };
             let used = |holding, buffer| (holding != BufferExtent::Nothing).then_some(buffer);
             (call.count, [used(task.input(), call.input), used(task.output(), call.output.cast_const())])

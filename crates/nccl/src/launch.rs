@@ -48,7 +48,9 @@ fn attach(tasks: &[Task]) -> Result<()> {
 /// Queues one communicator's tasks as one launch.
 fn enqueue(comm: &Comm, tasks: impl Iterator<Item = Task>) -> Result<()> {
     let gpu = comm.gpu().expect("the tasks were chosen for having one");
-    let (mut works, mut streams, mut events) = (Vec::new(), Vec::new(), Vec::new());
+    let mut works = Vec::new();
+    let mut streams = Vec::new();
+    let mut events = Vec::new();
     for Task { work, queueing: Queueing { stream, event, factor }, .. } in tasks {
         // SAFETY: the C caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(stream) };
@@ -66,9 +68,11 @@ fn enqueue(comm: &Comm, tasks: impl Iterator<Item = Task>) -> Result<()> {
 
 /// Only this group could hold the other half of a message to oneself, so a lone half would wait until the timeout.
 fn pair_messages_to_self(tasks: &[Task]) -> Result<()> {
-    let (mut senders, mut receivers) = (Vec::new(), Vec::new());
+    let mut senders = Vec::new();
+    let mut receivers = Vec::new();
     for task @ Task { comm, work, .. } in tasks {
-        let (rank, end) = (comm.communicator()?.rank(), (Arc::as_ptr(comm), task.gpu().is_some()));
+        let rank = comm.communicator()?.rank();
+        let end = (Arc::as_ptr(comm), task.gpu().is_some());
         match work {
             Work::Send(message) if message.to == rank => senders.push(end),
             Work::Receive(message) if message.from == Some(rank) => receivers.push(end),

@@ -80,7 +80,8 @@ extern "C" fn ncclCommWindowRegister(
     _flags: c_int,
 ) -> Code {
     answer(window, "win", || {
-        let (comm, buffer) = (Handle::share(comm)?, required(buffer, "buff")?);
+        let comm = Handle::share(comm)?;
+        let buffer = required(buffer, "buff")?;
         let mut windows = lock(&comm.windows.0);
         windows.push(Some(buffer.as_ptr().expose_provenance()));
         Ok(windows.len())

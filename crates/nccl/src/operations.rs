@@ -104,7 +104,9 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     const FIRST: c_int = BUILT_IN.len() as c_int;
 
     answer(op, "op", || {
-        let (comm, data_type, scalar) = (Handle::share(comm)?, data_type(datatype)?, required(scalar, "scalar")?);
+        let comm = Handle::share(comm)?;
+        let data_type = data_type(datatype)?;
+        let scalar = required(scalar, "scalar")?;
         let factor = match residence {
             0 => Factor::At(scalar.as_ptr().expose_provenance()),
             1 if matches!(memory_kind(scalar.as_ptr())?, MemoryKind::Device(_)) => {

@@ -54,7 +54,8 @@ struct Properties {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommQueryProperties(comm: Option<Handle>, properties: Option<NonNull<Properties>>) -> Code {
     export(|| {
-        let (Team { ranks, rank, .. }, properties) = (world(comm)?, required(properties, "props")?);
+        let Team { ranks, rank, .. } = world(comm)?;
+        let properties = required(properties, "props")?;
         // SAFETY: the C caller vouches for as many bytes as the head says, which are at least those of `Properties`.
         unsafe {
             let head = properties.cast::<Head>().read();

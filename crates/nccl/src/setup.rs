@@ -71,7 +71,8 @@ pub fn side_by_side<T: Send>(mut jobs: Vec<T>, run: impl Fn(T) -> Result<()> + S
         return jobs.pop().map_or(Ok(()), run);
     }
     // No job begins until all have their threads, or it would wait for one that never comes.
-    let (gate, run) = (&OnceLock::<Result<()>>::new(), &run);
+    let gate = &OnceLock::<Result<()>>::new();
+    let run = &run;
     thread::scope(|scope| {
         let spawn =
             |job| thread::Builder::new().spawn_scoped(scope, move || gate.wait().clone().and_then(|()| run(job)));

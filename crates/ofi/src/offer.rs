@@ -40,18 +40,22 @@ impl Library {
         let provider = provider.map(CString::new).transpose()?;
         let source = source.map(|ip| CString::new(ip.to_string())).transpose()?;
         let (node, flags) = source.as_ref().map_or((null(), 0), |ip| (ip.as_ptr(), FI_SOURCE));
-        let (mut list, mut offers) = (null_mut(), Vec::<Offer>::new());
+        let mut list = null_mut();
+        let mut offers = Vec::<Offer>::new();
         // SAFETY: the library allocates the hints with all their attributes, and frees them and the list. The name is
         // ours, and so is taken out first.
         unsafe {
             let hints = (self.dupinfo)(null()).as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
             // Every mode and rule of registration here is one that a port can follow. No order is asked for.
-            (hints.caps, hints.mode) = (FI_MSG | FI_TAGGED, FI_CONTEXT | FI_CONTEXT2);
+            hints.caps = FI_MSG | FI_TAGGED;
+            hints.mode = FI_CONTEXT | FI_CONTEXT2;
             (*hints.ep_attr).r#type = FI_EP_RDM;
             let domain = &mut *hints.domain_attr;
             domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-            (domain.threading, domain.resource_mgmt) = (FI_THREAD_DOMAIN, FI_RM_ENABLED);
-            (domain.control_progress, domain.data_progress) = (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
+            domain.threading = FI_THREAD_DOMAIN;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            domain.control_progress = FI_PROGRESS_MANUAL;
+            domain.data_progress = FI_PROGRESS_MANUAL;
             (*hints.fabric_attr).prov_name = provider.as_ref().map_or(null_mut(), |name| name.as_ptr().cast_mut());
             let status = setting_up(|| (self.getinfo)(API_VERSION, node, null(), flags, hints, &mut list));
             (*hints.fabric_attr).prov_name = null_mut();

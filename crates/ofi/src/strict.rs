@@ -76,7 +76,8 @@ impl Strict {
 
     /// Checks an operation that needs `access` to `buffer`.
     pub fn admit(&self, buffer: Buffer, access: u64) -> io::Result<()> {
-        let (start, end) = (buffer.data.addr(), buffer.data.addr() + buffer.len);
+        let start = buffer.data.addr();
+        let end = buffer.data.addr() + buffer.len;
         match self.regions.get(&buffer.region) {
             Some((addresses, allowed)) if addresses.start <= start && end <= addresses.end && allowed & access != 0 => {
                 (buffer.len <= MESSAGE_BYTES).then_some(()).ok_or_else(|| broken("a message is too long"))
@@ -128,7 +129,8 @@ mod tests {
     fn each_broken_rule_is_named() {
         let mut strict =
             Strict { regions: HashMap::new(), owns_contexts: true, late: Vec::new(), is_refusing: false, dice: 1 };
-        let (region, (reading, writing)) = (Region(7), (1, 2));
+        let region = Region(7);
+        let (reading, writing) = (1, 2);
         strict.registered(region, 1000..100_000, reading);
         let buffer = |at, len| Buffer { data: std::ptr::without_provenance_mut(at), len, region };
         let rule = |outcome: io::Result<()>| outcome.unwrap_err().to_string();

@@ -157,7 +157,8 @@ impl Tree {
 
         let order: Arc<[Rank]> = order.into();
         let single = || Columns { order: order.clone(), starts: vec![0, ranks], fans: vec![1; tiers.len()] };
-        let (plain, columns) = (single(), single());
+        let plain = single();
+        let columns = single();
         let mut tree = Self { tiers, places, plain, columns };
         tree.deal_columns();
         tree
@@ -208,7 +209,8 @@ impl Tree {
 
     /// Where in the order of `columns` the ranks of `column` from `place` on start.
     pub fn locate(&self, columns: &Columns, column: u32, place: u32) -> u32 {
-        let (start, end) = (columns.starts[column as usize], columns.starts[column as usize + 1]);
+        let start = columns.starts[column as usize];
+        let end = columns.starts[column as usize + 1];
         let ranks = &columns.order[start as usize..end as usize];
         start + ranks.partition_point(|&rank| self.places[rank as usize] < place) as u32
     }
@@ -221,7 +223,8 @@ impl Tier {
             let sizes = bounds.windows(2).map(|pair| pair[1] - pair[0]);
             sizes.fold((u32::MAX, 0), |(least, most), size| (least.min(size), most.max(size)))
         };
-        let ((fewest, most), (_, largest)) = (extremes(&firsts), extremes(starts));
+        let (fewest, most) = extremes(&firsts);
+        let (_, largest) = extremes(starts);
         Self { level, starts: starts.into(), firsts, fewest, most, largest }
     }
 

@@ -43,7 +43,8 @@ fn operand_list(operands: &[Operand], separator: &str) -> String {
 }
 
 fn write_step(out: &mut Formatter<'_>, step: &Step, chunks: u32) -> fmt::Result {
-    let (sources, destinations) = (operand_list(&step.sources, " + "), operand_list(&step.destinations, ", "));
+    let sources = operand_list(&step.sources, " + ");
+    let destinations = operand_list(&step.destinations, ", ");
     write!(out, "{}: {sources} -> {destinations}", chunk_list(step.span, chunks))?;
     if let Some(onto) = step.onto {
         write!(out, " as {}", chunk_list(onto, chunks))?;

@@ -218,7 +218,8 @@ impl Span {
 
     /// The chunk numbers in order, for a buffer of `chunks` chunks.
     pub fn iter(self, chunks: u32) -> impl Iterator<Item = u32> + Clone {
-        let (base, size) = (self.window.base, self.window.len(chunks));
+        let base = self.window.base;
+        let size = self.window.len(chunks);
         (0..self.len).map(move |at| base + shifted(self.start + at % self.run, self.stride, at / self.run, size))
     }
 }
@@ -249,7 +250,8 @@ impl Step {
         sources: impl IntoIterator<Item = Operand>,
         destinations: impl IntoIterator<Item = Operand>,
     ) -> Self {
-        let (sources, destinations) = (sources.into_iter().collect(), destinations.into_iter().collect());
+        let sources = sources.into_iter().collect();
+        let destinations = destinations.into_iter().collect();
         Self { span, onto: None, sources, destinations, drift: Drift::default() }
     }
 

@@ -14,7 +14,8 @@ use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, Options, Status, W
 
 use crate::call::{Arguments, Call, Layout, staging};
 use crate::error::{exception, invalid, natural};
-use crate::request::{Flight, Flights, Received, Request, locked, received};
+use crate::lock::locked;
+use crate::request::{Flight, Flights, Received, Request, received};
 use crate::settings::{self, Overrides};
 use crate::waiting::{self, Until};
 use crate::{exit, gpu, ids, objects};
@@ -42,8 +43,10 @@ impl Communicator {
 
     #[staticmethod]
     fn join(py: Python<'_>, id: &[u8], rank: i64, size: i64, overrides: Overrides) -> PyResult<Self> {
-        let (id, settings) = (ids::parse(id)?, settings::load(&overrides)?);
-        let (rank, size) = (natural("rank", rank)?, natural("size", size)?);
+        let id = ids::parse(id)?;
+        let settings = settings::load(&overrides)?;
+        let rank = natural("rank", rank)?;
+        let size = natural("size", size)?;
         Self::start_up(py, move || runtime::Communicator::join(&id, rank, size, &settings))
     }
 
@@ -62,7 +65,8 @@ impl Communicator {
     }
 
     fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
-        let (inner, timeout) = (self.inner()?, waiting::duration(seconds)?);
+        let inner = self.inner()?;
+        let timeout = waiting::duration(seconds)?;
         py.detach(|| inner.set_timeout(timeout)).map_err(exception)
     }
 
@@ -111,7 +115,8 @@ impl Communicator {
 
     /// Queues calls on the first of `streams`, after all that is on any of them.
     fn enqueue(&self, py: Python<'_>, calls: Vec<Py<Call>>, streams: Vec<usize>) -> PyResult<()> {
-        let (inner, gpu) = (self.inner()?, self.gpu().ok_or_else(|| invalid("the communicator has no GPU"))?);
+        let inner = self.inner()?;
+        let gpu = self.gpu().ok_or_else(|| invalid("the communicator has no GPU"))?;
         if calls.iter().any(|call| call.get().touches(false)) {
             return Err(invalid("an array is in host memory, but a call on a GPU needs all of its arrays there"));
         }
@@ -186,11 +191,13 @@ impl Communicator {
         output_blocks: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Call> {
         let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
-        let (rank, ranks) = (self.rank as u32, self.size as u32);
+        let rank = self.rank as u32;
+        let ranks = self.size as u32;
         let root = (u32::try_from(root).ok().filter(|&root| root < ranks))
             .ok_or_else(|| invalid(format!("{collective}: root is {root}, but there are {ranks} ranks")))?;
         let layout = |blocks: Option<_>| blocks.map(|blocks| Layout::parse(blocks, self.size)).transpose();
-        let (input_blocks, output_blocks) = (layout(input_blocks)?, layout(output_blocks)?);
+        let input_blocks = layout(input_blocks)?;
+        let output_blocks = layout(output_blocks)?;
         Arguments { task: Task { collective, ranks, rank, root }, input, output, op, input_blocks, output_blocks }
             .bind()
     }
@@ -208,7 +215,8 @@ impl Communicator {
     /// Makes calls together and waits for them all. A `timeout` in seconds replaces the communicator's.
     #[pyo3(signature = (calls, timeout=None))]
     fn run_all(&self, py: Python<'_>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Received> {
-        let (inner, timeout) = (self.inner()?, timeout.map(waiting::duration).transpose()?);
+        let inner = self.inner()?;
+        let timeout = timeout.map(waiting::duration).transpose()?;
         // SAFETY: `calls` outlives the wait, which ends with an outcome or an abort.
         let requests = unsafe { self.launch(py, &inner, &calls, Drive::Caller, timeout) }?;
         Ok(received(&calls, wait(py, &inner, &requests)?))
@@ -250,8 +258,10 @@ impl Communicator {
     /// Starts calls in the background. A `timeout` in seconds replaces the communicator's.
     #[pyo3(signature = (calls, timeout=None))]
     fn start(this: Bound<'_, Self>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Request> {
-        let (py, own) = (this.py(), this.get());
-        let (inner, timeout) = (own.inner()?, timeout.map(waiting::duration).transpose()?);
+        let py = this.py();
+        let own = this.get();
+        let inner = own.inner()?;
+        let timeout = timeout.map(waiting::duration).transpose()?;
         // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
         let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background, timeout) }?;
         let flight = Arc::new(Flight { requests, calls });
@@ -270,7 +280,8 @@ impl Communicator {
     fn new(inner: runtime::Communicator) -> Self {
         // SAFETY: a call holds its arrays, and is leaked if the interpreter ends before it.
         unsafe { inner.close_at_exit() };
-        let (rank, size) = (inner.rank(), inner.size());
+        let rank = inner.rank();
+        let size = inner.size();
         let (gpu, flights, calls) = Default::default();
         Self { rank, size, inner: Mutex::new(Some(inner)), gpu, flights, calls }
     }
@@ -326,7 +337,8 @@ impl Communicator {
         // SAFETY: as said.
         unsafe impl Sync for Shared<'_> {}
 
-        let (inner, work) = (self.inner()?, &Shared(work));
+        let inner = self.inner()?;
+        let work = &Shared(work);
         self.calls.fetch_add(1, Ordering::Relaxed);
         // SAFETY: passed on from the caller; the wait ends with an outcome or an abort.
         let unfinished = py.detach(|| unsafe {

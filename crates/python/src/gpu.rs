@@ -40,11 +40,13 @@ pub unsafe fn enqueue<'w>(
 
 /// A reduction for each rank's block, or else a message for each block that moves.
 fn take_apart(call: &Call, blocks: &Blocks, rank: usize) -> Vec<Work> {
-    let (data_type, ranks) = (call.data_type, blocks.input.len().max(blocks.output.len()));
+    let data_type = call.data_type;
+    let ranks = blocks.input.len().max(blocks.output.len());
     let bytes = |block: &Range<usize>| block.start.wrapping_mul(data_type.size());
     if call.collective == Collective::ReduceScatterv {
         let reduce = |(root, block): (usize, &Range<usize>)| {
-            let (input, count) = (call.input.wrapping_add(bytes(block)), block.len());
+            let input = call.input.wrapping_add(bytes(block));
+            let count = block.len();
             Work::Collective(Call { collective: Collective::Reduce, root, count, input, blocks: None, ..call.clone() })
         };
         return blocks.input.iter().enumerate().map(reduce).collect();
@@ -59,7 +61,8 @@ fn take_apart(call: &Call, blocks: &Blocks, rank: usize) -> Vec<Work> {
     let block = |side: &[Range<usize>], other: &[Range<usize>], peer: usize| {
         side.get(peer).map_or_else(|| (0, other[rank].len()), |block| (bytes(block), block.len()))
     };
-    let (meaning, mut parts) = (call.meaning, Vec::new());
+    let meaning = call.meaning;
+    let mut parts = Vec::new();
     for peer in 0..ranks {
         let (start, count) = block(&blocks.input, &blocks.output, peer);
         let send = Outgoing { data: call.input.wrapping_add(start), count, data_type, meaning, to: peer, tag: 0 };

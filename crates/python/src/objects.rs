@@ -27,7 +27,8 @@ pub fn collective<'py>(
     mut sent: Vec<usize>,
 ) -> PyResult<Parts<'py>> {
     use Collective::*;
-    let (rank, ranks) = (comm.rank, comm.size);
+    let rank = comm.rank;
+    let ranks = comm.size;
     let wanted = if matches!(collective, Scatterv | Alltoallv) { ranks } else { 1 };
     if sent.len() != wanted || sent.iter().try_fold(0_usize, |sum, &len| sum.checked_add(len)) != Some(data.len()) {
         return Err(invalid(format!("{collective}: the parts do not fit the data")));
@@ -73,7 +74,8 @@ pub fn receive<'py>(
     // SAFETY: both receives below are into memory that has their size, and that outlives them.
     let run = |room| unsafe { comm.run_work(py, &Work::Receive(room)) };
     let mut len = 0_u64;
-    let (data, data_type) = ((&raw mut len).cast(), DataType::I64);
+    let data = (&raw mut len).cast();
+    let data_type = DataType::I64;
     let first = Incoming { data, count: 1, data_type, meaning: Meaning::NUMBER, from, tag, exact: true };
     let status = run(first)?;
     let second = Incoming { data_type: DataType::U8, from: Some(status.source), tag: Some(status.tag), ..first };

@@ -1,7 +1,7 @@
 //! Work in the background, and the arrays that must outlive it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
@@ -50,7 +50,8 @@ impl Flights {
             return self.kept.drain(..ended).collect();
         }
         let (ended, running): (_, VecDeque<_>) = self.kept.drain(..).partition(|flight| flight.has_ended());
-        (self.survivors, self.kept) = (running.len(), running);
+        self.survivors = running.len();
+        self.kept = running;
         ended
     }
 }
@@ -72,7 +73,8 @@ impl Request {
     /// If the wait `is_timed`, the timeout of messages runs meanwhile.
     fn wait_within(&self, py: Python<'_>, limit: Option<Duration>, until: Until, is_timed: bool) -> PyResult<bool> {
         let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
-        let (requests, deadline) = (&flight.requests, limit.map(|limit| Instant::now() + limit));
+        let requests = &flight.requests;
+        let deadline = limit.map(|limit| Instant::now() + limit);
         let outcome = match waiting::outcome(requests) {
             None => {
                 let _waiters = Vec::from_iter(requests.iter().filter(|_| is_timed).map(|it| it.waiter(limit)));

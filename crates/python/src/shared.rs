@@ -19,7 +19,8 @@ impl SharedBuffer {
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let (data, size) = (this.get().0.as_ptr(), this.get().0.len());
+        let data = this.get().0.as_ptr();
+        let size = this.get().0.len();
         // SAFETY: Python passes a view to fill, which then holds a reference to this object and so to the memory.
         match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), data.cast(), size as isize, 0, flags) } {
             0 => Ok(()),

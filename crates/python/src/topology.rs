@@ -76,7 +76,8 @@ impl Detector {
     }
 
     fn allocate(&self, py: Python<'_>, node: i64, size: i64, gpu: Option<&str>) -> PyResult<NodeMemory> {
-        let (node, size) = (natural("node", node)?, natural("size", size)?);
+        let node = natural("node", node)?;
+        let size = natural("size", size)?;
         ask(py, || {
             let mut pages = memory::NodeMemory::new(&self.0.machine, node, size)?;
             gpu.map_or(Ok(()), |gpu| self.0.register(&mut pages, self.0.gpu(gpu.into())?))?;
@@ -136,7 +137,8 @@ impl NodeMemory {
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let own = this.try_borrow()?;
-        let (data, size) = (own.pages()?.as_ptr(), own.pages()?.len());
+        let data = own.pages()?.as_ptr();
+        let size = own.pages()?.len();
         // SAFETY: Python passes a view to fill, which then holds this object. `free` refuses until it is released.
         if unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), data.cast(), size as isize, 0, flags) } != 0 {
             return Err(PyErr::fetch(this.py()));

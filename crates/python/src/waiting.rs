@@ -38,7 +38,8 @@ pub fn repeat<T: Send>(
     until: Until,
     mut attempt: impl FnMut(Duration) -> Option<T> + Send,
 ) -> PyResult<Option<T>> {
-    let (mut first_ctrl_c, mut has_explained) = (None::<Instant>, false);
+    let mut first_ctrl_c = None::<Instant>;
+    let mut has_explained = false;
     let result = loop {
         if let Some(result) = py.detach(|| exit::unless_left_behind(attempt(SLICE))) {
             break Some(result);

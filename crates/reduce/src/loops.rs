@@ -138,7 +138,8 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
         let last = count - Self::COUNT;
         // SAFETY: both windows lie within `count`. Both are loaded before either is stored, as `out` may be an input.
         unsafe {
-            let (head, tail) = (Self::combine(pair, 0), Self::combine(pair, last));
+            let head = Self::combine(pair, 0);
+            let tail = Self::combine(pair, last);
             Self::store_narrow(pair.out, 0, head);
             Self::store_narrow(pair.out, last, tail);
         }

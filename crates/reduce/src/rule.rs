@@ -52,7 +52,8 @@ macro_rules! arithmetic {
 
             #[inline(always)]
             fn over(self, divisor: NonZeroU32) -> Self {
-                let ($sum, $divisor) = (self, divisor.get());
+                let $sum = self;
+                let $divisor = divisor.get();
                 $over
             }
         }

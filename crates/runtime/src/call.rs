@@ -71,7 +71,8 @@ pub struct Call {
 impl Call {
     /// A call at root 0, with no factor and no blocks, that has no buffers yet.
     pub fn new(collective: Collective, data_type: DataType, operation: Operation, count: usize) -> Self {
-        let (input, output) = (std::ptr::null(), std::ptr::null_mut());
+        let input = std::ptr::null();
+        let output = std::ptr::null_mut();
         Self {
             collective,
             data_type,

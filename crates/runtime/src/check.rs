@@ -50,8 +50,10 @@ impl Footprint {
     /// Checks the pointers, and says whether the call is in place.
     #[inline(always)]
     pub fn admit(&self, call: &Call) -> Result<bool> {
-        let (input, output) = (call.input.addr(), call.output.addr());
-        let (reads, writes) = (self.input.start < self.input.end, self.output.start < self.output.end);
+        let input = call.input.addr();
+        let output = call.output.addr();
+        let reads = self.input.start < self.input.end;
+        let writes = self.output.start < self.output.end;
         if (reads && input == 0) || (writes && output == 0) {
             return Err(refuse(call, format_args!("{} is null", if reads && input == 0 { "input" } else { "output" })));
         }
@@ -94,7 +96,8 @@ impl RankInfo {
     }
 
     pub fn checked(self, call: &Call) -> Result<CheckedCall> {
-        let (collective, ranks) = (call.collective, self.ranks as usize);
+        let collective = call.collective;
+        let ranks = self.ranks as usize;
         if call.root >= ranks {
             return Err(refuse(call, format_args!("root is {}, but there are {ranks} ranks", call.root)));
         }
@@ -147,7 +150,9 @@ impl RankInfo {
     }
 
     fn check_blocks(self, call: &Call, blocks: &Blocks) -> Result<()> {
-        let (ranks, rank, kind) = (self.ranks as usize, self.rank as usize, call.collective.uniform());
+        let ranks = self.ranks as usize;
+        let rank = self.rank as usize;
+        let kind = call.collective.uniform();
         let gathers = matches!(kind, Collective::Allgather | Collective::Gather);
         let sides =
             [("input", &blocks.input, !gathers), ("output", &blocks.output, gathers || kind == Collective::Alltoall)];
@@ -165,7 +170,8 @@ impl RankInfo {
         if let Some([(_, first), (_, second)]) = written.array_windows().find(|[a, b]| a.0.end > b.0.start) {
             return Err(refuse(call, format_args!("the output blocks of rank {first} and rank {second} overlap")));
         }
-        let (sent, received) = (blocks.of_input()[rank].len(), blocks.of_output()[rank].len());
+        let sent = blocks.of_input()[rank].len();
+        let received = blocks.of_output()[rank].len();
         if sent != received {
             return Err(refuse(
                 call,

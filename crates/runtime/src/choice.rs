@@ -63,7 +63,8 @@ impl Chooser {
             _ => Links { rails: placement.rails(), ..network },
         };
         let mut this = Self { placement, settings, links, table, rules: Box::default() };
-        let (actual, all) = (this.key(Collective::Barrier), this.table.as_ref().map_or(&[][..], |it| it.rules()));
+        let actual = this.key(Collective::Barrier);
+        let all = this.table.as_ref().map_or(&[][..], |it| it.rules());
         this.rules = (0..).zip(all).filter(|(_, rule)| rule.key.covers(&actual)).map(|(at, _)| at).collect();
         this.rules.sort_by_key(|&at| Reverse(all[at as usize].precedence()));
         this
@@ -76,8 +77,10 @@ impl Chooser {
 
     /// The key of a rule that is measured on these ranks.
     pub fn key(&self, collective: Collective) -> Key {
-        let (hosts, ranks_per_host) = (self.placement.hosts(), self.placement.most_on_a_host());
-        let (cpus, links) = (Some(self.placement.cpus()), Some(self.links.clone()));
+        let hosts = self.placement.hosts();
+        let ranks_per_host = self.placement.most_on_a_host();
+        let cpus = Some(self.placement.cpus());
+        let links = Some(self.links.clone());
         let is_reproducible = self.settings.reproducible && collective.reduces();
         Key { collective, is_reproducible, hosts, ranks_per_host, cpus, links }
     }
@@ -118,12 +121,16 @@ impl Chooser {
     fn layered_within_hosts(&self, query: &Query, levels: &[Option<&'static Algorithm>]) -> Option<Strategy> {
         let is_asked = self.settings.hierarchy && matches!(self.settings.levels, LevelChoice::Numa | LevelChoice::L3);
         // Each level would round a narrow float once more.
-        (is_asked && query.widening == 1).then_some(())?;
-        let (constraints, usual_depth) = (Constraints { flat: false, levels }, self.placement.hosts().min(2) as usize);
+        if !(is_asked && query.widening == 1) {
+            return None;
+        }
+        let constraints = Constraints { flat: false, levels };
+        let usual_depth = self.placement.hosts().min(2) as usize;
         let deeper =
             self.placement.hierarchies(query, &constraints).filter(|hierarchy| hierarchy.depth() > usual_depth);
         let priced = deeper.map(|hierarchy| {
-            let (depth, strategy) = (hierarchy.depth(), Strategy::Layered(hierarchy));
+            let depth = hierarchy.depth();
+            let strategy = Strategy::Layered(hierarchy);
             ((Reverse(depth), self.placement.cost(&strategy, query)), strategy)
         });
         Some(priced.reduce(|best, next| if next.0 < best.0 { next } else { best })?.1)
@@ -140,14 +147,16 @@ impl Chooser {
 
     /// How the call runs, and why. `order_matters` is from [`depends_on_order`].
     pub fn choose(&self, query: &Query, order_matters: bool) -> (Choice, Reason<'_>) {
-        let (settings, collective) = (&self.settings, query.collective);
+        let settings = &self.settings;
+        let collective = query.collective;
         let is_ordered = settings.reproducible && order_matters;
         let choice = |strategy, segment| Choice { strategy, segment: settings.segment.bytes(collective).or(segment) };
         let forced = settings.algorithm.forced(collective);
         if let Some(forced) = forced.filter(|forced| !is_ordered || forced.keeps_rank_order(collective)) {
             return (choice(Strategy::Flat(forced), None), Reason::Forced);
         }
-        let (levels, spans_hosts) = (settings.level_algorithms(collective), self.placement.hosts() > 1);
+        let levels = settings.level_algorithms(collective);
+        let spans_hosts = self.placement.hosts() > 1;
         if let Some(strategy) = self.layered_within_hosts(query, &levels).filter(|_| !is_ordered) {
             return (choice(strategy, None), Reason::Levelled);
         }

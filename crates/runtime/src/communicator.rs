@@ -103,8 +103,9 @@ impl Communicator {
 
     fn joined(Joined { group, oversubscription, tuning, .. }: Joined, settings: &Settings) -> Result<Self> {
         let this = Self::first(settings, Some(group), oversubscription, tuning)?;
-        let (RankInfo { rank, isa, .. }, Oversubscription { cpus, ranks }, wait) =
-            (this.rank_info, oversubscription, settings.wait);
+        let RankInfo { rank, isa, .. } = this.rank_info;
+        let Oversubscription { cpus, ranks } = oversubscription;
+        let wait = settings.wait;
         let verb = if this.state.wait_policy == WaitPolicy::Spin { "spins" } else { "yields" };
         let choices = format_args!(
             "rank {rank} reduces with {isa} and {verb} while it waits (`wait` is {wait}; {ranks} ranks on {cpus} CPUs)"
@@ -138,7 +139,8 @@ impl Communicator {
         table: Option<Arc<Table>>,
     ) -> Chooser {
         let levels = group.map_or(vec![vec![0]], |group| group.levels(settings));
-        let (mut hosts, levels) = (levels[0].clone(), Vec::from_iter(levels.iter().map(Vec::as_slice)));
+        let mut hosts = levels[0].clone();
+        let levels = Vec::from_iter(levels.iter().map(Vec::as_slice));
         hosts.sort_unstable();
         let fullest = hosts.chunk_by(PartialEq::eq).map(<[u32]>::len).max().unwrap_or(1);
         let rails = group.and_then(|group| group.remote.as_ref()).map_or(1, |remote| remote.peers.rails());
@@ -279,7 +281,9 @@ impl Communicator {
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
     /// All ranks must call it; those without a colour get nothing.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.state.failure().map_or(Ok(()), Err)?;
+        if let Some(error) = self.state.failure() {
+            return Err(error);
+        }
         let Some(parent) = &self.state.group else { return Ok(color.map(|_| self.child(None))) };
         let mut turn = unpoisoned(parent.splits.lock());
         *turn += 1;
@@ -320,7 +324,8 @@ impl Communicator {
     }
 
     fn gather_survivors(&self, excluded: Option<Vec<Rank>>) -> Result<(Self, Vec<usize>)> {
-        let (state, failure) = (&self.state, self.state.failure());
+        let state = &self.state;
+        let failure = self.state.failure();
         if let Some(forked) = failure.as_ref().filter(|_| !state.is_ours()) {
             return Err(forked.clone());
         }
@@ -397,7 +402,9 @@ impl Communicator {
     }
 
     fn query(&self, call: &Call) -> Result<(Query, bool)> {
-        self.state.failure().map_or(Ok(()), Err)?;
+        if let Some(error) = self.state.failure() {
+            return Err(error);
+        }
         Ok(self.rank_info.checked(call)?.query(call))
     }
 
@@ -491,7 +498,8 @@ impl Communicator {
     }
 
     unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_relayed: bool) -> Result<Request> {
-        let (state, completion) = (&self.state, Progress::new(options, drive == Drive::Caller));
+        let state = &self.state;
+        let completion = Progress::new(options, drive == Drive::Caller);
         let loss = if let (Work::Send(message), false) = (&work, is_relayed) {
             state.poll_for_faults(message.to)
         } else {

@@ -27,7 +27,8 @@ impl DeviceCallLog {
 
     fn write(&self, change: impl FnOnce(&CallLog)) {
         if let Some(group) = self.state.group.as_ref().filter(|_| self.state.is_ours()) {
-            let (_turn, call_log) = (unpoisoned(self.watchdog.lock()), group.status_block().call_log(Side::Device));
+            let _turn = unpoisoned(self.watchdog.lock());
+            let call_log = group.status_block().call_log(Side::Device);
             change(call_log);
         }
     }
@@ -64,7 +65,9 @@ impl DeviceCallLog {
     /// If the wait cannot end, or has lasted too long, it fails the communicator and returns why. It does not block.
     pub fn stalled(&self, since: Instant, in_collective: Option<u64>, waits_for: &[usize]) -> Result<()> {
         let state = &self.state;
-        state.failure().map_or(Ok(()), Err)?;
+        if let Some(error) = state.failure() {
+            return Err(error);
+        }
         state.device_trace(|trace| trace.settle(0));
         let awaited = waits_for.iter().map(|&peer| Awaited::Step { with: peer as Rank }).collect();
         let wait = Wait {

@@ -85,11 +85,14 @@ fn activity(status_block: &StatusBlock, snapshot: &StatusSnapshot, side: Side) -
 }
 
 fn ranks(file: &File) -> Option<Vec<Rank>> {
-    (file.metadata().ok()?.len() == ARENA_BYTES as u64).then_some(())?;
+    if file.metadata().ok()?.len() != ARENA_BYTES as u64 {
+        return None;
+    }
     let arena =
         Arena::map_to_read(file).ok().filter(|arena| arena.header().layout.load(Ordering::Relaxed) == LAYOUT)?;
     let rank = |status_block: &StatusBlock| {
-        let (id, size) = (status_block.presence.id.load(Ordering::Acquire), status_block.size.load(Ordering::Acquire));
+        let id = status_block.presence.id.load(Ordering::Acquire);
+        let size = status_block.size.load(Ordering::Acquire);
         let snapshot = StatusSnapshot::read(&arena, status_block);
         let rank = Rank {
             job: status_block.job.load(Ordering::Relaxed),
@@ -110,12 +113,16 @@ fn ranks(file: &File) -> Option<Vec<Rank>> {
 /// The process whose folder in `/proc` that is, if it has an arena that has not been `seen`.
 fn process(folder: &Path, seen: &mut HashSet<u64>) -> Option<Process> {
     let pid = folder.file_name()?.to_str()?.parse().ok()?;
-    (folder.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(())?;
+    if folder.metadata().ok()?.uid() != rustix::process::geteuid().as_raw() {
+        return None;
+    }
     // Its files are read rather than its control thread asked, since a stopped process would not answer.
     let mut files = folder.join("fd").read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
     let arena = files.find(|path| path.read_link().is_ok_and(|name| name.as_os_str() == "/memfd:tutti (deleted)"))?;
     let arena = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(arena).ok()?;
-    seen.insert(arena.metadata().ok()?.ino()).then_some(())?;
+    if !seen.insert(arena.metadata().ok()?.ino()) {
+        return None;
+    }
     let read = |name| std::fs::read(folder.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
     let is_stopped = read("stat")?.rsplit_once(") ")?.1.starts_with(['T', 't']);
     Some(Process { pid, name: read("comm")?.trim_end().into(), is_stopped, ranks: ranks(&arena) })
@@ -123,7 +130,8 @@ fn process(folder: &Path, seen: &mut HashSet<u64>) -> Option<Process> {
 
 /// This user's processes that are in a communicator of several ranks. They are not disturbed.
 pub fn processes() -> Result<Vec<Process>> {
-    let (folders, mut seen) = (std::fs::read_dir("/proc").to("list the processes in /proc")?, HashSet::new());
+    let folders = std::fs::read_dir("/proc").to("list the processes in /proc")?;
+    let mut seen = HashSet::new();
     Ok(folders.filter_map(|folder| process(&folder.ok()?.path(), &mut seen)).collect())
 }
 

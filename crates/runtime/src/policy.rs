@@ -84,7 +84,8 @@ impl Policy {
     ) {
         if self.settings.log >= Level::Debug && self.rank_info.rank == 0 && self.imposed.is_none() {
             let (query, order_matters) = checked.query(call);
-            let (ranks, why) = (query.ranks, self.chooser.why(&query, order_matters));
+            let ranks = query.ranks;
+            let why = self.chooser.why(&query, order_matters);
             let cut = format!("{segments} segment{}", if segments == 1 { "" } else { "s" });
             self.settings
                 .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {cut}"));

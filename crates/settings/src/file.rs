@@ -41,7 +41,8 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
 
     let mut assignments: Vec<Assignment> = Vec::new();
     for (key, value) in pairs {
-        let (origin, key) = (at(key.span().start), canonical(key.get_ref()));
+        let origin = at(key.span().start);
+        let key = canonical(key.get_ref());
         let refuse = |why: String| Err(SettingsError(format!("{origin}: {why}")));
         let Some(text) = text(value.get_ref()) else {
             return refuse(format!(

@@ -57,7 +57,8 @@ pub(crate) fn pick<T>(
     what: &'static str,
     named: impl IntoIterator<Item = (&'static str, T), IntoIter: Clone>,
 ) -> Result<T, Refusal> {
-    let (wanted, named) = (canonical(text), named.into_iter());
+    let wanted = canonical(text);
+    let named = named.into_iter();
     let letters = |name: &str| name.replace('_', "");
     named.clone().find(|(name, _)| letters(name) == letters(&wanted)).map(|(_, value)| value).ok_or_else(|| {
         let hint = did_you_mean(&wanted, named.map(|(name, _)| name));

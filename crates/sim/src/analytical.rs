@@ -74,11 +74,15 @@ impl Profile {
             let load = &mut loads[router.medium(link) as usize];
             *load = load.max(bytes / router.rates[link as usize]);
         };
-        let (mut levels, mut uses) = (Vec::<(Level, f64)>::new(), Vec::new());
+        let mut levels = Vec::<(Level, f64)>::new();
+        let mut uses = Vec::new();
         // Instances whose hops hash alike have the same chains.
         let mut marks = vec![FxHasher::default(); instances.len()];
         for level in 0..graph.levels.len() {
-            let (mut lane, mut loads, mut turns, mut largest) = (u8::MAX, [0.0; 3], 0.0_f32, f32::MIN_POSITIVE);
+            let mut lane = u8::MAX;
+            let mut loads = [0.0; 3];
+            let mut turns = 0.0_f32;
+            let mut largest = f32::MIN_POSITIVE;
             for (instance, mark) in instances.iter().zip(&mut marks) {
                 for &message in graph.levels.of(level).iter().flat_map(|&stream| graph.streams.of(stream)) {
                     let message = &graph.messages[message as usize];
@@ -87,7 +91,8 @@ impl Profile {
                     if hops.is_far() {
                         turns = turns.max(message.turns);
                     }
-                    (lane, largest) = (lane.min(message.lane), largest.max(message.share));
+                    lane = lane.min(message.lane);
+                    largest = largest.max(message.share);
                     uses.drain(..).for_each(|it| tally.add(it.link, f64::from(it.weight * message.share) * share));
                 }
             }
@@ -104,7 +109,8 @@ impl Profile {
         let mut loads = [0.0; 3];
         let shares = totals.drain().inspect(|&(link, bytes)| busiest(&mut loads, link, bytes));
         let shares = shares.map(|(link, bytes)| (link, bytes as f32)).collect();
-        let (mut seen, mut chain) = (FxHashSet::default(), Hops::default());
+        let mut seen = FxHashSet::default();
+        let mut chain = Hops::default();
         for (instance, _) in instances.iter().zip(marks).filter(|(_, mark)| seen.insert(mark.finish())) {
             let hops = placed.hops(instance)?;
             let chains = graph.chains(|message| hops[message as usize], Hops::typical_us);
@@ -147,8 +153,11 @@ fn overlapped_us(stages: &[Stage], busy_us: [f64; 3], tiles: u32) -> f64 {
         let link = |medium: usize| (medium as u32, (busy_us[medium] * part(medium) / stage.share) as f32);
         [0, 1, 2].into_iter().map(link).filter(|&(_, weight)| weight > 0.0).collect::<Vec<_>>()
     };
-    let (links, mut sharing, mut ended) = (Vec::from_iter(stages.iter().map(links)), Sharing::new(3, 0.0), Vec::new());
-    let (mut begun, mut done) = (vec![0; stages.len()], vec![0; stages.len()]);
+    let links = Vec::from_iter(stages.iter().map(links));
+    let mut sharing = Sharing::new(3, 0.0);
+    let mut ended = Vec::new();
+    let mut begun = vec![0; stages.len()];
+    let mut done = vec![0; stages.len()];
     while done.last().is_some_and(|&done| done < tiles) {
         for (at, stage) in stages.iter().enumerate() {
             if begun[at] == done[at] && begun[at] < at.checked_sub(1).map_or(tiles, |before| done[before]) {

@@ -30,10 +30,13 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
         all.map(|(job, instance)| (job, instance, Walk::new(job.placed.graph, job.call.tiles))).collect();
     let count = |job: &Job| (job.placed.graph.streams.len() * job.call.tiles) as usize;
     let mut spans: Vec<Spans> = runs.iter().map(|(job, ..)| vec![[0.0; 2]; count(job)]).collect();
-    let (total, mut done) = (spans.iter().map(Vec::len).sum::<usize>(), 0);
+    let total = spans.iter().map(Vec::len).sum::<usize>();
+    let mut done = 0;
 
     let mut sharing = Sharing::<[u32; 3]>::new(jobs[0].placed.router.rates.len(), SLACK);
-    let (mut uses, mut links, mut ended) = (Vec::new(), Vec::new(), Vec::new());
+    let mut uses = Vec::new();
+    let mut links = Vec::new();
+    let mut ended = Vec::new();
     runs.iter_mut().for_each(|(.., walk)| walk.start(&mut drop));
     let mut stirred: Vec<_> = (0..runs.len() as u32).collect();
     while done < total {
@@ -41,8 +44,8 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
             let (Job { placed, call, pace }, instance, walk) = &mut runs[run as usize];
             for (stream, tile) in walk.ready.drain(..) {
                 let messages = placed.graph.streams.of(stream).iter().map(|&it| &placed.graph.messages[it as usize]);
-                let (most, mut turns) =
-                    (messages.clone().map(|it| it.share).fold(f32::MIN_POSITIVE, f32::max), 0.0_f32);
+                let most = messages.clone().map(|it| it.share).fold(f32::MIN_POSITIVE, f32::max);
+                let mut turns = 0.0_f32;
                 for message in messages {
                     if placed.route(instance, message, &mut uses)?.is_far() {
                         turns = turns.max(message.turns);
@@ -79,7 +82,8 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
 impl Job<'_> {
     /// Calls `each` with the number and tile of every message of an instance, and when it leaves and has arrived.
     pub fn times(&self, instance: usize, spans: &Spans, mut each: impl FnMut(u32, u32, [f64; 2])) -> Result<()> {
-        let (graph, pace) = (self.placed.graph, &self.pace);
+        let graph = self.placed.graph;
+        let pace = &self.pace;
         let hops = self.placed.hops(&self.placed.instances[instance])?;
         let latency = |message: u32| pace.latency_us(&hops[message as usize]);
         let chains = graph.chains(latency, |&time| time);

@@ -79,7 +79,8 @@ fn rows<T: DeserializeOwned>(path: &Path) -> Result<(String, Vec<(usize, T)>)> {
     for record in reader.records() {
         let record = record.map_err(blame)?;
         if record.iter().any(|field| !field.is_empty()) {
-            let (line, found) = (record.position().map_or(1, |at| at.line() as usize), record.len());
+            let line = record.position().map_or(1, |at| at.line() as usize);
+            let found = record.len();
             ensure!(
                 found == names.len(),
                 "{file}:{line}: the row has {found} cells, but the header has {}",
@@ -98,15 +99,17 @@ impl Table {
         let mut owners = vec![Owner::All, Owner::Gpu(gpu.twin())];
         if run.nodes > 1 {
             blueprint.network = run.fabric.map_or(Ok(blueprint.network), |name| name.parse())?;
-            (blueprint.nics_per_node, blueprint.nic_gbit) =
-                (run.nics_per_node, run.nic_gbit.unwrap_or(blueprint.nic_gbit));
+            blueprint.nics_per_node = run.nics_per_node;
+            blueprint.nic_gbit = run.nic_gbit.unwrap_or(blueprint.nic_gbit);
             owners.push(Owner::Fabric(blueprint.network));
         }
         let env = run.env.unwrap_or_default();
         let algorithm = env.split(';').find_map(|setting| setting.trim().strip_prefix("NCCL_ALGO=")).map(String::from);
-        let (cluster, operation) = (blueprint.build()?, run.collective.parse()?);
+        let cluster = blueprint.build()?;
+        let operation = run.collective.parse()?;
         let simulator = Simulator::new(&cluster, Options { library: Library::Nccl, algorithm, ..Options::default() })?;
-        let (team, (file, measured)) = (simulator.everyone(), rows::<Row>(&folder.join(format!("{}.csv", run.name)))?);
+        let team = simulator.everyone();
+        let (file, measured) = rows::<Row>(&folder.join(format!("{}.csv", run.name)))?;
         let mut rows = Vec::new();
         for (line, Row { bytes, time_us }) in measured.into_iter().filter(|(_, row)| row.bytes >= SMALLEST) {
             ensure!((1e-3..1e12).contains(&time_us), "{file}:{line}: {time_us} is not a time in microseconds");
@@ -122,13 +125,16 @@ impl Table {
     }
 
     fn errors(&self, constants: &Constants) -> (f64, Option<f64>) {
-        let (mut all, mut large, mut count) = (0.0, 0.0, 0.0);
+        let mut all = 0.0;
+        let mut large = 0.0;
+        let mut count = 0.0;
         for (call, profile, measured_us) in &self.rows {
             let pace = Pace::new(constants, call);
             let error = ((profile.latency_us(&pace) + profile.transfer_us(call, &pace)) / measured_us - 1.0).abs();
             all += error;
             if call.bytes >= LARGE {
-                (large, count) = (large + error, count + 1.0);
+                large += error;
+                count += 1.0;
             }
         }
         (all / self.rows.len() as f64, (count > 0.0).then_some(large / count))
@@ -199,11 +205,15 @@ fn fit(tables: &[&Table]) -> Constants {
     let mut random = fastrand::Rng::with_seed(0);
     for trial in (0..TRIALS).filter(|_| !seen.is_empty()) {
         // Constants trade off against each other, so up to three move at once, by steps that shrink as the search ends.
-        let (mut tried, mut moved, mut change) = (best.clone(), Vec::new(), 0.0);
-        let (mut knobs, widest) = (tried.knobs(), 1.5 * (1.0 - f64::from(trial) / f64::from(TRIALS)) + 0.05);
+        let mut tried = best.clone();
+        let mut moved = Vec::new();
+        let mut change = 0.0;
+        let mut knobs = tried.knobs();
+        let widest = 1.5 * (1.0 - f64::from(trial) / f64::from(TRIALS)) + 0.05;
         for _ in 0..random.u8(1..=3) {
             let knob = seen[random.usize(..seen.len())];
-            let ((owner, prior), (_, (_, range, value))) = (priors[knob], &mut knobs[knob]);
+            let (owner, prior) = priors[knob];
+            let (_, (_, range, value)) = &mut knobs[knob];
             let pull = |value: f64| PULL * (value / prior).ln().powi(2);
             let stepped = **value * (widest * (2.0 * random.f64() - 1.0).powi(3)).exp();
             let rounded = format!("{stepped:.2e}").parse().unwrap_or(stepped).clamp(*range.start(), *range.end());
@@ -215,7 +225,8 @@ fn fit(tables: &[&Table]) -> Constants {
         };
         let next: Vec<_> = tables.iter().zip(&losses).map(again).collect();
         if change + next.iter().sum::<f64>() < losses.iter().sum() {
-            (best, losses) = (tried, next);
+            best = tried;
+            losses = next;
         }
     }
     best

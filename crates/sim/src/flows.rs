@@ -40,11 +40,12 @@ pub struct Flow {
 
 /// The latest messages that were received before a round.
 fn before(graph: &Graph, received: &Lists, round: u32) -> Vec<u32> {
-    let (mut found, mut open) =
-        (Vec::new(), Vec::from_iter(graph.rounds.get(round as usize).into_iter().flat_map(|it| it.waits)));
+    let mut found = Vec::new();
+    let mut open = Vec::from_iter(graph.rounds.get(round as usize).into_iter().flat_map(|it| it.waits));
     while let Some(round) = open.pop() {
         if round != NONE {
-            let (round, known) = (&graph.rounds[round as usize], found.len());
+            let round = &graph.rounds[round as usize];
+            let known = found.len();
             found.extend(round.steps.clone().flat_map(|step| received.of(step)));
             open.extend(round.waits.into_iter().filter(|_| found.len() == known));
         }
@@ -55,15 +56,19 @@ fn before(graph: &Graph, received: &Lists, round: u32) -> Vec<u32> {
 }
 
 pub(crate) fn list(jobs: &[Job], spans: &[Spans]) -> Result<Vec<Flow>> {
-    let (mut flows, mut spans) = (Vec::new(), spans.iter());
+    let mut flows = Vec::new();
+    let mut spans = spans.iter();
     for job in jobs {
-        let (graph, cluster) = (job.placed.graph, job.placed.router.cluster);
+        let graph = job.placed.graph;
+        let cluster = job.placed.router.cluster;
         let received = Lists::new(graph.round_of.len(), (0..).zip(&graph.messages).map(|(at, it)| (it.steps[1], at)));
         for ((at, instance), spans) in job.placed.instances.iter().enumerate().zip(&mut spans) {
-            let (first, count) = (flows.len() as u32, graph.messages.len() as u32);
+            let first = flows.len() as u32;
+            let count = graph.messages.len() as u32;
             flows.resize((first + count * job.call.tiles) as usize, Flow::default());
             job.times(at, spans, |number, tile, [start_us, end_us]| {
-                let (message, id) = (&graph.messages[number as usize], |number: &u32| first + tile * count + number);
+                let message = &graph.messages[number as usize];
+                let id = |number: &u32| first + tile * count + number;
                 let ends @ [from, to] = instance.ends(message);
                 let [source, destination] = ends.map(|end| (end < FABRIC_SWITCH).then_some(end));
                 let via = match () {

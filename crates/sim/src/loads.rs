@@ -33,7 +33,8 @@ impl Loads {
     /// The rate of thread blocks differs from call to call.
     pub fn add(&mut self, link: u32, bytes: f64, rate: f64) {
         let [carried, busy_us] = &mut self.0[link as usize];
-        (*carried, *busy_us) = (*carried + bytes, *busy_us + bytes / rate);
+        *carried += bytes;
+        *busy_us += bytes / rate;
     }
 
     /// Links of one rate that are equally busy are listed once.
@@ -47,8 +48,10 @@ impl Loads {
         let mut links: Vec<_> = (0..).zip(&self.0).filter_map(keyed).collect();
         links.sort_unstable();
         let describe = |equals: &[(_, u32)]| {
-            let ((name, cables), [bytes, busy_us]) = (router.name(equals[0].1), self.0[equals[0].1 as usize]);
-            let (rate_gb_s, utilization) = (bytes / busy_us / GBYTE, busy_us / time_us);
+            let (name, cables) = router.name(equals[0].1);
+            let [bytes, busy_us] = self.0[equals[0].1 as usize];
+            let rate_gb_s = bytes / busy_us / GBYTE;
+            let utilization = busy_us / time_us;
             BusyLink { name, cables, rate_gb_s, bytes, utilization, count: equals.len() }
         };
         links.chunk_by(|one, other| one.0 == other.0).take(LISTED).map(describe).collect()

@@ -114,7 +114,8 @@ impl Call {
     pub fn new(request: &Request, decision: &Decision, chunks: u32, has_stages: bool) -> Self {
         let Request { cluster, seats, operation, bytes, .. } = *request;
         let tiles = bytes.div_ceil(chunks.into()).div_ceil(decision.tile_bytes).clamp(1, MOST_TILES);
-        let (is_nccl, channels) = (matches!(decision.pattern, Pattern::Nccl(_)), f64::from(decision.channels));
+        let is_nccl = matches!(decision.pattern, Pattern::Nccl(_));
+        let channels = f64::from(decision.channels);
         Self {
             gpu: cluster.gpu,
             network: cluster.network,
@@ -147,7 +148,8 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub fn new(constants: &Constants, call: &Call) -> Self {
-        let ((gpu, fabric), all) = (constants.of(call.gpu, call.network), &constants.protocols);
+        let (gpu, fabric) = constants.of(call.gpu, call.network);
+        let all = &constants.protocols;
         let pick = |by_protocol: [f64; 3]| by_protocol[call.protocol as usize];
         let when = |holds: bool, factor: f64| if holds { factor } else { 1.0 };
         let kib_bytes = 1024.0 * when(call.is_alltoall, all.alltoall_ramp);

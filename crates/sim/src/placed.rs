@@ -62,7 +62,8 @@ impl Placed<'_> {
     /// What each message adds to a chain. Over many turns a chain meets all of a lane's links, so a message that stands
     /// for several turns takes their mean.
     pub fn hops(&self, instance: &Instance) -> Result<Vec<Hops>> {
-        let (mut uses, mut sums) = (Vec::new(), [([0.0_f64; 7], 0.0_f64); MAX_LANES]);
+        let mut uses = Vec::new();
+        let mut sums = [([0.0_f64; 7], 0.0_f64); MAX_LANES];
         let mut all = Vec::with_capacity(self.graph.messages.len());
         for message in &self.graph.messages {
             uses.clear();

@@ -23,7 +23,8 @@ impl Sets {
 
     /// The number of each item's set, and how many sets there are.
     pub fn numbers(self) -> (Vec<u32>, usize) {
-        let (mut numbers, mut sets) = (self.0, 0);
+        let mut numbers = self.0;
+        let mut sets = 0;
         for item in 0..numbers.len() {
             let lower = numbers[item] as usize;
             numbers[item] = if lower == item { sets as u32 } else { numbers[lower] };

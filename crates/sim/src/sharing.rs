@@ -77,11 +77,16 @@ impl<T: Copy + Default> Sharing<T> {
         let flow = &mut self.flows[slot as usize];
         let work = work.max(1e-9);
         let slowest = links.iter().map(|&(_, weight)| f64::from(weight)).fold(least_us / work, f64::max);
-        (flow.tag, flow.top, flow.rate) = (tag, 1.0 / slowest.max(1e-30), 0.0);
-        (flow.started, flow.left, flow.since) = (self.now, work, self.now);
+        flow.tag = tag;
+        flow.top = 1.0 / slowest.max(1e-30);
+        flow.rate = 0.0;
+        flow.started = self.now;
+        flow.left = work;
+        flow.since = self.now;
         flow.links.clear();
         flow.links.extend_from_slice(links);
-        let (life, top) = (flow.life, flow.top);
+        let life = flow.life;
+        let top = flow.top;
         for &(link, weight) in links {
             let link = &mut self.links[link as usize];
             if link.flows.len() > 2 * link.live as usize + 4 {
@@ -99,7 +104,8 @@ impl<T: Copy + Default> Sharing<T> {
         self.share();
         let mut horizon = None;
         while let Some(&Reverse((time, slot, version))) = self.due.peek() {
-            let (time, flow) = (f64::from_bits(time), &mut self.flows[slot as usize]);
+            let time = f64::from_bits(time);
+            let flow = &mut self.flows[slot as usize];
             if flow.version == version {
                 if time > *horizon.get_or_insert(time + self.slack * (time - flow.started)) {
                     break;
@@ -167,7 +173,8 @@ impl<T: Copy + Default> Sharing<T> {
             flows.retain(|&(slot, life, _)| self.flows[slot as usize].life == life);
             flows.iter().for_each(|&(slot, ..)| self.open(slot));
             let link = &mut self.links[number as usize];
-            (link.spare, link.weight) = (1.0, flows.iter().map(|&(.., weight)| f64::from(weight)).sum());
+            link.spare = 1.0;
+            link.weight = flows.iter().map(|&(.., weight)| f64::from(weight)).sum();
             link.flows = flows;
             self.limits.extend((link.demand > FULL).then(|| Reverse(((1.0 / link.weight).to_bits(), LINK, number))));
             next += 1;
@@ -176,7 +183,8 @@ impl<T: Copy + Default> Sharing<T> {
         members.sort_unstable_by_key(|&slot| Reverse(self.flows[slot as usize].top.to_bits()));
         while let Some(&slowest) = members.last() {
             let flow = &self.flows[slowest as usize];
-            let (is_open, top) = (flow.is_open, flow.top);
+            let is_open = flow.is_open;
+            let top = flow.top;
             match self.limits.peek().filter(|limit| is_open && limit.0 < (top.to_bits(), FLOW, 0)) {
                 None => {
                     self.fix(slowest, top);
@@ -185,7 +193,8 @@ impl<T: Copy + Default> Sharing<T> {
                 Some(&Reverse((listed, _, number))) => {
                     self.limits.pop();
                     let link = &self.links[number as usize];
-                    let (listed, level) = (f64::from_bits(listed), link.spare / link.weight);
+                    let listed = f64::from_bits(listed);
+                    let level = link.spare / link.weight;
                     if link.weight * top < 1e-9 {
                         continue;
                     } else if level > listed * FULL {
@@ -212,7 +221,9 @@ impl<T: Copy + Default> Sharing<T> {
         }
         if (rate - flow.rate).abs() > 1e-9 * rate {
             flow.left = (flow.left - flow.rate * (self.now - flow.since)).max(0.0);
-            (flow.rate, flow.since, flow.version) = (rate, self.now, flow.version.wrapping_add(1));
+            flow.rate = rate;
+            flow.since = self.now;
+            flow.version = flow.version.wrapping_add(1);
             self.due.push(Reverse(((self.now + flow.left / rate).to_bits(), slot, flow.version)));
         }
     }
@@ -224,11 +235,14 @@ mod tests {
 
     /// When each flow ends, by working all rates out afresh at each end.
     fn plainly(flows: &[(f64, Vec<(u32, f32)>)], links: u32) -> Vec<f64> {
-        let (mut left, mut ends, mut now) = (Vec::from_iter(flows.iter().map(|it| it.0)), vec![0.0; flows.len()], 0.0);
+        let mut left = Vec::from_iter(flows.iter().map(|it| it.0));
+        let mut ends = vec![0.0; flows.len()];
+        let mut now = 0.0;
         let weight = |flow: usize, link| flows[flow].1.iter().find(|it| it.0 == link).map_or(0.0, |it| f64::from(it.1));
         while left.iter().any(|&left| left > 1e-9) {
             let live = Vec::from_iter((0..flows.len()).filter(|&flow| left[flow] > 1e-9));
-            let (mut rates, mut open) = (vec![0.0; flows.len()], live.clone());
+            let mut rates = vec![0.0; flows.len()];
+            let mut open = live.clone();
             while !open.is_empty() {
                 let level = |link| {
                     let taken: f64 = live.iter().map(|&flow| rates[flow] * weight(flow, link)).sum();
@@ -253,13 +267,15 @@ mod tests {
         for _ in 0..300 {
             let links = random.u32(1..12);
             let flow = |_| {
-                let (count, work) = (random.usize(1..4), 1.0 + 9.0 * random.f64());
+                let count = random.usize(1..4);
+                let work = 1.0 + 9.0 * random.f64();
                 let used = random.choose_multiple(0..links, count);
                 (work, used.into_iter().map(|link| (link, 0.1 + random.f32())).collect())
             };
             let flows: Vec<(f64, Vec<_>)> = (0..14).map(flow).collect();
-            let (mut sharing, expected, mut ended) =
-                (Sharing::new(links as usize, 0.0), plainly(&flows, links), Vec::new());
+            let mut sharing = Sharing::new(links as usize, 0.0);
+            let expected = plainly(&flows, links);
+            let mut ended = Vec::new();
             flows.iter().enumerate().for_each(|(tag, (work, links))| sharing.start(tag, *work, 0.0, links));
             let mut seen = 0;
             while seen < flows.len() {

@@ -47,7 +47,9 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (library, fidelity, constants) = (Library::Tutti, Fidelity::Analytical, Constants::default());
+        let library = Library::Tutti;
+        let fidelity = Fidelity::Analytical;
+        let constants = Constants::default();
         Self {
             library,
             fidelity,
@@ -107,7 +109,8 @@ impl<'a> Simulator<'a> {
     /// If there is no group, one is empty, or a GPU does not exist or is named twice.
     pub fn team(&'a self, groups: Vec<Vec<u32>>) -> Result<Team<'a>> {
         ensure!(!groups.is_empty() && groups.iter().all(|group| !group.is_empty()), "a group needs a rank");
-        let (mut all, gpus) = (groups.concat(), self.cluster().gpus());
+        let mut all = groups.concat();
+        let gpus = self.cluster().gpus();
         all.sort_unstable();
         ensure!(all[all.len() - 1] < gpus, "there is no rank {} among {gpus}", all[all.len() - 1]);
         if let Some(pair) = all.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -122,7 +125,8 @@ impl<'a> Simulator<'a> {
     }
 
     pub(crate) fn seats(&self, gpus: &[u32]) -> Rc<Seats> {
-        let (seats, mut known) = (Seats::new(self.cluster(), gpus), self.seats.borrow_mut());
+        let seats = Seats::new(self.cluster(), gpus);
+        let mut known = self.seats.borrow_mut();
         known.iter().find(|known| ***known == seats).cloned().unwrap_or_else(|| {
             known.push(Rc::new(seats));
             known[known.len() - 1].clone()

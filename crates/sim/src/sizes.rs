@@ -17,7 +17,9 @@ impl Team<'_> {
     ///
     /// That of the first size that has one.
     pub fn predict_sizes(&self, operation: Operation, sizes: &[u64]) -> Result<Vec<Prediction>> {
-        let (cluster, options, groups) = (self.simulator.cluster(), &self.simulator.options, &self.groups);
+        let cluster = self.simulator.cluster();
+        let options = &self.simulator.options;
+        let groups = &self.groups;
         let mut batches = Vec::<(String, Vec<usize>)>::new();
         for (at, &bytes) in sizes.iter().enumerate() {
             let algorithm = self.choose(operation, bytes)?.algorithm;
@@ -29,7 +31,8 @@ impl Team<'_> {
         }
         // This team takes the last size, so that it can tell that call's busiest links at once.
         batches.sort_by_key(|(_, batch)| std::cmp::Reverse(batch.last().copied()));
-        let (next, done) = (AtomicUsize::new(1), AtomicUsize::new(0));
+        let next = AtomicUsize::new(1);
+        let done = AtomicUsize::new(0);
         let work = |team: &Team, first: usize| {
             let mine = std::iter::once(first).chain(std::iter::repeat_with(|| next.fetch_add(1, Relaxed)));
             let predict = |&at: &usize| {

@@ -131,7 +131,8 @@ impl<'a> Team<'a> {
 
     /// As [`Self::predict`]. `progress` hears the share of the flows that are done.
     pub(crate) fn time(&self, operation: Operation, bytes: u64, progress: &dyn Fn(f64)) -> Result<Prediction> {
-        let (cluster, options) = (self.simulator.cluster(), &self.simulator.options);
+        let cluster = self.simulator.cluster();
+        let options = &self.simulator.options;
         let mut shares = self.shares(operation, bytes)?;
         shares.retain(|_| bytes > 0);
         let by_flows = match options.fidelity {
@@ -143,14 +144,17 @@ impl<'a> Team<'a> {
         let mut latency_us = options.constants.of(cluster.gpu, cluster.network).0.launch_us;
         // A rank by itself reads and writes its buffer.
         let copy_us = 2.0 * bytes as f64 / (cluster.gpu.datasheet().memory_gbyte * GBYTE);
-        let (mut time_us, mut busy_us) = (if shares.is_empty() { latency_us + copy_us } else { 0.0 }, [0.0_f64; 2]);
+        let mut time_us = if shares.is_empty() { latency_us + copy_us } else { 0.0 };
+        let mut busy_us = [0.0_f64; 2];
         let profiles = shares.iter().map(|share| self.profile(share)).collect::<Result<Vec<_>>>()?;
-        let (router, tally) = (&self.simulator.router, &mut self.simulator.tallies.borrow_mut()[0]);
+        let router = &self.simulator.router;
+        let tally = &mut self.simulator.tallies.borrow_mut()[0];
         for (share, profile) in shares.iter().zip(&profiles) {
             let pace = Pace::new(&options.constants, &share.call);
             let own_us = profile.latency_us(&pace) + profile.transfer_us(&share.call, &pace);
             if own_us > time_us {
-                (time_us, latency_us) = (own_us, profile.latency_us(&pace));
+                time_us = own_us;
+                latency_us = profile.latency_us(&pace);
             }
             let cost = |medium: usize| share.call.bytes * pace.slowness[medium];
             (0..2).for_each(|medium| busy_us[medium] = busy_us[medium].max(profile.loads[medium] * cost(medium)));
@@ -161,7 +165,8 @@ impl<'a> Team<'a> {
         }
         for (link, link_us) in tally.drain().filter(|&(link, _)| router.medium(link) != Medium::Blocks) {
             let busiest = &mut busy_us[router.medium(link) as usize];
-            (*busiest, time_us) = (busiest.max(link_us), time_us.max(latency_us + link_us));
+            *busiest = busiest.max(link_us);
+            time_us = time_us.max(latency_us + link_us);
         }
         let time_us = by_flows.unwrap_or(time_us);
         let algbw_gb_s = bytes as f64 / time_us / GBYTE;
@@ -204,7 +209,8 @@ impl<'a> Team<'a> {
             let blocks = 1.0 / Pace::new(&options.constants, &share.call).slowness[Medium::Blocks as usize];
             let has_blocks = blocks.is_finite() && router.cluster.gpu != Gpu::None;
             for &(link, load) in &self.profile(&share)?.shares {
-                let (bytes, rate) = (f64::from(load) * bytes as f64 * calls, router.rates[link as usize]);
+                let bytes = f64::from(load) * bytes as f64 * calls;
+                let rate = router.rates[link as usize];
                 match router.medium(link) {
                     Medium::Blocks if has_blocks => loads.add(link, bytes, rate * blocks),
                     Medium::Blocks => {}
@@ -224,7 +230,9 @@ impl<'a> Team<'a> {
 
     fn shares(&self, operation: Operation, bytes: u64) -> Result<Vec<Share<'_>>> {
         ensure!(bytes <= MAX_BYTES, "a call of {bytes} bytes is over the limit of {MAX_BYTES}");
-        let (cluster, options, mut shares) = (self.simulator.cluster(), &self.simulator.options, Vec::new());
+        let cluster = self.simulator.cluster();
+        let options = &self.simulator.options;
+        let mut shares = Vec::new();
         for part in &self.parts {
             let request = Request { cluster, options, seats: &part.seats, operation, bytes };
             let decision = request.decide()?;
@@ -239,9 +247,12 @@ impl<'a> Team<'a> {
     }
 
     fn lay(&self, share: &Share, fold: Fold) -> Result<(Rc<Graph>, Vec<Instance>)> {
-        let (pattern, seats, operation) = (&share.decision.pattern, &*share.part.seats, share.operation);
+        let pattern = &share.decision.pattern;
+        let seats = &*share.part.seats;
+        let operation = share.operation;
         let source = Source { pattern, operation, seats, widening: self.simulator.options.widening() };
-        let (mut instances, has_root) = (Vec::new(), operation.collective().is_some_and(|it| it.has_root()));
+        let mut instances = Vec::new();
+        let has_root = operation.collective().is_some_and(|it| it.has_root());
         let graph = self.simulator.graph(&source, fold)?;
         for order in 0..pattern.orders(seats) {
             let members = seats.turned(order, has_root);
@@ -264,14 +275,17 @@ impl<'a> Team<'a> {
         const WHOLE: u64 = 1 << 14;
         const SAMPLED: u64 = 1 << 20;
         let build = || {
-            let (census, mut fold) = (&share.known.census, Fold::NONE);
+            let census = &share.known.census;
+            let mut fold = Fold::NONE;
             if census.messages(fold) > WHOLE {
                 fold.steady = 1;
             }
             if census.messages(fold) > SAMPLED {
                 fold.drifting = (SAMPLED as u32 / share.part.seats.ranks()).max(8);
             }
-            let (count, name, limit) = (census.messages(fold), share.decision.pattern.name(), Graph::LIMIT);
+            let count = census.messages(fold);
+            let name = share.decision.pattern.name();
+            let limit = Graph::LIMIT;
             ensure!(
                 count <= limit,
                 "{name} has about {count} distinct messages here, and either fidelity takes at most {limit}"
@@ -322,8 +336,8 @@ fn count_flows(shares: &[Share], fold: Fold) -> u64 {
 }
 
 fn end_us(jobs: &[Job], spans: &[Spans]) -> Result<f64> {
-    let (instances, mut last) =
-        (jobs.iter().flat_map(|job| (0..job.placed.instances.len()).map(move |at| (job, at))), 0.0_f64);
+    let instances = jobs.iter().flat_map(|job| (0..job.placed.instances.len()).map(move |at| (job, at)));
+    let mut last = 0.0_f64;
     for ((job, instance), spans) in instances.zip(spans) {
         job.times(instance, spans, |_, _, [_, end]| last = last.max(end))?;
     }

@@ -14,7 +14,9 @@ const MAX_FILE_MIB: u64 = 256;
 
 /// A file's name, and its text.
 pub(crate) fn read(path: &Path) -> Result<(String, String)> {
-    let (name, mut text, limit) = (path.display().to_string(), String::new(), MAX_FILE_MIB << 20);
+    let name = path.display().to_string();
+    let mut text = String::new();
+    let limit = MAX_FILE_MIB << 20;
     let read = |file: File| match file.metadata()?.len() {
         size if size > limit => Ok(size),
         _ => file.take(limit + 1).read_to_string(&mut text).map(|size| size as u64),
@@ -115,7 +117,8 @@ macro_rules! named {
 
             fn from_str(text: &str) -> $crate::Result<Self> {
                 Self::ALL.iter().copied().find(|it| $crate::text::same_name(it.name(), text.trim())).ok_or_else(|| {
-                    let (text, names) = ($crate::text::quoted(text), [$($name),+].join(", "));
+                    let text = $crate::text::quoted(text);
+                    let names = [$($name),+].join(", ");
                     $crate::Error(format!("{text} is not a known {}; the choices are {names}", $noun))
                 })
             }

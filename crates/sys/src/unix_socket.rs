@@ -71,7 +71,8 @@ pub fn receive_files(socket: &Socket, deadline: Instant) -> io::Result<(usize, [
     if readable([socket], deadline)?.is_empty() {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let (mut word, mut space) = ([0; _], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))]);
+    let mut word = [0; _];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let got = net::recvmsg(socket, &mut [IoSliceMut::new(&mut word)], &mut attached, RecvFlags::CMSG_CLOEXEC)?;
     let files: Vec<_> = match attached.drain().next() {

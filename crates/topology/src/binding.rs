@@ -60,7 +60,8 @@ impl Topology {
 
     fn usable_beside(&self, bus_id: BusId) -> Result<IdSet> {
         let gpu = self.gpu(bus_id).ok_or_else(|| Error::Input(format!("this machine has no GPU {bus_id}")))?;
-        let (beside, allowed) = (self.cpus_beside(gpu)?, &self.allowed.cpus);
+        let beside = self.cpus_beside(gpu)?;
+        let allowed = &self.allowed.cpus;
         Some(beside.and(allowed)).filter(|cpus| !cpus.is_empty()).ok_or_else(|| {
             Error::System(format!("GPU {bus_id} is beside CPUs {beside}, but this process may run only on {allowed}"))
         })

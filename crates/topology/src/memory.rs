@@ -63,7 +63,8 @@ impl NodeMemory {
         if !machine.allowed.numa_nodes.contains(node) {
             return Err(refuse(format!("this process may have memory only on {}", machine.allowed.numa_nodes)));
         }
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe { libc::mmap(ptr::null_mut(), bytes.max(1), access, kind, -1, 0) };
         let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);

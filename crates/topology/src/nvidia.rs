@@ -12,8 +12,10 @@ pub fn ask_nvml(machine: &mut Topology) {
             Ok((bus_id, told)) => {
                 let memory_node = machine.as_memory_node(told.memory_node);
                 let gpu = machine.enter_gpu(bus_id);
-                (gpu.name, gpu.uuid) = (told.name.or(gpu.name.take()), told.uuid.or(gpu.uuid.take()));
-                (gpu.capability, gpu.c2c_mbyte) = (told.capability, told.c2c_mbyte);
+                gpu.name = told.name.or(gpu.name.take());
+                gpu.uuid = told.uuid.or(gpu.uuid.take());
+                gpu.capability = told.capability;
+                gpu.c2c_mbyte = told.c2c_mbyte;
                 gpu.memory_node = memory_node.or(gpu.memory_node);
                 told.nvlinks.iter().for_each(|(end, target)| gpu.add_nvlink(*end, target.as_deref()));
             }
@@ -50,7 +52,8 @@ impl Topology {
             let memory_node = self.as_memory_node(site.memory_node);
             let gpu = self.enter_gpu(site.bus_id.parse()?);
             gpu.ordinal.get_or_insert(ordinal);
-            (gpu.capability, gpu.memory_node) = (Some(site.capability), memory_node.or(gpu.memory_node));
+            gpu.capability = Some(site.capability);
+            gpu.memory_node = memory_node.or(gpu.memory_node);
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ impl Topology {
         // Switches are invented, so one counts as there if anything beneath it is.
         let kept: BTreeSet<_> = named.flat_map(|bus_id| file.switches_above(bus_id).chain([bus_id])).collect();
         let is_foreign = kept.is_empty() && !file.pci.is_empty();
-        let (missing, path) = (file.pci.len() - kept.len(), path.display());
+        let missing = file.pci.len() - kept.len();
+        let path = path.display();
         if is_foreign {
             return self.warnings.push(format!("{path} is not used, since this machine has none of its PCI devices"));
         } else if missing > 0 {
@@ -66,10 +67,14 @@ impl Topology {
             at
         });
         let own = &mut self.pci[at];
-        (own.parent, own.switch, own.numa_node) = (told.parent, told.switch, told.numa_node.or(own.numa_node));
-        (own.gigatransfers, own.lanes) = (told.gigatransfers.or(own.gigatransfers), told.lanes.or(own.lanes));
+        own.parent = told.parent;
+        own.switch = told.switch;
+        own.numa_node = told.numa_node.or(own.numa_node);
+        own.gigatransfers = told.gigatransfers.or(own.gigatransfers);
+        own.lanes = told.lanes.or(own.lanes);
         own.class = own.class.or(told.class);
-        (own.vendor, own.device) = (own.vendor.or(told.vendor), own.device.or(told.device));
+        own.vendor = own.vendor.or(told.vendor);
+        own.device = own.device.or(told.device);
     }
 
     /// A file may place a port by its name alone, under a function that is not the port's own or under none.
@@ -100,7 +105,8 @@ impl Topology {
 impl Gpu {
     fn fill_from(&mut self, told: &Self) {
         self.name = self.name.take().or(told.name.clone());
-        (self.capability, self.c2c_mbyte) = (self.capability.or(told.capability), self.c2c_mbyte.or(told.c2c_mbyte));
+        self.capability = self.capability.or(told.capability);
+        self.c2c_mbyte = self.c2c_mbyte.or(told.c2c_mbyte);
         if self.links.is_empty() {
             self.links.clone_from(&told.links);
         }

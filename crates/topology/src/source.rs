@@ -59,9 +59,11 @@ impl Source {
 
     /// Everything. On this machine that includes what NVML says, but CUDA is not started.
     pub fn detect(&self) -> Result<Topology> {
-        let (root, mut machine) = (&self.root, self.detect_cpus()?);
+        let root = &self.root;
+        let mut machine = self.detect_cpus()?;
         let description = Description::read(root);
-        (machine.architecture, machine.cpu_model) = (self.architecture(&description), description.model());
+        machine.architecture = self.architecture(&description);
+        machine.cpu_model = description.model();
         pci::read(root, pci::all(root), &mut machine);
         pci::read_nvidia_driver(root, &mut machine);
         nics::read(nics::find(root), &mut machine);
@@ -130,7 +132,8 @@ impl Source {
     /// `x86_64-amd-epyc-9654-96-core-processor-25.17-384cpus-2nodes`. It is fit for a file's name.
     pub fn kind(&self) -> String {
         let description = Description::read(&self.root);
-        let (cpus, nodes) = (cpus::online(&self.root).len(), nodes::online(&self.root).len().max(1));
+        let cpus = cpus::online(&self.root).len();
+        let nodes = nodes::online(&self.root).len().max(1);
         let model = description.model().map(|model| model.replace("(R)", "").replace("(TM)", ""));
         let words = [self.architecture(&description), model, description.generation()].into_iter().flatten();
         let text = Vec::from_iter(words).join(" ").to_ascii_lowercase();
@@ -159,7 +162,8 @@ impl Source {
 
     /// Only the nodes, the NICs that have one of `names`, the calling thread's GPU, and the bridges above those.
     pub fn detect_nics(&self, names: &[&str]) -> Result<Topology> {
-        let (mut machine, mut found) = (self.outline()?, nics::find(&self.root));
+        let mut machine = self.outline()?;
+        let mut found = nics::find(&self.root);
         found.retain(|found| names.contains(&found.name.as_str()));
         let functions = found.iter().flat_map(|found| found.functions.iter().flatten().copied());
         let gpu = nvidia::gpu_in_use();

@@ -131,7 +131,8 @@ fn read(system: Element) -> Parsed<Topology> {
         return system.refuse("has no <cpu>");
     }
     let Reader { mut machine, functions, nodes, homeless } = reader;
-    (machine.pci, machine.numa_nodes) = (functions.into_values().collect(), nodes.into_values().collect());
+    machine.pci = functions.into_values().collect();
+    machine.numa_nodes = nodes.into_values().collect();
     machine.gpus.sort_by_key(|gpu| gpu.bus_id);
     machine.nics.sort_by_key(|nic| nic.bus_id);
     machine.classify();

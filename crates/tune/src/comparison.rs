@@ -48,7 +48,8 @@ impl Comparison {
     ) -> Result<Self> {
         let mut this = Self { seconds: 0.0, combinations: 0, rows: Vec::new() };
         for (at, &bytes) in sizes.iter().enumerate() {
-            let (query, begun) = (candidates.query(collective, bytes), watch.seconds());
+            let query = candidates.query(collective, bytes);
+            let begun = watch.seconds();
             let event = Event { teams: EVERYBODY, query };
             let mut all = Vec::new();
             for strategy in strategies(candidates, &query) {

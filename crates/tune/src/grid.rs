@@ -30,7 +30,8 @@ pub fn points(labels: &[u32], hosts: &[u32], ranks_per_host: &[u32]) -> Result<V
         members.resize(members.len().max(place + 1), Vec::new());
         members[place].push(rank);
     }
-    let (all, own) = (members.len() as u32, members[0].len() as u32);
+    let all = members.len() as u32;
+    let own = members[0].len() as u32;
     let most = members.iter().map(Vec::len).fold(0, usize::max) as u32;
 
     let mut shapes: Vec<(u32, u32)> = if hosts.is_empty() && ranks_per_host.is_empty() {
@@ -54,7 +55,8 @@ pub fn points(labels: &[u32], hosts: &[u32], ranks_per_host: &[u32]) -> Result<V
             point.groups.fill(Some(0));
             return Ok(point);
         }
-        let (hosts, each) = (hosts as usize, ranks_per_host as usize);
+        let hosts = hosts as usize;
+        let each = ranks_per_host as usize;
         let roomy: Vec<_> = members.iter().filter(|ranks| ranks.len() >= each).collect();
         if roomy.len() < hosts || own < ranks_per_host {
             let lack = if roomy.len() < hosts {

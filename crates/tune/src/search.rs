@@ -130,7 +130,8 @@ impl<'a> Search<'a> {
         sizes: &[u64],
         deadline: f64,
     ) -> Result<Tuned> {
-        let (ladder, mut probes) = (self.ladder(sizes), Vec::<Probe>::new());
+        let ladder = self.ladder(sizes);
+        let mut probes = Vec::<Probe>::new();
         for &bytes in &ladder {
             let query = self.candidates.query(collective, bytes);
             if watch.seconds() + SAMPLES_A_PROBE * self.expected(&probes, &query).max(SAMPLE_NS) / 1e9 > deadline {
@@ -156,7 +157,8 @@ impl<'a> Search<'a> {
     /// model scales the last if that is more, but at most in proportion to the size.
     fn expected(&self, probes: &[Probe], query: &Query) -> f64 {
         let [earlier @ .., last] = probes else { return 0.0 };
-        let (time, bytes) = (last.lead(), last.query.bytes as f64);
+        let time = last.lead();
+        let bytes = last.query.bytes as f64;
         let slope = earlier.last().map_or(0.0, |it| (time - it.lead()) / (bytes - it.query.bytes as f64));
         let modelled = time * self.candidates.cost(last.best(), query) / self.candidates.cost(last.best(), &last.query);
         (time + slope * (query.bytes as f64 - bytes)).max(modelled).min(time * query.bytes as f64 / bytes)
@@ -175,7 +177,8 @@ impl<'a> Search<'a> {
     }
 
     fn probe(&mut self, watch: &mut impl Stopwatch, query: Query, last: Option<&Probe>) -> Result<Probe> {
-        let (candidates, default) = (self.candidates, self.candidates.default(&query));
+        let candidates = self.candidates;
+        let default = self.candidates.default(&query);
         let segment = match last {
             Some(last) if query.bytes > SEGMENT_BYTES => last.query,
             _ => Query { bytes: query.bytes.min(SEGMENT_BYTES), ..query },
@@ -211,7 +214,9 @@ impl<'a> Search<'a> {
 
     /// Gives each stage the algorithm that is fastest alone, and adds up their times.
     fn assemble(&mut self, watch: &mut impl Stopwatch, whole: Hierarchy, query: &Query) -> Result<(Hierarchy, f64)> {
-        let (mut best, mut sum, placement) = (whole.clone(), 0.0, &self.candidates.chooser.placement);
+        let mut best = whole.clone();
+        let mut sum = 0.0;
+        let placement = &self.candidates.chooser.placement;
         for (at, (stage, modelled)) in whole.stages().iter().enumerate() {
             let event = Event { teams: watch.teams(&whole, stage)?, query: stage.query(query) };
             let (algorithm, time) = match self.alone.iter().find(|(known, ..)| *known == event) {
@@ -227,7 +232,8 @@ impl<'a> Search<'a> {
                     (algorithms[first], times[first])
                 }
             };
-            (best, sum) = (best.with(at, algorithm), sum + time);
+            best = best.with(at, algorithm);
+            sum += time;
         }
         Ok((best, sum))
     }
@@ -244,7 +250,8 @@ fn predict(
 ) -> Result<Choice> {
     let above = probes.partition_point(|probe| probe.query.bytes < size).min(probes.len() - 1);
     let [.., low, high] = &mut probes[..=above] else { return Ok(winners[0].clone()) };
-    let (from, to) = (low.query.bytes as f64, high.query.bytes as f64);
+    let from = low.query.bytes as f64;
+    let to = high.query.bytes as f64;
     let mut choices = vec![winners[above].clone()];
     if size < high.query.bytes {
         choices.push(winners[above - 1].clone());

@@ -82,7 +82,8 @@ impl Stopwatch for Pretence<'_> {
     }
 
     fn time(&mut self, event: Event, choice: &Choice, warming: u32, calls: u32) -> Result<f64> {
-        (self.readings, self.largest) = (self.readings + 1, self.largest.max(event.query.bytes));
+        self.readings += 1;
+        self.largest = self.largest.max(event.query.bytes);
         let noise = if self.readings.is_multiple_of(37) { 3.0 } else { 1.0 + self.random(self.readings) / 25.0 };
         let time = self.truth(event, choice) * noise;
         self.seconds += time * f64::from(warming + calls) / 1e9;
@@ -115,8 +116,8 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
         (6, 8, 5, Collective::ReduceScatter),
     ] {
         let chooser = chooser(hosts, each);
-        let (candidates, mut watch) =
-            (Candidates { chooser: &chooser, is_reproducible: false }, Pretence::new(&chooser, seed));
+        let candidates = Candidates { chooser: &chooser, is_reproducible: false };
+        let mut watch = Pretence::new(&chooser, seed);
         let sizes = candidates.sizes(collective, &sizes());
         let tuned = Search::new(candidates).tune(&mut watch, collective, &sizes, f64::INFINITY).unwrap();
         assert_eq!((tuned.choices.len(), tuned.timed_to, watch.largest), (sizes.len(), Some(4 << 20), 4 << 20));
@@ -167,7 +168,8 @@ fn a_long_latency_is_not_taken_for_a_narrow_link() {
 #[test]
 fn the_reproducible_mode_is_tuned_among_its_own_algorithms() {
     let chooser = chooser(3, 4);
-    let (candidates, mut watch) = (Candidates { chooser: &chooser, is_reproducible: true }, Pretence::new(&chooser, 1));
+    let candidates = Candidates { chooser: &chooser, is_reproducible: true };
+    let mut watch = Pretence::new(&chooser, 1);
     let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), f64::INFINITY).unwrap();
     assert_eq!(tuned.choices.len(), sizes().len());
     assert!(tuned.choices.iter().all(|choice| choice.strategy.keeps_rank_order(Collective::Allreduce)));

@@ -26,7 +26,8 @@ impl Gpu {
         let bytes = std::alloc::Layout::array::<T>(len)
             .map_err(|_| invalid(format_args!("len is {len}, which is more than memory can hold")))?
             .size();
-        let (queue, _entered) = (&self.0, self.0.engine.device().enter().map_err(cuda_error)?);
+        let queue = &self.0;
+        let _entered = self.0.engine.device().enter().map_err(cuda_error)?;
         let allocation = queue.pool.take(bytes).or_else(|_| {
             let unused = queue.pool.empty();
             queue.drain()?;

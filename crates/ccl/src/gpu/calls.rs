@@ -98,7 +98,8 @@ impl Gpu {
     }
 
     fn incoming<T: Element>(&self, data: &mut GpuBuffer<T>, from: usize) -> Result<Work> {
-        let (data, from) = (data.on(self, "the buffer to receive")?, Some(from));
+        let data = data.on(self, "the buffer to receive")?;
+        let from = Some(from);
         Ok(Work::Receive(Incoming {
             data: data.cast(),
             count: data.len(),

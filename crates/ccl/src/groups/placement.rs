@@ -61,7 +61,8 @@ impl Placement {
         let Some(&last) = ranks.last().filter(|_| ranks.is_sorted_by(|one, next| one < next)) else {
             return Err(invalid(format_args!("a group needs at least one rank, and its ranks must ascend")));
         };
-        let (last, gpus_per_node) = (narrow(last)?, narrow(gpus_per_node)?);
+        let last = narrow(last)?;
+        let gpus_per_node = narrow(gpus_per_node)?;
         let nodes = (last / gpus_per_node.max(1)).saturating_add(1);
         let cluster = Blueprint { nodes, gpus_per_node, ..Blueprint::of(gpu.inner()) }.build().map_err(refusal)?;
         Ok(Self { cluster, ranks: ranks.iter().map(|&rank| rank as u32).collect() })
@@ -90,7 +91,8 @@ impl Placement {
         let simulator = Simulator::new(&self.cluster, options).map_err(refusal)?;
         let team = simulator.team(vec![self.ranks.clone()]).map_err(refusal)?;
         let choice = team.choose(collective.inner(), bytes as u64).map_err(refusal)?;
-        let (channels, threads) = (choice.channels as usize, choice.threads as usize);
+        let channels = choice.channels as usize;
+        let threads = choice.threads as usize;
         Ok(Choice { algorithm: choice.algorithm, protocol: Protocol::of(choice.protocol), channels, threads })
     }
 }

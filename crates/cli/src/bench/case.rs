@@ -150,7 +150,8 @@ impl Case {
 
     /// What `rank`'s output must hold afterwards. This is the definition of each collective, and uses no schedule.
     pub fn output(&self, rank: usize) -> Vec<Piece> {
-        let (all, only) = (0..self.ranks, |rank: usize| rank..rank + 1);
+        let all = 0..self.ranks;
+        let only = |rank: usize| rank..rank + 1;
         let vector = |sources| vec![Piece { place: 0..self.count, sources, from: 0 }];
         let Pattern::Collective(collective) = self.pattern else {
             return vector(only((rank + self.ranks - 1) % self.ranks));

@@ -39,7 +39,8 @@ impl Card {
         let place = hosts[..comm.rank()].iter().filter(|&&host| host == hosts[comm.rank()]).count();
         let device = Device::new(place % Device::count()?.max(1))?;
         let allocate = || DeviceMemory::new(device, bytes).map_err(|cause| format!("{cause}; lower -e"));
-        let (buffers, stream) = ([allocate()?, allocate()?], OwnedStream::new(device)?);
+        let buffers = [allocate()?, allocate()?];
+        let stream = OwnedStream::new(device)?;
         Ok(Self { engine: Gpu::attach(comm, device)?, stream, buffers, _entered: device.enter()? })
     }
 

@@ -109,7 +109,8 @@ impl<'a> Bench<'a> {
             let seconds = self.repeat(case, in_place, iterations, waits)?;
             Ok(self.total(seconds)? * 1e6 / f64::from(iterations) / case.ranks as f64)
         };
-        let (time_us, synchronized_us) = (time(false)?, on_gpu.then(|| time(true)).transpose()?);
+        let time_us = time(false)?;
+        let synchronized_us = on_gpu.then(|| time(true)).transpose()?;
         let wrong = self.total(wrong as f64)? as u64;
         Ok(Figures { time_us, synchronized_us, wrong: (checks > 0).then_some(wrong) })
     }
@@ -117,8 +118,8 @@ impl<'a> Bench<'a> {
     /// Makes one call on fresh data, and counts this rank's wrong elements.
     fn check(&mut self, case: &Case, in_place: bool) -> Result<usize> {
         self.checks += 1;
-        let (rank, values) =
-            (self.comm.rank(), Values { case: *case, seed: self.checks, spans_hosts: self.comm.spans_hosts() });
+        let rank = self.comm.rank();
+        let values = Values { case: *case, seed: self.checks, spans_hosts: self.comm.spans_hosts() };
         let bytes = self.extent(case);
         self.buffers[1].bytes()[..bytes].fill(0xa5);
         values.fill(self.side(case, in_place, 0), &case.input(rank));

@@ -75,7 +75,8 @@ impl<'a> Report<'a> {
     }
 
     fn heading(&self) -> String {
-        let (name, ranks) = (self.arguments.pattern.name(), self.ranks);
+        let name = self.arguments.pattern.name();
+        let ranks = self.ranks;
         let plural = if ranks == 1 { "" } else { "s" };
         let threads = if self.arguments.threads { " in one process" } else { "" };
         let (memory, extra) = match self.arguments.device {
@@ -100,7 +101,8 @@ fn root(case: &Case) -> Option<usize> {
 fn to_line(row: &Row) -> String {
     let case = &row.case;
     let data_type = if case.pattern.has_data() { case.data_type.name() } else { "none" };
-    let (operation, root) = (operation(case).unwrap_or("none"), root(case).map_or(-1, |root| root as i64));
+    let operation = operation(case).unwrap_or("none");
+    let root = root(case).map_or(-1, |root| root as i64);
     let mut line = format!("{:12} {:12} {data_type:>7} {operation:>10} {root:5}", case.bytes(), case.count);
     for figures in [Some(row.apart), row.in_place] {
         let cells = figures.map(|figures| {

@@ -160,9 +160,11 @@ mod tests {
     #[test]
     fn every_spoilt_or_misplaced_element_counts() {
         for data_type in DataType::ALL {
-            let (pattern, operation) = (Pattern::Collective(Collective::Broadcast), Operation::Sum);
+            let pattern = Pattern::Collective(Collective::Broadcast);
+            let operation = Operation::Sum;
             let case = Case { pattern, data_type, operation, root: 0, ranks: 2, count: 3 * PERIOD };
-            let (values, piece) = (Values { case, seed: 1, spans_hosts: false }, &case.output(1)[0]);
+            let values = Values { case, seed: 1, spans_hosts: false };
+            let piece = &case.output(1)[0];
             let mut buffer = vec![0; case.bytes()];
             values.fill(&mut buffer, &case.input(0));
             assert_eq!(values.count_wrong(&buffer, piece), 0);

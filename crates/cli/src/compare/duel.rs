@@ -118,7 +118,8 @@ impl Duel {
             return Err("the ranks' clocks differ; a comparison runs on one host".into());
         }
 
-        let (written, end) = (case.input(self.mpi.rank).place.len(), now() + TURN_US);
+        let written = case.input(self.mpi.rank).place.len();
+        let end = now() + TURN_US;
         let mut times = Vec::with_capacity(*CALLS.end());
         loop {
             // As in a real program, the input is fresh, and so in this core's cache and no other's.
@@ -142,7 +143,8 @@ impl Duel {
 
     fn check(&mut self, side: Side, case: &Case, call: &Call, output: usize) -> Result<()> {
         self.checks += 1;
-        let (rank, values) = (self.mpi.rank, Values { case: *case, seed: self.checks, spans_hosts: true });
+        let rank = self.mpi.rank;
+        let values = Values { case: *case, seed: self.checks, spans_hosts: true };
         values.fill(self.buffers[0].bytes(), &case.input(rank));
         self.run(side, call)?;
         let output = self.buffers[output].bytes();

@@ -100,7 +100,8 @@ impl Arguments {
         }
         let mut cases = Vec::new();
         for &collective in if self.collectives.is_empty() { &COLLECTIVES } else { &self.collectives[..] } {
-            let (pattern, ranks) = (Pattern::Collective(collective), self.ranks as usize);
+            let pattern = Pattern::Collective(collective);
+            let ranks = self.ranks as usize;
             let empty = Case { pattern, data_type: DataType::F32, operation: Operation::Sum, root: 0, ranks, count: 0 };
             cases.extend(sizes.iter().map(|&bytes| empty.sized(bytes)));
         }

@@ -19,7 +19,8 @@ impl Installation<'_> {
 
     /// Compiles the library in `folder`.
     pub fn compile(&self, folder: &Path) -> Result<PathBuf> {
-        let (source, library) = (folder.join("mpi.c"), folder.join("mpi.so"));
+        let source = folder.join("mpi.c");
+        let library = folder.join("mpi.so");
         std::fs::write(&source, include_str!("mpi.c"))?;
         // Not every mpicc records where its library is.
         let flags = self.mpicc(|command| command.arg("-show"))?;
@@ -63,7 +64,8 @@ pub struct Mpi {
 
 impl Mpi {
     pub fn start(path: &Path) -> Result<Self> {
-        let (mut rank, mut size) = (0, 0);
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: the library is `mpi.c`, whose functions have these types. MPI's plug-ins need its symbols global.
         unsafe {
             let library = Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)

@@ -31,7 +31,8 @@ impl Cell {
     /// From each round's times. Ratios are taken within rounds, since a virtual machine's cores move between them.
     pub fn new(collective: Collective, bytes: usize, tutti: &[f64], mpi: &[f64]) -> Self {
         let speedup = median(mpi.iter().zip(tutti).map(|(mpi, tutti)| mpi / tutti).collect());
-        let (time_us, mpi_time_us) = (median(tutti.to_vec()), median(mpi.to_vec()));
+        let time_us = median(tutti.to_vec());
+        let mpi_time_us = median(mpi.to_vec());
         Self { collective: collective.name().into(), bytes, time_us, mpi_time_us, speedup }
     }
 }

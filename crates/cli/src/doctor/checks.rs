@@ -67,7 +67,8 @@ pub fn limits(ranks: u64) -> [Finding; 3] {
             .graded(grade, format!("run `ulimit -{flag} {}`{how}", ample / unit))
     };
     // Rank 0 also holds a descriptor for every rank while the job starts.
-    let (descriptors, arena) = (20 + 3 * ranks, ARENA_BYTES as u64);
+    let descriptors = 20 + 3 * ranks;
+    let arena = ARENA_BYTES as u64;
     [
         limit("descriptors", Resource::Nofile, 'n', 1, descriptors, (descriptors + 200).next_power_of_two()),
         limit("file size", Resource::Fsize, 'f', 1024, arena, arena),

@@ -37,7 +37,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         return Ok(if pair::follow().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     let cpus = inspect::allowed_cpus().len() as u64;
-    let (ranks, loaded) = (arguments.ranks.unwrap_or(cpus), Settings::load());
+    let ranks = arguments.ranks.unwrap_or(cpus);
+    let loaded = Settings::load();
     let mut findings = vec![checks::settings(&loaded)];
     let settings = loaded.unwrap_or_default();
     findings.extend(checks::limits(ranks));

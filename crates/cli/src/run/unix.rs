@@ -114,7 +114,8 @@ impl Group {
 
     /// Makes `command` start in this group, on `cpus` if they are given.
     pub fn enrol(&self, command: &mut Command, signals: &Signals, cpus: Option<&IdSet>) {
-        let (mask, cpus) = (signals.original, cpus.map(Mask::new));
+        let mask = signals.original;
+        let cpus = cpus.map(Mask::new);
         let prepare = move || {
             // Covers a rank that leaves the group, as `setsid` and `timeout` do.
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;

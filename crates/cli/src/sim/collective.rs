@@ -50,13 +50,15 @@ pub struct Collective {
 
 impl Collective {
     pub fn answer(&self) -> Result<()> {
-        let (operation, (cluster, world)) = (self.collective, self.setting.cluster(None, self.groups.product())?);
+        let operation = self.collective;
+        let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
         let groups = match self.group {
             Some(axis) => self.groups.of(world)?.groups(axis, 0..world),
             None if self.groups.product() > 1 => return Err("say with --group which groups make the call".into()),
             None => vec![(0..world).collect()],
         };
-        let (count, ranks) = (groups.len(), groups[0].len());
+        let count = groups.len();
+        let ranks = groups[0].len();
         let is_narrow = matches!(self.data_type, DataType::F16 | DataType::Bf16 | DataType::F8E4M3 | DataType::F8E5M2);
         let widening = if is_narrow { 4 / self.data_type.size() as u32 } else { 1 };
         let options =
@@ -72,7 +74,8 @@ impl Collective {
             if count > 1 { format!(", in {count} groups at once") } else { String::new() }
         );
         let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: false };
-        let (lines, during) = (heading.lines(), format!("the call of {} bytes", points[points.len() - 1].bytes));
+        let lines = heading.lines();
+        let during = format!("the call of {} bytes", points[points.len() - 1].bytes);
         if let Some(file) = &self.html {
             let curve = Curve { name: operation.to_string(), points: points.clone() };
             let page = Page::new(&title, &lines).curves(&[curve]).links(&during, &links).finish();
@@ -115,15 +118,18 @@ pub struct Groups {
 
 impl Groups {
     pub fn answer(&self) -> Result<()> {
-        let (rank, (cluster, world)) = (self.rank, self.setting.cluster(None, self.groups.product())?);
+        let rank = self.rank;
+        let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
         if rank >= world {
             return Err(format!("there is no rank {rank} among {world}").into());
         }
-        let (parallelism, simulator) = (self.groups.of(world)?, Simulator::new(&cluster, self.setting.options()?)?);
-        let (mut groups, mut text) = (json!({}), format!("rank {rank} of {world}\n"));
+        let parallelism = self.groups.of(world)?;
+        let simulator = Simulator::new(&cluster, self.setting.options()?)?;
+        let mut groups = json!({});
+        let mut text = format!("rank {rank} of {world}\n");
         for &axis in Axis::ALL {
-            let (team, index) =
-                (simulator.team(vec![parallelism.group(axis, rank).collect()])?, parallelism.index(axis, rank));
+            let team = simulator.team(vec![parallelism.group(axis, rank).collect()])?;
+            let index = parallelism.index(axis, rank);
             let channels = team.channels();
             if self.setting.json {
                 groups[axis.name()] = json!({ "ranks": team.ranks(), "index": index, "channels": channels });

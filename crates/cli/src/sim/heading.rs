@@ -28,7 +28,8 @@ impl Heading<'_> {
     /// What the answer rests on that no measurement has checked, as a key and in words.
     fn unchecked(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let Self { setting, cluster, .. } = self;
-        let (is_nccl, has_fabric) = (setting.library == Library::Nccl, cluster.nodes() > 1);
+        let is_nccl = setting.library == Library::Nccl;
+        let has_fabric = cluster.nodes() > 1;
         let all = [
             (!is_nccl && cluster.gpu != Gpu::None, "tutti_on_gpus", "Tutti on GPUs"),
             (!is_nccl && cluster.gpu == Gpu::None && !has_fabric, "shared_memory", "shared memory"),

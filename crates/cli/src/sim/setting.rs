@@ -163,7 +163,8 @@ impl Setting {
             Some(file) => Cluster::read(file)?,
             None => self.blueprint(wanted, least)?.build()?,
         };
-        let (world, gpus) = (wanted.unwrap_or(cluster.gpus()), cluster.gpus());
+        let world = wanted.unwrap_or(cluster.gpus());
+        let gpus = cluster.gpus();
         if world > gpus {
             return Err(
                 format!("the job has {world} ranks, but the cluster has {gpus} GPUs; --gpus sets its size").into()

@@ -142,7 +142,9 @@ impl Shape {
 
 /// A line, and JSON's `model`, that say what a step trains.
 fn trained(model: &Model, training: &Training, world: u32) -> (String, Value) {
-    let (weights, samples, mut keys) = (model.parameters(), training.samples(world), json!(model));
+    let weights = model.parameters();
+    let samples = training.samples(world);
+    let mut keys = json!(model);
     (keys["weights"], keys["global_batch"]) = (json!(weights as u64), json!(samples));
     (keys["micro_batch"], keys["interleave"]) = (json!(training.micro_batch), json!(training.interleave));
     (keys["efficiency"], keys["recompute"]) = (json!(training.efficiency), json!(training.recompute));
@@ -165,8 +167,8 @@ impl File {
 
 impl Generated {
     pub fn answer(&self) -> Result<()> {
-        let ((model, training), (cluster, world)) =
-            (self.shape.model()?, self.setting.cluster(None, self.groups.product())?);
+        let (model, training) = self.shape.model()?;
+        let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
         let workload = model.workload(cluster.gpu, self.groups.of(world)?, &training)?;
         step(&workload, Some((&model, &training)), &cluster, &self.setting, &self.files)
     }
@@ -179,7 +181,8 @@ fn step(
     setting: &Setting,
     files: &Files,
 ) -> Result<()> {
-    let (simulator, groups) = (Simulator::new(cluster, setting.options()?)?, workload.parallelism);
+    let simulator = Simulator::new(cluster, setting.options()?)?;
+    let groups = workload.parallelism;
     let step = workload.run(&simulator, files.trace.is_some())?;
     let title = format!("{}: {} a step", printable(&workload.name), report::time(step.total_us));
     let sizes =
@@ -217,10 +220,12 @@ fn step(
 
 impl Sweep {
     pub fn answer(&self) -> Result<()> {
-        let ((model, training), (cluster, world)) = (self.shape.model()?, self.setting.cluster(None, 1)?);
+        let (model, training) = self.shape.model()?;
+        let (cluster, world) = self.setting.cluster(None, 1)?;
         let sweep = model.sweep(&cluster, world, &self.setting.options()?, &training)?;
         let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: true };
-        let (title, (line, keys)) = (format!("{} on {world} GPUs", model.name), trained(&model, &training, world));
+        let title = format!("{} on {world} GPUs", model.name);
+        let (line, keys) = trained(&model, &training, world);
         let mut lines = [vec![line], heading.lines()].concat();
         lines.extend(
             (sweep.too_large > 0)

@@ -49,7 +49,8 @@ impl Graph {
     fn add_links(&mut self, machine: &Topology) {
         let mut edges = BTreeMap::<_, u64>::new();
         for (gpu, link) in machine.gpus.iter().flat_map(|gpu| gpu.links.iter().map(move |link| (gpu, link))) {
-            let (own, far) = (self.gpus[&gpu.bus_id], link.target.and_then(|target| self.gpus.get(&target)));
+            let own = self.gpus[&gpu.bus_id];
+            let far = link.target.and_then(|target| self.gpus.get(&target));
             match (link.to, far) {
                 (LinkEnd::Switch, _) => *edges.entry((own, None)).or_default() += u64::from(link.count),
                 (LinkEnd::Gpu, Some(&far)) => _ = edges.insert((own.min(far), Some(own.max(far))), link.count.into()),

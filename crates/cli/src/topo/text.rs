@@ -28,7 +28,9 @@ fn summary(machine: &Topology) -> Vec<String> {
         let named = counts.into_iter().zip(["package", "NUMA node", "L3 cache", "core", "thread", "GPU", "NIC"]);
         Vec::from_iter(named.filter(|&(count, _)| count > 0).map(|(count, what)| counted(count, what))).join(", ")
     };
-    let (whole, usable, allowed) = (machine.counts(), machine.usable(), &machine.allowed);
+    let whole = machine.counts();
+    let usable = machine.usable();
+    let allowed = &machine.allowed;
     let share =
         || format!("Usable: {}; CPUs {}; memory on nodes {}", list(usable, 0, 0), allowed.cpus, allowed.numa_nodes);
     let quota = allowed.cpu_quota.map(|cpus| format!("Quota: the time of {} CPUs", (cpus * 100.0).round() / 100.0));
@@ -54,10 +56,12 @@ fn distances(machine: &Topology) -> Vec<String> {
 }
 
 fn paths(machine: &Topology) -> Vec<String> {
-    let (gpus, nics) = (&machine.gpus, &machine.nics);
+    let gpus = &machine.gpus;
+    let nics = &machine.nics;
     let to_gpus = Vec::from_iter(gpus.iter().map(|gpu| gpus.iter().map(|to| machine.gpu_path(gpu, to)).collect()));
     let to_nics = Vec::from_iter(gpus.iter().map(|gpu| nics.iter().map(|to| machine.nic_path(gpu, to)).collect()));
-    let (mut lines, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut lines = Vec::new();
+    let mut seen = BTreeSet::new();
     let mut matrix = |what: &str, count: usize, paths: Vec<Vec<Option<PathKind>>>| {
         seen.extend(paths.iter().flatten().copied());
         let name = |path: Option<PathKind>| path.map_or("?".into(), |path| path.to_string());

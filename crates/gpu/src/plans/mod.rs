@@ -95,7 +95,8 @@ pub struct Plans {
 
 impl<'a> Planner<'a> {
     pub fn task(&self, call: &Call) -> Task {
-        let (ranks, rank) = (self.terms.layout.ranks(), self.rank);
+        let ranks = self.terms.layout.ranks();
+        let rank = self.rank;
         Task { collective: call.collective, ranks, rank, root: call.root as Rank }
     }
 
@@ -109,9 +110,11 @@ impl<'a> Planner<'a> {
     }
 
     pub fn choose(&self, call: &Call) -> Choice {
-        let (collective, size) = (call.collective, call.data_type.size());
+        let collective = call.collective;
+        let size = call.data_type.size();
         let widening = widening(call.data_type, collective.reduces().then_some(call.operation)).factor as u32;
-        let (ranks, bytes) = (self.task(call).ranks, (self.total(call) * size) as u64);
+        let ranks = self.task(call).ranks;
+        let bytes = (self.total(call) * size) as u64;
         let is_ordered = self.settings.reproducible && depends_on_order(collective, call.data_type, call.operation);
         let chooser = Chooser { is_ordered, ..chooser(self.terms, self.settings, collective) };
         chooser.collective(&Query { collective, ranks, bytes, widening })
@@ -123,7 +126,8 @@ impl<'a> Planner<'a> {
 
     /// The input and the output, if this rank uses them.
     pub fn buffers(&self, call: &Call) -> [Option<Buffer>; 2] {
-        let (task, block) = (self.task(call), call.count * call.data_type.size());
+        let task = self.task(call);
+        let block = call.count * call.data_type.size();
         [("input", call.input, task.input()), ("output", call.output.cast_const(), task.output())].map(
             |(name, start, holding)| {
                 let has_all = holding == BufferExtent::All && call.collective.has_blocks();

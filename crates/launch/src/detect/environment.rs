@@ -43,7 +43,8 @@ impl<'a> Environment<'a> {
     }
 
     pub(super) fn job(&self, launcher: &'static str, [rank_name, size_name]: [&str; 2], route: Route) -> Result<Job> {
-        let (rank, size) = (self.number(rank_name)?, self.number(size_name)?);
+        let rank = self.number(rank_name)?;
+        let size = self.number(size_name)?;
         if rank >= size {
             return Err(Error::new(format!("{rank_name} is {rank}, but {size_name} is {size}")));
         }

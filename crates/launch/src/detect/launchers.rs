@@ -88,7 +88,8 @@ pub fn pmi_socket(environment: &Environment) -> Result<Job> {
 }
 
 pub fn pmi_port(environment: &Environment) -> Result<Job> {
-    let (address, id) = (environment.text("PMI_PORT")?, environment.number("PMI_ID")?);
+    let address = environment.text("PMI_PORT")?;
+    let id = environment.number("PMI_ID")?;
     let (rank, size) = pmi::place(&address, id)?;
     Ok(Job { launcher: "mpiexec", rank, size, route: Route::Pmi(pmi::Server::Port { address }) })
 }
@@ -139,7 +140,8 @@ pub fn srun(environment: &Environment) -> Result<Job> {
 
 /// `r1n03` for `r[1-2]n[03,07-09],login`.
 pub(super) fn first_of_hostlist(list: &str) -> String {
-    let (mut host, mut rest) = (String::new(), list);
+    let mut host = String::new();
+    let mut rest = list;
     while let Some((stem, after)) = rest.split_once('[').filter(|(stem, _)| !stem.contains(',')) {
         let (ranges, after) = after.split_once(']').unwrap_or((after, ""));
         host.extend([stem, ranges.split([',', '-']).next().unwrap_or_default()]);

@@ -63,7 +63,8 @@ impl Client {
     /// Says who is calling on `PMI_PORT`, and learns the rank and the size.
     pub fn introduce(&mut self, id: u32) -> Result<(u32, u32)> {
         self.demand("initack", &format!(" pmiid={id}"), "initack")?;
-        let (size, rank) = (self.setting("size")?, self.setting("rank")?);
+        let size = self.setting("size")?;
+        let rank = self.setting("rank")?;
         self.setting("debug")?;
         if rank >= size {
             return Err(Error::new(format!("the launcher says that this is rank {rank} of {size}")));
@@ -131,7 +132,8 @@ impl Client {
 
 /// Reads a byte at a time, so as to take nothing that is meant for an MPI.
 pub fn read_line(source: &mut impl Read) -> Result<Line> {
-    let (mut line, mut byte) = (Vec::new(), [0]);
+    let mut line = Vec::new();
+    let mut byte = [0];
     while line.len() < MAX_LINE {
         source.read_exact(&mut byte)?;
         if byte == *b"\n" {

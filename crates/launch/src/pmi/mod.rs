@@ -38,7 +38,8 @@ pub enum Server {
 /// Asks for the rank and the size, the first time.
 pub fn place(address: &str, id: u32) -> Result<(u32, u32)> {
     static PLACE: OnceLock<Result<(u32, u32)>> = OnceLock::new();
-    let (address, deadline) = (address.to_owned(), Deadline::after(PLACE_TIMEOUT));
+    let address = address.to_owned();
+    let deadline = Deadline::after(PLACE_TIMEOUT);
     let ask =
         move || introduce(&address, id, deadline).map_err(|error| error.within(format_args!("PMI_PORT {address}")));
     PLACE.get_or_init(|| deadline.bound(ask)).clone()

@@ -27,7 +27,8 @@ fn relay(mut mpi: UnixStream, mut launcher: UnixStream) -> Result<()> {
         return Ok(writeln!(io::stderr(), "tutti: {PMI_2_REMEDY}")?);
     }
     mpi.write_all(b"cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n")?;
-    let (mut replies, mut reader) = (launcher.try_clone()?, mpi.try_clone()?);
+    let mut replies = launcher.try_clone()?;
+    let mut reader = mpi.try_clone()?;
     spawn(move || {
         _ = io::copy(&mut replies, &mut reader);
         _ = reader.shutdown(Shutdown::Both);
@@ -47,7 +48,8 @@ mod tests {
 
     #[test]
     fn pmi_2_is_turned_away_before_it_reaches_the_launcher() {
-        let ((mut mpi, far), (near, mut launcher)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let (mut mpi, far) = UnixStream::pair().unwrap();
+        let (near, mut launcher) = UnixStream::pair().unwrap();
         mpi.write_all(b"cmd=init pmi_version=2 pmi_subversion=0\n").unwrap();
         relay(far, near).unwrap();
         assert_eq!((mpi.read(&mut [0]).unwrap(), launcher.read(&mut [0]).unwrap()), (0, 0));

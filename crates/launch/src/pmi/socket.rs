@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn a_number_that_is_closed_or_the_programs_own_is_refused() {
-        let (file, (socket, _peer)) = (fs::File::open("/dev/null").unwrap(), UnixStream::pair().unwrap());
+        let file = fs::File::open("/dev/null").unwrap();
+        let (socket, _peer) = UnixStream::pair().unwrap();
         for descriptor in [-1, RawFd::MAX, file.as_raw_fd(), socket.as_raw_fd()] {
             assert!(inherited(descriptor).unwrap_err().to_string().contains("has been closed"));
         }

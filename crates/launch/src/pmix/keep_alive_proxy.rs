@@ -96,8 +96,10 @@ fn relay(client: TcpStream, server: SocketAddr) -> io::Result<()> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let (client, server) = (Arc::new(client), Arc::new(server));
-    let (answers, asker) = (server.clone(), client.clone());
+    let client = Arc::new(client);
+    let server = Arc::new(server);
+    let answers = server.clone();
+    let asker = client.clone();
     deadline::spawn(move || {
         _ = io::copy(&mut &*answers, &mut &*asker);
         _ = asker.shutdown(Shutdown::Both);

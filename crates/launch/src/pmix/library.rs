@@ -195,7 +195,8 @@ impl Session {
     }
 
     pub fn job_size(&self) -> Result<u32> {
-        let (job, mut value) = (Process { rank: WILDCARD, ..self.own }, ptr::null_mut());
+        let job = Process { rank: WILDCARD, ..self.own };
+        let mut value = ptr::null_mut();
         // SAFETY: the library is initialised, and every pointer is valid for the call.
         let status = unsafe { (self.pmix.get)(&job, c"pmix.job.size".as_ptr(), ptr::null(), 0, &mut value) };
         self.pmix.check("PMIx_Get of the job's size", status)?;
@@ -219,7 +220,8 @@ impl Session {
         // To PMIx, zero seconds are forever.
         let seconds = patience.as_secs().clamp(1, c_int::MAX as u64) as c_int;
         let options = [Info::new(c"pmix.timeout", INT, Data { integer: seconds })];
-        let (process, mut value) = (Process { rank, ..self.own }, ptr::null_mut());
+        let process = Process { rank, ..self.own };
+        let mut value = ptr::null_mut();
         // SAFETY: the library is initialised, and every pointer is valid for the call.
         match unsafe { (self.pmix.get)(&process, key.as_ptr(), options.as_ptr(), options.len(), &mut value) } {
             TIMEOUT | NOT_FOUND | NO_SUCH_PROCESS => return Ok(None),

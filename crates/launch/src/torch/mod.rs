@@ -32,7 +32,8 @@ pub fn share(host: &str, port: u16, ticket: Option<Vec<u8>>, size: u32, deadline
     let exchange = || {
         let mut store = Store::open(Channel::connect((host.trim_matches(['[', ']']), port), deadline)?)?;
         let Some(ticket) = ticket else { return collect(&mut store, deadline) };
-        let (copy, collected) = (ticket.clone(), store.add(COLLECTED, 0)?);
+        let copy = ticket.clone();
+        let collected = store.add(COLLECTED, 0)?;
         // Should the store fail from here on, the ranks that wait on it say so.
         spawn(move || _ = answer(store, &copy, collected.saturating_add(i64::from(size) - 1), deadline))?;
         Ok(ticket)

@@ -41,7 +41,8 @@ pub fn disabled(text: &str, settings: &Settings) -> String {
 
 /// The adapters of which the list admits no port.
 pub fn unlisted(text: &str, settings: &Settings) -> String {
-    let (filter, all) = (Filter::new(text), adapters(settings));
+    let filter = Filter::new(text);
+    let all = adapters(settings);
     let unlisted = all.iter().filter(|(name, ports)| !ports.iter().any(|&port| filter.admits(name, Some(port))));
     let names = Vec::from_iter(unlisted.map(|(name, _)| name.as_str()));
     if !all.is_empty() && names.len() == all.len() {

@@ -41,7 +41,8 @@ pub fn variable(name: &str) -> Option<String> {
 pub fn settings() -> Result<Settings> {
     static GREETED: Once = Once::new();
     let mut settings = Settings::load()?;
-    let (entries, mut taken) = (settings.list(), Vec::new());
+    let entries = settings.list();
+    let mut taken = Vec::new();
     let is_unset = |setting| entries.iter().any(|entry| entry.name == setting && entry.origin == Origin::Default);
     // NCCL waits for a slow rank for ever, and a program's own timeout never reaches this API.
     if is_unset("timeout") {
@@ -104,7 +105,9 @@ fn greet(settings: &Settings) {
         settings.log(Level::Warn, format_args!("NCCL_DEBUG is {text:?}, but takes VERSION, WARN, INFO or TRACE"));
     }
     if debugs_beyond(&["NONE"]) {
-        let (major, minor, patch) = (VERSION / 10000, VERSION / 100 % 100, VERSION % 100);
+        let major = VERSION / 10000;
+        let minor = VERSION / 100 % 100;
+        let patch = VERSION % 100;
         let own = env!("CARGO_PKG_VERSION");
         log(Level::Info, format_args!("Tutti {own} stands in for NCCL {major}.{minor}.{patch}"));
     }

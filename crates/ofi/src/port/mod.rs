@@ -130,13 +130,16 @@ impl Port {
     }
 
     fn assemble(&mut self) -> io::Result<()> {
-        let (library, info, none) = (self.offer.library, self.offer.info, null_mut());
+        let library = self.offer.library;
+        let info = self.offer.info;
+        let none = null_mut();
         // SAFETY: each object is used only once the call that makes it has succeeded. All zeros are the defaults of
         // the attributes.
         unsafe {
             library.check((library.fabric)((*info).fabric_attr, &mut self.fabric, none), "open the fabric")?;
             library.check(((*(*self.fabric).ops).domain)(self.fabric, info, &mut self.domain, none), "open the NIC")?;
-            let (domain, makes) = (self.domain, &*(*self.domain).ops);
+            let domain = self.domain;
+            let makes = &*(*self.domain).ops;
             let mut table: Roomy<AvAttr> = std::mem::zeroed();
             table[0].r#type = (*(*info).domain_attr).av_type;
             library.check((makes.av_open)(domain, table.as_mut_ptr(), &mut self.av, none), "open an address vector")?;
@@ -150,7 +153,8 @@ impl Port {
             library.check(if can_wait { 0 } else { open_queue(FI_WAIT_NONE) }, "open a completion queue")?;
 
             library.check((makes.endpoint)(domain, info, &mut self.ep, none), "open an endpoint")?;
-            let (ep, does) = (self.ep.cast(), &*(*self.ep).fid.ops);
+            let ep = self.ep.cast();
+            let does = &*(*self.ep).fid.ops;
             library.check((does.bind)(ep, self.av.cast(), 0), "bind an address vector")?;
             library.check((does.bind)(ep, self.cq.cast(), FI_SEND | FI_RECV), "bind a completion queue")?;
             // The test mode imposes this too, so that it runs without the hardware.
@@ -158,7 +162,8 @@ impl Port {
                 self.bind_event_queue()?;
                 // Otherwise each endpoint keeps a file in /dev/shm, which a kill leaves behind. Not all know the
                 // option.
-                let (option, no) = (FI_OPT_SHARED_MEMORY_PERMITTED, false);
+                let option = FI_OPT_SHARED_MEMORY_PERMITTED;
+                let no = false;
                 ((*(*self.ep).ops).setopt)(ep, FI_OPT_ENDPOINT, option, (&raw const no).cast(), size_of_val(&no));
             }
             library.check((does.control)(ep, FI_ENABLE, none), "enable an endpoint")?;
@@ -177,7 +182,8 @@ impl Port {
 
     /// What other ports insert to reach this one. Zeros may be added to it.
     pub fn address(&self) -> io::Result<Vec<u8>> {
-        let (mut address, mut len) = (vec![0; Self::ADDRESS_BYTES], Self::ADDRESS_BYTES);
+        let mut address = vec![0; Self::ADDRESS_BYTES];
+        let mut len = Self::ADDRESS_BYTES;
         // SAFETY: it writes at most `len` bytes.
         let status = unsafe { ((*(*self.ep).cm).getname)(self.ep, address.as_mut_ptr(), &mut len) };
         address.truncate(len);
@@ -203,7 +209,8 @@ impl Port {
         let respelled = address.starts_with(&own).then(|| [SHM_SCHEME, b"/", &address[SHM_SCHEME.len()..]].concat());
         let address = respelled.as_deref().unwrap_or(address);
         // The provider goes by its own idea of the length, which for a string ends at a zero.
-        let (mut padded, mut peer) = ([0; Self::ADDRESS_BYTES + 1], FI_ADDR_UNSPEC);
+        let mut padded = [0; Self::ADDRESS_BYTES + 1];
+        let mut peer = FI_ADDR_UNSPEC;
         padded.iter_mut().zip(address).take(Self::ADDRESS_BYTES).for_each(|(to, from)| *to = *from);
         // SAFETY: it reads one address and writes one handle.
         match unsafe { ((*(*self.av).ops).insert)(self.av, padded.as_ptr(), 1, &mut peer, 0, null_mut()) } {
@@ -221,10 +228,12 @@ impl Port {
         if self.mr_mode & FI_MR_LOCAL == 0 {
             return Ok(Region::default());
         }
-        let (library, access) = (self.offer.library, if is_written { FI_SEND | FI_RECV } else { FI_SEND });
+        let library = self.offer.library;
+        let access = if is_written { FI_SEND | FI_RECV } else { FI_SEND };
         // Unique even where the provider is to choose, since a layer may pass it to one below that does not.
         self.keys += 1;
-        let (purpose, mut mr) = ("register memory, of which `ulimit -l` may allow too little", null_mut());
+        let purpose = "register memory, of which `ulimit -l` may allow too little";
+        let mut mr = null_mut();
         let check = |status, purpose| library.check(status, purpose).map_err(local);
         check(self.strict.as_ref().map_or(0, |_| strict::pinning()), purpose)?;
         // SAFETY: the caller vouches for the memory, and the region is used only once it has been made.
@@ -312,7 +321,8 @@ impl Port {
     /// The buffer must be within a region of this port's, and stay as it is until the completion or the port's end.
     #[inline]
     pub unsafe fn send(&mut self, buffer: Buffer, to: Peer, tag: Option<u64>, token: u64) -> io::Result<bool> {
-        let (ep, Buffer { data, len, .. }) = (self.ep, buffer);
+        let ep = self.ep;
+        let Buffer { data, len, .. } = buffer;
         // SAFETY: passed on from the caller.
         unsafe {
             self.start(buffer, FI_SEND, token, |descriptor, context| match tag {
@@ -328,7 +338,8 @@ impl Port {
     /// As for [`Self::send`], and nothing else may use the buffer meanwhile.
     #[inline]
     pub unsafe fn receive(&mut self, buffer: Buffer, tag: Option<u64>, token: u64) -> io::Result<bool> {
-        let (ep, Buffer { data, len, .. }) = (self.ep, buffer);
+        let ep = self.ep;
+        let Buffer { data, len, .. } = buffer;
         // SAFETY: passed on from the caller.
         unsafe {
             self.start(buffer, FI_RECV, token, |descriptor, context| match tag {
@@ -341,7 +352,8 @@ impl Port {
     /// Lets the provider work, and adds some of the operations that have ended to `completions`.
     #[inline]
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
-        let (mut entries, first) = ([const { MaybeUninit::<CqEntry>::uninit() }; BATCH], completions.len());
+        let mut entries = [const { MaybeUninit::<CqEntry>::uninit() }; BATCH];
+        let first = completions.len();
         // SAFETY: the queue writes as many entries as it says, and their contexts are those that were lent.
         unsafe {
             match ((*(*self.cq).ops).read)(self.cq, entries.as_mut_ptr().cast(), BATCH) as c_int {

@@ -34,7 +34,9 @@ fn schedule(task: &Task) -> Schedule {
 }
 
 fn allgather(task: &Task, jump: u32) -> Round {
-    let (to, from, blocks) = (task.behind(jump), task.ahead(jump), jump.min(task.ranks - jump));
+    let to = task.behind(jump);
+    let from = task.ahead(jump);
+    let blocks = jump.min(task.ranks - jump);
     let send = match jump {
         1 => Step::new(Span::one(task.rank), [Input], output_and([to])),
         _ => Step::copy(Span::range(task.rank, blocks), Output, Peer(to, Final)),
@@ -66,7 +68,8 @@ fn alltoall(task: &Task, jump: u32) -> Round {
 }
 
 fn counts(load: Load) -> Counts {
-    let (rounds, block) = (doubling_rounds(load.ranks), load.share(load.ranks).bytes);
+    let rounds = doubling_rounds(load.ranks);
+    let block = load.share(load.ranks).bytes;
     let (moved, stored) = if load.collective == Alltoall {
         let moving = |jump| f64::from(jumpers(load.ranks, jump));
         // The first and last rounds store every slot, the others only those that arrive.

@@ -30,7 +30,8 @@ fn supports(collective: Collective) -> bool {
 fn schedule(task: &Task) -> Schedule {
     let mut lanes = Vec::new();
     for tree in 0..2 {
-        let (node, half) = (node(task, tree), Span::one(tree));
+        let node = node(task, tree);
+        let half = Span::one(tree);
         let first = if task.collective == Broadcast { node.broadcast(half, Input) } else { node.reduce(half) };
         lanes.push(vec![Round::new([first])]);
         if task.collective == Allreduce {
@@ -64,7 +65,8 @@ fn node(task: &Task, tree: u32) -> Node {
 
 fn counts(load: Load) -> Counts {
     let above = u32::from(load.collective.has_root());
-    let (size, half) = (load.ranks - above, load.share(2));
+    let size = load.ranks - above;
+    let half = load.share(2);
     let depth = size.ilog2() + above;
     let shape = Shape { leaves: size.div_ceil(2), depth, widest: size.min(2), branches: 2 * (depth - 1) };
     // The second tree runs beside the first, adding what its leaves or the root above it do to the busiest rank.

@@ -65,7 +65,9 @@ fn reduction(task: &Task, readers: impl IntoIterator<Item = Rank>, end: Rank) ->
 }
 
 fn counts(load: Load) -> Counts {
-    let (bytes, others, block) = (load.bytes, load.others(), load.share(load.ranks));
+    let bytes = load.bytes;
+    let others = load.others();
+    let block = load.share(load.ranks);
     let star = Shape { leaves: load.ranks - 1, depth: 1, widest: load.ranks - 1, branches: 0 };
     let alike = |each| Counts::alike(load.ranks, 1.0, each);
     let publish = |bytes| Work::fan_out(others, bytes) + Work::receive(bytes) * others;

@@ -58,7 +58,9 @@ fn fold(task: &Task, span: Span, finished: impl IntoIterator<Item = Operand>) ->
 
 /// The last rank deals out one tile in a second lane while the next comes up the line.
 fn reduce_scatter(task: &Task) -> Schedule {
-    let (last, own, finished) = (task.ranks - 1, Span::one(task.rank), Scratch(0, Final));
+    let last = task.ranks - 1;
+    let own = Span::one(task.rank);
+    let finished = Scratch(0, Final);
     let up = vec![Round::new([fold(task, Span::range(0, task.ranks), [finished])])];
     let mut out = if task.rank == last {
         let deal = Step::copy(Span::one(0), finished, Peer(0, Final)).drifting(1, 1);

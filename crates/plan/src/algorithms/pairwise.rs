@@ -35,7 +35,8 @@ fn schedule(task: &Task) -> Schedule {
 
 fn alltoall(task: &Task) -> Lane {
     let swaps = |first, turns| {
-        let (block, link) = (Span::one(first), Peer(first, Final));
+        let block = Span::one(first);
+        let link = Peer(first, Final);
         let steps = [Step::copy(block, Input, link), Step::copy(block, link, Output)];
         (turns > 0).then(|| Round::repeated(turns, steps.map(|step| step.drifting(1, 1))))
     };
@@ -56,7 +57,8 @@ fn reduce_scatter(task: &Task) -> Lane {
 }
 
 fn counts(load: Load) -> Counts {
-    let (turns, block) = (load.others(), load.share(load.ranks));
+    let turns = load.others();
+    let block = load.share(load.ranks);
     let stored = if load.collective == Alltoall { load.bytes } else { block.wide() * (turns - 1.0) + block.bytes };
     // Beyond two ranks, not all sit out the same turn of an alltoall, so that turn is a hop as well.
     let hops = turns + f64::from(u8::from(load.collective == Alltoall && load.ranks > 2));

@@ -29,7 +29,8 @@ fn supports(collective: Collective) -> bool {
 
 fn schedule(task: &Task) -> Schedule {
     let pairing = Pairing::new(task);
-    let (all, own) = (Span::range(0, pairing.chunks()), Span::one(task.rank));
+    let all = Span::range(0, pairing.chunks());
+    let own = Span::one(task.rank);
     let mut lane = Lane::from_iter(pairing.fold_guest(all));
     match (task.collective.uniform(), pairing.host(), pairing.guest()) {
         (Allreduce, Some(_), _) => lane.extend(pairing.serve_guest(all)),
@@ -77,9 +78,11 @@ fn reduce(pairing: &Pairing) -> Lane {
 }
 
 fn counts(load: Load) -> Counts {
-    let (bytes, wide) = (load.bytes, load.wide());
+    let bytes = load.bytes;
+    let wide = load.wide();
     let (corners, guests) = corners_and_guests(load.ranks);
-    let (rounds, chunk) = (f64::from(corners.ilog2()), load.share(corners));
+    let rounds = f64::from(corners.ilog2());
+    let chunk = load.share(corners);
     let pass = |messages, bytes| Work::transfers(messages, bytes) + Work::local(bytes);
     // The first half travels raw and the last fold is stored narrow.
     let travels = bytes / 2.0 + wide / 2.0 - chunk.wide();

@@ -78,7 +78,8 @@ fn scan(task: &Task) -> Lane {
     if shifted && task.rank == 0 {
         return vec![shift_inputs(task, [])];
     }
-    let (below, above) = (task.rank - u32::from(shifted), task.ranks - 1 - task.rank);
+    let below = task.rank - u32::from(shifted);
+    let above = task.ranks - 1 - task.rank;
     // The output is written once nothing more will come in; the running result is kept while anything needs it.
     let results = |next: u32| [(next <= below.max(above)).then_some(RUNNING), (next > below).then_some(Output)];
     let mut lane = Lane::from_iter(shifted.then(|| shift_inputs(task, results(1).into_iter().flatten())));
@@ -102,7 +103,8 @@ fn scan(task: &Task) -> Lane {
 }
 
 fn counts(load: Load) -> Counts {
-    let (bytes, wide) = (load.bytes, load.wide());
+    let bytes = load.bytes;
+    let wide = load.wide();
     let pass = |bytes| Work::transfer(bytes) + Work::local(bytes);
     let (corners, guests) = corners_and_guests(load.ranks);
     let rounds = f64::from(corners.ilog2());

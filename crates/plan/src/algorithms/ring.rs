@@ -58,7 +58,8 @@ fn receive(task: &Task, done: u32) -> Step {
 }
 
 fn counts(load: Load) -> Counts {
-    let (turns, chunk) = (load.others(), load.share(load.ranks));
+    let turns = load.others();
+    let chunk = load.share(load.ranks);
     let pass = |bytes| Work::transfer(bytes) + Work::local(bytes);
     let reduce_scatter = pass(chunk.bytes) + pass(chunk.wide()) * (turns - 1.0);
     let allgather = pass(chunk.bytes) * turns;

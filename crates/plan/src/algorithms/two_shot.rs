@@ -53,16 +53,19 @@ fn rooted(task: &Task) -> Round {
 }
 
 fn counts(load: Load) -> Counts {
-    let (bytes, others) = (load.bytes, load.others());
+    let bytes = load.bytes;
+    let others = load.others();
     if load.collective == Allreduce {
         let block = load.share(load.ranks).bytes;
         let allgather = Work::fan_out(others, block) + Work::receive(block) * others;
         return Counts::alike(load.ranks, 2.0, Work::transfer(block) * others + allgather + Work::local(bytes));
     }
     let chunk = load.share(load.ranks - 1);
-    let (deal, collect) = (Work::send(chunk.bytes) * others, Work::receive(chunk.bytes) * others);
+    let deal = Work::send(chunk.bytes) * others;
+    let collect = Work::receive(chunk.bytes) * others;
     if load.collective == Reduce {
-        let (root, owner) = (deal + collect + Work::local(bytes), deal + collect + Work::local(chunk.bytes));
+        let root = deal + collect + Work::local(bytes);
+        let owner = deal + collect + Work::local(chunk.bytes);
         Counts { hops: 2.0, path: root + Work::transfer(chunk.slice()), total: root + owner * others }
     } else {
         let relay = Work::fan_out(others - 1.0, chunk.bytes * (others - 1.0).min(1.0));

@@ -80,7 +80,8 @@ impl<'a> Chooser<'a> {
     }
 
     fn strategy(&self, query: &Query, protocol: Protocol) -> (f64, Strategy) {
-        let (layout, collective) = (&self.terms.layout, query.collective);
+        let layout = &self.terms.layout;
+        let collective = query.collective;
         let flat_machine = self.machine(self.outermost(), protocol, self.terms.crowds[0]);
         let flat = |algorithm| (self.price(algorithm, query, &flat_machine), Strategy::Flat(algorithm));
         let is_able =
@@ -167,9 +168,12 @@ impl<'a> Chooser<'a> {
         if level == 0 {
             let network = Machine::network(speakers, speakers, self.rails);
             machine = Machine { hop_ns: hop_ns + network.hop_ns, slice_bytes: machine.slice_bytes, ..network };
-            (machine.write_rate, machine.read_rate, machine.local_rate) = (rate, rate, rate);
+            machine.write_rate = rate;
+            machine.read_rate = rate;
+            machine.local_rate = rate;
         } else if !terms.survey.is_whole {
-            (machine.hop_ns, machine.wire_rate) = (hop_ns + 10_000.0, 8.0);
+            machine.hop_ns = hop_ns + 10_000.0;
+            machine.wire_rate = 8.0;
         } else if level == 1 {
             machine.wire_rate = if terms.survey.has_long_stores { 300.0 } else { 20.0 };
         }
@@ -177,7 +181,8 @@ impl<'a> Chooser<'a> {
             // In each round of the processes, a rank gets at most what its links hold.
             let round = SWITCH_NS * f64::from(terms.crowds[1]);
             let held = machine.slice_bytes as f64 * SLOTS as f64 * f64::from(terms.crowds[0].max(2) - 1);
-            (machine.hop_ns, machine.read_rate) = (machine.hop_ns + round, held / round);
+            machine.hop_ns += round;
+            machine.read_rate = held / round;
         }
         machine
     }

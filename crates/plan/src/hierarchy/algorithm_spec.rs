@@ -77,7 +77,8 @@ impl AlgorithmSpec {
         let mut depths = (2..=MOST_TIERS).map(|tiers| (tiers, places(collective, shape, tiers)));
         let Some((tiers, mut places)) = depths.find(|(_, places)| places.len() == algorithms.len()) else {
             let kinds: Vec<_> = places(collective, shape, 2).iter().map(|place| place.collective.name()).collect();
-            let (given, kinds) = (algorithms.len(), kinds.join(", "));
+            let given = algorithms.len();
+            let kinds = kinds.join(", ");
             return Err(format!(
                 "{collective} in {shape} needs an algorithm or `auto` for each of {kinds}, not {given} in all"
             ));
@@ -124,7 +125,8 @@ impl From<&Strategy> for AlgorithmSpec {
             Strategy::Flat(algorithm) => return Self(Kind::Flat(algorithm)),
             Strategy::Layered(hierarchy) => hierarchy,
         };
-        let (shape, tiers) = (hierarchy.shape, hierarchy.depth());
+        let shape = hierarchy.shape;
+        let tiers = hierarchy.depth();
         let mut places = places(hierarchy.collective, shape, tiers);
         let mut open = places.iter_mut();
         for (stage, algorithm) in &hierarchy.stages {

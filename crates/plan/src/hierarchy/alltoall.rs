@@ -70,12 +70,16 @@ impl Host<'_> {
 pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Schedule {
     let [hand_in, local, across, hand_out] = composer.slots[..] else { unreachable!("an alltoall has four stages") };
     let host = Host { tree, number: tree.path(task.rank)[0].child };
-    let (hosts, size, largest) = (host.hosts(), host.size(), tree.tiers[1].largest);
+    let hosts = host.hosts();
+    let size = host.size();
+    let largest = tree.tiers[1].largest;
     let own = tree.place(task.rank) - host.place(0);
-    let (served, remote) = (host.served(own), host.blocks(host.served(own)).len);
+    let served = host.served(own);
+    let remote = host.blocks(host.served(own)).len;
 
     // An agent keeps a block for each pair of a local and a remote rank, in the order of senders and then receivers.
-    let (leaving, arrived) = (composer.buffer(Final), composer.buffer(Final));
+    let leaving = composer.buffer(Final);
+    let arrived = composer.buffer(Final);
     let room = (hosts + largest - 2).saturating_mul(largest);
     let kept = |start, len, run: u32, stride: u32| match len {
         0 => Span::EMPTY,
@@ -92,8 +96,10 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Sche
     });
     exchange(&mut composer, &across, (hosts, host.number), [leaving, arrived], |number| {
         let distance = Some((number + hosts - host.number) % hosts).filter(|distance| served.contains(distance))?;
-        let (other, before) = (host.ahead(distance), host.blocks(served.start..distance).len);
-        let (peer, len) = (other.rank(other.agent(hosts - distance)), size * other.size());
+        let other = host.ahead(distance);
+        let before = host.blocks(served.start..distance).len;
+        let peer = other.rank(other.agent(hosts - distance));
+        let len = size * other.size();
         Some(Pair { peer, sent: kept(before, len, other.size(), remote), received: kept(before * size, len, 1, 1) })
     });
     exchange(&mut composer, &hand_out, (size, own), [arrived, Output], |member| {

@@ -100,7 +100,8 @@ impl Cluster {
         }
         // Only the link at the end of each run of consecutive ranks crosses the network.
         let [hosts, runs] = self.layout.groups_and_runs();
-        let (far, near) = (self.machine(0, runs.div_ceil(hosts)), self.machine(1, 1));
+        let far = self.machine(0, runs.div_ceil(hosts));
+        let near = self.machine(1, 1);
         let crossing = f64::from(runs) / f64::from(query.ranks);
         algorithm.cost(query, &Machine { hop_ns: far.hop_ns * crossing + near.hop_ns * (1.0 - crossing), ..far })
     }

@@ -101,7 +101,9 @@ impl Composer {
         let mut lanes = probes.iter().find(|(slot, _)| slot.stage.tier == 0).map_or(0, |(_, top)| top.lanes.len());
         // If lanes run out, neighbouring stages share. A stage up never shares with one down, which would end overlap.
         let mut limit = usize::midpoint(lanes, MAX_LANES);
-        let (mut slots, mut scratch, mut shared) = (Vec::new(), 0, HashMap::new());
+        let mut slots = Vec::new();
+        let mut scratch = 0;
+        let mut shared = HashMap::new();
         for (mut slot, probe) in probes {
             if slot.stage.tier == 0 {
                 limit = MAX_LANES;
@@ -167,7 +169,9 @@ impl Composer {
         // For each round of `flat`, the last round that has been added to its lane up to there.
         let mut ends: Vec<Vec<Option<RoundId>>> = Vec::new();
         for (lane, rounds) in (slot.lane..).zip(&flat.lanes) {
-            let (mut waits, mut last, mut own_ends) = (self.frontier.clone(), None, Vec::new());
+            let mut waits = self.frontier.clone();
+            let mut last = None;
+            let mut own_ends = Vec::new();
             for round in rounds {
                 waits.extend(round.after.and_then(|id| ends[id.lane][id.round]));
                 for round in rewrite(round).into_iter().filter(|round| !round.steps.is_empty()) {
@@ -192,7 +196,8 @@ impl Composer {
 
     fn push(&mut self, lane: usize, round: Round, mut waits: Vec<RoundId>) -> RoundId {
         waits.retain(|awaited| awaited.lane != lane);
-        let (after, rounds) = (waits.pop(), &mut self.lanes[lane]);
+        let after = waits.pop();
+        let rounds = &mut self.lanes[lane];
         // A round waits for one other, so each further wait takes an empty round.
         rounds.extend(waits.into_iter().map(|awaited| Round { after: Some(awaited), ..Round::new([]) }));
         rounds.push(Round { after, ..round });
@@ -218,7 +223,9 @@ impl Cut<'_> {
             Self::Blocks(bound) => bound(part),
             Self::Signals => 0,
         };
-        let (base, start, end) = (bound(0), bound(span.start), span.start + span.len);
+        let base = bound(0);
+        let start = bound(span.start);
+        let end = span.start + span.len;
         let size = bound(parts) - base;
         match if end <= parts { bound(end) } else { size + bound(end - parts) } - start {
             0 => Span::EMPTY,

@@ -93,10 +93,13 @@ impl Hierarchy {
     /// size and links, but have other members.
     pub(crate) fn team(&self, stage: &Stage, rank: Rank, layout: &Layout) -> Option<Rank> {
         let tree = layout.tree(self.collective);
-        let (path, columns) = (tree.path(rank), if self.shape == Shape::Columns { &tree.columns } else { &tree.plain });
+        let path = tree.path(rank);
+        let columns = if self.shape == Shape::Columns { &tree.columns } else { &tree.plain };
         let mut first = tree.tiers[stage.tier].children(path[stage.tier].group).start;
         for (below, seat) in path.iter().enumerate().skip(stage.tier + 1) {
-            (seat.child < columns.fans[below]).then_some(())?;
+            if seat.child >= columns.fans[below] {
+                return None;
+            }
             first = tree.tiers[below].children(first).start + seat.child;
         }
         Some(tree.rank_at(first))
@@ -110,7 +113,8 @@ impl Hierarchy {
     pub fn schedule(&self, task: &Task, layout: &Layout) -> Schedule {
         assert!(task.collective == self.collective && task.ranks == layout.ranks(), "{task:?} does not fit {self}");
         assert!(task.rank < task.ranks && task.root < task.ranks, "rank or root out of range in {task:?}");
-        let (tree, composer) = (layout.tree(self.collective), Composer::new(self));
+        let tree = layout.tree(self.collective);
+        let composer = Composer::new(self);
         match self.collective {
             Collective::Alltoall => alltoall::schedule(composer, task, tree),
             Collective::Scan | Collective::ExclusiveScan => scan::schedule(composer, task, tree),
@@ -141,7 +145,8 @@ impl Strategy {
 /// One word, such as `columns(one_shot,ring,one_shot)`. The alternate form also says what each stage does.
 impl fmt::Display for Hierarchy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (long, shape) = (out.alternate(), self.shape);
+        let long = out.alternate();
+        let shape = self.shape;
         let name = |(stage, algorithm): &(Stage, &Algorithm)| {
             if long { format!("{stage} by {algorithm}") } else { algorithm.to_string() }
         };

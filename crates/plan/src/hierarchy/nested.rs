@@ -29,7 +29,8 @@ struct View<'a> {
 }
 
 pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree, shape: Shape) -> Schedule {
-    let (whole, slots) = (task.collective.uniform(), composer.slots.clone());
+    let whole = task.collective.uniform();
+    let slots = composer.slots.clone();
     let top = slots.iter().position(|slot| slot.stage.tier == 0).expect("every hierarchy has a top");
     // The top's chunks come out equal, so that all hosts send alike.
     let finest = slots.iter().filter(|slot| !slot.stage.collective.has_blocks()).map(|slot| slot.chunks).max();
@@ -42,7 +43,8 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree, shape: 
         width: if whole == Barrier { 1 } else { finest.unwrap_or(1).next_multiple_of(slots[top].chunks) },
     };
 
-    let (is_root, last) = (task.rank == task.root, slots.len() - 1);
+    let is_root = task.rank == task.root;
+    let last = slots.len() - 1;
     let running = whole.reduces().then(|| composer.buffer(Form::Rounded));
     // Finished data that is on its way to another rank's output.
     let relays = matches!(whole, Gather | Scatter) || (matches!(whole, Reduce | ReduceScatter) && top < last);
@@ -114,8 +116,11 @@ impl View<'_> {
     }
 
     fn split(&self, composer: &mut Composer, slot: &Slot, flow: Flow) {
-        let (tier, columns) = (slot.stage.tier, self.columns);
-        let (children, fan, stride) = (self.children(tier), columns.fans[tier], columns.stride(tier));
+        let tier = slot.stage.tier;
+        let columns = self.columns;
+        let children = self.children(tier);
+        let fan = columns.fans[tier];
+        let stride = columns.stride(tier);
         let size = children.len() as u32;
         let member = |member| self.counterpart(tier, children.start + (member + self.first(tier, size)) % size);
         let root = if tier == 0 { self.origin[0].child } else { 0 };
@@ -131,10 +136,14 @@ impl View<'_> {
     }
 
     fn bundle(&self, composer: &mut Composer, slot: &Slot, flow: Flow) {
-        let (tier, column) = (slot.stage.tier, self.columns.of(&self.path));
-        let (children, fan, own) = (self.children(tier), self.columns.fans[tier], self.path[tier].child);
+        let tier = slot.stage.tier;
+        let column = self.columns.of(&self.path);
+        let children = self.children(tier);
+        let fan = self.columns.fans[tier];
+        let own = self.path[tier].child;
         let lowest = children.start + own % fan;
-        let (size, child) = ((children.end - lowest).div_ceil(fan), |member: u32| lowest + member * fan);
+        let size = (children.end - lowest).div_ceil(fan);
+        let child = |member: u32| lowest + member * fan;
         let member = |member| self.counterpart(tier, child(member));
         let bound =
             |member| self.tree.locate(self.columns, column, self.tree.start(tier + 1, child(member).min(children.end)));
@@ -160,7 +169,8 @@ impl View<'_> {
             return self.tree.tiers[1].largest;
         }
         let innermost = self.path.len() - 1;
-        let (fan, stride) = (self.columns.fans[innermost], self.columns.stride(innermost));
+        let fan = self.columns.fans[innermost];
+        let stride = self.columns.stride(innermost);
         (0..fan).map(|digit| self.start((digit + 1) * stride) - self.start(digit * stride)).fold(1, u32::max)
     }
 }

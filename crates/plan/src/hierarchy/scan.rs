@@ -11,14 +11,17 @@ use crate::layout::Tree;
 use crate::{Collective, Schedule, Span, Step, Task};
 
 pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Schedule {
-    let (slots, path, last) = (composer.slots.clone(), tree.path(task.rank), tree.tiers.len() - 1);
+    let slots = composer.slots.clone();
+    let path = tree.path(task.rank);
+    let last = tree.tiers.len() - 1;
     let chunks = slots.iter().map(|slot| slot.chunks).fold(1, u32::max);
     let children = |tier: usize| tree.tiers[tier].children(path[tier].group);
     // Groups are runs, so places are ranks.
     let member = |tier: usize, member: u32| tree.start(tier + 1, children(tier).start + member + 1) - 1;
     let takes_part = |slot: &&Slot| member(slot.stage.tier, path[slot.stage.tier].child) == task.rank;
     let run = |composer: &mut Composer, slot: &Slot, flow| {
-        let (tier, size) = (slot.stage.tier, children(slot.stage.tier).len() as u32);
+        let tier = slot.stage.tier;
+        let size = children(slot.stage.tier).len() as u32;
         let team = Team { size, own: path[tier].child, root: size - 1, member: &|at| member(tier, at) };
         composer.run(slot, &team, &Cut::Even(0..chunks), flow);
     };
@@ -27,7 +30,8 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Sche
     let is_inclusive = |tier: usize| tier == last && task.collective == Collective::Scan;
     let own_part = |tier: usize| (path[tier].child > 0 || is_inclusive(tier)).then_some(scanned[tier]);
     // It holds the total on the way up and the prefix on the way down.
-    let (carried, all) = (composer.buffer(Partial), Span::range(0, chunks));
+    let carried = composer.buffer(Partial);
+    let all = Span::range(0, chunks);
 
     let (rising, falling) = slots.split_at(last + 1);
     let mut total = Input;

@@ -91,7 +91,9 @@ impl Algorithm {
 
 /// The stages in order. The tree has two tiers or more.
 pub(super) fn list(collective: Collective, tree: &Tree, shape: Shape) -> Vec<Stage> {
-    let (whole, ranks, last) = (collective.uniform(), u64::from(tree.ranks()), tree.tiers.len() - 1);
+    let whole = collective.uniform();
+    let ranks = u64::from(tree.ranks());
+    let last = tree.tiers.len() - 1;
     let stage = |collective, tier: usize, ranks, share| {
         let level = tree.tiers[tier].level;
         Stage { collective, level, ranks, tier, share }
@@ -107,7 +109,8 @@ pub(super) fn list(collective: Collective, tree: &Tree, shape: Shape) -> Vec<Sta
     // How many ways the tiers below have split the buffer.
     let split = |tier: usize| fans[tier + 1..].iter().map(|&fan| u64::from(fan)).product::<u64>();
     let inner = |collective: Option<Collective>, tier: usize| {
-        let (most, fan) = (tree.tiers[tier].most, fans[tier]);
+        let most = tree.tiers[tier].most;
+        let fan = fans[tier];
         match collective? {
             moving @ (Gather | Scatter) if whole.has_blocks() => {
                 let share = (tree.tiers[tier].largest.into(), ranks * split(tier - 1));

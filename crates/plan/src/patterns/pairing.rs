@@ -89,7 +89,8 @@ impl Pairing {
     /// own chunk is still in the input.
     pub fn allgather(&self, seeded: bool) -> Lane {
         let round = |size| {
-            let (other, mine) = (self.corner ^ size, self.group(self.corner, size));
+            let other = self.corner ^ size;
+            let mine = self.group(self.corner, size);
             let peer = self.player(other);
             let send = match size {
                 1 if !seeded => Step::new(mine, [Input], output_and([peer])),

@@ -54,8 +54,11 @@ pub(crate) struct Shape {
 impl Shape {
     /// The busiest rank handles all bytes; each other level adds the time of one slice.
     pub fn reduce(&self, load: Load) -> Counts {
-        let (bytes, wide, slice) = (load.bytes, load.wide(), load.slice());
-        let (leaves, relays) = (f64::from(self.leaves), f64::from(self.depth - 1));
+        let bytes = load.bytes;
+        let wide = load.wide();
+        let slice = load.slice();
+        let leaves = f64::from(self.leaves);
+        let relays = f64::from(self.depth - 1);
         let fill = Work::send(slice)
             + Work::receive(slice) * f64::from(self.branches)
             + (Work::local(slice) + Work::send(slice)) * relays;
@@ -71,9 +74,12 @@ impl Shape {
 
     /// As for [`Self::reduce`], but a rank writes once for all its children.
     pub fn broadcast(&self, load: Load) -> Counts {
-        let (bytes, slice, relays) = (load.bytes, load.slice(), f64::from(self.depth - 1));
+        let bytes = load.bytes;
+        let slice = load.slice();
+        let relays = f64::from(self.depth - 1);
         let keep = |bytes| Work::receive(bytes) + Work::local(bytes);
-        let (widest, messages) = (f64::from(self.widest), f64::from(self.widest + self.branches));
+        let widest = f64::from(self.widest);
+        let messages = f64::from(self.widest + self.branches);
         let fill = Work::fan_out(messages, slice * (relays + 1.0)).delivering(messages * slice) + keep(slice) * relays;
         let rest = Work::fan_out(0.0, (bytes - slice) * relays.min(1.0)).delivering(widest * (bytes - slice));
         let busiest = keep(bytes) + rest;

@@ -59,7 +59,8 @@ pub(super) fn trace(graph: &Graph, events: &[Event]) -> Result<u32, Flaw> {
             }
         }
     }
-    let (ranks, lanes) = (graph.job.ranks(), graph.job.lanes());
+    let ranks = graph.job.ranks();
+    let lanes = graph.job.lanes();
     for rank in (0..ranks).filter(|_| barrier) {
         let mut past = outset(rank);
         let tracks = &graph.tracks[rank as usize * lanes..][..lanes];

@@ -47,7 +47,8 @@ pub(super) struct Graph<'a> {
 impl<'a> Graph<'a> {
     pub fn build(job: Job<'a>) -> Result<Self, Flaw> {
         let mut graph = Self { job, turns: vec![], tracks: vec![], transfers: 0, nodes: vec![], feeders: vec![] };
-        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        let mut sends = Vec::new();
+        let mut receives = Vec::new();
         for (rank, schedule) in (0..).zip(job.schedules) {
             let turns_in = |rounds: &[Round]| rounds.iter().map(|round| round.repeat as usize).sum::<usize>();
             let first_track = graph.tracks.len();
@@ -73,10 +74,12 @@ impl<'a> Graph<'a> {
     }
 
     fn add(&mut self, turn: Turn<'a>, sends: &mut Vec<End>, receives: &mut Vec<End>) -> Result<(), Flaw> {
-        let (Site { rank, lane, turn: repeat, .. }, ranks) = (turn.site, self.job.ranks());
+        let Site { rank, lane, turn: repeat, .. } = turn.site;
+        let ranks = self.job.ranks();
         let mut trails = memory::check_turn(turn.round, turn.site, self.job.chunks())?.into_iter().peekable();
         for (index, step) in turn.round.steps.iter().enumerate() {
-            let (node, first) = (self.nodes.len(), self.feeders.len());
+            let node = self.nodes.len();
+            let first = self.feeders.len();
             let link = |operand: &Operand| Some((step.peer(operand.peer()?, repeat, ranks), operand.form()));
             for (peer, form) in step.destinations.iter().filter_map(link) {
                 sends.push(End { link: (lane, rank, peer), form, node, slot: 0 });
@@ -135,7 +138,9 @@ impl<'a> Graph<'a> {
     }
 
     fn check_transfer(&self, send: &End, receive: &End) -> Result<(), Flaw> {
-        let (sent, expected, chunks) = (self.spans(send.node).0, self.spans(receive.node).0, self.job.chunks());
+        let sent = self.spans(send.node).0;
+        let expected = self.spans(receive.node).0;
+        let chunks = self.job.chunks();
         let agree = match self.job.collective.uniform() {
             Collective::Alltoall => sent.len == expected.len,
             _ => sent.iter(chunks).eq(expected.iter(chunks)),

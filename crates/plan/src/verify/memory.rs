@@ -83,7 +83,8 @@ pub(super) fn check_turn(round: &Round, site: Site, chunks: u32) -> Result<Vec<(
 
 /// Whether the one step reads the very chunks that the other writes, in the same order.
 fn in_step(reader: &Step, writer: &Step, turn: u32, chunks: u32) -> bool {
-    let (read, written) = (reader.spans(turn, chunks).0, writer.spans(turn, chunks).1);
+    let read = reader.spans(turn, chunks).0;
+    let written = writer.spans(turn, chunks).1;
     read == written || read.iter(chunks).eq(written.iter(chunks))
 }
 
@@ -137,7 +138,8 @@ pub(super) fn check_lanes(rank: Rank, schedule: &Schedule) -> Result<(), Flaw> {
     let ordered = |one: Site, two: Site| one.lane == two.lane || precedes(one, two) || precedes(two, one);
     match conflicts(&mut accesses).find(|(write, other)| !ordered(write.site, other.site)) {
         Some((write, other)) => {
-            let (what, verb) = (write.contested(other), other.verb());
+            let what = write.contested(other);
+            let verb = other.verb();
             Err(Race.at(write.site, format!("writes {what}, which {} {verb}, and no wait orders the two", other.site)))
         }
         None => Ok(()),

@@ -62,7 +62,8 @@ impl Gangs {
         let mut leader: Vec<usize> = (0..graph.node_count()).collect();
         for node in 0..graph.node_count() {
             for &feeder in graph.feeders(node) {
-                let (theirs, ours) = (lead(&mut leader, feeder), lead(&mut leader, node));
+                let theirs = lead(&mut leader, feeder);
+                let ours = lead(&mut leader, node);
                 leader[ours.max(theirs)] = ours.min(theirs);
             }
         }
@@ -77,8 +78,10 @@ impl Gangs {
 
 /// Sorts all nodes by a depth-first search, on a stack of its own because a chain is as deep as it has ranks.
 fn feeders_first(graph: &Graph) -> Result<Vec<usize>, Flaw> {
-    let (mut seen, mut sorted) = (vec![false; graph.node_count()], vec![false; graph.node_count()]);
-    let (mut order, mut path) = (Vec::with_capacity(graph.node_count()), Vec::new());
+    let mut seen = vec![false; graph.node_count()];
+    let mut sorted = vec![false; graph.node_count()];
+    let mut order = Vec::with_capacity(graph.node_count());
+    let mut path = Vec::new();
     for start in 0..graph.node_count() {
         if !std::mem::replace(&mut seen[start], true) {
             path.push((start, graph.feeders(start).iter()));
@@ -144,7 +147,8 @@ impl Run<'_> {
 
     /// Leaves a finished turn or enters the next, if the lane can. `slowest` is the tile of the rank's slowest lane.
     fn try_move(&mut self, track: usize, slowest: usize) -> bool {
-        let (graph, Cursor { tile, turn, unfinished }) = (self.graph, self.cursors[track]);
+        let graph = self.graph;
+        let Cursor { tile, turn, unfinished } = self.cursors[track];
         if unfinished == Some(0) {
             let turns = &graph.tracks[track];
             let (tile, turn) = if turn + 1 < turns.end { (tile, turn + 1) } else { (tile + 1, turns.start) };
@@ -174,7 +178,8 @@ impl Run<'_> {
 
     fn finish(&mut self, leader: usize) {
         self.arrived[leader] = 0;
-        let (graph, members) = (self.graph, &self.gangs.members[leader]);
+        let graph = self.graph;
+        let members = &self.gangs.members[leader];
         if self.cursors[graph.track_of(graph.turn_of(leader))].tile == 0 {
             self.events.extend(members.iter().map(|&node| Event::Run(node)));
         }

@@ -160,7 +160,8 @@ impl Rules<'_> {
 
     /// The rules that drift can break on any repeat.
     fn turn(&mut self, step: &Step, turn: u32) -> Result<(), Breach> {
-        let (Task { rank, ranks, .. }, chunks) = (*self.task, self.schedule.chunks);
+        let Task { rank, ranks, .. } = *self.task;
+        let chunks = self.schedule.chunks;
         let mut peers = step.sources.iter().chain(&step.destinations).filter_map(|operand| operand.peer());
         if peers.any(|peer| step.peer(peer, turn, ranks) == rank) {
             return Err((LinkMisuse, "links to its own rank".into()));
@@ -181,7 +182,8 @@ impl Rules<'_> {
             }
             for operand in operands {
                 let Scratch(buffer, _) = *operand else { continue };
-                let (extent, room) = (&mut self.extents[usize::from(buffer)], self.schedule.room);
+                let extent = &mut self.extents[usize::from(buffer)];
+                let room = self.schedule.room;
                 *extent = span.iter(chunks).fold(*extent, |(low, high), chunk| (low.min(chunk), high.max(chunk)));
                 if let (low, high) = *extent
                     && high.checked_sub(low).is_some_and(|apart| apart >= room)

@@ -67,7 +67,8 @@ fn messages(collective: Collective, ends: &Ends) -> Result<Vec<Round>, rules::Br
         return Err((Unmatched, format!("has no {}", if writers.is_empty() { "writer" } else { "reader" })));
     };
     if let Some(other) = writers.iter().chain(&readers).find(|ends| ends.len() != first.len()) {
-        let (ours, theirs) = ((first.len(), first[0].0), (other.len(), other[0].0));
+        let ours = (first.len(), first[0].0);
+        let theirs = (other.len(), other[0].0);
         return Err((
             Unmatched,
             format!("has {} messages at rank {} and {} at rank {}", ours.0, ours.1, theirs.0, theirs.1),

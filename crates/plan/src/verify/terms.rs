@@ -66,14 +66,16 @@ impl Terms {
         let mut above = self.leaves;
         while let Some(((left, right), _)) = self.node(term) {
             let Some(Term(input)) = right.filter(|right| right.0 < above) else { return false };
-            (term, above) = (left, input);
+            term = left;
+            above = input;
         }
         term.0 < above
     }
 
     /// The rank and chunk of each leaf. It is lazy because a tree that shares subtrees can have vastly many.
     pub fn inputs(&self, term: Term) -> impl Iterator<Item = (Rank, u32)> {
-        let (mut next, mut rights) = (Some(term), Vec::new());
+        let mut next = Some(term);
+        let mut rights = Vec::new();
         std::iter::from_fn(move || {
             let mut term = next.take().or_else(|| rights.pop())?;
             while let Some(((left, right), _)) = self.node(term) {

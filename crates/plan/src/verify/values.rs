@@ -69,11 +69,16 @@ impl State<'_> {
 
     fn run(&mut self, node: usize) -> Result<(), Flaw> {
         let graph = self.graph;
-        let (step, site, (read, written)) = (graph.step(node), graph.site(node), graph.spans(node));
-        let (chunks, start, senders) = (graph.job.chunks(), self.results.len(), graph.senders(node));
+        let step = graph.step(node);
+        let site = graph.site(node);
+        let (read, written) = graph.spans(node);
+        let chunks = graph.job.chunks();
+        let start = self.results.len();
+        let senders = graph.senders(node);
         self.result_starts[node] = start;
         for (position, chunk) in read.iter(chunks).enumerate() {
-            let (mut senders, mut result) = (senders.iter(), None);
+            let mut senders = senders.iter();
+            let mut result = None;
             for &source in &step.sources {
                 let term = match source.peer().and_then(|_| senders.next()) {
                     Some(&sender) => {
@@ -119,7 +124,9 @@ impl State<'_> {
     }
 
     fn check_outputs(&self) -> Result<(u32, bool), Flaw> {
-        let (job, mut roundings, mut is_in_rank_order) = (self.graph.job, 0, true);
+        let job = self.graph.job;
+        let mut roundings = 0;
+        let mut is_in_rank_order = true;
         let block = |chunk| job.schedules[0].block(chunk);
         for task in job.tasks() {
             for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(block(chunk), task.rank)) {

@@ -77,7 +77,8 @@ impl Memory {
         };
         let staged = Staged::new(tensors.into_iter().map(part).collect(), element);
         let staged = staged.map_err(|cause| invalid(format!("a tensor {cause}")))?;
-        let (address, count) = (staged.address, staged.count);
+        let address = staged.address;
+        let count = staged.count;
         Ok(Self { staged: Some(Arc::new(staged)), ..Self::new(owner, address, count, element, false, true) })
     }
 }
@@ -113,7 +114,8 @@ impl Array {
 
     /// Makes it use the copy of `other`, which borrows the same object.
     pub fn share_copy(&mut self, other: &Self) {
-        (self.span.address, self.staged) = (other.span.address, other.staged.clone());
+        self.span.address = other.span.address;
+        self.staged = other.staged.clone();
     }
 
     /// Its copy, if it has one, for a call that writes the argument called `name`.

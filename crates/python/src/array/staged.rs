@@ -44,7 +44,8 @@ impl Part {
 
     /// The axes of a copy out of it, without those that need no loop, and the bytes that then move as one.
     fn layout(&self, mut size: usize) -> (Vec<Axis>, usize) {
-        let (mut axes, mut to) = (Vec::<Axis>::new(), size as isize);
+        let mut axes = Vec::<Axis>::new();
+        let mut to = size as isize;
         for &(len, from) in self.axes.iter().rev().filter(|&&(len, _)| len != 1) {
             match axes.last_mut() {
                 None if from == size as isize => size *= len,
@@ -134,7 +135,8 @@ impl Staged {
 
     /// Carries out the part's pending conjugation and negation on `count` floating-point elements at `flat`.
     unsafe fn flip_signs(&self, part: &Part, flat: *mut u8, count: usize) {
-        let (size, lane) = (self.element.size, self.element.data_type.size());
+        let size = self.element.size;
+        let lane = self.element.data_type.size();
         let sign_byte = if cfg!(target_endian = "little") { lane - 1 } else { 0 };
         let flips_imaginary = self.element.kind == Kind::Complex && part.is_negated != part.is_conjugated;
         for (start, is_flipped) in [(sign_byte, part.is_negated), (lane + sign_byte, flips_imaginary)] {
@@ -181,8 +183,8 @@ unsafe fn copy_tiles(rows: Axis, columns: Axis, size: usize, from: *const u8, to
         for some_columns in tiles(columns.len) {
             for row in some_rows.clone() {
                 for column in some_columns.clone() {
-                    let (read, written) =
-                        (row * rows.from + column * columns.from, row * rows.to + column * columns.to);
+                    let read = row * rows.from + column * columns.from;
+                    let written = row * rows.to + column * columns.to;
                     // SAFETY: passed on from the caller.
                     unsafe { copy_nonoverlapping(from.offset(read), to.offset(written), size) };
                 }

@@ -57,7 +57,8 @@ impl Arguments<'_, '_> {
             (count(task, sides)? * lanes, None)
         };
         let [input, output] = [input, output].map(|span| pointer(span.map_or(0, |span| span.address)));
-        let (data_type, root) = (element.data_type, task.root as usize);
+        let data_type = element.data_type;
+        let root = task.root as usize;
         let call =
             runtime::Call { collective, data_type, meaning, operation, scale, root, count, input, output, blocks };
         Ok(Call { work: Work::Collective(call), arrays, copies })
@@ -77,7 +78,8 @@ type Side = (&'static str, BufferExtent, Option<Span>);
 
 fn compare(collective: Collective, input: Span, output: Span) -> PyResult<()> {
     if input.element != output.element {
-        let (input, output) = (input.element, output.element);
+        let input = input.element;
+        let output = output.element;
         return Err(invalid(format!("{collective}: input holds {input}, but output holds another type, {output}")));
     }
     match (input.shape, output.shape) {

@@ -33,9 +33,13 @@ unsafe impl Sync for Call {}
 impl Call {
     #[staticmethod]
     fn send(data: &Bound<'_, PyAny>, to: i64, tag: i64) -> PyResult<Self> {
-        let (to, tag, array) = (natural("to", to)?, natural("tag", tag)?, Array::borrow("data", data, false)?);
-        let (data, element) = (pointer(array.span.address), array.span.element);
-        let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
+        let to = natural("to", to)?;
+        let tag = natural("tag", tag)?;
+        let array = Array::borrow("data", data, false)?;
+        let data = pointer(array.span.address);
+        let element = array.span.element;
+        let count = array.span.count * element.lanes();
+        let data_type = element.data_type;
         let work = Work::Send(Outgoing { data, count, data_type, meaning: element.meaning(), to, tag });
         let copies = Copies { read: array.staged.iter().cloned().collect(), ..Copies::default() };
         Ok(Self { work, arrays: [Some(array), None], copies })
@@ -44,11 +48,15 @@ impl Call {
     #[staticmethod]
     fn receive(data: &Bound<'_, PyAny>, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
         let from = source.map(|source| natural("source", source)).transpose()?;
-        let (tag, array) = (tag.map(|tag| natural("tag", tag)).transpose()?, Array::borrow("data", data, true)?);
-        let (data, element) = (pointer(array.span.address), array.span.element);
-        let (count, data_type) = (array.span.count * element.lanes(), element.data_type);
+        let tag = tag.map(|tag| natural("tag", tag)).transpose()?;
+        let array = Array::borrow("data", data, true)?;
+        let data = pointer(array.span.address);
+        let element = array.span.element;
+        let count = array.span.count * element.lanes();
+        let data_type = element.data_type;
         let work = Work::Receive(Incoming { data, count, data_type, meaning: element.meaning(), from, tag, exact });
-        let (written, received_lanes) = (Vec::from_iter(array.written_copy("data")?), Some(element.lanes().max(1)));
+        let written = Vec::from_iter(array.written_copy("data")?);
+        let received_lanes = Some(element.lanes().max(1));
         Ok(Self { work, arrays: [Some(array), None], copies: Copies { read: Vec::new(), written, received_lanes } })
     }
 

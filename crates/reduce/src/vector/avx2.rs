@@ -33,7 +33,8 @@ unsafe impl Vector for __m256i {
         }
 
         fn join([even, odd]: [Self; 2]) -> [Self; 2] {
-            let (a, b) = (_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd));
+            let a = _mm256_unpacklo_epi32(even, odd);
+            let b = _mm256_unpackhi_epi32(even, odd);
             [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)]
         }
 

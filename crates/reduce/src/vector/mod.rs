@@ -46,7 +46,8 @@ pub(crate) unsafe trait Vector: Copy {
     /// Applies `f` to each pair of lanes of type `T`.
     #[inline(always)]
     fn zip<T: Pod>(mut self, other: Self, f: impl Fn(T, T) -> T) -> Self {
-        let (ours, theirs) = ((&raw mut self).cast::<T>(), (&raw const other).cast::<T>());
+        let ours = (&raw mut self).cast::<T>();
+        let theirs = (&raw const other).cast::<T>();
         for lane in 0..size_of::<Self>() / size_of::<T>() {
             // SAFETY: the lane is inside both registers, which are aligned for any lane, and all bits are valid.
             unsafe { *ours.add(lane) = f(*ours.add(lane), *theirs.add(lane)) };

@@ -21,8 +21,10 @@ unsafe impl Vector for uint32x4_t {
         }
 
         fn round_bf16([low, high]: [Self; 2]) -> Self {
-            let (low, high) = (vreinterpretq_u16_u32(low), vreinterpretq_u16_u32(high));
-            let (dropped, kept) = (vuzp1q_u16(low, high), vuzp2q_u16(low, high));
+            let low = vreinterpretq_u16_u32(low);
+            let high = vreinterpretq_u16_u32(high);
+            let dropped = vuzp1q_u16(low, high);
+            let kept = vuzp2q_u16(low, high);
             // Round up past the midpoint; an odd result tips a tie over it.
             let tipped = vorrq_u16(dropped, vandq_u16(kept, vdupq_n_u16(1)));
             vreinterpretq_u32_u16(vsubq_u16(kept, vcgtq_u16(tipped, vdupq_n_u16(0x8000))))

@@ -118,7 +118,8 @@ impl Vote<'_> {
     }
 
     pub fn next(&self) -> Move {
-        let (rank, own) = (self.rank, self.own);
+        let rank = self.rank;
+        let own = self.own;
         let left_out = || {
             let message = format!("rank {rank} has been excluded: the others have shrunk the communicator without it");
             Move::GiveUp(Error::blaming(rank, ErrorKind::PeerLost, message))

@@ -100,11 +100,13 @@ proptest! {
         deaths in prop::collection::vec((0..60usize, 0..80usize), 0..4),
         events in prop::collection::vec((0..60usize, 0..60usize, 2..10u8), 80),
     ) {
-        let (mut job, mut is_dead) = (Job::new(size), vec![false; size]);
+        let mut job = Job::new(size);
+        let mut is_dead = vec![false; size];
         let rounds = (0..6 * size * size).flat_map(|at| [2, 9].map(|event| (at, at / size, event)));
         for (time, (rank, peer, event)) in events.into_iter().chain(rounds).enumerate() {
             deaths.iter().filter(|&&(_, when)| when == time).for_each(|&(victim, _)| is_dead[victim % size] = true);
-            let (rank, peer) = (rank % size, peer % size);
+            let rank = rank % size;
+            let peer = peer % size;
             match (is_dead[rank], is_dead[peer]) {
                 (true, _) => {}
                 (false, true) if event < 6 => job.views[rank][peer].standing = Standing::Out(why()),

@@ -125,7 +125,8 @@ impl Membership {
         };
         let advice =
             "without TUTTI_RENDEZVOUS all ranks must run on one host, as one user, with the same TUTTI_SECRET".into();
-        let (key, is_secret) = (job_key(settings, name.as_bytes()), settings.secret.is_some());
+        let key = job_key(settings, name.as_bytes());
+        let is_secret = settings.secret.is_some();
         self.meet(
             &RendezvousPoint {
                 key,
@@ -166,7 +167,8 @@ impl Membership {
         }
         let advice = format!("all ranks need the same {variable} and TUTTI_SECRET");
         // Hosts may spell the address differently, so it is no part of the key.
-        let (key, here) = (job_key(settings, name.as_bytes()), own.map(|own| own.to_string()));
+        let key = job_key(settings, name.as_bytes());
+        let here = own.map(|own| own.to_string());
         let rendezvous_point = RendezvousPoint { key, is_secret, addresses, here, opens_late: true, advice };
         let Some(own) = own else {
             if self.rank != 0 {

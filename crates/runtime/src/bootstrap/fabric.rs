@@ -35,7 +35,8 @@ fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec
     let Some(first) = offers.first() else {
         return Ok((Bid { shared_config: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
     };
-    let (ports, (protocol, version)) = (choice::open(&offers, settings)?, first.protocol);
+    let ports = choice::open(&offers, settings)?;
+    let (protocol, version) = first.protocol;
     let shared_config = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
     let addresses = ports.iter().flatten().map(Port::address).collect::<std::io::Result<_>>();
     Ok((Bid { shared_config, addresses: addresses.to("name an endpoint")? }, ports))
@@ -70,7 +71,8 @@ impl Session<'_> {
         let opened = bid(self.settings, rails, turn);
         let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
-        let (selection, (_, ports)) = (self.ask::<Selection>(bid, own * Port::ADDRESS_BYTES)?, opened?);
+        let selection = self.ask::<Selection>(bid, own * Port::ADDRESS_BYTES)?;
+        let (_, ports) = opened?;
         let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
         let Some(addresses) = selection.map_err(differs)? else { return Ok((table, ports)) };
         let rails = ports.first().ok_or_else(garbled)?.len();
@@ -84,7 +86,9 @@ impl Session<'_> {
         self.ask::<()>(job.as_ref().map(drop).map_err(Error::clone), 0)?;
         let Ok(Some(job)) = job else { return Err(garbled()) };
         let Network { fabric: Some(fabric), table, .. } = &*job.network else { return Err(garbled()) };
-        let (rank, name, deadline) = (self.rank, &fabric.name, self.probing_until(PROBING));
+        let rank = self.rank;
+        let name = &fabric.name;
+        let deadline = self.probing_until(PROBING);
         // The root speaks out of turn only to end the bootstrap.
         let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());
         // The first mostly has the same NIC as this rank. The second shows whether other NICs can be reached too.

@@ -98,7 +98,8 @@ impl UniqueId {
     pub fn discard(&self) {
         let Some(Host { rendezvous_point, root }) = roots().remove(&self.token) else { return };
         // A job whose only rank has come and hung up is over, so the root ends at once.
-        let (hello, deadline) = (Hello { rank: 0, size: 1, shared_config: Vec::new() }, Instant::now() + GRACE);
+        let hello = Hello { rank: 0, size: 1, shared_config: Vec::new() };
+        let deadline = Instant::now() + GRACE;
         if rendezvous_point.enter(0, GRACE, || Ok(())).is_ok_and(|wire| wire.send(&hello, deadline).is_ok()) {
             root.join();
         }

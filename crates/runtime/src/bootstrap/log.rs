@@ -9,7 +9,9 @@ use crate::group::Group;
 
 /// Says by which links the rank reaches the others.
 pub fn links(group: &Group, settings: &Settings) {
-    let (rank, size, intra_node) = (group.rank, group.size, group.shm.members.len() - 1);
+    let rank = group.rank;
+    let size = group.size;
+    let intra_node = group.shm.members.len() - 1;
     let single_copy =
         group.origin.single_copy_obstacle.as_ref().map_or("on".into(), |obstacle| format!("off, since {obstacle}"));
     settings.log(
@@ -51,7 +53,8 @@ pub fn binding(group: &Group, settings: &Settings) {
     let groups = |labels: &Vec<u32>| BTreeSet::from_iter(labels).len().to_string();
     let inner = Vec::from_iter(group.levels(settings)[1..].iter().map(groups));
     if rank == 0 && !inner.is_empty() {
-        let (groups, choice) = (inner.join(" and "), settings.levels);
+        let groups = inner.join(" and ");
+        let choice = settings.levels;
         let what = format_args!("within hosts, the ranks are bound in {groups} groups; `levels` is {choice}");
         settings.log(Level::Info, what);
     }

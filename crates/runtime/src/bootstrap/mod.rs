@@ -86,7 +86,8 @@ fn meet(
 ) -> Result<Joined> {
     // Without its port the root still runs, to tell the ranks on this host why the job ends. A second rank 0 finds the
     // place taken, enters like any other, and is told that it is one too many.
-    let (mut root, mut listening) = (None, Ok(()));
+    let mut root = None;
+    let mut listening = Ok(());
     let wire = rendezvous_point.enter(rank, settings.timeout, || {
         if let (Some(listen), None) = (&mut listen, &root) {
             root = rendezvous_point
@@ -154,7 +155,8 @@ impl Session<'_> {
     }
 
     fn attend(self, rendezvous_point: &RendezvousPoint, ready: Result<()>) -> Result<Joined> {
-        let (rank, settings) = (self.rank, self.settings);
+        let rank = self.rank;
+        let settings = self.settings;
         let _ =
             self.wire.send(&Hello { rank, size: self.size, shared_config: shared_config(settings) }, self.deadline());
         // Here, so that all ranks hear if it fails.
@@ -181,7 +183,8 @@ impl Session<'_> {
             let listeners = rail.and_then(|rail| self.listen(rendezvous_point, &table, &process_context, rail));
             let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
             let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
-            let (listeners, turn) = (listeners?, table.turn(rank));
+            let listeners = listeners?;
+            let turn = table.turn(rank);
             let addresses =
                 AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
             let (addresses, ports) = self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, turn)?;
@@ -264,9 +267,11 @@ impl Session<'_> {
         if settings.ofi_provider.is_some() {
             choice::provider(settings)?;
         }
-        let (names, site) = (rustix::system::uname(), site());
+        let names = rustix::system::uname();
+        let site = site();
         let host = digest(format!("{:?}", (site, names.nodename(), &settings.host_id)));
-        let (source, cpus) = (locality::source(settings), tutti_topology::affinity::current());
+        let source = locality::source(settings);
+        let cpus = tutti_topology::affinity::current();
         source.check().map_err(tutti_topology::Error::in_settings)?;
         Ok(PeerInfo {
             shm_handle: ShmHandle {
@@ -293,7 +298,8 @@ impl Session<'_> {
         process_context: &ProcessContext,
         default: Rail,
     ) -> Result<Listeners> {
-        let (settings, inter_node) = (self.settings, neighbour(&table.hosts, self.rank, 0));
+        let settings = self.settings;
+        let inter_node = neighbour(&table.hosts, self.rank, 0);
         let refuse = |cause: &str| {
             Err(Error::new(ErrorKind::Setting, format!("it shares no memory with rank {inter_node}, {cause}")))
         };
@@ -318,7 +324,8 @@ impl Session<'_> {
     }
 
     fn attach(&self, process_context: &ProcessContext, intra_node: &[(Rank, ShmHandle)]) -> Result<Vec<Member>> {
-        let (own, deadline) = (self.rank, Instant::now() + self.settings.timeout);
+        let own = self.rank;
+        let deadline = Instant::now() + self.settings.timeout;
         let member = |&(rank, shm_handle): &(Rank, ShmHandle)| match process_context.process(
             shm_handle.process_context,
             &shm_handle.password,

@@ -64,7 +64,8 @@ impl Session<'_> {
         let towards = if rail::is_own(root) { Some(root) } else { rail::source_towards(root).ok() };
         let met = towards.or_else(|| self.wire.route().map(|(ip, _)| ip)).unwrap_or(Ipv4Addr::LOCALHOST.into());
 
-        let (nics, is_first) = (nics(self.settings, met), table.intra_node[0].0 == self.rank);
+        let nics = nics(self.settings, met);
+        let is_first = table.intra_node[0].0 == self.rank;
         let offered = nics.iter().flatten().filter(|_| is_first);
         let listening = offered.filter_map(|nic| Some((nic.subnet, rail::listen((nic.ip, 0).into()).ok()?)));
         let listeners: Vec<_> = listening.collect();
@@ -86,7 +87,8 @@ impl Session<'_> {
         }
         let names = fastest(&machine, names);
         let Some(nearest) = machine.nearest_to_thread(&names, table.turn(self.rank)) else { return Ok(None) };
-        let (rank, name) = (self.rank, names[nearest]);
+        let rank = self.rank;
+        let name = names[nearest];
         self.settings.log(Level::Info, format_args!("rank {rank} takes {name}, the nearest of {}", names.join(", ")));
         Ok(nics.iter().find(|nic| nic.name == name).map(|nic| Rail::nearest(nic.ip, nic.subnet)))
     }
@@ -106,7 +108,8 @@ impl Session<'_> {
             let outcome = call.and_then(|socket| answered(&socket, deadline));
             *verdicts.entry(*subnet).or_insert(true) &= outcome.is_ok();
             if let Err(cause) = outcome {
-                let (rank, to) = (self.rank, to.ip());
+                let rank = self.rank;
+                let to = to.ip();
                 let remedy = "so no rank takes that network unasked; TUTTI_INTERFACES saves the trial";
                 self.settings
                     .log(Level::Warn, format_args!("rank {rank} cannot reach {to} by {name}: {cause}, {remedy}"));

@@ -99,13 +99,14 @@ impl RendezvousPoint {
         mut before_each_try: impl FnMut() -> Result<()>,
     ) -> Result<Wire> {
         raise_descriptor_limit();
-        let (deadline, mut handshake_poller) =
-            (Instant::now() + timeout, HandshakePoller::new().to("create an event queue")?);
+        let deadline = Instant::now() + timeout;
+        let mut handshake_poller = HandshakePoller::new().to("create an event queue")?;
         // The Unix socket comes after the addresses.
         let local = self.addresses.len();
         let mut calling = vec![false; local + 1];
         let mut failures: Vec<Option<io::Error>> = self.addresses.iter().map(|_| None).collect();
-        let (mut turn, mut pause) = (0, Duration::from_micros(200));
+        let mut turn = 0;
+        let mut pause = Duration::from_micros(200);
         loop {
             before_each_try()?;
             if !calling[local] {
@@ -118,7 +119,8 @@ impl RendezvousPoint {
                 } else if let Some(at) = (turn..turn + local).map(|at| at % local).find(|&at| !calling[at]) {
                     let call = rail::dial(self.addresses[at])
                         .and_then(|socket| handshake_poller.call(socket, self.key, [0; _], at));
-                    (calling[at], turn) = (call.is_ok(), at + 1);
+                    calling[at] = call.is_ok();
+                    turn = at + 1;
                     failures[at] = call.err().or(failures[at].take());
                 }
             }

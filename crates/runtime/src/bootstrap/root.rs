@@ -131,15 +131,19 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, is_secret: bool, time_limit:
 
 /// Takes clients until all have come, time is up, or something is wrong.
 fn gather(entrance: &mut Entrance, clients: &mut Vec<Client>, mut deadline: Instant) -> Result<Gathered> {
-    let (mut proven, mut ranks) = (Vec::<Wire>::new(), HashSet::new());
-    let (mut expected, mut timeout, mut refused) = (1, UNTIL_USED, None);
+    let mut proven = Vec::<Wire>::new();
+    let mut ranks = HashSet::new();
+    let mut expected = 1;
+    let mut timeout = UNTIL_USED;
+    let mut refused = None;
     // When the first rank came, and how long after that the next warning is due.
     let mut warning: Option<(Instant, Duration)> = None;
     while ranks.len() < expected && Instant::now() < deadline {
         while let Ok(listener) = entrance.later.try_recv() {
             entrance.listen(listener)?;
         }
-        let (handshake_poller, is_secret) = (&mut entrance.handshake_poller, entrance.is_secret);
+        let handshake_poller = &mut entrance.handshake_poller;
+        let is_secret = entrance.is_secret;
         if let Some((_, waited)) = warning.as_mut().filter(|(since, waited)| since.elapsed() >= *waited) {
             let missing = Vec::from_iter((0..expected as Rank).filter(|rank| !ranks.contains(rank)));
             let names = list(missing.iter().map(|rank| format!("rank {rank}")));
@@ -272,8 +276,11 @@ fn root_ip(clients: &[Client]) -> Option<IpAddr> {
 }
 
 fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
-    let (peer_infos, timeout) = (validate(clients, gathered)?, gathered.timeout);
-    let (mut labels, mut hosts, mut intra_node) = (HashMap::new(), Vec::new(), Vec::<Vec<_>>::new());
+    let peer_infos = validate(clients, gathered)?;
+    let timeout = gathered.timeout;
+    let mut labels = HashMap::new();
+    let mut hosts = Vec::new();
+    let mut intra_node = Vec::<Vec<_>>::new();
     for (rank, peer_info) in (0..).zip(&peer_infos) {
         let label = *labels.entry(peer_info.host).or_insert(intra_node.len());
         intra_node.resize_with(labels.len(), Vec::new);
@@ -286,10 +293,12 @@ fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
         return Err(Error::new(ErrorKind::Usage, message));
     }
     let root_ip = root_ip(clients).filter(|_| peer_infos.iter().any(|peer_info| peer_info.site != peer_infos[0].site));
-    let (oversubscription, context_id) = (oversubscription(&peer_infos), u64::from_ne_bytes(random()?));
+    let oversubscription = oversubscription(&peer_infos);
+    let context_id = u64::from_ne_bytes(random()?);
     let localities: Localities = peer_infos.iter().map(|peer_info| peer_info.locality).collect();
     let table = |rank: usize| {
-        let (intra_node, localities) = (intra_node[hosts[rank] as usize].clone(), localities.clone());
+        let intra_node = intra_node[hosts[rank] as usize].clone();
+        let localities = localities.clone();
         Table { hosts: hosts.clone(), intra_node, localities, oversubscription, context_id, root_ip }
     };
     tell(clients, |rank| Ok(table(rank)), timeout);
@@ -337,7 +346,8 @@ fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
 /// A message from each client, or the first error that any has.
 fn collect<T: DeserializeOwned>(clients: &[Client], timeout: Duration) -> Result<Vec<T>> {
     let deadline = Instant::now() + timeout + GRACE / 2;
-    let (mut said, mut silent) = (BTreeMap::new(), Vec::from_iter(clients));
+    let mut said = BTreeMap::new();
+    let mut silent = Vec::from_iter(clients);
     while let Some(first) = silent.first() {
         let ready = readable(silent.iter().map(|client| &client.wire), deadline).to("wait for ranks")?;
         if ready.is_empty() {

@@ -57,7 +57,8 @@ impl Loss {
             (Some(cause), _) => format!("failed: {}", cause.message),
             (None, exit_reason) => exit_reason.unwrap_or(ExitReason::Died).to_string(),
         };
-        let (rank, StatusSnapshot { cause, exit_reason, is_dated, .. }) = (self.rank, &self.snapshot);
+        let rank = self.rank;
+        let StatusSnapshot { cause, exit_reason, is_dated, .. } = &self.snapshot;
         let is_silent = cause.is_none() && *exit_reason == Some(ExitReason::Silent);
         let place = if side == Side::Device { " on a GPU" } else { "" };
         let call = if *is_dated {
@@ -192,7 +193,8 @@ pub fn standing_fault(group: &Group) -> Option<Error> {
     };
     let cause = losses.first().filter(|_| losses.iter().any(|loss| loss.gravity != Gravity::Left && is_due(loss)))?;
     // In a job on GPUs, the last call on host memory is mostly one by which the GPU was attached.
-    let (host, device) = (group.status_block().call_log(Side::Host), group.status_block().call_log(Side::Device));
+    let host = group.status_block().call_log(Side::Host);
+    let device = group.status_block().call_log(Side::Device);
     let uses_gpus = device.begun().max(cause.snapshot.log(Side::Device).begun) > 0;
     Some(cause.error(if uses_gpus && host.begun() == host.finished() { Side::Device } else { Side::Host }))
 }

@@ -38,11 +38,13 @@ pub fn differing_call(group: &Group, side: Side) -> Option<Error> {
 /// says in which call it was `sent`.
 #[cold]
 pub fn stray_message(group: &Group, peer: Rank, count: usize, sent: Option<(u64, Signature)>) -> Error {
-    let (rank, own) = (group.rank, CallLogSnapshot::of(group.status_block().call_log(Side::Host)));
+    let rank = group.rank;
+    let own = CallLogSnapshot::of(group.status_block().call_log(Side::Host));
     let by_message =
         || differing(&own, rank, peer, |at| sent.filter(|&(sequence, _)| sequence == at).map(|(_, it)| it));
     differing_call(group, Side::Host).or_else(by_message).unwrap_or_else(|| {
-        let (call, theirs) = (own.last_call(), sent.filter(|&(sequence, _)| sequence != own.begun));
+        let call = own.last_call();
+        let theirs = sent.filter(|&(sequence, _)| sequence != own.begun);
         let got = theirs.map_or("another message".into(), |(at, call)| format!("a message of {call}, number {at}"));
         let message = format!(
             "rank {rank} expected {count} elements from rank {peer} in {call}, but got {got}: \

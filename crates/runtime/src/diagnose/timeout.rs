@@ -30,7 +30,8 @@ pub struct WaitGraph<'a> {
 impl<'a> WaitGraph<'a> {
     pub fn take(group: &'a Group, wait: &'a Wait, fresh: Duration) -> Self {
         let mut this = Self { group, wait, fresh, suspects: BTreeMap::new(), has_gaps: false };
-        let (mut seen, mut asked) = (BTreeSet::from([group.rank]), 0);
+        let mut seen = BTreeSet::from([group.rank]);
+        let mut asked = 0;
         let is_open = wait.collective.is_some() || wait.awaited.iter().any(|it| it.peer().is_none());
         let mut awaited: VecDeque<_> = wait.peers().collect();
         let mut others = (0..group.size).filter(|_| is_open);

@@ -101,7 +101,9 @@ impl Collectives {
         let at = self.plans.find(call, &self.policy, links)?;
         let plan = &mut self.plans.plans[at];
         plan.context.aliased = plan.footprint.admit(call)?;
-        (plan.context.input, plan.context.output, plan.context.factors.scale) = (call.input, call.output, call.scale);
+        plan.context.input = call.input;
+        plan.context.output = call.output;
+        plan.context.factors.scale = call.scale;
         Ok(at)
     }
 
@@ -135,7 +137,8 @@ impl Collectives {
             let had_moved_all = std::mem::replace(&mut self.has_moved_all, true);
             return Ok(if had_moved_all { Pass::Stalled } else { Pass::Moved });
         }
-        (self.running, self.has_moved_all) = (None, false);
+        self.running = None;
+        self.has_moved_all = false;
         self.end(at, links)
     }
 
@@ -168,6 +171,8 @@ impl Collectives {
 
     /// Forgets the running collective and its buffers.
     pub fn stop(&mut self) {
-        (self.running, self.has_moved_all, self.scratch) = (None, false, Scratch::default());
+        self.running = None;
+        self.has_moved_all = false;
+        self.scratch = Scratch::default();
     }
 }

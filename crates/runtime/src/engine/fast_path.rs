@@ -62,7 +62,8 @@ enum Kind {
 impl FastPath {
     pub fn compile(program: &Program, segmentation: &Segmentation, context: &CallContext) -> Option<Self> {
         let ([lane], 1, 0) = (&*program.lanes, segmentation.segments, program.scratch) else { return None };
-        let (format, mut pieces) = (&context.format, Vec::new());
+        let format = &context.format;
+        let mut pieces = Vec::new();
         let shift = format.shifts[BoundOperand::INPUT.class];
         let mut actions = Vec::with_capacity(lane.moves.len());
         for round in &lane.rounds {
@@ -81,7 +82,8 @@ impl FastPath {
                     Place::Link(link) => Some(FastOperand::Link(link)),
                     Place::Scratch(_) => None,
                 };
-                let (transfer, to) = (&it.transfer, piece.write[1] << shift);
+                let transfer = &it.transfer;
+                let to = piece.write[1] << shift;
                 let from: Box<[FastOperand]> = transfer.sources.iter().map(operand).collect::<Option<_>>()?;
                 let copies = |class| matches!(*transfer.sources, [operand] if format.forms[operand.class] == format.forms[class]);
                 has_waited |= transfer.sources.iter().any(|operand| operand.link().is_some());
@@ -159,7 +161,9 @@ unsafe fn send(
             intra_node[link].send_inline(bytes, stamp);
         }
     } else {
-        (context.method == CopyMethod::Cached).then_some(())?;
+        if !(context.method == CopyMethod::Cached) {
+            return None;
+        }
         let slot = intra_node[links[0]].claim(directory, links.len(), depth, context.resting_slots(bytes))?;
         // SAFETY: the source has these bytes, and so has a slot.
         unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
@@ -184,7 +188,9 @@ impl PairwiseExchange {
         else {
             return None;
         };
-        let (own_is_first, count, bytes) = (matches!(from[0], FastOperand::Input(_)), first.count, first.bytes);
+        let own_is_first = matches!(from[0], FastOperand::Input(_));
+        let count = first.count;
+        let bytes = first.bytes;
         (**links == [link] && count == second.count).then_some(Self {
             link,
             count,
@@ -199,12 +205,14 @@ impl PairwiseExchange {
 
     #[inline(always)]
     unsafe fn run(&self, context: &CallContext, link: &mut Link, directory: &Directory, spins: u32) -> Option<usize> {
-        let (stamp, from) = (mix(context.stamp, self.count as u64), context.input.wrapping_add(self.sent));
+        let stamp = mix(context.stamp, self.count as u64);
+        let from = context.input.wrapping_add(self.sent);
         // SAFETY: passed on from the caller.
         if unsafe { send(from, self.bytes, stamp, context, &[0], std::slice::from_mut(link), directory) }.is_none() {
             return Some(0);
         }
-        let (own, to) = (context.input.wrapping_add(self.own), context.output.wrapping_add(self.to));
+        let own = context.input.wrapping_add(self.own);
+        let to = context.output.wrapping_add(self.to);
         let Some(theirs) = link.await_whole(directory, stamp, self.bytes, spins) else { return Some(1) };
         let (a, b) = if self.own_is_first { (own, theirs) } else { (theirs, own) };
         // SAFETY: every operand has `count` elements.
@@ -225,7 +233,8 @@ impl Action {
         directory: Option<&Directory>,
         spins: u32,
     ) -> Option<()> {
-        let (stamp, bytes) = (mix(context.stamp, self.count as u64), self.bytes);
+        let stamp = mix(context.stamp, self.count as u64);
+        let bytes = self.bytes;
         let mut locate = |operand: FastOperand| match operand {
             FastOperand::Input(offset) => Some(context.input.wrapping_add(offset)),
             FastOperand::Output(offset) => Some(context.output.cast_const().wrapping_add(offset)),
@@ -243,7 +252,8 @@ impl Action {
                 return Some(());
             }
             Kind::Copy { from: operand, to } => {
-                let (from, to) = (locate(*operand)?, context.output.wrapping_add(*to));
+                let from = locate(*operand)?;
+                let to = context.output.wrapping_add(*to);
                 // SAFETY: both have these bytes, and operands are either the same memory or apart.
                 unsafe {
                     match operand {
@@ -255,7 +265,8 @@ impl Action {
                 std::slice::from_ref(operand)
             }
             Kind::Pair { from, to, fold } => {
-                let (a, b) = (locate(from[0])?, locate(from[1])?);
+                let a = locate(from[0])?;
+                let b = locate(from[1])?;
                 // SAFETY: every operand has `count` elements.
                 unsafe { fold(context.output.wrapping_add(*to), a, b, self.count) };
                 from

@@ -172,7 +172,8 @@ impl Engine {
         interrupted: &AtomicBool,
         is_brief: bool,
     ) -> Result<Option<Completion>> {
-        let (mut backoff, mut moves) = (Backoff::new(wait_policy), 0u32);
+        let mut backoff = Backoff::new(wait_policy);
+        let mut moves = 0u32;
         let finished = loop {
             // SAFETY: promised to `run`.
             match unsafe { self.collectives.advance(&mut self.links) }? {
@@ -272,7 +273,8 @@ impl Engine {
     }
 
     fn wait(&mut self) -> Wait {
-        let (general, is_running) = (self.timeout.get(), self.collectives.is_running());
+        let general = self.timeout.get();
+        let is_running = self.collectives.is_running();
         let steps = self.collectives.awaited(&self.links).into_iter().map(|with| Awaited::Step { with });
         let mut awaited: Vec<_> = steps.collect();
         let mut timeout = self.completion.as_ref().map(|collective| collective.timeout(general));
@@ -304,7 +306,8 @@ impl Engine {
         self.open_p2p();
         // Look before the poll: what a peer sent before it went must be taken first.
         let doomed = self.p2p.as_mut().map_or(Vec::new(), |p2p| p2p.own.doomed(&mut self.links));
-        let (wait, rank) = (self.wait(), self.policy().rank_info.rank);
+        let wait = self.wait();
+        let rank = self.policy().rank_info.rank;
         let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(Instant::now())));
         let fault = watchdog.look(self.links.group.as_deref(), rank, &wait, &self.timeout);
         // Relayed messages start no clock, nor do those that nobody waits for.
@@ -313,8 +316,10 @@ impl Engine {
         if self.poll()? {
             return Ok(true);
         }
-        if doomed.is_empty() || fault.as_ref().is_some_and(|fault| fault.kind() == ErrorKind::Mismatch) {
-            fault.map_or(Ok(()), Err)?;
+        if (doomed.is_empty() || fault.as_ref().is_some_and(|fault| fault.kind() == ErrorKind::Mismatch))
+            && let Some(error) = fault
+        {
+            return Err(error);
         }
         if let Some(p2p) = &mut self.p2p {
             let has_ended_some = !doomed.is_empty() || p2p.own.copy_waiting_sends(&mut self.links);
@@ -335,6 +340,7 @@ impl Engine {
         self.links.hang_up();
         self.collectives.stop();
         self.queue.clear();
-        (self.completion, self.p2p) = (None, None);
+        self.completion = None;
+        self.p2p = None;
     }
 }

@@ -82,12 +82,17 @@ impl Plans {
         let checked = policy.rank_info.checked(call)?;
         let Choice { strategy, segment } = policy.choose(call, &checked);
         let program = self.program(strategy, policy, &checked, links)?;
-        let (collective, ranks, rank) = (call.collective, policy.rank_info.ranks, policy.rank_info.rank);
+        let collective = call.collective;
+        let ranks = policy.rank_info.ranks;
+        let rank = policy.rank_info.rank;
 
-        let (mut key, mut signature) = (Signature::of(call), Signature::of(call));
-        let (mut fingerprint, mut bytes) = (signature.hash(), checked.elements * checked.element_size);
+        let mut key = Signature::of(call);
+        let mut signature = Signature::of(call);
+        let mut fingerprint = signature.hash();
+        let mut bytes = checked.elements * checked.element_size;
         if let Some(blocks) = &call.blocks {
-            (key, signature.count) = (UNLISTED, checked.elements as u64);
+            key = UNLISTED;
+            signature.count = checked.elements as u64;
             if collective != Collective::Alltoallv {
                 fingerprint = blocks.of_input().iter().fold(fingerprint, |hash, block| mix(hash, block.len() as u64));
             }
@@ -158,7 +163,8 @@ impl Plans {
     }
 
     pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {
-        let (choice, at) = (policy.choose(call, &policy.rank_info.checked(call)?), self.find(call, policy, links)?);
+        let choice = policy.choose(call, &policy.rank_info.checked(call)?);
+        let at = self.find(call, policy, links)?;
         let plan = &self.plans[at];
         let moves = self.programs[plan.program].lanes.iter().flat_map(|lane| &lane.moves);
         let mut peers: Vec<_> =
@@ -188,7 +194,8 @@ impl Plans {
                 self.evicted
             }
         };
-        (self.keys[at], self.plans[at]) = (key, plan);
+        self.keys[at] = key;
+        self.plans[at] = plan;
         at
     }
 }

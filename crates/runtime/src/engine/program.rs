@@ -82,7 +82,8 @@ impl Program {
         };
         let mut lanes = Vec::with_capacity(schedule.lanes.len());
         for (channel, lane) in schedule.lanes.iter().enumerate() {
-            let (mut rounds, mut moves) = (Vec::new(), Vec::new());
+            let mut rounds = Vec::new();
+            let mut moves = Vec::new();
             for (round, turn) in lane.iter().flat_map(|round| (0..round.repeat).map(move |turn| (round, turn))) {
                 let first = moves.len();
                 for step in &round.steps {
@@ -113,15 +114,17 @@ impl Program {
 
     pub fn rewind(&mut self, segmentation: &Segmentation) {
         for lane in &mut self.lanes {
-            (lane.segment, lane.round, lane.open) =
-                (if lane.rounds.is_empty() { segmentation.segments } else { 0 }, 0, 0);
+            lane.segment = if lane.rounds.is_empty() { segmentation.segments } else { 0 };
+            lane.round = 0;
+            lane.open = 0;
         }
     }
 
     /// Makes ready to go on with a call of one lane and one segment, all of whose moves before `next` are done.
     pub fn resume(&mut self, next: usize, context: &CallContext, segmentation: &Segmentation) {
         let lane = &mut self.lanes[0];
-        (lane.segment, lane.round) = (0, lane.rounds.partition_point(|round| round.moves.end <= next));
+        lane.segment = 0;
+        lane.round = lane.rounds.partition_point(|round| round.moves.end <= next);
         lane.start_round(context, segmentation);
         let moves = lane.rounds[lane.round].moves.clone();
         lane.moves[moves.start..next].iter_mut().for_each(|done| done.transfer.skip());
@@ -139,7 +142,8 @@ impl Program {
         segmentation: &Segmentation,
         links: &mut Links,
     ) -> Result<Pass> {
-        let (mut moved, mut finished) = (false, true);
+        let mut moved = false;
+        let mut finished = true;
         for at in 0..self.lanes.len() {
             if self.lanes[at].segment == segmentation.segments {
                 continue;
@@ -200,7 +204,8 @@ impl Lane {
     fn end_round(&mut self) {
         self.round += 1;
         if self.round == self.rounds.len() {
-            (self.segment, self.round) = (self.segment + 1, 0);
+            self.segment += 1;
+            self.round = 0;
         }
     }
 

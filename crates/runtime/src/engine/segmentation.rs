@@ -64,8 +64,10 @@ impl Segmentation {
         widest: usize,
         wanted_bytes: Option<usize>,
     ) -> Self {
-        let (chunks, scratch) = (shape.chunks as usize, usize::from(shape.scratch));
-        let (least, longer) = (checked.elements / chunks, checked.elements % chunks);
+        let chunks = shape.chunks as usize;
+        let scratch = usize::from(shape.scratch);
+        let least = checked.elements / chunks;
+        let longer = checked.elements % chunks;
         let longest = match &call.blocks {
             Some(blocks) => blocks.input.iter().chain(&blocks.output).map(ExactSizeIterator::len).max().unwrap_or(0),
             None => least + usize::from(longer > 0),
@@ -111,7 +113,8 @@ impl Segmentation {
         let chunk = self.order.as_ref().map_or(chunk, |order| order.get(chunk as usize).copied().unwrap_or(0)) as usize;
         let (input, output, len) = match &self.blocks {
             Some(blocks) => {
-                let (input, output) = (&blocks.of_input()[chunk], &blocks.of_output()[chunk]);
+                let input = &blocks.of_input()[chunk];
+                let output = &blocks.of_output()[chunk];
                 (input.start, output.start, if by_input { input.len() } else { output.len() })
             }
             None => {

@@ -158,7 +158,8 @@ mod tests {
     #[test]
     fn a_gain_that_shows_only_when_a_slot_comes_round_again_goes_to_the_method_that_made_it() {
         let mut trial = Trial::new(Collective::Broadcast, 15);
-        let (mut slots, mut readings) = ([CopyMethod::Cached; CELLS], Vec::new());
+        let mut slots = [CopyMethod::Cached; CELLS];
+        let mut readings = Vec::new();
         for call in 0..trial.calls() {
             let last_user = std::mem::replace(&mut slots[call % CELLS], trial.enter().0);
             readings.extend([0, if last_user == CopyMethod::Returned { 1 } else { 2 }]);

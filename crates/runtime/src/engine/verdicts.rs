@@ -72,8 +72,10 @@ fn conclude(trial: &mut Trial, readings: &[u64], policy: &Policy) {
     let scores = trial.conclude(readings);
     if policy.settings.log >= Level::Debug && policy.rank_info.rank == 0 {
         let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
-        let (collective, bytes) = (trial.collective, 1u64 << trial.class);
-        let (method, output) = (trial.best.0, if trial.best.1 { " and streams its output" } else { "" });
+        let collective = trial.collective;
+        let bytes = 1u64 << trial.class;
+        let method = trial.best.0;
+        let output = if trial.best.1 { " and streams its output" } else { "" };
         let line = format!("{collective} from {bytes} bytes copies {method:?}{output}, by measure: {scores}");
         policy.settings.log(Level::Debug, format_args!("{}", line.to_lowercase()));
     }

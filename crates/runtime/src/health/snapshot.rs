@@ -54,8 +54,9 @@ pub struct CallLogSnapshot {
 
 impl CallLogSnapshot {
     pub fn of(call_log: &CallLog) -> Self {
-        let (finished, calls, awaited) =
-            (call_log.finished(), call_log.calls().collect(), call_log.awaited().collect());
+        let finished = call_log.finished();
+        let calls = call_log.calls().collect();
+        let awaited = call_log.awaited().collect();
         Self {
             begun: call_log.begun(),
             finished,

@@ -47,7 +47,8 @@ impl Links {
 
     /// The link with `peer` on `channel`.
     pub fn with(&mut self, peer: Rank, channel: usize) -> Result<LinkId> {
-        let (key, group) = ((peer, channel as u8), present(&self.group));
+        let key = (peer, channel as u8);
+        let group = present(&self.group);
         let at = match self.ids.binary_search_by_key(&key, |&(key, _)| key) {
             Ok(at) => return Ok(self.ids[at].1 as usize),
             Err(at) => at,

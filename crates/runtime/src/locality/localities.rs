@@ -18,7 +18,8 @@ pub struct Localities {
 
 impl FromIterator<Locality> for Localities {
     fn from_iter<I: IntoIterator<Item = Locality>>(all: I) -> Self {
-        let (mut known, mut distinct) = (HashMap::new(), Vec::new());
+        let mut known = HashMap::new();
+        let mut distinct = Vec::new();
         let index = |locality| {
             let next = || (distinct.push(locality), distinct.len() - 1).1;
             u16::try_from(*known.entry(locality).or_insert_with(next)).ok()

@@ -20,7 +20,8 @@ impl MatchingContext {
     /// Finds them. The caller must then take what the peers sent before they went, and only then call `fail`.
     pub fn doomed(&mut self, links: &mut Links) -> Vec<Doomed> {
         let Some(group) = links.group.clone().filter(|_| !self.is_idle()) else { return Vec::new() };
-        let (losses, mut doomed) = (Losses::known(&group), Vec::new());
+        let losses = Losses::known(&group);
+        let mut doomed = Vec::new();
         if losses.is_empty() && !links.has_link_error() {
             return doomed;
         }

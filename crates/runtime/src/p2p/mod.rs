@@ -169,7 +169,8 @@ impl MatchingContext {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let (rank, to) = (policy.rank_info.rank, self.place(message.to as Rank, policy, links)?);
+        let rank = policy.rank_info.rank;
+        let to = self.place(message.to as Rank, policy, links)?;
         if let Some(loss) = &self.peers[to].loss {
             done.fail(loss);
             return Ok(());
@@ -258,10 +259,12 @@ impl MatchingContext {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let (Envelope { from, tag, data_type, meaning, count }, rank) = (envelope, policy.rank_info.rank);
+        let Envelope { from, tag, data_type, meaning, count } = envelope;
+        let rank = policy.rank_info.rank;
         let fits = if room.exact { count == room.count } else { count <= room.count };
         if (data_type, meaning) != (room.data_type, room.meaning) || !fits {
-            let (sent, wanted) = (meaning.describe(data_type), room.meaning.describe(room.data_type));
+            let sent = meaning.describe(data_type);
+            let wanted = room.meaning.describe(room.data_type);
             let message = format!(
                 "rank {from} sent {count} {sent} with tag {tag}, but rank {rank} is receiving {} {wanted}",
                 room.count

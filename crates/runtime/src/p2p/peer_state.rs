@@ -82,7 +82,8 @@ impl PeerState {
 
     /// The sends, and the receives that have been matched.
     pub fn pending(&self) -> impl Iterator<Item = (Awaited, &Completion)> {
-        let (to, from) = (self.peer, Some(self.peer));
+        let to = self.peer;
+        let from = Some(self.peer);
         let waiting = self.unsent.iter().chain(self.offered.values()).map(|(message, done)| (message.tag, done));
         let flushing = self.flushing.iter().map(|(tag, done)| (*tag, done));
         let sends = waiting.chain(flushing).chain(self.sending.iter().map(|it| (it.status.tag, &it.done)));
@@ -95,8 +96,10 @@ impl PeerState {
     pub fn lose(&mut self, error: &Error) {
         self.pending().for_each(|(_, done)| done.fail(error));
         self.unexpected.retain(|message| matches!(message.contents, Contents::Eager(_)));
-        let (peer, control_link, bulk, unexpected) =
-            (self.peer, self.control_link, self.bulk, std::mem::take(&mut self.unexpected));
+        let peer = self.peer;
+        let control_link = self.control_link;
+        let bulk = self.bulk;
+        let unexpected = std::mem::take(&mut self.unexpected);
         *self = Self { peer, control_link, bulk, unexpected, loss: Some(error.clone()), ..Self::default() };
     }
 
@@ -198,7 +201,8 @@ impl PeerState {
     }
 
     fn heed_decline(&mut self, offer: u64) -> Result<()> {
-        let (peer, (message, done)) = (self.peer, self.withdraw(offer)?);
+        let peer = self.peer;
+        let (message, done) = self.withdraw(offer)?;
         let text =
             format!("rank {peer} has left the communicator without receiving a message with tag {}", message.tag);
         self.end_send(&done, Err(Error::blaming(peer, ErrorKind::PeerLost, text)));

@@ -73,7 +73,8 @@ impl Shrink<'_> {
 
     /// Returns a moment after which all that this rank says carries the agreement state.
     fn publish(&self, agreement: &AgreementState) -> Result<u64> {
-        let (parent, status_block) = (self.parent, self.parent.status_block());
+        let parent = self.parent;
+        let status_block = self.parent.status_block();
         status_block.shrinking.mark();
         parent.shm.publish(&status_block.agreement, agreement)?;
         parent.shm.wake_all();
@@ -82,7 +83,8 @@ impl Shrink<'_> {
     }
 
     fn agree(&self, own: &mut AgreementState) -> Result<Decision> {
-        let (parent, began) = (self.parent, Instant::now());
+        let parent = self.parent;
+        let began = Instant::now();
         let mut published = self.publish(own)?;
         let mut warning = self.first_warning;
         loop {

@@ -45,7 +45,8 @@ pub fn append(path: &Path, lines: &str) -> io::Result<()> {
 
 /// Cuts off what a full disk or a kill has left of an event. Returns the file's length.
 fn drop_unfinished_line(file: &File) -> io::Result<u64> {
-    let (whole, mut block) = (file.metadata()?.len(), [0; 4096]);
+    let whole = file.metadata()?.len();
+    let mut block = [0; 4096];
     let mut len = whole;
     while len > 0 {
         let start = len.saturating_sub(block.len() as u64);

@@ -53,7 +53,8 @@ pub struct Trace {
 impl Trace {
     /// One for the file that `settings` name, if they name any.
     pub fn new(settings: &Arc<Settings>, group: Option<&Group>, side: Side) -> Option<Self> {
-        let (path, settings) = (settings.trace.as_ref()?.into(), settings.clone());
+        let path = settings.trace.as_ref()?.into();
+        let settings = settings.clone();
         let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.job_id, group.origin.world_rank));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
         let (context_id, rank, size) = group.map_or_else(alone, |group| (group.shm.context_id, group.rank, group.size));
@@ -61,10 +62,8 @@ impl Trace {
         let place = (job_rank + 1, (mix(mix(context_id, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
         let (lines, written, collectives, messages, counts) = Default::default();
         let mut this = Self { path: Some(path), settings, place, lines, written, collectives, messages, counts };
-        let (kind, memory) = (
-            if context_id == job { "world" } else { "communicator" },
-            if side == Side::Device { ", device" } else { "" },
-        );
+        let kind = if context_id == job { "world" } else { "communicator" };
+        let memory = if side == Side::Device { ", device" } else { "" };
         let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", context_id >> 32);
         this.record("M", "process_name", json!({ "args": { "name": format!("rank {job_rank}") } }));
         this.record("M", "thread_name", json!({ "args": { "name": thread } }));

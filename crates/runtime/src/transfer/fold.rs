@@ -58,10 +58,8 @@ impl Transfer {
             links.intra_node.get(link).is_some_and(|link| matches!(link.fragment().storage, Storage::Thread))
         };
         let threads = self.sources.iter().filter_map(BoundOperand::link).filter(|&link| in_thread(links, link));
-        let (wanted, pinned) = (
-            threads.clone().count(),
-            threads.take_while(|&link| links.intra_node[link].presence.buffers.pin()).count(),
-        );
+        let wanted = threads.clone().count();
+        let pinned = threads.take_while(|&link| links.intra_node[link].presence.buffers.pin()).count();
         // SAFETY: passed on from the caller; buffers of threads are pinned, and other processes' stay mapped.
         if pinned == wanted && !unsafe { self.fold(count, room, context, links) } {
             // Its only source is in another process, so nothing is pinned.
@@ -89,12 +87,14 @@ impl Transfer {
         context: &CallContext,
         links: &mut Links,
     ) -> bool {
-        let (format, mut at) = (&context.format, 0);
+        let format = &context.format;
+        let mut at = 0;
         let start = (self.piece, self.within);
         // A fold in place has just read the lines that it writes.
         let streams_output = context.streams_output && !(context.aliased && format.kernel.is_some());
         while at < count {
-            let (piece, within) = (&self.pieces[self.piece], self.within);
+            let piece = &self.pieces[self.piece];
+            let within = self.within;
             let len = (piece.len - within).min(count - at);
             let locate = |links: &Links, operand: &BoundOperand| match operand.link() {
                 Some(link) => links.data(link).wrapping_add(at << format.shifts[operand.class]),
@@ -113,7 +113,8 @@ impl Transfer {
             links.destinations.clear();
 
             if let [operand] = *self.sources {
-                let (mut from, bytes) = (locate(links, &operand), len << format.shifts[operand.class]);
+                let mut from = locate(links, &operand);
+                let bytes = len << format.shifts[operand.class];
                 let is_private = |link: &Link| matches!(link.fragment().storage, Storage::Private);
                 let mut private = operand.link().filter(|&link| links.intra_node.get(link).is_some_and(is_private));
                 let is_receive = operand.link().is_some() && !self.crosses && room.is_none();
@@ -203,7 +204,8 @@ unsafe fn reduce_streaming(
     #[repr(align(64))]
     struct Stage(#[allow(dead_code, reason = "used through pointers")] [u8; STAGE_BYTES]);
     let mut stage = MaybeUninit::<Stage>::uninit();
-    let (staged, size) = (Destination { data: stage.as_mut_ptr().cast(), wide: false }, kernel.element_size());
+    let staged = Destination { data: stage.as_mut_ptr().cast(), wide: false };
+    let size = kernel.element_size();
     for at in (0..count).step_by(STAGE_BYTES / size) {
         let len = (count - at).min(STAGE_BYTES / size);
         // SAFETY: the caller vouches for the operands, and the stage holds `len` elements.

@@ -66,7 +66,8 @@ impl Transfer {
         let intra_node_sends = sends.partition_point(|&link| !is_inter_node(link));
         let crosses =
             intra_node_sends < sends.len() || sources.iter().filter_map(BoundOperand::link).any(is_inter_node);
-        let (pieces, phase) = (Vec::with_capacity(1), Phase::Done);
+        let pieces = Vec::with_capacity(1);
+        let phase = Phase::Done;
         Self {
             sources,
             destinations,
@@ -91,8 +92,13 @@ impl Transfer {
     #[inline]
     pub fn start(&mut self, context: &CallContext, stable: bool) {
         self.total = self.pieces.iter().map(|piece| piece.len).sum();
-        (self.done, self.piece, self.within, self.phase, self.has_lent) = (0, 0, 0, Phase::Moving, false);
-        (self.has_begun, self.is_stable) = (false, stable);
+        self.done = 0;
+        self.piece = 0;
+        self.within = 0;
+        self.phase = Phase::Moving;
+        self.has_lent = false;
+        self.has_begun = false;
+        self.is_stable = stable;
         self.may_lend = context.method == CopyMethod::Direct
             && !self.crosses
             && stable
@@ -102,7 +108,8 @@ impl Transfer {
 
     /// Counts the transfer as done, for a copy onto itself or one that was carried out by other means.
     pub fn skip(&mut self) {
-        (self.done, self.phase) = (usize::MAX, Phase::Done);
+        self.done = usize::MAX;
+        self.phase = Phase::Done;
     }
 
     #[inline(always)]
@@ -192,7 +199,8 @@ impl Transfer {
         let mut must_mark = context.method == CopyMethod::Returned;
         // SAFETY: the caller vouches for the context, and each source has `count` elements.
         if must_mark && let Some(folded) = unsafe { self.fold_and_mark(count, context, links) } {
-            (count, must_mark) = (folded, false);
+            count = folded;
+            must_mark = false;
         } else if self.sends.is_empty() {
             count = count.min(DIRECT_BYTES >> context.format.shifts[BoundOperand::OUTPUT.class]);
             // SAFETY: as above.
@@ -220,7 +228,9 @@ impl Transfer {
 
     /// Offers the peers up to `count` elements where they lie, if they can read them there.
     fn lend(&mut self, count: usize, stamp: u64, context: &CallContext, links: &mut Links) -> Option<usize> {
-        let (piece, operand, group) = (self.pieces.get(self.piece)?, self.sources[0], present(&links.group));
+        let piece = self.pieces.get(self.piece)?;
+        let operand = self.sources[0];
+        let group = present(&links.group);
         let shift = context.format.shifts[operand.class];
         let count = count.min(piece.len - self.within).min(DIRECT_BYTES >> shift);
         if count << shift < LEAST_DIRECT_BYTES {
@@ -256,7 +266,8 @@ impl Transfer {
         context: &CallContext,
         links: &mut Links,
     ) -> Result<Option<usize>> {
-        let (shift, readers) = (context.format.shifts[self.sent_class], self.intra_node_sends);
+        let shift = context.format.shifts[self.sent_class];
+        let readers = self.intra_node_sends;
         let mut slot: Option<Slot> = None;
         let (room, capacity) = match links.intra_node.get_mut(self.sends[0]) {
             Some(first) if count > PAYLOAD >> shift => {
@@ -315,7 +326,8 @@ impl Transfer {
     fn step_over(&mut self, count: usize) {
         self.within += count;
         if self.within == self.pieces[self.piece].len {
-            (self.piece, self.within) = (self.piece + 1, 0);
+            self.piece += 1;
+            self.within = 0;
         }
     }
 }

@@ -52,15 +52,19 @@ impl Transfer {
     /// As for [`Self::advance`], and every source must have `count` elements.
     pub(super) unsafe fn fold_and_mark(&mut self, count: usize, context: &CallContext, links: &Links) -> Option<usize> {
         let (&[output], [], false) = (&*self.destinations, &*self.sends, context.streams_output) else { return None };
-        let (format, piece) = (&context.format, self.pieces.get(self.piece)?);
-        let (count, shift) = (count.min(piece.len - self.within), format.shifts[output.class]);
-        let (to, bytes) = (context.address(output, &piece.write, self.within), count << shift);
+        let format = &context.format;
+        let piece = self.pieces.get(self.piece)?;
+        let count = count.min(piece.len - self.within);
+        let shift = format.shifts[output.class];
+        let to = context.address(output, &piece.write, self.within);
+        let bytes = count << shift;
         let in_memory = |operand: BoundOperand| {
             operand.link().is_none().then(|| context.address(operand, &piece.read, self.within))
         };
         match *self.sources {
             [operand] if format.forms[operand.class] == format.forms[output.class] => {
-                let (slot, whole) = (own_slot(&operand, links)?, bytes - bytes % COPIED_BYTES);
+                let slot = own_slot(&operand, links)?;
+                let whole = bytes - bytes % COPIED_BYTES;
                 // SAFETY: the slot and the piece are apart, and both have these bytes.
                 unsafe {
                     for at in (0..whole).step_by(COPIED_BYTES) {

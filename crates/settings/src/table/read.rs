@@ -72,11 +72,13 @@ impl Table {
         if let Some((key, at, _)) = entries().find(|(key, ..)| !KEYS.contains(&key.as_str())) {
             return Err(refuse(at.start, &format!("a table has no key {key:?}{}", did_you_mean(&key, KEYS))));
         }
-        let (machine, rows) = (value("machine")?, value("rules")?);
+        let machine = value("machine")?;
+        let rows = value("rules")?;
         let kind = scalar(machine.get_ref()).ok_or_else(|| refuse(machine.span().start, "`machine` must be text"))?;
         let rows = rows.get_ref().as_array().ok_or_else(|| refuse(rows.span().start, "`rules` must be a list"))?;
 
-        let (mut rules, mut seen) = (Vec::with_capacity(rows.len()), HashMap::new());
+        let mut rules = Vec::with_capacity(rows.len());
+        let mut seen = HashMap::new();
         for row in rows.iter() {
             let at = row.span().start;
             let rule = rule(row, line(at)).map_err(|why| refuse(at, &why))?;
@@ -112,8 +114,10 @@ fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
     let cell = |column: usize| Cell { column: COLUMNS[column], text: &cells[column] };
 
     let (collective, is_reproducible) = cell(0).read(calls)?;
-    let (hosts, ranks_per_host) = (cell(1).read(count)?, cell(2).read(count)?);
-    let (cpus, links) = (cell(3).unless("any", count)?, cell(4).unless("any", |text| links(text, hosts))?);
+    let hosts = cell(1).read(count)?;
+    let ranks_per_host = cell(2).read(count)?;
+    let cpus = cell(3).unless("any", count)?;
+    let links = cell(4).unless("any", |text| links(text, hosts))?;
     Ok(Rule {
         key: Key {
             collective,

@@ -61,7 +61,8 @@ fn tables_as_people_save_them_read_the_same() {
 fn a_table_that_is_cut_anywhere_is_refused_with_its_last_line() {
     let whole = parse(CLEAN).unwrap().to_string();
     for end in 0..whole.trim_end().len() {
-        let (part, error) = (&whole[..end], parse(&whole[..end]).unwrap_err());
+        let part = &whole[..end];
+        let error = parse(&whole[..end]).unwrap_err();
         let line = part.trim_end().lines().count().max(1);
         assert!(error.starts_with(&format!("tuning table t.toml, line {line}: ")), "{error}\n{part}");
         assert!(error.contains("cut short"), "{error}\n{part}");

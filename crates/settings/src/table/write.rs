@@ -29,7 +29,8 @@ impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let machine = toml::Value::from(self.machine.as_deref().unwrap_or("any"));
         writeln!(out, "{PREFACE}\nversion = {VERSION}\nmachine = {machine}\nrules = [")?;
-        let (heading, rows) = (COLUMNS.map(String::from), Vec::from_iter(self.rules.iter().map(cells)));
+        let heading = COLUMNS.map(String::from);
+        let rows = Vec::from_iter(self.rules.iter().map(cells));
         let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {
             rows.iter().chain([&heading]).map(|row| row[column].len() + 2).fold(0, usize::max)
         });

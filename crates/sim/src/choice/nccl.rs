@@ -62,7 +62,8 @@ struct Search {
 impl Method {
     /// Why NCCL cannot use this for a call.
     pub(crate) fn obstacle(self, operation: Operation, cluster: &Cluster, seats: &Seats) -> Option<&'static str> {
-        let (is_alone, has_blocks) = (seats.hosts() == 1, matches!(operation, Allgather | ReduceScatter));
+        let is_alone = seats.hosts() == 1;
+        let has_blocks = matches!(operation, Allgather | ReduceScatter);
         let is_able = match self {
             Ring => has_blocks || matches!(operation, Allreduce | Broadcast | Reduce),
             Nvls => operation == Allreduce || (has_blocks && is_alone),
@@ -140,11 +141,12 @@ impl Model<'_> {
     fn search(&self, method: Method) -> Search {
         let Request { cluster, seats, .. } = *self.request;
         let nvlink = 0.8 * cluster.nvlink_rate() / GBYTE * cluster.gpu.reach(seats.crowd);
-        let (port, rails) = (0.96 * cluster.port_rate / GBYTE, f64::from(seats.rails));
+        let port = 0.96 * cluster.port_rate / GBYTE;
+        let rails = f64::from(seats.rails);
         match method {
             Nvls | NvlsTree => {
-                let (channels, fastest) =
-                    (f64::from(seats.heads()), if cluster.gpu == Gpu::B200 { 90.0 } else { 60.0 });
+                let channels = f64::from(seats.heads());
+                let fastest = if cluster.gpu == Gpu::B200 { 90.0 } else { 60.0 };
                 Search { channels, within: (nvlink / (channels + 1.0)).min(fastest), between: port }
             }
             _ if seats.hosts() == 1 => {
@@ -159,7 +161,8 @@ impl Model<'_> {
                 // A ring gets one of an A100's NVLinks.
                 let most =
                     if method == Ring && seats.crowd > 1 && cluster.gpu == Gpu::A100 { 20.0 } else { f64::INFINITY };
-                let (within, between) = (within.min(most), between.min(most));
+                let within = within.min(most);
+                let between = between.min(most);
                 // A few fast channels are split in two.
                 let split = if between >= 25.0 && seats.rails <= 4 { 2.0 } else { 1.0 };
                 Search { channels: rails * split, within: within / split, between: between / split }
@@ -178,9 +181,11 @@ impl Model<'_> {
 
     /// In GB/s of the buffer.
     fn rate(&self, method: Method, protocol: Protocol) -> f64 {
-        let (Request { cluster, seats, operation, bytes, .. }, caps) = (*self.request, &self.caps);
+        let Request { cluster, seats, operation, bytes, .. } = *self.request;
+        let caps = &self.caps;
         let Search { channels, within, between } = self.search(method);
-        let (hosts, crowd) = (seats.hosts(), f64::from(seats.crowd));
+        let hosts = seats.hosts();
+        let crowd = f64::from(seats.crowd);
         let column = hosts.min(3) as usize - 1;
         let ll_cap = [caps.ll, 39.0, 20.4][column];
         let each = match method {
@@ -196,7 +201,8 @@ impl Model<'_> {
             _ if hosts <= 2 || matches!(method, CollnetChain | CollnetDirect) => within,
             _ => between,
         };
-        let (all, is_hopper) = (channels * each, cluster.gpu.datasheet().capability >= 90);
+        let all = channels * each;
+        let is_hopper = cluster.gpu.datasheet().capability >= 90;
         let tree = (0.92 * all).min(channels * caps.tree[column]);
         let bus = match (method, protocol) {
             (Ring, Ll) => ll_cap.min(all / 2.0),
@@ -224,12 +230,16 @@ impl Model<'_> {
         let Request { cluster, seats, operation, bytes, .. } = *self.request;
         // Of the plugins only EFA's states a latency.
         let nic = if cluster.network == Network::Efa { 75.0 } else { 0.0 } * if protocol == Simple { 2.0 } else { 1.0 };
-        let (hosts, at, chain) = (f64::from(seats.hosts()), protocol as usize, f64::from(seats.crowd - 1));
-        let (depth, is_alone, tree_hop) =
-            (f64::from(seats.hosts().ilog2()), seats.hosts() == 1, [5.0, 8.5, 14.0][at] + nic);
+        let hosts = f64::from(seats.hosts());
+        let at = protocol as usize;
+        let chain = f64::from(seats.crowd - 1);
+        let depth = f64::from(seats.hosts().ilog2());
+        let is_alone = seats.hosts() == 1;
+        let tree_hop = [5.0, 8.5, 14.0][at] + nic;
         match method {
             Ring => {
-                let (base, near) = ([6.6, 14.0, 8.4][at], [0.6_f64, 1.9, 3.4][at]);
+                let base = [6.6, 14.0, 8.4][at];
+                let near = [0.6_f64, 1.9, 3.4][at];
                 let far = if seats.crowd == 1 { tree_hop } else { [2.7, 4.0, 14.0][at] + nic };
                 if matches!(operation, Broadcast | Reduce) {
                     return base + if is_alone { near } else { self.steps() * far };
@@ -265,7 +275,8 @@ impl Model<'_> {
 
     /// Small calls get fewer channels, and then fewer threads.
     fn blocks(&self, method: Method, protocol: Protocol) -> (u32, u32) {
-        let (mut channels, mut threads) = (self.channels(method), if protocol == Ll128 { 640 } else { 512 });
+        let mut channels = self.channels(method);
+        let mut threads = if protocol == Ll128 { 640 } else { 512 };
         if !matches!(method, Ring | Tree) {
             return (channels, 640);
         }

@@ -19,7 +19,8 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         .get_or_init(|| terms(cluster.gpu, seats, options.channels))
         .as_ref()
         .map_err(|cause| error!("{cause}"))?;
-    let (ranks, nics) = (seats.ranks(), seats.rails * cluster.ganged);
+    let ranks = seats.ranks();
+    let nics = seats.rails * cluster.ganged;
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;

@@ -113,7 +113,9 @@ impl Blueprint {
         if let Some((_, cause)) = self.fault() {
             return Err(crate::Error(cause));
         }
-        let (nodes, per_node, nics) = (self.nodes, self.gpus_per_node, self.nics());
+        let nodes = self.nodes;
+        let per_node = self.gpus_per_node;
+        let nics = self.nics();
         // On the host every link is striped over all NICs.
         let rails = if self.gpu == Gpu::None { 1 } else { nics.min(per_node) };
         let port_rate = self.nic_gbit * GBIT * f64::from(nics) / f64::from(rails);
@@ -143,7 +145,8 @@ impl Blueprint {
         }
         let [_, spines, cores] = builder.counts;
         if nodes > 1 && port_rate > cluster.port_rate {
-            let (pci, offered) = (self.pci_gbyte, port_rate / GBYTE);
+            let pci = self.pci_gbyte;
+            let offered = port_rate / GBYTE;
             cluster.notes.push(format!("PCIe lets through {pci} of a rail's {offered} GB/s; pci_gbyte sets that"));
         }
         if spines == 0 && self.oversubscription != 1.0 {
@@ -204,7 +207,8 @@ impl Builder<'_> {
 
     /// Links each of `lower` to each of `upper`, sharing out `rate`.
     fn mesh(&mut self, lower: &[u32], upper: &[u32], rate: f64) -> Result<()> {
-        let (cables, rate) = (&mut self.cluster.cables, rate / upper.len() as f64);
+        let cables = &mut self.cluster.cables;
+        let rate = rate / upper.len() as f64;
         ensure!(
             cables.len() + lower.len() * upper.len() <= MAX_CABLES as usize,
             "the fabric has over {MAX_CABLES} cables"
@@ -244,7 +248,8 @@ impl Builder<'_> {
             }
             let across = f64::from(plan.pod_leaves) / plan.core_oversubscription;
             for spine in (0..width as usize).filter(|_| pods.len() > 1) {
-                let (cores, spines) = (self.switches(2, across.ceil() as u32), pods.iter().map(|pod| pod[spine]));
+                let cores = self.switches(2, across.ceil() as u32);
+                let spines = pods.iter().map(|pod| pod[spine]);
                 self.mesh(&spines.collect::<Vec<_>>(), &cores, up / f64::from(width) * plane.len() as f64 * across)?;
             }
         }

@@ -80,7 +80,9 @@ impl Cluster {
         ensure!(self.nodes > 1, "one host has no fabric, so it has no {}; its links are gpu0 and so on", quoted(name));
         let switch = || self.switches.iter().position(|it| it == name).map(|at| self.ports() + at as u32);
         numbered(name, "nic", self.ports()).or_else(switch).ok_or_else(|| {
-            let (gpus, nics, last) = (self.gpus() - 1, self.ports() - 1, self.vertex_name(self.vertices() as u32 - 1));
+            let gpus = self.gpus() - 1;
+            let nics = self.ports() - 1;
+            let last = self.vertex_name(self.vertices() as u32 - 1);
             let known =
                 format!("gpu0 to gpu{gpus}, nic0 to nic{nics}, and {} to {last}", self.vertex_name(self.ports()));
             error!("the cluster has no {}; it has {known}", quoted(name))

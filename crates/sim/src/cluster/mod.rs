@@ -155,7 +155,8 @@ impl Cluster {
 
     /// Two ports that no switches join. Ports do not forward, so two planes are two fabrics, of which one is enough.
     fn gap(&self, is_needed: impl Fn(u32) -> bool) -> Option<[u32; 2]> {
-        let (mut sets, ports) = (Sets::new(self.vertices()), self.ports());
+        let mut sets = Sets::new(self.vertices());
+        let ports = self.ports();
         self.cables.iter().filter(|cable| cable.ends[0] >= ports).for_each(|cable| sets.join(cable.ends));
         let mut planes = vec![Vec::new(); ports as usize];
         for cable in self.cables.iter().filter(|cable| cable.ends[0] < ports) {

@@ -18,7 +18,8 @@ pub(super) fn scramble(value: impl std::hash::Hash) -> u64 {
 pub(super) fn find(cluster: &Cluster) -> Vec<u32> {
     /// Real fabrics settle in as many passes as they have tiers. One that does not gets no pools.
     const MOST_PASSES: usize = 16;
-    let (ports, vertices) = (cluster.ports(), cluster.vertices() as u32);
+    let ports = cluster.ports();
+    let vertices = cluster.vertices() as u32;
     let mut pools: Vec<_> = (0..vertices).map(|vertex| vertex.min(ports)).collect();
     for _ in 0..MOST_PASSES {
         let mut marks = vec![0_u64; pools.len()];

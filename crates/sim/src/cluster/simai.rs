@@ -51,7 +51,9 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         slow: Vec::new(),
     };
     // The line on which each GPU was last seen, and the host of each NVSwitch.
-    let (mut seen, mut hosts, mut links) = (vec![top; header.gpus as usize], vec![None; nodes.len()], 0);
+    let mut seen = vec![top; header.gpus as usize];
+    let mut hosts = vec![None; nodes.len()];
+    let mut links = 0;
     for (line, words) in lines {
         let gpu = link(&mut cluster, &nodes, &mut hosts, &words).map_err(|cause| cause.at(file, line))?;
         gpu.into_iter().for_each(|gpu| seen[gpu as usize] = line);
@@ -123,15 +125,18 @@ fn link(cluster: &mut Cluster, nodes: &[Node], hosts: &mut [Option<u32>], words:
         return Err(error!("a link has 5 words, not {}: two ids, a rate, a delay and an error rate", words.len()));
     };
     let id = |word| whole(word, "an id", 0..=nodes.len() as u32 - 1).map(|id| id as usize);
-    let (one, other) = (id(one)?, id(other)?);
-    let (low, high) = (one.min(other), one.max(other));
+    let one = id(one)?;
+    let other = id(other)?;
+    let low = one.min(other);
+    let high = one.max(other);
     // What is lost is sent again.
     let kept = 1.0 - text::number(loss, "the error rate", 0.0..=0.99)?;
     let rate = quantity(rate, "a rate such as 400Gbps", &RATES, 1e-6)? * GBIT * kept;
     let delay_us = quantity(delay, "a delay such as 0.0005ms", &DELAYS, 0.0)?;
     match (nodes[low], nodes[high]) {
         (Node::Gpu(gpu), Node::Nvswitch) => {
-            let (own, host) = (cluster.host(gpu), *hosts[high].get_or_insert(cluster.host(gpu)));
+            let own = cluster.host(gpu);
+            let host = *hosts[high].get_or_insert(cluster.host(gpu));
             ensure!(host == own, "NVSwitch {high} joins GPUs of server {host} and of server {own}");
             cluster.nvlink[gpu as usize] += rate;
             cluster.nvlink_delays_us[gpu as usize] = cluster.nvlink_delays_us[gpu as usize].max(delay_us);

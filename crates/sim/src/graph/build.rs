@@ -45,14 +45,16 @@ impl Graph {
     pub const LIMIT: u64 = 10_000_000;
 
     pub fn new(source: &Source, fold: Fold) -> Result<Self> {
-        let (graph, switches) = (Self::default(), FxHashMap::default());
+        let graph = Self::default();
+        let switches = FxHashMap::default();
         let mut builder =
             Builder { source, graph, receives: Vec::new(), switches, from_switches: Vec::new(), queued: 0.0 };
         // Where each member's sends and receives start.
         let mut starts = vec![[0; 2]];
         for member in 0..source.seats.ranks() {
             builder.member(member, fold);
-            let ([sends, receives], messages) = (starts[member as usize], &mut builder.graph.messages);
+            let [sends, receives] = starts[member as usize];
+            let messages = &mut builder.graph.messages;
             messages[sends..].sort_by_key(|message| (message.lane, message.ends[1]));
             builder.receives[receives..].sort_by_key(|&(lane, from, _)| (lane, from));
             starts.push([messages.len(), builder.receives.len()]);
@@ -63,7 +65,8 @@ impl Graph {
             // Links are FIFOs, so the nth send meets the nth receive.
             for link in receives[bounds[0][1]..bounds[1][1]].chunk_by(|one, other| (one.0, one.1) == (other.0, other.1))
             {
-                let (lane, from) = (link[0].0, link[0].1 as usize);
+                let lane = link[0].0;
+                let from = link[0].1 as usize;
                 let sends = &mut graph.messages[starts[from][0]..starts[from + 1][0]];
                 let first = sends.partition_point(|message| (message.lane, message.ends[1]) < (lane, to));
                 let same =
@@ -115,7 +118,10 @@ impl Graph {
     fn find_levels(&mut self) -> Result<()> {
         let waits = (0..).zip(&self.rounds).flat_map(|(round, it)| it.waits.map(|awaited| (awaited, round)));
         self.followers = Lists::new(self.rounds.len(), waits.filter(|&(awaited, _)| awaited != NONE));
-        let (mut walk, mut levels, mut begun, mut level) = (Walk::new(self, 1), Vec::new(), Vec::new(), 0);
+        let mut walk = Walk::new(self, 1);
+        let mut levels = Vec::new();
+        let mut begun = Vec::new();
+        let mut level = 0;
         walk.start(&mut |round| begun.push((round, 0)));
         while !walk.ready.is_empty() {
             for (stream, tile) in std::mem::take(&mut walk.ready) {
@@ -126,7 +132,8 @@ impl Graph {
         }
         let is_whole = levels.len() == self.streams.len() as usize && self.streams.items.len() == self.messages.len();
         ensure!(is_whole, "the schedules do not complete without buffering");
-        (self.levels, self.begun) = (Lists::new(level as usize, levels.iter().copied()), begun);
+        self.levels = Lists::new(level as usize, levels.iter().copied());
+        self.begun = begun;
         Ok(())
     }
 }
@@ -136,9 +143,12 @@ impl Builder<'_> {
         let schedule = self.source.schedule(member);
         let is_at_once = *self.source.pattern == Pattern::Messages;
         // The last turn of each of the schedule's rounds, and the first turns that wait for another lane.
-        let (mut lasts, mut waiting) = (Vec::with_capacity(schedule.lanes.len()), Vec::new());
+        let mut lasts = Vec::with_capacity(schedule.lanes.len());
+        let mut waiting = Vec::new();
         for (lane, rounds) in (0..).zip(&schedule.lanes) {
-            let (lane_start, total, mut first) = (self.graph.rounds.len(), total_turns(rounds), 0);
+            let lane_start = self.graph.rounds.len();
+            let total = total_turns(rounds);
+            let mut first = 0;
             let mut ends = Vec::with_capacity(rounds.len());
             for round in rounds {
                 waiting.extend(round.after.map(|after| (self.graph.rounds.len(), after)));
@@ -172,7 +182,8 @@ impl Builder<'_> {
     }
 
     fn open_round(&mut self, lane_start: usize) {
-        let (number, step) = (self.graph.rounds.len(), self.graph.round_of.len() as u32);
+        let number = self.graph.rounds.len();
+        let step = self.graph.round_of.len() as u32;
         let before = if number == lane_start { NONE } else { number as u32 - 1 };
         self.graph.rounds.push(Round { steps: step..step, waits: [before, NONE], lane_start: NONE });
         self.queued = 0.0;
@@ -185,9 +196,11 @@ impl Builder<'_> {
         if !is_relayed && !step.destinations.iter().any(is_link) {
             return;
         }
-        let (own, round) = (self.graph.round_of.len() as u32, self.graph.rounds.len() - 1);
+        let own = self.graph.round_of.len() as u32;
+        let round = self.graph.rounds.len() - 1;
         self.graph.round_of.push(round as u32);
-        let (member, ranks) = (like.ends[0], self.source.seats.ranks());
+        let member = like.ends[0];
+        let ranks = self.source.seats.ranks();
         for &source in &step.sources {
             match source {
                 Peer(peer, _) => self.receives.push((like.lane, step.peer(peer, turn, ranks), own)),
@@ -205,7 +218,8 @@ impl Builder<'_> {
                 _ => continue,
             };
             let widening = if destination.form() == Form::Partial { self.source.widening } else { 1 };
-            let (share, queued) = (like.share * widening as f32, self.queued);
+            let share = like.share * widening as f32;
+            let queued = self.queued;
             self.graph.messages.push(Message {
                 ends: [member, end],
                 steps: [own, theirs],

@@ -25,7 +25,8 @@ impl Fold {
     ) -> (impl ExactSizeIterator<Item = u32> + use<>, f32) {
         let drifts = round.steps.iter().any(|step| step.drift.peers != 0);
         let (first, total, most) = if drifts { (first, total, self.drifting) } else { (0, round.repeat, self.steady) };
-        let (kept, all) = (u64::from(total.min(most)), u64::from(total));
+        let kept = u64::from(total.min(most));
+        let all = u64::from(total);
         let [from, to] = [first, first + round.repeat].map(|turn| (u64::from(turn) * kept).div_ceil(all) as u32);
         ((from..to).map(move |at| (u64::from(at) * all / kept) as u32 - first), total as f32 / kept as f32)
     }
@@ -67,7 +68,8 @@ impl Census {
         };
         let mut sum = 0;
         for lane in self.samples.iter().flat_map(|schedule| &schedule.lanes) {
-            let (mut first, total) = (0, total_turns(lane));
+            let mut first = 0;
+            let total = total_turns(lane);
             for round in lane {
                 let operands = round.steps.iter().flat_map(|step| step.sources.iter().chain(&step.destinations));
                 sum += operands.map(halves).sum::<u64>() * fold.turns(round, first, total).0.len() as u64;

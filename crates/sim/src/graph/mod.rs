@@ -101,7 +101,8 @@ impl Graph {
         length: impl Fn(&T) -> f64,
     ) -> Vec<T> {
         let longer = |one: T, other: T| if length(&other) > length(&one) { other } else { one };
-        let (mut steps, mut starts) = (vec![T::default(); self.round_of.len()], vec![T::default(); self.rounds.len()]);
+        let mut steps = vec![T::default(); self.round_of.len()];
+        let mut starts = vec![T::default(); self.rounds.len()];
         let mut begun = self.begun.iter().peekable();
         for level in 0..self.levels.len() {
             while let Some(&(round, _)) = begun.next_if(|&&(_, ready)| ready <= level) {

@@ -23,7 +23,8 @@ impl<'a> Walk<'a> {
             rounds.map(move |round| u32::from(round.waits[0] != NONE || tile > 0) + u32::from(round.waits[1] != NONE))
         };
         let steps = |_| (0..graph.joined.len()).map(|stream| graph.joined.of(stream).len() as u32);
-        let (rounds, streams) = ((0..tiles).flat_map(waits).collect(), (0..tiles).flat_map(steps).collect());
+        let rounds = (0..tiles).flat_map(waits).collect();
+        let streams = (0..tiles).flat_map(steps).collect();
         Self { graph, tiles, rounds, streams, ready: Vec::new(), ended: Vec::new() }
     }
 

@@ -26,14 +26,13 @@ fn picture(title: &str, height: f64, body: &str) -> String {
 pub(super) fn bars(rows: &[(String, &Breakdown)]) -> String {
     let total = |breakdown| parts(breakdown).iter().map(|(_, time_us)| time_us).sum::<f64>();
     let longest = rows.iter().map(|(_, breakdown)| total(breakdown)).fold(f64::MIN_POSITIVE, f64::max);
-    let (mut body, mut names) = (String::new(), std::collections::BTreeMap::new());
+    let mut body = String::new();
+    let mut names = std::collections::BTreeMap::new();
     for (title, breakdown) in rows {
         body += &format!("<div>{}</div><div class=bar>", escaped(title));
         for (colour, (name, time_us)) in parts(breakdown).into_iter().enumerate().filter(|(_, part)| part.1 > 0.0) {
-            let (width, hint) = (
-                100.0 * time_us / longest,
-                format!("{name}: {}, {}", time(time_us), percent(time_us / total(breakdown))),
-            );
+            let width = 100.0 * time_us / longest;
+            let hint = format!("{name}: {}, {}", time(time_us), percent(time_us / total(breakdown)));
             body += &format!("<i class=c{colour} style='width:{width:.3}%' title='{hint}'></i>");
             names.insert(colour, name);
         }
@@ -44,17 +43,21 @@ pub(super) fn bars(rows: &[(String, &Breakdown)]) -> String {
 
 /// Each stage's forward and backward passes.
 pub(super) fn timeline(step: &Step) -> String {
-    let (stages, mut body) = (step.passes.len(), String::new());
+    let stages = step.passes.len();
+    let mut body = String::new();
     let row = (360.0 / stages as f64).clamp(3.0, 22.0);
     let x = |time_us: f64| LEFT + (RIGHT - LEFT) * time_us / step.total_us.max(f64::MIN_POSITIVE);
     for (stage, passes) in step.passes.iter().enumerate() {
-        let (top, mut paths, mut drawn) = (stage as f64 * row, [String::new(), String::new()], [0.0; 2]);
+        let top = stage as f64 * row;
+        let mut paths = [String::new(), String::new()];
+        let mut drawn = [0.0; 2];
         if stage % (14.0 / row).ceil() as usize == 0 {
             body += &label(LEFT - 8.0, top + row / 2.0 + 5.0, "end", &format!("stage {stage}"));
         }
         for &([start, end], is_backward) in passes {
             // Passes thinner than a pixel would only make the file large.
-            let (way, width) = (usize::from(is_backward), (x(end) - x(start) - 0.3).max(0.4));
+            let way = usize::from(is_backward);
+            let width = (x(end) - x(start) - 0.3).max(0.4);
             if x(end) >= drawn[way] + 0.7 {
                 paths[way] += &format!("M{:.1} {top:.1}h{width:.1}v{:.1}h-{width:.1}z", x(start), 0.85 * row);
                 drawn[way] = x(end);
@@ -80,7 +83,8 @@ pub(super) fn curves(curves: &[Curve]) -> String {
     let peak = all().map(|point| point.busbw_gb_s).fold(1e-6, f64::max);
     let unit = 10_f64.powf((peak / 5.0).log10().floor());
     let tick = [1.0, 2.0, 5.0, 10.0].into_iter().map(|it| it * unit).find(|tick| 6.0 * tick >= peak).unwrap_or(peak);
-    let (ticks, digits) = ((peak / tick).ceil(), (-tick.log10().floor()).max(0.0) as usize);
+    let ticks = (peak / tick).ceil();
+    let digits = (-tick.log10().floor()).max(0.0) as usize;
     let x = |power: f64| LEFT + (RIGHT - LEFT) * (power - f64::from(low)) / f64::from(high - low);
     let y = |rate: f64| BOTTOM - (BOTTOM - 30.0) * rate / (ticks * tick);
 
@@ -99,7 +103,8 @@ pub(super) fn curves(curves: &[Curve]) -> String {
         let line: String = points.iter().map(|point| place(point)).map(|(x, y)| format!("{x:.1},{y:.1} ")).collect();
         body += &format!("<polyline class=c{colour} points='{line}'/>");
         for point in points {
-            let ((x, y), choice) = (place(point), &point.choice);
+            let (x, y) = place(point);
+            let choice = &point.choice;
             let hint = format!(
                 "{name}, {}: {} by {}, {}",
                 size(point.bytes as f64),

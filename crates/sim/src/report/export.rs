@@ -65,7 +65,8 @@ fn trace(slices: impl Iterator<Item = Slice>, out: &mut dyn Write) -> io::Result
     let mut separator = "";
     let mut emit = |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
     for Slice { process: (number, process), track, name, times_us, details } in slices {
-        let (pid, [start, end]) = (number + 1, times_us.map(nanoseconds));
+        let pid = number + 1;
+        let [start, end] = times_us.map(nanoseconds);
         if !processes.contains_key(&pid) {
             emit(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": process } }))?;
         }
@@ -77,7 +78,8 @@ fn trace(slices: impl Iterator<Item = Slice>, out: &mut dyn Write) -> io::Result
             emit(json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": threads, "args": { "name": track } }))?;
         }
         copies[free].1 = end;
-        let (ts, dur) = (start / 1000.0, (end - start) / 1000.0);
+        let ts = start / 1000.0;
+        let dur = (end - start) / 1000.0;
         emit(
             json!({ "ph": "X", "name": name, "pid": pid, "tid": copies[free].0, "ts": ts, "dur": dur, "args": details }),
         )?;
@@ -96,8 +98,8 @@ pub fn flows_trace(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
             (Some(_), None) => "to the switch".into(),
             _ => "from the switch".into(),
         };
-        let (track, details) =
-            (format!("order {}", flow.order), json!({ "id": flow.id, "bytes": flow.bytes, "via": flow.via }));
+        let track = format!("order {}", flow.order);
+        let details = json!({ "id": flow.id, "bytes": flow.bytes, "via": flow.via });
         Slice { process: (rank, format!("rank {rank}")), track, name, times_us: [flow.start_us, flow.end_us], details }
     };
     trace(flows.into_iter().map(slice), out)

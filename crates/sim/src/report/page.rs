@@ -21,7 +21,8 @@ impl Curve {
     ///
     /// If one of the calls is too large for the simulator's fidelity.
     pub fn of_step<'a>(workload: &Workload, step: &Step, simulator: &'a Simulator<'a>) -> Result<Vec<Self>> {
-        let (mut seen, mut curves) = (BTreeSet::new(), Vec::new());
+        let mut seen = BTreeSet::new();
+        let mut curves = Vec::new();
         for call in step.calls.iter().filter(|call| seen.insert((call.group, call.collective))).take(8) {
             let stage = if call.group == Axis::Pipeline { 0 } else { step.busiest_stage as u32 };
             let team = simulator.team(workload.groups(stage, call.group, false))?;
@@ -38,7 +39,8 @@ pub struct Page(String);
 impl Page {
     /// Starts with a title, and lines that say what was simulated.
     pub fn new(title: &str, lines: &[String]) -> Self {
-        let (title, style) = (escaped(title), include_str!("page.css"));
+        let title = escaped(title);
+        let style = include_str!("page.css");
         let lines: String = lines.iter().map(|line| format!("<p>{}</p>\n", escaped(line))).collect();
         Self(format!(
             "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n<meta name=viewport content='width=device-width'>\n\

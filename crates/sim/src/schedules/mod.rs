@@ -56,7 +56,9 @@ impl PartialEq for Seats {
 
 impl Seats {
     pub fn new(cluster: &Cluster, gpus: &[u32]) -> Self {
-        let (mut starts, mut rails, mut crowd) = (vec![0], u32::MAX, 0);
+        let mut starts = vec![0];
+        let mut rails = u32::MAX;
+        let mut crowd = 0;
         for host in gpus.chunk_by(|&one, &other| cluster.host(one) == cluster.host(other)) {
             starts.push(starts[starts.len() - 1] + host.len() as u32);
             rails = rails.min(host.chunk_by(|&one, &other| cluster.rail(one) == cluster.rail(other)).count() as u32);

@@ -80,7 +80,8 @@ pub(super) fn schedule(method: Method, collective: Collective, seats: &Seats, ra
 }
 
 fn chain(method: Method, seats: &Seats, rank: u32, tree: u32) -> Vec<Step> {
-    let (host, mut relay) = (seats.host(rank), Relay::new(Input, Output));
+    let host = seats.host(rank);
+    let mut relay = Relay::new(Input, Output);
     if rank + 1 < seats.members(host).end {
         relay.adopt(rank + 1);
     }
@@ -93,11 +94,16 @@ fn chain(method: Method, seats: &Seats, rank: u32, tree: u32) -> Vec<Step> {
 }
 
 fn nvswitch(method: Method, collective: Collective, seats: &Seats, rank: u32, tree: u32) -> Vec<Step> {
-    let (host, heads, mut steps) = (seats.host(rank), seats.heads(), Vec::new());
-    let (folds, spreads) = (collective != Collective::Allgather, collective != Collective::ReduceScatter);
+    let host = seats.host(rank);
+    let heads = seats.heads();
+    let mut steps = Vec::new();
+    let folds = collective != Collective::Allgather;
+    let spreads = collective != Collective::ReduceScatter;
     for head in 0..heads {
-        let (span, link) = (Span::one(tree * heads + head), 4 * (host * heads + head));
-        let (folded, spread) = (Switch(link, Partial), Switch(link + 2, Final));
+        let span = Span::one(tree * heads + head);
+        let link = 4 * (host * heads + head);
+        let folded = Switch(link, Partial);
+        let spread = Switch(link + 2, Final);
         steps.extend(folds.then(|| Step::copy(span, Input, folded)));
         if rank == seats.head(host, head) {
             let mut relay = Relay::new(if folds { folded } else { Input }, if spreads { spread } else { Output });
@@ -111,10 +117,13 @@ fn nvswitch(method: Method, collective: Collective, seats: &Seats, rank: u32, tr
 
 /// Two heads send to each other both on the way up and on the way down, so each way has a lane.
 fn direct(seats: &Seats, rank: u32) -> Vec<Lane> {
-    let (host, mut up, mut down) = (seats.host(rank), Vec::new(), Vec::new());
+    let host = seats.host(rank);
+    let mut up = Vec::new();
+    let mut down = Vec::new();
     let others = || seats.members(host).filter(|&other| other != rank);
     for head in 0..seats.heads() {
-        let (span, owner) = (Span::one(head), seats.head(host, head));
+        let span = Span::one(head);
+        let owner = seats.head(host, head);
         if rank == owner {
             let mut relay = Relay::new(Input, Output);
             relay.sources.extend(others().map(|other| Peer(other, Partial)));

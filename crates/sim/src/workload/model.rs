@@ -129,7 +129,8 @@ impl Model {
 
     /// A rank's weights in a layer: those that all its data group holds, and those of its experts.
     fn held(&self, groups: &Parallelism) -> [(Axis, f64); 2] {
-        let ([attention, expert, _], tensor) = (self.weights(), f64::from(groups.size(Axis::Tensor)));
+        let [attention, expert, _] = self.weights();
+        let tensor = f64::from(groups.size(Axis::Tensor));
         let experts = f64::from(self.experts / groups.size(Axis::Expert)) * expert;
         let [shared, own] = if self.experts > 1 { [attention, experts] } else { [attention + experts, 0.0] };
         [(Axis::Data, shared / tensor), (Axis::ExpertData, own / tensor)]
@@ -165,7 +166,8 @@ impl Model {
         self.check(training)?;
         let [tensor, data, stages, expert] =
             [Axis::Tensor, Axis::Data, Axis::Pipeline, Axis::Expert].map(|it| groups.size(it));
-        let (micro, interleave) = (u64::from(training.micro_batch), training.interleave);
+        let micro = u64::from(training.micro_batch);
+        let interleave = training.interleave;
         let global = training.samples(groups.world());
         ensure!(
             self.hidden.is_multiple_of(tensor),
@@ -206,8 +208,8 @@ impl Model {
 
     /// The microseconds of a microbatch's forward and backward passes on one GPU at its peak rate.
     pub(super) fn ideal_us(&self, gpu: Gpu, training: &Training) -> f64 {
-        let ([attention, experts, output], tokens) =
-            (self.operations(), f64::from(self.sequence) * f64::from(training.micro_batch));
+        let [attention, experts, output] = self.operations();
+        let tokens = f64::from(self.sequence) * f64::from(training.micro_batch);
         3.0 * tokens * (f64::from(self.layers) * (attention + experts) + output) / (gpu.datasheet().teraflops * 1e6)
     }
 
@@ -217,8 +219,10 @@ impl Model {
     ///
     /// If a size is out of range, or the groups do not divide the model or the batch.
     pub fn workload(&self, gpu: Gpu, groups: Parallelism, training: &Training) -> Result<Workload> {
-        let (microbatches, sheet) = (self.microbatches(&groups, training)?, gpu.datasheet());
-        let (tensor, stages) = (f64::from(groups.size(Axis::Tensor)), groups.size(Axis::Pipeline));
+        let microbatches = self.microbatches(&groups, training)?;
+        let sheet = gpu.datasheet();
+        let tensor = f64::from(groups.size(Axis::Tensor));
+        let stages = groups.size(Axis::Pipeline);
         let tokens = f64::from(self.sequence) * f64::from(training.micro_batch);
         let activations = 2.0 * tokens * f64::from(self.hidden);
         let call = |axis, operation, bytes: f64| Call { axis, operation, bytes: bytes.ceil() as u64 };
@@ -232,7 +236,8 @@ impl Model {
             let actions = [route, split(Allgather), Some(Action::Compute(time_us)), split(ReduceScatter), route];
             actions.into_iter().flatten().map(|action| task(name, action)).collect::<Vec<_>>()
         };
-        let ([attention, experts, output], held) = (self.operations(), self.held(&groups));
+        let [attention, experts, output] = self.operations();
+        let held = self.held(&groups);
         let blocks = |way: &str, times| {
             let name = if self.experts > 1 { "experts" } else { "feed-forward" };
             let second = block(&format!("{name}{way}"), experts, self.top_k.into(), self.experts > 1, times);
@@ -241,11 +246,13 @@ impl Model {
         let sync = |(axis, weights): (Axis, f64)| {
             task("gradients", Action::StartLast(call(axis, ReduceScatter, 4.0 * weights)))
         };
-        let (forward, [attention, experts]) = (blocks("", 1.0).concat(), blocks(" backward", 2.0));
+        let forward = blocks("", 1.0).concat();
+        let [attention, experts] = blocks(" backward", 2.0);
         let again = if training.recompute { blocks(" again", 1.0).concat() } else { Vec::new() };
         let backward = [again, experts, attention, held.map(sync).into()].concat();
 
-        let (count, embedding) = (stages * training.interleave, (Axis::Data, self.weights()[2] / tensor));
+        let count = stages * training.interleave;
+        let embedding = (Axis::Data, self.weights()[2] / tensor);
         let part = |at: u32| {
             // The last part has the output layer too, so it is the last to get a layer that is left over. Where two
             // parts get none, the other is the one with the embedding.

@@ -15,11 +15,12 @@ pub(super) struct Pass {
 pub(super) fn passes(stage: u32, stages: u32, interleave: u32, microbatches: u32) -> Vec<Pass> {
     // Microbatches go through a stage's parts in batches of as many as there are stages.
     let pass = |number: u32, is_backward: bool| {
-        let (microbatch, lap) =
-            (number / (stages * interleave) * stages + number % stages, number / stages % interleave);
+        let microbatch = number / (stages * interleave) * stages + number % stages;
+        let lap = number / stages % interleave;
         Pass { microbatch, part: stage + stages * if is_backward { interleave - 1 - lap } else { lap }, is_backward }
     };
-    let (later, total) = (stages - 1 - stage, microbatches * interleave);
+    let later = stages - 1 - stage;
+    let total = microbatches * interleave;
     let ahead = if interleave == 1 { later } else { 2 * later + (interleave - 1) * stages }.min(total);
     let pair = |number: u32| {
         [(number < total).then(|| pass(number, false)), number.checked_sub(ahead).map(|it| pass(it, true))]

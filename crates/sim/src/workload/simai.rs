@@ -115,7 +115,8 @@ impl Header {
 
 /// `usual` makes the call unless the name ends in a group.
 fn call(name: &str, bytes: &str, usual: Axis) -> Result<Option<Call>> {
-    let (bytes, upper) = (number(bytes, "a size in bytes", 0.0..=MAX_BYTES as f64)?, name.to_ascii_uppercase());
+    let bytes = number(bytes, "a size in bytes", 0.0..=MAX_BYTES as f64)?;
+    let upper = name.to_ascii_uppercase();
     let groups = [("_DP_EP", Axis::ExpertData), ("_EP", Axis::Expert)];
     let (kind, axis) =
         groups.into_iter().find_map(|(end, axis)| Some((upper.strip_suffix(end)?, axis))).unwrap_or((&upper, usual));
@@ -209,7 +210,9 @@ impl Rows {
     ///
     /// If the header's sizes do not divide that.
     pub fn workload(&self, world: u32) -> Result<Workload> {
-        let (header, all, mut notes) = (&self.header, 0..self.rows.len(), Vec::new());
+        let header = &self.header;
+        let all = 0..self.rows.len();
+        let mut notes = Vec::new();
         let tensor = header.tensor.unwrap_or(if header.policy == "MODEL" { world } else { 1 });
         let [stages, expert, microbatches, mut interleave] =
             [header.pipeline, header.expert, header.microbatches, header.interleave].map(|size| size.unwrap_or(1));
@@ -262,7 +265,8 @@ impl Rows {
         let part =
             |rows: Range<usize>| Rc::new([typical.forward(rows.clone()).collect(), typical.backward(rows).collect()]);
         let parts = typical.cut(body.clone(), interleave).into_iter().map(part);
-        let (head, tail) = (0..body.start, end..all.end);
+        let head = 0..body.start;
+        let tail = end..all.end;
         let update_us = self.rows.iter().map(|row| row.update_us).sum();
         let update =
             [Action::Join, Action::Compute(update_us)].map(|action| Task { name: "weight update".into(), action });
@@ -311,7 +315,8 @@ impl Rows {
         least: usize,
         key: impl Fn(&'a Row) -> K,
     ) -> Option<Range<usize>> {
-        let (rows, longest) = (&self.rows, self.rows.len() / count);
+        let rows = &self.rows;
+        let longest = self.rows.len() / count;
         let shortest = (rows.len() - MAX_MARGIN.min(rows.len() - least)).div_ceil(count).max(1);
         (shortest..=longest).rev().filter(|_| count > 1).find_map(|length| {
             let mut start = 0;
@@ -354,11 +359,15 @@ impl Rows {
     /// Cuts rows into parts with about the same computation.
     fn cut(&self, rows: Range<usize>, parts: u32) -> Vec<Range<usize>> {
         let weight = |at: usize| 1e-6 + self.rows[at].phases.iter().map(|&(time_us, _)| time_us).sum::<f64>();
-        let (total, mut end, mut sum) = (rows.clone().map(weight).sum::<f64>(), rows.start, 0.0);
+        let total = rows.clone().map(weight).sum::<f64>();
+        let mut end = rows.start;
+        let mut sum = 0.0;
         let next = |part: u32| {
-            let (start, goal) = (end, total * f64::from(part) / f64::from(parts));
+            let start = end;
+            let goal = total * f64::from(part) / f64::from(parts);
             while end < rows.end && (part == parts || sum + weight(end) / 2.0 < goal) {
-                (sum, end) = (sum + weight(end), end + 1);
+                sum += weight(end);
+                end += 1;
             }
             start..end
         };

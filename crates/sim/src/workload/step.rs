@@ -130,7 +130,8 @@ impl Workload {
     pub(crate) fn groups(&self, stage: u32, axis: Axis, is_backward: bool) -> Vec<Vec<u32>> {
         let world = self.parallelism.world();
         let size = world / self.parallelism.size(Axis::Pipeline);
-        let (ranks, ahead) = (stage * size..(stage + 1) * size, if is_backward { world - size } else { size });
+        let ranks = stage * size..(stage + 1) * size;
+        let ahead = if is_backward { world - size } else { size };
         match axis {
             Axis::Pipeline => ranks.map(|rank| vec![rank, (rank + ahead) % world]).collect(),
             _ => self.parallelism.groups(axis, ranks),
@@ -143,8 +144,9 @@ impl Workload {
     ///
     /// If the cluster is too small, or the step or one of its calls too large.
     pub fn run<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<Step> {
-        let (world, gpus, count) =
-            (self.parallelism.world(), simulator.cluster().gpus(), self.parallelism.size(Axis::Pipeline));
+        let world = self.parallelism.world();
+        let gpus = simulator.cluster().gpus();
+        let count = self.parallelism.size(Axis::Pipeline);
         ensure!(world <= gpus, "the workload has {world} ranks, but the cluster has {gpus} GPUs");
         let each: usize = self.parts.iter().map(|part| 2 + part[0].len() + part[1].len()).sum();
         let tasks = each as u64 * u64::from(self.microbatches)
@@ -155,7 +157,9 @@ impl Workload {
         let mut run = Run { workload: self, simulator, sharing: Sharing::new(2 * count as usize, 0.0) };
         let mut stages: Vec<_> = (0..count).map(|number| run.stage(number)).collect();
         run.time_calls(&mut stages)?;
-        let (mut ended, mut spans, mut done) = (Vec::new(), Vec::new(), 0);
+        let mut ended = Vec::new();
+        let mut spans = Vec::new();
+        let mut done = 0;
         stages.iter_mut().for_each(|stage| run.proceed(stage));
         loop {
             run.sharing.advance(&mut ended);
@@ -163,7 +167,8 @@ impl Workload {
                 break;
             }
             for ((number, track), started) in ended.drain(..) {
-                let (stage, now) = (&mut stages[number as usize], run.sharing.now);
+                let stage = &mut stages[number as usize];
+                let now = run.sharing.now;
                 let (name, key) = stage.tracks[track].pop_front().expect("what ends was under way");
                 let call = key.map(|(call, _)| (call.axis, call.operation));
                 spans.extend(trace.then_some(Span {
@@ -198,7 +203,8 @@ impl Stage<'_> {
     fn resume(&mut self, axis: Option<Axis>, now: f64) {
         let Breakdown { compute_us, exposed_us } = &mut self.breakdown;
         *axis.map_or(compute_us, |axis| exposed_us.entry(axis).or_default()) += now - self.since;
-        (self.wait, self.since) = (Wait::Nothing, now);
+        self.wait = Wait::Nothing;
+        self.since = now;
     }
 
     fn has_background(&self) -> bool {
@@ -274,7 +280,8 @@ impl<'a> Run<'a> {
 
     /// Does a stage's tasks until it has to wait.
     fn proceed(&mut self, stage: &mut Stage<'a>) {
-        let (workload, now) = (self.workload, self.sharing.now);
+        let workload = self.workload;
+        let now = self.sharing.now;
         let last_part = workload.parts.len() as u32 - 1;
         while stage.wait == Wait::Nothing {
             let Some(&Pass { microbatch, part, is_backward }) = stage.passes.get(stage.section.wrapping_sub(1)) else {
@@ -285,8 +292,8 @@ impl<'a> Run<'a> {
                 }
                 continue;
             };
-            let (way, [first, last]) =
-                (usize::from(is_backward), if is_backward { [last_part, 0] } else { [0, last_part] });
+            let way = usize::from(is_backward);
+            let [first, last] = if is_backward { [last_part, 0] } else { [0, last_part] };
             if stage.times.len() < stage.section {
                 if part != first && stage.arrived[way] == 0 {
                     stage.wait = Wait::Neighbour;
@@ -305,7 +312,8 @@ impl<'a> Run<'a> {
                 self.queue(stage, track_of(Axis::Pipeline), name.into(), (send, is_backward));
             }
             stage.times[stage.section - 1].0[1] = now;
-            (stage.section, stage.task) = (stage.section + 1, 0);
+            stage.section += 1;
+            stage.task = 0;
         }
     }
 
@@ -351,7 +359,8 @@ impl<'a> Run<'a> {
 
     fn end(&mut self, stage: &mut Stage<'a>, track: usize, key: Option<Key>, time_us: f64) {
         if let Some(total) = key.and_then(|key| stage.calls.get_mut(&key)) {
-            (total.count, total.total_us) = (total.count + 1, total.total_us + time_us);
+            total.count += 1;
+            total.total_us += time_us;
         }
         self.launch(stage, track);
         if track == 0 || (stage.wait == Wait::Background && track != track_of(Axis::Pipeline)) {
@@ -361,7 +370,8 @@ impl<'a> Run<'a> {
     }
 
     fn sum_up(&self, mut stages: Vec<Stage>, spans: Vec<Span>) -> Result<Step> {
-        let (total_us, mut loads) = (self.sharing.now, Loads::new(&self.simulator.router));
+        let total_us = self.sharing.now;
+        let mut loads = Loads::new(&self.simulator.router);
         for stage in &mut stages {
             stage.resume(Some(Axis::Pipeline), total_us);
             for (&(call, is_backward), total) in &stage.calls {
@@ -385,7 +395,8 @@ impl<'a> Run<'a> {
         }
         calls.sort_by(|one, other| other.total_us.total_cmp(&one.total_us));
         let (stages, passes) = stages.into_iter().map(|stage| (stage.breakdown, stage.times)).unzip();
-        let (microbatches, links) = (self.workload.microbatches, loads.busiest(&self.simulator.router, total_us));
+        let microbatches = self.workload.microbatches;
+        let links = loads.busiest(&self.simulator.router, total_us);
         Ok(Step { total_us, microbatches, busiest_stage, stages, calls, links, passes, spans })
     }
 }

@@ -51,7 +51,9 @@ impl Model {
     /// If there is none.
     pub fn sweep(&self, cluster: &Cluster, world: u32, options: &Options, training: &Training) -> Result<Sweep> {
         self.check(training)?;
-        let (room_gib, mut all, mut obstacle) = (cluster.gpu.datasheet().memory_gib, Vec::new(), None);
+        let room_gib = cluster.gpu.datasheet().memory_gib;
+        let mut all = Vec::new();
+        let mut obstacle = None;
         for tensor in divisors(cluster.gpus_per_node(), world).filter(|&tensor| world.is_multiple_of(tensor)) {
             for stages in divisors(world / tensor, self.layers) {
                 let training = Training { interleave: if stages == 1 { 1 } else { training.interleave }, ..*training };
@@ -74,15 +76,16 @@ impl Model {
                 memory.or(obstacle.map(|it| it.0)).unwrap_or_default()
             ));
         }
-        let (simulator, mut layouts) =
-            (Simulator::new(cluster, Options { progress: |_, _| {}, ..options.clone() })?, Vec::new());
+        let simulator = Simulator::new(cluster, Options { progress: |_, _| {}, ..options.clone() })?;
+        let mut layouts = Vec::new();
         for &(parallelism, training, microbatches, memory_gib) in &all {
             (options.progress)("the layouts", layouts.len() as f64 / all.len() as f64);
             let mut step = self.workload(cluster.gpu, parallelism, &training)?.run(&simulator, false)?;
             let work_us = self.ideal_us(cluster.gpu, &training)
                 * f64::from(microbatches)
                 * f64::from(parallelism.size(Axis::Data));
-            let (total_us, breakdown) = (step.total_us, step.stages.swap_remove(step.busiest_stage));
+            let total_us = step.total_us;
+            let breakdown = step.stages.swap_remove(step.busiest_stage);
             let utilization = work_us / f64::from(world) / total_us;
             let tokens_per_s = self.tokens_per_s(&training, world, total_us);
             layouts.push(Layout {

@@ -19,9 +19,12 @@ fn of(root: &Dir, cpu: u32) -> Dir {
 
 /// Reads each package, core and cache once, at the first of its CPUs.
 pub fn read(root: &Dir, machine: &mut Topology) {
-    let (mut packaged, mut cored, mut cached) = (HashSet::new(), HashSet::new(), HashSet::new());
+    let mut packaged = HashSet::new();
+    let mut cored = HashSet::new();
+    let mut cached = HashSet::new();
     for cpu in machine.cpus.iter() {
-        let (dir, topology) = (of(root, cpu), of(root, cpu).join("topology"));
+        let dir = of(root, cpu);
+        let topology = of(root, cpu).join("topology");
         let online = |set: Option<IdSet>| Some(set?.and(&machine.cpus)).filter(|set| set.contains(cpu));
         // For history's sake, the kernel calls the CPUs of a package its core siblings.
         if !packaged.contains(&cpu)

@@ -30,7 +30,8 @@ pub fn find_interfaces(root: &Dir) -> Vec<Found> {
 
 fn find_in(class: &Dir, kind: PortKind) -> Vec<Found> {
     let found = |name: String| {
-        let (dir, own) = (class.join(&name), hardware(class, &name));
+        let dir = class.join(&name);
+        let own = hardware(class, &name);
         // Hyper-V's interfaces are devices of their own, and stand on the virtual function that does the work.
         let lower = if matches!(own, Some(Some(_))) { Vec::new() } else { beneath(class, &name, MAX_STACKING) };
         match own {

@@ -73,7 +73,8 @@ pub fn read_nvidia_driver(root: &Dir, machine: &mut Topology) {
         let gpu = machine.enter_gpu(bus_id);
         // The driver writes question marks for what it has not yet asked the GPU.
         let known = |name| field(&about, name).filter(|it| !it.contains('?') && *it != "Unknown").map(String::from);
-        (gpu.name, gpu.uuid) = (known("Model"), known("GPU UUID"));
+        gpu.name = known("Model");
+        gpu.uuid = known("GPU UUID");
         gpu.memory_node = field(&numa, "Node").and_then(|node| node.parse().ok());
     }
 }

@@ -206,7 +206,8 @@ impl ConnectionManager {
     /// to be called again at the latest.
     pub fn serve(&self, notify: impl FnOnce()) -> Option<Instant> {
         let mut handshake_poller = self.handshake_poller();
-        let (events, expiry) = (handshake_poller.pump(), handshake_poller.next_expiry());
+        let events = handshake_poller.pump();
+        let expiry = handshake_poller.next_expiry();
         drop(handshake_poller);
         let changed = !events.is_empty();
         self.is_jammed.store(events.iter().any(|event| matches!(event, Event::Jammed(_))), Ordering::Relaxed);

@@ -168,8 +168,8 @@ mod tests {
     fn both_ends_need_the_key() {
         for (key, admitted) in [([1; 32], true), ([2; 32], false)] {
             let (near, far) = pair();
-            let (mut listener, mut caller) =
-                (Handshake::challenge(near, [1; 32]).unwrap(), Handshake::call(far, key, [7; 24]).unwrap());
+            let mut listener = Handshake::challenge(near, [1; 32]).unwrap();
+            let mut caller = Handshake::call(far, key, [7; 24]).unwrap();
             assert!(caller.advance().unwrap().is_none());
             if admitted {
                 assert!(matches!(listener.advance(), Ok(Some(Outcome::Called([7, .., 7])))));
@@ -183,7 +183,9 @@ mod tests {
 
     #[test]
     fn a_proof_holds_no_key_and_serves_only_its_own_challenge() {
-        let ((first, first_far), (second, second_far), (tap, far)) = (pair(), pair(), pair());
+        let (first, first_far) = pair();
+        let (second, second_far) = pair();
+        let (tap, far) = pair();
         let mut listeners = [first, second].map(|socket| Handshake::challenge(socket, [9; 32]).unwrap());
         let mut caller = Handshake::call(far, [9; 32], [0; 24]).unwrap();
         send(&tap, &[&drain(&first_far)]).unwrap();

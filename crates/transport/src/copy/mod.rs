@@ -122,7 +122,8 @@ mod tests {
         for (bytes, shift) in
             (0..140).chain(1000..1300).chain(2040..2200).flat_map(|bytes| [0, 1, 16, 63].map(|shift| (bytes, shift)))
         {
-            let (mut room, mut expected) = (vec![0; 3000], vec![0; 3000]);
+            let mut room = vec![0; 3000];
+            let mut expected = vec![0; 3000];
             expected[shift..][..bytes].copy_from_slice(&source[3..][..bytes]);
             // SAFETY: both are longer than any offset and length above.
             unsafe { super::copy_into(source[3..].as_ptr(), room[shift..].as_mut_ptr(), bytes, bytes % 2 == 0) };

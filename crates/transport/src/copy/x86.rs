@@ -39,7 +39,8 @@ pub enum Ahead {
 #[inline(always)]
 pub fn processor() -> Processor {
     static HERE: LazyLock<Processor> = LazyLock::new(|| {
-        let (maker, version) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+        let maker = __cpuid(0).ebx.to_le_bytes();
+        let version = __cpuid(1).eax;
         match (&maker, (version >> 8 & 0xf) + (version >> 20 & 0xff)) {
             _ if !is_x86_feature_detected!("avx2") => Processor::Other,
             (b"Genu", _) => Processor::Intel,

@@ -117,7 +117,8 @@ fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result
         };
         return settings.ofi_nics.iter().map(world_rank).collect();
     }
-    let (rails, mut left) = (settings.ofi_rails as usize, Vec::from_iter(0..nics.len()));
+    let rails = settings.ofi_rails as usize;
+    let mut left = Vec::from_iter(0..nics.len());
     if rails > nics.len() {
         return Err(refusal(format!("TUTTI_OFI_RAILS is {rails}, but the provider has only {}", all())));
     }
@@ -194,7 +195,8 @@ mod tests {
     use super::*;
 
     fn picked(pairs: &[(&str, &str)]) -> Result<Vec<usize>, String> {
-        let (mut settings, distances) = (Settings::default(), [30, 20, 10, 40]);
+        let mut settings = Settings::default();
+        let distances = [30, 20, 10, 40];
         pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
         let nearest =
             |world_ranks: &[usize]| Ok((0..world_ranks.len()).min_by_key(|&at| distances[world_ranks[at]]).unwrap());
@@ -214,7 +216,8 @@ mod tests {
     #[test]
     fn slower_nics_and_those_that_are_down_get_no_turn() {
         let root = tempfile::tempdir().unwrap();
-        let (sys, mut settings) = (root.path().join("sys"), Settings::default());
+        let sys = root.path().join("sys");
+        let mut settings = Settings::default();
         settings.sysroot = root.path().to_str().map(String::from);
         ["class/infiniband", "devices/system/cpu"].iter().for_each(|it| std::fs::create_dir_all(sys.join(it)).unwrap());
         std::fs::write(sys.join("devices/system/cpu/online"), "0-1\n").unwrap();

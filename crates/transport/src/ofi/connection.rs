@@ -108,7 +108,8 @@ impl Connection {
     /// The head of the next packet.
     pub fn head(&mut self, kind: Kind, words: [u64; 5]) -> Head {
         let number = self.sent;
-        (self.sent, self.told) = (number.wrapping_add(1), self.read);
+        self.sent = number.wrapping_add(1);
+        self.told = self.read;
         Head { key: self.key, kind, number, credit: self.read, words }
     }
 
@@ -158,7 +159,8 @@ impl Connection {
 
     /// Keeps a packet until it is its turn. Gives it back if the peer cannot have sent it.
     pub fn admit(&mut self, packet: Packet, packet_io: &mut PacketIo) -> Result<(), Packet> {
-        let (number, cost) = (packet.head.number, cost(packet.body.bytes().len()));
+        let number = packet.head.number;
+        let cost = cost(packet.body.bytes().len());
         let is_ahead = (number.wrapping_sub(self.expected) as usize) < self.window;
         if self.has_ended || !is_ahead || self.held + cost > 4 * self.window || self.early.contains_key(&number) {
             return Err(packet);
@@ -176,7 +178,8 @@ impl Connection {
     pub fn next(&mut self, packet_io: &mut PacketIo) -> Option<Packet> {
         loop {
             let packet = self.early.remove(&self.expected)?;
-            (self.expected, self.refunded) = (self.expected.wrapping_add(1), packet.head.credit);
+            self.expected = self.expected.wrapping_add(1);
+            self.refunded = packet.head.credit;
             if packet.head.kind.is_data() {
                 self.inbound.push_back(packet);
                 continue;
@@ -190,7 +193,8 @@ impl Connection {
                 Kind::Answer => {
                     self.questions = self.questions.saturating_sub(1);
                     if self.questions == 0 {
-                        (self.asked, self.mishap) = (None, None);
+                        self.asked = None;
+                        self.mishap = None;
                     }
                 }
                 Kind::Gap => _ = self.mishap.get_or_insert_with(|| OVERTAKEN.into()),
@@ -205,7 +209,8 @@ impl Connection {
     pub fn release(&mut self, packet: Packet, packet_io: &mut PacketIo) {
         let cost = cost(packet.body.bytes().len());
         packet_io.discard(packet.body);
-        (self.held, self.read) = (self.held - cost, self.read.wrapping_add(cost as u32));
+        self.held -= cost;
+        self.read = self.read.wrapping_add(cost as u32);
         if self.read.wrapping_sub(self.told) as usize >= self.window / 4 {
             self.say(Kind::Credit, 0, packet_io);
         }

@@ -61,7 +61,8 @@ impl Demultiplexer {
         // buffers that are registered with it to others.
         let is_direct = settings.ofi_direct.unwrap_or(packet_io.ports().all(|port| port.offer().core() == "shm"));
         let direct_bytes = if is_direct { DIRECT_BYTES[usize::from(is_strict)] } else { usize::MAX };
-        let (has_sleeper, is_resting) = (false, false);
+        let has_sleeper = false;
+        let is_resting = false;
         Self {
             connections,
             communicators,
@@ -131,7 +132,8 @@ impl Demultiplexer {
 
     /// Ends a communicator's connections, and all that the provider does with its callers' buffers.
     pub fn close(&mut self, context_id: u64) {
-        let (now, packet_io) = (Instant::now(), &mut self.packet_io);
+        let now = Instant::now();
+        let packet_io = &mut self.packet_io;
         self.communicators.remove(&context_id);
         packet_io.deferred_close.retire(self.directs.remove(&context_id).into_iter().flat_map(|direct| direct.ports));
         self.unanswered.retain(|_, expiry| *expiry > now);
@@ -211,7 +213,8 @@ impl Demultiplexer {
     }
 
     fn receive(&mut self, packet: Packet, rail: usize) {
-        let (Head { key, kind, .. }, packet_io) = (packet.head, &mut self.packet_io);
+        let Head { key, kind, .. } = packet.head;
+        let packet_io = &mut self.packet_io;
         let accepted = self.communicators.get(&key.context_id).filter(|_| kind != Kind::Gone);
         if kind == Kind::End || (accepted.is_none() && kind.is_question()) {
             packet_io.send_stray(Head { kind: Kind::Gone, ..packet.head }, rail, Instant::now() + LAST_WORDS);

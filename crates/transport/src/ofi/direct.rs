@@ -124,9 +124,11 @@ impl Direct {
         while let Some(passage) =
             connection.borrowed.as_mut().filter(|it| it.pieces.len() < PIECES_A_RAIL * self.ports.len())
         {
-            let (token, ahead) = (self.tokens + 1, passage.under_way());
+            let token = self.tokens + 1;
+            let ahead = passage.under_way();
             let rail = token as usize % self.ports.len();
-            let (port, address) = (&mut self.ports[rail], &self.addresses[rail]);
+            let port = &mut self.ports[rail];
+            let address = &self.addresses[rail];
             let len = (len - ahead).min(passage.ungranted()).min(PIECE_BYTES).min(port.message_bytes / 64 * 64);
             if len == 0 {
                 break;
@@ -149,7 +151,8 @@ impl Direct {
                 slot = packet_io.pool.take();
                 slot.body().copy_from_nonoverlapping(address.as_ptr(), address.len());
             }
-            (self.tokens, passage.granted) = (token, passage.granted + len);
+            self.tokens = token;
+            passage.granted += len;
             self.unconfirmed += len;
             passage.pieces.push_back((token, len));
             connection.send(Kind::Grant, [len as u64, tag, rail as u64, 0, 0], slot, address.len(), packet_io);
@@ -159,26 +162,32 @@ impl Direct {
 
     /// Acts on what the peer says of a passage.
     pub fn heed(&mut self, connection: &mut Connection, packet: &Packet) -> io::Result<()> {
-        let ([len, tag, rail, ..], kind) = (packet.head.words, packet.head.kind);
+        let [len, tag, rail, ..] = packet.head.words;
+        let kind = packet.head.kind;
         let passage = if kind == Kind::Seal { &mut connection.borrowed } else { &mut connection.lent };
-        let (passage, len, rail) = (passage.as_mut().ok_or_else(garbled)?, len as usize, rail as usize);
+        let passage = passage.as_mut().ok_or_else(garbled)?;
+        let len = len as usize;
+        let rail = rail as usize;
         match kind {
             Kind::Decline => passage.is_declined = true,
             Kind::Grant if len <= passage.ungranted() && rail < self.ports.len() => {
-                let (port, data) = (&mut self.ports[rail], passage.data.wrapping_add(passage.granted).cast_mut());
+                let port = &mut self.ports[rail];
+                let data = passage.data.wrapping_add(passage.granted).cast_mut();
                 let peer = match self.peers.entry((connection.key.world_rank, rail)) {
                     Entry::Occupied(known) => *known.get(),
                     Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
                 };
                 let buffer = Buffer { data, len, region: passage.regions[rail] };
-                (self.tokens, passage.granted) = (self.tokens + 1, passage.granted + len);
+                self.tokens += 1;
+                passage.granted += len;
                 self.pieces.insert(self.tokens, Piece { key: connection.key, rail, buffer, to: Some((peer, tag)) });
                 passage.pieces.push_back((self.tokens, len));
                 self.unconfirmed += len;
                 self.backlog.push(self.tokens);
             }
             Kind::Seal | Kind::Landed if len <= passage.granted - passage.theirs => {
-                (passage.theirs, self.unconfirmed) = (passage.theirs + len, self.unconfirmed - len);
+                passage.theirs += len;
+                self.unconfirmed -= len;
             }
             _ => return Err(garbled()),
         }

@@ -206,7 +206,9 @@ impl Link {
         }
         let (kind, words) = self.header.take().map_or((Kind::More, [0; 5]), |words| (Kind::Begin, words));
         connection.send(kind, words, self.outbound.take().expect("`room` comes first"), bytes, packet_io);
-        (self.declined, self.is_owed, self.has_parted) = (self.declined.saturating_sub(bytes), true, false);
+        self.declined = self.declined.saturating_sub(bytes);
+        self.is_owed = true;
+        self.has_parted = false;
         Ok(())
     }
 
@@ -237,7 +239,8 @@ impl Link {
                 connection.send(Kind::Begin, words, packet_io.pool.take(), 0, packet_io);
             }
             connection.say(Kind::Offer, len, packet_io);
-            (connection.lent, self.is_lending) = (Some(passage), true);
+            connection.lent = Some(passage);
+            self.is_lending = true;
         }
         let mut ended = None;
         let found = demultiplexer.find(self.key, |connection, _| {
@@ -246,7 +249,8 @@ impl Link {
             (arrived > 0 || ended.is_some()).then_some(arrived)
         })?;
         if let (Some(passage), Some(direct)) = (ended, demultiplexer.directs.get_mut(&self.key.context_id)) {
-            (self.is_lending, self.declined) = (false, passage.ungranted());
+            self.is_lending = false;
+            self.declined = passage.ungranted();
             direct.end(passage);
         }
         drop(demultiplexer);
@@ -279,8 +283,10 @@ impl Link {
         if self.front.is_none()
             && let Some(packet) = self.next(|kind| kind == Kind::Begin)?
         {
-            let ((header, call), len) = (Header::of(packet.head.words), packet.body.bytes().len());
-            (self.front, self.call) = (Some(header), call);
+            let (header, call) = Header::of(packet.head.words);
+            let len = packet.body.bytes().len();
+            self.front = Some(header);
+            self.call = call;
             if len > header.bytes {
                 return Err(garbled());
             } else if len == 0 {
@@ -345,7 +351,8 @@ impl Link {
         if !self.is_borrowing {
             return Ok(if self.inbound.is_some() { ZeroCopy::Staged } else { ZeroCopy::Moved(0) });
         }
-        let (key, mut demultiplexer) = (self.key, self.worker.lock());
+        let key = self.key;
+        let mut demultiplexer = self.worker.lock();
         let passage = demultiplexer.connection(key).0.borrowed.as_ref().expect("it is borrowing");
         let is_worth_it = passage.under_way() > 0 || len >= passage.ungranted().min(self.direct_bytes / 4);
         if !(is_worth_it && self.direct_bytes != usize::MAX && demultiplexer.open_direct(key.context_id)) {

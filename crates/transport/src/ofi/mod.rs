@@ -56,7 +56,8 @@ impl Fabric {
         settings: &Settings,
     ) -> Result<Option<Self>> {
         let Some(first) = ports.first() else { return Ok(None) };
-        let (rails, name) = (first.len(), choice::name(first.iter().map(Port::offer)));
+        let rails = first.len();
+        let name = choice::name(first.iter().map(Port::offer));
         let worker = |(endpoint, ports)| {
             let packet_io = PacketIo::new(
                 ports,

@@ -87,7 +87,8 @@ pub struct Head {
 impl Head {
     pub fn encode(&self) -> [u8; HEAD_BYTES] {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let (Key { context_id, world_rank, channel }, [a, b, c, d, e]) = (self.key, self.words);
+        let Key { context_id, world_rank, channel } = self.key;
+        let [a, b, c, d, e] = self.words;
         let sort = u32::from(channel) | (self.kind as u32) << 8;
         let words =
             [context_id, pair(world_rank, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);

@@ -138,7 +138,8 @@ impl PacketIo {
     }
 
     fn post(&mut self, head: Head, slot: Slot, bytes: usize, rail: usize, expiry: Option<Instant>) -> bool {
-        let (key, is_data) = (head.key, head.kind.is_data());
+        let key = head.key;
+        let is_data = head.kind.is_data();
         // SAFETY: a slot starts with room for a head.
         unsafe {
             slot.data
@@ -259,18 +260,17 @@ impl PacketIo {
 
     #[cold]
     fn retry(&mut self) {
-        let (now, mut refused) = (Instant::now(), None);
+        let now = Instant::now();
+        let mut refused = None;
         for mut outgoing_packet in std::mem::take(&mut self.backlog) {
             if now - *outgoing_packet.refused.get_or_insert(now) >= REFUSING {
                 outgoing_packet.refused = None;
                 self.events.push(Event::Refused(outgoing_packet.key));
             }
-            let (key, is_data, way, waiting) = (
-                outgoing_packet.key,
-                outgoing_packet.is_data,
-                (outgoing_packet.key.world_rank, outgoing_packet.rail),
-                self.backlog.len(),
-            );
+            let key = outgoing_packet.key;
+            let is_data = outgoing_packet.is_data;
+            let way = (outgoing_packet.key.world_rank, outgoing_packet.rail);
+            let waiting = self.backlog.len();
             if outgoing_packet.expiry.is_some_and(|expiry| expiry < now) {
                 self.finish(outgoing_packet, Err(io::ErrorKind::TimedOut.into()));
             } else if refused == Some(way) {

@@ -54,7 +54,8 @@ mod tests {
 
     /// The second at which a connection is given up, if it is, with a look every second.
     fn end(awaited: fn(u64) -> u32, answers: fn(u64) -> bool) -> Option<u64> {
-        let (mut stall, mut answered) = (Stall::default(), 0);
+        let mut stall = Stall::default();
+        let mut answered = 0;
         (0..1000).find(|&second| {
             let now = second * 1_000_000_000;
             let advice = stall.advise(awaited(second), Some(answered), now, Duration::from_secs(1));
@@ -72,7 +73,8 @@ mod tests {
         assert_eq!(end(|_| 0, |_| false), None);
         assert_eq!(end(|_| 0, |second| second >= 500), Some(515));
 
-        let (mut stall, pause) = (Stall::default(), Duration::from_nanos(10));
+        let mut stall = Stall::default();
+        let pause = Duration::from_nanos(10);
         let advice = Vec::from_iter((0..=100).map(|now| stall.advise(0, None, now, pause)));
         assert!(advice.iter().filter(|&it| *it != Advice::Wait).eq([&Advice::Query; 10]));
     }

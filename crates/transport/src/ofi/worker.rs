@@ -71,7 +71,8 @@ impl Worker {
         loop {
             let Some(mut demultiplexer) = self.shared.lock_by(deadline) else { return false };
             self.shared.is_attended.store(true, Ordering::Relaxed);
-            let (has_moved, is_done) = (demultiplexer.poll(), done(&demultiplexer));
+            let has_moved = demultiplexer.poll();
+            let is_done = done(&demultiplexer);
             drop(demultiplexer);
             if is_done || Instant::now() >= deadline {
                 return is_done;
@@ -139,7 +140,8 @@ impl Shared {
                 self.sleep(Vec::new(), NAPS[0]);
                 continue;
             };
-            let (has_moved, now) = (demultiplexer.poll(), Instant::now());
+            let has_moved = demultiplexer.poll();
+            let now = Instant::now();
             if is_closing && demultiplexer.unanswered.values().all(|&expiry| expiry < now) {
                 return;
             }

@@ -152,7 +152,8 @@ impl SlotPool {
         readers: u16,
         numa_placement: Option<NumaPlacement>,
     ) -> Option<u16> {
-        let (first, limit) = (self.next.load(Ordering::Relaxed), self.limit.load(Ordering::Relaxed));
+        let first = self.next.load(Ordering::Relaxed);
+        let limit = self.limit.load(Ordering::Relaxed);
         let mut all = (first..first + limit).map(|at| (at % limit) as u16);
         let take = |&at: &u16| arena.slot(at).0.take(context_id, readers);
         let on_node = numa_placement.and_then(|NumaPlacement { node, of }| {

@@ -43,8 +43,8 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     let Some(mut buffers) = HELD.take() else { return };
-    let (access, flags) =
-        (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
     for (start, (file, offset, len)) in std::mem::take(&mut *buffers) {
         let start = std::ptr::with_exposed_provenance_mut(start);
         // SAFETY: the same bytes take the buffer's place, as promised to `note`.

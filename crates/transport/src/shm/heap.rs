@@ -150,7 +150,9 @@ pub struct View(Mapping);
 impl View {
     pub fn new(heap_file: &OwnedFd, place: u64, bytes: usize) -> Option<Self> {
         // Past the file's end a read would raise SIGBUS. The file never shrinks.
-        (place.checked_add(bytes as u64)? <= fstat(heap_file).ok()?.st_size as u64).then_some(())?;
+        if place.checked_add(bytes as u64)? > fstat(heap_file).ok()?.st_size as u64 {
+            return None;
+        }
         Mapping::new(heap_file, place as usize, bytes, ProtFlags::READ).ok().map(Self)
     }
 

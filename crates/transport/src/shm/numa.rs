@@ -46,7 +46,8 @@ impl Leases {
 
     /// Whether `span` is for `node`. One that is for none becomes so if its `start` is given.
     pub fn suits(&self, span: usize, node: u32, start: Option<*mut u8>) -> bool {
-        let (lease, wanted) = (&self.0[span], node.saturating_add(1));
+        let lease = &self.0[span];
+        let wanted = node.saturating_add(1);
         if let Some(start) = start.filter(|_| lease.load(Ordering::Relaxed) == 0)
             && lease.compare_exchange(0, wanted, Ordering::Relaxed, Ordering::Relaxed).is_ok()
         {

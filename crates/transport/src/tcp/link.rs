@@ -240,7 +240,8 @@ impl Link {
         if self.front.is_none() && self.gather(HEADER, HEADER + ahead)? {
             let words = std::array::from_fn(|word| u64::from_le_bytes(self.inbound.held().as_chunks().0[word]));
             let (header, call) = Header::of(words);
-            (self.front, self.call) = (Some(header), call);
+            self.front = Some(header);
+            self.call = call;
             self.inbound.advance(HEADER);
         }
         Ok(self.front)
@@ -265,7 +266,8 @@ impl Link {
 
     /// Reads whole elements of that message straight into `room`, when none is staged, and returns their bytes.
     fn read(&mut self, room: &mut [MaybeUninit<u8>], element_size: usize) -> io::Result<usize> {
-        let (staged, len) = (self.inbound.held().len(), room.len().min(self.left()));
+        let staged = self.inbound.held().len();
+        let len = room.len().min(self.left());
         room[..staged].write_copy_of_slice(self.inbound.held());
         let filled = staged + self.stream.read(&mut room[staged..len])?;
         let whole = filled / element_size * element_size;
@@ -317,7 +319,9 @@ mod tests {
             let [mut sender, mut receiver] = pair(rails);
             for (stamp, (count, shift, zero_copy)) in (0..).zip(messages) {
                 let data: Vec<u8> = (0..count << shift).map(|at| (at % 251) as u8).collect();
-                let (mut sent, mut got, mut over) = (0, Vec::with_capacity(data.len()), false);
+                let mut sent = 0;
+                let mut got = Vec::with_capacity(data.len());
+                let mut over = false;
                 sender.begin(Header { stamp, bytes: data.len() }, LatestCall::NONE);
                 while !over {
                     sent += sender.write(&data[sent..], 1 << shift).unwrap();

@@ -125,7 +125,8 @@ impl DetectorState {
     }
 
     pub fn status_report(&self, context_id: u64) -> StatusReport {
-        let (taken, last_word) = (now(), || self.former(context_id).map(|(.., it)| it.clone()));
+        let taken = now();
+        let last_word = || self.former(context_id).map(|(.., it)| it.clone());
         let snapshot = self
             .communicators
             .get(&context_id)
@@ -261,7 +262,8 @@ impl DetectorState {
 
     fn file(&mut self, world_rank: Rank, StatusReport { context_id, taken, snapshot }: StatusReport, answers: u64) {
         let Some(contact) = self.contact_mut(context_id, world_rank) else { return };
-        (contact.answered, contact.owing) = (contact.answered.max(answers), contact.owing.filter(|_| answers == 0));
+        contact.answered = contact.answered.max(answers);
+        contact.owing = contact.owing.filter(|_| answers == 0);
         // Two connections may deliver out of order.
         if contact.latest.as_ref().is_none_or(|&(known, ..)| known < taken) {
             let earlier = contact.latest.take().map(|(.., snapshot)| snapshot).unwrap_or_default();

@@ -61,12 +61,14 @@ impl FailureDetector {
         detector_queue: Arc<DetectorQueue>,
         own: Arc<Process>,
     ) -> Result<Self> {
-        let (world_rank, table) = (dialer.world_rank, dialer.table.clone());
+        let world_rank = dialer.world_rank;
+        let table = dialer.table.clone();
         let detector_state = DetectorState::new(world_rank, table.hosts().len() as u32);
         let wires = Wires::new(dialer).to("create an event queue")?;
         let state = State { detector_state, notices: Vec::new(), is_watched: false, closing: None };
         let shared = Arc::new(Shared { state: Mutex::new(state), watched: Condvar::new(), detector_queue });
-        let (served, monitor) = (shared.clone(), Monitor { world_rank, table, monitored_peer, tried: None });
+        let served = shared.clone();
+        let monitor = Monitor { world_rank, table, monitored_peer, tried: None };
         let thread = spawn("tutti-grapevine", move || served.serve(wires, monitor, &own))?;
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })
     }
@@ -131,13 +133,15 @@ impl Monitor {
         if let Some(again) = self.tried.map(|tried| tried + RETRY).filter(|&again| !is_gone && again > Instant::now()) {
             return Some(again);
         }
-        let (hosts, first) = (self.table.hosts(), self.monitored_peer + u32::from(self.tried.is_some()));
+        let hosts = self.table.hosts();
+        let first = self.monitored_peer + u32::from(self.tried.is_some());
         let mut world_ranks = (first..first + hosts.len() as u32).map(|world_rank| world_rank % hosts.len() as u32);
         let is_inter_node = |world_rank: Rank| hosts[world_rank as usize] != hosts[self.world_rank as usize];
         let next =
             world_ranks.find(|&world_rank| is_inter_node(world_rank) && !state.detector_state.is_absent(world_rank));
         state.is_watched = next.is_none();
-        (self.monitored_peer, self.tried) = (next?, Some(Instant::now()));
+        self.monitored_peer = next?;
+        self.tried = Some(Instant::now());
         wires.send(self.monitored_peer, Message::Watch);
         None
     }
@@ -162,7 +166,8 @@ impl Shared {
             for context_id in notices.drain(..) {
                 wires.send_connected(&Message::Tell(detector_state.status_report(context_id), 0));
             }
-            let (outbox, closing) = (std::mem::take(&mut detector_state.outbox), state.closing);
+            let outbox = std::mem::take(&mut detector_state.outbox);
+            let closing = state.closing;
             let retry = closing.is_none().then(|| monitor.keep(&mut state, &mut wires)).flatten();
             if state.is_watched {
                 self.watched.notify_all();

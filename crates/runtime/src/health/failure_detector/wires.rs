@@ -92,7 +92,8 @@ impl Wire {
                 None if len <= MAX_MESSAGE_BYTES => break,
                 bytes => bytes.and_then(|bytes| postcard::from_bytes(bytes).ok()),
             };
-            (read, self.used) = (read + 4 + len, Instant::now());
+            read = read + 4 + len;
+            self.used = Instant::now();
             match message {
                 None => return Some(io::ErrorKind::InvalidData.into()),
                 Some(Message::Watch) if self.is_closing => {}
@@ -218,7 +219,8 @@ impl Wires {
 
     /// Does what can be done without waiting.
     pub fn pump(&mut self) -> Vec<(Rank, PeerEvent)> {
-        let (timeout, now) = (self.dialer.timeout, Instant::now());
+        let timeout = self.dialer.timeout;
+        let now = Instant::now();
         for event in self.handshake_poller.pump() {
             let Event::Answered(peer, answer) = event else { continue };
             let Some(Dial { queue, .. }) = self.dials.remove(&peer) else { continue };

@@ -25,7 +25,8 @@ impl Router<'_> {
         let mut held: BTreeMap<_, _> = ports.iter().map(|&port| (port, 1.0)).collect();
         let mut climb = Climb { uses: Vec::new(), delay_us: 0.0 };
         for height in 0..=widest.div_ceil(2) {
-            let (mut above, mut delay_us) = (BTreeMap::new(), 0.0_f64);
+            let mut above = BTreeMap::new();
+            let mut delay_us = 0.0_f64;
             for (vertex, share) in held {
                 let is_up = |edge: &&Edge| heights[self.pools[edge.to as usize] as usize] == height;
                 let ups = self.edges[vertex as usize].iter().filter(is_up);
@@ -40,7 +41,8 @@ impl Router<'_> {
                 }
             }
             ensure!(!above.is_empty(), "the fabric cannot reduce: no switch lies above all these ranks");
-            (held, climb.delay_us) = (above, climb.delay_us + delay_us);
+            held = above;
+            climb.delay_us += delay_us;
         }
         Ok(climb)
     }

@@ -84,7 +84,8 @@ struct Spray {
 
 impl<'a> Router<'a> {
     pub fn new(cluster: &'a Cluster) -> Result<Self> {
-        let (firsts, ports) = (pools::find(cluster), cluster.ports());
+        let firsts = pools::find(cluster);
+        let ports = cluster.ports();
         let mut numbers = FxHashMap::default();
         let number = |(vertex, &first): (u32, &u32)| {
             let next = numbers.len() as u32;
@@ -93,14 +94,17 @@ impl<'a> Router<'a> {
         let pools: Vec<_> = (0..).zip(&firsts).map(number).collect();
 
         let mut rates: Vec<_> = cluster.nvlink.iter().flat_map(|&rate| [rate; 2]).collect();
-        let (mut trunks, mut known) = (Vec::<Trunk>::new(), FxHashMap::default());
-        let (mut edges, mut neighbours) = (vec![Vec::new(); firsts.len()], vec![Vec::new(); numbers.len()]);
+        let mut trunks = Vec::<Trunk>::new();
+        let mut known = FxHashMap::default();
+        let mut edges = vec![Vec::new(); firsts.len()];
+        let mut neighbours = vec![Vec::new(); numbers.len()];
         for cable in &cluster.cables {
             let stand_in = |end: u32| if cluster.routing == Routing::Adaptive { firsts[end as usize] } else { end };
             let mut ends = cable.ends.map(stand_in);
             ends.sort_unstable();
             let (at, link) = *known.entry(ends).or_insert_with(|| {
-                let (link, [low, high]) = (rates.len() as u32, ends);
+                let link = rates.len() as u32;
+                let [low, high] = ends;
                 edges[low as usize].push(Edge { to: high, link });
                 if low >= ports {
                     edges[high as usize].push(Edge { to: low, link: link + 1 });
@@ -128,12 +132,14 @@ impl<'a> Router<'a> {
             *tables.entry(edges.iter().map(|edge| pools[edge.to as usize]).collect::<Vec<_>>()).or_insert(next)
         };
         let access = edges[..ports as usize].iter().map(table).collect();
-        let (leaves, kinds) = (tables.len(), numbers.len());
+        let leaves = tables.len();
+        let kinds = numbers.len();
         ensure!(
             leaves * kinds <= MAX_TABLE_BYTES,
             "a fabric of {leaves} leaves and {kinds} distinct switches is too large"
         );
-        let (distances, spray) = (vec![OnceCell::new(); leaves], RefCell::default());
+        let distances = vec![OnceCell::new(); leaves];
+        let spray = RefCell::default();
         Ok(Self {
             cluster,
             rates,
@@ -206,7 +212,8 @@ impl<'a> Router<'a> {
     /// Adds the links of a message, whose ends are GPUs or switches that reduce, and returns the delay of the cables.
     /// `salt` tells channels apart.
     pub fn route(&self, ends: [u32; 2], pxn: bool, salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
-        let (start, mut delay_us) = (uses.len(), 0.0);
+        let start = uses.len();
+        let mut delay_us = 0.0;
         match ends {
             [NVSWITCH, to] => uses.push(self.enter(to)),
             [from, NVSWITCH] => uses.push(self.leave(from)),
@@ -232,7 +239,8 @@ impl<'a> Router<'a> {
         let (source, first) = self.port(from, if pxn { sink % cluster.rails } else { cluster.rail(from) });
         self.within(from, first, uses);
         self.within(last, to, uses);
-        let (distances, depth) = (self.distances(sink), self.depth(source, sink)?);
+        let distances = self.distances(sink);
+        let depth = self.depth(source, sink)?;
         let onward = |at: u32, left: Option<u8>, next: &mut Vec<Edge>| match left {
             Some(left) => {
                 let edges = self.edges[at as usize].iter();
@@ -297,7 +305,8 @@ impl<'a> Router<'a> {
             list.clear();
             list.resize(vertices.len(), 0.0);
         }
-        (widths[level.start], weights[0]) = (f64::INFINITY, 1.0);
+        widths[level.start] = f64::INFINITY;
+        weights[0] = 1.0;
         for &(from, to, link) in ways.iter().rev() {
             widths[from] += self.rates[link as usize].min(widths[to]);
         }

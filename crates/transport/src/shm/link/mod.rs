@@ -239,7 +239,8 @@ impl Link {
     #[inline(never)]
     fn claim_cold(&mut self, directory: &Directory, readers: usize, depth: usize) -> Option<Slot> {
         let take = |slot: &Slot| slot.claim.take(directory.context_id, readers as u16);
-        let (turn, peer) = (self.turn, self.peer);
+        let turn = self.turn;
+        let peer = self.peer;
         self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
         let slot = self.familiar[turn].map(|index| self.slot(directory, index, true)).filter(take).or_else(|| {
             self.familiar[turn] = directory.memory.slots.take(
@@ -282,7 +283,8 @@ impl Link {
         {
             // SAFETY: `peek` has seen the flag, and the peer leaves the cell alone until it is popped.
             let body = unsafe { &*self.cursor.front(&inbound).body.get() };
-            let (kind, bytes) = (label & KIND, (label >> KIND_BITS) as usize);
+            let kind = label & KIND;
+            let bytes = (label >> KIND_BITS) as usize;
             let (data, storage) = match kind {
                 INLINE => (body.payload.as_ptr().cast(), Storage::Cell),
                 DIRECT => self.locate(body.payload[0] as usize, body.payload[1], bytes)?,

@@ -31,7 +31,8 @@ impl Link {
     pub fn ask_for_copies(&mut self) {
         let (Some(front), Some(inbound)) = (self.front.take(), self.inbound) else { return };
         let whole = self.cursor.peek(&inbound).map_or(0, |label| (label >> KIND_BITS) as usize);
-        (self.resending.cannot_read, self.resending.offset) = (true, whole - front.bytes);
+        self.resending.cannot_read = true;
+        self.resending.offset = whole - front.bytes;
         // So that the sender hears of it, even if this rank goes to sleep now.
         self.next_piece(&inbound, front.data.wrapping_sub(self.resending.offset), whole, front.stamp);
     }
@@ -45,7 +46,8 @@ impl Link {
         bytes: usize,
         stamp: u64,
     ) -> Option<Fragment> {
-        let (request, offset) = (&inbound.resend, self.resending.offset);
+        let request = &inbound.resend;
+        let offset = self.resending.offset;
         let len = SLOT_BYTES.min(bytes - offset);
         if !std::mem::replace(&mut self.resending.has_asked, true) {
             request.address.store((address.addr() + offset) as u64, Ordering::Relaxed);
@@ -59,7 +61,8 @@ impl Link {
             return None;
         }
         let is_last = offset + len == bytes;
-        (self.resending.has_asked, self.resending.offset) = (false, if is_last { 0 } else { offset + len });
+        self.resending.has_asked = false;
+        self.resending.offset = if is_last { 0 } else { offset + len };
         let room = self.process.arena.records::<AtomicU32>(request.room.load(Ordering::Relaxed), SLOT_BYTES / 4);
         Some(Fragment { stamp, data: room.as_ptr().cast(), bytes: len, storage: Storage::Resent { is_last } })
     }
