@@ -131,21 +131,6 @@ def test_a_second_ctrl_c_ends_a_collective(rank, place):
 
 
 @group_of(2)
-def test_no_handler_runs_in_the_midst_of_ddps_backward(rank):
-    layers = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(8)])
-    model, inputs = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1), torch.randn(256, 512)
-    reduced = []
-    signal.signal(signal.SIGALRM, lambda *_: reduced.append(sum(it.grad is not None for it in layers.parameters())))
-    for _ in range(5):
-        model.zero_grad()
-        loss = model(inputs).sum()
-        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
-        loss.backward()
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    assert 16 in reduced and set(reduced) <= {0, 16}
-
-
-@group_of(2)
 def test_ctrl_c_in_new_group_takes_effect_once_all_have_met(rank, place):
     with pytest.raises(KeyboardInterrupt):
         signal_during_next_call(place, signal.SIGINT)

@@ -1,7 +1,7 @@
 """The native module, which is private. Its source is crates/python."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, final
+from typing import TypeAlias, TypeVar, final
 
 from tutti_ccl._errors import Error
 
@@ -22,10 +22,6 @@ def is_exiting() -> bool: ...
 def announce_exit(has_succeeded: bool) -> None: ...
 def uninterrupted(function: Callable[..., _Result], *arguments: object, **keywords: object) -> _Result: ...
 def setting(name: str) -> str | None: ...
-
-@final
-class BackwardMethod:
-    def __new__(cls, function: Callable[..., object]) -> Any: ...
 
 @final
 class Element:

@@ -34,7 +34,7 @@ mod _native {
         request::Request,
         settings::setting,
         shared::SharedBuffer,
-        signals::{BackwardMethod, uninterrupted},
+        signals::uninterrupted,
         topology::{Detector, NodeMemory},
     };
 

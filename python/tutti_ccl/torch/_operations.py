@@ -43,7 +43,6 @@ class Operations:
     def __init__(self, core: _native.Communicator, timeout: float) -> None:
         self._core, self._member = core, Member(core, timeout)
 
-    @_native.BackwardMethod
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
         if tensor.is_sparse:

@@ -67,7 +67,7 @@ class TuttiProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
         self.options = SimpleNamespace(backend="tutti", _timeout=timedelta(seconds=timeout))
         _open_monitored_barrier()
 
-    allreduce = _native.BackwardMethod(_overloaded(Operations.allreduce, c10d.AllreduceOptions, (1,), "op"))
+    allreduce = _overloaded(Operations.allreduce, c10d.AllreduceOptions, (1,), "op")
     allreduce_coalesced = _overloaded(Operations.allreduce_coalesced, c10d.AllreduceCoalescedOptions, (1,))
     reduce = _overloaded(Operations.reduce, c10d.ReduceOptions, (1,), "root", "op")
     broadcast = _overloaded(Operations.broadcast, c10d.BroadcastOptions, (1,), "root")

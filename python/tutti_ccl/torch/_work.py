@@ -37,7 +37,6 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    @_native.BackwardMethod
     def get_future(self) -> Any:
         future: Any = torch.futures.Future(devices=_devices(self._outputs))
         future.set_result(self._outputs)
@@ -80,7 +79,6 @@ class HostWork(Work):
         """The future to complete, until a thread takes that on."""
         self._completed: threading.Event | None = None
 
-    @_native.BackwardMethod
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and timeout > timedelta(0):
             if not self._request.wait(timeout.total_seconds()):
@@ -115,7 +113,6 @@ class HostWork(Work):
         received = self._request.result()
         return super().source_rank() if received is None else received[0]
 
-    @_native.BackwardMethod
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:

@@ -50,7 +50,7 @@ fn the_innermost_launcher_gives_both_rank_and_size() {
         (&[MPIRUN, "RANK=7 WORLD_SIZE=8"], ("RANK and WORLD_SIZE", 7, 8)),
         (&[SRUN, FLUX], ("Flux", 5, 6)),
         (&[PALS], ("PALS", 3, 8)),
-        (&[SRUN, MPIEXEC, "PMI_RANK=0 PMI_SIZE=1"], ("mpiexec", 0, 1)),
+        (&[SRUN, MPIEXEC, "PMI_RANK=0 PMI_SIZE=1 MPI_LOCALNRANKS=1"], ("mpiexec", 0, 1)),
     ];
     for (layers, expected) in cases {
         let job = detect(layers).unwrap().unwrap();

@@ -165,6 +165,10 @@ fn abort_and_an_idle_destroy_need_no_help_from_a_stopped_peer() {
         // In either order: one aborted while idle, one aborted in the midst of a call, one idle.
         (world.rank() == 1).then(|| comms.reverse());
         comms[..2].iter().for_each(|comm| promptly(|| comm.abort()));
+        if settings.ofi_provider.is_some() {
+            // There the peer's process acknowledges, and not its kernel. A destroy would wait for that.
+            [&comms[2], &world].into_iter().for_each(|comm| promptly(|| comm.abort()));
+        }
         comms.into_iter().chain([world]).for_each(|comm| promptly(|| drop(comm)));
     });
 }
