@@ -79,6 +79,14 @@ impl Gpu {
         self.engine.as_ref().expect("only dropping takes the engine")
     }
 
+    /// Fails with the communicator's error, if it has one.
+    fn check_alive(&self) -> Result<()> {
+        match self.error() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
     /// The rank's GPU.
     pub fn device(&self) -> Device {
         self.engine().device
@@ -224,14 +232,14 @@ impl Gpu {
                 || (engine.is_stopped() && stopped.get_or_insert_with(Instant::now).elapsed() >= patience)
         });
         if !ended.map_err(|error| self.communicator.fail(error))? {
-            return self.error().map_or(Ok(()), Err);
+            return self.check_alive();
         }
         if engine.terms.has_carried {
             let question = engine.flushes_asked.fetch_add(1, AcqRel) + 1;
             engine.waker.wake();
             wait_until(Duration::MAX, || engine.flushes_done.load(Acquire) >= question);
             if engine.has_lost_data.load(Acquire) {
-                return self.error().map_or(Ok(()), Err);
+                return self.check_alive();
             }
         }
         Ok(())

@@ -206,7 +206,8 @@ impl Queue {
     /// Later launches wait for the graph through the engine's event. The program's next nodes need not wait for its
     /// record.
     fn end_in_graph(&mut self, engine: &Engine, stream: Stream) -> tutti_cuda::Result<()> {
-        let (Some(capture), Some(graph)) = (Capture::of(stream)?, &mut self.graph) else { return Ok(()) };
+        let Some(capture) = Capture::of(stream)? else { return Ok(()) };
+        let Some(graph) = &mut self.graph else { return Ok(()) };
         // SAFETY: the stream is being captured, and the last record is of the same capture.
         graph.record = Some(unsafe { capture.record_aside(&engine.done, graph.record) }?);
         if let Some(waker) = graph.waker {

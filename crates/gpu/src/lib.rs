@@ -32,14 +32,10 @@ pub use disposal::free_when_idle;
 pub use gpu::Gpu;
 pub use group::Queued;
 use tutti_runtime::{Error, ErrorKind};
+use tutti_sys::thread::unpoisoned;
 
 /// CUDA's refusal as the library's error.
 #[cold]
 pub fn cuda_error(error: tutti_cuda::Error) -> Error {
     Error::new(if error.is_from_driver() { ErrorKind::Cuda } else { ErrorKind::System }, error.to_string())
-}
-
-/// No lock here guards anything that a panic could leave half done.
-fn unpoisoned<T>(locked: std::sync::LockResult<T>) -> T {
-    locked.unwrap_or_else(std::sync::PoisonError::into_inner)
 }
