@@ -98,7 +98,7 @@ fn a_rank_that_left_or_exited_is_no_fault_until_it_is_needed() {
             assert_names(&error, ErrorKind::PeerLost, root, &format!("rank {root} "));
         }
         std::thread::sleep(Duration::from_secs(1));
-        assert!(comm.error().is_none());
+        assert_eq!(comm.error().map(|error| error.to_string()), None);
         (0..2).for_each(broadcast);
         // Neither goes on to fail before the other has its data.
         let (peer, sent) = (comm.rank() ^ 1, send(&comm, &[], comm.rank() ^ 1, 0));

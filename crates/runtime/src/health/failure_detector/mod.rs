@@ -180,8 +180,10 @@ impl Shared {
             }
             match closing {
                 Some((deadline, says_goodbye)) if !wires.holds_news() || deadline <= Instant::now() => {
-                    says_goodbye.then(|| wires.send_connected(&Message::Goodbye));
-                    return drop(wires.pump());
+                    if says_goodbye {
+                        wires.send_connected(&Message::Goodbye);
+                    }
+                    return wires.close();
                 }
                 _ => wires.sleep(self.detector_queue.event.as_fd(), retry.or(closing.map(|(deadline, _)| deadline))),
             }

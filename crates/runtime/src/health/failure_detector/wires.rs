@@ -182,6 +182,16 @@ impl Wires {
         open.for_each(|wire| wire.send(message, self.dialer.timeout));
     }
 
+    /// Writes what the open connections still hold, and closes them.
+    ///
+    /// A connection that is still being made is abandoned. Its peer would get `Watch` and no `Goodbye`, and so take
+    /// this rank for dead.
+    pub fn close(mut self) {
+        for wire in &mut self.wires {
+            wire.pump(self.dialer.timeout, drop);
+        }
+    }
+
     fn give_up(&mut self, peer: Rank, messages: Vec<Message>, error: &io::Error) {
         let is_vacant = error.kind() == io::ErrorKind::ConnectionRefused || is_wrong_key(error);
         self.peer_events.push((peer, PeerEvent::Undelivered { messages, is_vacant }));
