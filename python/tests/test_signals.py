@@ -1,5 +1,7 @@
 """Signal handlers run between calls, and the group lives on."""
 
+import ctypes
+import functools
 import os
 import signal
 import socket
@@ -147,3 +149,64 @@ def test_an_exception_while_a_future_is_made_leaves_the_work_usable(rank):
         work.get_future()
     work.wait()
     assert total == 2 and work.get_future().done()
+
+
+def model_of_many_buckets():
+    layers = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(8)])
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+    # The first steps have one bucket.
+    for _ in range(2):
+        model(torch.ones(1, 512)).sum().backward()
+    model.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+@group_of(2)
+def test_a_handler_runs_after_all_buckets_of_a_backward_pass(rank, number):
+    model, saved = model_of_many_buckets(), []
+
+    def save(*_):
+        saved.append([weight.grad is not None and weight.grad.clone() for weight in model.parameters()])
+        dist.barrier()
+
+    signal.signal(number, save)
+    loss = model(torch.full([1, 512], float(rank))).sum()
+    # A hook in native code, which sends the signal and cannot run its handler.
+    send = functools.partial(
+        ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.py_object)(("raise", ctypes.CDLL(None))), number
+    )
+    if rank == 0:
+        model.module[6].weight.register_hook(send)
+    loss.backward()
+    if rank == 1:
+        save()
+    same(saved, [[weight.grad for weight in model.parameters()]])
+    assert signal.getsignal(number) is save
+
+
+@group_of(1)
+def test_a_handler_runs_in_the_programs_own_hook(rank):
+    events, x = [], torch.ones(1, requires_grad=True)
+
+    def hook(_):
+        signal.raise_signal(signal.SIGUSR1)
+        events.append("hook")
+
+    signal.signal(signal.SIGUSR1, lambda *_: events.append("handler"))
+    x.register_hook(hook)
+    x.sum().backward()
+    assert events == ["handler", "hook"]
+
+
+@group_of(2)
+def test_a_second_ctrl_c_ends_a_backward_pass(rank, place):
+    loss = model_of_many_buckets()(torch.ones(1, 512)).sum()
+    signal_during_next_call(place, signal.SIGINT, times=2)
+    if rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            loss.backward()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        place.tell("ended")
+    else:
+        place.hear("ended")

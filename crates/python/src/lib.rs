@@ -6,6 +6,7 @@
 mod array;
 mod call;
 mod communicator;
+mod ctrl_c;
 mod element;
 mod error;
 mod exit;
@@ -34,8 +35,9 @@ mod _native {
         request::Request,
         settings::setting,
         shared::SharedBuffer,
-        signals::uninterrupted,
+        signals::with_signals_deferred,
         topology::{Detector, NodeMemory},
+        waiting::uninterrupted,
     };
 
     #[pymodule_export]

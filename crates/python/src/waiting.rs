@@ -7,14 +7,14 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use tutti_runtime::{Request, Result, Settings, Status};
 use tutti_settings::Level;
 
-use crate::exit;
 use crate::lock::locked;
+use crate::{ctrl_c, exit};
 
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(100);
@@ -43,6 +43,9 @@ pub fn repeat<T: Send>(
     let result = loop {
         if let Some(result) = py.detach(|| exit::unless_left_behind(attempt(SLICE))) {
             break Some(result);
+        }
+        if until == Until::SecondCtrlC && ctrl_c::has_come_twice() {
+            break None;
         }
         if until == Until::Exception {
             py.check_signals()?;
@@ -113,6 +116,20 @@ pub fn aside<T: Send + 'static>(
         other => Some(other),
     });
     result?.transpose().map_err(|_| PyRuntimeError::new_err("an internal error in Tutti: a thread has panicked"))
+}
+
+/// Calls `function`, and lets signal handlers run only afterwards. A second Ctrl-C ends the wait for it.
+///
+/// Python runs handlers on the main thread, between any two lines. So the function runs on another thread, while the
+/// main one waits in native code.
+#[pyfunction]
+pub fn uninterrupted(py: Python<'_>, function: Py<PyAny>) -> PyResult<Py<PyAny>> {
+    let call = move || Python::attach(move |py| function.call0(py));
+    let Some(result) = aside(py, Until::SecondCtrlC, call)? else {
+        py.check_signals()?;
+        return Err(PyKeyboardInterrupt::new_err(()));
+    };
+    result
 }
 
 /// A time in seconds. One that is too long to count is as good as for ever.

@@ -48,7 +48,7 @@ def meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_nativ
     """The communicator of a new group, and its timeout."""
     if _has_met:
         # The job is running, and a handler's exception would leave the other ranks here.
-        return _native.uninterrupted(_meet, store, rank, size, timeout)
+        return _native.uninterrupted(lambda: _meet(store, rank, size, timeout))
     return _meet(store, rank, size, timeout)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tutti_ccl import _leaving, _native
 from tutti_ccl._errors import Error, InvalidArgumentError, TimedOutError
-from tutti_ccl.torch import _futures
+from tutti_ccl.torch import _backward, _futures
 from tutti_ccl.torch._batch import Batch
 from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
@@ -28,6 +28,7 @@ class Member:
         self._streams: Streams | None = None
         self._coalesced: list[Work] | None = None
         _leaving.watch_exit()
+        _backward.defer_signals()
 
     def set_timeout(self, seconds: float) -> None:
         self.core.set_timeout(seconds)
