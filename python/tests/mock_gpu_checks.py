@@ -70,6 +70,14 @@ sent = np.repeat(10 * rank + np.arange(3), lengths)
 queue.alltoallv(DeviceArray(sent), lengths, x := DeviceArray(0 * sent), lengths)
 same(x.get(), np.repeat(10 * np.arange(3) + rank, lengths))
 
+swapped, shifted = DeviceArray(sent), DeviceArray(np.zeros(1))
+with queue.group() as calls:
+    calls.receive(shifted, (rank + 2) % 3)
+    calls.alltoallv(swapped, lengths, swapped, lengths)
+    calls.send(kept := DeviceArray(np.full(1, float(rank))), (rank + 1) % 3)
+same(swapped.get(), np.repeat(10 * np.arange(3) + rank, lengths))
+same(shifted.get(), (rank + 2) % 3)
+
 x = DeviceArray(np.ones(4))
 for words, call in [
     ("needs a stream", lambda: comm.allreduce(x, x)),
@@ -78,7 +86,6 @@ for words, call in [
     ("read-only", lambda: queue.allreduce(x, DeviceArray(np.ones(4), data=(x.address.value, True)))),
     ("no tags", lambda: queue.send(x, 0, tag=1)),
     ("not a CUDA stream", lambda: gpu.on("default")),
-    ("in place", lambda: queue.alltoallv(y := DeviceArray(np.ones(3)), [1, 1, 1], y, [1, 1, 1])),
 ]:
     with pytest.raises(InvalidArgumentError, match=words):
         call()

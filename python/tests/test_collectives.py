@@ -280,3 +280,42 @@ def test_a_lone_program_is_one_rank():
         assert (comm.rank, comm.size, comm.allreduce(2.5)) == (0, 1, 2.5)
         comm.sendrecv(b"ab", 0, room := bytearray(2), 0)
         assert room == b"ab"
+
+
+@ranks(2)
+def test_a_group_makes_its_calls_together_and_in_order(comm):
+    peer, long = 1 - comm.rank, 1 << 20
+    strided, received = np.ones(6)[::2], np.zeros(long + 1)
+    with comm.group() as calls:
+        calls.send(np.full(long, float(comm.rank)), peer, tag=4)
+        calls.allreduce(strided, strided)
+        calls.allreduce(strided, strided)
+        calls.receive(received)
+    assert (strided == 4).all() and (received[:long] == peer).all()
+    assert calls.statuses == [tutti_ccl.Status(peer, 4, long)]
+    with pytest.raises(tutti_ccl.UsageError, match="within its `with` block"):
+        calls.barrier()
+
+
+@ranks(2)
+def test_a_group_with_a_wrong_call_makes_none(comm):
+    x = np.ones(1)
+    if comm.rank == 0:
+        with pytest.raises(tutti_ccl.InvalidArgumentError, match="rank 2"), comm.group() as calls:
+            calls.allreduce(x, x)
+            calls.send(x, 2)
+    assert comm.allreduce(1) == 2 and x == 1
+
+
+@ranks(3)
+def test_a_communicator_grows_by_ranks_that_join(comm):
+    id = comm.pickled.broadcast(tutti_ccl.generate_id() if comm.rank == 1 else None, root=1)
+    if pair := comm.split(0 if comm.rank < 2 else None):
+        with pytest.raises(tutti_ccl.InvalidArgumentError, match="more than the present 2"):
+            pair.grow(2, id)
+        with pytest.raises(tutti_ccl.UsageError, match="exactly one id"):
+            pair.grow(3)
+        grown = pair.grow(3, id if comm.rank == 1 else None)
+    else:
+        grown = tutti_ccl.Communicator.join(id, 2, 3)
+    assert grown.pickled.allgather(comm.rank) == [0, 1, 2]

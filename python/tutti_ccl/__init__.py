@@ -27,7 +27,7 @@ from tutti_ccl._errors import (
 )
 from tutti_ccl._gpu import Gpu
 from tutti_ccl._native import NodeMemory
-from tutti_ccl._requests import Request, Status
+from tutti_ccl._requests import Group, Request, Status
 from tutti_ccl._topology import GpuSite, Topology
 
 __version__: str = _native.VERSION
@@ -38,6 +38,7 @@ __all__ = [
     "Error",
     "Gpu",
     "GpuSite",
+    "Group",
     "InvalidArgumentError",
     "MismatchError",
     "NodeMemory",

@@ -1,4 +1,4 @@
-"""The calls, written once for the three ways of making them: blocking, in the background, and on a CUDA stream."""
+"""The calls, written once for all ways of making them: blocking, in the background, in a group, and on a CUDA stream."""
 
 import enum
 from abc import ABC, abstractmethod
@@ -8,6 +8,7 @@ from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
 
 from tutti_ccl import _collectives as c
 from tutti_ccl import _native
+from tutti_ccl._errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Wildcard(enum.Enum):
 
 ANY: Final = Wildcard.ANY
 """As the source or tag of a receive, takes any."""
+
+
+
+def outside_group() -> UsageError:
+    """The error for a call on a group that is not open."""
+    return UsageError("a group takes calls only within its `with` block")
+
 
 Result = TypeVar("Result")
 Receipt = TypeVar("Receipt")

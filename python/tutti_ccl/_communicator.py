@@ -8,7 +8,7 @@ from tutti_ccl._calls import Array, Blocks, Calls, Op
 from tutti_ccl._errors import Error, InvalidArgumentError
 from tutti_ccl._gpu import Gpu
 from tutti_ccl._pickled import Pickled
-from tutti_ccl._requests import Background, Status
+from tutti_ccl._requests import Background, Group, Status
 
 
 def generate_id(**settings: object) -> bytes:
@@ -91,6 +91,17 @@ class Communicator(Calls[Any, Status | None]):
         """After a fault, a communicator of the survivors, who agree on who they are; and each one's rank here."""
         core, former = self._core.recover()
         return type(self)(core), former
+
+    def grow(self, size: int, id: bytes | None = None) -> Self:
+        """A communicator of `size` ranks, in which those of this one keep their numbers.
+
+        Every rank must call it. At least one gives the `id`, from `generate_id`, with which the new ranks `join`.
+        """
+        return type(self)(self._core.grow(size, id))
+
+    def group(self) -> Group:
+        """Calls that are made together at the end of `with comm.group() as calls:`, so that none waits for another."""
+        return Group(self._core)
 
     def attach(self, ordinal: int | None = None) -> Gpu:
         """Gives this rank a GPU, by default the current one, for calls on its arrays. Every rank must call it, once."""

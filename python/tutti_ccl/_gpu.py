@@ -1,12 +1,12 @@
 """Calls on arrays in a GPU's memory."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tutti_ccl import _native
-from tutti_ccl._calls import Array, Blocks, Calls, Op, Wildcard
+from tutti_ccl._calls import Array, Blocks, Calls, Op, Wildcard, outside_group
 from tutti_ccl._errors import InvalidArgumentError
 
 # How DLPack and the CUDA array interface spell the default stream, which CUDA also accepts.
@@ -54,6 +54,10 @@ class Queue(Calls[None, None]):
         self._core, self._stream = core, stream
         self._producers: set[int] = set()
         """Other streams on which the next call's arrays are being written."""
+
+    def group(self) -> "QueueGroup":
+        """Calls that are queued as one launch at the end of `with gpu.on(stream).group() as calls:`."""
+        return QueueGroup(self._core, self._stream)
 
     def _collective(
         self,
@@ -103,3 +107,26 @@ class Queue(Calls[None, None]):
             self._producers.add(interface["stream"])
         element = _native.Element(str(dtype), dtype.itemsize)
         return _native.Memory(array, address, math.prod(shape), element, True, not is_read_only)
+
+
+class QueueGroup(Queue):
+    """Collects calls, and queues them when its `with` block ends. After an exception in the block it queues none.
+
+    The collectives run in their order, and then all messages together.
+    """
+
+    _calls: list[_native.Call] | None = None
+
+    def __enter__(self) -> Self:
+        self._calls = []
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        calls, self._calls = self._calls, None
+        if kind is None and calls:
+            super()._messages(calls)
+
+    def _messages(self, calls: list[_native.Call]) -> None:
+        if self._calls is None:
+            raise outside_group()
+        self._calls += calls

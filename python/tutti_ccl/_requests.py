@@ -1,9 +1,10 @@
-"""Calls that move in the background."""
+"""Calls that do not wait one by one: those in the background, and those of a group."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from tutti_ccl import _native
-from tutti_ccl._calls import Array, Blocks, Calls, Op
+from tutti_ccl._calls import Array, Blocks, Calls, Op, outside_group
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,3 +59,41 @@ class Background(Calls[Request, Request]):
 
     def _messages(self, calls: list[_native.Call]) -> Request:
         return Request(self._core.start(calls))
+
+
+class Group(Calls[None, None]):
+    """Collects calls, and makes them all when its `with` block ends. After an exception in the block it makes none."""
+
+    statuses: list[Status]
+    """After the block: what each receive got, in the order of the calls."""
+
+    def __init__(self, core: _native.Communicator) -> None:
+        self._core = core
+        self._calls: list[_native.Call] | None = None
+        self.statuses = []
+
+    def __enter__(self) -> Self:
+        self._calls = []
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        calls, self._calls = self._calls, None
+        if kind is None and calls:
+            self.statuses = [Status(*received) for received in self._core.run_group(calls) if received]
+
+    def _collective(
+        self,
+        collective: int,
+        input: Array,
+        output: Array,
+        op: Op | None,
+        root: int,
+        input_blocks: Blocks | None = None,
+        output_blocks: Blocks | None = None,
+    ) -> None:
+        self._messages([self._core.collective(collective, input, output, op, root, input_blocks, output_blocks)])
+
+    def _messages(self, calls: list[_native.Call]) -> None:
+        if self._calls is None:
+            raise outside_group()
+        self._calls += calls

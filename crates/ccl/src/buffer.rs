@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use tutti_runtime::SharedBuffer;
+use tutti_core::SharedBuffer;
 
 use crate::{Reducible, Result, invalid};
 

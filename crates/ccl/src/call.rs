@@ -1,15 +1,12 @@
-//! A call as a value, and the checks that make its slices safe to hand to the runtime as pointers.
+//! A call as a value, with its element type erased.
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
 
-use tutti_plan::{BufferExtent, Collective, Task};
-use tutti_runtime::{self as runtime, Blocks, Incoming, Meaning, Outgoing, Work};
+use tutti_core::{Arguments, Buffer, Collective, Incoming, Layout, Meaning, Outgoing, Work};
 
 use crate::element::Arithmetic;
-use crate::layout::Layout;
-use crate::{Element, Op, Reducible, Result, invalid};
+use crate::{Element, Op, Reducible, Result};
 
 /// A collective, send or receive that has not been made yet. It borrows its buffers for `'a`.
 ///
@@ -29,54 +26,41 @@ pub(crate) enum Kind {
     Message(Work),
 }
 
+impl Kind {
+    /// What this rank is to do. It touches nothing outside the buffers that the call was given.
+    pub fn bind(self, comm: &tutti_core::Communicator) -> Result<Work> {
+        match self {
+            Self::Collective(shape) => shape.bind(comm).map(Work::Collective),
+            Self::Message(work) => Ok(work),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Collective(shape) => shape.collective.name(),
+            Self::Message(Work::Send(_)) => "send",
+            Self::Message(_) => "receive",
+        }
+    }
+}
+
 impl<'a> Call<'a> {
     /// Describes [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Element>(data: &'a [T], to: usize, tag: u32) -> Self {
-        let message = Outgoing {
-            data: data.as_ptr().cast(),
-            count: data.len(),
-            data_type: T::DATA_TYPE,
-            meaning: Meaning::NUMBER,
-            to,
-            tag,
-        };
+        let message = Outgoing::new(data.as_ptr(), data.len(), T::DATA_TYPE, to, tag);
         Self { kind: Kind::Message(Work::Send(message)), buffers: PhantomData }
     }
 
     /// Describes [`Communicator::receive`](crate::Communicator::receive).
     pub fn receive<T: Element>(data: &'a mut [T], from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Self {
-        let count = data.len();
-        let from = from.into();
-        let tag = tag.into();
-        let message = Incoming {
-            data: data.as_mut_ptr().cast(),
-            count,
-            data_type: T::DATA_TYPE,
-            meaning: Meaning::NUMBER,
-            from,
-            tag,
-            exact: false,
-        };
+        let message = Incoming::new(data.as_mut_ptr(), data.len(), T::DATA_TYPE, from.into(), tag.into());
         Self { kind: Kind::Message(Work::Receive(message)), buffers: PhantomData }
-    }
-
-    /// What the runtime of rank `rank` of `ranks` is to do. It touches nothing outside the borrowed slices.
-    pub(crate) fn work(self, rank: usize, ranks: usize) -> Result<Work> {
-        match self.kind {
-            Kind::Collective(shape) => shape.bind(rank, ranks).map(Work::Collective),
-            Kind::Message(work) => Ok(work),
-        }
     }
 }
 
 impl fmt::Debug for Call<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = match &self.kind {
-            Kind::Collective(shape) => shape.collective.name(),
-            Kind::Message(Work::Send(_)) => "send",
-            Kind::Message(_) => "receive",
-        };
-        write!(out, "Call({name})")
+        write!(out, "Call({})", self.kind.name())
     }
 }
 
@@ -86,33 +70,29 @@ pub(crate) struct Builder<'a, T>(Shape, PhantomData<&'a mut [T]>);
 impl<'a, T: Reducible> Builder<'a, T> {
     #[inline]
     pub fn apart(collective: Collective, input: &'a [T], output: &'a mut [T]) -> Self {
-        let input = Slice { name: "input", len: input.len(), start: input.as_ptr().cast_mut().cast() };
-        let output = Slice { name: "output", len: output.len(), start: output.as_mut_ptr().cast() };
-        Self::new(collective, input, output, false)
+        Self::from_raw(collective, Some(std::ptr::from_ref(input).cast_mut()), output)
     }
 
     #[inline]
     pub fn in_place(collective: Collective, data: &'a mut [T]) -> Self {
-        let data = Slice { name: "data", len: data.len(), start: data.as_mut_ptr().cast() };
-        Self::new(collective, data, data, true)
+        Self::from_raw(collective, None, data)
     }
 
-    /// Without an input the call is in place.
-    ///
-    /// # Safety
-    /// The call must not be run on the host, which cannot reach these buffers.
-    pub unsafe fn on_gpu(collective: Collective, input: Option<*mut [T]>, output: *mut [T]) -> Self {
-        let slice = |name, buffer: *mut [T]| Slice { name, len: buffer.len(), start: buffer.cast() };
-        match input {
-            Some(input) => Self::new(collective, slice("input", input), slice("output", output), false),
-            None => Self::new(collective, slice("data", output), slice("data", output), true),
-        }
-    }
-
+    /// Without an input the call is in place. Only borrowed slices may become a [`Call`].
     #[inline]
-    fn new(collective: Collective, input: Slice, output: Slice, in_place: bool) -> Self {
-        let arithmetic = Arithmetic::new(Op::<T>::Sum);
-        Self(Shape { collective, arithmetic, root: 0, input, output, in_place, layouts: None }, PhantomData)
+    pub fn from_raw(collective: Collective, input: Option<*mut [T]>, output: *mut [T]) -> Self {
+        let buffer = |name, slice: *mut [T]| Buffer { name, len: slice.len(), start: slice.cast() };
+        let shape = Shape {
+            collective,
+            arithmetic: Arithmetic::new(Op::<T>::Sum),
+            root: 0,
+            input: input.map_or(buffer("data", output), |input| buffer("input", input)),
+            output: buffer(if input.is_some() { "output" } else { "data" }, output),
+            is_one_buffer: input.is_none(),
+            input_layout: None,
+            output_layout: None,
+        };
+        Self(shape, PhantomData)
     }
 
     #[inline]
@@ -129,22 +109,27 @@ impl<'a, T: Reducible> Builder<'a, T> {
 
     /// The layouts of the input and the output, as far as the collective's buffers hold all blocks.
     pub fn layouts(mut self, input: Option<Layout>, output: Option<Layout>) -> Self {
-        self.0.layouts = Some(Box::new([input, output]));
+        self.0.input_layout = input.map(Box::new);
+        self.0.output_layout = output.map(Box::new);
         self
     }
 
     #[inline]
+    pub fn into_kind(self) -> Kind {
+        Kind::Collective(self.0)
+    }
+
+    #[inline]
     pub fn build(self) -> Call<'a> {
-        Call { kind: Kind::Collective(self.0), buffers: PhantomData }
+        Call { kind: self.into_kind(), buffers: PhantomData }
     }
 }
 
-/// A slice argument. One that came from a shared borrow is only ever an input, and is not written.
-#[derive(Clone, Copy)]
-struct Slice {
-    name: &'static str,
-    start: *mut u8,
-    len: usize,
+impl Builder<'_, u8> {
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::apart(Collective::Barrier, &[], &mut [])
+    }
 }
 
 /// A collective's arguments.
@@ -152,117 +137,33 @@ pub(crate) struct Shape {
     collective: Collective,
     arithmetic: Arithmetic,
     root: usize,
-    input: Slice,
-    output: Slice,
-    /// Input and output are the same slice, which holds all blocks.
-    in_place: bool,
-    layouts: Option<Box<[Option<Layout>; 2]>>,
+    input: Buffer,
+    output: Buffer,
+    is_one_buffer: bool,
+    input_layout: Option<Box<Layout>>,
+    output_layout: Option<Box<Layout>>,
 }
 
 impl Shape {
-    /// Checks the lengths of the buffers that this rank uses. The runtime checks all else.
+    /// Checks the lengths of the buffers that this rank uses.
     #[inline]
-    pub fn bind(mut self, rank: usize, ranks: usize) -> Result<runtime::Call> {
-        let Self { collective, arithmetic, root, .. } = self;
-        let element_size = arithmetic.element_size()?;
-        // Which buffers count depends on the root, so a wrong one must not be reported as a wrong length.
-        if root >= ranks {
-            return Err(invalid(format_args!("root is {root}, but there are only {ranks} ranks")));
-        }
-        let task = Task { collective, ranks: ranks as u32, rank: rank as u32, root: root as u32 };
-        let holdings = [task.input(), task.output()];
-        let (count, own_start, blocks) = match self.layouts.take() {
-            None => self.count(holdings, ranks).map(|count| (count, rank * count, None))?,
-            Some(layouts) => self.blocks(*layouts, holdings, rank, ranks).map(|(own, all)| (0, own, Some(all)))?,
-        };
-        let pointer = |slice: Slice, holding| match holding {
-            BufferExtent::Nothing => std::ptr::null_mut(),
-            BufferExtent::Own if self.in_place => slice.start.wrapping_add(own_start * element_size),
-            BufferExtent::Own | BufferExtent::All => slice.start,
-        };
-        let input = pointer(self.input, holdings[0]).cast_const();
-        let output = pointer(self.output, holdings[1]);
-        let Arithmetic { data_type, operation, scale, .. } = arithmetic;
-        Ok(runtime::Call {
+    pub fn bind(self, comm: &tutti_core::Communicator) -> Result<tutti_core::Call> {
+        let Self { collective, arithmetic, root, input, output, is_one_buffer, input_layout, output_layout } = self;
+        let arguments = Arguments {
             collective,
-            data_type,
+            data_type: arithmetic.data_type,
             meaning: Meaning::NUMBER,
-            operation,
-            scale,
+            lanes: 1,
+            element_bytes: arithmetic.element_size()?,
+            operation: arithmetic.operation,
+            scale: arithmetic.scale,
             root,
-            count,
             input,
             output,
-            blocks,
-        })
-    }
-
-    /// The elements in the vector, or in one rank's block.
-    #[inline]
-    fn count(&self, holdings: [BufferExtent; 2], ranks: usize) -> Result<usize> {
-        let blocks = |holding| {
-            if self.collective.has_blocks() && (self.in_place || holding == BufferExtent::All) { ranks } else { 1 }
+            is_one_buffer,
+            input_layout,
+            output_layout,
         };
-        let [input, output] = [(self.input, holdings[0]), (self.output, holdings[1])];
-        // A buffer of one block gives the count, so that it is the longer one that is found wrong.
-        let ((first, held), (second, also_held)) = match holdings {
-            [BufferExtent::Nothing, _] | [_, BufferExtent::Own] => (output, input),
-            _ => (input, output),
-        };
-        let count = match blocks(held) {
-            1 => first.len,
-            _ if first.len.is_multiple_of(ranks) => first.len / ranks,
-            _ => {
-                let Slice { name, len, .. } = first;
-                return Err(invalid(format_args!(
-                    "{name} has {len} elements, which {ranks} ranks cannot share equally"
-                )));
-            }
-        };
-        let needed = count.saturating_mul(blocks(also_held));
-        if also_held != BufferExtent::Nothing && second.len != needed {
-            return Err(self.wrong_length(first, second, needed, ranks));
-        }
-        Ok(count)
-    }
-
-    #[cold]
-    fn wrong_length(&self, given: Slice, wrong: Slice, needed: usize, ranks: usize) -> crate::Error {
-        invalid(format_args!(
-            "{} has {} elements, but {} on {ranks} ranks needs {needed} for an {} of {}",
-            wrong.name, wrong.len, self.collective, given.name, given.len
-        ))
-    }
-
-    /// Where the rank's own block starts, and all blocks.
-    fn blocks(
-        &self,
-        layouts: [Option<Layout>; 2],
-        holdings: [BufferExtent; 2],
-        rank: usize,
-        ranks: usize,
-    ) -> Result<(usize, Arc<Blocks>)> {
-        layouts.iter().flatten().try_for_each(|layout| layout.check(ranks))?;
-        let mut own_start = 0;
-        for (side, slice) in [self.input, self.output].into_iter().enumerate() {
-            let layout = layouts[side].as_ref().or(layouts[1 - side].as_ref()).expect("every form with counts has one");
-            let own = &layout.ranges[rank];
-            own_start = own.start;
-            match holdings[side] {
-                BufferExtent::Nothing => {}
-                BufferExtent::Own if !self.in_place => {
-                    if slice.len != own.len() {
-                        let Slice { name, len, .. } = slice;
-                        let needed = own.len();
-                        return Err(invalid(format_args!(
-                            "{name} has {len} elements, but blocks[{rank}] has {needed}"
-                        )));
-                    }
-                }
-                BufferExtent::Own | BufferExtent::All => layout.fit(slice.name, slice.len, self.in_place)?,
-            }
-        }
-        let [input, output] = layouts.map(|layout| layout.map(|layout| layout.ranges).unwrap_or_default());
-        Ok((own_start, Arc::new(Blocks { input, output })))
+        arguments.bind(comm.rank(), comm.size())
     }
 }

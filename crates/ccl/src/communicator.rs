@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tutti_runtime::{self as runtime, Drive, Work};
+use tutti_core::{Drive, Work};
 
 use crate::call::Kind;
 use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
@@ -12,7 +12,7 @@ use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
 /// A clone is another handle to the same rank, for another thread. Collectives run in the order in which they were
 /// made or started. When the last handle is dropped the rank leaves, once its last messages have been delivered.
 #[derive(Clone)]
-pub struct Communicator(pub(crate) runtime::Communicator);
+pub struct Communicator(pub(crate) tutti_core::Communicator);
 
 impl Communicator {
     /// Joins the job that `tutti run`, torchrun, an MPI's launcher or Slurm started, and waits for all its ranks. A
@@ -23,7 +23,7 @@ impl Communicator {
 
     /// Like [`Self::from_env`], for a program that overrides some settings.
     pub fn from_settings(settings: &Settings) -> Result<Self> {
-        runtime::Communicator::from_env(&settings.0).map(Self)
+        tutti_core::Communicator::from_env(&settings.0).map(Self)
     }
 
     /// Joins as rank `rank` of `size`, and waits for all the others. One of them generates `id`, and hands it to the
@@ -42,7 +42,7 @@ impl Communicator {
     /// # Ok::<(), tutti_ccl::Error>(())
     /// ```
     pub fn join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        runtime::Communicator::join(&id.0, rank, size, &settings.0).map(Self)
+        tutti_core::Communicator::join(&id.0, rank, size, &settings.0).map(Self)
     }
 
     /// This rank's number, from 0.
@@ -113,6 +113,24 @@ impl Communicator {
         self.0.recover().map(|(comm, survivors)| (Self(comm), survivors))
     }
 
+    /// Makes a communicator of `size` ranks, in which those of this one keep their numbers. All of them call it, and at
+    /// least one gives the `id` with which the new ranks [join](Self::join). This communicator is left as it is.
+    ///
+    /// ```
+    /// use tutti_ccl::{Communicator, Settings, UniqueId};
+    ///
+    /// let mut settings = Settings::load()?;
+    /// let id = UniqueId::generate(settings.set("interfaces", "lo")?)?;
+    /// std::thread::scope(|threads| {
+    ///     threads.spawn(|| Communicator::join(&id, 2, 3, &settings).unwrap().barrier().unwrap());
+    ///     tutti_ccl::threads(2, &settings, |comm| comm.grow(3, (comm.rank() == 0).then_some(&id))?.barrier())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn grow(&self, size: usize, id: Option<&UniqueId>) -> Result<Self> {
+        self.0.grow(size, id.map(|id| id.0)).map(Self)
+    }
+
     /// Fails this communicator's calls, present and future, and those of other ranks that need this one. Any thread may
     /// call it. It waits for no other rank, and on return nothing touches the buffers of any call.
     pub fn abort(&self) {
@@ -161,7 +179,7 @@ impl Communicator {
     pub fn run(&self, call: Call<'_>) -> Result<Status> {
         match call.kind {
             Kind::Collective(shape) => {
-                let call = shape.bind(self.rank(), self.size())?;
+                let call = shape.bind(&self.0)?;
                 // SAFETY: `bind` has checked the lengths, and the buffers are borrowed until this function returns.
                 unsafe { self.0.run(&call) }.map(|()| Status::default())
             }
@@ -171,7 +189,7 @@ impl Communicator {
     }
 
     pub(crate) fn work(&self, call: Call<'_>) -> Result<Work> {
-        call.work(self.rank(), self.size())
+        call.kind.bind(&self.0)
     }
 }
 

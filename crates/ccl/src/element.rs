@@ -1,6 +1,6 @@
 //! What buffers hold, and how it is combined.
 
-use tutti_runtime::{DataType, Operation};
+use tutti_core::{DataType, Operation};
 
 use crate::{F8E4M3, F8E5M2, Located, Result, bf16, f16, invalid};
 

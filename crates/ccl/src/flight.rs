@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tutti_runtime::{self as runtime, Drive, Work};
+use tutti_core::{Drive, Grouped, Requests, Work};
 
 use crate::{Call, Communicator, Result, Status};
 
@@ -54,20 +54,11 @@ impl Drop for Flight {
 /// # Ok::<(), tutti_ccl::Error>(())
 /// ```
 pub fn group<'a>(calls: impl IntoIterator<Item = (&'a Communicator, Call<'a>)>) -> Result<Vec<Status>> {
-    let check = |(comm, call): (&'a Communicator, _)| {
-        let work = comm.work(call)?;
-        comm.0.check(&work).map(|()| (comm, work))
-    };
+    let bind = |(comm, call): (&'a Communicator, _)| Ok(Grouped::new(&comm.0, comm.work(call)?));
     // The caller's iterator, which may panic, is spent before anything starts.
-    let works = calls.into_iter().map(check).collect::<Result<Vec<_>>>()?;
-    let mut requests = Vec::with_capacity(works.len());
-    let mut outcome = Ok(());
-    for (comm, work) in works {
-        // SAFETY: the buffers are borrowed until this function returns, which is not before `wait_all` has.
-        outcome = outcome.and(unsafe { comm.0.start(work, Drive::Caller) }.map(|request| requests.push(request)));
-    }
-    outcome.and(runtime::wait_all(&requests))?;
-    requests.iter().map(runtime::Request::wait).collect()
+    let calls = calls.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+    // SAFETY: the buffers are borrowed until this function returns, which is not before the wait has.
+    unsafe { Requests::start(calls, Drive::Caller) }?.wait()
 }
 
 /// Runs `body`, which may start calls in the background on borrowed buffers, and then waits for all of those.
@@ -146,7 +137,7 @@ impl<'env> Scope<'env> {
 
 /// Follows a call that was started in a [`Scope`].
 #[derive(Clone)]
-pub struct Request(Arc<runtime::Request>);
+pub struct Request(Arc<tutti_core::Request>);
 
 impl Request {
     /// Waits until the call is complete.

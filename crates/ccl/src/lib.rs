@@ -34,7 +34,7 @@
 
 mod buffer;
 mod call;
-mod calls;
+mod collectives;
 mod communicator;
 mod element;
 mod flight;
@@ -51,14 +51,14 @@ pub use call::Call;
 pub use communicator::Communicator;
 pub use element::{Element, Op, Reducible};
 pub use flight::{Pending, Request, Scope, group, scope};
-pub use gpu::{Gpu, GpuBuffer};
+pub use gpu::{Gpu, GpuBuffer, GpuCall};
 pub use id::UniqueId;
 pub use layout::Block;
 pub use settings::Settings;
 pub use threads::threads;
 pub use topology::{GpuSite, NodeMemory, Topology};
+pub use tutti_core::{Error, ErrorKind, Status};
 pub use tutti_reduce::{F8E4M3, F8E5M2, Located, bf16, f16};
-pub use tutti_runtime::{Error, ErrorKind, Status};
 pub use tutti_topology::GpuName;
 
 /// The result of a call.

@@ -17,12 +17,12 @@ use crate::Result;
 /// # Ok::<(), tutti_ccl::Error>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Settings(pub(crate) tutti_runtime::Settings);
+pub struct Settings(pub(crate) tutti_core::Settings);
 
 impl Settings {
     /// Reads the `TUTTI_*` variables, and beneath them the TOML file that `TUTTI_CONFIG` names.
     pub fn load() -> Result<Self> {
-        Ok(Self(tutti_runtime::Settings::load()?))
+        Ok(Self(tutti_core::Settings::load()?))
     }
 
     /// Overrides a setting, with name and value spelled as in the file.

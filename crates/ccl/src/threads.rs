@@ -30,7 +30,7 @@ pub fn threads<R: Send>(
     if size == 0 {
         return Err(invalid(format_args!("size is 0, but a job needs at least one rank")));
     }
-    let id = UniqueId(tutti_runtime::UniqueId::generate_local(&settings.0)?);
+    let id = UniqueId(tutti_core::UniqueId::generate_local(&settings.0)?);
     // A rank records its failure before it aborts, so the first is the cause and the rest are its echoes.
     let first_failure = Mutex::new(None);
     let fail = |failure: thread::Result<Error>| {

@@ -35,7 +35,7 @@ impl Topology {
 
     /// Reads the machine, by those of `settings`.
     pub fn from_settings(settings: &Settings) -> Result<Self> {
-        Ok(Self(tutti_runtime::locality::detect(&settings.0)?.into()))
+        Ok(Self(tutti_core::detect_topology(&settings.0)?.into()))
     }
 
     /// Such as `x86_64`, `aarch64` or `ppc64`.

@@ -2,13 +2,12 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
+use tutti_plan::{Choice, CostModel, Reason};
 
 use serde_json::{Value, json};
 use tutti_plan::{Collective, Constraints, Placement, Query, Strategy};
 use tutti_reduce::{DataType, Isa, Kernel, Operation};
-use tutti_runtime::{
-    Call, Choice, Chooser, Communicator, Reason, Settings, depends_on_order, expected_network, find_table,
-};
+use tutti_runtime::{Call, Communicator, Selection, Settings, depends_on_order, expected_network, find_table};
 use tutti_settings::{Links, short_size};
 
 use crate::relaunch::{check_table, cpus_here, relaunch};
@@ -73,13 +72,13 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let settings = Settings::load()?;
     if let Some(words::Hosts(labels)) = &arguments.hosts {
         let cpus = arguments.cpus.unwrap_or_else(cpus_here);
-        let chooser = imagine(Placement::new(&[labels], cpus, arguments.rails)?, settings)?;
-        return Account::new(arguments, &chooser, None)?.print().map(|()| ExitCode::SUCCESS);
+        let selection = imagine(Placement::new(&[labels], cpus, arguments.rails)?, settings)?;
+        return Account::new(arguments, &selection, None)?.print().map(|()| ExitCode::SUCCESS);
     }
     let comm = Communicator::from_env(&settings)?;
     arguments.check_rank(comm.size())?;
     let printed =
-        (comm.rank() == arguments.rank).then(|| Account::new(arguments, comm.chooser(), Some(&comm))?.print());
+        (comm.rank() == arguments.rank).then(|| Account::new(arguments, comm.selection(), Some(&comm))?.print());
     // The others stay until the rank has looked at its links to them.
     // SAFETY: a barrier has no buffers.
     unsafe { comm.run(&Call::new(Collective::Barrier, DataType::U8, Operation::Sum, 0)) }?;
@@ -87,10 +86,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 /// The choices of a job that would run here with these settings.
-pub fn imagine(placement: Placement, settings: Settings) -> Result<Chooser> {
+pub fn imagine(placement: Placement, settings: Settings) -> Result<Selection> {
     let network = if placement.hosts() > 1 { expected_network(&settings) } else { Links::of("shm") };
     let table = find_table(&settings)?;
-    Ok(Chooser::new(placement, network, Arc::new(settings), table))
+    Ok(Selection::new(placement, network, Arc::new(settings), table))
 }
 
 /// The names and microseconds of the chosen strategy and its rivals, the cheapest first.
@@ -122,13 +121,13 @@ impl Arguments {
             return Ok((self.datatype.size(), 1));
         }
         let kernel = Kernel::new(self.datatype, self.op, Isa::Scalar)?;
-        Ok((kernel.element_size(), (kernel.wide_size() / kernel.element_size()) as u32))
+        Ok((kernel.element_size(), kernel.widening()))
     }
 }
 
 struct Account<'a> {
     arguments: &'a Arguments,
-    chooser: &'a Chooser,
+    selection: &'a Selection,
     /// The call, or for an overview the least call.
     query: Query,
     order_matters: bool,
@@ -139,9 +138,9 @@ struct Account<'a> {
 }
 
 impl<'a> Account<'a> {
-    fn new(arguments: &'a Arguments, chooser: &'a Chooser, comm: Option<&Communicator>) -> Result<Self> {
+    fn new(arguments: &'a Arguments, selection: &'a Selection, comm: Option<&Communicator>) -> Result<Self> {
         let &Arguments { collective, datatype, op, .. } = arguments;
-        let ranks = chooser.placement.ranks();
+        let ranks = selection.placement.ranks();
         let (element, widening) = arguments.element()?;
         // As `tutti bench` does, it rounds down to whole blocks but not to nothing.
         let unit = element * if collective.has_blocks() { ranks as usize } else { 1 };
@@ -153,7 +152,7 @@ impl<'a> Account<'a> {
         let run = asks.map(|comm| comm.explain(&Call::new(collective, datatype, op, count))).transpose()?;
         let link = |peer| comm?.link(peer).map(|(transport, detail)| (peer, transport, detail));
         let links = (0..comm.map_or(0, Communicator::size)).filter_map(link).collect();
-        Ok(Self { arguments, chooser, query, order_matters: depends_on_order(collective, datatype, op), run, links })
+        Ok(Self { arguments, selection, query, order_matters: depends_on_order(collective, datatype, op), run, links })
     }
 
     fn print(&self) -> Result<()> {
@@ -165,22 +164,27 @@ impl<'a> Account<'a> {
     }
 
     /// The first size of each range with one choice: a power of two, or the start of a rule.
-    fn ranges(&self) -> Vec<(Query, Choice, Reason<'_>)> {
-        let starts = self.chooser.table().into_iter().flat_map(|table| table.rules()).map(|rule| rule.from);
+    fn ranges(&self) -> Vec<(Query, Choice, Reason)> {
+        let starts = self.selection.table().into_iter().flat_map(|table| table.rules()).map(|rule| rule.from);
         let mut sizes: Vec<u64> = starts.chain([0]).chain((0..=LARGEST_SHOWN.ilog2()).map(|bits| 1 << bits)).collect();
         sizes.sort_unstable();
         let choose = |bytes| {
             let query = Query { bytes, ..self.query };
-            let (choice, reason) = self.chooser.choose(&query, self.order_matters);
+            let (choice, reason) = self.selection.choose(&query, self.order_matters);
             (query, choice, reason)
         };
         let mut ranges: Vec<_> = sizes.into_iter().map(choose).collect();
-        ranges.dedup_by(|next, range| (&next.1, next.2) == (&range.1, range.2));
+        ranges.dedup_by_key(|(query, choice, reason)| (choice.clone(), *reason, self.line(query, *reason)));
         ranges
     }
 
+    /// The line of the table's rule, if that decided the call.
+    fn line(&self, query: &Query, reason: Reason) -> Option<usize> {
+        self.selection.rule(query, self.order_matters).filter(|_| reason == Reason::Tuned).map(|rule| rule.line)
+    }
+
     fn candidates(&self, chosen: &Choice) -> Vec<(String, f64)> {
-        estimates(&self.chooser.placement, &self.query, &Constraints::default(), &chosen.strategy)
+        estimates(&self.selection.placement, &self.query, &Constraints::default(), &chosen.strategy)
     }
 
     fn is_used(&self, peer: usize) -> Option<bool> {
@@ -195,7 +199,7 @@ impl<'a> Account<'a> {
             _ => format!(" of {} bytes of {datatype}", self.query.bytes),
         };
         let op = if collective.reduces() { format!(", {op},") } else { String::new() };
-        let mut text = format!("{collective}{what}{op} among {}\n\n", self.chooser.key(collective));
+        let mut text = format!("{collective}{what}{op} among {}\n\n", self.selection.key(collective));
         text += &if self.is_overview() { self.overview() } else { self.one_call() };
         if self.query.ranks == 1 && self.arguments.ranks.is_none() && self.arguments.hosts.is_none() {
             text += "\nThis process is a job of one rank. Give -n or --hosts, or start it under a launcher.\n";
@@ -225,15 +229,15 @@ impl<'a> Account<'a> {
         let mut text = format!("{:>8}  {:width$}  {:8} because\n", "from", "algorithm", "segment");
         for (query, choice, _) in &ranges {
             let from = short_size(query.bytes);
-            let why = self.chooser.why(query, self.order_matters);
+            let why = self.selection.why(query, self.order_matters);
             text += &format!("{from:>8}  {:width$}  {:8} {why}\n", choice.strategy, segment(choice.segment));
         }
         text
     }
 
     fn one_call(&self) -> String {
-        let (choice, _) = self.chooser.choose(&self.query, self.order_matters);
-        let why = self.chooser.why(&self.query, self.order_matters);
+        let (choice, _) = self.selection.choose(&self.query, self.order_matters);
+        let why = self.selection.why(&self.query, self.order_matters);
         let mut text =
             format!("runs      {:#}\nbecause   {why}\nsegment   {}", choice.strategy, segment(choice.segment));
         if let Some(run) = &self.run {
@@ -259,8 +263,8 @@ impl<'a> Account<'a> {
             "algorithm": choice.strategy.to_string(),
             "segment": choice.segment,
             "chosen_by": reason.name(),
-            "line": if let Reason::Tuned(rule) = reason { Some(rule.line) } else { None },
-            "why": self.chooser.why(query, self.order_matters),
+            "line": self.line(query, reason),
+            "why": self.selection.why(query, self.order_matters),
         })
     }
 
@@ -270,7 +274,7 @@ impl<'a> Account<'a> {
                 self.ranges().into_iter().map(|(query, choice, reason)| self.describe(&query, &choice, reason));
             json!({ "ranges": ranges.collect::<Vec<_>>() })
         } else {
-            let (choice, reason) = self.chooser.choose(&self.query, self.order_matters);
+            let (choice, reason) = self.selection.choose(&self.query, self.order_matters);
             let mut call = self.describe(&self.query, &choice, reason);
             let candidate = |(name, time)| json!({ "algorithm": name, "time_us": time });
             call["candidates"] = self.candidates(&choice).into_iter().map(candidate).collect();
@@ -281,14 +285,14 @@ impl<'a> Account<'a> {
             let used = self.is_used(*peer);
             json!({ "rank": peer, "transport": transport, "detail": detail, "used": used })
         };
-        let key = self.chooser.key(self.query.collective);
+        let key = self.selection.key(self.query.collective);
         for (name, value) in [
             ("collective", json!(key.collective.name())),
             ("ranks", json!(self.query.ranks)),
             ("hosts", json!(key.hosts)),
             ("ranks_per_host", json!(key.ranks_per_host)),
             ("cpus", json!(key.cpus)),
-            ("table", json!(self.chooser.table().map(|table| table.path.to_string_lossy()))),
+            ("table", json!(self.selection.table().map(|table| table.path.to_string_lossy()))),
             ("links", json!(key.links.map(|links| links.to_string()))),
             ("peers", self.links.iter().map(link).collect()),
         ] {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Placement, Proof, Query, Schedule, Strategy, Task};
-use tutti_reduce::{DataType, Isa, Kernel, Operation};
+use tutti_reduce::{DataType, Operation};
 use tutti_runtime::depends_on_order;
 use tutti_settings::Settings;
 
@@ -39,7 +39,7 @@ pub struct Arguments {
     rails: u32,
     /// A flat algorithm [default: what a call would get]
     #[arg(long, value_parser = words::algorithm)]
-    algorithm: Option<&'static Algorithm>,
+    algorithm: Option<Algorithm>,
     /// The size of the larger buffer, for the cost model
     #[arg(long, value_name = "SIZE", value_parser = words::size, default_value = "1M")]
     bytes: usize,
@@ -96,8 +96,7 @@ impl Plan {
             }
         }
 
-        let sum = Kernel::new(arguments.datatype, Operation::Sum, Isa::Scalar)?;
-        let widening = if collective.reduces() { sum.wide_size() / sum.element_size() } else { 1 } as u32;
+        let widening = if collective.reduces() { arguments.datatype.widening() } else { 1 };
         let bytes = if collective == Collective::Barrier { 0 } else { arguments.bytes as u64 };
         let query = Query { collective, ranks, bytes, widening };
         let cpus = arguments.cpus.unwrap_or(ranks);
@@ -109,8 +108,8 @@ impl Plan {
         let settings = Settings::load()?;
         let levels = settings.level_algorithms(collective);
         let constraints = Constraints { flat: !settings.hierarchy, levels: &levels };
-        let chooser = imagine(placement, settings)?;
-        let (algorithm, chosen_by) = match arguments.algorithm {
+        let selection = imagine(placement, settings)?;
+        let (algorithm, chosen_by) = match arguments.algorithm.clone() {
             Some(algorithm) if !algorithm.supports(collective) => {
                 let able: Vec<_> =
                     ALGORITHMS.iter().filter(|it| it.supports(collective)).map(Algorithm::name).collect();
@@ -119,12 +118,12 @@ impl Plan {
             Some(algorithm) => (Strategy::Flat(algorithm), "--algorithm"),
             None => {
                 let (choice, reason) =
-                    chooser.choose(&query, depends_on_order(collective, arguments.datatype, Operation::Sum));
+                    selection.choose(&query, depends_on_order(collective, arguments.datatype, Operation::Sum));
                 (choice.strategy, reason.name())
             }
         };
-        let candidates = estimates(&chooser.placement, &query, &constraints, &algorithm);
-        let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, chooser.placement.layout(&algorithm));
+        let candidates = estimates(&selection.placement, &query, &constraints, &algorithm);
+        let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, selection.placement.layout(&algorithm));
         let prove = || tutti_plan::verify_schedules(collective, task.root, &Vec::from_iter((0..ranks).map(schedule)));
         let proof = (ranks <= MOST_PROVED).then(prove).transpose();
         let proof = proof.map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?;

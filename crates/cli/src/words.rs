@@ -81,7 +81,7 @@ pub fn collective(text: &str) -> Result<Collective, String> {
     Collective::named(text).ok_or_else(|| unknown(text, Collective::ALL.map(Collective::name)))
 }
 
-pub fn algorithm(text: &str) -> Result<&'static Algorithm, String> {
+pub fn algorithm(text: &str) -> Result<Algorithm, String> {
     Algorithm::named(text).ok_or_else(|| unknown(text, ALGORITHMS.iter().map(Algorithm::name)))
 }
 

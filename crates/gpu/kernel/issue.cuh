@@ -151,7 +151,8 @@ INLINE bool issue(const Program& program, const Move& move, Cursor cursor, TaskQ
     u64 skipped = (u64(cursor.tile) * call.turns + cursor.turn) * whole_slice;
     u32 part = program.part_in(call);
     u64 numbered = program.sequence * 0x9e3779b97f4a7c15 >> FINGERPRINT_SHIFT << FINGERPRINT_SHIFT;
-    const Slice slice = {move, call, cursor, call.fingerprint + numbered, skipped + u64(part) * call.share};
+    u64 fingerprint = program.item.call.fingerprint + numbered + (move.call ? call.fingerprint : 0);
+    const Slice slice = {move, call, cursor, fingerprint, skipped + u64(part) * call.share};
 
     Task& task = queue.next();
     const u32 operands = move.sources + move.destinations;
@@ -168,7 +169,7 @@ INLINE bool issue(const Program& program, const Move& move, Cursor cursor, TaskQ
     if (lane_id() == 0) {
         task.fingerprint = slice.fingerprint;
         task.record = program.record();
-        task.scale = call.scale;
+        task.scale = program.item.call.scale;
         task.sources = move.sources;
         task.operands = operands;
         task.count = part < call.channels ? remaining(length, slice.first, call.share) : 0;

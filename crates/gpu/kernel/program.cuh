@@ -32,7 +32,10 @@ struct Program {
     }
 
     // Which share of each slice the block has, if it has one.
-    INLINE u32 part_in(const Call& call) const { return channels_after(channel, call.first_channel, context.channels); }
+    // All moves of a collective start at the item's channel, even if they have calls of their own.
+    INLINE u32 part_in(const Call& call) const {
+        return channels_after(channel, (sequence ? item.call : call).first_channel, context.channels);
+    }
     INLINE bool has_part_in(const Call& call) const { return context.is_gated || part_in(call) < call.channels; }
 
     // The number by which a link knows the block.

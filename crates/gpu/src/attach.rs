@@ -23,7 +23,7 @@ use crate::layout::Signals;
 use crate::links::{self, Links, Mate, Neighbourhood};
 use crate::memory::{Words, zeroed};
 use crate::pool::{OwnPool, Pool, Reached};
-use crate::{choice, cuda_error, distance, unpoisoned};
+use crate::{cuda_error, distance, planner, unpoisoned};
 
 type Show = fn(&Settings) -> String;
 
@@ -201,7 +201,7 @@ impl<'a> Meeting<'a> {
             cards,
             hosts,
             sites,
-            limits: choice::limits(communicator.settings(), channels),
+            limits: planner::limits(communicator.settings(), channels),
         })
     }
 

@@ -15,7 +15,8 @@ use crate::launch::Queue;
 use crate::layout::{Context, Progress, Report, State};
 use crate::links::Links;
 use crate::memory::{Words, zeroed};
-use crate::plans::{Names, Planner};
+use crate::planner::Planner;
+use crate::plans::Names;
 use crate::wake::Waker;
 use crate::{attach, cuda_error};
 

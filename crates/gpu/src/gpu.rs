@@ -7,9 +7,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tutti_cuda::{Device, MemoryKind, Stream};
-use tutti_runtime::{Call, Communicator, Error, ErrorKind, Operation, Result, Work, spawn};
+use tutti_runtime::{Call, Collective, Communicator, Error, ErrorKind, Operation, Result, Work, spawn};
 use tutti_settings::Level;
 
+use crate::counts::MOST_RANKS_IN_PLACE;
 use crate::diagnosis::PEER_PATIENCE;
 use crate::engine::Engine;
 use crate::group::{Group, Queued};
@@ -107,7 +108,12 @@ impl Gpu {
         };
         let what = call.collective.name();
         let cause = match call.operation {
-            _ if call.collective.has_counts() => "counts for each rank",
+            _ if call.collective == Collective::Alltoallv
+                && self.communicator.size() > MOST_RANKS_IN_PLACE
+                && self.engine().planner().is_in_place(call) =>
+            {
+                &format!("one buffer as input and output among more than {MOST_RANKS_IN_PLACE} ranks")
+            }
             Operation::MinLoc | Operation::MaxLoc => "minloc or maxloc",
             _ => {
                 let buffers = self.engine().planner().buffers(call).into_iter().flatten().map(|it| (it.name, it.start));

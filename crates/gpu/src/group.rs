@@ -6,7 +6,7 @@ use tutti_runtime::Work;
 
 use crate::links::Side;
 use crate::messages::Message;
-use crate::plans::Planner;
+use crate::planner::Planner;
 
 /// Work for a GPU. Messages have no tags, name their source, and must have the same type and count at both ends.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ impl<'a> Group<'a> {
             self.messages.iter().map(|it| (span(it.data, it.bytes()), it.side == Side::Receiving)).collect();
         for queued in self.work {
             let Work::Collective(call) = &queued.work else { continue };
-            let [input, output] = planner.buffers(call).map(|it| it.map_or(0..0, |it| span(it.start, it.bytes)));
+            let [input, output] = planner.buffers(call).map(|it| it.map_or(0..0, |it| it.addresses()));
             // A call in place is no rival of itself.
             if input.start < output.end && output.start < input.end {
                 uses.push((input.start.min(output.start)..input.end.max(output.end), true));

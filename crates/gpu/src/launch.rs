@@ -4,12 +4,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::{Zeroable, cast_slice};
 use tutti_cuda::{Capture, Device, Event, Node, OwnedStream, Stream};
-use tutti_runtime::{Error, ErrorKind, Result, Work};
+use tutti_runtime::{Error, ErrorKind, Result, Signature, Work};
 
 use crate::engine::Engine;
 use crate::group::Group;
-use crate::layout::{Address, Item, Launch, STAGED_PROGRAM_WORDS};
-use crate::plans::Plans;
+use crate::layout::{Address, Item, Launch, Link, STAGED_PROGRAM_WORDS};
+use crate::links::End;
+use crate::plans::{Plans, Resources};
 use crate::storage::{Arena, Fifo, Stored};
 use crate::wake::GraphWaker;
 use crate::{cuda_error, disposal, messages, unpoisoned};
@@ -67,6 +68,31 @@ impl WorkMemory {
                 Ok(if is_read_once { stored.on_host } else { self.on_device(stored) })
             }
         }
+    }
+}
+
+/// The resources for the launch with this id.
+struct LaunchResources<'a> {
+    engine: &'a Engine,
+    memory: &'a mut WorkMemory,
+    id: u64,
+}
+
+impl Resources for LaunchResources<'_> {
+    fn open(&mut self, end: End) -> Result<Link> {
+        self.engine.links.open(end, &self.engine.terms)
+    }
+
+    fn keep(&mut self, words: &[u64]) -> Result<Address> {
+        self.memory.keep(words)
+    }
+
+    fn store(&mut self, words: &[u64]) -> Result<Address> {
+        self.memory.store(self.engine, words, self.id, false)
+    }
+
+    fn name(&mut self, signature: Signature, is_lasting: bool) -> u32 {
+        unpoisoned(self.engine.names.lock()).give(signature, is_lasting)
     }
 }
 
@@ -224,8 +250,8 @@ impl Queue {
         self.items.clear();
         for queued in group.work {
             let Work::Collective(call) = &queued.work else { continue };
-            let name = |signature, is_lasting| unpoisoned(engine.names.lock()).give(signature, is_lasting);
-            let plan = self.plans.find(call, id == 0, &planner, open, |words| self.memory.keep(words), name)?;
+            let mut resources = LaunchResources { engine, memory: &mut self.memory, id };
+            let plan = self.plans.find(call, id == 0, &planner, &mut resources)?;
             let mut item = plan.item;
             item.call.input = call.input.expose_provenance();
             item.call.output = call.output.expose_provenance();
@@ -239,7 +265,7 @@ impl Queue {
         }
         let sender = messages::Sender {
             rank: engine.rank,
-            chooser: planner.for_messages(),
+            model: planner.for_messages(),
             is_direct: &|peer| engine.links.is_direct(peer),
         };
         for draft in sender.drafts(&group.messages, &group.own, open)? {

@@ -4,8 +4,8 @@
 
 mod attach;
 mod call;
-mod choice;
 mod compile;
+mod counts;
 mod diagnosis;
 mod disposal;
 mod distance;
@@ -19,6 +19,7 @@ mod links;
 mod lower;
 mod memory;
 mod messages;
+mod planner;
 mod plans;
 mod pool;
 mod program;

@@ -1,12 +1,12 @@
-//! Turns a schedule into strands of moves.
+//! Turns an unrolled schedule into strands of moves.
 //!
-//! Step `i` of every round of a lane goes to that lane's strand `i`, with a move for each chunk. What ordered the
-//! rounds becomes the needs of the moves, so the kernel may run them in just the orders that the verifier has proved.
+//! Step `i` of every turn of a lane goes to that lane's strand `i`, with a move for each chunk. The orders among the
+//! steps become the needs of the moves, so the kernel may run them in just the orders that the verifier has checked.
 
 use std::collections::HashMap;
 
 use tutti_plan::gpu::Width;
-use tutti_plan::{BufferExtent, Operand as Given, Rank, Round, Schedule, Step as Planned, Task};
+use tutti_plan::{Action, BufferExtent, Operand as Planned, Rank, Turn, Unrolled};
 use tutti_runtime::Result;
 
 use crate::layout::{Link, Place};
@@ -21,189 +21,165 @@ pub struct Variant {
     pub width: Width,
 }
 
-/// How many tiles the lanes may be spread over. A block runs the stages within a host in turn, so with two the network
-/// always has work.
-pub fn tiles_in_flight(schedule: &Schedule) -> usize {
-    schedule.lanes.len().min(2)
+/// Where the moves of a step start.
+#[derive(Clone, Copy)]
+struct Head {
+    strand: usize,
+    index: usize,
 }
 
-/// A chunk of memory, under one name even if it is both input and output.
-type Cell = (Place, u32);
+/// A turn that has been lowered.
+struct LoweredTurn {
+    heads: Vec<Head>,
+    /// The moves of its lane before it, and up to its end.
+    moves_before: usize,
+    moves_after: usize,
+}
 
 struct Lowering<'a, F> {
-    schedule: &'a Schedule,
-    task: &'a Task,
+    unrolled: &'a Unrolled,
     variant: Variant,
     open: F,
     draft: Draft,
     /// The lanes in which this rank sends to, or receives from, each peer. Both ends number their links by this.
     lanes: HashMap<(Rank, Side), Vec<usize>>,
-    /// The moves of the current round that read each cell, as strand and index.
-    readers: HashMap<Cell, Vec<(usize, usize)>>,
 }
 
-pub fn lower(
-    schedule: &Schedule,
-    task: &Task,
-    variant: Variant,
-    open: impl FnMut(End) -> Result<Link>,
-) -> Result<Draft> {
-    let (draft, lanes, readers) = Default::default();
-    let mut lowering = Lowering { schedule, task, variant, open, draft, lanes, readers };
-    // For each lane and round: the lane's moves up to the end of it, and the moves that start it.
-    let mut ends = Vec::new();
-    let mut starts = Vec::new();
-    for (lane, rounds) in schedule.lanes.iter().enumerate() {
-        let first = lowering.draft.strands.len();
-        let mut moves = 0;
-        let mut lane_ends = Vec::new();
-        for round in rounds {
-            for turn in 0..round.repeat {
-                let (added, heads) = lowering.round(round, turn, lane, first)?;
-                starts.extend(heads.into_iter().map(|head| (head, lane, moves, round.after.filter(|_| turn == 0))));
-                moves += added;
-            }
-            lane_ends.push(moves);
+/// `open` gives the link for each end that the schedule uses.
+pub fn lower(unrolled: &Unrolled, variant: Variant, open: impl FnMut(End) -> Result<Link>) -> Result<Draft> {
+    let mut lowering = Lowering { unrolled, variant, open, draft: Draft::default(), lanes: HashMap::new() };
+    let mut lowered = Vec::new();
+    for turns in unrolled.lanes() {
+        let first_strand = lowering.draft.strands.len();
+        let mut lane = Vec::<LoweredTurn>::new();
+        for turn in turns {
+            let moves_before = lane.last().map_or(0, |last| last.moves_after);
+            lane.push(lowering.turn(turn, first_strand, moves_before)?);
         }
-        ends.push(lane_ends);
+        lowered.push(lane);
     }
 
     let mut draft = lowering.draft;
-    for ((strand, index), lane, moves, after) in starts {
-        let needs = &mut draft.strands[strand][index].needs;
-        needs.push(Need::Lane { lane, moves });
-        needs.extend(after.map(|id| Need::Lane { lane: id.lane, moves: ends[id.lane][id.round] }));
-        let others = (0..ends.len()).filter(|&other| moves == 0 && other != lane);
-        needs.extend(others.map(|lane| Need::Tile { lane, back: tiles_in_flight(schedule) }));
+    let back = unrolled.schedule().segments_in_flight();
+    for (lane, turns) in unrolled.lanes().iter().enumerate() {
+        for (turn, LoweredTurn { heads, moves_before, .. }) in turns.iter().zip(&lowered[lane]) {
+            let mut needs = vec![Need::Lane { lane, moves: *moves_before }];
+            if let Some(id) = turn.after {
+                needs.push(Need::Lane { lane: id.lane, moves: lowered[id.lane][id.turn].moves_after });
+            }
+            if *moves_before == 0 {
+                needs.extend((0..lowered.len()).filter(|&other| other != lane).map(|lane| Need::Tile { lane, back }));
+            }
+            for head in heads {
+                draft.strands[head.strand][head.index].needs.extend(&needs);
+            }
+        }
     }
     Ok(draft)
 }
 
 impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
-    /// Adds a round to the strands from `first` on. Returns how many moves it has, and the first of each step.
-    fn round(&mut self, round: &Round, turn: u32, lane: usize, first: usize) -> Result<(usize, Vec<(usize, usize)>)> {
-        self.readers.clear();
+    /// Adds a turn to the strands from `first_strand` on.
+    fn turn(&mut self, turn: &Turn, first_strand: usize, moves_before: usize) -> Result<LoweredTurn> {
+        let lane = turn.round.lane;
+        let mut lowered = LoweredTurn { heads: Vec::new(), moves_before, moves_after: moves_before };
+        // By the index of a step. One that has nothing to do has no head.
         let mut heads = Vec::new();
-        let mut added = 0;
-        for step in &round.steps {
-            let strand = first + heads.len();
-            let head = self.draft.strands.get(strand).map_or(0, Vec::len);
-            let moves = self.step(step, turn, lane, (strand, head))?;
-            if !moves.is_empty() {
-                added += moves.len();
-                self.strand(strand).extend(moves);
-                heads.push((strand, head));
+        for action in self.unrolled.actions(turn) {
+            let mut moves = self.moves(&action, lane, &heads)?;
+            if moves.is_empty() {
+                heads.push(None);
+                continue;
             }
+            moves.extend(moves.iter().find_map(Step::settling));
+            lowered.moves_after += moves.len();
+            let head = self.append(first_strand + lowered.heads.len(), moves);
+            lowered.heads.push(head);
+            heads.push(Some(head));
         }
-        // Only now is it known which sources stay as they are, and so can be lent.
-        for &(strand, head) in &heads {
-            let steps = &mut self.draft.strands[strand];
-            for step in &mut steps[head..] {
-                let alone = step.sources.len() == 1;
-                let mut held = step.sources.iter().filter(|_| alone).chain(&step.destinations);
-                let can_lend = held.any(|it| it.place != Place::Link && it.may_lend);
-                step.destinations.iter_mut().for_each(|it| it.may_lend &= can_lend);
-            }
-            if let Some(settling) = steps[head..].iter().find_map(Step::settling) {
-                steps.push(settling);
-                added += 1;
-            }
+        // Other lanes may wait for this turn in order to wait for what it waits for.
+        if lowered.heads.is_empty() && turn.after.is_some() {
+            lowered.heads.push(self.append(first_strand, vec![Step { lane, settles: true, ..Step::default() }]));
+            lowered.moves_after += 1;
         }
-        // Other lanes may wait for this round in order to wait for what it waits for.
-        if heads.is_empty() && round.after.is_some() {
-            heads.push((first, self.strand(first).len()));
-            self.strand(first).push(Step { lane, settles: true, ..Step::default() });
-            added = 1;
-        }
-        Ok((added, heads))
+        Ok(lowered)
     }
 
-    fn strand(&mut self, strand: usize) -> &mut Vec<Step> {
+    fn append(&mut self, strand: usize, moves: Vec<Step>) -> Head {
         if strand == self.draft.strands.len() {
             self.draft.strands.push(Vec::new());
         }
-        &mut self.draft.strands[strand]
+        let index = self.draft.strands[strand].len();
+        self.draft.strands[strand].extend(moves);
+        Head { strand, index }
     }
 
-    /// The moves of a step, which will start at index `head` of `strand`.
-    fn step(&mut self, step: &Planned, turn: u32, lane: usize, (strand, head): (usize, usize)) -> Result<Vec<Step>> {
-        let schedule = self.schedule;
-        let collective = self.task.collective;
-        let (read, written) = step.spans(turn, schedule.chunks);
-        let is_mirror = step.sources == [Given::Input] && step.destinations == [Given::Output] && read == written;
-        if is_mirror && self.variant.is_in_place && !collective.reduces() {
+    /// A move for each chunk of a step, or one for a bare signal. `heads` are those of the turn's earlier steps.
+    fn moves(&mut self, action: &Action, lane: usize, heads: &[Option<Head>]) -> Result<Vec<Step>> {
+        let schedule = self.unrolled.schedule();
+        let has_blocks = self.unrolled.task().collective.has_blocks();
+        let is_in_place = self.variant.is_in_place;
+        let skips_output = is_in_place && action.copies_input_to_output();
+        let destinations = action.destinations().filter(|&it| !(skips_output && it == Planned::Output));
+        if skips_output && destinations.clone().next().is_none() {
             return Ok(Vec::new());
         }
-        let chunks = read.iter(schedule.chunks).zip(written.iter(schedule.chunks)).map(Some);
+        let keeps_sources = !action.is_overwritten().max(action.overwrites_own_source()).holds(is_in_place);
+        let trailed =
+            action.trails().filter(|(_, when)| when.holds(is_in_place)).filter_map(|(reader, _)| heads[reader]);
+        let trailed: Vec<_> = trailed.collect();
+
+        let chunks = action.read.iter(schedule.chunks).zip(action.written.iter(schedule.chunks)).map(Some);
+        let signal = (action.read.len == 0).then_some(None);
         let mut moves = Vec::new();
-        for pair in chunks.chain((read.len == 0).then_some(None)) {
-            let block = pair.map(|(from, _)| if collective.has_blocks() { 0 } else { schedule.block(from) });
-            let mut made = Step { block, lane, ..Step::default() };
-            let mut own_reads = Vec::new();
-            for &given in &step.sources {
-                let chunk = pair.map(|pair| pair.0);
-                own_reads.extend(chunk.and_then(|chunk| self.cell(given, chunk)));
-                made.sources.extend(self.operand(given, chunk, step, turn, lane, Side::Receiving)?);
+        for (position, pair) in chunks.chain(signal).enumerate() {
+            let (read, written) = pair.unzip();
+            let mut step = Step { lane, ..Step::default() };
+            if let Some(chunk) = read {
+                step.owner = schedule.block(chunk);
+                step.block = Some(if has_blocks { 0 } else { step.owner });
             }
-            for &given in &step.destinations {
-                let chunk = pair.map(|pair| pair.1);
-                made.destinations.extend(self.operand(given, chunk, step, turn, lane, Side::Sending)?);
-                let Some(cell) = chunk.and_then(|chunk| self.cell(given, chunk)) else { continue };
-                if own_reads.contains(&cell) {
-                    made.sources.iter_mut().for_each(|source| source.may_lend = false);
-                }
-                for &(reader, index) in self.readers.get(&cell).into_iter().flatten().filter(|it| it.0 != strand) {
-                    made.needs.push(Need::Trail { strand: reader, index });
-                    self.draft.strands[reader][index].sources.iter_mut().for_each(|source| source.may_lend = false);
-                }
+            for source in action.sources() {
+                let operand = self.operand(source, read, lane, Side::Receiving)?;
+                step.sources.extend(operand.map(|it| Operand { may_lend: it.may_lend && keeps_sources, ..it }));
             }
-            for cell in own_reads {
-                self.readers.entry(cell).or_default().push((strand, head + moves.len()));
+            for destination in destinations.clone() {
+                step.destinations.extend(self.operand(destination, written, lane, Side::Sending)?);
             }
-            moves.push(made);
+            step.needs
+                .extend(trailed.iter().map(|head| Need::Trail { strand: head.strand, index: head.index + position }));
+            step.lend_only_what_stays();
+            moves.push(step);
         }
         Ok(moves)
     }
 
-    fn cell(&self, given: Given, chunk: u32) -> Option<Cell> {
-        match given {
-            Given::Input if !self.variant.is_in_place => Some((Place::Input, chunk)),
-            Given::Input | Given::Output => Some((Place::Output, chunk)),
-            Given::Scratch(buffer, _) => {
-                Some((Place::Scratch, u32::from(buffer) * self.schedule.room + chunk % self.schedule.room))
+    /// A bare signal, which has no chunk, keeps only its links.
+    fn operand(&mut self, planned: Planned, chunk: Option<u32>, lane: usize, side: Side) -> Result<Option<Operand>> {
+        let schedule = self.unrolled.schedule();
+        let task = self.unrolled.task();
+        let kind = if planned == Planned::Input { 0 } else { planned.form() as u8 + 1 };
+        let block = |extent, chunk| if extent == BufferExtent::Own { 0 } else { schedule.block(chunk) };
+        let (place, index) = match (planned, chunk) {
+            (Planned::Peer(peer, _), _) => return self.link(peer, lane, side, kind).map(Some),
+            (Planned::Switch(..), _) => unreachable!("an unrolled schedule has no switch"),
+            (_, None) => return Ok(None),
+            (Planned::Input, Some(chunk)) => (Place::Input, block(task.input(), chunk)),
+            (Planned::Output, Some(chunk)) => (Place::Output, block(task.output(), chunk)),
+            (Planned::Scratch(buffer, _), Some(chunk)) => {
+                (Place::Scratch, u32::from(buffer) * schedule.room + chunk % schedule.room)
             }
-            Given::Peer(..) => None,
-            Given::Switch(..) => unreachable!("no algorithm uses a switch"),
-        }
+        };
+        Ok(Some(Operand { place, index, kind, may_lend: true }))
     }
 
-    /// A bare signal, which has no chunk, keeps only its links.
-    fn operand(
-        &mut self,
-        given: Given,
-        chunk: Option<u32>,
-        step: &Planned,
-        turn: u32,
-        lane: usize,
-        side: Side,
-    ) -> Result<Option<Operand>> {
-        let kind = if given == Given::Input { 0 } else { given.form() as u8 + 1 };
-        if let Some(peer) = given.peer() {
-            let peer = step.peer(peer, turn, self.task.ranks);
-            let lanes = self.lanes.entry((peer, side)).or_default();
-            // Lanes are lowered in order.
-            if lanes.last() != Some(&lane) {
-                lanes.push(lane);
-            }
-            let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side, self.variant.width)?)?;
-            return Ok(Some(self.draft.link(link, kind, self.variant.lends && side == Side::Sending)));
+    fn link(&mut self, peer: Rank, lane: usize, side: Side, kind: u8) -> Result<Operand> {
+        let lanes = self.lanes.entry((peer, side)).or_default();
+        // Lanes are lowered in order.
+        if lanes.last() != Some(&lane) {
+            lanes.push(lane);
         }
-        let held = |holding, chunk| if holding == BufferExtent::Own { 0 } else { self.schedule.block(chunk) };
-        let located = chunk.and_then(|chunk| match given {
-            Given::Input => Some((Place::Input, held(self.task.input(), chunk))),
-            Given::Output => Some((Place::Output, held(self.task.output(), chunk))),
-            _ => self.cell(given, chunk),
-        });
-        Ok(located.map(|(place, index)| Operand { place, index, kind, may_lend: true }))
+        let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side, self.variant.width)?)?;
+        Ok(self.draft.link(link, kind, self.variant.lends && side == Side::Sending))
     }
 }

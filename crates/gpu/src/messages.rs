@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use tutti_plan::Rank;
-use tutti_plan::gpu::{Chooser, Protocol, Route};
+use tutti_plan::gpu::{Model, Protocol, Route, Slicing};
 use tutti_runtime::{DataType, Error, ErrorKind, Result, Work};
 
-use crate::call::Limits;
 use crate::layout::{Call, FINGERPRINT_SHIFT, Link, MAX_STRANDS, Place};
 use crate::links::{End, Side};
 use crate::program::{Draft, Operand, Step};
@@ -23,6 +22,21 @@ pub fn describe(header: u64) -> String {
     let code = header >> FINGERPRINT_SHIFT >> COUNT_BITS;
     let count = (header >> FINGERPRINT_SHIFT) % (1 << COUNT_BITS);
     DataType::ALL.get(code as usize).map_or("something else".into(), |data_type| format!("{count} {data_type}"))
+}
+
+/// Describes a transfer of `count` elements between two ranks, without its buffers. `is_direct` says that they reach
+/// each other's memory.
+pub fn describe_to_kernel(model: &Model, data_type: DataType, count: usize, is_direct: bool) -> Call {
+    let bytes = count * data_type.size();
+    let (protocol, _) = model.message(bytes, is_direct);
+    let spread = Route::of_message(is_direct).spread(model.terms, protocol, bytes);
+    let call = Call {
+        total: count as u64,
+        length: count as u64,
+        fingerprint: fingerprint(data_type, count),
+        ..Call::new(data_type, None, protocol)
+    };
+    call.sliced(Slicing::of_message(model.terms, spread, count, data_type.size()))
 }
 
 /// A send or a receive, checked.
@@ -86,7 +100,7 @@ pub fn pair_own(messages: &[Message], rank: Rank) -> Result<Vec<(Message, Messag
 /// What a rank needs in order to turn its messages into programs.
 pub struct Sender<'a> {
     pub rank: Rank,
-    pub chooser: Chooser<'a>,
+    pub model: Model<'a>,
     /// Whether this rank and that one reach each other's memory.
     pub is_direct: &'a dyn Fn(Rank) -> bool,
 }
@@ -94,22 +108,13 @@ pub struct Sender<'a> {
 impl Sender<'_> {
     /// The move, with the caller's buffer as its one operand.
     pub fn step(&self, message: &Message) -> Step {
-        let terms = self.chooser.terms;
-        let is_direct = (self.is_direct)(message.peer);
-        let (protocol, _) = self.chooser.message(message.bytes(), is_direct);
         let address = message.data.expose_provenance();
-        let mut call = Call {
+        let call = Call {
             input: address,
             output: address,
-            total: message.count as u64,
-            length: message.count as u64,
-            fingerprint: fingerprint(message.data_type, message.count),
-            first_channel: message.end().first_channel(self.rank, terms),
-            ..Call::new(message.data_type, None, protocol)
+            first_channel: message.end().first_channel(self.rank, self.model.terms),
+            ..describe_to_kernel(&self.model, message.data_type, message.count, (self.is_direct)(message.peer))
         };
-        let spread = Route::of_message(is_direct).spread(terms, protocol, message.bytes());
-        let tiles = call.cut(terms, spread, Limits { cells: 0, overlaps: false, tile: None });
-        call.turns *= tiles.expect("a message needs no scratch") as u32;
         let buffer = |place| vec![Operand { place, index: 0, kind: 0, may_lend: true }];
         let step = Step { call: Some(call), block: Some(0), ..Step::default() };
         match message.side {
@@ -126,7 +131,7 @@ impl Sender<'_> {
         own: &[(Message, Message)],
         mut open: impl FnMut(End) -> Result<Link>,
     ) -> Result<Vec<Draft>> {
-        let ranks = self.chooser.terms.layout.ranks();
+        let ranks = self.model.terms.layout.ranks();
         let mut strands: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for message in messages.iter().filter(|message| message.peer != self.rank) {
             strands.entry((message.end().distance(self.rank, ranks), message.side)).or_default().push(message);
@@ -174,7 +179,7 @@ mod tests {
         let sites: Vec<_> = (0..RANKS).map(site).collect();
         let survey = Survey { is_whole: true, has_direct: false, has_long_stores: true };
         let terms = Terms::new(&sites, survey, Default::default()).unwrap();
-        let chooser = Chooser::new(&terms, 1);
+        let model = Model::new(&terms, 1);
         // A message's count says who sends it to whom.
         let batches = |rank: Rank| {
             let message = |peer, side, from, to| {
@@ -184,7 +189,7 @@ mod tests {
             let both = |peer| [message(peer, Side::Sending, rank, peer), message(peer, Side::Receiving, peer, rank)];
             let messages: Vec<_> = (0..RANKS).flat_map(both).collect();
             let own = pair_own(&messages, rank).unwrap();
-            Sender { rank, chooser, is_direct: &|peer| peer == rank }
+            Sender { rank, model, is_direct: &|peer| peer == rank }
                 .drafts(&messages, &own, |_| Ok(Link::zeroed()))
                 .unwrap()
         };

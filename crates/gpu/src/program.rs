@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, cast_slice};
-use tutti_plan::MAX_LANES;
+use tutti_plan::{MAX_LANES, Rank};
 
 use crate::layout::{self, Call, Link, Move, NO_BLOCK, Place, Strand};
 
@@ -40,6 +40,8 @@ pub struct Step {
     pub call: Option<Call>,
     /// The chunk whose length it has, if it is more than a signal.
     pub block: Option<u32>,
+    /// The rank whose block it works on, where the collective has blocks.
+    pub owner: Rank,
     pub lane: usize,
     pub settles: bool,
 }
@@ -51,6 +53,15 @@ impl Step {
         let destinations: Vec<_> = lent.copied().collect();
         let settling = Self { destinations, call: self.call, lane: self.lane, settles: true, ..Self::default() };
         Some(settling).filter(|it| !it.destinations.is_empty())
+    }
+
+    /// Keeps its links from lending, unless it has memory that holds what they send and that stays as it is.
+    pub fn lend_only_what_stays(&mut self) {
+        let copied = if self.sources.len() == 1 { &self.sources[..] } else { &[] };
+        let can_lend = copied.iter().chain(&self.destinations).any(|it| it.place != Place::Link && it.may_lend);
+        for destination in &mut self.destinations {
+            destination.may_lend &= can_lend;
+        }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {

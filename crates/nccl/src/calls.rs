@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tutti_runtime::{Call, Collective, Incoming, Meaning, Outgoing, Work};
+use tutti_core::{Call, Collective, Incoming, Outgoing, Work};
 
 use crate::config::{CallConfig, launch_event};
 use crate::gpu::{self, Place};
@@ -127,21 +127,8 @@ fn describe(collective: Collective, arguments: Arguments, comm: Option<Handle>) 
         (operation, Factor::Bits(bits)) => (operation, bits, None),
         (operation, Factor::At(address)) => (operation, 0, Some(address)),
     };
-    Ok((
-        Call {
-            collective,
-            data_type,
-            meaning: Meaning::NUMBER,
-            operation,
-            scale,
-            root,
-            count,
-            input,
-            output,
-            blocks: None,
-        },
-        factor,
-    ))
+    let call = Call { scale, root, ..Call::new(collective, data_type, operation, count) };
+    Ok((call.between(input, output), factor))
 }
 
 fn submit(task: Result<Task>) -> Result<()> {
@@ -163,14 +150,7 @@ unsafe extern "C" fn ncclSend(
     stream: *mut c_void,
 ) -> Code {
     message(comm, stream, || {
-        Ok(Work::Send(Outgoing {
-            data,
-            count,
-            data_type: data_type(datatype)?,
-            meaning: Meaning::NUMBER,
-            to: natural(peer, "peer")?,
-            tag: 0,
-        }))
+        Ok(Work::Send(Outgoing::new(data, count, data_type(datatype)?, natural(peer, "peer")?, 0)))
     })
 }
 
@@ -184,15 +164,6 @@ unsafe extern "C" fn ncclRecv(
     stream: *mut c_void,
 ) -> Code {
     message(comm, stream, || {
-        let from = Some(natural(peer, "peer")?);
-        Ok(Work::Receive(Incoming {
-            data,
-            count,
-            data_type: data_type(datatype)?,
-            meaning: Meaning::NUMBER,
-            from,
-            tag: Some(0),
-            exact: true,
-        }))
+        Ok(Work::Receive(Incoming::exactly(data, count, data_type(datatype)?, natural(peer, "peer")?, 0)))
     })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use tutti_runtime::{Call, Collective, Communicator, DataType, Operation, Settings, random};
+use tutti_core::{Call, Collective, Communicator, DataType, Operation, Settings, random};
 
 use crate::environment;
 use crate::result::{Result, lock, misuse};

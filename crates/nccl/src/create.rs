@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
-use tutti_runtime::{Communicator, Settings, UniqueId};
+use tutti_core::{Communicator, Settings, UniqueId};
 
 use crate::config::{Config, Options};
 use crate::handle::{Comm, Handle};

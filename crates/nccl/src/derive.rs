@@ -5,14 +5,14 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use tutti_runtime::{Communicator, UniqueId};
+use tutti_core::{Communicator, UniqueId};
 
 use crate::config::Config;
 use crate::create::{self, Id, Slot, create};
 use crate::environment;
 use crate::handle::{Comm, Handle, still_in_progress};
-use crate::result::{Code, Out, Result, answer, export, invalid, lock, misuse, natural, required};
-use crate::setup::{Meeting, Setup, largest};
+use crate::result::{Code, Out, Result, answer, export, invalid, lock, natural, required};
+use crate::setup::{Meeting, Setup};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -125,30 +125,12 @@ extern "C" fn ncclCommGrow(
     }
     derive(comm, newcomm, true, config, |parent| {
         let size = natural(nranks, "nRanks")?;
-        let old = parent.communicator()?.size();
-        if size <= old {
-            return Err(invalid(format_args!("nRanks is {size}, but must be more than the present {old}")));
-        }
+        parent.communicator()?.check_growth(size)?;
         if rank != -1 {
             return Err(invalid(format_args!("rank is {rank}, but must be -1 on the ranks that have a communicator")));
         }
         let all = all_ranks(parent)?;
-        let settings = environment::settings()?;
         let given = id.map(|id| UniqueId::from_bytes(id.0)).transpose()?.or(lock(&parent.invitation).take());
-        Ok(Box::new(move || {
-            let all = all()?;
-            Communicator::join(&spread(&all, given)?, all.rank(), size, &settings).map(Some)
-        }))
+        Ok(Box::new(move || all()?.grow(size, given).map(Some)))
     })
-}
-
-/// The id that some of the ranks have.
-fn spread(all: &Communicator, id: Option<UniqueId>) -> Result<UniqueId> {
-    // The largest of each byte and of its complement: together they show whether all that gave one gave the same.
-    let mut bytes = id.map_or([[0; 128]; 2], |id| [id.to_bytes(), id.to_bytes().map(|byte| !byte)]);
-    largest(all, bytes.as_flattened_mut())?;
-    if bytes[0] != bytes[1].map(|byte| !byte) {
-        return Err(misuse("ncclCommGrow needs exactly one id, from ncclCommGetUniqueId on one of the old ranks"));
-    }
-    UniqueId::from_bytes(bytes[0])
 }

@@ -3,9 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Machine, Query, select};
-use tutti_runtime::{Incoming, Outgoing, Work};
-
 use crate::gpu::Place;
 use crate::result::{Result, misuse};
 use crate::task::Task;
@@ -15,20 +12,12 @@ pub fn microseconds(tasks: &[Task]) -> Result<f64> {
     let mut totals = BTreeMap::<_, f64>::new();
     for task @ Task { comm, work, place, .. } in tasks {
         let communicator = comm.communicator()?;
-        let nanoseconds = match *work {
-            _ if let Some(gpu) = task.gpu() => gpu.estimate(&[work.clone().into()])?.as_nanos() as f64,
-            _ if matches!(place, Place::Cuda(_)) => {
-                return Err(misuse("comm has no GPU to estimate for before its first collective on device memory"));
-            }
-            Work::Collective(ref call) => communicator.estimate(call)?,
-            // A message costs what a broadcast between two ranks does.
-            Work::Send(Outgoing { count, data_type, .. }) | Work::Receive(Incoming { count, data_type, .. }) => {
-                let machine =
-                    if communicator.spans_hosts() { Machine::network(1, 1, 1) } else { Machine::shared_memory(2, 2) };
-                let bytes = (count * data_type.size()) as u64;
-                let query = Query { collective: Collective::Broadcast, ranks: 2, bytes, widening: 1 };
-                select(&query, &machine).cost(&query, &machine)
-            }
+        let nanoseconds = if task.is_on_gpu() {
+            communicator.estimate_on_gpu(work)?
+        } else if matches!(place, Place::Cuda(_)) {
+            return Err(misuse("comm has no GPU to estimate for before its first collective on device memory"));
+        } else {
+            communicator.estimate(work)?
         };
         *totals.entry(Arc::as_ptr(comm)).or_default() += nanoseconds / 1e3;
     }

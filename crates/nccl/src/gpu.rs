@@ -1,13 +1,12 @@
-//! When a communicator gets its GPU, and which calls go there.
+//! Which calls go to the GPU: those whose buffers are CUDA's.
 
-use tutti_cuda::{Current, Device, MemoryKind};
-use tutti_gpu::{Gpu, cuda_error};
+use tutti_core::Work;
+use tutti_core::cuda_error;
+use tutti_cuda::{Current, MemoryKind};
 use tutti_plan::{BufferExtent, Task};
-use tutti_runtime::{Communicator, Error, Work};
 
 use crate::handle::Comm;
 use crate::result::{Result, invalid};
-use crate::setup::largest;
 
 /// The calling thread's GPU, if it has chosen one.
 pub fn current() -> Result<Option<usize>> {
@@ -22,33 +21,6 @@ pub fn is_cuda_started() -> bool {
 
 pub fn memory_kind(pointer: *const u8) -> Result<MemoryKind> {
     MemoryKind::of(pointer).map_err(cuda_error)
-}
-
-/// Checks that this rank has the GPU and can run the kernel, since a failed attach fails the communicator.
-pub fn check_ready(comm: &Comm, communicator: &Communicator) -> Result<()> {
-    tutti_gpu::load_kernel(Device::new(comm.device()).map_err(cuda_error)?, communicator.settings())
-}
-
-/// Attaches a new communicator's GPU if every rank has started CUDA. Later the ranks might never all be in one call,
-/// or a kernel might be waiting.
-///
-/// A failure is left for the first call that it concerns: there may be none, or the program may shrink and go on.
-pub fn attach_if_all_can(comm: &Comm, communicator: &Communicator) {
-    let able = is_cuda_started() && check_ready(comm, communicator).is_ok();
-    let mut any_unable = [u8::from(!able)];
-    if largest(communicator, &mut any_unable).is_ok() && any_unable == [0] {
-        _ = attach(comm, communicator, comm.device());
-    }
-}
-
-/// Attaches a GPU once. All ranks must call it together.
-pub fn attach<'a>(comm: &'a Comm, communicator: &Communicator, ordinal: usize) -> Result<&'a Gpu> {
-    let attached = comm.attached.get_or_init(|| {
-        // The others would wait for a rank that left quietly.
-        let device = Device::new(ordinal).map_err(|cause| communicator.fail(cuda_error(cause)))?;
-        Gpu::attach_within(communicator, device, comm.options.max_blocks)
-    });
-    attached.as_ref().map_err(Error::clone)
 }
 
 /// Where a call's buffers are.

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tutti_runtime::Error;
+use tutti_core::Error;
 
 use crate::config::Simulation;
 use crate::result::{Code, Progress, Result, export, misuse, required};

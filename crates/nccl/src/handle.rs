@@ -4,8 +4,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tutti_gpu::Gpu;
-use tutti_runtime::{Call, Communicator, Error, UniqueId};
+use tutti_core::{Call, Communicator, Error, UniqueId};
 
 use crate::config::Options;
 use crate::memory::Windows;
@@ -15,7 +14,6 @@ use crate::result::{Result, invalid, misuse, required};
 /// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.
 #[derive(Default)]
 pub struct Comm {
-    pub attached: OnceLock<Result<Gpu>>,
     joined: OnceLock<Result<Communicator>>,
     /// A collective is running that holds no count on this value.
     borrowed: AtomicBool,
@@ -48,13 +46,14 @@ impl Comm {
         Arc::new(Self { device, options, ..Self::default() })
     }
 
-    pub fn gpu(&self) -> Option<&Gpu> {
-        self.attached.get()?.as_ref().ok()
+    /// The communicator, if its ranks have met and it has a GPU.
+    pub fn with_gpu(&self) -> Option<&Communicator> {
+        self.joined.get()?.as_ref().ok().filter(|communicator| communicator.has_gpu())
     }
 
     /// Its GPU, unless that is still open.
     pub fn chosen_device(&self) -> Option<usize> {
-        self.gpu().map(|gpu| gpu.device().ordinal()).or(self.device)
+        self.with_gpu().and_then(Communicator::device).map(|device| device.ordinal()).or(self.device)
     }
 
     pub fn device(&self) -> usize {
@@ -73,7 +72,7 @@ impl Comm {
     /// Fails all work, here and on the ranks that need this one.
     pub fn abort(&self) {
         if let Some(Ok(communicator)) = self.joined.get() {
-            self.gpu().map_or_else(|| communicator.abort(), Gpu::abort);
+            communicator.abort();
         }
     }
 
@@ -106,8 +105,10 @@ impl Comm {
     }
 
     pub fn error(&self) -> Option<Error> {
-        let of_host = || self.joined.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error);
-        self.gpu().map_or_else(of_host, Gpu::error)
+        match self.joined.get()? {
+            Ok(communicator) => communicator.error(),
+            Err(error) => Some(error.clone()),
+        }
     }
 }
 

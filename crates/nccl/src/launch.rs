@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tutti_cuda::Stream;
-use tutti_gpu::{Queued, cuda_error};
-use tutti_runtime::{Drive, Work, wait_all};
+use tutti_core::{Drive, Grouped, Requests, Work};
+use tutti_core::{Queued, cuda_error};
+use tutti_cuda::{Device, Stream};
 
 use crate::gpu::{self, Place};
 use crate::handle::Comm;
@@ -17,37 +17,37 @@ pub fn run(tasks: Vec<Task>) -> Result<()> {
     // Peers may be waiting for any of these, so one failed communicator does not hold back the others' calls.
     let mut outcome = attach(&tasks);
     pair_messages_to_self(&tasks)?;
-    let (mut queued, hosted): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| task.gpu().is_some());
+    let (mut queued, hosted): (Vec<_>, Vec<_>) = tasks.into_iter().partition(Task::is_on_gpu);
     // Communicators launch in the order in which the group first names them, which their ranks have in common.
     while let Some(first) = queued.first().map(|task| Arc::clone(&task.comm)) {
         outcome = outcome.and(enqueue(&first, queued.extract_if(.., |task| Arc::ptr_eq(&task.comm, &first))));
     }
-    let mut requests = Vec::with_capacity(hosted.len());
     // A task on CUDA's memory is among these only if attaching has failed.
-    for Task { comm, work, .. } in hosted.into_iter().filter(|task| !matches!(task.place, Place::Cuda(_))) {
-        // SAFETY: the buffers are valid until the call is complete, and nothing returns before `wait_all` has.
-        let started = comm.communicator().and_then(|communicator| unsafe { communicator.start(work, Drive::Caller) });
-        outcome = outcome.and(started.map(|request| requests.push(request)));
-    }
-    outcome.and(wait_all(&requests))
+    let hosted = hosted.iter().filter(|task| !matches!(task.place, Place::Cuda(_)));
+    let calls = hosted.map(|task| Ok(Grouped::new(task.comm.communicator()?, task.work.clone())));
+    // SAFETY: the buffers are valid until the call is complete, and nothing returns before the wait has.
+    let requests = unsafe { Requests::start(calls.collect::<Result<_>>()?, Drive::Caller) };
+    outcome.and(requests.and_then(|requests| requests.wait()).map(drop))
 }
 
 /// Attaches the GPUs that the tasks need and that their communicators still lack.
 fn attach(tasks: &[Task]) -> Result<()> {
     let mut lacking = BTreeMap::new();
     for Task { comm, place, .. } in tasks {
-        if let (Place::Cuda(owner), None) = (place, comm.gpu()) {
+        if let (Place::Cuda(owner), None) = (place, comm.with_gpu()) {
             let ordinal = comm.chosen_device().or(*owner).or(gpu::current()?).unwrap_or(0);
             lacking.entry(Arc::as_ptr(comm)).or_insert((comm, ordinal));
         }
     }
-    let attach = |(comm, ordinal): (&Arc<Comm>, _)| gpu::attach(comm, comm.communicator()?, ordinal).map(drop);
+    let attach =
+        |(comm, ordinal): (&Arc<Comm>, _)| comm.communicator()?.attach(Device::new(ordinal), comm.options.max_blocks);
     setup::side_by_side(lacking.into_values().collect(), attach)
 }
 
 /// Queues one communicator's tasks as one launch.
 fn enqueue(comm: &Comm, tasks: impl Iterator<Item = Task>) -> Result<()> {
-    let gpu = comm.gpu().expect("the tasks were chosen for having one");
+    let communicator = comm.communicator()?;
+    let device = communicator.device().expect("the tasks were chosen for having one");
     let mut works = Vec::new();
     let mut streams = Vec::new();
     let mut events = Vec::new();
@@ -60,10 +60,10 @@ fn enqueue(comm: &Comm, tasks: impl Iterator<Item = Task>) -> Result<()> {
     }
     for (stream, event) in events {
         // SAFETY: the C caller vouches for the event.
-        gpu.device().enter().and_then(|_entered| unsafe { stream.record_raw(event) }).map_err(cuda_error)?;
+        device.enter().and_then(|_entered| unsafe { stream.record_raw(event) }).map_err(cuda_error)?;
     }
     // SAFETY: the C caller keeps the buffers and factors valid until the streams have passed the call.
-    unsafe { gpu.enqueue(&works, &streams) }
+    unsafe { communicator.enqueue(&works, &streams) }
 }
 
 /// Only this group could hold the other half of a message to oneself, so a lone half would wait until the timeout.
@@ -72,7 +72,7 @@ fn pair_messages_to_self(tasks: &[Task]) -> Result<()> {
     let mut receivers = Vec::new();
     for task @ Task { comm, work, .. } in tasks {
         let rank = comm.communicator()?.rank();
-        let end = (Arc::as_ptr(comm), task.gpu().is_some());
+        let end = (Arc::as_ptr(comm), task.is_on_gpu());
         match work {
             Work::Send(message) if message.to == rank => senders.push(end),
             Work::Receive(message) if message.from == Some(rank) => receivers.push(end),

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
-use tutti_gpu::Gpu;
+use tutti_core::Communicator;
 
 use crate::handle::{Comm, Handle};
 use crate::result::{Code, IN_PROGRESS, Out, Result, SUCCESS, answer, export, invalid, lock, misuse, report};
@@ -21,9 +21,7 @@ extern "C" fn ncclCommGetAsyncError(comm: Option<Handle>, error: Out<'_, Code>) 
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(comm: Option<Handle>) -> Code {
-    export(|| {
-        Handle::share(comm).and_then(|comm| comm.communicator().and_then(|_| comm.gpu().map_or(Ok(()), Gpu::finish)))
-    })
+    export(|| Handle::share(comm)?.communicator()?.finish())
 }
 
 /// It waits for the calls that are queued on a GPU, and returns their error. As in NCCL, and like `free`, it accepts
@@ -31,7 +29,7 @@ extern "C" fn ncclCommFinalize(comm: Option<Handle>) -> Code {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommDestroy(comm: Option<Handle>) -> Code {
     // SAFETY: the caller is done with the handle.
-    unsafe { end(comm, |comm| comm.gpu().map_or(Ok(()), Gpu::finish_own_work)) }
+    unsafe { end(comm, |comm| comm.with_gpu().map_or(Ok(()), Communicator::finish_own_work)) }
 }
 
 #[unsafe(no_mangle)]

@@ -5,9 +5,9 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
+use tutti_core::SharedBuffer;
+use tutti_core::cuda_error;
 use tutti_cuda::{Device, DeviceMemory};
-use tutti_gpu::cuda_error;
-use tutti_runtime::SharedBuffer;
 
 use crate::handle::Handle;
 use crate::result::{Code, Out, Result, answer, export, invalid, lock, required};

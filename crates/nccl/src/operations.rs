@@ -6,8 +6,8 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tutti_core::{DataType, Error, Operation};
 use tutti_cuda::MemoryKind;
-use tutti_runtime::{DataType, Error, Operation};
 
 use crate::gpu::memory_kind;
 use crate::handle::Handle;

@@ -36,7 +36,7 @@ extern "C" fn ncclCommMemStats(comm: Option<Handle>, stat: c_int, value: Out<'_,
     answer(value, "value", || match (Handle::share(comm)?, stat) {
         (comm, 1) => Ok(comm.suspended.load(Ordering::Relaxed).into()),
         (_, 0) => Ok(0),
-        (comm, 2 | 3) => Ok(comm.gpu().map_or(0, |gpu| gpu.memory() as u64)),
+        (comm, 2 | 3) => Ok(comm.with_gpu().map_or(0, |it| it.gpu_memory() as u64)),
         _ => Err(invalid(format_args!("stat is {stat}, which is no ncclCommMemStat_t"))),
     })
 }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tutti_runtime::{Error, ErrorKind};
+use tutti_core::{Error, ErrorKind};
 
 use crate::environment;
 

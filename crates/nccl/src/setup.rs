@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use tutti_runtime::{Call, Communicator, DataType, Error, ErrorKind, Operation};
+use tutti_core::{Communicator, Error, ErrorKind};
 
 use crate::gpu;
 use crate::handle::Comm;
@@ -29,7 +29,13 @@ impl Setup {
 
     fn meet(self) -> Result<()> {
         let Some(made) = (self.meeting)().transpose() else { return Ok(()) };
-        self.comm.settle(made.inspect(|made| gpu::attach_if_all_can(&self.comm, made)))
+        if let Ok(made) = &made {
+            // The GPU is attached now if every rank has started CUDA. Later the ranks might never all be in one call,
+            // or a kernel might be waiting. A failure is left for the first call that it concerns: there may be none.
+            let ordinal = gpu::is_cuda_started().then(|| self.comm.device());
+            _ = made.attach_if_all_can(ordinal, self.comm.options.max_blocks);
+        }
+        self.comm.settle(made)
     }
 }
 
@@ -83,12 +89,6 @@ pub fn side_by_side<T: Send>(mut jobs: Vec<T>, run: impl Fn(T) -> Result<()> + S
             |thread: thread::ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|it| std::panic::resume_unwind(it));
         threads?.into_iter().try_for_each(join)
     })
-}
-
-/// Replaces each byte by the largest that any rank has there.
-pub fn largest(all: &Communicator, bytes: &mut [u8]) -> Result<()> {
-    // SAFETY: the buffer has the call's size and outlives it.
-    unsafe { all.run(&Call::allreduce(DataType::U8, Operation::Max, bytes)) }
 }
 
 fn no_thread(cause: &std::io::Error) -> Error {

@@ -3,8 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use tutti_gpu::Gpu;
-use tutti_runtime::Work;
+use tutti_core::Work;
 
 use crate::gpu::{self, Place};
 use crate::handle::{Comm, Handle};
@@ -41,8 +40,11 @@ impl Task {
         }
         // Attaching takes all ranks, and only a collective is sure to bring more than two.
         let is_private = communicator.size() > 2 && !matches!(work, Work::Collective(_));
-        if matches!(place, Place::Cuda(_)) && is_private && comm.attached.get().is_none() {
-            gpu::check_ready(&comm, communicator)?;
+        if matches!(place, Place::Cuda(_)) && is_private && !communicator.has_gpu() {
+            if let Some(error) = communicator.error() {
+                return Err(error);
+            }
+            communicator.check_gpu(comm.device())?;
             return Err(misuse(
                 "comm has no GPU to send or receive with; call cudaSetDevice on every rank before making it, or start \
                  with a collective on device memory",
@@ -51,8 +53,8 @@ impl Task {
         Ok(Self { comm, work, place, queueing })
     }
 
-    /// The GPU that runs it, if one does and is attached.
-    pub fn gpu(&self) -> Option<&Gpu> {
-        self.comm.gpu().filter(|_| self.place != Place::Host)
+    /// Whether a GPU runs it, and is attached.
+    pub fn is_on_gpu(&self) -> bool {
+        self.place != Place::Host && self.comm.with_gpu().is_some()
     }
 }

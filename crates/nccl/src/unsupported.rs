@@ -9,7 +9,7 @@ const ONE_SIDED: &str = "one-sided communication";
 const DEVICE_SIDE: &str = "NCCL's device-side API";
 const PARAMETERS: &str = "NCCL's parameters; `tutti settings` lists its own";
 
-fn refusal(name: &str, feature: &str) -> tutti_runtime::Error {
+fn refusal(name: &str, feature: &str) -> tutti_core::Error {
     misuse(&format!("{name}: this library is Tutti, which does not have {feature}"))
 }
 

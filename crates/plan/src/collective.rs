@@ -194,6 +194,15 @@ impl Task {
         }
     }
 
+    /// How many inputs make up this rank's result, by which an average divides.
+    pub fn divisor(&self) -> u32 {
+        match self.collective {
+            Collective::Scan => self.rank + 1,
+            Collective::ExclusiveScan => self.rank.max(1),
+            _ => self.ranks,
+        }
+    }
+
     /// The rank `distance` places further round the ring.
     pub(crate) fn ahead(&self, distance: u32) -> Rank {
         ((u64::from(self.rank) + u64::from(distance)) % u64::from(self.ranks)) as Rank

@@ -1,4 +1,4 @@
-//! The cost model: algorithms count their work, a [`Machine`] prices it, and [`select`] takes the cheapest.
+//! The cost model: algorithms count their work, a [`Machine`] prices it, and [`cheapest_algorithm`] takes the cheapest.
 //!
 //! Ranks choose without talking to each other, so only integer and basic floating-point arithmetic is used: those
 //! give the same bits on every processor.
@@ -111,7 +111,7 @@ impl Machine {
 }
 
 /// The algorithm that should be fastest. Ties go to the earlier in [`ALGORITHMS`].
-pub fn select(query: &Query, machine: &Machine) -> &'static Algorithm {
+pub fn cheapest_algorithm(query: &Query, machine: &Machine) -> &'static Algorithm {
     cheapest(ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective)), query, machine)
 }
 
@@ -124,10 +124,12 @@ pub(crate) fn cheapest(
 }
 
 pub(crate) fn cheapest_by(
-    mut able: impl Iterator<Item = &'static Algorithm>,
+    able: impl Iterator<Item = &'static Algorithm>,
     query: &Query,
     cost: impl Fn(&'static Algorithm) -> f64,
 ) -> &'static Algorithm {
+    // No rank knows all sizes of an alltoallv, so it takes an algorithm that suits long blocks too.
+    let mut able = able.filter(|algorithm| query.collective != Collective::Alltoallv || !algorithm.traits().is_star);
     let first = able.next().expect("every collective has an algorithm");
     // Two ranks cannot do better than one direct exchange, whatever the constants say, unless they have rounding to share.
     let shares_rounding = query.ranks == 2 && query.collective == Collective::Allreduce && query.widening > 1;
@@ -135,7 +137,7 @@ pub(crate) fn cheapest_by(
         return first;
     }
     let priced = |algorithm: &'static Algorithm| (algorithm, cost(algorithm));
-    let rivals = able.filter(|algorithm| !shares_rounding || algorithm.traits.is_star);
+    let rivals = able.filter(|algorithm| !shares_rounding || algorithm.traits().is_star);
     rivals.map(priced).fold(priced(first), |best, next| if next.1 < best.1 { next } else { best }).0
 }
 

@@ -1,10 +1,11 @@
 //! Where a communicator's ranks are, on one host or many, and what the cost model makes of that.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use crate::{
-    ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Collective, Constraints, Hierarchy, Layout, Machine,
-    Query, Rank, Shape, Stage, Strategy, select,
+    ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Collective, Constraints, CostModel, Hierarchy, Layout,
+    Machine, Query, Rank, Shape, Stage, Strategy, cheapest_algorithm,
 };
 
 /// All that ranks know alike about where they are.
@@ -68,6 +69,11 @@ impl Placement {
         self.rails
     }
 
+    /// The levels of a hierarchy that has none within hosts.
+    fn usual_depth(&self) -> usize {
+        self.hosts.min(2) as usize
+    }
+
     fn across_hosts(&self) -> Option<&Cluster> {
         self.clusters.first().filter(|_| self.hosts > 1)
     }
@@ -90,30 +96,6 @@ impl Placement {
         }
     }
 
-    /// The strategy that should be fastest among those that grant the wishes.
-    pub fn choose(&self, query: &Query, constraints: &Constraints) -> Strategy {
-        match self.across_hosts() {
-            Some(cluster) => cluster.choose(query, constraints),
-            None => Strategy::Flat(select(query, &Machine::shared_memory(self.ranks, self.cpus))),
-        }
-    }
-
-    /// The same among those that [fold in rank order](Algorithm::keeps_rank_order).
-    pub fn choose_in_rank_order(&self, query: &Query) -> Strategy {
-        let able = ALGORITHMS.iter().filter(|algorithm| algorithm.keeps_rank_order(query.collective));
-        let cost = |algorithm| self.cost(&Strategy::Flat(algorithm), query);
-        Strategy::Flat(crate::cost::cheapest_by(able, query, cost))
-    }
-
-    /// The nanoseconds that a call should take.
-    pub fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
-        match (strategy, self.across_hosts()) {
-            (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).cost(strategy, query),
-            (_, Some(cluster)) => cluster.cost(strategy, query),
-            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::shared_memory(self.ranks, self.cpus)),
-        }
-    }
-
     /// The best hierarchy of each depth and shape.
     pub fn hierarchies(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Hierarchy> {
         let clusters = (2..self.clusters.len() + 2).filter_map(|depth| self.cluster(query.collective, depth));
@@ -123,14 +105,7 @@ impl Placement {
     /// Those, and then every flat algorithm that can run the call.
     pub fn candidates(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Strategy> {
         let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
-        self.hierarchies(query, constraints).map(Strategy::Layered).chain(flat.map(Strategy::Flat))
-    }
-
-    /// The strategy that a recipe for this collective gives here, unless it needs levels that the ranks lack.
-    pub fn follow(&self, algorithm_spec: &AlgorithmSpec, query: &Query) -> Option<Strategy> {
-        let cluster = self.cluster(query.collective, algorithm_spec.depth());
-        let fill = |stage: &Stage, shape: Shape| cluster.expect("stages have a layout").pick(stage, shape, query);
-        algorithm_spec.follow(query.collective, cluster.map(|cluster| &cluster.layout), fill)
+        self.hierarchies(query, constraints).map(Strategy::Layered).chain(flat.cloned().map(Strategy::Flat))
     }
 
     /// The nanoseconds that one stage of `query` should take alone under `algorithm`.
@@ -142,5 +117,56 @@ impl Placement {
     /// A number for the team in which `rank` runs a stage when rank 0 is the root, if it runs it.
     pub fn team(&self, hierarchy: &Hierarchy, stage: &Stage, rank: Rank) -> Option<u32> {
         hierarchy.team(stage, rank, &self.cluster_of(hierarchy).layout)
+    }
+}
+
+impl CostModel for Placement {
+    fn has_levels(&self) -> bool {
+        self.hosts > 1
+    }
+
+    fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
+        match (strategy, self.across_hosts()) {
+            (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).cost(strategy, query),
+            (_, Some(cluster)) => cluster.cost(strategy, query),
+            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::shared_memory(self.ranks, self.cpus)),
+        }
+    }
+
+    fn cheapest(&self, query: &Query, constraints: &Constraints) -> Strategy {
+        match self.across_hosts() {
+            Some(cluster) => cluster.choose(query, constraints),
+            None => Strategy::Flat(cheapest_algorithm(query, &Machine::shared_memory(self.ranks, self.cpus)).clone()),
+        }
+    }
+
+    fn cheapest_in_rank_order(&self, query: &Query) -> Strategy {
+        let able = ALGORITHMS.iter().filter(|algorithm| algorithm.keeps_rank_order(query.collective));
+        let cost = |algorithm: &Algorithm| self.cost(&Strategy::Flat(algorithm.clone()), query);
+        Strategy::Flat(crate::cost::cheapest_by(able, query, cost).clone())
+    }
+
+    fn deepest(&self, query: &Query, constraints: &Constraints) -> Option<Strategy> {
+        let deeper = self.hierarchies(query, constraints).filter(|hierarchy| hierarchy.depth() > self.usual_depth());
+        let priced = deeper.map(|hierarchy| {
+            let depth = hierarchy.depth();
+            let strategy = Strategy::Layered(hierarchy);
+            ((Reverse(depth), self.cost(&strategy, query)), strategy)
+        });
+        let (_, best) = priced.reduce(|best, next| if next.0 < best.0 { next } else { best })?;
+        Some(best)
+    }
+
+    fn follow(&self, algorithm_spec: &AlgorithmSpec, query: &Query) -> Result<Strategy, &'static str> {
+        let cluster = self.cluster(query.collective, algorithm_spec.depth());
+        let fill =
+            |stage: &Stage, shape: Shape| cluster.expect("stages have a layout").pick(stage, shape, query).clone();
+        let strategy = algorithm_spec.follow(query.collective, cluster.map(|cluster| &cluster.layout), fill);
+        match strategy.ok_or("needs levels that these ranks do not have")? {
+            Strategy::Layered(hierarchy) if query.widening > 1 && hierarchy.depth() > self.usual_depth() => {
+                Err("has levels within a host, each of which would round this narrow type once more")
+            }
+            strategy => Ok(strategy),
+        }
     }
 }

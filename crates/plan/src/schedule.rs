@@ -174,6 +174,12 @@ impl Schedule {
         Self { chunks, scratch, room: chunks, order: None, lanes }
     }
 
+    /// How many segments an engine must let the lanes be spread over: a lane may enter a segment once all lanes have
+    /// left the one this many before. The verifier proves progress for this number. More only removes waits.
+    pub fn segments_in_flight(&self) -> usize {
+        self.lanes.len().clamp(1, 2)
+    }
+
     /// The part of the input and the output that `chunk` is.
     pub fn block(&self, chunk: u32) -> u32 {
         self.order.as_ref().map_or(chunk, |order| order[chunk as usize])

@@ -18,7 +18,7 @@ const SCALABLE: [&str; 10] = [
     "ordered_chain",
 ];
 
-fn named(name: &str) -> &'static Algorithm {
+fn named(name: &str) -> Algorithm {
     Algorithm::named(name).unwrap()
 }
 
@@ -75,10 +75,10 @@ fn right_for_over_a_thousand_ranks_where_steps_are_few() {
     for algorithm in
         SCALABLE.map(named).into_iter().filter(|algorithm| !["ring", "pairwise"].contains(&algorithm.name()))
     {
-        supported(algorithm).filter(|kind| !kind.has_counts()).for_each(|kind| prove_for(algorithm, kind, 1031));
+        supported(&algorithm).filter(|kind| !kind.has_counts()).for_each(|kind| prove_for(&algorithm, kind, 1031));
     }
     for name in ["double_binary_tree", "knomial_tree", "recursive_doubling"] {
-        prove_for(named(name), Collective::Allreduce, 10_000);
+        prove_for(&named(name), Collective::Allreduce, 10_000);
     }
 }
 
@@ -98,7 +98,7 @@ fn proofs_show_the_textbook_counts() {
         ("dissemination", Barrier, 16 * 4, 4),
     ];
     for (name, collective, transfers, hops) in expected {
-        let proof = prove(named(name), collective, 16, 0);
+        let proof = prove(&named(name), collective, 16, 0);
         let roundings = u32::from(collective == Allreduce);
         assert_eq!((proof.transfers, proof.hops, proof.roundings), (transfers, hops, roundings), "{name}");
     }
@@ -114,7 +114,7 @@ fn schedules_for_a_million_ranks_are_small_and_quick() {
     let (ranks, started) = (1_000_000, Instant::now());
     for algorithm in SCALABLE.map(named) {
         let limit = if ["ring", "pairwise", "chain"].contains(&algorithm.name()) { 20 } else { 200 };
-        for collective in supported(algorithm) {
+        for collective in supported(&algorithm) {
             for rank in (0..ranks).step_by(1009).chain([7, 524_288, ranks - 1]) {
                 let size = operands(&algorithm.schedule(&Task { collective, ranks, rank, root: 7 }));
                 assert!(size <= limit, "{algorithm} {collective} has {size} operands on rank {rank}");
@@ -140,7 +140,7 @@ fn no_rank_has_children_in_both_binary_trees() {
 #[test]
 fn names_are_found_however_they_are_spelt() {
     for algorithm in ALGORITHMS {
-        assert!(std::ptr::eq(named(&algorithm.to_string().to_uppercase().replace('_', "-")), algorithm));
+        assert_eq!(named(&algorithm.to_string().to_uppercase().replace('_', "-")), *algorithm);
     }
     for collective in Collective::ALL {
         assert_eq!(Collective::named(collective.name()), Some(collective));
@@ -153,7 +153,7 @@ fn names_are_found_however_they_are_spelt() {
 #[test]
 fn impossible_requests_are_refused() {
     let refusal = |collective, ranks, root| {
-        let flaw = verify(named("chain"), collective, ranks, root).unwrap_err();
+        let flaw = verify(&named("chain"), collective, ranks, root).unwrap_err();
         assert_eq!(flaw.kind, FlawKind::Request);
         flaw.to_string()
     };

@@ -37,7 +37,7 @@ fn prove_all(levels: &[&[u32]]) {
         {
             let pick = |stage: &Stage| {
                 let able: Vec<_> = stage.algorithms().collect();
-                able[if stage.level == 0 { top } else { inner + stage.level } % able.len()]
+                able[if stage.level == 0 { top } else { inner + stage.level } % able.len()].clone()
             };
             let Some(hierarchy) = Hierarchy::new(collective, &layout, shape, pick) else { continue };
             if !proved.insert(format!("{collective} {hierarchy}")) {
@@ -191,14 +191,22 @@ fn wishes_are_granted() {
             let mut levels = [None; 2];
             levels[level] = Some(algorithm);
             let query = Query { collective, ranks: 10, bytes: 1000, widening: 1 };
-            let Strategy::Layered(found) = cluster.choose(&query, &Constraints { flat: false, levels: &levels }) else {
+            let Strategy::Layered(found) =
+                cluster.choose(&query, &Constraints { flat: false, levels: &levels.map(Option::<&_>::cloned) })
+            else {
                 panic!("{collective} is flat");
             };
-            assert!(found.stages().iter().any(|it| (it.0.level, it.1) == (level, algorithm)), "{algorithm}: {found:#}");
+            assert!(
+                found.stages().iter().any(|it| (it.0.level, &it.1) == (level, algorithm)),
+                "{algorithm}: {found:#}"
+            );
         }
     }
     let (ring, query) = (Algorithm::named("ring"), Query { collective: Allreduce, ranks: 10, bytes: 8, widening: 1 });
-    assert_eq!(cluster.choose(&query, &Constraints { flat: true, levels: &[ring] }), Strategy::Flat(ring.unwrap()));
+    assert_eq!(
+        cluster.choose(&query, &Constraints { flat: true, levels: std::slice::from_ref(&ring) }),
+        Strategy::Flat(ring.unwrap())
+    );
 }
 
 #[test]

@@ -43,6 +43,6 @@ fn every_part_of_a_schedule_shows_briefly() {
 
 #[test]
 fn a_proof_is_one_line() {
-    let proof = verify(Algorithm::named("ring").unwrap(), Collective::Allreduce, 4, 0).unwrap();
+    let proof = verify(&Algorithm::named("ring").unwrap(), Collective::Allreduce, 4, 0).unwrap();
     assert_eq!(proof.to_string(), "24 transfers, longest chain 6 hops, 1 rounding, 1 scratch buffer");
 }

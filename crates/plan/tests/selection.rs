@@ -1,7 +1,7 @@
 //! The cost model: that its formulas describe the schedules, and that its choices make sense.
 
 use tutti_plan::Collective::{self, *};
-use tutti_plan::{ALGORITHMS, Algorithm, Form, Machine, Operand, Query, Task, select, verify};
+use tutti_plan::{ALGORITHMS, Algorithm, Form, Machine, Operand, Query, Task, cheapest_algorithm, verify};
 
 fn sizes() -> impl Iterator<Item = u64> {
     [0].into_iter().chain((0..=40).map(|bits| 1 << bits))
@@ -15,7 +15,7 @@ fn supported() -> impl Iterator<Item = (&'static Algorithm, Collective)> {
 }
 
 fn choice(collective: Collective, ranks: u32, cpus: u32, bytes: u64) -> &'static str {
-    select(&Query { collective, ranks, bytes, widening: 1 }, &Machine::shared_memory(ranks, cpus)).name()
+    cheapest_algorithm(&Query { collective, ranks, bytes, widening: 1 }, &Machine::shared_memory(ranks, cpus)).name()
 }
 
 /// One CPU on which everything is free, so that a test can put a price on one thing.
@@ -87,7 +87,7 @@ fn two_ranks_exchange_directly() {
         for (bytes, cpus, widening) in sizes().flat_map(|bytes| [(bytes, 1, 1), (bytes, 2, 1), (bytes, 2, 4)]) {
             let widening = if collective.reduces() && collective != Allreduce { widening } else { 1 };
             let (query, machine) = (Query { collective, ranks: 2, bytes, widening }, Machine::shared_memory(2, cpus));
-            let chosen = select(&query, &machine);
+            let chosen = cheapest_algorithm(&query, &machine);
             assert_eq!(chosen.name(), if collective == Alltoallv { "pairwise" } else { "one_shot" });
             assert!(chosen.cost(&query, &machine) <= rival.cost(&query, &machine) * 1.01, "{rival} {query:?}");
         }
@@ -96,8 +96,9 @@ fn two_ranks_exchange_directly() {
 
 #[test]
 fn two_ranks_share_the_rounding_of_a_long_allreduce_of_narrow_floats() {
-    let chosen =
-        |bytes, widening, machine| select(&Query { collective: Allreduce, ranks: 2, bytes, widening }, &machine).name();
+    let chosen = |bytes, widening, machine| {
+        cheapest_algorithm(&Query { collective: Allreduce, ranks: 2, bytes, widening }, &machine).name()
+    };
     let (host, network) = (Machine::shared_memory(2, 2), Machine::network(1, 1, 1));
     for widening in [2, 4] {
         assert_eq!(chosen(1 << 10, widening, host), "one_shot");
@@ -115,7 +116,9 @@ fn costs_are_finite_grow_with_size_and_decide_the_choice() {
                 for query in sizes().map(|bytes| Query { collective, ranks, bytes, widening: 1 }) {
                     let cost = algorithm.cost(&query, &machine);
                     assert!(cost.is_finite() && cost >= smaller, "{algorithm} {query:?}");
-                    assert!(select(&query, &machine).cost(&query, &machine) <= cost, "{algorithm} {query:?}");
+                    let chosen = cheapest_algorithm(&query, &machine);
+                    // The size of an alltoallv is not known, so its choice cannot go by cost.
+                    assert!(chosen.cost(&query, &machine) <= cost || collective == Alltoallv, "{algorithm} {query:?}");
                     smaller = cost;
                 }
             }
@@ -128,7 +131,7 @@ fn costs_are_finite_grow_with_size_and_decide_the_choice() {
 #[test]
 fn ties_go_to_the_earlier() {
     let query = Query { collective: Allreduce, ranks: 64, bytes: 1 << 20, widening: 1 };
-    assert_eq!(select(&query, &free(64)), &ALGORITHMS[0]);
+    assert_eq!(cheapest_algorithm(&query, &free(64)), &ALGORITHMS[0]);
 }
 
 #[test]

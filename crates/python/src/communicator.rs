@@ -7,18 +7,16 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use tutti_cuda::Device;
-use tutti_gpu::{Gpu, cuda_error};
-use tutti_plan::{Collective, Task};
-use tutti_runtime::{self as runtime, Drive, Error, ErrorKind, Options, Status, Work};
+use tutti_core::{Collective, Drive, Error, ErrorKind, Grouped, Options, Queued, Requests, Status, Work};
+use tutti_cuda::{Device, Stream};
 
-use crate::call::{Arguments, Call, Layout, staging};
+use crate::call::{Arguments, Batch, Call, parse_layout};
 use crate::error::{exception, invalid, natural};
 use crate::lock::locked;
-use crate::request::{Flight, Flights, Received, Request, received};
+use crate::request::{Flight, Flights, Received, Request, last_received, received};
 use crate::settings::{self, Overrides};
 use crate::waiting::{self, Until};
-use crate::{exit, gpu, ids, objects};
+use crate::{exit, ids, objects};
 
 #[pyclass(frozen, weakref, module = "tutti_ccl._native")]
 pub struct Communicator {
@@ -27,8 +25,7 @@ pub struct Communicator {
     #[pyo3(get)]
     pub size: usize,
     /// Nothing once it is closed.
-    inner: Mutex<Option<runtime::Communicator>>,
-    gpu: Mutex<Option<Arc<Gpu>>>,
+    inner: Mutex<Option<tutti_core::Communicator>>,
     flights: Mutex<Flights>,
     calls: AtomicU64,
 }
@@ -38,7 +35,7 @@ impl Communicator {
     #[staticmethod]
     fn from_env(py: Python<'_>, overrides: Overrides) -> PyResult<Self> {
         let settings = settings::load(&overrides)?;
-        Self::start_up(py, move || runtime::Communicator::from_env(&settings))
+        Self::start_up(py, move || tutti_core::Communicator::from_env(&settings))
     }
 
     #[staticmethod]
@@ -47,7 +44,7 @@ impl Communicator {
         let settings = settings::load(&overrides)?;
         let rank = natural("rank", rank)?;
         let size = natural("size", size)?;
-        Self::start_up(py, move || runtime::Communicator::join(&id, rank, size, &settings))
+        Self::start_up(py, move || tutti_core::Communicator::join(&id, rank, size, &settings))
     }
 
     fn split(&self, py: Python<'_>, color: Option<i64>, key: i64) -> PyResult<Option<Self>> {
@@ -61,7 +58,13 @@ impl Communicator {
     }
 
     fn recover(&self, py: Python<'_>) -> PyResult<(Self, Vec<usize>)> {
-        self.together(py, runtime::Communicator::recover).map(|(inner, former)| (Self::new(inner), former))
+        self.together(py, tutti_core::Communicator::recover).map(|(inner, former)| (Self::new(inner), former))
+    }
+
+    fn grow(&self, py: Python<'_>, size: i64, id: Option<&[u8]>) -> PyResult<Self> {
+        let size = natural("size", size)?;
+        let id = id.map(ids::parse).transpose()?;
+        self.together(py, move |inner| inner.grow(size, id)).map(Self::new)
     }
 
     fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
@@ -80,8 +83,8 @@ impl Communicator {
     }
 
     fn abort(&self, py: Python<'_>) {
-        if let (Ok(inner), gpu) = (self.inner(), self.gpu()) {
-            py.detach(|| gpu.map_or_else(|| inner.abort(), |gpu| gpu.abort()));
+        if let Ok(inner) = self.inner() {
+            py.detach(|| inner.abort());
         }
         self.sweep();
     }
@@ -95,55 +98,53 @@ impl Communicator {
     }
 
     fn error(&self, py: Python<'_>) -> Option<PyErr> {
-        let gpu = self.gpu();
-        let error = |inner: runtime::Communicator| gpu.map_or_else(|| inner.error(), |gpu| gpu.error());
-        self.inner().map_or_else(Some, |inner| py.detach(|| error(inner)).map(exception))
+        self.inner().map_or_else(Some, |inner| py.detach(|| inner.error()).map(exception))
     }
 
     /// Gives this rank a GPU, by default the thread's current one. All ranks call it.
     fn attach(&self, py: Python<'_>, device: Option<i64>) -> PyResult<()> {
-        if self.gpu().is_some() {
-            return Err(exception(Error::new(ErrorKind::Usage, "the communicator has a GPU already")));
-        }
         let ordinal = device.map(|device| natural("device", device)).transpose()?;
-        let device = ordinal.map_or_else(Device::current, Device::new).map_err(cuda_error);
-        // The other ranks are waiting for this one, so its failure must be theirs.
-        let gpu = self.together(py, |inner| Gpu::attach(inner, device.map_err(|error| inner.fail(error))?))?;
-        *locked(&self.gpu) = Some(Arc::new(gpu));
-        Ok(())
+        let device = ordinal.map_or_else(Device::current, Device::new);
+        self.together(py, |inner| inner.attach(device, None))
     }
 
     /// Queues calls on the first of `streams`, after all that is on any of them.
     fn enqueue(&self, py: Python<'_>, calls: Vec<Py<Call>>, streams: Vec<usize>) -> PyResult<()> {
         let inner = self.inner()?;
-        let gpu = self.gpu().ok_or_else(|| invalid("the communicator has no GPU"))?;
         if calls.iter().any(|call| call.get().touches(false)) {
             return Err(invalid("an array is in host memory, but a call on a GPU needs all of its arrays there"));
         }
         self.calls.fetch_add(calls.len() as u64, Ordering::Relaxed);
-        // SAFETY: the calls' sizes have been checked. As in CUDA itself, the program answers for its streams, and for
-        // its arrays until the stream has passed them.
-        py.detach(|| unsafe { gpu::enqueue(&inner, &gpu, calls.iter().map(|call| &call.get().work), &streams) })
-            .map_err(exception)
+        let enqueue = || {
+            let work: Vec<_> = calls.iter().map(|call| Queued::from(call.get().work.clone())).collect();
+            // SAFETY: the calls' sizes have been checked. As in CUDA itself, the program answers for its streams, and
+            // for its arrays until the stream has passed them.
+            unsafe {
+                let stream = |&raw| Stream::from_raw(std::ptr::with_exposed_provenance_mut(raw));
+                inner.enqueue(&work, &streams.iter().map(stream).collect::<Vec<_>>())
+            }
+        };
+        py.detach(enqueue).map_err(exception)
     }
 
     /// Waits for all that is queued on the GPU, if there is one.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish()))
+        self.with_gpu().map_or(Ok(()), |_| self.together(py, tutti_core::Communicator::finish))
     }
 
     /// Like `finish`, but raises only for work that was spoilt, and only if the program does not know of that.
     fn finish_own_work(&self, py: Python<'_>) -> PyResult<()> {
-        self.gpu().map_or(Ok(()), |gpu| self.together(py, move |_| gpu.finish_own_work()))
+        self.with_gpu().map_or(Ok(()), |_| self.together(py, tutti_core::Communicator::finish_own_work))
     }
 
     /// Gives the GPU up, for an exit. If it `waits`, the work that is queued there may end first.
     fn detach_gpu(&self, py: Python<'_>, waits: bool) -> PyResult<()> {
-        if let Some(gpu) = self.gpu().filter(|_| waits) {
-            waiting::aside(py, Until::SecondCtrlC, move || gpu.let_work_end())?;
+        let Some(inner) = self.with_gpu() else { return Ok(()) };
+        if waits {
+            let inner = inner.clone();
+            waiting::aside(py, Until::SecondCtrlC, move || inner.let_gpu_work_end())?;
         }
-        let gpu = locked(&self.gpu).take();
-        py.detach(|| drop(gpu));
+        py.detach(move || inner.detach());
         Ok(())
     }
 
@@ -158,7 +159,7 @@ impl Communicator {
         let attempt = |slice| if inner.close_within(slice) { Some(true) } else { is_late().then_some(false) };
         match waiting::repeat(py, Until::SecondCtrlC, attempt)? {
             Some(true) => {}
-            Some(false) if may_go_on && self.gpu().is_none() => {
+            Some(false) if may_go_on && !inner.has_gpu() => {
                 self.deliver_in_background();
                 return Ok(false);
             }
@@ -191,15 +192,14 @@ impl Communicator {
         output_blocks: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Call> {
         let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
-        let rank = self.rank as u32;
-        let ranks = self.size as u32;
-        let root = (u32::try_from(root).ok().filter(|&root| root < ranks))
-            .ok_or_else(|| invalid(format!("{collective}: root is {root}, but there are {ranks} ranks")))?;
-        let layout = |blocks: Option<_>| blocks.map(|blocks| Layout::parse(blocks, self.size)).transpose();
-        let input_blocks = layout(input_blocks)?;
-        let output_blocks = layout(output_blocks)?;
-        Arguments { task: Task { collective, ranks, rank, root }, input, output, op, input_blocks, output_blocks }
-            .bind()
+        let task = tutti_core::task(collective, natural("root", root)?, self.rank, self.size).map_err(exception)?;
+        let layout = |name, blocks: Option<_>| {
+            let name = if collective == Collective::Alltoallv { name } else { "blocks" };
+            blocks.map(|blocks| parse_layout(name, blocks, self.size)).transpose()
+        };
+        let input_blocks = layout("input_blocks", input_blocks)?;
+        let output_blocks = layout("output_blocks", output_blocks)?;
+        Arguments { task, input, output, op, input_blocks, output_blocks }.bind()
     }
 
     /// Makes a call and waits for it.
@@ -215,11 +215,14 @@ impl Communicator {
     /// Makes calls together and waits for them all. A `timeout` in seconds replaces the communicator's.
     #[pyo3(signature = (calls, timeout=None))]
     fn run_all(&self, py: Python<'_>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Received> {
-        let inner = self.inner()?;
         let timeout = timeout.map(waiting::duration).transpose()?;
-        // SAFETY: `calls` outlives the wait, which ends with an outcome or an abort.
-        let requests = unsafe { self.launch(py, &inner, &calls, Drive::Caller, timeout) }?;
-        Ok(received(&calls, wait(py, &inner, &requests)?))
+        Ok(last_received(&calls, &self.run_batch(py, &calls, Batch::Joint, timeout)?))
+    }
+
+    /// Makes calls that are each complete in themselves, waits for them all, and says what each received.
+    fn run_group(&self, py: Python<'_>, calls: Vec<Py<Call>>) -> PyResult<Vec<Received>> {
+        let statuses = self.run_batch(py, &calls, Batch::Separate, None)?;
+        Ok(calls.iter().zip(&statuses).map(|(call, status)| received(call, status)).collect())
     }
 
     /// Calls `steps`, which makes several calls, so that no signal handler runs between them.
@@ -263,7 +266,7 @@ impl Communicator {
         let inner = own.inner()?;
         let timeout = timeout.map(waiting::duration).transpose()?;
         // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
-        let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background, timeout) }?;
+        let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background, Batch::Joint, timeout) }?;
         let flight = Arc::new(Flight { requests, calls });
         locked(&own.flights).kept.push_back(flight.clone());
         own.sweep();
@@ -277,22 +280,22 @@ impl Communicator {
 }
 
 impl Communicator {
-    fn new(inner: runtime::Communicator) -> Self {
+    fn new(inner: tutti_core::Communicator) -> Self {
         // SAFETY: a call holds its arrays, and is leaked if the interpreter ends before it.
         unsafe { inner.close_at_exit() };
         let rank = inner.rank();
         let size = inner.size();
-        let (gpu, flights, calls) = Default::default();
-        Self { rank, size, inner: Mutex::new(Some(inner)), gpu, flights, calls }
+        Self { rank, size, inner: Mutex::new(Some(inner)), flights: Mutex::default(), calls: AtomicU64::new(0) }
     }
 
-    fn inner(&self) -> PyResult<runtime::Communicator> {
+    fn inner(&self) -> PyResult<tutti_core::Communicator> {
         let inner = locked(&self.inner).clone();
         inner.ok_or_else(|| exception(Error::closed()))
     }
 
-    fn gpu(&self) -> Option<Arc<Gpu>> {
-        locked(&self.gpu).clone()
+    /// The communicator, if it is open and has a GPU.
+    fn with_gpu(&self) -> Option<tutti_core::Communicator> {
+        self.inner().ok().filter(tutti_core::Communicator::has_gpu)
     }
 
     /// Lets go of the arrays of work that has ended.
@@ -303,7 +306,7 @@ impl Communicator {
 
     fn start_up(
         py: Python<'_>,
-        join: impl FnOnce() -> runtime::Result<runtime::Communicator> + Send + 'static,
+        join: impl FnOnce() -> tutti_core::Result<tutti_core::Communicator> + Send + 'static,
     ) -> PyResult<Self> {
         let joined = waiting::aside(py, Until::Exception, join)?.expect("only an exception ends this wait early");
         joined.map(Self::new).map_err(exception)
@@ -313,7 +316,7 @@ impl Communicator {
     fn together<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        step: impl FnOnce(&runtime::Communicator) -> runtime::Result<T> + Send + 'static,
+        step: impl FnOnce(&tutti_core::Communicator) -> tutti_core::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let inner = self.inner()?;
         waiting::aside(py, Until::SecondCtrlC, move || step(&inner))?
@@ -343,17 +346,30 @@ impl Communicator {
         // SAFETY: passed on from the caller; the wait ends with an outcome or an abort.
         let unfinished = py.detach(|| unsafe {
             let &Shared(work) = { work };
-            match work {
-                Work::Collective(call) => inner.begin(call, false),
-                message => inner.start(message.clone(), Drive::Caller).map(Some),
-            }
+            inner.begin(work)
         });
-        unfinished.map_err(exception)?.map_or(Ok(Status::default()), |request| wait(py, &inner, &[request]))
+        match unfinished.map_err(exception)? {
+            Some(request) => Ok(wait(py, &inner, &request.into())?[0]),
+            None => Ok(Status::default()),
+        }
+    }
+
+    fn run_batch(
+        &self,
+        py: Python<'_>,
+        calls: &[Py<Call>],
+        batch: Batch,
+        timeout: Option<Duration>,
+    ) -> PyResult<Vec<Status>> {
+        let inner = self.inner()?;
+        // SAFETY: `calls` outlives the wait, which ends with an outcome or an abort.
+        let requests = unsafe { self.launch(py, &inner, calls, Drive::Caller, batch, timeout) }?;
+        wait(py, &inner, &requests)
     }
 
     fn take_remains(&self) -> Option<Remains> {
         let inner = locked(&self.inner).take()?;
-        Some(Remains { inner, gpu: locked(&self.gpu).take(), flights: std::mem::take(&mut locked(&self.flights)) })
+        Some(Remains { inner, flights: std::mem::take(&mut locked(&self.flights)) })
     }
 
     /// Starts all of `calls`, or none if one is refused.
@@ -363,24 +379,25 @@ impl Communicator {
     unsafe fn launch(
         &self,
         py: Python<'_>,
-        inner: &runtime::Communicator,
+        inner: &tutti_core::Communicator,
         calls: &[Py<Call>],
         drive: Drive,
+        batch: Batch,
         timeout: Option<Duration>,
-    ) -> PyResult<Vec<runtime::Request>> {
+    ) -> PyResult<Requests> {
         if calls.iter().any(|call| call.get().touches(true)) {
             return Err(invalid("an array is on a GPU, so the call needs a stream: use attach().on(stream)"));
         }
-        if calls.len() > 1 {
-            calls.iter().try_for_each(|call| inner.check(&call.get().work)).map_err(exception)?;
-        }
-        self.calls.fetch_add(calls.len() as u64, Ordering::Relaxed);
-        // SAFETY: passed on from the caller. After the check only a failure of the communicator stops the loop, and
-        // that ends the requests before it.
-        let start = |at: usize| unsafe {
-            inner.start_with(calls[at].get().work.clone(), drive, Options { timeout, staging: staging(calls, at) })
+        let grouped = |at: usize| Grouped {
+            comm: inner,
+            work: calls[at].get().work.clone(),
+            options: Options { timeout, staging: batch.staging(calls, at) },
         };
-        py.detach(|| (0..calls.len()).map(start).collect::<runtime::Result<_>>()).map_err(exception)
+        // SAFETY: passed on from the caller.
+        let start = || unsafe { Requests::start((0..calls.len()).map(grouped).collect(), drive) };
+        let requests = py.detach(start).map_err(exception)?;
+        self.calls.fetch_add(calls.len() as u64, Ordering::Relaxed);
+        Ok(requests)
     }
 }
 
@@ -390,33 +407,29 @@ fn no_such_collective() -> PyErr {
 
 /// Waits for a blocking call. If Ctrl-C ends the wait, the call is half made and its arrays must be given back, so the
 /// communicator is aborted.
-fn wait(py: Python<'_>, inner: &runtime::Communicator, requests: &[runtime::Request]) -> PyResult<Status> {
-    let outcome = match waiting::outcome(requests) {
-        None => waiting::repeat(py, Until::SecondCtrlC, |slice| waiting::outcome_within(requests, slice)),
+fn wait(py: Python<'_>, inner: &tutti_core::Communicator, requests: &Requests) -> PyResult<Vec<Status>> {
+    let outcome = match requests.outcome() {
+        None => waiting::repeat(py, Until::SecondCtrlC, |slice| requests.wait_for(slice)),
         ended => Ok(ended),
     };
     outcome.inspect_err(|_| py.detach(|| inner.cancel()))?.ok_or_else(|| give_up(py, inner))?.map_err(exception)
 }
 
-fn give_up(py: Python<'_>, inner: &runtime::Communicator) -> PyErr {
+fn give_up(py: Python<'_>, inner: &tutti_core::Communicator) -> PyErr {
     py.detach(|| inner.cancel());
     exception(Error::blaming(inner.rank(), ErrorKind::Aborted, "a second Ctrl-C has aborted the communicator"))
 }
 
 /// All that a communicator holds.
 struct Remains {
-    inner: runtime::Communicator,
-    gpu: Option<Arc<Gpu>>,
+    inner: tutti_core::Communicator,
     flights: Flights,
 }
 
 impl Remains {
     /// The work must have ended. Returns its arrays, to be dropped when the interpreter is attached.
     fn leave(self) -> Flights {
-        // A GPU leaves when its kernels have ended.
-        if self.gpu.is_none() {
-            self.inner.leave();
-        }
+        self.inner.leave();
         self.flights
     }
 }
@@ -442,7 +455,7 @@ impl Communicator {
         }
         // The program may be on its way to an exit with a failure, which must not wait. Without a thread, the same
         // holds.
-        let _ = runtime::spawn("tutti-closing", move || {
+        let _ = tutti_core::spawn("tutti-closing", move || {
             while !remains.inner.close_within(Duration::MAX) {}
             ManuallyDrop::into_inner(remains).leave();
         });

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use pyo3::prelude::*;
+use tutti_core::{DataType, Meaning};
 use tutti_reduce::Located;
-use tutti_runtime::{DataType, Meaning};
 
 /// What an element means.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Turns the runtime's errors into the exceptions of `tutti_ccl._errors`.
 
 use pyo3::prelude::*;
-use tutti_runtime::{Error, ErrorKind};
+use tutti_core::{Error, ErrorKind};
 
 /// The exception for `error`.
 #[cold]

@@ -16,7 +16,7 @@ pub fn begin_exit() {
 /// Does what `exit` would, for a process that is about to call `os._exit`.
 #[pyfunction]
 pub fn announce_exit(py: Python<'_>, has_succeeded: bool) {
-    py.detach(|| tutti_runtime::announce_exit(has_succeeded));
+    py.detach(|| tutti_core::announce_exit(has_succeeded));
 }
 
 #[pyfunction]

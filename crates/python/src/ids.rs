@@ -1,7 +1,7 @@
 //! Unique ids, and what the PyTorch backend needs in order to hand them round.
 
 use pyo3::prelude::*;
-use tutti_runtime::UniqueId;
+use tutti_core::UniqueId;
 
 use crate::error::{exception, invalid};
 use crate::settings::{self, Overrides};
@@ -32,11 +32,11 @@ pub fn widen_id(id: &[u8], overrides: Overrides) -> PyResult<[u8; 128]> {
 /// The same for processes that can meet without a network.
 #[pyfunction]
 pub fn site() -> [u8; 8] {
-    tutti_runtime::site().to_le_bytes()
+    tutti_core::site().to_le_bytes()
 }
 
 /// Says, once, that anybody may join a job that has no secret.
 #[pyfunction]
 pub fn warn_of_open_store() -> PyResult<()> {
-    settings::load(&Overrides::new()).map(|settings| tutti_runtime::warn_of_open_store(&settings))
+    settings::load(&Overrides::new()).map(|settings| tutti_core::warn_of_open_store(&settings))
 }

@@ -1,4 +1,4 @@
-//! `tutti_ccl._native`: what the Python package needs of the runtime. `python/tutti_ccl/_native.pyi` describes it.
+//! `tutti_ccl._native`: what the Python package needs of `tutti-core`. `python/tutti_ccl/_native.pyi` describes it.
 //!
 //! It is private, and has one general form of each thing. The package puts the NumPy API and the PyTorch backend on
 //! top.
@@ -10,7 +10,6 @@ mod ctrl_c;
 mod element;
 mod error;
 mod exit;
-mod gpu;
 mod ids;
 mod lock;
 mod objects;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
+use tutti_core::{Blocks, Call, DataType, Incoming, Meaning, Operation, Work};
 use tutti_plan::Collective;
-use tutti_runtime::{Blocks, Call, DataType, Incoming, Meaning, Operation, Work};
 
 use crate::communicator::Communicator;
 use crate::error::invalid;

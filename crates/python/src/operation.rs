@@ -3,8 +3,8 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use tutti_core::{DataType, Operation};
 use tutti_reduce::{F8E4M3, F8E5M2, bf16, f16};
-use tutti_runtime::{DataType, Operation};
 
 use crate::element::{Element, Kind};
 use crate::error::invalid;

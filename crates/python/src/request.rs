@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use tutti_runtime::{self as runtime, Status};
+use tutti_core::{Requests, Status};
 
 use crate::call::Call;
 use crate::communicator::Communicator;
@@ -16,20 +16,25 @@ use crate::waiting::{self, Until};
 /// The source, tag and count of a message that was received.
 pub type Received = Option<(usize, u32, usize)>;
 
-/// What `status` tells the program about the last of `calls`.
-pub fn received(calls: &[Py<Call>], status: Status) -> Received {
-    calls.last()?.get().copies.received_lanes.map(|lanes| (status.source, status.tag, status.count / lanes))
+/// What `status` tells the program about `call`.
+pub fn received(call: &Py<Call>, status: &Status) -> Received {
+    call.get().copies.received_lanes.map(|lanes| (status.source, status.tag, status.count / lanes))
+}
+
+/// The same for the last of `calls`.
+pub fn last_received(calls: &[Py<Call>], statuses: &[Status]) -> Received {
+    received(calls.last()?, statuses.last()?)
 }
 
 /// Calls that were started together.
 pub struct Flight {
-    pub requests: Vec<runtime::Request>,
+    pub requests: Requests,
     pub calls: Vec<Py<Call>>,
 }
 
 impl Flight {
     pub fn has_ended(&self) -> bool {
-        waiting::outcome(&self.requests).is_some()
+        self.requests.has_ended()
     }
 }
 
@@ -62,7 +67,7 @@ pub struct Request {
     owner: Py<Communicator>,
     /// Taken once there is an outcome, so that a request that is kept does not keep its arrays.
     flight: Mutex<Option<Arc<Flight>>>,
-    outcome: OnceLock<runtime::Result<Received>>,
+    outcome: OnceLock<tutti_core::Result<Received>>,
 }
 
 impl Request {
@@ -75,12 +80,12 @@ impl Request {
         let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
         let requests = &flight.requests;
         let deadline = limit.map(|limit| Instant::now() + limit);
-        let outcome = match waiting::outcome(requests) {
+        let outcome = match requests.outcome() {
             None => {
-                let _waiters = Vec::from_iter(requests.iter().filter(|_| is_timed).map(|it| it.waiter(limit)));
+                let _waiters = is_timed.then(|| requests.waiters(limit));
                 let attempt = |slice: Duration| {
                     let left = deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
-                    let outcome = waiting::outcome_within(requests, left.min(slice));
+                    let outcome = requests.wait_for(left.min(slice));
                     (outcome.is_some() || left <= slice).then_some(outcome)
                 };
                 waiting::repeat(py, until, attempt)?.ok_or_else(|| self.owner.get().give_up(py))?
@@ -88,7 +93,7 @@ impl Request {
             ended => ended,
         };
         let Some(outcome) = outcome else { return Ok(false) };
-        self.outcome.get_or_init(|| outcome.map(|status| received(&flight.calls, status)));
+        self.outcome.get_or_init(|| outcome.map(|statuses| last_received(&flight.calls, &statuses)));
         let taken = locked(&self.flight).take();
         drop(taken);
         self.owner.get().sweep();

@@ -9,13 +9,13 @@ use crate::error::exception;
 
 /// Zeroed bytes that other ranks on this host read directly.
 #[pyclass(frozen, module = "tutti_ccl._native")]
-pub struct SharedBuffer(tutti_runtime::SharedBuffer);
+pub struct SharedBuffer(tutti_core::SharedBuffer);
 
 #[pymethods]
 impl SharedBuffer {
     #[new]
     fn new(size: usize) -> PyResult<Self> {
-        tutti_runtime::SharedBuffer::new(size).map(Self).map_err(exception)
+        tutti_core::SharedBuffer::new(size).map(Self).map_err(exception)
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {

@@ -36,7 +36,7 @@ impl Detector {
     #[new]
     fn new(py: Python<'_>, overrides: Overrides) -> PyResult<Self> {
         let settings = settings::load(&overrides)?;
-        py.detach(|| tutti_runtime::locality::detect(&settings)).map(Self).map_err(exception)
+        py.detach(|| tutti_core::detect_topology(&settings)).map(Self).map_err(exception)
     }
 
     fn json(&self) -> String {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use tutti_runtime::{Request, Result, Settings, Status};
+use tutti_core::Settings;
 use tutti_settings::Level;
 
 use crate::lock::locked;
@@ -84,18 +84,6 @@ fn put_back_ctrl_c(py: Python<'_>) -> PyResult<()> {
     signal.call_method1("set_wakeup_fd", (descriptor,)).map(drop)
 }
 
-/// Waits for at most `limit`, and returns the [`outcome`] of `requests` if they have one by then.
-pub fn outcome_within(requests: &[Request], limit: Duration) -> Option<Result<Status>> {
-    let end = Instant::now() + limit;
-    let has_ended = |request: &Request| request.wait_for(end.saturating_duration_since(Instant::now())).is_some();
-    if requests.iter().all(has_ended) { outcome(requests) } else { None }
-}
-
-/// Once all `requests` have ended: the first error, or else the last one's status.
-pub fn outcome(requests: &[Request]) -> Option<Result<Status>> {
-    requests.iter().try_fold(Ok(Status::default()), |so_far, request| Some(so_far.and(request.outcome()?)))
-}
-
 /// Runs a step that cannot be cut short, such as a start-up, on a thread that is left behind if the wait ends early.
 pub fn aside<T: Send + 'static>(
     py: Python<'_>,
@@ -105,7 +93,7 @@ pub fn aside<T: Send + 'static>(
     let (sender, receiver) = channel();
     let step = Arc::new(Mutex::new(Some(step)));
     let run = move || _ = locked(&step).take().map(|step| sender.send(step()));
-    if tutti_runtime::spawn("tutti-start", run.clone()).is_err() {
+    if tutti_core::spawn("tutti-start", run.clone()).is_err() {
         // The step will then lack threads or memory too, and is best placed to tell the other ranks.
         py.detach(run);
     } else {

@@ -66,6 +66,11 @@ impl Kernel {
         self.wide_size.into()
     }
 
+    /// The bytes of a running result for each byte of an element.
+    pub fn widening(&self) -> u32 {
+        (self.wide_size() / self.element_size()) as u32
+    }
+
     /// Folds `sources` from left to right, and writes the result to every destination.
     ///
     /// # Safety

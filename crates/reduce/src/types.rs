@@ -85,6 +85,11 @@ impl DataType {
         }
     }
 
+    /// The bytes of a running sum for each byte of an element. Floats narrower than f32 are summed in f32.
+    pub const fn widening(self) -> u32 {
+        if self.is_float() && self.size() < 4 { (4 / self.size()) as u32 } else { 1 }
+    }
+
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2)

@@ -1,10 +1,10 @@
 //! Descriptions of work, as front ends hand them over.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
 use tutti_plan::Collective;
+use tutti_plan::segments::Blocks;
 use tutti_reduce::{DataType, Operation};
 
 /// What the numbers of a [`DataType`] stand for, where a front end has more types than the runtime. Ranks must agree.
@@ -99,27 +99,6 @@ impl Call {
     }
 }
 
-/// Where each rank's block lies, in elements. A side that holds only one block is left empty.
-#[derive(Clone, Debug, Default)]
-pub struct Blocks {
-    /// For `reduce_scatterv`, `scatterv` and `alltoallv`.
-    pub input: Vec<Range<usize>>,
-    /// For `allgatherv`, `gatherv` and `alltoallv`.
-    pub output: Vec<Range<usize>>,
-}
-
-impl Blocks {
-    /// The input's blocks, or the output's if the input holds only one.
-    pub(crate) fn of_input(&self) -> &[Range<usize>] {
-        if self.input.is_empty() { &self.output } else { &self.input }
-    }
-
-    /// The output's blocks, or the input's if the output holds only one.
-    pub(crate) fn of_output(&self) -> &[Range<usize>] {
-        if self.output.is_empty() { &self.input } else { &self.output }
-    }
-}
-
 /// A message to send.
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing {
@@ -138,6 +117,11 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
+    /// A message of plain numbers.
+    pub fn new<T>(data: *const T, count: usize, data_type: DataType, to: usize, tag: u32) -> Self {
+        Self { data: data.cast(), count, data_type, meaning: Meaning::NUMBER, to, tag }
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.count * self.data_type.size()
     }
@@ -160,6 +144,18 @@ pub struct Incoming {
     pub tag: Option<u32>,
     /// Whether a shorter message is a mismatch.
     pub exact: bool,
+}
+
+impl Incoming {
+    /// Room for up to `count` plain numbers.
+    pub fn new<T>(data: *mut T, count: usize, data_type: DataType, from: Option<usize>, tag: Option<u32>) -> Self {
+        Self { data: data.cast(), count, data_type, meaning: Meaning::NUMBER, from, tag, exact: false }
+    }
+
+    /// Room for a message of just that length, from one sender.
+    pub fn exactly<T>(data: *mut T, count: usize, data_type: DataType, from: usize, tag: u32) -> Self {
+        Self { exact: true, ..Self::new(data, count, data_type, Some(from), Some(tag)) }
+    }
 }
 
 /// Anything that can be started.

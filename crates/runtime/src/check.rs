@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use tutti_plan::segments::{Blocks, extent};
 use tutti_plan::{BufferExtent, Collective, Query, Rank, Task};
 use tutti_reduce::{Isa, Kernel};
 use tutti_sys::error::{Error, Result};
 
-use crate::call::{Blocks, Call, Work};
-use crate::choice::depends_on_order;
+use crate::call::{Call, Work};
+use crate::selection::depends_on_order;
 
 /// The caller's place in its communicator.
 #[derive(Clone, Copy)]
@@ -32,7 +33,7 @@ impl CheckedCall {
     /// What a choice depends on: the call as the cost model sees it, and whether its order of reduction matters.
     pub fn query(&self, call: &Call) -> (Query, bool) {
         let Task { collective, ranks, .. } = self.task;
-        let widening = self.kernel.map_or(1, |kernel| kernel.wide_size() / kernel.element_size()) as u32;
+        let widening = self.kernel.map_or(1, |kernel| kernel.widening());
         let bytes = (self.elements * self.element_size) as u64;
         (Query { collective, ranks, bytes, widening }, depends_on_order(collective, call.data_type, call.operation))
     }
@@ -180,10 +181,4 @@ impl RankInfo {
         }
         Ok(())
     }
-}
-
-/// From the first element of any block to the last.
-fn extent(blocks: &[Range<usize>]) -> Range<usize> {
-    let filled = blocks.iter().filter(|block| block.start < block.end).cloned();
-    filled.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }

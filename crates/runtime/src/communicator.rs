@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use tutti_plan::{Collective, Placement, Query, Rank};
+use tutti_plan::{Collective, CostModel, Placement, Query, Rank};
 use tutti_reduce::{DataType, Isa, Operation};
 use tutti_settings::{Level, Settings, Table, WaitChoice};
 use tutti_sys::error::{Error, ErrorKind, Result};
@@ -15,7 +15,6 @@ use tutti_transport::shm::lease::LeaseWatch;
 use crate::bootstrap::{self, Joined, MAX_RANKS, Membership, Oversubscription, UniqueId};
 use crate::call::{Call, Incoming, Work};
 use crate::check::RankInfo;
-use crate::choice::{Choice, Chooser};
 use crate::completion::{Options, Progress};
 use crate::device_call_log::DeviceCallLog;
 use crate::engine::Engine;
@@ -26,10 +25,12 @@ use crate::policy::Policy;
 use crate::progress::handle::Handle;
 use crate::progress::state::{CommunicatorState, guarded};
 use crate::request::{Drive, Request};
+use crate::selection::Selection;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
 use crate::trace::{self, Trace};
 use crate::waiting::WaitPolicy;
+use tutti_plan::Choice;
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request [closes](Self::close_within) it,
 /// and leaves.
@@ -39,7 +40,7 @@ pub struct Communicator {
     rank_info: RankInfo,
     oversubscription: Oversubscription,
     settings: Arc<Settings>,
-    chooser: Arc<Chooser>,
+    selection: Arc<Selection>,
 }
 
 fn check_place(rank: usize, size: usize) -> Result<()> {
@@ -128,16 +129,16 @@ impl Communicator {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
         let settings = Arc::new(settings);
-        let chooser = Arc::new(Self::chooser_for(&settings, group.as_ref(), oversubscription, table));
-        Ok(Self::new(settings, group, oversubscription, chooser))
+        let selection = Arc::new(Self::selection_for(&settings, group.as_ref(), oversubscription, table));
+        Ok(Self::new(settings, group, oversubscription, selection))
     }
 
-    fn chooser_for(
+    fn selection_for(
         settings: &Arc<Settings>,
         group: Option<&Group>,
         oversubscription: Oversubscription,
         table: Option<Arc<Table>>,
-    ) -> Chooser {
+    ) -> Selection {
         let levels = group.map_or(vec![vec![0]], |group| group.levels(settings));
         let mut hosts = levels[0].clone();
         let levels = Vec::from_iter(levels.iter().map(Vec::as_slice));
@@ -146,30 +147,30 @@ impl Communicator {
         let rails = group.and_then(|group| group.remote.as_ref()).map_or(1, |remote| remote.peers.rails());
         let placement = Placement::new(&levels, oversubscription.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
-        Chooser::new(placement, explain::network(group), settings.clone(), table)
+        Selection::new(placement, explain::network(group), settings.clone(), table)
     }
 
     fn new(
         settings: Arc<Settings>,
         group: Option<Group>,
         oversubscription: Oversubscription,
-        chooser: Arc<Chooser>,
+        selection: Arc<Selection>,
     ) -> Self {
         let rank = group.as_ref().map_or(0, |group| group.rank);
         let rank_info =
-            RankInfo { rank, ranks: chooser.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
+            RankInfo { rank, ranks: selection.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
         let wait_policy = match settings.wait {
             WaitChoice::Auto if oversubscription.ranks <= oversubscription.cpus => WaitPolicy::Spin,
             WaitChoice::Spin => WaitPolicy::Spin,
             _ => WaitPolicy::Yield,
         };
-        let policy = Policy::new(rank_info, settings.clone(), chooser.clone());
+        let policy = Policy::new(rank_info, settings.clone(), selection.clone());
         let trace = Trace::new(&settings, group.as_ref(), Side::Host);
         Self {
             rank_info,
             oversubscription,
             settings,
-            chooser,
+            selection,
             state: Handle::new(CommunicatorState::new(policy, group, wait_policy, trace)),
         }
     }
@@ -270,10 +271,10 @@ impl Communicator {
     /// A communicator of some of this one's ranks; of this rank alone without a group.
     fn child(&self, group: Option<Group>) -> Self {
         let own =
-            Self::chooser_for(&self.settings, group.as_ref(), self.oversubscription, self.chooser.table().cloned());
+            Self::selection_for(&self.settings, group.as_ref(), self.oversubscription, self.selection.table().cloned());
         // A child's network is its parent's, so where its ranks lie alike it chooses alike.
-        let chooser = if own.placement == self.chooser.placement { self.chooser.clone() } else { Arc::new(own) };
-        let child = Self::new(self.settings.clone(), group, self.oversubscription, chooser);
+        let selection = if own.placement == self.selection.placement { self.selection.clone() } else { Arc::new(own) };
+        let child = Self::new(self.settings.clone(), group, self.oversubscription, selection);
         child.state.timeout.set(self.timeout());
         child
     }
@@ -392,13 +393,13 @@ impl Communicator {
     /// The name of the algorithm that `call` would get; for a hierarchy, its shape and each stage's algorithm.
     pub fn algorithm(&self, call: &Call) -> Result<String> {
         let (query, order_matters) = self.query(call)?;
-        Ok(self.chooser.choose(&query, order_matters).0.strategy.to_string())
+        Ok(self.selection.choose(&query, order_matters).0.strategy.to_string())
     }
 
     /// The cost model's time for `call`, in nanoseconds.
     pub fn estimate(&self, call: &Call) -> Result<f64> {
         let (query, order_matters) = self.query(call)?;
-        Ok(self.chooser.placement.cost(&self.chooser.choose(&query, order_matters).0.strategy, &query))
+        Ok(self.selection.placement.cost(&self.selection.choose(&query, order_matters).0.strategy, &query))
     }
 
     fn query(&self, call: &Call) -> Result<(Query, bool)> {
@@ -409,8 +410,8 @@ impl Communicator {
     }
 
     /// What decides how calls run.
-    pub fn chooser(&self) -> &Chooser {
-        &self.chooser
+    pub fn selection(&self) -> &Selection {
+        &self.selection
     }
 
     /// How `call` would run. Its pointers are not looked at. No work may be under way.

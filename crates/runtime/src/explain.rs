@@ -4,8 +4,8 @@ use tutti_plan::Rank;
 use tutti_settings::{Links, Settings};
 use tutti_transport::ofi::choice;
 
-use crate::choice::Choice;
 use crate::group::Group;
+use tutti_plan::Choice;
 
 /// How the engine runs a call.
 #[derive(Clone, Debug)]

@@ -10,9 +10,10 @@ use tutti_transport::shm::link::CELLS;
 
 use crate::call::Call;
 use crate::check::{CheckedCall, RankInfo};
-use crate::choice::{Choice, Chooser};
+use crate::selection::Selection;
 use crate::signature::Signature;
 use crate::transfer::context::{CallContext, CopyMethod, Format};
+use tutti_plan::Choice;
 
 /// Where ranks cannot try methods together, transfers from this size on are read directly.
 const DIRECT_FROM_BYTES: usize = 128 << 10;
@@ -23,14 +24,14 @@ const CORE_CACHE_BYTES: usize = 1 << 20;
 pub struct Policy {
     pub rank_info: RankInfo,
     pub settings: Arc<Settings>,
-    pub chooser: Arc<Chooser>,
+    pub selection: Arc<Selection>,
     /// What the tuner is timing.
     pub imposed: Option<Box<(Collective, Choice)>>,
 }
 
 impl Policy {
-    pub fn new(rank_info: RankInfo, settings: Arc<Settings>, chooser: Arc<Chooser>) -> Self {
-        Self { rank_info, settings, chooser, imposed: None }
+    pub fn new(rank_info: RankInfo, settings: Arc<Settings>, selection: Arc<Selection>) -> Self {
+        Self { rank_info, settings, selection, imposed: None }
     }
 
     pub fn choose(&self, call: &Call, checked: &CheckedCall) -> Choice {
@@ -38,7 +39,7 @@ impl Policy {
             Some((collective, choice)) if *collective == call.collective => choice.clone(),
             _ => {
                 let (query, order_matters) = checked.query(call);
-                self.chooser.choose(&query, order_matters).0
+                self.selection.choose(&query, order_matters).0
             }
         }
     }
@@ -85,7 +86,7 @@ impl Policy {
         if self.settings.log >= Level::Debug && self.rank_info.rank == 0 && self.imposed.is_none() {
             let (query, order_matters) = checked.query(call);
             let ranks = query.ranks;
-            let why = self.chooser.why(&query, order_matters);
+            let why = self.selection.why(&query, order_matters);
             let cut = format!("{segments} segment{}", if segments == 1 { "" } else { "s" });
             self.settings
                 .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {cut}"));

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
+use tutti_plan::segments::SCRATCH_BYTES;
 
 use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
 
-/// The most scratch memory that a call uses, as long as that leaves a segment one element of each chunk.
-pub const SCRATCH_BYTES: usize = 2 << 20;
 /// A communicator keeps scratch up to this size, so that small calls take no lock.
 const KEPT_BYTES: usize = 1 << 10;
 /// The most that the pool keeps between calls.

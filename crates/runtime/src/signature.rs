@@ -39,6 +39,17 @@ impl Signature {
         Self { kind, count: call.count as u64 }
     }
 
+    /// What a rank publishes about a call that has been checked, and the fingerprint that its messages carry. Both
+    /// cover the counts for each rank, where all ranks know them.
+    pub fn with_fingerprint(call: &Call) -> (Self, u64) {
+        let signature = Self::of(call);
+        let Some(blocks) = call.blocks.as_ref().filter(|_| call.collective != Collective::Alltoallv) else {
+            return (signature, signature.hash());
+        };
+        let counts = blocks.of_input().iter().map(|block| block.len() as u64);
+        (Self { count: counts.clone().sum(), ..signature }, counts.fold(signature.hash(), mix))
+    }
+
     /// A fingerprint, which differs if one of the fields does.
     pub fn hash(self) -> u64 {
         mix(mix(1, self.kind), self.count)

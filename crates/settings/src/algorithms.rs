@@ -10,8 +10,8 @@ use crate::syntax::{Refusal, Syntax, alternatives, items, pick};
 /// The algorithm that each collective must use, if any. By default the cost model picks them all.
 ///
 /// Two values that force the same algorithms print alike, however they were spelled.
-#[derive(Clone, Copy, Default)]
-pub struct Algorithms<const LEVEL: usize = FLAT>([Option<&'static Algorithm>; Collective::ALL.len()]);
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Algorithms<const LEVEL: usize = FLAT>([Option<Algorithm>; Collective::ALL.len()]);
 
 /// In place of a level of a hierarchy: the algorithm runs the whole collective.
 const FLAT: usize = usize::MAX;
@@ -24,26 +24,25 @@ pub type HostAlgorithms = Algorithms<1>;
 
 impl<const LEVEL: usize> Algorithms<LEVEL> {
     /// The algorithm forced on `collective`, which it is known to be able to run.
-    pub fn forced(&self, collective: Collective) -> Option<&'static Algorithm> {
-        self.0[collective as usize]
+    pub fn forced(&self, collective: Collective) -> Option<Algorithm> {
+        self.0[collective as usize].clone()
     }
 
     fn can_run(algorithm: &Algorithm, collective: Collective) -> bool {
         if LEVEL == FLAT { algorithm.supports(collective) } else { algorithm.serves(collective, LEVEL) }
     }
 
-    fn wherever_supported(algorithm: Option<&'static Algorithm>) -> Self {
-        Self(Collective::ALL.map(|collective| algorithm.filter(|algorithm| Self::can_run(algorithm, collective))))
-    }
-
-    fn names(&self) -> [Option<&'static str>; Collective::ALL.len()] {
-        self.0.map(|forced| forced.map(|algorithm| algorithm.name()))
+    fn wherever_supported(algorithm: Option<&Algorithm>) -> Self {
+        Self(
+            Collective::ALL
+                .map(|collective| algorithm.filter(|algorithm| Self::can_run(algorithm, collective)).cloned()),
+        )
     }
 }
 
 impl Settings {
     /// What is forced on `collective` at each level of a hierarchy, outermost first.
-    pub fn level_algorithms(&self, collective: Collective) -> [Option<&'static Algorithm>; 2] {
+    pub fn level_algorithms(&self, collective: Collective) -> [Option<Algorithm>; 2] {
         [self.network_algorithm.forced(collective), self.host_algorithm.forced(collective)]
     }
 }
@@ -52,14 +51,6 @@ impl Settings {
 pub(crate) fn named() -> impl Iterator<Item = (&'static str, Option<&'static Algorithm>)> + Clone {
     [("auto", None)].into_iter().chain(ALGORITHMS.iter().map(|algorithm| (algorithm.name(), Some(algorithm))))
 }
-
-impl<const LEVEL: usize> PartialEq for Algorithms<LEVEL> {
-    fn eq(&self, other: &Self) -> bool {
-        self.names() == other.names()
-    }
-}
-
-impl<const LEVEL: usize> Eq for Algorithms<LEVEL> {}
 
 impl<const LEVEL: usize> fmt::Display for Algorithms<LEVEL> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -94,7 +85,8 @@ impl<const LEVEL: usize> Syntax for Algorithms<LEVEL> {
             }
             _ => Ok(()),
         };
-        by_collective(text, "algorithm", |name| pick(name, "algorithm", named()), fits).map(Self)
+        by_collective(text, "algorithm", |name| pick(name, "algorithm", named()), fits)
+            .map(|forced| Self(forced.map(Option::<&Algorithm>::cloned)))
     }
 
     fn show(value: &Self) -> String {

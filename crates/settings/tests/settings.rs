@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
-use tutti_plan::Collective;
+use tutti_plan::{Algorithm, Collective};
 use tutti_reduce::Isa;
 use tutti_settings::{CopyChoice, Level, Origin, Settings, SettingsError};
 
@@ -127,9 +127,9 @@ fn algorithms_are_forced_by_name_or_by_pair() {
         let mut settings = Settings::default();
         settings.set("algorithm", text).map(|()| settings.algorithm)
     };
-    let forced = |text, collective| parse(text).unwrap().forced(collective).map(|algorithm| algorithm.name());
+    let forced = |text, collective| parse(text).unwrap().forced(collective);
     assert_eq!(forced("auto", Collective::Allreduce), None);
-    assert_eq!(forced("Ring", Collective::Allgather), Some("ring"));
+    assert_eq!(forced("Ring", Collective::Allgather), Algorithm::named("ring"));
     assert_eq!(forced("ring", Collective::Barrier), None);
     assert_eq!(forced("allreduce:ring", Collective::Allgather), None);
     assert_eq!(forced("allgather:auto,ring", Collective::Allgather), None);

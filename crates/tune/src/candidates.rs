@@ -1,7 +1,9 @@
 //! What there is to choose from.
 
+use tutti_plan::Choice;
 use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Hierarchy, Query, Strategy, Task};
-use tutti_runtime::{Choice, Chooser};
+use tutti_plan::{CostModel, untuned};
+use tutti_runtime::Selection;
 
 use crate::Result;
 use crate::stopwatch::Stopwatch;
@@ -14,7 +16,7 @@ const FEW_RANKS: u32 = 4;
 /// The choices of one group of ranks.
 #[derive(Clone, Copy)]
 pub struct Candidates<'a> {
-    pub chooser: &'a Chooser,
+    pub selection: &'a Selection,
     /// Whether reductions must fold in rank order.
     pub is_reproducible: bool,
 }
@@ -25,12 +27,12 @@ pub fn plain(strategy: Strategy) -> Choice {
 }
 
 /// The algorithms without those whose schedules are an earlier one's.
-pub fn distinct(algorithms: impl IntoIterator<Item = &'static Algorithm>, query: &Query) -> Vec<&'static Algorithm> {
+pub fn distinct(algorithms: impl IntoIterator<Item = Algorithm>, query: &Query) -> Vec<Algorithm> {
     let &Query { collective, ranks, .. } = query;
-    let mut kept: Vec<&Algorithm> = Vec::new();
+    let mut kept: Vec<Algorithm> = Vec::new();
     for algorithm in algorithms {
         let tasks = (0..ranks).map(|rank| Task { collective, ranks, rank, root: 0 });
-        let is_twin = |other: &&Algorithm| {
+        let is_twin = |other: &Algorithm| {
             *other == algorithm
                 || (ranks <= FEW_RANKS && tasks.clone().all(|it| other.schedule(&it) == algorithm.schedule(&it)))
         };
@@ -43,7 +45,7 @@ pub fn distinct(algorithms: impl IntoIterator<Item = &'static Algorithm>, query:
 
 impl Candidates<'_> {
     fn unit(&self, collective: Collective) -> u64 {
-        size_of::<f32>() as u64 * if collective.has_blocks() { self.chooser.placement.ranks().into() } else { 1 }
+        size_of::<f32>() as u64 * if collective.has_blocks() { self.selection.placement.ranks().into() } else { 1 }
     }
 
     /// The sizes of the grid that have an element for each block; the largest if none has.
@@ -55,7 +57,7 @@ impl Candidates<'_> {
     }
 
     pub fn query(&self, collective: Collective, bytes: u64) -> Query {
-        Query { collective, ranks: self.chooser.placement.ranks(), bytes, widening: 1 }
+        Query { collective, ranks: self.selection.placement.ranks(), bytes, widening: 1 }
     }
 
     fn is_ordered(&self, query: &Query) -> bool {
@@ -64,11 +66,11 @@ impl Candidates<'_> {
 
     /// What runs without a table.
     pub fn default(&self, query: &Query) -> Choice {
-        plain(self.chooser.modelled(query, self.is_ordered(query)))
+        plain(untuned(&self.selection.placement, query, self.is_ordered(query)))
     }
 
     pub fn cost(&self, choice: &Choice, query: &Query) -> f64 {
-        self.chooser.placement.cost(&choice.strategy, query)
+        self.selection.placement.cost(&choice.strategy, query)
     }
 
     /// The flat strategies. The default stands for its twins.
@@ -77,13 +79,17 @@ impl Candidates<'_> {
         let is_able = |it: &&Algorithm| {
             it.supports(query.collective) && (!self.is_ordered(query) || it.keeps_rank_order(query.collective))
         };
-        let able = first.into_iter().chain(ALGORITHMS).filter(is_able);
+        let able = first.iter().chain(ALGORITHMS).filter(is_able).cloned();
         distinct(able, query).into_iter().map(|algorithm| plain(Strategy::Flat(algorithm))).collect()
     }
 
     /// The cost model's hierarchy of each depth and shape.
     pub fn hierarchies(&self, query: &Query) -> Vec<Hierarchy> {
-        self.chooser.placement.hierarchies(query, &Constraints::default()).filter(|_| !self.is_ordered(query)).collect()
+        self.selection
+            .placement
+            .hierarchies(query, &Constraints::default())
+            .filter(|_| !self.is_ordered(query))
+            .collect()
     }
 
     /// The strategy with each segment size that cuts the call in a way of its own, the engine's first.

@@ -1,7 +1,7 @@
 //! The exhaustive search, which shows how close the tuner and the cost model come to the best.
 
+use tutti_plan::Choice;
 use tutti_plan::{Collective, Hierarchy, Query, Strategy};
-use tutti_runtime::Choice;
 
 use crate::Result;
 use crate::candidates::{Candidates, distinct};
@@ -99,10 +99,15 @@ fn fastest(
 /// Every flat algorithm, and every hierarchy with every algorithm at each stage, but no two with the same schedules.
 fn strategies(candidates: Candidates, query: &Query) -> Vec<Strategy> {
     let combinations = |modelled: Hierarchy| {
-        modelled.stages().iter().enumerate().fold(vec![modelled.clone()], |some, (at, (stage, first))| {
-            let algorithms = distinct([*first].into_iter().chain(stage.algorithms()), &stage.query(query));
-            some.iter().flat_map(|it| algorithms.iter().map(|algorithm| it.clone().with(at, algorithm))).collect()
-        })
+        let mut all = vec![modelled.clone()];
+        for (at, (stage, first)) in modelled.stages().iter().enumerate() {
+            let algorithms =
+                distinct([first.clone()].into_iter().chain(stage.algorithms().cloned()), &stage.query(query));
+            let varied =
+                |it: &Hierarchy| Vec::from_iter(algorithms.iter().map(|other| it.clone().with(at, other.clone())));
+            all = all.iter().flat_map(varied).collect();
+        }
+        all
     };
     let layered = candidates.hierarchies(query).into_iter().flat_map(combinations).map(Strategy::Layered);
     layered.chain(candidates.flat(query).into_iter().map(|choice| choice.strategy)).collect()

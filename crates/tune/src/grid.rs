@@ -83,12 +83,12 @@ impl Point {
         let group = world.split(self.groups[world.rank()], 0)?;
         // Groups that lie differently across NUMA nodes have other strategies, so only those like rank 0's take part.
         let outline = group.as_ref().map(|group| {
-            let chooser = group.chooser();
+            let selection = group.selection();
             let strategies = |collective| {
                 let query = Query { collective, ranks: group.size() as u32, bytes: 1 << 20, widening: 1 };
-                format!("{:?}", Vec::from_iter(chooser.placement.candidates(&query, &Constraints::default())))
+                format!("{:?}", Vec::from_iter(selection.placement.candidates(&query, &Constraints::default())))
             };
-            digest((chooser.key(Collective::Barrier), Collective::ALL.map(strategies)))
+            digest((selection.key(Collective::Barrier), Collective::ALL.map(strategies)))
         });
         let [first] = greatest(world, [outline.filter(|_| world.rank() == 0).unwrap_or(0)])?;
         Ok(world.split((outline == Some(first)).then_some(0), 0)?.zip(group))

@@ -47,7 +47,8 @@ pub fn measure(
     let mut findings = Vec::new();
     for (at, point) in points.iter().enumerate() {
         if let Some((participants, group)) = point.communicators(world)? {
-            let candidates = Candidates { chooser: group.chooser(), is_reproducible: world.settings().reproducible };
+            let candidates =
+                Candidates { selection: group.selection(), is_reproducible: world.settings().reproducible };
             let mut clock = Clock::new(&participants, &group, started)?;
             let mut search = Search::new(candidates);
             limit = f64::from_bits(greatest(&participants, [limit.to_bits()])?[0]);
@@ -63,7 +64,7 @@ pub fn measure(
                     comparison = Some(Comparison::run(&mut clock, candidates, collective, &sizes, &tuned.choices)?);
                     limit += clock.seconds() - begun - seconds;
                 }
-                findings.push(Finding { key: group.chooser().key(collective), sizes, tuned, seconds, comparison });
+                findings.push(Finding { key: group.selection().key(collective), sizes, tuned, seconds, comparison });
                 progress(&findings);
             }
         }

@@ -1,6 +1,6 @@
 //! Times several choices for one call in turns, so that whatever else changes on the machine affects them alike.
 
-use tutti_runtime::Choice;
+use tutti_plan::Choice;
 
 use crate::Result;
 use crate::stopwatch::{Event, Stopwatch};

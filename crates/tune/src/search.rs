@@ -8,8 +8,8 @@
 //! 3. A call takes the time to fill and drain its pipeline, and a steady time for each segment. That is a straight
 //!    line in the size, so two timed sizes, the *probes*, predict all between and beyond them.
 
+use tutti_plan::Choice;
 use tutti_plan::{Algorithm, Collective, Hierarchy, Query, Strategy};
-use tutti_runtime::Choice;
 
 use crate::Result;
 use crate::candidates::{Candidates, distinct, plain};
@@ -49,7 +49,7 @@ pub struct Tuned {
 pub struct Search<'a> {
     candidates: Candidates<'a>,
     /// The best algorithm for a stage, and its nanoseconds.
-    alone: Vec<(Event, &'static Algorithm, f64)>,
+    alone: Vec<(Event, Algorithm, f64)>,
 }
 
 /// The choices that were timed at one size, in order of preference. The cost model's is the first.
@@ -166,7 +166,7 @@ impl<'a> Search<'a> {
 
     /// The sizes to time, which ascend.
     fn ladder(&self, sizes: &[u64]) -> Vec<u64> {
-        let pipeline = PIPELINE_BYTES.max(BLOCK_BYTES * u64::from(self.candidates.chooser.placement.ranks()));
+        let pipeline = PIPELINE_BYTES.max(BLOCK_BYTES * u64::from(self.candidates.selection.placement.ranks()));
         let top = sizes[sizes.len() - 1].min(pipeline);
         // Where only sizes past the pipeline are wanted, it still takes two probes to predict them.
         let bottom = if sizes[sizes.len() - 1] > top { sizes[0].min(top / STRIDE) } else { sizes[0] };
@@ -216,20 +216,20 @@ impl<'a> Search<'a> {
     fn assemble(&mut self, watch: &mut impl Stopwatch, whole: Hierarchy, query: &Query) -> Result<(Hierarchy, f64)> {
         let mut best = whole.clone();
         let mut sum = 0.0;
-        let placement = &self.candidates.chooser.placement;
+        let placement = &self.candidates.selection.placement;
         for (at, (stage, modelled)) in whole.stages().iter().enumerate() {
             let event = Event { teams: watch.teams(&whole, stage)?, query: stage.query(query) };
             let (algorithm, time) = match self.alone.iter().find(|(known, ..)| *known == event) {
-                Some(&(_, algorithm, time)) => (algorithm, time),
+                Some((_, algorithm, time)) => (algorithm.clone(), *time),
                 None => {
-                    let cost = |algorithm| placement.stage_cost(&whole, stage, algorithm, query);
-                    let able = [*modelled].into_iter().chain(stage.algorithms());
+                    let cost = |algorithm: &Algorithm| placement.stage_cost(&whole, stage, algorithm, query);
+                    let able = [modelled.clone()].into_iter().chain(stage.algorithms().cloned());
                     let algorithms = distinct(able.filter(|it| cost(it) <= cost(modelled) * MODEL_DOUBT), &event.query);
-                    let choices: Vec<_> = algorithms.iter().map(|it| plain(Strategy::Flat(it))).collect();
+                    let choices: Vec<_> = algorithms.iter().map(|it| plain(Strategy::Flat(it.clone()))).collect();
                     let times = time_in_turns(watch, event, &choices, Effort::RACE)?;
                     let first = winner(&times);
-                    self.alone.push((event, algorithms[first], times[first]));
-                    (algorithms[first], times[first])
+                    self.alone.push((event, algorithms[first].clone(), times[first]));
+                    (algorithms[first].clone(), times[first])
                 }
             };
             best = best.with(at, algorithm);

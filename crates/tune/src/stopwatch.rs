@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
+use tutti_plan::Choice;
 use tutti_plan::{Hierarchy, Query, Stage};
-use tutti_runtime::{Call, Choice, Communicator, DataType, Operation};
+use tutti_runtime::{Call, Communicator, DataType, Operation};
 
 use crate::Result;
 
@@ -134,7 +135,7 @@ impl Bound {
 
 impl Stopwatch for Clock<'_> {
     fn teams(&mut self, hierarchy: &Hierarchy, stage: &Stage) -> Result<usize> {
-        let placement = &self.group.chooser().placement;
+        let placement = &self.group.selection().placement;
         let labels: Vec<_> = (0..placement.ranks()).map(|rank| placement.team(hierarchy, stage, rank)).collect();
         if let Some(known) = self.teams.iter().position(|(known, _)| *known == labels) {
             return Ok(known);

@@ -1,9 +1,11 @@
 //! The search against a made-up machine, whose true times are known.
 
 use std::sync::Arc;
+use tutti_plan::CostModel;
 
+use tutti_plan::Choice;
 use tutti_plan::{Collective, Hierarchy, Placement, Query, Stage, Strategy};
-use tutti_runtime::{Choice, Chooser, Settings};
+use tutti_runtime::{Selection, Settings};
 use tutti_settings::Links;
 
 use crate::Result;
@@ -27,9 +29,9 @@ struct Pretence<'a> {
 }
 
 impl<'a> Pretence<'a> {
-    fn new(chooser: &'a Chooser, seed: u64) -> Self {
+    fn new(selection: &'a Selection, seed: u64) -> Self {
         Self {
-            placement: &chooser.placement,
+            placement: &selection.placement,
             seed,
             stages: Vec::new(),
             readings: 0,
@@ -95,9 +97,9 @@ impl Stopwatch for Pretence<'_> {
     }
 }
 
-fn chooser(hosts: u32, each: u32) -> Chooser {
+fn selection(hosts: u32, each: u32) -> Selection {
     let labels: Vec<_> = (0..hosts * each).map(|rank| rank / each).collect();
-    Chooser::new(Placement::new(&[&labels], each, 1).unwrap(), Links::of("tcp"), Arc::new(Settings::default()), None)
+    Selection::new(Placement::new(&[&labels], each, 1).unwrap(), Links::of("tcp"), Arc::new(Settings::default()), None)
 }
 
 fn sizes() -> Vec<u64> {
@@ -115,9 +117,9 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
         (5, 5, 6, Collective::Allgather),
         (6, 8, 5, Collective::ReduceScatter),
     ] {
-        let chooser = chooser(hosts, each);
-        let candidates = Candidates { chooser: &chooser, is_reproducible: false };
-        let mut watch = Pretence::new(&chooser, seed);
+        let selection = selection(hosts, each);
+        let candidates = Candidates { selection: &selection, is_reproducible: false };
+        let mut watch = Pretence::new(&selection, seed);
         let sizes = candidates.sizes(collective, &sizes());
         let tuned = Search::new(candidates).tune(&mut watch, collective, &sizes, f64::INFINITY).unwrap();
         assert_eq!((tuned.choices.len(), tuned.timed_to, watch.largest), (sizes.len(), Some(4 << 20), 4 << 20));
@@ -141,10 +143,10 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
 
 #[test]
 fn with_little_time_the_larger_sizes_are_left_untuned() {
-    let chooser = chooser(1, 8);
-    let candidates = Candidates { chooser: &chooser, is_reproducible: false };
+    let selection = selection(1, 8);
+    let candidates = Candidates { selection: &selection, is_reproducible: false };
     let tune = |deadline| {
-        let mut watch = Pretence::new(&chooser, 1);
+        let mut watch = Pretence::new(&selection, 1);
         let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), deadline).unwrap();
         assert!(watch.seconds <= deadline * 1.25, "{} of {deadline} s", watch.seconds);
         tuned
@@ -157,9 +159,9 @@ fn with_little_time_the_larger_sizes_are_left_untuned() {
 
 #[test]
 fn a_long_latency_is_not_taken_for_a_narrow_link() {
-    let chooser = chooser(1, 8);
-    let candidates = Candidates { chooser: &chooser, is_reproducible: false };
-    let mut watch = Pretence { delay: 4e6, ..Pretence::new(&chooser, 1) };
+    let selection = selection(1, 8);
+    let candidates = Candidates { selection: &selection, is_reproducible: false };
+    let mut watch = Pretence { delay: 4e6, ..Pretence::new(&selection, 1) };
     // Eight times the latency, for the samples of one probe, would be 0.8 s.
     let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), 0.8).unwrap();
     assert!(tuned.timed_to >= Some(8 << 10) && watch.seconds < 1.0, "{:?} in {} s", tuned.timed_to, watch.seconds);
@@ -167,9 +169,9 @@ fn a_long_latency_is_not_taken_for_a_narrow_link() {
 
 #[test]
 fn the_reproducible_mode_is_tuned_among_its_own_algorithms() {
-    let chooser = chooser(3, 4);
-    let candidates = Candidates { chooser: &chooser, is_reproducible: true };
-    let mut watch = Pretence::new(&chooser, 1);
+    let selection = selection(3, 4);
+    let candidates = Candidates { selection: &selection, is_reproducible: true };
+    let mut watch = Pretence::new(&selection, 1);
     let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), f64::INFINITY).unwrap();
     assert_eq!(tuned.choices.len(), sizes().len());
     assert!(tuned.choices.iter().all(|choice| choice.strategy.keeps_rank_order(Collective::Allreduce)));

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use tutti_gpu::cuda_error;
+use tutti_core::cuda_error;
 
 use super::pool::Allocation;
 use super::{Gpu, Queue};
@@ -27,7 +27,7 @@ impl Gpu {
             .map_err(|_| invalid(format_args!("len is {len}, which is more than memory can hold")))?
             .size();
         let queue = &self.0;
-        let _entered = self.0.engine.device().enter().map_err(cuda_error)?;
+        let _entered = self.0.device.enter().map_err(cuda_error)?;
         let allocation = queue.pool.take(bytes).or_else(|_| {
             let unused = queue.pool.empty();
             queue.drain()?;
@@ -91,18 +91,19 @@ impl<T: Element> GpuBuffer<T> {
         if self.is_empty() {
             return Ok(());
         }
-        let _entered = self.queue.engine.device().enter().map_err(cuda_error)?;
+        let _entered = self.queue.device.enter().map_err(cuda_error)?;
         // SAFETY: passed on from the caller, and the copy is waited for.
         unsafe { self.queue.stream.copy(to.cast(), from.cast(), self.len * size_of::<T>()) }.map_err(cuda_error)?;
         self.queue.drain()
     }
 
-    /// Its address and length, if it belongs to `gpu`. Another GPU's stream would not order it.
-    pub(super) fn on(&self, gpu: &Gpu, name: &str) -> Result<*mut [T]> {
-        if !Arc::ptr_eq(&self.queue, &gpu.0) {
-            return Err(invalid(format_args!("{name} was made by another Gpu")));
-        }
-        Ok(std::ptr::slice_from_raw_parts_mut(self.as_ptr(), self.len))
+    pub(super) fn as_raw_slice(&self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(self.as_ptr(), self.len)
+    }
+
+    /// That of the GPU which made it. Another's stream would not order its memory.
+    pub(super) fn queue(&self) -> &Arc<Queue> {
+        &self.queue
     }
 }
 

@@ -1,76 +1,79 @@
 //! The calls that a GPU can queue.
 
-use tutti_plan::Collective::{self, *};
-use tutti_runtime::{Incoming, Meaning, Outgoing, Work};
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
 
-use super::{Gpu, GpuBuffer};
-use crate::call::Builder;
-use crate::{Element, Op, Result};
+use tutti_core::Collective::{self, *};
+use tutti_core::{Incoming, Layout, Outgoing, Queued, Work};
 
-/// Each collective has the meaning, and the lengths, of the [`Communicator`](crate::Communicator) method of its name.
+use super::{Gpu, GpuBuffer, Queue};
+use crate::call::{self, Kind};
+use crate::collectives::for_each_collective;
+use crate::layout::layout;
+use crate::{Block, Element, Op, Result, invalid};
+
+/// A call on GPU buffers that has not been queued yet, for [`Gpu::group`]. It borrows its buffers for `'a`.
+///
+/// Each constructor has the name and arguments of a method of [`Gpu`].
+#[must_use = "a call does nothing until it is queued"]
+pub struct GpuCall<'a> {
+    kind: Kind,
+    /// Each buffer's name, and the GPU that it belongs to.
+    owners: Vec<(&'static str, &'a Arc<Queue>)>,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> GpuCall<'a> {
+    /// Describes [`Gpu::send`].
+    pub fn send<T: Element>(data: &'a GpuBuffer<T>, to: usize) -> Self {
+        let message = Outgoing::new(data.as_ptr(), data.len(), T::DATA_TYPE, to, 0);
+        Self::message(Work::Send(message), "the buffer to send", data)
+    }
+
+    /// Describes [`Gpu::receive`].
+    pub fn receive<T: Element>(data: &'a mut GpuBuffer<T>, from: usize) -> Self {
+        let message = Incoming::exactly(data.as_ptr(), data.len(), T::DATA_TYPE, from, 0);
+        Self::message(Work::Receive(message), "the buffer to receive", data)
+    }
+
+    fn message<T: Element>(work: Work, name: &'static str, data: &'a GpuBuffer<T>) -> Self {
+        Self { kind: Kind::Message(work), owners: vec![(name, data.queue())], buffers: PhantomData }
+    }
+}
+
+impl fmt::Debug for GpuCall<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "GpuCall({})", self.kind.name())
+    }
+}
+
 impl Gpu {
-    /// Gives every rank the reduction of all inputs.
-    pub fn allreduce<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>, op: Op<T>) -> Result<()> {
-        self.collective(Allreduce, Some(input), output, op, 0)
-    }
-
-    /// Replaces `data` on every rank with the reduction of all ranks' `data`.
-    pub fn allreduce_in_place<T: Element>(&self, data: &mut GpuBuffer<T>, op: Op<T>) -> Result<()> {
-        self.collective(Allreduce, None, data, op, 0)
-    }
-
-    /// Gives `root` the reduction of all inputs.
-    pub fn reduce<T: Element>(
-        &self,
-        input: &GpuBuffer<T>,
-        output: &mut GpuBuffer<T>,
-        op: Op<T>,
-        root: usize,
-    ) -> Result<()> {
-        self.collective(Reduce, Some(input), output, op, root)
-    }
-
-    /// Replaces `data` on every rank with that of `root`.
-    pub fn broadcast_in_place<T: Element>(&self, data: &mut GpuBuffer<T>, root: usize) -> Result<()> {
-        self.collective(Broadcast, None, data, Op::Sum, root)
-    }
-
-    /// Gives every rank all inputs, in rank order.
-    pub fn allgather<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>) -> Result<()> {
-        self.collective(Allgather, Some(input), output, Op::Sum, 0)
-    }
-
-    /// Gives each rank its block of the reduction of all inputs.
-    pub fn reduce_scatter<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>, op: Op<T>) -> Result<()> {
-        self.collective(ReduceScatter, Some(input), output, op, 0)
-    }
-
-    /// Gives each rank its block of every input.
-    pub fn alltoall<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>) -> Result<()> {
-        self.collective(Alltoall, Some(input), output, Op::Sum, 0)
-    }
-
-    /// Gives `root` all inputs, in rank order.
-    pub fn gather<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>, root: usize) -> Result<()> {
-        self.collective(Gather, Some(input), output, Op::Sum, root)
-    }
-
-    /// Gives each rank its block of the input of `root`.
-    pub fn scatter<T: Element>(&self, input: &GpuBuffer<T>, output: &mut GpuBuffer<T>, root: usize) -> Result<()> {
-        self.collective(Scatter, Some(input), output, Op::Sum, root)
+    /// Queues several calls as one launch, or none if an argument is wrong. The collectives run in their order, and
+    /// then all messages together.
+    pub fn group<'a>(&self, calls: impl IntoIterator<Item = GpuCall<'a>>) -> Result<()> {
+        let Queue { comm, stream, .. } = &*self.0;
+        let bind = |call: GpuCall| {
+            if let Some((name, _)) = call.owners.iter().find(|(_, owner)| !Arc::ptr_eq(owner, &self.0)) {
+                return Err(invalid(format_args!("{name} was made by another Gpu")));
+            }
+            call.kind.bind(comm).map(Queued::from)
+        };
+        let work = calls.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the buffers are this GPU's. Their memory is used only in the order of this stream, and is not freed
+        // before that is idle.
+        unsafe { comm.enqueue(&work, &[**stream]) }
     }
 
     /// Sends `data` to another rank, whose buffer has the same type and length. Later calls may wait until it is being
-    /// received, so ranks that exchange use [`Self::sendrecv`].
+    /// received, so ranks that exchange use [`Self::sendrecv`] or [`Self::group`].
     pub fn send<T: Element>(&self, data: &GpuBuffer<T>, to: usize) -> Result<()> {
-        // SAFETY: the buffer is this GPU's.
-        unsafe { self.queue([self.outgoing(data, to)?]) }
+        self.group([GpuCall::send(data, to)])
     }
 
     /// Receives what another rank sends.
     pub fn receive<T: Element>(&self, data: &mut GpuBuffer<T>, from: usize) -> Result<()> {
-        // SAFETY: the buffer is this GPU's.
-        unsafe { self.queue([self.incoming(data, from)?]) }
+        self.group([GpuCall::receive(data, from)])
     }
 
     /// Sends `input` while it receives `output`.
@@ -81,48 +84,75 @@ impl Gpu {
         output: &mut GpuBuffer<T>,
         from: usize,
     ) -> Result<()> {
-        // SAFETY: the buffers are this GPU's.
-        unsafe { self.queue([self.outgoing(input, to)?, self.incoming(output, from)?]) }
-    }
-
-    fn outgoing<T: Element>(&self, data: &GpuBuffer<T>, to: usize) -> Result<Work> {
-        let data = data.on(self, "the buffer to send")?;
-        Ok(Work::Send(Outgoing {
-            data: data.cast(),
-            count: data.len(),
-            data_type: T::DATA_TYPE,
-            meaning: Meaning::NUMBER,
-            to,
-            tag: 0,
-        }))
-    }
-
-    fn incoming<T: Element>(&self, data: &mut GpuBuffer<T>, from: usize) -> Result<Work> {
-        let data = data.on(self, "the buffer to receive")?;
-        let from = Some(from);
-        Ok(Work::Receive(Incoming {
-            data: data.cast(),
-            count: data.len(),
-            data_type: T::DATA_TYPE,
-            meaning: Meaning::NUMBER,
-            from,
-            tag: Some(0),
-            exact: true,
-        }))
-    }
-
-    /// Without an input the call is in place.
-    fn collective<T: Element>(
-        &self,
-        collective: Collective,
-        input: Option<&GpuBuffer<T>>,
-        output: &mut GpuBuffer<T>,
-        op: Op<T>,
-        root: usize,
-    ) -> Result<()> {
-        let input = input.map(|input| input.on(self, "input")).transpose()?;
-        let output = output.on(self, if input.is_some() { "output" } else { "data" })?;
-        // SAFETY: the call is only checked and queued here, and its buffers are this GPU's.
-        unsafe { self.queue([self.0.comm.work(Builder::on_gpu(collective, input, output).op(op).root(root).build())?]) }
+        self.group([GpuCall::send(input, to), GpuCall::receive(output, from)])
     }
 }
+
+/// Puts a collective on GPU buffers together.
+struct Builder<'a, T> {
+    call: call::Builder<'a, T>,
+    owners: Vec<(&'static str, &'a Arc<Queue>)>,
+}
+
+impl<'a, T: Element> Builder<'a, T> {
+    fn apart(collective: Collective, input: &'a GpuBuffer<T>, output: &'a mut GpuBuffer<T>) -> Self {
+        let call = call::Builder::from_raw(collective, Some(input.as_raw_slice()), output.as_raw_slice());
+        Self { call, owners: vec![("input", input.queue()), ("output", output.queue())] }
+    }
+
+    fn in_place(collective: Collective, data: &'a mut GpuBuffer<T>) -> Self {
+        Self {
+            call: call::Builder::from_raw(collective, None, data.as_raw_slice()),
+            owners: vec![("data", data.queue())],
+        }
+    }
+
+    fn op(self, op: Op<T>) -> Self {
+        Self { call: self.call.op(op), ..self }
+    }
+
+    fn root(self, root: usize) -> Self {
+        Self { call: self.call.root(root), ..self }
+    }
+
+    fn layouts(self, input: Option<Layout>, output: Option<Layout>) -> Self {
+        Self { call: self.call.layouts(input, output), ..self }
+    }
+
+    fn build(self) -> GpuCall<'a> {
+        GpuCall { kind: self.call.into_kind(), owners: self.owners, buffers: PhantomData }
+    }
+}
+
+impl Builder<'_, u8> {
+    fn barrier() -> Self {
+        Self { call: call::Builder::barrier(), owners: Vec::new() }
+    }
+}
+
+/// What holds a collective's elements.
+type Data<T> = GpuBuffer<T>;
+
+macro_rules! on_gpu {
+    ($(
+        $(#[$doc:meta])+
+        fn $name:ident<$a:lifetime $(, $t:ident: $bound:ident)?>($($argument:ident: $type:ty),*) = $builder:expr;
+    )+) => {
+        #[allow(clippy::needless_lifetimes, clippy::extra_unused_lifetimes, reason = "the constructors need them")]
+        impl Gpu {$(
+            #[doc = concat!("Queues [`", stringify!($name), "`](crate::Communicator::", stringify!($name), ").")]
+            pub fn $name<$a $(, $t: Element)?>(&self $(, $argument: $type)*) -> Result<()> {
+                self.group([GpuCall::$name($($argument),*)])
+            }
+        )+}
+
+        impl<'a> GpuCall<'a> {$(
+            #[doc = concat!("Describes [`Gpu::", stringify!($name), "`].")]
+            pub fn $name$(<$t: Element>)?($($argument: $type),*) -> Self {
+                $builder.build()
+            }
+        )+}
+    };
+}
+
+for_each_collective!(on_gpu);

@@ -8,12 +8,12 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use tutti_core::cuda_error;
 use tutti_cuda::{Device, OwnedStream};
-use tutti_gpu::{Queued, cuda_error};
-use tutti_runtime::Work;
 
 use crate::{Communicator, Result};
 pub use buffer::GpuBuffer;
+pub use calls::GpuCall;
 use pool::Pool;
 
 /// A rank's GPU, with a CUDA stream on which its calls are queued.
@@ -38,16 +38,16 @@ pub struct Gpu(Arc<Queue>);
 
 /// What a GPU's buffers keep alive.
 struct Queue {
-    engine: tutti_gpu::Gpu,
+    device: Device,
     stream: OwnedStream,
     pool: Pool,
-    comm: Communicator,
+    comm: tutti_core::Communicator,
 }
 
 impl Queue {
     /// Waits until the stream is idle, which a failure brings about too. The error must reach the program.
     fn drain(&self) -> Result<()> {
-        self.engine.synchronize(*self.stream)
+        self.comm.synchronize(*self.stream)
     }
 }
 
@@ -55,10 +55,11 @@ impl Drop for Queue {
     fn drop(&mut self) {
         // As for calls in flight on the host: a rank that panics will not make the calls that its peers wait for.
         if std::thread::panicking() {
-            self.engine.abort();
+            self.comm.abort();
         }
-        _ = self.drain().and_then(|()| self.engine.finish());
-        tutti_gpu::free_when_idle(self.pool.empty());
+        _ = self.drain().and_then(|()| self.comm.finish());
+        self.comm.detach();
+        tutti_core::free_when_idle(self.pool.empty());
     }
 }
 
@@ -72,10 +73,9 @@ impl Gpu {
     /// it waits for them all.
     pub fn attach(comm: &Communicator, ordinal: usize) -> Result<Self> {
         let opened = Device::new(ordinal).and_then(|device| Ok((device, OwnedStream::new(device)?)));
-        // The others would wait for a rank that left quietly.
-        let (device, stream) = opened.map_err(|cause| comm.0.fail(cuda_error(cause)))?;
-        let engine = tutti_gpu::Gpu::attach(&comm.0, device)?;
-        Ok(Self(Arc::new(Queue { engine, stream, pool: Pool::new(device), comm: comm.clone() })))
+        comm.0.attach(opened.as_ref().map(|&(device, _)| device).map_err(Clone::clone), None)?;
+        let (device, stream) = opened.map_err(cuda_error)?;
+        Ok(Self(Arc::new(Queue { device, stream, pool: Pool::new(device), comm: comm.0.clone() })))
     }
 
     /// Waits for all that has been queued. If that fails, the outputs of the calls since the last wait are unspecified.
@@ -87,19 +87,10 @@ impl Gpu {
     pub fn stream(&self) -> *mut c_void {
         self.0.stream.as_raw()
     }
-
-    /// Queues calls as one launch.
-    ///
-    /// # Safety
-    /// Their pointers are into this GPU's buffers.
-    unsafe fn queue<const N: usize>(&self, works: [Work; N]) -> Result<()> {
-        // SAFETY: a buffer's memory is used only in the order of this stream, and is not freed before that is idle.
-        unsafe { self.0.engine.enqueue(&works.map(Queued::from), &[*self.0.stream]) }
-    }
 }
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Gpu").field("ordinal", &self.0.engine.device().ordinal()).finish_non_exhaustive()
+        out.debug_struct("Gpu").field("ordinal", &self.0.device.ordinal()).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! GPU buffers, on the mock driver.
 
-use tutti_ccl::{Communicator, ErrorKind, Gpu, Op, Result, Settings};
+use tutti_ccl::{Communicator, ErrorKind, Gpu, GpuCall, Op, Result, Settings};
 
 fn job(ranks: usize, rank: impl Fn(&Communicator) -> Result<()> + Sync) {
     let Some(compiler) = tutti_mock_cuda::compiler_settings() else { return };
@@ -61,6 +61,12 @@ fn every_call_gives_what_the_host_gives() {
         same!(alltoall(300, 300));
         same!(gather(100, 300, 2));
         same!(scatter(300, 100, 2));
+        same!(scan(300, 300, Op::Sum));
+        let counts = [70, 0, 130];
+        same!(allgatherv(counts[rank], 300, &[200..270, 0..0, 10..140]));
+        same!(reduce_scatterv(200, counts[rank], &counts, Op::Average));
+        same!(gatherv(counts[rank], 200, &counts, 1));
+        same!(scatterv(200, counts[rank], &counts, 1));
 
         let (mut data, mut other) = (gpu.upload(&[rank as f32; 5])?, gpu.zeros(5)?);
         gpu.sendrecv(&data, (rank + 1) % 3, &mut other, (rank + 2) % 3)?;
@@ -114,4 +120,51 @@ fn wrong_arguments_are_refused_and_a_mismatch_withholds_the_result() {
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
         Ok(())
     });
+}
+
+#[test]
+fn a_group_is_queued_whole_or_not_at_all() {
+    job(3, |comm| {
+        let rank = comm.rank();
+        let gpu = Gpu::attach(comm, rank)?;
+        let counts = [rank, rank + 1, rank + 2];
+        let mut swapped = gpu.upload(&vec![rank as u8; 3 * rank + 3])?;
+        let mut sum = gpu.upload(&[1_u32])?;
+        let mut received = gpu.zeros::<u64>(1)?;
+        let sent = gpu.upload(&[rank as u64])?;
+
+        let refusal = gpu.group([GpuCall::allreduce_in_place(&mut sum, Op::Sum), GpuCall::send(&sent, 3)]).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::InvalidArgument);
+        gpu.group([
+            GpuCall::receive(&mut received, (rank + 2) % 3),
+            GpuCall::alltoallv_in_place(&mut swapped, &counts),
+            GpuCall::allreduce_in_place(&mut sum, Op::Sum),
+            GpuCall::send(&sent, (rank + 1) % 3),
+        ])?;
+        assert_eq!(swapped.to_vec()?, Vec::from_iter((0..3).flat_map(|peer| vec![peer as u8; counts[peer]])));
+        assert_eq!((sum.to_vec()?, received.to_vec()?), (vec![3], vec![(rank as u64 + 2) % 3]));
+        Ok(())
+    });
+}
+
+#[test]
+fn counts_that_differ_between_ranks_are_a_mismatch() {
+    for is_pairwise in [false, true] {
+        job(2, |comm| {
+            let gpu = Gpu::attach(comm, comm.rank())?;
+            let input = gpu.upload(&[1_u32; 4])?;
+            let mut output = gpu.zeros(4)?;
+            // The totals agree.
+            let counts = if comm.rank() == 0 { [1, 3] } else { [3, 1] };
+            let queued = match is_pairwise {
+                true => {
+                    gpu.alltoallv(&input, &[[1, 3], [2, 2]][comm.rank()], &mut output, &[[1, 3], [2, 2]][comm.rank()])
+                }
+                false => gpu.allgatherv_in_place(&mut output, &counts),
+            };
+            let error = queued.and_then(|()| gpu.synchronize()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+            Ok(())
+        });
+    }
 }

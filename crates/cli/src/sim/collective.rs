@@ -59,8 +59,7 @@ impl Collective {
         };
         let count = groups.len();
         let ranks = groups[0].len();
-        let is_narrow = matches!(self.data_type, DataType::F16 | DataType::Bf16 | DataType::F8E4M3 | DataType::F8E5M2);
-        let widening = if is_narrow { 4 / self.data_type.size() as u32 } else { 1 };
+        let widening = self.data_type.widening();
         let options =
             Options { algorithm: self.algorithm.clone(), protocol: self.protocol, widening, ..self.setting.options()? };
         let simulator = Simulator::new(&cluster, options)?;

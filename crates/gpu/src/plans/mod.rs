@@ -5,18 +5,19 @@ mod tests;
 
 use std::collections::HashMap;
 
-use tutti_plan::gpu::{Choice, Chooser, Protocol, Route, Terms};
-use tutti_plan::{BufferExtent, Collective, Query, Rank, Schedule, Task};
-use tutti_runtime::{Call, Error, ErrorKind, Result, Settings, Signature, depends_on_order};
+use tutti_plan::gpu::{Choice, GRAIN, Protocol, Route, Sizes, Slicing, Spread, Width};
+use tutti_plan::{Collective, Rank, Unrolled};
+use tutti_runtime::{Call, Error, ErrorKind, Result, Signature};
 use tutti_settings::Level;
 
-use crate::call::{GRAIN, Limits, widening};
-use crate::choice::chooser;
+use crate::call::widening;
+use crate::counts::Counts;
 use crate::layout::{
     self, Address, FINGERPRINT_SHIFT, Item, Link, MAX_OPERANDS, MAX_STRANDS, NAME_BITS, Place, Storage,
 };
 use crate::links::End;
-use crate::lower::{Variant, lower, tiles_in_flight};
+use crate::lower::{Variant, lower};
+use crate::planner::Planner;
 use crate::program::{Draft, Step};
 
 const MAX_PLANS: usize = 4096;
@@ -34,12 +35,14 @@ pub struct Plan {
 
 #[derive(Clone, Copy)]
 struct Program {
-    /// Without a call or tiles.
+    /// Without a call, tiles or the address of its words.
     item: Item,
     /// The link operands of all its moves.
     link_uses: usize,
     /// A bit for each kind of operand that it has on direct links, on carried links, and in scratch memory.
-    kinds: [u8; 3],
+    direct_kinds: u8,
+    carried_kinds: u8,
+    scratch_kinds: u8,
 }
 
 /// The signatures that the kernel's records stand for.
@@ -69,20 +72,19 @@ impl Names {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Buffer {
-    pub name: &'static str,
-    pub start: *const u8,
-    pub bytes: usize,
-    /// Where this rank's block would be in it.
-    own: Address,
-}
+/// What a new plan needs from the engine.
+pub trait Resources {
+    /// This rank's end of a link.
+    fn open(&mut self, end: End) -> Result<Link>;
 
-/// What making a plan takes.
-pub struct Planner<'a> {
-    pub rank: Rank,
-    pub terms: &'a Terms,
-    pub settings: &'a Settings,
+    /// Puts a program on the GPU for good.
+    fn keep(&mut self, words: &[u64]) -> Result<Address>;
+
+    /// Puts a program on the GPU for the launch that is being queued.
+    fn store(&mut self, words: &[u64]) -> Result<Address>;
+
+    /// The name under which the kernel reports a call.
+    fn name(&mut self, signature: Signature, is_lasting: bool) -> u32;
 }
 
 #[derive(Default)]
@@ -93,174 +95,212 @@ pub struct Plans {
     programs: HashMap<(String, Collective, Rank, Variant), Program>,
 }
 
-impl<'a> Planner<'a> {
-    pub fn task(&self, call: &Call) -> Task {
-        let ranks = self.terms.layout.ranks();
-        let rank = self.rank;
-        Task { collective: call.collective, ranks, rank, root: call.root as Rank }
-    }
-
-    /// The elements of the larger buffer.
-    fn total(&self, call: &Call) -> usize {
-        match call.collective {
-            Collective::Barrier => 0,
-            collective if collective.has_blocks() => call.count * self.task(call).ranks as usize,
-            _ => call.count,
-        }
-    }
-
-    pub fn choose(&self, call: &Call) -> Choice {
-        let collective = call.collective;
-        let size = call.data_type.size();
-        let widening = widening(call.data_type, collective.reduces().then_some(call.operation)).factor as u32;
-        let ranks = self.task(call).ranks;
-        let bytes = (self.total(call) * size) as u64;
-        let is_ordered = self.settings.reproducible && depends_on_order(collective, call.data_type, call.operation);
-        let chooser = Chooser { is_ordered, ..chooser(self.terms, self.settings, collective) };
-        chooser.collective(&Query { collective, ranks, bytes, widening })
-    }
-
-    pub fn for_messages(&self) -> Chooser<'a> {
-        chooser(self.terms, self.settings, Collective::Alltoall)
-    }
-
-    /// The input and the output, if this rank uses them.
-    pub fn buffers(&self, call: &Call) -> [Option<Buffer>; 2] {
-        let task = self.task(call);
-        let block = call.count * call.data_type.size();
-        [("input", call.input, task.input()), ("output", call.output.cast_const(), task.output())].map(
-            |(name, start, holding)| {
-                let has_all = holding == BufferExtent::All && call.collective.has_blocks();
-                let (blocks, before) = if has_all { (task.ranks as usize, self.rank as usize) } else { (1, 0) };
-                let buffer = Buffer { name, start, bytes: blocks * block, own: start.addr() + before * block };
-                (holding != BufferExtent::Nothing && call.count > 0).then_some(buffer)
-            },
-        )
-    }
-}
-
 impl Plans {
-    /// `is_lasting` is for a call that a graph keeps. For a new plan, `open` gives links, `keep` puts a program on the
-    /// GPU, and `name` gives the name under which the kernel reports it.
+    /// The plan for `call`. `is_lasting` is for a call that a graph keeps.
     pub fn find(
         &mut self,
         call: &Call,
         is_lasting: bool,
         planner: &Planner,
-        open: impl FnMut(End) -> Result<Link>,
-        keep: impl FnOnce(&[u64]) -> Result<Address>,
-        name: impl FnOnce(Signature, bool) -> u32,
+        engine: &mut impl Resources,
     ) -> Result<Plan> {
-        let is_in_place = matches!(planner.buffers(call), [Some(input), Some(output)] if input.own == output.own);
+        let is_in_place = planner.is_in_place(call);
         let key = (Signature::of(call).hash(), call.count, is_in_place);
         if let Some(&plan) = self.plans.get(&key).filter(|plan| plan.is_lasting || !is_lasting) {
             return Ok(plan);
         }
-        let mut plan = self.make(call, is_in_place, planner, open, keep)?;
-        plan.item.name = name(Signature::of(call), is_lasting);
+        let selected = Selected::new(call, planner)?;
+        let mut plan = match call.blocks {
+            Some(_) => selected.plan_with_counts(engine)?,
+            None => self.plan(&selected, engine)?,
+        };
+        plan.item.name = engine.name(selected.signature, is_lasting);
         plan.is_lasting = is_lasting;
-        if self.plans.len() == MAX_PLANS {
-            self.plans.clear();
+        // The program of a call with counts has its addresses in it.
+        if call.blocks.is_none() {
+            if self.plans.len() == MAX_PLANS {
+                self.plans.clear();
+            }
+            self.plans.insert(key, plan);
         }
-        self.plans.insert(key, plan);
         Ok(plan)
     }
 
-    fn make(
-        &mut self,
-        call: &Call,
-        is_in_place: bool,
-        planner: &Planner,
-        open: impl FnMut(End) -> Result<Link>,
-        keep: impl FnOnce(&[u64]) -> Result<Address>,
-    ) -> Result<Plan> {
-        let Planner { terms, settings, .. } = planner;
-        let signature = Signature::of(call);
-        let task = planner.task(call);
-        let collective = call.collective;
-        let operation = collective.reduces().then_some(call.operation);
-        let Choice { strategy, protocol, nanoseconds } = planner.choose(call);
-        let refuse =
-            |cause| Error::new(ErrorKind::Setting, format!("{signature} by {strategy} on {} GPUs {cause}", task.ranks));
-
-        let schedule = strategy.schedule(&task, Some(&terms.layout));
-        let chunks = schedule.chunks as usize;
-        let total = planner.total(call);
-        let length = if collective.has_blocks() { call.count } else { total.div_ceil(chunks).next_multiple_of(GRAIN) };
-        let route = Route::of_collective(terms, &strategy, collective, widening(call.data_type, operation));
-        let spread = route.spread(terms, protocol, length * call.data_type.size());
-
-        let variant = Variant { is_in_place, lends: terms.lends && protocol == Protocol::Simple, width: spread.width };
-        let key = (strategy.to_string(), collective, task.root, variant);
+    fn plan(&mut self, selected: &Selected, engine: &mut impl Resources) -> Result<Plan> {
+        let task = selected.unrolled.task();
+        let key = (selected.choice.strategy.to_string(), task.collective, task.root, selected.variant);
         let program = match self.programs.get(&key) {
             Some(&known) => known,
             None => {
-                let draft = lower(&schedule, &task, variant, open)?;
-                if draft.strands.len() > MAX_STRANDS || draft.steps().any(|step| step.operands().count() > MAX_OPERANDS)
-                {
-                    return Err(refuse("has too many peers"));
-                }
-                *self.programs.entry(key).or_insert(Program::new(&draft, &schedule, keep)?)
+                let draft = lower(&selected.unrolled, selected.variant, |end| engine.open(end))?;
+                let mut program = Program::new(&draft, &selected.unrolled);
+                selected.upload(&draft, &mut program.item, |words| engine.keep(words))?;
+                *self.programs.entry(key).or_insert(program)
             }
         };
+        selected.cut(program)
+    }
+}
 
-        let mut item = program.item;
-        item.call = layout::Call {
-            total: total as u64,
-            length: length as u64,
-            fingerprint: signature.hash() >> FINGERPRINT_SHIFT << FINGERPRINT_SHIFT,
-            divisor: match collective {
-                Collective::Scan => task.rank + 1,
-                Collective::ExclusiveScan => task.rank.max(1),
-                _ => task.ranks,
-            },
-            scratch_shift: (call.data_type.size() * route.scratch).ilog2() as u8,
-            ..layout::Call::new(call.data_type, operation, protocol)
+/// A call with its algorithm and its links chosen.
+struct Selected<'a> {
+    call: &'a Call,
+    planner: &'a Planner<'a>,
+    signature: Signature,
+    fingerprint: u64,
+    choice: Choice,
+    unrolled: Unrolled,
+    /// The elements of the longest chunk.
+    length: usize,
+    route: Route,
+    spread: Spread,
+    variant: Variant,
+}
+
+impl<'a> Selected<'a> {
+    fn new(call: &'a Call, planner: &'a Planner<'a>) -> Result<Self> {
+        let terms = planner.terms;
+        let collective = call.collective;
+        let choice = planner.choose(call);
+        let unrolled = choice.strategy.unroll(planner.task(call), Some(&terms.layout)).map_err(Error::argument)?;
+        let length = match &call.blocks {
+            Some(blocks) => blocks.longest(),
+            None if collective.has_blocks() => call.count,
+            None => planner.total(call).div_ceil(unrolled.schedule().chunks as usize).next_multiple_of(GRAIN),
         };
-        if !program.fits(route, &item.call) {
-            return Err(refuse("holds wider elements than was foreseen"));
+        let widening = widening(call.data_type, collective.reduces().then_some(call.operation));
+        let route = Route::of_collective(terms, &choice.strategy, collective, widening);
+        let spread = route.spread(terms, choice.protocol, length * call.data_type.size());
+        let is_in_place = planner.is_in_place(call);
+        let variant = match collective {
+            // Its ranks do not know each other's lengths, so nothing about its links may depend on those.
+            Collective::Alltoallv => Variant { is_in_place, lends: false, width: Width::Narrow },
+            _ => {
+                Variant { is_in_place, lends: terms.lends && choice.protocol == Protocol::Simple, width: spread.width }
+            }
+        };
+        let (signature, fingerprint) = Signature::with_fingerprint(call);
+        Ok(Self { call, planner, signature, fingerprint, choice, unrolled, length, route, spread, variant })
+    }
+
+    fn refuse(&self, cause: &str) -> Error {
+        let Self { signature, choice: Choice { strategy, .. }, .. } = self;
+        let ranks = self.unrolled.task().ranks;
+        Error::new(ErrorKind::Setting, format!("{signature} by {strategy} on {ranks} GPUs {cause}"))
+    }
+
+    /// Has `store` put a program where the kernel reads it, and tells `item` where that is.
+    fn upload(&self, draft: &Draft, item: &mut Item, store: impl FnOnce(&[u64]) -> Result<Address>) -> Result<()> {
+        if draft.strands.len() > MAX_STRANDS || draft.steps().any(|step| step.operands().count() > MAX_OPERANDS) {
+            return Err(self.refuse("has too many peers"));
         }
-        let tile = settings.segment.bytes(collective).map(|bytes| bytes / call.data_type.size() / chunks);
-        let limits = Limits { cells: (item.cells * item.in_flight) as usize, overlaps: item.in_flight > 1, tile };
-        let tiles = item.call.cut(terms, spread, limits).filter(|&tiles| tiles <= i32::MAX as usize);
-        let tiles = tiles.ok_or_else(|| refuse("needs more TUTTI_GPU_MEMORY or TUTTI_SEGMENT"))?;
-        item.tiles = tiles as u32;
-        if task.rank == 0 {
+        let words = draft.finish();
+        item.program = store(&words)?;
+        item.program_words = words.len() as u32;
+        item.strands = draft.strands.len() as u32;
+        Ok(())
+    }
+
+    fn plan_with_counts(&self, engine: &mut impl Resources) -> Result<Plan> {
+        let blocks = self.call.blocks.as_deref().expect("the call has counts");
+        let counts = Counts { call: self.call, blocks, task: self.unrolled.task() };
+        let mut draft = lower(&self.unrolled, self.variant, |end| engine.open(end))?;
+        let program = Program::new(&draft, &self.unrolled);
+        let mut plan;
+        if self.call.collective == Collective::Alltoallv {
+            counts.bind_pairs(&mut draft, &self.planner.model(Collective::Alltoallv));
+            let calls = || draft.steps().filter_map(|step| Some((step, step.call?)));
+            let channels = calls().map(|(_, call)| call.channels).max().unwrap_or(1);
+            let item = Item { tiles: 1, call: layout::Call { channels, ..self.describe() }, ..program.item };
+            let waits = calls().map(|(step, call)| step.links() * call.turns as usize).sum();
+            plan = Plan { item, waits, is_lasting: false };
+        } else {
+            plan = self.cut(program)?;
+            counts.bind(&mut draft, plan.item.call);
+        }
+        self.upload(&draft, &mut plan.item, |words| engine.store(words))?;
+        Ok(plan)
+    }
+
+    /// The call as the kernel needs it, before it is cut.
+    fn describe(&self) -> layout::Call {
+        let Self { call, route, .. } = self;
+        let task = self.unrolled.task();
+        layout::Call {
+            total: self.planner.total(call) as u64,
+            length: self.length as u64,
+            fingerprint: self.fingerprint >> FINGERPRINT_SHIFT << FINGERPRINT_SHIFT,
+            divisor: task.divisor(),
+            scratch_shift: (call.data_type.size() * route.scratch).ilog2() as u8,
+            ..layout::Call::new(
+                call.data_type,
+                task.collective.reduces().then_some(call.operation),
+                self.choice.protocol,
+            )
+        }
+    }
+
+    /// Cuts the call into segments and slices that fit the links and the scratch memory.
+    fn cut(&self, program: Program) -> Result<Plan> {
+        let described = self.describe();
+        if !program.fits(self.route, &described) {
+            return Err(self.refuse("holds wider elements than was foreseen"));
+        }
+        let element_bytes = self.call.data_type.size();
+        let sizes = Sizes {
+            length: self.length,
+            element_bytes,
+            scratch_element_bytes: element_bytes * self.route.scratch,
+            scratch_chunks: program.item.cells as usize,
+            in_flight: program.item.in_flight as usize,
+            segment: self.choice.segment.map(|bytes| bytes / element_bytes / self.unrolled.schedule().chunks as usize),
+        };
+        let slicing =
+            Slicing::new(self.planner.terms, self.spread, sizes).filter(|it| it.segments <= i32::MAX as usize);
+        let slicing = slicing.ok_or_else(|| self.refuse("needs more TUTTI_GPU_MEMORY or TUTTI_SEGMENT"))?;
+        self.log(slicing);
+        let item = Item { tiles: slicing.segments as u32, call: described.sliced(slicing), ..program.item };
+        Ok(Plan { item, waits: program.link_uses * slicing.segments * slicing.slices, is_lasting: false })
+    }
+
+    fn log(&self, Slicing { channels, segments, .. }: Slicing) {
+        if self.planner.rank == 0 {
             let line = format_args!(
-                "{signature} on GPUs runs {strategy:#} with {}, {} channels and {tiles} tiles: the cost model's {:.1} us \
-                 is the least that the settings allow",
-                protocol.name(),
-                item.call.channels,
-                nanoseconds / 1e3
+                "{} on GPUs runs {:#} with {}, {channels} channels and {segments} segments: the cost model's \
+                 {:.1} us is the least that the settings allow",
+                self.signature,
+                self.choice.strategy,
+                self.choice.protocol.name(),
+                self.choice.nanoseconds / 1e3
             );
-            settings.log(Level::Debug, line);
+            self.planner.settings.log(Level::Debug, line);
         }
-        Ok(Plan { item, waits: program.link_uses * tiles * item.call.turns as usize, is_lasting: false })
     }
 }
 
 impl Program {
-    fn new(draft: &Draft, schedule: &Schedule, keep: impl FnOnce(&[u64]) -> Result<Address>) -> Result<Self> {
-        let mut kinds = [0; 3];
-        for operand in draft.steps().flat_map(Step::operands) {
-            let store = match operand.place {
-                Place::Link => usize::from(draft.links[operand.index as usize].traits & Link::CARRIED != 0),
-                Place::Scratch => 2,
-                Place::Input | Place::Output => continue,
-            };
-            kinds[store] |= 1 << operand.kind;
-        }
-        let words = draft.finish();
+    fn new(draft: &Draft, unrolled: &Unrolled) -> Self {
+        let schedule = unrolled.schedule();
         let item = Item {
-            program: keep(&words)?,
-            program_words: words.len() as u32,
-            strands: draft.strands.len() as u32,
             links: draft.links.len() as u32,
-            in_flight: tiles_in_flight(schedule) as u32,
+            in_flight: schedule.segments_in_flight() as u32,
             cells: u32::from(schedule.scratch) * schedule.room,
             ..bytemuck::Zeroable::zeroed()
         };
-        Ok(Self { item, link_uses: draft.steps().map(Step::links).sum(), kinds })
+        let link_uses = draft.steps().map(Step::links).sum();
+        let mut this = Self { item, link_uses, direct_kinds: 0, carried_kinds: 0, scratch_kinds: 0 };
+        for operand in draft.steps().flat_map(Step::operands) {
+            let kinds = match operand.place {
+                Place::Link if draft.links[operand.index as usize].traits & Link::CARRIED != 0 => {
+                    &mut this.carried_kinds
+                }
+                Place::Link => &mut this.direct_kinds,
+                Place::Scratch => &mut this.scratch_kinds,
+                Place::Input | Place::Output => continue,
+            };
+            *kinds |= 1 << operand.kind;
+        }
+        this
     }
 
     /// Whether its slices fit the room that `route` gives them. All ranks must cut alike, so the route is worked out
@@ -271,9 +311,8 @@ impl Program {
         };
         let widest =
             |kinds: u8| (0..call.forms.len()).filter(|kind| kinds >> kind & 1 == 1).map(factor).max().unwrap_or(0);
-        self.kinds
-            .into_iter()
-            .zip([route.direct, route.carried, route.scratch])
-            .all(|(kinds, room)| widest(kinds) <= room)
+        widest(self.direct_kinds) <= route.direct
+            && widest(self.carried_kinds) <= route.carried
+            && widest(self.scratch_kinds) <= route.scratch
     }
 }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use bytemuck::Zeroable;
 use tutti_plan::ALGORITHMS;
 use tutti_plan::Collective::{Allgather, Allreduce, Alltoall, ReduceScatter};
-use tutti_plan::gpu::{Site, Survey};
-use tutti_runtime::{DataType, Operation};
+use tutti_plan::gpu::{Site, Survey, Terms};
+use tutti_runtime::{DataType, Operation, Settings};
 
 use super::*;
 use crate::layout::STAGED_PROGRAM_WORDS;
@@ -18,6 +18,34 @@ struct Cluster {
     hosts: Vec<u32>,
     terms: Terms,
     settings: Settings,
+}
+
+/// One rank's links, without memory behind them.
+struct FakeEngine<'a> {
+    hosts: &'a [u32],
+    rank: Rank,
+    ids: HashMap<End, u32>,
+}
+
+impl Resources for FakeEngine<'_> {
+    fn open(&mut self, end: End) -> Result<Link> {
+        let next = self.ids.len() as u32;
+        let is_direct = self.hosts[end.peer as usize] == self.hosts[self.rank as usize];
+        let traits = if is_direct { Link::LINES } else { Link::CARRIED };
+        Ok(Link { id: *self.ids.entry(end).or_insert(next), traits, ..Link::zeroed() })
+    }
+
+    fn keep(&mut self, _: &[u64]) -> Result<Address> {
+        Ok(0)
+    }
+
+    fn store(&mut self, _: &[u64]) -> Result<Address> {
+        Ok(0)
+    }
+
+    fn name(&mut self, _: Signature, _: bool) -> u32 {
+        0
+    }
 }
 
 impl Cluster {
@@ -44,14 +72,10 @@ impl Cluster {
     }
 
     fn plan(&self, rank: Rank, call: &Call) -> Result<Item> {
-        let mut ids = HashMap::new();
-        let open = |end: End| {
-            let next = ids.len() as u32;
-            let is_direct = self.hosts[end.peer as usize] == self.hosts[rank as usize];
-            let traits = if is_direct { Link::LINES } else { Link::CARRIED };
-            Ok(Link { id: *ids.entry(end).or_insert(next), traits, ..Link::zeroed() })
-        };
-        Plans::default().make(call, false, &self.planner(rank), open, |_| Ok(0)).map(|plan| plan.item)
+        let mut engine = FakeEngine { hosts: &self.hosts, rank, ids: HashMap::new() };
+        // Buffers that are far apart.
+        let call = call.clone().between(std::ptr::dangling::<u8>(), std::ptr::without_provenance_mut(1 << 50));
+        Plans::default().find(&call, false, &self.planner(rank), &mut engine).map(|plan| plan.item)
     }
 
     /// A row of the table of plans. `bytes` are those of the larger buffer.
@@ -73,7 +97,7 @@ impl Cluster {
 
     fn send(&self, peer: Rank, bytes: usize) -> String {
         let is_direct = |peer: Rank| self.hosts[peer as usize] == 0;
-        let sender = Sender { rank: 0, chooser: self.planner(0).for_messages(), is_direct: &is_direct };
+        let sender = Sender { rank: 0, model: self.planner(0).for_messages(), is_direct: &is_direct };
         let message =
             Message { peer, side: Side::Sending, data: std::ptr::null(), count: bytes, data_type: DataType::U8 };
         let call = sender.step(&message).call.unwrap();
@@ -144,5 +168,16 @@ fn every_rank_can_plan_every_call_and_all_cut_it_alike() {
                 assert!(cuts.iter().all(|cut| *cut == cuts[0]), "{call:?} by {algorithm}: {cuts:?}");
             }
         }
+    }
+}
+
+#[test]
+fn an_alltoallv_of_many_ranks_fits_the_strands_of_one_item() {
+    for (hosts, strands) in [(32, 511), (33, 511), (128, 511)] {
+        let cluster = Cluster::new(hosts, 8);
+        let blocks = Vec::from_iter((0..cluster.hosts.len()).map(|rank| rank * 100..rank * 100 + 7));
+        let blocks = Some(tutti_runtime::Blocks { input: blocks.clone(), output: blocks }.into());
+        let call = Call { blocks, ..Call::new(Collective::Alltoallv, DataType::F32, Operation::Sum, 0) };
+        assert_eq!(cluster.plan(5, &call).unwrap().strands, strands);
     }
 }

@@ -3,7 +3,7 @@
 use tutti_gpu::Queued;
 use tutti_reduce::{F8E4M3, F8E5M2, bf16, f16};
 use tutti_runtime::Collective::{self, *};
-use tutti_runtime::{Call, DataType, Incoming, Meaning, Operation, Outgoing, Work};
+use tutti_runtime::{Blocks, Call, DataType, Incoming, Meaning, Operation, Outgoing, Work};
 
 use crate::job::{BUFFER_BYTES, Rank};
 
@@ -24,7 +24,7 @@ pub fn draw(words: [usize; 3]) -> usize {
 }
 
 pub fn collectives() -> impl Iterator<Item = Collective> {
-    Collective::ALL.into_iter().filter(|collective| !collective.has_counts())
+    Collective::ALL.into_iter()
 }
 
 /// Every collective with every type and operation that it can take, and counts drawn from `counts`.
@@ -73,13 +73,40 @@ impl Case {
         !draw([self.seed, rank, 1]).is_multiple_of(4)
     }
 
+    /// Whether two ranks send each other equally much in an alltoallv, as they must if either is in place.
+    fn is_symmetric(&self) -> bool {
+        draw([self.seed, 2, 2]).is_multiple_of(2)
+    }
+
+    /// Blocks of up to `count` elements, some empty, in reverse order and with gaps between them.
+    fn blocks(&self, rank: &Rank) -> Blocks {
+        let length =
+            |key: usize| [self.count, self.count / 2, 0, self.count.min(3), self.count][draw([self.seed, key, 4]) % 5];
+        let pair = |from: usize, to: usize| match self.is_symmetric() {
+            true => length(from.min(to) * 64 + from.max(to)),
+            false => length(from * 64 + to),
+        };
+        let side = |length: &dyn Fn(usize) -> usize| {
+            let start = |peer| (rank.ranks - 1 - peer) * self.count;
+            Vec::from_iter((0..rank.ranks).map(|peer| start(peer)..start(peer) + length(peer)))
+        };
+        match self.collective {
+            Alltoallv => Blocks { input: side(&|to| pair(rank.me, to)), output: side(&|from| pair(from, rank.me)) },
+            Allgatherv | Gatherv => Blocks { input: Vec::new(), output: side(&length) },
+            _ => Blocks { input: side(&length), output: Vec::new() },
+        }
+    }
+
     /// Appends this rank's buffers to `memory`, and returns the call with offsets for pointers.
     fn lay_out(&self, rank: &Rank, memory: &mut Vec<u8>) -> Call {
         let (size, collective) = (self.data_type.size(), self.collective);
-        let (block, own) = (self.count * size, rank.me * self.count * size);
+        let block = self.count * size;
+        let blocks = collective.has_counts().then(|| self.blocks(rank));
+        let own = blocks.as_ref().map_or(rank.me * self.count, |blocks| blocks.of_input()[rank.me].start) * size;
         let whole = if collective.has_blocks() { block * rank.ranks } else { block };
         let input = memory.len().next_multiple_of(256) + if self.is_aligned(rank.me) { 0 } else { size };
-        let is_in_place = draw([self.seed, rank.me, 3]).is_multiple_of(2);
+        let is_in_place =
+            draw([self.seed, rank.me, 3]).is_multiple_of(2) && (collective != Alltoallv || self.is_symmetric());
         let output = if is_in_place { input } else { (input + whole + 16).next_multiple_of(16) + input % 16 };
         memory.resize(input, 0xa5);
 
@@ -104,8 +131,8 @@ impl Case {
             memory.extend(&bits.to_le_bytes()[..size]);
         }
         memory.resize(output + whole + 16, 0xa5);
-        let input = input + if matches!(collective, Allgather | Gather) { own } else { 0 };
-        let output = output + if matches!(collective, ReduceScatter | Scatter) { own } else { 0 };
+        let input = input + if matches!(collective.uniform(), Allgather | Gather) { own } else { 0 };
+        let output = output + if matches!(collective.uniform(), ReduceScatter | Scatter) { own } else { 0 };
         Call {
             collective,
             data_type: self.data_type,
@@ -113,10 +140,10 @@ impl Case {
             operation: self.operation,
             scale: self.bits(1 + rank.me % 3),
             root: if collective.has_root() { draw([self.seed, 1, 1]) % rank.ranks } else { 0 },
-            count: if collective == Barrier { 0 } else { self.count },
+            count: if collective == Barrier || blocks.is_some() { 0 } else { self.count },
             input: std::ptr::without_provenance(input),
             output: std::ptr::without_provenance_mut(output),
-            blocks: None,
+            blocks: blocks.map(Into::into),
         }
     }
 }

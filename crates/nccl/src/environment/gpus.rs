@@ -1,7 +1,7 @@
 //! NCCL's variables for peer access and for the number of thread blocks. Like NCCL, these pass over a value that they
 //! do not know, but with a warning.
 
-use tutti_runtime::Settings;
+use tutti_core::Settings;
 use tutti_settings::Level;
 
 use super::variable;

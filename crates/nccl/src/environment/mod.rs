@@ -9,7 +9,7 @@ mod selection;
 
 use std::sync::Once;
 
-use tutti_runtime::{Error, ErrorKind, Settings};
+use tutti_core::{Error, ErrorKind, Settings};
 use tutti_settings::{Level, Origin};
 
 use crate::properties::VERSION;

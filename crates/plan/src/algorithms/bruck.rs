@@ -12,7 +12,7 @@
 //! **Source:** Bruck, Ho, Kipnis, Upfal and Weathersby, "Efficient algorithms for all-to-all communications in
 //! multiport message-passing systems", 1997.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allgather, Allgatherv, Alltoall};
 use crate::Form::Final;
 use crate::Operand::{Input, Output, Peer};
@@ -20,7 +20,7 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{PARKED, doubling_rounds, doublings, output_and};
 use crate::{Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "bruck", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "bruck", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits { joins_chunks: true, relays_pairs: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {

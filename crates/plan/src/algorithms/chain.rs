@@ -10,7 +10,7 @@
 //!
 //! **Source:** the "pipeline" of Open MPI, and NCCL's broadcast and reduce.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Broadcast, ExclusiveScan, Reduce, Scan};
 use crate::Form::{Partial, Raw};
 use crate::Operand::{Input, Output, Peer, Scratch};
@@ -19,7 +19,7 @@ use crate::patterns::tree::{Child, Node, Shape};
 use crate::patterns::{WHOLE, shift_inputs};
 use crate::{Operand, Rank, Round, Schedule, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "chain", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "chain", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits =
     Traits { folds_in_rank_order: |it| it != Collective::Reduce, is_neighbourly: true, ..Traits::NONE };
 

@@ -8,15 +8,15 @@
 //!
 //! **Source:** Hensgen, Finkel and Manber, "Two algorithms for barrier synchronization", 1988.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Form::Final;
 use crate::Operand::Peer;
 use crate::cost::{Counts, Load, Work};
 use crate::patterns::{doubling_rounds, doublings};
 use crate::{Collective, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm =
-    Algorithm { name: "dissemination", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: BuiltIn =
+    BuiltIn { name: "dissemination", supports, schedule, counts, traits: Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     collective == Collective::Barrier

@@ -13,15 +13,15 @@
 
 use std::iter::successors;
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allreduce, Broadcast, Reduce};
 use crate::Operand::{Input, Output};
 use crate::cost::{Counts, Load, Work};
 use crate::patterns::tree::{Child, Node, Shape};
 use crate::{Round, RoundId, Schedule, Span, Task};
 
-pub(super) const ALGORITHM: Algorithm =
-    Algorithm { name: "double_binary_tree", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: BuiltIn =
+    BuiltIn { name: "double_binary_tree", supports, schedule, counts, traits: Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective, Allreduce | Broadcast | Reduce)

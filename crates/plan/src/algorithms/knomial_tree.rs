@@ -12,7 +12,7 @@
 
 use std::iter::successors;
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allreduce, Broadcast, Gather, Reduce, Scatter};
 use crate::Form::Final;
 use crate::Operand::{Input, Output, Peer};
@@ -21,8 +21,8 @@ use crate::patterns::tree::{Child, Node, Shape};
 use crate::patterns::{PARKED, WHOLE};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm =
-    Algorithm { name: "knomial_tree", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: BuiltIn =
+    BuiltIn { name: "knomial_tree", supports, schedule, counts, traits: Traits::NONE };
 
 /// A hop takes about as long as handling four messages, so a wider or narrower tree would be slower. It must
 /// be a power of two.

@@ -19,38 +19,55 @@ mod ring;
 mod two_shot;
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::collective::same_name;
 use crate::cost::{Counts, Load, Work};
-use crate::{BufferExtent, Collective, Machine, Operand, Query, Round, Schedule, Span, Step, Task};
+use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
 
 /// Every algorithm. Among equally cheap ones the earlier is chosen.
 pub static ALGORITHMS: &[Algorithm] = &[
-    one_shot::ALGORITHM,
-    two_shot::ALGORITHM,
-    ring::ALGORITHM,
-    recursive_doubling::ALGORITHM,
-    rabenseifner::ALGORITHM,
-    double_binary_tree::ALGORITHM,
-    knomial_tree::ALGORITHM,
-    chain::ALGORITHM,
-    bruck::ALGORITHM,
-    pairwise::ALGORITHM,
-    dissemination::ALGORITHM,
-    ordered_chain::ALGORITHM,
+    Algorithm::built_in(&one_shot::ALGORITHM),
+    Algorithm::built_in(&two_shot::ALGORITHM),
+    Algorithm::built_in(&ring::ALGORITHM),
+    Algorithm::built_in(&recursive_doubling::ALGORITHM),
+    Algorithm::built_in(&rabenseifner::ALGORITHM),
+    Algorithm::built_in(&double_binary_tree::ALGORITHM),
+    Algorithm::built_in(&knomial_tree::ALGORITHM),
+    Algorithm::built_in(&chain::ALGORITHM),
+    Algorithm::built_in(&bruck::ALGORITHM),
+    Algorithm::built_in(&pairwise::ALGORITHM),
+    Algorithm::built_in(&dissemination::ALGORITHM),
+    Algorithm::built_in(&ordered_chain::ALGORITHM),
 ];
 
-/// A way to compute some collectives, for any number of ranks and any root, in place or not.
-pub struct Algorithm {
+/// A way to compute some collectives, in place or not. Cloning it is cheap.
+#[derive(Clone)]
+pub struct Algorithm(Origin);
+
+#[derive(Clone)]
+enum Origin {
+    BuiltIn(&'static BuiltIn),
+    Given(Arc<Given>),
+}
+
+/// An algorithm for any number of ranks and any root, which the tests have the verifier check.
+struct BuiltIn {
     name: &'static str,
     supports: fn(Collective) -> bool,
     /// Called only for supported collectives and two ranks or more, like `counts`.
     schedule: fn(&Task) -> Schedule,
     counts: fn(Load) -> Counts,
-    pub(crate) traits: Traits,
+    traits: Traits,
 }
 
-/// What choosers need to know of an algorithm besides its cost. None of them knows its name.
+/// Schedules for one collective, number of ranks and root.
+struct Given {
+    name: String,
+    proved: Proved,
+}
+
+/// What cost models need to know of an algorithm besides its cost. None of them knows its name.
 pub(crate) struct Traits {
     /// The reductions that it folds as `((x0 + x1) + x2) + ...`, which the tests have the verifier confirm.
     folds_in_rank_order: fn(Collective) -> bool,
@@ -81,61 +98,108 @@ impl Traits {
         joins_chunks: false,
         relays_pairs: false,
     };
+
+    /// What is safe to assume of any schedule.
+    const UNKNOWN: Self = Self { meets_all: true, ..Self::NONE };
 }
 
 impl Algorithm {
-    /// Looks an algorithm up by name, ignoring letter case, `-` and `_`.
-    pub fn named(name: &str) -> Option<&'static Self> {
-        ALGORITHMS.iter().find(|algorithm| same_name(algorithm.name, name))
+    const fn built_in(definition: &'static BuiltIn) -> Self {
+        Self(Origin::BuiltIn(definition))
+    }
+
+    /// The algorithm that runs these schedules. No cost model picks it, and it is no stage of a hierarchy.
+    pub fn from_proved(name: &str, proved: Proved) -> Self {
+        Self(Origin::Given(Arc::new(Given { name: name.into(), proved })))
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        matches!(self.0, Origin::BuiltIn(_))
+    }
+
+    pub(crate) fn traits(&self) -> &Traits {
+        match &self.0 {
+            Origin::BuiltIn(built_in) => &built_in.traits,
+            Origin::Given(_) => &Traits::UNKNOWN,
+        }
+    }
+
+    /// Looks a built-in algorithm up by name, ignoring letter case, `-` and `_`.
+    pub fn named(name: &str) -> Option<Self> {
+        ALGORITHMS.iter().find(|algorithm| same_name(algorithm.name(), name)).cloned()
     }
 
     /// The spelling used in commands, settings and messages.
-    pub fn name(&self) -> &'static str {
-        self.name
+    pub fn name(&self) -> &str {
+        match &self.0 {
+            Origin::BuiltIn(built_in) => built_in.name,
+            Origin::Given(given) => &given.name,
+        }
     }
 
     /// Whether it can compute `collective`.
     pub fn supports(&self, collective: Collective) -> bool {
-        (self.supports)(collective)
+        match &self.0 {
+            Origin::BuiltIn(built_in) => (built_in.supports)(collective),
+            Origin::Given(given) => given.proved.collective() == collective,
+        }
+    }
+
+    /// Whether it has a schedule for `task`.
+    pub fn covers(&self, task: &Task) -> bool {
+        let is_in_range = task.rank < task.ranks && task.root < task.ranks;
+        match &self.0 {
+            Origin::BuiltIn(_) => is_in_range && self.supports(task.collective),
+            Origin::Given(given) => given.proved.schedule(task).is_some(),
+        }
     }
 
     /// Whether it can compute `collective`, and any reduction is then `((x0 + x1) + x2) + ...` with one rounding, for
     /// every number of ranks and root. All such algorithms give the same bits.
     pub fn keeps_rank_order(&self, collective: Collective) -> bool {
-        self.supports(collective) && (!collective.reduces() || (self.traits.folds_in_rank_order)(collective))
+        self.supports(collective) && (!collective.reduces() || (self.traits().folds_in_rank_order)(collective))
     }
 
     /// One rank's schedule. A lane may have no rounds, as in a barrier of one rank.
     ///
     /// # Panics
     ///
-    /// If the collective is not [supported](Self::supports), or the rank or root is not below the number of ranks.
+    /// If it does not [cover](Self::covers) the task.
     pub fn schedule(&self, task: &Task) -> Schedule {
-        assert!(self.supports(task.collective), "{self} cannot compute {}", task.collective);
-        assert!(task.rank < task.ranks && task.root < task.ranks, "rank or root out of range in {task:?}");
+        assert!(self.covers(task), "{self} has no schedule for {task:?}");
+        let built_in = match &self.0 {
+            Origin::BuiltIn(built_in) => built_in,
+            Origin::Given(given) => return given.proved.schedule(task).expect("it covers the task").clone(),
+        };
         if task.ranks > 1 {
             let root = if task.collective.has_root() { task.root } else { 0 };
-            return (self.schedule)(&Task { root, ..*task });
+            return (built_in.schedule)(&Task { root, ..*task });
         }
         let copy = Round::new([Step::copy(Span::one(0), Operand::Input, Operand::Output)]);
         Schedule::single(1, 0, if task.output() == BufferExtent::Nothing { Vec::new() } else { vec![copy] })
     }
 
-    /// The nanoseconds that a call should take; infinite if the collective is not supported.
+    /// The nanoseconds that a call should take. It is infinite if the collective is not supported, or the algorithm is
+    /// not built in.
     pub fn cost(&self, query: &Query, machine: &Machine) -> f64 {
+        let Origin::BuiltIn(built_in) = &self.0 else { return f64::INFINITY };
         if !self.supports(query.collective) {
             f64::INFINITY
         } else if query.ranks <= 1 {
             machine.time(Work::local(query.bytes as f64))
         } else {
-            machine.price((self.counts)(Load::new(query, machine)), query.ranks)
+            machine.price((built_in.counts)(Load::new(query, machine)), query.ranks)
         }
     }
 }
 
 impl PartialEq for Algorithm {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+        match (&self.0, &other.0) {
+            (Origin::BuiltIn(own), Origin::BuiltIn(other)) => own.name == other.name,
+            (Origin::Given(own), Origin::Given(other)) => Arc::ptr_eq(own, other),
+            _ => false,
+        }
     }
 }
 
@@ -143,7 +207,7 @@ impl Eq for Algorithm {}
 
 impl fmt::Display for Algorithm {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(self.name)
+        out.pad(self.name())
     }
 }
 

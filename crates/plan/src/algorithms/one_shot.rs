@@ -6,11 +6,11 @@
 //! **Cost:** one hop and up to `n - 1` messages each way. An allreduce or scan reads `(n - 1) B` a rank, which limits
 //! it to few ranks or few bytes; the collectives with blocks move no more than they must.
 //!
-//! **Restrictions:** no alltoallv, whose lengths only pairs know. A schedule's size is linear in `n`.
+//! **Restrictions:** none. A schedule's size is linear in `n`.
 //!
 //! **Source:** the "linear" algorithms of MPI libraries; the name is that of GPU inference libraries.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, *};
 use crate::Form::{Final, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -19,12 +19,12 @@ use crate::patterns::tree::Shape;
 use crate::patterns::{WHOLE, collect_blocks, direct_reduce_scatter, inputs_below, output_and};
 use crate::{Rank, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "one_shot", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "one_shot", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits =
     Traits { folds_in_rank_order: |_| true, is_star: true, meets_all: true, repeats_input: true, ..Traits::NONE };
 
-fn supports(collective: Collective) -> bool {
-    collective != Alltoallv
+fn supports(_: Collective) -> bool {
+    true
 }
 
 fn schedule(task: &Task) -> Schedule {

@@ -10,7 +10,7 @@
 //!
 //! **Source:** the [chain](super::chain), with an order that does not start at the root.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allreduce, Reduce, ReduceScatter};
 use crate::Form::{Final, Partial, Raw};
 use crate::Operand::{Input, Output, Peer, Scratch};
@@ -19,7 +19,7 @@ use crate::patterns::tree::Shape;
 use crate::patterns::{WHOLE, output_and};
 use crate::{Operand, Round, RoundId, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "ordered_chain", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "ordered_chain", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits =
     Traits { folds_in_rank_order: |_| true, is_neighbourly: true, is_only_for_order: true, ..Traits::NONE };
 

@@ -5,12 +5,12 @@
 //!
 //! **Cost:** `n - 1` messages each way, one after another, with under `B` in all. A schedule has at most three rounds.
 //!
-//! **Restrictions:** alltoall and reduce-scatter. It alone can do alltoallv, where a step that reads the input has
+//! **Restrictions:** alltoall and reduce-scatter. In an alltoallv, a step that reads the input has
 //! the length of the send count and one that writes the output that of the receive count.
 //!
 //! **Source:** Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH", 2005.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Alltoall, ReduceScatter};
 use crate::Form::{Final, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -18,7 +18,7 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{Stretch, stretches};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "pairwise", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "pairwise", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits { meets_all: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {

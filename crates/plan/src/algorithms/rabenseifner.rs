@@ -11,7 +11,7 @@
 //!
 //! **Source:** Rabenseifner, "Optimization of collective reduction operations", 2004.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allreduce, Reduce, ReduceScatter};
 use crate::Form::{Final, Partial};
 use crate::Operand::{Output, Peer};
@@ -20,7 +20,7 @@ use crate::patterns::pairing::{Pairing, corners_and_guests};
 use crate::patterns::{RUNNING, doublings};
 use crate::{Lane, Operand, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "rabenseifner", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "rabenseifner", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits { joins_chunks: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {

@@ -12,7 +12,7 @@
 //! **Source:** Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH", 2005;
 //! the scan is from Hillis and Steele, "Data parallel algorithms", 1986.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allgather, Allreduce, ExclusiveScan, Scan};
 use crate::Form::{Final, Partial, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -21,8 +21,8 @@ use crate::patterns::pairing::{Pairing, corners_and_guests};
 use crate::patterns::{RUNNING, WHOLE, doubling_rounds, doublings, output_and, shift_inputs};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm =
-    Algorithm { name: "recursive_doubling", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: BuiltIn =
+    BuiltIn { name: "recursive_doubling", supports, schedule, counts, traits: Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective.uniform(), Allreduce | Allgather | Scan | ExclusiveScan)

@@ -10,7 +10,7 @@
 //!
 //! **Source:** Patarasuk and Yuan, "Bandwidth optimal all-reduce algorithms for clusters of workstations", 2009.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allgather, Allreduce, ReduceScatter};
 use crate::Form::Final;
 use crate::Operand::{Input, Output, Peer};
@@ -18,7 +18,7 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{Stretch, output_and, stretches};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "ring", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "ring", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits { is_neighbourly: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {

@@ -10,7 +10,7 @@
 //!
 //! **Source:** the broadcast is van de Geijn's scatter and allgather; the name is that of GPU inference libraries.
 
-use super::{Algorithm, Traits};
+use super::{BuiltIn, Traits};
 use crate::Collective::{self, Allreduce, Broadcast, Reduce};
 use crate::Form::{Final, Raw};
 use crate::Operand::{Input, Output, Peer};
@@ -18,7 +18,7 @@ use crate::cost::{Counts, Load, Work};
 use crate::patterns::{collect_blocks, direct_reduce_scatter, inputs_below, output_and};
 use crate::{Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: Algorithm = Algorithm { name: "two_shot", supports, schedule, counts, traits: TRAITS };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "two_shot", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits { folds_in_rank_order: |_| true, is_star: true, meets_all: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {

@@ -2,12 +2,14 @@
 //!
 //! The GPU engine acts on these, and the simulator predicts from them.
 
-mod choice;
+mod model;
 mod route;
+mod slicing;
 mod terms;
 
-pub use choice::{Choice, Chooser};
+pub use model::{Choice, Model};
 pub use route::{Route, Spread, Widening};
+pub use slicing::{GRAIN, Sizes, Slicing};
 pub use terms::{DIRECT_LANES, Limits, SIGNAL_BYTES, SLOTS, Site, Slots, Survey, THREADS, Terms, Width};
 
 /// How data crosses between two GPU kernels. The discriminants are NCCL's.

@@ -60,11 +60,11 @@ impl Route {
             route.scratch = route.scratch.max(factor);
             // Each root of a tree gives a rank other peers.
             let may_meet_all =
-                algorithm.traits.meets_all || (collective.has_root() && !algorithm.traits.is_neighbourly);
+                algorithm.traits().meets_all || (collective.has_root() && !algorithm.traits().is_neighbourly);
             route.has_many_peers |= is_carried && may_meet_all && ranks > FEW_PEERS;
         };
         // A star folds all inputs in one step, and so neither sends nor keeps a running result.
-        let widens = |algorithm: &Algorithm| !algorithm.traits.is_star || widening.of_inputs;
+        let widens = |algorithm: &Algorithm| !algorithm.traits().is_star || widening.of_inputs;
         let has_direct = terms.survey.has_direct;
         match strategy {
             Strategy::Flat(it) => add(it, terms.layout.ranks(), widens(it), [has_direct, terms.has_carried]),

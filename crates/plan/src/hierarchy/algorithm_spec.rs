@@ -6,7 +6,7 @@ use super::{Hierarchy, Shape, Stage, Strategy};
 use crate::Collective::{self, Alltoall, ExclusiveScan, Scan};
 use crate::{Algorithm, Layout};
 
-/// The deepest hierarchy that a recipe can name: hosts, NUMA nodes, L3 groups and ranks.
+/// The deepest hierarchy that a spec can name: hosts, NUMA nodes, L3 groups and ranks.
 const MOST_TIERS: usize = 4;
 
 /// A flat algorithm, or a shape with an algorithm for every stage that the shape can have.
@@ -15,17 +15,17 @@ pub struct AlgorithmSpec(Kind);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Kind {
-    Flat(&'static Algorithm),
+    Flat(Algorithm),
     Layered { shape: Shape, tiers: usize, places: Vec<Place> },
 }
 
 /// Where a stage can be. Even hosts leave some places empty, such as the gather before an allgather in columns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Place {
     tier: usize,
     collective: Collective,
     /// Without one, the cost model picks.
-    algorithm: Option<&'static Algorithm>,
+    algorithm: Option<Algorithm>,
 }
 
 fn places(collective: Collective, shape: Shape, tiers: usize) -> Vec<Place> {
@@ -56,9 +56,12 @@ impl AlgorithmSpec {
     /// # Errors
     ///
     /// If the algorithm cannot run the collective.
-    pub fn flat(collective: Collective, algorithm: &'static Algorithm) -> Result<Self, String> {
+    pub fn flat(collective: Collective, algorithm: Algorithm) -> Result<Self, String> {
         let is_able = |algorithm: &Algorithm| algorithm.supports(collective);
-        is_able(algorithm).then_some(Self(Kind::Flat(algorithm))).ok_or_else(|| refusal(algorithm, collective, is_able))
+        if !is_able(&algorithm) {
+            return Err(refusal(&algorithm, collective, is_able));
+        }
+        Ok(Self(Kind::Flat(algorithm)))
     }
 
     /// Takes the stages' algorithms in order. Their number tells how deep the hierarchy is.
@@ -66,11 +69,7 @@ impl AlgorithmSpec {
     /// # Errors
     ///
     /// If the collective has no such shape or stages, or an algorithm cannot run its stage.
-    pub fn layered(
-        collective: Collective,
-        shape: Shape,
-        algorithms: &[Option<&'static Algorithm>],
-    ) -> Result<Self, String> {
+    pub fn layered(collective: Collective, shape: Shape, algorithms: &[Option<Algorithm>]) -> Result<Self, String> {
         if !Shape::of(collective).contains(&shape) {
             return Err(format!("{collective} cannot run in the shape {shape}"));
         }
@@ -83,12 +82,12 @@ impl AlgorithmSpec {
                 "{collective} in {shape} needs an algorithm or `auto` for each of {kinds}, not {given} in all"
             ));
         };
-        for (place, &algorithm) in places.iter_mut().zip(algorithms) {
+        for (place, algorithm) in places.iter_mut().zip(algorithms) {
             let is_able = |algorithm: &Algorithm| algorithm.runs_stage(place.collective);
-            if let Some(unable) = algorithm.filter(|it| !is_able(it)) {
+            if let Some(unable) = algorithm.as_ref().filter(|it| !is_able(it)) {
                 return Err(refusal(unable, format_args!("the {} stage", place.collective), is_able));
             }
-            place.algorithm = algorithm;
+            place.algorithm.clone_from(algorithm);
         }
         Ok(Self(Kind::Layered { shape, tiers, places }))
     }
@@ -103,16 +102,16 @@ impl AlgorithmSpec {
         &self,
         collective: Collective,
         layout: Option<&Layout>,
-        fill: impl Fn(&Stage, Shape) -> &'static Algorithm,
+        fill: impl Fn(&Stage, Shape) -> Algorithm,
     ) -> Option<Strategy> {
         let (shape, mut places) = match &self.0 {
-            Kind::Flat(algorithm) => return Some(Strategy::Flat(algorithm)),
+            Kind::Flat(algorithm) => return Some(Strategy::Flat(algorithm.clone())),
             Kind::Layered { shape, places, .. } => (*shape, places.iter()),
         };
         let pick = |stage: &Stage| {
             places
                 .find(|place| place.holds(stage))
-                .and_then(|place| place.algorithm)
+                .and_then(|place| place.algorithm.clone())
                 .unwrap_or_else(|| fill(stage, shape))
         };
         Hierarchy::new(collective, layout?, shape, pick).map(Strategy::Layered)
@@ -122,7 +121,7 @@ impl AlgorithmSpec {
 impl From<&Strategy> for AlgorithmSpec {
     fn from(strategy: &Strategy) -> Self {
         let hierarchy = match strategy {
-            Strategy::Flat(algorithm) => return Self(Kind::Flat(algorithm)),
+            Strategy::Flat(algorithm) => return Self(Kind::Flat(algorithm.clone())),
             Strategy::Layered(hierarchy) => hierarchy,
         };
         let shape = hierarchy.shape;
@@ -130,7 +129,7 @@ impl From<&Strategy> for AlgorithmSpec {
         let mut places = places(hierarchy.collective, shape, tiers);
         let mut open = places.iter_mut();
         for (stage, algorithm) in &hierarchy.stages {
-            open.find(|place| place.holds(stage)).expect("every stage has a place").algorithm = Some(algorithm);
+            open.find(|place| place.holds(stage)).expect("every stage has a place").algorithm = Some(algorithm.clone());
         }
         Self(Kind::Layered { shape, tiers, places })
     }
@@ -142,7 +141,8 @@ impl fmt::Display for AlgorithmSpec {
         match &self.0 {
             Kind::Flat(algorithm) => fmt::Display::fmt(algorithm, out),
             Kind::Layered { shape, places, .. } => {
-                let names: Vec<_> = places.iter().map(|it| it.algorithm.map_or("auto", Algorithm::name)).collect();
+                let names: Vec<_> =
+                    places.iter().map(|it| it.algorithm.as_ref().map_or("auto", Algorithm::name)).collect();
                 out.pad(&format!("{shape}({})", names.join(",")))
             }
         }

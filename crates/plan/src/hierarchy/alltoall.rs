@@ -68,7 +68,9 @@ impl Host<'_> {
 }
 
 pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Schedule {
-    let [hand_in, local, across, hand_out] = composer.slots[..] else { unreachable!("an alltoall has four stages") };
+    let [hand_in, local, across, hand_out] = &composer.slots.clone()[..] else {
+        unreachable!("an alltoall has four stages")
+    };
     let host = Host { tree, number: tree.path(task.rank)[0].child };
     let hosts = host.hosts();
     let size = host.size();

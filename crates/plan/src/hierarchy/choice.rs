@@ -21,22 +21,22 @@ pub struct Constraints<'a> {
     /// Whether to ignore the groups.
     pub flat: bool,
     /// For each level, an algorithm for every stage there that it can run. The last entry holds for deeper levels too.
-    pub levels: &'a [Option<&'static Algorithm>],
+    pub levels: &'a [Option<Algorithm>],
 }
 
 impl Constraints<'_> {
-    fn at(&self, level: usize) -> Option<&'static Algorithm> {
-        *self.levels.get(level).or(self.levels.last())?
+    fn at(&self, level: usize) -> Option<&Algorithm> {
+        self.levels.get(level).or(self.levels.last())?.as_ref()
     }
 }
 
 impl Cluster {
-    /// The strategy that should be fastest among those that grant the wishes.
+    /// The strategy that should be fastest among those that meet the constraints.
     pub fn choose(&self, query: &Query, constraints: &Constraints) -> Strategy {
         let denied = |hierarchy: &Hierarchy| {
             let wished =
                 hierarchy.stages.iter().filter_map(|(stage, used)| Some((stage, constraints.at(stage.level)?, used)));
-            let inner = wished.filter(|(stage, ..)| stage.tier > 0).map(|(_, wish, used)| wish != *used);
+            let inner = wished.filter(|(stage, ..)| stage.tier > 0).map(|(_, wish, used)| wish != used);
             (inner.clone().all(|denied| denied) && inner.clone().next().is_some(), inner.filter(|&it| it).count())
         };
         let candidates = self.hierarchies(query, constraints).map(|it| ((denied(&it), self.price(&it, query)), it));
@@ -46,7 +46,7 @@ impl Cluster {
         let wished = constraints.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
         let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
         Strategy::Flat(
-            wished.unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query))),
+            wished.unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query))).clone(),
         )
     }
 
@@ -55,7 +55,7 @@ impl Cluster {
         Shape::of(query.collective).iter().filter(|_| !constraints.flat).filter_map(move |&shape| {
             Hierarchy::new(query.collective, &self.layout, shape, |stage| {
                 let wished = stage.algorithms().find(|&able| Some(able) == constraints.at(stage.level));
-                wished.unwrap_or_else(|| self.pick(stage, shape, query))
+                wished.unwrap_or_else(|| self.pick(stage, shape, query)).clone()
             })
         })
     }
@@ -76,7 +76,7 @@ impl Cluster {
 
     /// One thread drives all stages of a rank, so their times add up even though they overlap.
     fn price(&self, hierarchy: &Hierarchy, query: &Query) -> f64 {
-        let price = |(stage, algorithm): &(Stage, &Algorithm)| {
+        let price = |(stage, algorithm): &(Stage, Algorithm)| {
             let (query, machine) = self.load(stage, hierarchy.shape, query);
             algorithm.cost(&query, &machine)
         };
@@ -95,7 +95,7 @@ impl Cluster {
 
     fn price_flat(&self, algorithm: &Algorithm, query: &Query) -> f64 {
         let level = self.flat_level(query);
-        if !algorithm.traits.is_neighbourly || level > 0 {
+        if !algorithm.traits().is_neighbourly || level > 0 {
             return algorithm.cost(query, &self.machine(level, self.layout.most_on_a_host()));
         }
         // Only the link at the end of each run of consecutive ranks crosses the network.

@@ -12,10 +12,10 @@ use crate::{
 };
 
 /// A stage, with what all ranks must agree on about it, whether or not they take part.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Slot {
     pub stage: Stage,
-    pub algorithm: &'static Algorithm,
+    pub algorithm: Algorithm,
     /// How the largest team cuts its buffer.
     pub chunks: u32,
     /// The first of the algorithm's own scratch buffers, if it has any.
@@ -93,9 +93,10 @@ impl Composer {
     /// Deals out lanes and scratch buffers. The outermost stage always starts at lane 0, so that all collectives share
     /// their links between hosts, each of which costs a socket.
     pub fn new(hierarchy: &Hierarchy) -> Self {
-        let probe = |&(stage, algorithm): &(Stage, &'static Algorithm)| {
-            let slot = Slot { stage, algorithm, chunks: 0, scratch: None, lane: 0 };
-            (slot, slot.schedule(stage.ranks, stage.ranks - 1, 0))
+        let probe = |(stage, algorithm): &(Stage, Algorithm)| {
+            let slot = Slot { stage: *stage, algorithm: algorithm.clone(), chunks: 0, scratch: None, lane: 0 };
+            let schedule = slot.schedule(stage.ranks, stage.ranks - 1, 0);
+            (slot, schedule)
         };
         let probes: Vec<_> = hierarchy.stages.iter().map(probe).collect();
         let mut lanes = probes.iter().find(|(slot, _)| slot.stage.tier == 0).map_or(0, |(_, top)| top.lanes.len());

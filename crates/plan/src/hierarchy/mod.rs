@@ -19,7 +19,7 @@ pub use algorithm_spec::AlgorithmSpec;
 pub use choice::{Cluster, Constraints};
 pub use stages::{Shape, Stage};
 
-use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task};
+use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task, Unrolled};
 use composer::Composer;
 
 /// How one collective runs over one layout.
@@ -27,14 +27,14 @@ use composer::Composer;
 pub struct Hierarchy {
     collective: Collective,
     shape: Shape,
-    stages: Vec<(Stage, &'static Algorithm)>,
+    stages: Vec<(Stage, Algorithm)>,
 }
 
 /// A flat algorithm among all ranks, or a hierarchy of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Strategy {
     /// The algorithm runs among all ranks, wherever they are.
-    Flat(&'static Algorithm),
+    Flat(Algorithm),
     /// The stages follow the layout.
     Layered(Hierarchy),
 }
@@ -46,7 +46,7 @@ impl Hierarchy {
         collective: Collective,
         layout: &Layout,
         shape: Shape,
-        mut pick: impl FnMut(&Stage) -> &'static Algorithm,
+        mut pick: impl FnMut(&Stage) -> Algorithm,
     ) -> Option<Self> {
         let tree = layout.tree(collective);
         if tree.tiers.len() < 2 || !Shape::of(collective).contains(&shape) {
@@ -54,20 +54,21 @@ impl Hierarchy {
         }
         let assign = |stage: Stage| {
             let wanted = pick(&stage);
-            Some((stage, stage.algorithms().find(|&able| able == wanted).or(stage.algorithms().next())?))
+            let algorithm = stage.algorithms().find(|&able| *able == wanted).or(stage.algorithms().next())?;
+            Some((stage, algorithm.clone()))
         };
         let stages = stages::list(collective, tree, shape).into_iter().map(assign).collect::<Option<_>>()?;
         Some(Self { collective, shape, stages })
     }
 
     /// The stages in the order that a tile passes them, each with its algorithm.
-    pub fn stages(&self) -> &[(Stage, &'static Algorithm)] {
+    pub fn stages(&self) -> &[(Stage, Algorithm)] {
         &self.stages
     }
 
     /// The same with `algorithm` at the stage of that index, if it can run it.
     #[must_use]
-    pub fn with(mut self, index: usize, algorithm: &'static Algorithm) -> Self {
+    pub fn with(mut self, index: usize, algorithm: Algorithm) -> Self {
         if let Some((_, used)) = self.stages.get_mut(index).filter(|(stage, _)| algorithm.runs_stage(stage.collective))
         {
             *used = algorithm;
@@ -140,6 +141,21 @@ impl Strategy {
             Self::Layered(hierarchy) => hierarchy.schedule(task, layout.expect("a hierarchy comes from a layout")),
         }
     }
+
+    /// One rank's schedule in the form that engines run. Only a hierarchy needs the layout.
+    ///
+    /// # Errors
+    ///
+    /// If it is an algorithm that does not [cover](Algorithm::covers) the task.
+    pub fn unroll(&self, task: Task, layout: Option<&Layout>) -> Result<Unrolled, String> {
+        if let Self::Flat(algorithm) = self
+            && !algorithm.covers(&task)
+        {
+            let Task { collective, ranks, root, .. } = task;
+            return Err(format!("{algorithm} has no schedule for {collective} on {ranks} ranks with root {root}"));
+        }
+        Ok(Unrolled::new(self.schedule(&task, layout), task))
+    }
 }
 
 /// One word, such as `columns(one_shot,ring,one_shot)`. The alternate form also says what each stage does.
@@ -147,7 +163,7 @@ impl fmt::Display for Hierarchy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let long = out.alternate();
         let shape = self.shape;
-        let name = |(stage, algorithm): &(Stage, &Algorithm)| {
+        let name = |(stage, algorithm): &(Stage, Algorithm)| {
             if long { format!("{stage} by {algorithm}") } else { algorithm.to_string() }
         };
         let names: Vec<_> = self.stages.iter().map(name).collect();

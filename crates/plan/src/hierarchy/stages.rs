@@ -78,8 +78,8 @@ impl Stage {
 impl Algorithm {
     pub(super) fn runs_stage(&self, collective: Collective) -> bool {
         // What two hosts exchange depends on both their sizes, so it cannot be passed on through a third.
-        let relays = collective == Alltoall && self.traits.relays_pairs;
-        self.supports(collective) && !relays && !self.traits.is_only_for_order
+        let relays = collective == Alltoall && self.traits().relays_pairs;
+        self.is_built_in() && self.supports(collective) && !relays && !self.traits().is_only_for_order
     }
 
     /// Whether it can run a stage of `collective` at `level` of a layout.

@@ -2,7 +2,7 @@
 
 use std::{error, fmt};
 
-use crate::Rank;
+use crate::{Rank, Turn, Unrolled};
 
 /// Why schedules were rejected.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,6 +75,10 @@ pub struct Site {
 impl Site {
     pub(super) fn of_round(rank: Rank, lane: usize, round: usize) -> Self {
         Self { rank, lane, round, turn: 0, step: None }
+    }
+
+    pub(super) fn of_turn(unrolled: &Unrolled, turn: &Turn) -> Self {
+        Self { turn: turn.repeat, ..Self::of_round(unrolled.task().rank, turn.round.lane, turn.round.round) }
     }
 
     pub(super) fn at_step(self, step: usize) -> Self {

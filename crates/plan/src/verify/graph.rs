@@ -1,18 +1,19 @@
-//! All ranks' steps with their repeats unrolled, joined by links and trailing writes.
+//! All ranks' unrolled steps, joined by links and trailing writes.
 
 use std::ops::Range;
 
 use super::FlawKind::{self, Length, LinkMisuse, Unmatched};
 use super::{Flaw, Job, Site, memory};
 use crate::listing::chunk_list;
-use crate::{Collective, Form, Operand, Rank, Round, Span, Step};
+use crate::{Action, Collective, Form, Operand, Rank, Span, Step, Unrolled};
 
 /// One repeat of one round.
 pub(super) struct Turn<'a> {
     pub site: Site,
-    pub round: &'a Round,
+    unrolled: &'a Unrolled,
+    turn: &'a crate::Turn,
     pub nodes: Range<usize>,
-    /// The last turn of the round in another lane that this one waits for.
+    /// The turn in another lane that this one waits for.
     pub after: Option<usize>,
 }
 
@@ -45,56 +46,45 @@ pub(super) struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn build(job: Job<'a>) -> Result<Self, Flaw> {
+    pub fn build(job: Job<'a>, all: &'a [Unrolled]) -> Result<Self, Flaw> {
         let mut graph = Self { job, turns: vec![], tracks: vec![], transfers: 0, nodes: vec![], feeders: vec![] };
         let mut sends = Vec::new();
         let mut receives = Vec::new();
-        for (rank, schedule) in (0..).zip(job.schedules) {
-            let turns_in = |rounds: &[Round]| rounds.iter().map(|round| round.repeat as usize).sum::<usize>();
+        for unrolled in all {
             let first_track = graph.tracks.len();
-            for lane in &schedule.lanes {
+            for turns in unrolled.lanes() {
                 let start = graph.tracks.last().map_or(0, |track| track.end);
-                graph.tracks.push(start..start + turns_in(lane));
+                graph.tracks.push(start..start + turns.len());
             }
-            for (lane, rounds) in schedule.lanes.iter().enumerate() {
-                for (index, round) in rounds.iter().enumerate() {
-                    let after = round.after.map(|id| {
-                        graph.tracks[first_track + id.lane].start + turns_in(&schedule.lanes[id.lane][..=id.round]) - 1
-                    });
-                    for turn in 0..round.repeat {
-                        let site = Site { turn, ..Site::of_round(rank, lane, index) };
-                        let nodes = graph.nodes.len()..graph.nodes.len() + round.steps.len();
-                        graph.add(Turn { site, round, nodes, after }, &mut sends, &mut receives)?;
-                    }
-                }
+            for turn in unrolled.lanes().iter().flatten() {
+                memory::check_turn(unrolled, turn)?;
+                let site = Site::of_turn(unrolled, turn);
+                let after = turn.after.map(|id| graph.tracks[first_track + id.lane].start + id.turn);
+                let nodes = graph.nodes.len()..graph.nodes.len() + unrolled.actions(turn).len();
+                graph.add(Turn { site, unrolled, turn, nodes, after }, &mut sends, &mut receives);
             }
         }
         graph.connect(sends, receives)?;
         Ok(graph)
     }
 
-    fn add(&mut self, turn: Turn<'a>, sends: &mut Vec<End>, receives: &mut Vec<End>) -> Result<(), Flaw> {
-        let Site { rank, lane, turn: repeat, .. } = turn.site;
-        let ranks = self.job.ranks();
-        let mut trails = memory::check_turn(turn.round, turn.site, self.job.chunks())?.into_iter().peekable();
-        for (index, step) in turn.round.steps.iter().enumerate() {
+    fn add(&mut self, turn: Turn<'a>, sends: &mut Vec<End>, receives: &mut Vec<End>) {
+        let Site { rank, lane, .. } = turn.site;
+        for action in turn.unrolled.actions(turn.turn) {
             let node = self.nodes.len();
             let first = self.feeders.len();
-            let link = |operand: &Operand| Some((step.peer(operand.peer()?, repeat, ranks), operand.form()));
-            for (peer, form) in step.destinations.iter().filter_map(link) {
+            let link = |operand: Operand| Some((operand.peer()?, operand.form()));
+            for (peer, form) in action.destinations().filter_map(link) {
                 sends.push(End { link: (lane, rank, peer), form, node, slot: 0 });
             }
-            for (peer, form) in step.sources.iter().filter_map(link) {
+            for (peer, form) in action.sources().filter_map(link) {
                 receives.push(End { link: (lane, peer, rank), form, node, slot: self.feeders.len() });
                 self.feeders.push(usize::MAX);
             }
-            while let Some((_, reader)) = trails.next_if(|&(writer, _)| writer == index) {
-                self.feeders.push(turn.nodes.start + reader);
-            }
+            self.feeders.extend(action.trails().map(|(reader, _)| turn.nodes.start + reader));
             self.nodes.push(Node { turn: self.turns.len(), feeders: first..self.feeders.len() });
         }
         self.turns.push(turn);
-        Ok(())
     }
 
     /// Pairs each link's sends with its receives, first with first.
@@ -173,14 +163,20 @@ impl<'a> Graph<'a> {
         turn.site.at_step(node - turn.nodes.start)
     }
 
+    fn action(&self, node: usize) -> Action<'a> {
+        let turn = &self.turns[self.turn_of(node)];
+        turn.unrolled.action(turn.turn, node - turn.nodes.start)
+    }
+
     pub fn step(&self, node: usize) -> &'a Step {
         let turn = &self.turns[self.turn_of(node)];
-        &turn.round.steps[node - turn.nodes.start]
+        &turn.unrolled.steps(turn.turn)[node - turn.nodes.start]
     }
 
     /// The chunks that a node reads, and those that it writes.
     pub fn spans(&self, node: usize) -> (Span, Span) {
-        self.step(node).spans(self.turns[self.turn_of(node)].site.turn, self.job.chunks())
+        let action = self.action(node);
+        (action.read, action.written)
     }
 
     /// The nodes that must handle a slice before this one can: its senders, and then the readers that it trails.

@@ -3,7 +3,7 @@
 use super::FlawKind::{Deadlock, Overlap, Race};
 use super::{Flaw, Site};
 use crate::Operand::{Input, Output, Scratch};
-use crate::{MAX_LANES, Operand, Rank, Round, Schedule, Step};
+use crate::{MAX_LANES, Operand, Rank, Round, Schedule, Turn, Unrolled, When};
 
 /// One step's read or write of one chunk.
 #[derive(Clone, Copy)]
@@ -27,11 +27,13 @@ impl Access {
     }
 }
 
-/// Adds the accesses of the turn of `round` that `site` names.
-fn gather(accesses: &mut Vec<Access>, round: &Round, site: Site, chunks: u32) {
-    for (index, step) in round.steps.iter().enumerate() {
-        let (site, (read, written)) = (site.at_step(index), step.spans(site.turn, chunks));
-        for (operands, span, writes) in [(&step.sources, read, false), (&step.destinations, written, true)] {
+/// Adds the accesses of one turn.
+fn gather(accesses: &mut Vec<Access>, unrolled: &Unrolled, turn: &Turn) {
+    let chunks = unrolled.schedule().chunks;
+    for action in unrolled.actions(turn) {
+        let site = Site::of_turn(unrolled, turn).at_step(action.index);
+        let sides = [(&action.step.sources, action.read, false), (&action.step.destinations, action.written, true)];
+        for (operands, span, writes) in sides {
             for &operand in operands {
                 let buffer = match operand {
                     Input | Output => None,
@@ -53,39 +55,40 @@ fn conflicts(accesses: &mut [Access]) -> impl Iterator<Item = (&Access, &Access)
     })
 }
 
-/// Checks one turn of a round. Returns, in order, the pairs of a step that writes and an earlier one that it trails.
-pub(super) fn check_turn(round: &Round, site: Site, chunks: u32) -> Result<Vec<(usize, usize)>, Flaw> {
+/// Checks, chunk by chunk, that the trails of a turn order all conflicts between its steps.
+pub(super) fn check_turn(unrolled: &Unrolled, turn: &Turn) -> Result<(), Flaw> {
     let mut accesses = Vec::new();
-    gather(&mut accesses, round, site, chunks);
-    let mut trails = Vec::new();
+    gather(&mut accesses, unrolled, turn);
+    // The last pair of accesses that was found to be in order, apart from their chunk.
+    let mut accepted = None;
     for (write, other) in conflicts(&mut accesses) {
-        let [writer, reader] = [write, other].map(|access| access.site.step.expect("accesses belong to steps"));
+        let pair = Some([write, other].map(|access| (access.site.step, access.operand, access.writes)));
+        if pair == accepted {
+            continue;
+        }
+        let action = |access: &Access| unrolled.action(turn, access.site.step.expect("accesses belong to steps"));
+        let writer = action(write);
+        let reader = action(other);
+        let needed = if other.operand == Input { When::InPlace } else { When::Always };
+        let is_ordered = reader.index == writer.index
+            || (needed == When::InPlace && writer.copies_input_to_output())
+            || writer.trails().any(|(trailed, when)| trailed == reader.index && when >= needed);
         let fault = if other.writes {
             "also writes"
-        } else if reader > writer {
+        } else if reader.index > writer.index {
             "reads, and a write trails only earlier steps"
-        } else if trails.last() == Some(&(writer, reader)) {
-            continue;
-        } else if in_step(&round.steps[reader], &round.steps[writer], site.turn, chunks) {
-            trails.push((writer, reader));
-            continue;
-        } else {
+        } else if !writer.is_aligned_with(&reader) {
             "reads as part of a different list of chunks"
+        } else if !is_ordered {
+            "reads, but the write does not trail it"
+        } else {
+            accepted = pair;
+            continue;
         };
-        let cause = format!("writes {}, which step {reader} {fault}", write.contested(other));
+        let cause = format!("writes {}, which step {} {fault}", write.contested(other), reader.index);
         return Err(Overlap.at(write.site, cause));
     }
-    trails.retain(|(writer, reader)| writer != reader);
-    trails.sort_unstable();
-    trails.dedup();
-    Ok(trails)
-}
-
-/// Whether the one step reads the very chunks that the other writes, in the same order.
-fn in_step(reader: &Step, writer: &Step, turn: u32, chunks: u32) -> bool {
-    let read = reader.spans(turn, chunks).0;
-    let written = writer.spans(turn, chunks).1;
-    read == written || read.iter(chunks).eq(written.iter(chunks))
+    Ok(())
 }
 
 /// For each lane, how many of its rounds have surely finished.
@@ -121,18 +124,15 @@ fn clocks(rank: Rank, schedule: &Schedule) -> Result<Vec<Vec<Clock>>, Flaw> {
 
 /// Checks that waits order all conflicts between lanes. Only the same tile matters: each tile in flight has its own
 /// elements and its own scratch.
-pub(super) fn check_lanes(rank: Rank, schedule: &Schedule) -> Result<(), Flaw> {
+pub(super) fn check_lanes(unrolled: &Unrolled) -> Result<(), Flaw> {
+    let schedule = unrolled.schedule();
     if schedule.lanes.len() < 2 {
         return Ok(());
     }
-    let clocks = clocks(rank, schedule)?;
+    let clocks = clocks(unrolled.task().rank, schedule)?;
     let mut accesses = Vec::new();
-    for (lane, rounds) in schedule.lanes.iter().enumerate() {
-        for (index, round) in rounds.iter().enumerate() {
-            for turn in 0..round.repeat {
-                gather(&mut accesses, round, Site { turn, ..Site::of_round(rank, lane, index) }, schedule.chunks);
-            }
-        }
+    for turn in unrolled.lanes().iter().flatten() {
+        gather(&mut accesses, unrolled, turn);
     }
     let precedes = |early: Site, late: Site| early.round < clocks[late.lane][late.round][early.lane];
     let ordered = |one: Site, two: Site| one.lane == two.lane || precedes(one, two) || precedes(two, one);

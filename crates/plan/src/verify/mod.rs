@@ -26,7 +26,7 @@ pub use flaw::{Flaw, FlawKind, Site};
 pub use switches::wire_switches;
 
 use crate::listing::counted;
-use crate::{Algorithm, Collective, Rank, Schedule, Task};
+use crate::{Algorithm, Collective, Rank, Schedule, Task, Unrolled};
 use graph::Graph;
 
 /// Evidence that schedules are right, with some counts of one tile.
@@ -58,6 +58,42 @@ impl fmt::Display for Proof {
     }
 }
 
+/// All ranks' schedules for one collective and root, which the verifier has accepted and an engine can run.
+#[derive(Clone, Debug)]
+pub struct Proved {
+    collective: Collective,
+    root: Rank,
+    schedules: Vec<Schedule>,
+}
+
+impl Proved {
+    /// [Verifies](verify_schedules) the schedules, given in rank order.
+    ///
+    /// # Errors
+    ///
+    /// The first flaw found. A switch is one, since no engine has such links.
+    pub fn new(collective: Collective, root: Rank, schedules: Vec<Schedule>) -> Result<Self, Flaw> {
+        if has_switches(&schedules) {
+            return Err(FlawKind::Request.anywhere("no engine can run a schedule that uses a switch".into()));
+        }
+        verify_schedules(collective, root, &schedules)?;
+        Ok(Self { collective, root, schedules })
+    }
+
+    /// What they compute.
+    pub fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    /// The schedule for `task`, if it is one of those that were proved.
+    pub fn schedule(&self, task: &Task) -> Option<&Schedule> {
+        let is_same = task.collective == self.collective
+            && task.ranks as usize == self.schedules.len()
+            && (task.root == self.root || !task.collective.has_root());
+        self.schedules.get(task.rank as usize).filter(|_| is_same)
+    }
+}
+
 /// Builds every rank's schedule and [verifies them](verify_schedules).
 ///
 /// # Errors
@@ -86,10 +122,8 @@ pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedul
     let mut scratch = 0;
     for task in job.tasks() {
         scratch = scratch.max(rules::check(&task, &schedules[task.rank as usize], &schedules[0])?);
-        memory::check_lanes(task.rank, &schedules[task.rank as usize])?;
     }
-    let mut steps = schedules.iter().flat_map(|it| &it.lanes).flatten().flat_map(|round| &round.steps);
-    if steps.all(|step| switches::sides(step).is_empty()) {
+    if !has_switches(schedules) {
         return run(job, scratch);
     }
     let mut wired = schedules.to_vec();
@@ -99,8 +133,16 @@ pub fn verify_schedules(collective: Collective, root: Rank, schedules: &[Schedul
     run(Job { schedules: &wired, ..job }, scratch).map_err(legend)
 }
 
+fn has_switches(schedules: &[Schedule]) -> bool {
+    let mut steps = schedules.iter().flat_map(|it| &it.lanes).flatten().flat_map(|round| &round.steps);
+    steps.any(|step| !switches::sides(step).is_empty())
+}
+
 fn run(job: Job, scratch: u8) -> Result<Proof, Flaw> {
-    let graph = Graph::build(job)?;
+    let unroll = |(rank, schedule): (Rank, &Schedule)| Unrolled::new(schedule.clone(), job.task(rank));
+    let unrolled: Vec<_> = (0..).zip(job.schedules).map(unroll).collect();
+    unrolled.iter().try_for_each(memory::check_lanes)?;
+    let graph = Graph::build(job, &unrolled)?;
     let events = progress::order(&graph)?;
     let (roundings, is_in_rank_order) = values::check(&graph, &events)?;
     let hops = causality::trace(&graph, &events)?;

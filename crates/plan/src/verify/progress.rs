@@ -8,9 +8,6 @@ use super::Flaw;
 use super::FlawKind::{Cycle, Deadlock};
 use super::graph::Graph;
 
-/// A lane enters a tile only when all lanes of its rank have left the one this many before.
-const TILES_IN_FLIGHT: usize = 2;
-
 /// Something that happens in the first tile.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
@@ -24,11 +21,13 @@ pub(super) enum Event {
 pub(super) fn order(graph: &Graph) -> Result<Vec<Event>, Flaw> {
     let gangs = Gangs::find(graph)?;
     // One lane never overlaps tiles. With more, one tile beyond those in flight meets every kind of wait.
-    let tiles = if graph.job.lanes() > 1 { TILES_IN_FLIGHT + 1 } else { 1 };
+    let in_flight = graph.job.schedules[0].segments_in_flight();
+    let tiles = if in_flight > 1 { in_flight + 1 } else { 1 };
     let mut run = Run {
         graph,
         gangs: &gangs,
         tiles,
+        in_flight,
         cursors: graph.tracks.iter().map(|track| Cursor::new(track.start, track.is_empty(), tiles)).collect(),
         arrived: vec![0; graph.node_count()],
         ready: Vec::new(),
@@ -126,6 +125,7 @@ struct Run<'a> {
     graph: &'a Graph<'a>,
     gangs: &'a Gangs,
     tiles: usize,
+    in_flight: usize,
     /// One for each track.
     cursors: Vec<Cursor>,
     /// For each leader, how many of its gang are in their current turns.
@@ -155,7 +155,7 @@ impl Run<'_> {
             self.cursors[track] = Cursor { tile, turn, unfinished: None };
             return true;
         }
-        if unfinished.is_some() || tile >= self.tiles.min(slowest + TILES_IN_FLIGHT) {
+        if unfinished.is_some() || tile >= self.tiles.min(slowest + self.in_flight) {
             return false;
         }
         if let Some(awaited) = graph.turns[turn].after {

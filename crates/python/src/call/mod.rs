@@ -5,12 +5,12 @@ mod layout;
 mod staging;
 
 use pyo3::prelude::*;
-use tutti_runtime::{Incoming, Outgoing, Work};
+use tutti_core::{Incoming, Outgoing, Work};
 
 pub use collective::Arguments;
-pub use layout::Layout;
+pub use layout::parse_layout;
+pub use staging::Batch;
 use staging::Copies;
-pub use staging::staging;
 
 use crate::array::Array;
 use crate::error::{invalid, natural};

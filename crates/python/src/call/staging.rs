@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tutti_runtime::{Staging, Status, Work};
+use tutti_core::{Staging, Status, Work};
 
 use super::Call;
 use crate::array::Staged;
@@ -36,20 +36,32 @@ impl Staging for Copies {
     }
 }
 
-/// The staging of call number `at` among `calls`. Collectives that are made together count as one, so all their inputs
-/// are read before the first and all their outputs are written after the last.
-pub fn staging(calls: &[Py<Call>], at: usize) -> Option<Box<dyn Staging>> {
-    let (call, all) = (calls[at].get(), || calls.iter().map(|call| &call.get().copies));
-    let mut copies = Copies::default();
-    if !matches!(call.work, Work::Collective(_)) {
-        copies = call.copies.clone();
-    } else {
-        if at == 0 {
-            copies.read.extend(all().flat_map(|it| &it.read).cloned());
+/// How calls that are made together relate.
+#[derive(Clone, Copy)]
+pub enum Batch {
+    /// Each has its inputs read and its outputs written in its own turn.
+    Separate,
+    /// Collectives make up one piece of work, so all their inputs are read before the first and all their outputs are
+    /// written after the last.
+    Joint,
+}
+
+impl Batch {
+    /// The staging of call number `at` among `calls`.
+    pub fn staging(self, calls: &[Py<Call>], at: usize) -> Option<Box<dyn Staging>> {
+        let call = calls[at].get();
+        let all = || calls.iter().map(|call| &call.get().copies);
+        let mut copies = Copies::default();
+        if matches!((self, &call.work), (Self::Joint, Work::Collective(_))) {
+            if at == 0 {
+                copies.read.extend(all().flat_map(|it| &it.read).cloned());
+            }
+            if at == calls.len() - 1 {
+                copies.written.extend(all().flat_map(|it| &it.written).cloned());
+            }
+        } else {
+            copies = call.copies.clone();
         }
-        if at == calls.len() - 1 {
-            copies.written.extend(all().flat_map(|it| &it.written).cloned());
-        }
+        if copies.is_empty() { None } else { Some(Box::new(copies)) }
     }
-    if copies.is_empty() { None } else { Some(Box::new(copies)) }
 }

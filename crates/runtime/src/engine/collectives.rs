@@ -110,10 +110,10 @@ impl Collectives {
     fn launch(&mut self, at: usize, links: &Links) {
         let plan = &mut self.plans.plans[at];
         let program = &mut self.plans.programs[plan.program];
-        if program.scratch > 0 {
+        if program.dimensions.scratch_buffers() > 0 {
             let pool = links.group.as_ref().map(|group| &*group.scratch);
             plan.context.scratch =
-                self.scratch.reserve(usize::from(program.scratch) * plan.context.scratch_stride, pool);
+                self.scratch.reserve(program.dimensions.scratch_buffers() * plan.context.scratch_stride, pool);
         }
         program.rewind(&plan.segmentation);
     }

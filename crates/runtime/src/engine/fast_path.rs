@@ -4,6 +4,7 @@
 //! order. If anything unusual happens, from a full link to a late peer or a wrong stamp, the general loop takes over
 //! at the move that was reached.
 
+use tutti_plan::segments::Piece;
 use tutti_reduce::{Destination, Source};
 use tutti_sys::hash::mix;
 use tutti_transport::copy::{copy, copy_into, copy_out};
@@ -13,9 +14,9 @@ use tutti_transport::shm::link::{CELLS, Link};
 use tutti_transport::shm::ring::PAYLOAD;
 
 use super::program::Program;
-use super::segmentation::Segmentation;
 use crate::links::{LinkId, Links};
-use crate::transfer::context::{BoundOperand, CallContext, CopyMethod, Piece, Place};
+use crate::transfer::context::{BoundOperand, CallContext, CopyMethod, Place};
+use tutti_plan::segments::Segmentation;
 
 /// A plan's moves, one for one.
 pub enum FastPath {
@@ -61,7 +62,9 @@ enum Kind {
 
 impl FastPath {
     pub fn compile(program: &Program, segmentation: &Segmentation, context: &CallContext) -> Option<Self> {
-        let ([lane], 1, 0) = (&*program.lanes, segmentation.segments, program.scratch) else { return None };
+        let ([lane], 1, 0) = (&*program.lanes, segmentation.segments, program.dimensions.scratch_buffers()) else {
+            return None;
+        };
         let format = &context.format;
         let mut pieces = Vec::new();
         let shift = format.shifts[BoundOperand::INPUT.class];
@@ -69,21 +72,21 @@ impl FastPath {
         for round in &lane.rounds {
             let mut has_waited = false;
             for it in &lane.moves[round.moves.clone()] {
-                segmentation.cut(it.spans, &it.uses, 0, &mut pieces);
+                segmentation.cut(&it.read, &it.written, 0, &mut pieces);
                 let piece = match *pieces {
-                    [] => Piece { len: 0, read: [0; 3], write: [0; 3] },
+                    [] => Piece::default(),
                     [piece] if piece.len <= SLOT_BYTES >> shift => piece,
                     _ => return None,
                 };
                 let operand = |operand: &BoundOperand| match operand.place {
                     _ if format.is_wide(operand.class) => None,
-                    Place::Input => Some(FastOperand::Input(piece.read[0] << shift)),
-                    Place::Output => Some(FastOperand::Output(piece.read[1] << shift)),
+                    Place::Input => Some(FastOperand::Input(piece.read.input << shift)),
+                    Place::Output => Some(FastOperand::Output(piece.read.output << shift)),
                     Place::Link(link) => Some(FastOperand::Link(link)),
                     Place::Scratch(_) => None,
                 };
                 let transfer = &it.transfer;
-                let to = piece.write[1] << shift;
+                let to = piece.written.output << shift;
                 let from: Box<[FastOperand]> = transfer.sources.iter().map(operand).collect::<Option<_>>()?;
                 let copies = |class| matches!(*transfer.sources, [operand] if format.forms[operand.class] == format.forms[class]);
                 has_waited |= transfer.sources.iter().any(|operand| operand.link().is_some());
@@ -153,21 +156,24 @@ unsafe fn send(
     directory: &Directory,
 ) -> Option<()> {
     let depth = if bytes <= PAYLOAD { CELLS } else { context.depth };
-    links.iter().all(|&link| intra_node.get_mut(link).is_some_and(|link| link.has_room(depth))).then_some(())?;
+    if !links.iter().all(|&link| intra_node.get_mut(link).is_some_and(|link| link.has_room(depth))) {
+        return None;
+    }
     if bytes <= PAYLOAD {
         for &link in links {
+            let permit = intra_node[link].permit();
             // SAFETY: the source has these bytes, and so has a payload.
-            unsafe { copy(from, intra_node[link].payload(), bytes) };
-            intra_node[link].send_inline(bytes, stamp);
+            unsafe { copy(from, permit.payload(), bytes) };
+            permit.send_inline(bytes, stamp);
         }
     } else {
-        if !(context.method == CopyMethod::Cached) {
+        if context.method != CopyMethod::Cached {
             return None;
         }
         let slot = intra_node[links[0]].claim(directory, links.len(), depth, context.resting_slots(bytes))?;
         // SAFETY: the source has these bytes, and so has a slot.
         unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
-        links.iter().for_each(|&link| intra_node[link].send_slot(slot, links.len(), bytes, stamp));
+        links.iter().for_each(|&link| intra_node[link].permit().send_slot(slot, links.len(), bytes, stamp));
         if slot.is_cold {
             intra_node[links[0]].prepare_cold(directory, bytes);
         }

@@ -16,7 +16,6 @@ mod fast_path;
 mod plans;
 mod program;
 mod readings;
-mod segmentation;
 mod trials;
 mod verdicts;
 
@@ -32,7 +31,6 @@ use tutti_sys::clock::Moment;
 use tutti_sys::error::{Error, ErrorKind, Result};
 
 use crate::call::{Call, Status, Work};
-use crate::choice::Choice;
 use crate::completion::Completion;
 use crate::diagnose::{Wait, Watchdog};
 use crate::explain::Explanation;
@@ -44,6 +42,7 @@ use crate::p2p::MatchingContexts;
 use crate::policy::Policy;
 use crate::trace::Trace;
 use crate::waiting::{Backoff, Timeout, WaitPolicy};
+use tutti_plan::Choice;
 
 /// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
 const MOVES_A_MARK: u32 = 64;

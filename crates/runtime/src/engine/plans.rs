@@ -2,23 +2,22 @@
 
 use tutti_plan::{Collective, Strategy};
 use tutti_settings::CopyChoice;
-use tutti_sys::error::Result;
-use tutti_sys::hash::mix;
+use tutti_sys::error::{Error, Result};
 use tutti_transport::shm::arena::SLOT_BYTES;
 use tutti_transport::shm::link::CELLS;
 
 use super::fast_path::FastPath;
 use super::program::Program;
-use super::segmentation::Segmentation;
 use super::trials::Trial;
 use crate::call::Call;
 use crate::check::{CheckedCall, Footprint};
-use crate::choice::Choice;
 use crate::explain::Explanation;
 use crate::links::{Links, append};
 use crate::policy::Policy;
 use crate::signature::Signature;
 use crate::transfer::context::{CallContext, Format};
+use tutti_plan::Choice;
+use tutti_plan::segments::{Segmentation, Sizes};
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
@@ -84,21 +83,12 @@ impl Plans {
         let program = self.program(strategy, policy, &checked, links)?;
         let collective = call.collective;
         let ranks = policy.rank_info.ranks;
-        let rank = policy.rank_info.rank;
 
-        let mut key = Signature::of(call);
-        let mut signature = Signature::of(call);
-        let mut fingerprint = signature.hash();
+        let key = if call.blocks.is_some() { UNLISTED } else { Signature::of(call) };
+        let (signature, fingerprint) = Signature::with_fingerprint(call);
         let mut bytes = checked.elements * checked.element_size;
-        if let Some(blocks) = &call.blocks {
-            key = UNLISTED;
-            signature.count = checked.elements as u64;
-            if collective != Collective::Alltoallv {
-                fingerprint = blocks.of_input().iter().fold(fingerprint, |hash, block| mix(hash, block.len() as u64));
-            }
-        }
 
-        let tried = policy.settings.copy == CopyChoice::Auto && policy.chooser.placement.most_on_a_host() > 1;
+        let tried = policy.settings.copy == CopyChoice::Auto && policy.selection.placement.most_on_a_host() > 1;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
             known.unwrap_or_else(|| {
@@ -108,7 +98,7 @@ impl Plans {
             })
         });
         let block_bytes = if collective.has_blocks() { bytes / ranks as usize } else { bytes };
-        let is_on_one_host = policy.chooser.placement.most_on_a_host() == ranks;
+        let is_on_one_host = policy.selection.placement.most_on_a_host() == ranks;
         let waits_for_all = trial.is_some() && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
         let may_try_direct = waits_for_all || needs_all(call);
         if let (Collective::Alltoallv, Some(blocks)) = (collective, &call.blocks) {
@@ -119,13 +109,15 @@ impl Plans {
         if let Some(kernel) = checked.kernel {
             context.format = Format::reducing(kernel, call.operation);
         }
-        context.factors.divisor = match collective {
-            Collective::Scan => rank + 1,
-            Collective::ExclusiveScan => rank.max(1),
-            _ => ranks,
+        context.factors.divisor = checked.task.divisor();
+        let sizes = Sizes {
+            elements: checked.elements,
+            blocks: call.blocks.clone(),
+            element_bytes: checked.element_size,
+            wide_bytes: context.format.widest(),
+            segment_bytes: segment,
         };
-        let segmentation =
-            Segmentation::new(call, &checked, self.programs[program].shape(), context.format.widest(), segment);
+        let segmentation = Segmentation::new(&self.programs[program].dimensions, sizes);
         policy.log_choice(call, &checked, signature, &self.programs[program].strategy, segmentation.segments);
         context.scratch_stride = segmentation.scratch_stride;
         let fast_path =
@@ -152,14 +144,17 @@ impl Plans {
         checked: &CheckedCall,
         links: &mut Links,
     ) -> Result<usize> {
-        if let Some(known) = self.programs.iter().position(|it| it.task == checked.task && it.strategy == strategy) {
+        if let Some(known) =
+            self.programs.iter().position(|it| it.dimensions.task == checked.task && it.strategy == strategy)
+        {
             return Ok(known);
         }
         if self.programs.len() == MAX_PROGRAMS {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
-        let layout = policy.chooser.placement.layout(&strategy);
-        Ok(append(&mut self.programs, Program::lower(strategy, layout, checked.task, links)?))
+        let layout = policy.selection.placement.layout(&strategy);
+        let unrolled = strategy.unroll(checked.task, layout).map_err(Error::argument)?;
+        Ok(append(&mut self.programs, Program::lower(strategy, &unrolled, links)?))
     }
 
     pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {

@@ -1,24 +1,19 @@
-//! A schedule lowered for one communicator, and the loop that runs it.
+//! An unrolled schedule bound to one communicator's links, and the loop that runs it.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use tutti_plan::{Layout, Operand, Rank, RoundId, Schedule, Span, Step, Strategy, Task};
+use tutti_plan::segments::{Access, Dimensions, Segmentation};
+use tutti_plan::{Action, Operand, Strategy, TurnId, Unrolled, When};
 use tutti_sys::error::Result;
 
-use super::segmentation::{ScheduleShape, Segmentation, Uses};
 use crate::links::{LinkId, Links};
 use crate::transfer::Transfer;
 use crate::transfer::context::{BoundOperand, CallContext, Place};
 
-/// A schedule with its repeats written out and its peers resolved to links. It serves every count and type.
+/// A schedule with its peers resolved to links. It serves every count and type.
 pub struct Program {
     pub strategy: Strategy,
-    pub task: Task,
-    pub chunks: u32,
-    pub scratch: u8,
-    pub room: u32,
-    pub order: Option<Arc<[Rank]>>,
+    pub dimensions: Dimensions,
     pub lanes: Box<[Lane]>,
 }
 
@@ -32,37 +27,23 @@ pub struct Lane {
     open: usize,
 }
 
+/// One turn of the unrolled schedule.
 pub struct Round {
     pub moves: Range<usize>,
-    /// In written-out rounds.
-    after: Option<RoundId>,
+    after: Option<TurnId>,
 }
 
 /// A transfer, and its place in the schedule.
 pub struct Move {
     pub transfer: Transfer,
-    pub spans: (Span, Span),
-    pub uses: Uses,
+    pub read: Access,
+    pub written: Access,
     /// The earlier moves of the round that it must not overtake.
     trails: Box<[(usize, When)]>,
     /// When a later move of the round overwrites its source.
     overwritten: When,
     /// It copies the input to the output, which in place is nothing.
     pub mirrors: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum When {
-    Never,
-    InPlace,
-    Always,
-}
-
-impl When {
-    #[inline(always)]
-    fn holds(self, context: &CallContext) -> bool {
-        self == Self::Always || (self == Self::InPlace && context.aliased)
-    }
 }
 
 /// What a pass over a program achieved.
@@ -74,44 +55,30 @@ pub enum Pass {
 }
 
 impl Program {
-    pub fn lower(strategy: Strategy, layout: Option<&Layout>, task: Task, links: &mut Links) -> Result<Self> {
-        let schedule = strategy.schedule(&task, layout);
-        let written_out = |RoundId { lane, round }| {
-            let rounds = schedule.lanes[lane][..=round].iter().map(|round| round.repeat as usize).sum::<usize>();
-            RoundId { lane, round: rounds - 1 }
-        };
-        let mut lanes = Vec::with_capacity(schedule.lanes.len());
-        for (channel, lane) in schedule.lanes.iter().enumerate() {
-            let mut rounds = Vec::new();
+    /// `unrolled` is the schedule of `strategy`.
+    pub fn lower(strategy: Strategy, unrolled: &Unrolled, links: &mut Links) -> Result<Self> {
+        let mut lanes = Vec::new();
+        for (channel, turns) in unrolled.lanes().iter().enumerate() {
+            let mut rounds = Vec::with_capacity(turns.len());
             let mut moves = Vec::new();
-            for (round, turn) in lane.iter().flat_map(|round| (0..round.repeat).map(move |turn| (round, turn))) {
+            for turn in turns {
                 let first = moves.len();
-                for step in &round.steps {
-                    let mut link = |peer| links.with(step.peer(peer, turn, task.ranks), channel);
-                    lower_step(step, step.spans(turn, schedule.chunks), &task, &mut link, first, &mut moves)?;
+                // The moves of each of the turn's steps so far.
+                let mut steps = Vec::new();
+                for action in unrolled.actions(turn) {
+                    let start = moves.len();
+                    lower_step(&action, &steps, |peer| links.with(peer, channel), &mut moves)?;
+                    steps.push(start..moves.len());
                 }
-                rounds.push(Round { moves: first..moves.len(), after: round.after.map(written_out) });
+                rounds.push(Round { moves: first..moves.len(), after: turn.after });
             }
             lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), segment: 0, round: 0, open: 0 });
         }
-        let Schedule { chunks, scratch, room, order, .. } = schedule;
-        Ok(Self { strategy, task, chunks, scratch, room, order, lanes: lanes.into() })
+        let dimensions = Dimensions::new(&strategy, unrolled.task(), unrolled.schedule());
+        Ok(Self { strategy, dimensions, lanes: lanes.into() })
     }
 
     /// Makes ready for a call.
-    #[inline]
-    pub fn shape(&self) -> ScheduleShape<'_> {
-        let &Self { chunks, scratch, room, .. } = self;
-        ScheduleShape {
-            strategy: &self.strategy,
-            chunks,
-            order: self.order.clone(),
-            lanes: self.lanes.len(),
-            scratch,
-            room,
-        }
-    }
-
     pub fn rewind(&mut self, segmentation: &Segmentation) {
         for lane in &mut self.lanes {
             lane.segment = if lane.rounds.is_empty() { segmentation.segments } else { 0 };
@@ -172,7 +139,7 @@ impl Program {
 
     #[inline(always)]
     fn may_start(&self, lane: &Lane, segmentation: &Segmentation) -> bool {
-        let passed = |id: RoundId| (self.lanes[id.lane].segment, self.lanes[id.lane].round) > (lane.segment, id.round);
+        let passed = |id: TurnId| (self.lanes[id.lane].segment, self.lanes[id.lane].round) > (lane.segment, id.turn);
         lane.rounds[lane.round].after.is_none_or(passed)
             && self.lanes.iter().all(|other| lane.segment < other.segment + segmentation.in_flight)
     }
@@ -193,8 +160,8 @@ impl Lane {
             if it.mirrors && context.aliased {
                 it.transfer.skip();
             } else {
-                segmentation.cut(it.spans, &it.uses, self.segment, &mut it.transfer.pieces);
-                it.transfer.start(context, !it.overwritten.holds(context));
+                segmentation.cut(&it.read, &it.written, self.segment, &mut it.transfer.pieces);
+                it.transfer.start(context, !it.overwritten.holds(context.aliased));
                 self.open += 1;
             }
         }
@@ -216,7 +183,7 @@ impl Lane {
             if self.moves[at].transfer.is_done() {
                 continue;
             }
-            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(context));
+            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(context.aliased));
             let limit = ahead.map(|&(other, _)| self.moves[other].transfer.done).min().unwrap_or(usize::MAX);
             let transfer = &mut self.moves[at].transfer;
             // SAFETY: passed on from the caller.
@@ -230,77 +197,54 @@ impl Lane {
     }
 }
 
-/// Appends the moves of one step to those of its round, which start at `first`.
+/// Appends the one or two moves of a step to those of its lane. `earlier` has the moves of its turn's earlier steps.
 fn lower_step(
-    step: &Step,
-    spans: (Span, Span),
-    task: &Task,
-    link: &mut impl FnMut(u32) -> Result<LinkId>,
-    first: usize,
+    action: &Action,
+    earlier: &[Range<usize>],
+    mut link: impl FnMut(u32) -> Result<LinkId>,
     moves: &mut Vec<Move>,
 ) -> Result<()> {
-    let mut resolve = |operands: &[Operand]| -> Result<Vec<BoundOperand>> {
-        let operand = |&operand: &Operand| {
-            let place = match operand {
-                Operand::Input => return Ok(BoundOperand::INPUT),
-                Operand::Output => Place::Output,
-                Operand::Scratch(index, _) => Place::Scratch(index),
-                Operand::Peer(peer, _) => Place::Link(link(peer)?),
-                Operand::Switch(..) => unreachable!("no algorithm uses a switch"),
-            };
-            Ok(BoundOperand { place, class: BoundOperand::class_of(operand.form()) })
-        };
-        operands.iter().map(operand).collect()
+    let sources: Vec<_> = action.sources().collect();
+    let (sent, kept): (Vec<_>, Vec<_>) = action.destinations().partition(|operand| operand.peer().is_some());
+    let mut make = |kept: &[Operand], sent: &[Operand]| -> Result<Move> {
+        let bound_sources = bind(&sources, &mut link)?;
+        let sends = bind(sent, &mut link)?;
+        let sent_class = sends.first().map_or(0, |operand| operand.class);
+        let sends = sends.iter().filter_map(BoundOperand::link).collect();
+        Ok(Move {
+            transfer: Transfer::new(bound_sources, bind(kept, &mut link)?, sends, sent_class),
+            read: Access::new(action.read, &sources),
+            written: Access::new(action.written, kept),
+            trails: Box::default(),
+            overwritten: action.is_overwritten(),
+            mirrors: action.copies_input_to_output() && !kept.is_empty(),
+        })
     };
-    let sources = resolve(&step.sources)?;
-    let (sent, kept): (Vec<BoundOperand>, Vec<BoundOperand>) =
-        resolve(&step.destinations)?.iter().partition(|operand| operand.link().is_some());
-    let mut add = |kept: &[BoundOperand], sent: &[BoundOperand], leader: Option<usize>| {
-        let sent_class = sent.first().map_or(0, |operand| operand.class);
-        let transfer = Transfer::new(
-            sources[..].into(),
-            kept.into(),
-            sent.iter().filter_map(BoundOperand::link).collect(),
-            sent_class,
-        );
-        let mirrors = !task.collective.reduces()
-            && sources == [BoundOperand::INPUT]
-            && kept == [BoundOperand::OUTPUT]
-            && spans.0 == spans.1;
-        let mut trails = Vec::from_iter(leader.map(|leader| (leader, When::Always)));
-        for (at, earlier) in moves.iter_mut().enumerate().skip(first) {
-            let when = if mirrors { When::Never } else { overwrites(kept, spans.1, earlier) };
-            earlier.overwritten = earlier.overwritten.max(when);
-            trails.extend((when != When::Never).then_some((at, when)));
-        }
-        let uses = [&sources[..], kept].map(|ports| {
-            let any = |test: fn(Place) -> bool| ports.iter().any(|operand| test(operand.place));
-            [any(|at| at == Place::Input), any(|at| at == Place::Output), any(|at| matches!(at, Place::Scratch(_)))]
-        });
-        moves.push(Move { transfer, spans, uses, trails: trails.into(), overwritten: When::Never, mirrors });
-        moves.len() - 1
-    };
+    let trails = action.trails().flat_map(|(reader, when)| earlier[reader].clone().map(move |at| (at, when)));
+
     // A copy from memory goes to the peers first, and to this rank's own memory while they read.
-    if matches!(*sources, [operand] if operand.link().is_none()) && !sent.is_empty() && !kept.is_empty() {
-        let leader = add(&[], &sent, None);
-        add(&kept, &[], Some(leader));
+    let is_copy_from_memory = matches!(*sources, [source] if source.peer().is_none());
+    if is_copy_from_memory && !sent.is_empty() && !kept.is_empty() {
+        let leader = moves.len();
+        let overwritten = action.is_overwritten().max(action.overwrites_own_source());
+        moves.push(Move { overwritten, ..make(&[], &sent)? });
+        moves.push(Move { trails: trails.chain([(leader, When::Always)]).collect(), ..make(&kept, &[])? });
     } else {
-        add(&kept, &sent, None);
+        moves.push(Move { trails: trails.collect(), ..make(&kept, &sent)? });
     }
     Ok(())
 }
 
-/// When writing `span` of `destinations` destroys what `earlier` reads. Spans that overlap at all are the same.
-fn overwrites(destinations: &[BoundOperand], span: Span, earlier: &Move) -> When {
-    if span.len == 0 || (span.first(), span.len) != (earlier.spans.0.first(), earlier.spans.0.len) {
-        return When::Never;
-    }
-    let clash = |(written, read): (&BoundOperand, &BoundOperand)| match (written.place, read.place) {
-        (Place::Output, Place::Input) => When::InPlace,
-        (written, read) if written == read => When::Always,
-        _ => When::Never,
+fn bind(operands: &[Operand], mut link: impl FnMut(u32) -> Result<LinkId>) -> Result<Box<[BoundOperand]>> {
+    let bound = |&operand: &Operand| {
+        let place = match operand {
+            Operand::Input => return Ok(BoundOperand::INPUT),
+            Operand::Output => Place::Output,
+            Operand::Scratch(index, _) => Place::Scratch(index),
+            Operand::Peer(peer, _) => Place::Link(link(peer)?),
+            Operand::Switch(..) => unreachable!("an unrolled schedule has no switch"),
+        };
+        Ok(BoundOperand { place, class: BoundOperand::class_of(operand.form()) })
     };
-    let pairs =
-        destinations.iter().flat_map(|written| earlier.transfer.sources.iter().map(move |read| (written, read)));
-    pairs.map(clash).max().unwrap_or(When::Never)
+    operands.iter().map(bound).collect()
 }

@@ -102,14 +102,14 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
     };
     if bytes <= PAYLOAD {
         // SAFETY: as above.
-        unsafe { copy(data, intra_node.payload(), bytes) };
-        intra_node.send_inline(bytes, stamp);
+        unsafe { copy(data, intra_node.permit().payload(), bytes) };
+        intra_node.permit().send_inline(bytes, stamp);
         return true;
     }
     let Some(slot) = intra_node.claim(&present(&links.group).shm, 1, CELLS, Some(0)) else { return false };
     // SAFETY: as above.
     unsafe { copy(data, slot.data, bytes) };
-    intra_node.send_slot(slot, 1, bytes, stamp);
+    intra_node.permit().send_slot(slot, 1, bytes, stamp);
     true
 }
 

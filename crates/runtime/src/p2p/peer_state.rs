@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
+use tutti_plan::segments::Piece;
 
 use tutti_plan::Rank;
 use tutti_reduce::DataType;
@@ -18,7 +19,7 @@ use crate::health::awaited::Awaited;
 use crate::links::{LinkId, Links, is_inter_node};
 use crate::policy::Policy;
 use crate::transfer::Transfer;
-use crate::transfer::context::{BoundOperand, CallContext, Piece, Place};
+use crate::transfer::context::{BoundOperand, CallContext, Place};
 
 /// A control message that has come: a message, or nothing if it was about one.
 pub type ControlMessage = Option<(Envelope, Contents<*const u8>)>;
@@ -331,7 +332,7 @@ fn copy_send((message, done): &mut (Outgoing, Completion), credit: &mut Credit) 
 
 impl Stream {
     fn start(mut transfer: Transfer, context: CallContext, bytes: usize, status: Status, done: Completion) -> Self {
-        transfer.pieces.push(Piece { len: bytes, read: [0; 3], write: [0; 3] });
+        transfer.pieces.push(Piece { len: bytes, ..Piece::default() });
         transfer.start(&context, true);
         Self { transfer, context, status, done }
     }

@@ -100,7 +100,7 @@ impl Transfer {
                 if self.inter_node_message(link, class, stamp, context, links).is_none() {
                     return Some(0);
                 }
-                let room = context.address(operand, &piece.write, self.within);
+                let room = context.address(operand, &piece.written, self.within);
                 // SAFETY: the piece has these bytes, no earlier move still has to read them, and nothing else uses them
                 // until they are counted or the engine stops.
                 links.across(link, |net_link| unsafe { net_link.receive_into(room, stretch) })

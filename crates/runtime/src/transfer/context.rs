@@ -1,6 +1,7 @@
 //! What a schedule is bound to at call time: buffers, element widths and the way to copy.
 
 use tutti_plan::Form;
+use tutti_plan::segments::Offsets;
 use tutti_reduce::{Factors, Kernel, Operation};
 use tutti_transport::copy::resting_slots;
 
@@ -98,17 +99,6 @@ impl Format {
     }
 }
 
-/// Offsets in elements into the input, the output and every scratch buffer.
-pub type Offsets = [usize; 3];
-
-/// A stretch of a step that is contiguous in all its operands.
-#[derive(Clone, Copy)]
-pub struct Piece {
-    pub len: usize,
-    pub read: Offsets,
-    pub write: Offsets,
-}
-
 /// The state of one call that all its transfers share.
 pub struct CallContext {
     pub format: Format,
@@ -144,9 +134,11 @@ impl CallContext {
     #[inline(always)]
     pub fn address(&self, operand: BoundOperand, offsets: &Offsets, within: usize) -> *mut u8 {
         let (base, offset) = match operand.place {
-            Place::Input => (self.input.cast_mut(), offsets[0]),
-            Place::Scratch(index) => (self.scratch.wrapping_add(usize::from(index) * self.scratch_stride), offsets[2]),
-            Place::Output | Place::Link(_) => (self.output, offsets[1]),
+            Place::Input => (self.input.cast_mut(), offsets.input),
+            Place::Scratch(index) => {
+                (self.scratch.wrapping_add(usize::from(index) * self.scratch_stride), offsets.scratch)
+            }
+            Place::Output | Place::Link(_) => (self.output, offsets.output),
         };
         base.wrapping_add((offset + within) << self.format.shifts[operand.class])
     }

@@ -105,7 +105,7 @@ impl Transfer {
             });
             let kept = self.destinations.iter().map(|operand| {
                 (
-                    context.address(*operand, &piece.write, within),
+                    context.address(*operand, &piece.written, within),
                     operand.class,
                     if streams_output && *operand == BoundOperand::OUTPUT { Stores::Streamed } else { Stores::Plain },
                 )

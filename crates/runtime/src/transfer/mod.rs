@@ -5,8 +5,9 @@ pub mod context;
 mod fold;
 mod returning;
 
-use context::{BoundOperand, CallContext, CopyMethod, Piece, Place};
+use context::{BoundOperand, CallContext, CopyMethod, Place};
 use fold::Stores;
+use tutti_plan::segments::Piece;
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
 use tutti_transport::copy::copy;
@@ -143,8 +144,8 @@ impl Transfer {
         // The length is part of the stamp, since in alltoallv only the two ends know it.
         let stamp = mix(context.stamp, self.total as u64);
         // SAFETY: passed on from the caller.
-        let moved = match if self.crosses { unsafe { self.try_zero_copy(count, stamp, context, links) } } else { None }
-        {
+        let zero_copy = if self.crosses { unsafe { self.try_zero_copy(count, stamp, context, links) } } else { None };
+        let moved = match zero_copy {
             Some(moved) => Some(moved).filter(|&moved| moved > 0),
             // SAFETY: as above.
             None => unsafe { self.pass_fragment(count, stamp, context, links) }?,
@@ -249,7 +250,9 @@ impl Transfer {
             return None;
         }
         links.has_lent_private |= is_private;
-        self.sends.iter().for_each(|&link| links.intra_node[link].send_direct(data, offset, count << shift, stamp));
+        self.sends
+            .iter()
+            .for_each(|&link| links.intra_node[link].permit().send_direct(data, offset, count << shift, stamp));
         self.has_lent = true;
         self.step_over(count);
         Some(count)
@@ -278,9 +281,9 @@ impl Transfer {
                 if slot.is_none() && !first.has_room(1) {
                     return Ok(None);
                 }
-                slot.map_or((first.payload(), PAYLOAD), |slot| (slot.data, capacity))
+                slot.map_or_else(|| (first.permit().payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
-            Some(first) => (first.payload(), PAYLOAD),
+            Some(first) => (first.permit().payload(), PAYLOAD),
             None => self.inter_node_room(count << shift, stamp, context, links),
         };
         let count = count.min(capacity >> shift);
@@ -301,13 +304,13 @@ impl Transfer {
         for (at, &link) in self.sends[..readers].iter().enumerate() {
             let link = &mut links.intra_node[link];
             match slot {
-                Some(slot) => link.send_slot(slot, readers, count << shift, stamp),
+                Some(slot) => link.permit().send_slot(slot, readers, count << shift, stamp),
                 None => {
                     if at > 0 {
                         // SAFETY: both are payloads, and only this rank ever writes the first.
-                        unsafe { copy(room, link.payload(), count << shift) };
+                        unsafe { copy(room, link.permit().payload(), count << shift) };
                     }
-                    link.send_inline(count << shift, stamp);
+                    link.permit().send_inline(count << shift, stamp);
                 }
             }
         }

@@ -56,7 +56,7 @@ impl Transfer {
         let piece = self.pieces.get(self.piece)?;
         let count = count.min(piece.len - self.within);
         let shift = format.shifts[output.class];
-        let to = context.address(output, &piece.write, self.within);
+        let to = context.address(output, &piece.written, self.within);
         let bytes = count << shift;
         let in_memory = |operand: BoundOperand| {
             operand.link().is_none().then(|| context.address(operand, &piece.read, self.within))

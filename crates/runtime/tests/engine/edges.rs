@@ -99,3 +99,32 @@ fn every_collective_takes_no_elements_or_fewer_than_there_are_ranks() {
         }
     }
 }
+
+#[test]
+fn the_engine_runs_schedules_that_carry_a_proof_and_refuses_other_calls() {
+    use tutti_plan::Operand::{Input, Output, Peer};
+    use tutti_plan::{Algorithm, Choice, Form, Proved, Round, Schedule, Span, Step, Strategy};
+
+    // A broadcast from rank 1 by way of rank 2.
+    let [from_root, from_relay, to_last] = [1, 2, 0].map(|rank| Peer(rank, Form::Final));
+    let steps = [
+        Step::copy(Span::one(0), from_relay, Output),
+        Step::new(Span::one(0), [Input], [Output, from_relay]),
+        Step::new(Span::one(0), [from_root], [Output, to_last]),
+    ];
+    let schedules = Vec::from(steps.map(|step| Schedule::single(1, 0, vec![Round::new([step])])));
+    assert!(Proved::new(Collective::Broadcast, 0, schedules.clone()).is_err());
+    let algorithm = Algorithm::from_proved("detour", Proved::new(Collective::Broadcast, 1, schedules).unwrap());
+
+    placed(&[0, 0, 1], &settings(&[]), |comm| {
+        let choice = Choice { strategy: Strategy::Flat(algorithm.clone()), segment: None };
+        comm.impose(Some((Collective::Broadcast, choice))).unwrap();
+        let input = vec![comm.rank() as u32; 100_000];
+        let mut output = vec![9; input.len()];
+        let broadcast = call(Collective::Broadcast, input.len(), &input, &mut output);
+        let refusal = run(&comm, &broadcast).unwrap_err();
+        assert_eq!(refusal.to_string(), "detour has no schedule for broadcast on 3 ranks with root 0");
+        run(&comm, &Call { root: 1, ..broadcast }).unwrap();
+        assert!(output.iter().all(|&value| value == 1));
+    });
+}

@@ -222,10 +222,11 @@ fn segment(text: &str, collective: Collective) -> Result<usize, String> {
 fn algorithm_spec(text: &str, collective: Collective) -> Result<AlgorithmSpec, String> {
     let Some((shape, stages)) = text.split_once('(') else {
         let algorithm = one_of(text, "algorithm", named())?.ok_or("spell it `auto`")?;
-        return AlgorithmSpec::flat(collective, algorithm);
+        return AlgorithmSpec::flat(collective, algorithm.clone());
     };
     let shape = one_of(shape, "shape", [("leaders", Shape::Leaders), ("columns", Shape::Columns)])?;
     let stages = stages.trim_end().strip_suffix(')').ok_or("it lacks its `)`")?;
-    let algorithms: Result<Vec<_>, _> = stages.split(',').map(|name| one_of(name, "algorithm", named())).collect();
+    let algorithm = |name| one_of(name, "algorithm", named()).map(Option::<&_>::cloned);
+    let algorithms: Result<Vec<_>, _> = stages.split(',').map(algorithm).collect();
     AlgorithmSpec::layered(collective, shape, &algorithms?)
 }

@@ -1,16 +1,14 @@
-//! Asks the choosers that Tutti's engines use.
+//! Asks the selector that Tutti's engines use.
 
-use tutti_plan::gpu::{Chooser, Limits, Protocol, Route, Site, Survey, THREADS, Terms, Widening};
-use tutti_plan::{ALGORITHMS, Algorithm, Constraints, Layout, Machine, Query, Strategy};
+use tutti_plan::gpu::{Limits, Model, Protocol, Route, Site, Survey, THREADS, Terms, Widening};
+use tutti_plan::segments::{Dimensions, Segmentation, Sizes};
+use tutti_plan::{ALGORITHMS, Algorithm, Placement, Preferences, Query, Task, select};
 
 use super::{Decision, Request};
 use crate::error::{ensure, error};
 use crate::schedules::{Method, Pattern, Seats};
 use crate::text::quoted;
 use crate::{Gpu, Result};
-
-/// The most bytes of a chunk in a tile of the host engine.
-const SEGMENT_BYTES: u64 = 256 << 10;
 
 pub(super) fn decide(request: &Request) -> Result<Decision> {
     let Request { cluster, options, seats, operation, bytes } = *request;
@@ -24,25 +22,20 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;
+    let preferences = Preferences { algorithm, ..Preferences::default() };
 
     if cluster.gpu == Gpu::None {
-        let pattern = query.map_or(Pattern::Messages, |query| {
-            Pattern::Tutti(algorithm.map_or_else(|| on_hosts(&query, seats, nics), Strategy::Flat))
-        });
-        return Ok(Decision {
-            pattern,
-            protocol: Protocol::Simple,
-            channels: 1,
-            threads: 1,
-            tile_bytes: SEGMENT_BYTES,
-        });
+        let (pattern, tile_bytes) = match query {
+            Some(query) => on_hosts(&query, &preferences, seats, nics),
+            None => (Pattern::Messages, bytes.max(1)),
+        };
+        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, tile_bytes });
     }
-    let mut chooser = Chooser::new(terms, nics);
-    chooser.algorithm = algorithm;
-    chooser.protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
-    let (pattern, protocol) = match query.map(|query| chooser.collective(&query)) {
+    let protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
+    let model = Model { terms, protocols, rails: nics };
+    let (pattern, protocol) = match query.map(|query| model.collective(&query, &preferences)) {
         Some(choice) => (Pattern::Tutti(choice.strategy), choice.protocol),
-        None => (Pattern::Messages, chooser.message(bytes as usize, !terms.has_carried).0),
+        None => (Pattern::Messages, model.message(bytes as usize, !terms.has_carried).0),
     };
     if let Some(wanted) = options.protocol {
         ensure!(wanted == protocol, "Tutti cannot use {} among these ranks", wanted.name());
@@ -65,10 +58,10 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     })
 }
 
-fn forced(name: &str, request: &Request) -> Result<&'static Algorithm> {
+fn forced(name: &str, request: &Request) -> Result<Algorithm> {
     let operation = request.operation;
     let is_able = |algorithm: &&Algorithm| operation.collective().is_some_and(|it| algorithm.supports(it));
-    Algorithm::named(name).filter(is_able).ok_or_else(|| {
+    Algorithm::named(name).filter(|algorithm| is_able(&algorithm)).ok_or_else(|| {
         let names: Vec<_> = ALGORITHMS.iter().filter(is_able).map(Algorithm::name).collect();
         let choices = if names.is_empty() { "none".into() } else { names.join(", ") };
         let hint = if name.parse::<Method>().is_ok() { ". For NCCL's, add --as nccl" } else { "" };
@@ -89,12 +82,20 @@ fn terms(gpu: Gpu, seats: &Seats, channels: Option<u32>) -> Result<Terms, String
     Terms::new(&(0..seats.ranks()).map(site).collect::<Vec<_>>(), survey, Limits { channels, ..Limits::default() })
 }
 
-/// With a CPU for each rank.
-fn on_hosts(query: &Query, seats: &Seats, rails: u32) -> Strategy {
-    if seats.hosts() == 1 {
-        return Strategy::Flat(tutti_plan::select(query, &Machine::shared_memory(query.ranks, query.ranks)));
-    }
+/// The host engine's strategy, with a CPU for each rank, and the bytes of a chunk in one of its segments.
+fn on_hosts(query: &Query, preferences: &Preferences, seats: &Seats, rails: u32) -> (Pattern, u64) {
     let hosts: Vec<_> = (0..query.ranks).map(|rank| seats.host(rank)).collect();
-    let layout = Layout::new(&[&hosts]).expect("a label for each rank is a layout");
-    tutti_plan::Cluster { layout, cpus: seats.crowd, rails }.choose(query, &Constraints::default())
+    let placement = Placement::new(&[&hosts], seats.crowd, rails).expect("a label for each rank is a layout");
+    let (choice, _) = select(&placement, query, preferences, None);
+    let task = Task { collective: query.collective, ranks: query.ranks, rank: 0, root: 0 };
+    let schedule = choice.strategy.schedule(&task, placement.layout(&choice.strategy));
+    let sizes = Sizes {
+        elements: query.bytes as usize,
+        blocks: None,
+        element_bytes: 1,
+        wide_bytes: query.widening as usize,
+        segment_bytes: choice.segment,
+    };
+    let segmentation = Segmentation::new(&Dimensions::new(&choice.strategy, task, &schedule), sizes);
+    (Pattern::Tutti(choice.strategy), segmentation.segment as u64)
 }

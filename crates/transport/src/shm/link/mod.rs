@@ -1,7 +1,9 @@
 //! A stream of bytes each way between two ranks on one host, in fragments that travel inline, in a slot, or not at all.
 
+mod permit;
 mod resend;
 
+pub use permit::Permit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -146,60 +148,20 @@ impl Link {
         (&self.presence.sleeping_flag, &self.notifier)
     }
 
-    /// Whether fewer than `depth` fragments are in flight. Each `send_` method needs this first.
+    /// Whether fewer than `depth` fragments are in flight. That stays so until this rank sends.
     #[inline(always)]
     pub fn has_room(&mut self, depth: usize) -> bool {
         self.cursor.has_room(&self.outbound, depth.min(CELLS) as u32)
     }
 
-    /// Where to put up to [`ring::PAYLOAD`] bytes for `send_inline`.
+    /// The right to send one fragment.
+    ///
+    /// # Panics
+    /// If the ring is full. A sender asks [`Self::has_room`] of all its links before it sends on any.
     #[inline(always)]
-    pub fn payload(&self) -> *mut u8 {
-        // SAFETY: only computes the address of a field of the cell.
-        unsafe { (&raw mut (*self.cursor.back(&self.outbound).body.get()).payload).cast() }
-    }
-
-    #[inline(always)]
-    fn send(&mut self, kind: u32, bytes: usize, stamp: u64) {
-        // SAFETY: the caller has checked for room, so the peer is not reading this cell.
-        unsafe { (*self.cursor.back(&self.outbound).body.get()).stamp = stamp };
-        self.cursor.push(&self.outbound, kind | (bytes as u32) << KIND_BITS);
-        // With the next cell already in this core's cache, that message crosses between cores once instead of twice.
-        if self.cursor.in_flight() < CELLS as u32 {
-            let next = std::ptr::from_ref(self.cursor.back(&self.outbound));
-            prefetch_to_write(next);
-            prefetch_to_write(next.wrapping_byte_add(LINE));
-        }
-    }
-
-    #[inline(always)]
-    fn describe(&mut self, words: [u64; 2]) {
-        // SAFETY: as in `send`; a payload is aligned and has room for two words.
-        unsafe { self.payload().cast::<[u64; 2]>().write(words) };
-    }
-
-    #[inline(always)]
-    pub fn send_inline(&mut self, bytes: usize, stamp: u64) {
-        self.send(INLINE, bytes, stamp);
-    }
-
-    /// Sends the start of a slot that was claimed for `readers`.
-    #[inline(always)]
-    pub fn send_slot(&mut self, slot: Slot, readers: usize, bytes: usize, stamp: u64) {
-        self.describe([slot.index.into(), 0]);
-        let kind = match slot.ours {
-            true if readers > 1 => FANOUT_SLOT,
-            true => SENDERS_SLOT,
-            false => RECEIVERS_SLOT,
-        };
-        self.send(kind, bytes, stamp);
-    }
-
-    /// Lets the peer read the caller's buffer, which must not change until the peer has consumed it.
-    pub fn send_direct(&mut self, data: *const u8, heap_offset: Option<usize>, bytes: usize, stamp: u64) {
-        self.describe([data.expose_provenance() as u64, heap_offset.map_or(PRIVATE, |offset| offset as u64)]);
-        self.resending.has_lent |= heap_offset.is_none();
-        self.send(DIRECT, bytes, stamp);
+    pub fn permit(&mut self) -> Permit<'_> {
+        assert!(self.has_room(CELLS), "a fragment is sent only when its ring has room");
+        Permit(self)
     }
 
     #[inline(always)]

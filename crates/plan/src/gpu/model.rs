@@ -1,8 +1,11 @@
-//! Picks a call's algorithm and protocol by the cost model. Every rank picks the same.
+//! The cost model for GPUs, by which every rank picks the same algorithm and protocol for a call.
 
 use super::route::FEW_PEERS;
 use super::{Protocol, Route, SLOTS, Terms};
-use crate::{ALGORITHMS, Algorithm, Collective, Hierarchy, Machine, Query, Shape, Stage, Strategy, Task};
+use crate::{
+    ALGORITHMS, Algorithm, Collective, Constraints, CostModel, Hierarchy, Machine, Preferences, Query, Shape, Stage,
+    Strategy, Task, select,
+};
 
 /// The most ranks that all talk to each other at once, unless the user asks for it.
 const WIDEST_STAR: u32 = 32;
@@ -19,38 +22,36 @@ pub struct Choice {
     pub strategy: Strategy,
     /// For the links that can carry it; the others use Simple.
     pub protocol: Protocol,
+    /// The bytes of the larger buffer in one segment, unless the engine decides.
+    pub segment: Option<usize>,
     /// What the model expects it to take.
     pub nanoseconds: f64,
 }
 
-/// A communicator's terms, and what the user wants for one collective.
+/// A communicator's GPUs and links.
 #[derive(Clone, Copy)]
-pub struct Chooser<'a> {
+pub struct Model<'a> {
     /// Where the ranks are.
     pub terms: &'a Terms,
-    /// Overrules the model.
-    pub algorithm: Option<&'static Algorithm>,
-    /// Which of [`Protocol::ALL`] are allowed.
+    /// Which of [`Protocol::ALL`] the user allows.
     pub protocols: [bool; 3],
-    /// Whether a call may run in stages.
-    pub hierarchy: bool,
-    /// Whether only algorithms that [fold in rank order](Algorithm::keeps_rank_order) will do, whatever `algorithm` is.
-    pub is_ordered: bool,
     /// The network interfaces of a host.
     pub rails: u32,
 }
 
-impl<'a> Chooser<'a> {
-    /// With nothing overruled.
+impl<'a> Model<'a> {
+    /// With all protocols allowed.
     pub fn new(terms: &'a Terms, rails: u32) -> Self {
-        Self { terms, algorithm: None, protocols: [true; 3], hierarchy: true, is_ordered: false, rails }
+        Self { terms, protocols: [true; 3], rails }
     }
 
-    /// The choice that should be fastest.
-    pub fn collective(&self, query: &Query) -> Choice {
+    /// Selects a strategy for each protocol, and takes the pair that should be fastest.
+    pub fn collective(&self, query: &Query, preferences: &Preferences) -> Choice {
         let priced = |protocol| {
-            let (nanoseconds, strategy) = self.strategy(query, protocol);
-            Choice { strategy, protocol, nanoseconds: LAUNCH_NS + nanoseconds }
+            let model = WithProtocol { model: self, protocol };
+            let (crate::Choice { strategy, segment }, _) = select(&model, query, preferences, None);
+            let nanoseconds = LAUNCH_NS + model.cost(&strategy, query);
+            Choice { strategy, protocol, segment, nanoseconds }
         };
         cheapest(self.protocols().map(priced), |choice| choice.nanoseconds)
     }
@@ -79,64 +80,30 @@ impl<'a> Chooser<'a> {
         Protocol::ALL.into_iter().filter(usable).chain(none.then_some(Protocol::Simple))
     }
 
-    fn strategy(&self, query: &Query, protocol: Protocol) -> (f64, Strategy) {
-        let layout = &self.terms.layout;
-        let collective = query.collective;
-        let flat_machine = self.machine(self.outermost(), protocol, self.terms.crowds[0]);
-        let flat = |algorithm| (self.price(algorithm, query, &flat_machine), Strategy::Flat(algorithm));
-        let is_able =
-            |it: &&Algorithm| it.supports(collective) && (!self.is_ordered || it.keeps_rank_order(collective));
-        if let Some(forced) = self.algorithm.filter(is_able) {
-            return flat(forced);
-        }
-        let layered = |&shape: &Shape| {
-            let speakers = if shape == Shape::Columns { self.terms.crowds[0] } else { 1 };
-            let mut nanoseconds = 0.0;
-            let pick = |stage: &Stage| {
-                let machine = self.machine(stage.level, protocol, speakers);
-                // Two ranks of a host have two links each way: one for the stage up, and one for the stage down.
-                let task = Task { collective: stage.collective, ranks: stage.ranks.min(4), rank: 0, root: 0 };
-                let able = stage.algorithms().filter(|it| stage.level == 0 || it.schedule(&task).lanes.len() == 1);
-                let (cost, best) = self.best(able, &stage.query(query), &machine, stage.level);
-                nanoseconds += cost;
-                best
-            };
-            Hierarchy::new(collective, layout, shape, pick).map(|hierarchy| (nanoseconds, Strategy::Layered(hierarchy)))
-        };
-        // Relaying an alltoall saves messages only by joining chunks, which the kernel does not do.
-        let shapes = Shape::of(collective).iter().filter(|_| self.hierarchy && collective != Collective::Alltoall);
-        let hierarchies: Vec<_> = shapes.filter(|_| !self.is_ordered).filter_map(layered).collect();
-        if hierarchies.is_empty() {
-            let able = ALGORITHMS.iter().filter(is_able).filter(|it| self.is_ordered || !it.traits.is_only_for_order);
-            return flat(self.best(able, query, &flat_machine, self.outermost()).1);
-        }
-        cheapest(hierarchies.into_iter(), |it| it.0)
-    }
-
     fn best(
         &self,
         able: impl Iterator<Item = &'static Algorithm>,
         query: &Query,
         machine: &Machine,
         level: usize,
-    ) -> (f64, &'static Algorithm) {
+    ) -> Algorithm {
         let is_carried = level == 0 || !self.terms.survey.is_whole;
         let needs_few_peers = is_carried && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
         let priced = |algorithm: &'static Algorithm| {
-            let traits = &algorithm.traits;
+            let traits = algorithm.traits();
             // Between two ranks every algorithm is a star in disguise.
             let is_unfit =
                 if traits.is_star { query.ranks > WIDEST_STAR } else { traits.joins_chunks || query.ranks == 2 };
             (is_unfit || (needs_few_peers && traits.meets_all), self.price(algorithm, query, machine), algorithm)
         };
-        let (_, cost, best) = cheapest(able.map(priced), |it| (it.0, it.1));
-        (cost, best)
+        let (_, _, best) = cheapest(able.map(priced), |it| (it.0, it.1));
+        best.clone()
     }
 
     fn price(&self, algorithm: &Algorithm, query: &Query, machine: &Machine) -> f64 {
         // The host's formula has a rank write its input once for all readers, but the kernel writes it for each.
         let is_broadcast = matches!(query.collective, Collective::Allreduce | Collective::Broadcast);
-        let copies = if is_broadcast && algorithm.traits.repeats_input { query.ranks.max(3) - 2 } else { 0 };
+        let copies = if is_broadcast && algorithm.traits().repeats_input { query.ranks.max(3) - 2 } else { 0 };
         algorithm.cost(query, machine) + f64::from(copies) * query.bytes as f64 / machine.write_rate
     }
 
@@ -185,6 +152,77 @@ impl<'a> Chooser<'a> {
             machine.read_rate = held / round;
         }
         machine
+    }
+}
+
+/// The costs when all links that can use one protocol do.
+struct WithProtocol<'a> {
+    model: &'a Model<'a>,
+    protocol: Protocol,
+}
+
+impl WithProtocol<'_> {
+    fn flat_machine(&self) -> Machine {
+        self.model.machine(self.model.outermost(), self.protocol, self.model.terms.crowds[0])
+    }
+
+    fn stage_machine(&self, stage: &Stage, shape: Shape) -> Machine {
+        let speakers = if shape == Shape::Columns { self.model.terms.crowds[0] } else { 1 };
+        self.model.machine(stage.level, self.protocol, speakers)
+    }
+
+    fn cheapest_flat(&self, query: &Query, is_allowed: impl Fn(&Algorithm) -> bool) -> Strategy {
+        let able = ALGORITHMS.iter().filter(|it| self.can_run(it, query.collective) && is_allowed(it));
+        Strategy::Flat(self.model.best(able, query, &self.flat_machine(), self.model.outermost()))
+    }
+
+    fn hierarchy(&self, query: &Query, shape: Shape) -> Option<Strategy> {
+        let pick = |stage: &Stage| {
+            // Two ranks of a host have two links each way: one for the stage up, and one for the stage down.
+            let task = Task { collective: stage.collective, ranks: stage.ranks.min(4), rank: 0, root: 0 };
+            let able = stage.algorithms().filter(|it| stage.level == 0 || it.schedule(&task).lanes.len() == 1);
+            self.model.best(able, &stage.query(query), &self.stage_machine(stage, shape), stage.level)
+        };
+        Hierarchy::new(query.collective, &self.model.terms.layout, shape, pick).map(Strategy::Layered)
+    }
+}
+
+impl CostModel for WithProtocol<'_> {
+    fn can_run(&self, algorithm: &Algorithm, collective: Collective) -> bool {
+        // The kernel orders rounds by counting slices. In an alltoallv only a pair of ranks knows how many it has, so
+        // all steps must be in one round.
+        algorithm.supports(collective) && (collective != Collective::Alltoallv || algorithm.traits().is_star)
+    }
+
+    fn has_levels(&self) -> bool {
+        true
+    }
+
+    fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
+        match strategy {
+            Strategy::Flat(algorithm) => self.model.price(algorithm, query, &self.flat_machine()),
+            Strategy::Layered(hierarchy) => {
+                let price = |(stage, algorithm): &(Stage, Algorithm)| {
+                    self.model.price(algorithm, &stage.query(query), &self.stage_machine(stage, hierarchy.shape()))
+                };
+                hierarchy.stages().iter().map(price).sum()
+            }
+        }
+    }
+
+    fn cheapest(&self, query: &Query, constraints: &Constraints) -> Strategy {
+        // Relaying an alltoall saves messages only by joining chunks, which the kernel does not do.
+        let is_flat = constraints.flat || query.collective.uniform() == Collective::Alltoall;
+        let shapes = if is_flat { &[] } else { Shape::of(query.collective) };
+        let hierarchies: Vec<_> = shapes.iter().filter_map(|&shape| self.hierarchy(query, shape)).collect();
+        if hierarchies.is_empty() {
+            return self.cheapest_flat(query, |algorithm| !algorithm.traits().is_only_for_order);
+        }
+        cheapest(hierarchies.into_iter(), |strategy| self.cost(strategy, query))
+    }
+
+    fn cheapest_in_rank_order(&self, query: &Query) -> Strategy {
+        self.cheapest_flat(query, |algorithm| algorithm.keeps_rank_order(query.collective))
     }
 }
 

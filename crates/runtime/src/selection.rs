@@ -1,0 +1,135 @@
+//! Gives the selector what it needs for a communicator's calls in host memory, and puts its reasons in words.
+//!
+//! All that goes in is the same on every rank.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use tutti_plan::{Choice, Collective, CostModel, Placement, Preferences, Query, Reason, Tuned, follow_rule, select};
+use tutti_reduce::{DataType, Operation};
+use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
+
+/// A communicator's placement, settings and tuning table.
+#[derive(Debug)]
+pub struct Selection {
+    /// Where the ranks are.
+    pub placement: Placement,
+    settings: Arc<Settings>,
+    links: Links,
+    table: Option<Arc<Table>>,
+    /// The table's rules that cover these ranks, by falling precedence.
+    rules: Box<[u32]>,
+}
+
+/// Whether the order of a reduction can change its bits. Integers wrap, and a least or greatest value is exact.
+pub fn depends_on_order(collective: Collective, data_type: DataType, operation: Operation) -> bool {
+    collective.reduces() && data_type.is_float() && !matches!(operation, Operation::Min | Operation::Max)
+}
+
+impl Selection {
+    /// `network` is what joins the hosts, if there are several. Its rails are the placement's.
+    pub fn new(placement: Placement, network: Links, settings: Arc<Settings>, table: Option<Arc<Table>>) -> Self {
+        let links = match placement.hosts() {
+            1 => Links::of("shm"),
+            _ => Links { rails: placement.rails(), ..network },
+        };
+        let mut this = Self { placement, settings, links, table, rules: Box::default() };
+        let actual = this.key(Collective::Barrier);
+        let all = this.table.as_ref().map_or(&[][..], |it| it.rules());
+        this.rules = (0..).zip(all).filter(|(_, rule)| rule.key.covers(&actual)).map(|(at, _)| at).collect();
+        this.rules.sort_by_key(|&at| Reverse(all[at as usize].precedence()));
+        this
+    }
+
+    /// The job's table, whether or not it has rules for these ranks.
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()
+    }
+
+    /// The key of a rule that is measured on these ranks.
+    pub fn key(&self, collective: Collective) -> Key {
+        let hosts = self.placement.hosts();
+        let ranks_per_host = self.placement.most_on_a_host();
+        let cpus = Some(self.placement.cpus());
+        let links = Some(self.links.clone());
+        let is_reproducible = self.settings.reproducible && collective.reduces();
+        Key { collective, is_reproducible, hosts, ranks_per_host, cpus, links }
+    }
+
+    /// The table's rule for a call, whether or not the call follows it.
+    pub fn rule(&self, query: &Query, order_matters: bool) -> Option<&Rule> {
+        let is_ordered = self.settings.reproducible && order_matters;
+        let all = self.table.as_ref().filter(|_| query.collective != Collective::Alltoallv)?.rules();
+        let has_begun = |Rule { key, from, .. }: &&Rule| {
+            key.collective == query.collective.uniform() && (is_ordered || !key.is_reproducible) && *from <= query.bytes
+        };
+        let mut latest = Vec::from_iter(self.rules.iter().map(|&at| &all[at as usize]).filter(has_begun));
+        latest.dedup_by(|earlier, later| earlier.key == later.key);
+        latest.iter().find(|rule| !rule.is_silent()).or(latest.first()).copied()
+    }
+
+    fn preferences(&self, collective: Collective, order_matters: bool) -> Preferences {
+        let settings = &self.settings;
+        Preferences {
+            algorithm: settings.algorithm.forced(collective),
+            level_algorithms: settings.level_algorithms(collective),
+            allows_hierarchy: settings.hierarchy,
+            wants_levels_within_hosts: matches!(settings.levels, LevelChoice::Numa | LevelChoice::L3),
+            needs_rank_order: settings.reproducible && order_matters,
+            segment: settings.segment.bytes(collective),
+        }
+    }
+
+    /// How the call runs, and why. `order_matters` is from [`depends_on_order`].
+    pub fn choose(&self, query: &Query, order_matters: bool) -> (Choice, Reason) {
+        let preferences = self.preferences(query.collective, order_matters);
+        select(&self.placement, query, &preferences, self.rule(query, order_matters).map(tuned))
+    }
+
+    /// The reason for [`Self::choose`]'s strategy in words, with why the table had no say if it had none.
+    pub fn why(&self, query: &Query, order_matters: bool) -> String {
+        let (Choice { strategy, .. }, reason) = self.choose(query, order_matters);
+        let least = format!("the cost model's {:.2} us is the least", self.placement.cost(&strategy, query) / 1e3);
+        let untuned = || self.why_untuned(query, order_matters);
+        match reason {
+            Reason::Forced => "the `algorithm` setting forces it".into(),
+            Reason::Constrained => format!("{least} that `hierarchy`, `network_algorithm` and `host_algorithm` allow"),
+            Reason::Levelled => format!("{least} with the levels that the `levels` setting asks for"),
+            Reason::Tuned => {
+                let rule = self.rule(query, order_matters).expect("a tuned call has a rule");
+                format!("{} has it for {}, from size {}", self.cite(rule), rule.key, short_size(rule.from))
+            }
+            Reason::Reproducible => format!("`reproducible` needs rank order, in which {least}; {}", untuned()),
+            Reason::Modelled => format!("{least}; {}", untuned()),
+        }
+    }
+
+    fn cite(&self, rule: &Rule) -> String {
+        let path = self.table.iter().map(|table| table.path.display().to_string()).collect::<String>();
+        format!("line {} of the tuning table {path}", rule.line)
+    }
+
+    fn why_untuned(&self, query: &Query, order_matters: bool) -> String {
+        match (&self.table, self.rule(query, order_matters)) {
+            _ if query.ranks == 1 || query.collective == Collective::Alltoallv => "there is nothing to tune".into(),
+            (_, Some(rule)) => {
+                let preferences = self.preferences(query.collective, order_matters);
+                let why = follow_rule(&self.placement, query, &preferences, tuned(rule)).err().unwrap_or_default();
+                format!("{} {why}", self.cite(rule))
+            }
+            (Some(table), None) => {
+                format!(
+                    "the tuning table {} has no rule for it on {}",
+                    table.path.display(),
+                    self.key(query.collective)
+                )
+            }
+            (None, _) if self.settings.table == TableChoice::Off => "the `table` setting is off".into(),
+            (None, _) => "there is no tuning table for this kind of machine, which `tutti tune` would make".into(),
+        }
+    }
+}
+
+fn tuned(rule: &Rule) -> Tuned<'_> {
+    Tuned { algorithm_spec: rule.algorithm_spec.as_ref(), segment: rule.segment }
+}
