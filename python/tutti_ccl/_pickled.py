@@ -49,7 +49,7 @@ class Pickled:
             size = np.array([len(data)], np.int64)
             # The size and the data are two messages, which another thread's must not come between.
             with self._sending:
-                sent = self._core.start([_native.Call.send(part, to, tag) for part in (size, data)])
+                sent = _native.Request(self._core, [_native.Call.send(part, to, tag) for part in (size, data)])
             sent.wait(None)
             sent.result()
 

@@ -58,7 +58,7 @@ class Background(Calls[Request, Request]):
         return self._messages([self._core.collective(collective, input, output, op, root, input_blocks, output_blocks)])
 
     def _messages(self, calls: list[_native.Call]) -> Request:
-        return Request(self._core.start(calls))
+        return Request(_native.Request(self._core, calls))
 
 
 class Group(Calls[None, None]):

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 use tutti_plan::{Choice, CostModel, Reason};
+use tutti_sys::text::table;
 
 use serde_json::{Value, json};
 use tutti_plan::{Collective, Constraints, Placement, Query, Strategy};
@@ -83,6 +84,14 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     // SAFETY: a barrier has no buffers.
     unsafe { comm.run(&Call::new(Collective::Barrier, DataType::U8, Operation::Sum, 0)) }?;
     printed.transpose().map(|_| ExitCode::SUCCESS)
+}
+
+/// Each strategy's name and estimate, with `mark` beside the `chosen` one.
+pub fn estimates_table(heading: &str, estimates: &[(String, f64)], chosen: &Strategy, mark: &str) -> String {
+    let cells = |(name, time): &(String, f64)| {
+        [name.clone(), format!("{time:.2}"), if *name == chosen.to_string() { mark.into() } else { String::new() }]
+    };
+    table(&[heading, "estimate (us)", "<"], estimates.iter().map(cells))
 }
 
 /// The choices of a job that would run here with these settings.
@@ -224,15 +233,11 @@ impl<'a> Account<'a> {
     }
 
     fn overview(&self) -> String {
-        let ranges = self.ranges();
-        let width = ranges.iter().map(|(_, choice, _)| choice.strategy.to_string().len()).fold(9, usize::max);
-        let mut text = format!("{:>8}  {:width$}  {:8} because\n", "from", "algorithm", "segment");
-        for (query, choice, _) in &ranges {
-            let from = short_size(query.bytes);
-            let why = self.selection.why(query, self.order_matters);
-            text += &format!("{from:>8}  {:width$}  {:8} {why}\n", choice.strategy, segment(choice.segment));
-        }
-        text
+        let cells = |(query, choice, _): (Query, Choice, Reason)| {
+            let why = self.selection.why(&query, self.order_matters);
+            [short_size(query.bytes), choice.strategy.to_string(), segment(choice.segment), why]
+        };
+        table(&["from", "<algorithm", "<segment", "<because"], self.ranges().into_iter().map(cells))
     }
 
     fn one_call(&self) -> String {
@@ -246,14 +251,7 @@ impl<'a> Account<'a> {
                 text += &format!("\ncopies    whichever way is fastest in {} of the program's calls", run.trial_calls);
             }
         }
-        let candidates = self.candidates(&choice);
-        let width = candidates.iter().map(|(name, _)| name.len()).fold(22, usize::max);
-        text += &format!("\n\n{:width$}{:>14}\n", "by the cost model", "estimate (us)");
-        for (name, time) in candidates {
-            let mark = if name == choice.strategy.to_string() { "  <- runs" } else { "" };
-            text += &format!("{name:width$}{time:14.2}{mark}\n");
-        }
-        text
+        text + "\n\n" + &estimates_table("<by the cost model", &self.candidates(&choice), &choice.strategy, "<- runs")
     }
 
     fn describe(&self, query: &Query, choice: &Choice, reason: Reason) -> Value {

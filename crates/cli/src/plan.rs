@@ -136,16 +136,8 @@ impl Plan {
         let hosts = if self.hosts > 1 { format!("{} hosts of ", self.hosts) } else { String::new() };
         let mut text =
             format!("{collective} of {} bytes, {ranks} ranks on {hosts}{cpus} CPUs{root}\n\n", self.query.bytes);
-        let width = self.candidates.iter().map(|(name, _)| name.len()).fold(22, usize::max);
-        text += &format!("{:width$}{:>14}\n", "algorithm", "estimate (us)");
-        for (name, time) in &self.candidates {
-            let mark = if *name == algorithm.to_string() {
-                format!("  <- chosen by {}", chosen_by.replace('_', " "))
-            } else {
-                String::new()
-            };
-            text += &format!("{name:width$}{time:14.2}{mark}\n");
-        }
+        let mark = format!("<- chosen by {}", chosen_by.replace('_', " "));
+        text += &crate::explain::estimates_table("<algorithm", &self.candidates, algorithm, &mark);
         text += &format!("\n{algorithm:#} on rank {rank}: {schedule}\n\n");
         text + &match self.proof {
             Some(proof) => format!("Verified for all {ranks} ranks: {proof}.\n"),

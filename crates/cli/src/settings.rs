@@ -29,12 +29,10 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         return output::print_json(&json!({ "settings": entries.iter().map(to_json).collect::<Vec<_>>() }));
     }
-    let names = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
-    let width = entries.iter().map(|entry| entry.value.chars().count()).max().unwrap_or(0);
-    let mut table = format!("{:names$}  {:width$}  from\n", "setting", "value");
-    for Entry { name, value, origin, .. } in &entries {
-        table += &format!("{name:names$}  {:width$}  {origin}\n", if value.is_empty() { "-" } else { value });
-    }
+    let cells = |Entry { name, value, origin, .. }: &Entry| {
+        [name.to_string(), if value.is_empty() { "-".into() } else { value.clone() }, origin.to_string()]
+    };
+    let table = tutti_sys::text::table(&["<setting", "<value", "<from"], entries.iter().map(cells));
     output::print(&table).map(drop)
 }
 

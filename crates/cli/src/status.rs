@@ -98,16 +98,15 @@ fn table(members: &Members<'_>) -> String {
     let name = first.communicator >> 32;
     let part = if first.communicator == first.job { String::new() } else { format!(", communicator {name:08x}") };
     let mut text = format!("job {job:08x}{part}: {} of {} ranks are here\n", members.len(), first.size);
-    text += &format!("{:>6} {:>8}  {:15}  {:9}  call\n", "rank", "pid", "program", "state");
+    let mut rows = Vec::new();
     for (number, (process, rank)) in members {
         let doings = tracks(rank).map(|(memory, activity)| format!("{memory}{}", describe(activity)));
         let doings = Vec::from_iter(doings.chain(rank.error.as_deref().map(plain)));
         let doings = if doings.is_empty() { "none yet".into() } else { doings.join("; ") };
-        let pid = process.pid;
-        let program = plain(&process.name);
-        let state = state(process, rank);
-        text += &format!("{number:6} {pid:8}  {program:15}  {state:9}  {doings}\n");
+        let state = state(process, rank).to_string();
+        rows.push([number.to_string(), process.pid.to_string(), plain(&process.name), state, doings]);
     }
+    text += &tutti_sys::text::table(&["rank", "pid", "<program", "<state", "<call"], rows);
     let place = |rank| format!("rank {rank}{}", if members.contains_key(rank) { "" } else { " (not here)" });
     match laggards(members) {
         laggards if laggards.is_empty() => text,

@@ -11,12 +11,12 @@ use tutti_runtime::{Communicator, Result, Settings};
 
 use crate::compile::Kernels;
 use crate::hold::Hold;
-use crate::launch::Queue;
 use crate::layout::{Context, Progress, Report, State};
 use crate::links::Links;
 use crate::memory::{Words, zeroed};
 use crate::planner::Planner;
 use crate::plans::Names;
+use crate::queue::Queue;
 use crate::wake::Waker;
 use crate::{attach, cuda_error};
 

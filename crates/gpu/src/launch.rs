@@ -3,73 +3,17 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::{Zeroable, cast_slice};
-use tutti_cuda::{Capture, Device, Event, Node, OwnedStream, Stream};
+use tutti_cuda::{Capture, OwnedStream, Stream};
 use tutti_runtime::{Error, ErrorKind, Result, Signature, Work};
 
 use crate::engine::Engine;
 use crate::group::Group;
 use crate::layout::{Address, Item, Launch, Link, STAGED_PROGRAM_WORDS};
 use crate::links::End;
-use crate::plans::{Plans, Resources};
-use crate::storage::{Arena, Fifo, Stored};
+use crate::plans::Resources;
+use crate::queue::{GraphSoFar, Queue, WorkMemory};
 use crate::wake::GraphWaker;
 use crate::{cuda_error, disposal, messages, unpoisoned};
-
-/// What only the thread that is queueing uses.
-pub struct Queue {
-    plans: Plans,
-    memory: WorkMemory,
-    items: Vec<Item>,
-    /// Copies programs to the GPU while the caller's stream is being captured.
-    uploader: Option<OwnedStream>,
-    /// Joins the streams of a group.
-    join: Event,
-    /// Stands for the last launch in the latest capture.
-    last_captured: Event,
-    graph: Option<GraphSoFar>,
-}
-
-/// What has been added to the latest capture.
-struct GraphSoFar {
-    id: u64,
-    /// The node that records the engine's event after the last launch.
-    record: Option<Node>,
-    waker: Option<&'static GraphWaker>,
-}
-
-struct WorkMemory {
-    arena: Arena,
-    fifo: Fifo,
-    /// What must be copied to the GPU before the next launch.
-    uploads: Vec<Stored>,
-}
-
-impl WorkMemory {
-    fn on_device(&mut self, stored: Stored) -> Address {
-        if !self.uploads.last_mut().is_some_and(|last| last.join(stored)) {
-            self.uploads.push(stored);
-        }
-        stored.on_device
-    }
-
-    /// Puts words on the GPU for good.
-    fn keep(&mut self, words: &[u64]) -> Result<Address> {
-        self.arena.keep(words).map(|stored| self.on_device(stored))
-    }
-
-    /// Puts words where the launch with this id can read them. If blocks read them only once, that is quickest from the
-    /// host's memory.
-    fn store(&mut self, engine: &Engine, words: &[u64], id: u64, is_read_once: bool) -> Result<Address> {
-        match id {
-            _ if words.is_empty() => Ok(0),
-            0 => self.keep(words),
-            _ => {
-                let stored = self.fifo.push(words, id, engine.report().finished_launch.load(Acquire))?;
-                Ok(if is_read_once { stored.on_host } else { self.on_device(stored) })
-            }
-        }
-    }
-}
 
 /// The resources for the launch with this id.
 struct LaunchResources<'a> {
@@ -88,7 +32,7 @@ impl Resources for LaunchResources<'_> {
     }
 
     fn store(&mut self, words: &[u64]) -> Result<Address> {
-        self.memory.store(self.engine, words, self.id, false)
+        self.memory.store(self.engine.report(), words, self.id, false)
     }
 
     fn name(&mut self, signature: Signature, is_lasting: bool) -> u32 {
@@ -125,18 +69,6 @@ impl Demand {
 }
 
 impl Queue {
-    pub fn new(device: Device) -> Result<Self> {
-        Ok(Self {
-            plans: Plans::default(),
-            memory: WorkMemory { arena: Arena::new(device)?, fifo: Fifo::new(device)?, uploads: Vec::new() },
-            items: Vec::new(),
-            uploader: None,
-            join: Event::new(device).map_err(cuda_error)?,
-            last_captured: Event::new(device).map_err(cuda_error)?,
-            graph: None,
-        })
-    }
-
     /// The group runs on `stream`, and `others` wait for it as it does for them. The GPU must be entered.
     ///
     /// # Safety
@@ -155,7 +87,7 @@ impl Queue {
             item.call.fingerprint = fingerprints;
         }
         let launch = Launch {
-            rest: self.memory.store(engine, cast_slice(&self.items[1..]), id, true)?,
+            rest: self.memory.store(engine.report(), cast_slice(&self.items[1..]), id, true)?,
             context: engine.context(),
             first: self.items[0],
             id,
@@ -278,7 +210,7 @@ impl Queue {
             let words = draft.finish();
             let is_read_once = words.len() <= STAGED_PROGRAM_WORDS && !engine.terms.is_gated;
             self.items.push(Item {
-                program: self.memory.store(engine, &words, id, is_read_once)?,
+                program: self.memory.store(engine.report(), &words, id, is_read_once)?,
                 program_words: words.len() as u32,
                 strands: draft.strands.len() as u32,
                 links: draft.links.len() as u32,

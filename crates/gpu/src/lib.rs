@@ -24,6 +24,7 @@ mod plans;
 mod pool;
 mod program;
 mod proxy;
+mod queue;
 mod relay;
 mod storage;
 mod wake;

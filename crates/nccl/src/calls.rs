@@ -9,7 +9,8 @@ use crate::config::{CallConfig, launch_event};
 use crate::gpu::{self, Place};
 use crate::group;
 use crate::handle::Handle;
-use crate::operations::{Factor, data_type, operation};
+use crate::operations::{data_type, operation};
+use crate::registered::Factor;
 use crate::result::{Code, Result, export, natural, required};
 use crate::task::{Queueing, Task};
 

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::NonNull;
 
+use crate::environment::block_limit;
 use crate::result::{Code, Result, export, invalid, misuse, positive};
 
 const MAGIC: c_uint = 0xcafe_beef;
@@ -87,11 +88,6 @@ impl Options {
         };
         Ok(Self { blocks, max_blocks })
     }
-}
-
-/// NCCL's limits only ever lower the number of blocks, which is at most this by default.
-pub fn block_limit(most: u32) -> u32 {
-    most.min(32)
 }
 
 /// `ncclCollConfig_t` as it first was.

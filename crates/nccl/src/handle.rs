@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tutti_core::{Call, Communicator, Error, UniqueId};
 
 use crate::config::Options;
-use crate::memory::Windows;
-use crate::operations::Scalars;
+use crate::registered::{Scalars, Windows};
 use crate::result::{Result, invalid, misuse, required};
 
 /// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.

@@ -18,7 +18,11 @@ mod lifecycle;
 mod memory;
 mod operations;
 mod properties;
+mod registered;
 mod result;
 mod setup;
 mod task;
 mod unsupported;
+
+/// The release of NCCL whose symbols are all exported here.
+const VERSION: std::ffi::c_int = 23207;

@@ -60,12 +60,6 @@ extern "C" fn ncclCommDeregister(comm: Option<Handle>, _handle: *mut c_void) -> 
     export(|| required(comm, "comm").map(drop))
 }
 
-/// The buffer of each window that a communicator has had, until it is deregistered.
-///
-/// An `ncclWindow_t` is a place in this list, from 1. A kernel that follows it faults, and reads no garbage.
-#[derive(Default)]
-pub struct Windows(Mutex<Vec<Option<usize>>>);
-
 fn with_window(comm: Option<Handle>, window: usize, get: fn(&mut Option<usize>) -> Option<usize>) -> Result<usize> {
     let buffer = lock(&Handle::share(comm)?.windows.0).get_mut(window.wrapping_sub(1)).and_then(get);
     buffer.ok_or_else(|| invalid(format_args!("win is not registered on this communicator")))

@@ -1,9 +1,8 @@
 //! NCCL's numbers for types and operations, and the operations that a program creates.
 
-use std::collections::BTreeMap;
+use crate::registered::{Factor, Scalar};
 use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tutti_core::{DataType, Error, Operation};
@@ -29,14 +28,6 @@ pub fn data_type(code: c_int) -> Result<DataType> {
 #[cold]
 fn unknown_type(code: c_int) -> Error {
     invalid(format_args!("datatype is {code}, which is no ncclDataType_t"))
-}
-
-/// The factor of a pre-multiplied sum.
-#[derive(Clone, Copy)]
-pub enum Factor {
-    Bits(u64),
-    /// The address of memory that is not to be read before the collective runs.
-    At(usize),
 }
 
 #[inline(always)]
@@ -65,16 +56,6 @@ fn factor(code: c_int, data_type: DataType, comm: Option<Handle>) -> Result<Fact
 
 fn unknown_operation(code: c_int) -> Error {
     invalid(format_args!("op is {code}, which is neither built in nor created on this communicator"))
-}
-
-/// A communicator's pre-multiplied sums, by their `ncclRedOp_t`.
-#[derive(Default)]
-pub struct Scalars(Mutex<BTreeMap<c_int, Scalar>>);
-
-#[derive(Clone, Copy)]
-struct Scalar {
-    data_type: DataType,
-    factor: Factor,
 }
 
 /// # Safety

@@ -4,12 +4,10 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
+use crate::VERSION;
 use crate::config::Head;
 use crate::handle::Handle;
 use crate::result::{Code, Out, Result, answer, export, invalid, report, required};
-
-/// The release of NCCL whose symbols are all exported here.
-pub const VERSION: c_int = 23207;
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: Out<'_, c_int>) -> Code {

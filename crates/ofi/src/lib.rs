@@ -6,10 +6,12 @@
 mod abi;
 mod library;
 mod offer;
+mod operation;
 mod port;
 mod signals;
 mod strict;
 
 pub use library::{LOCAL, Library, devices, local};
 pub use offer::{HARDWARE, Offer};
-pub use port::{Buffer, Completion, Peer, Port, Region};
+pub use operation::{Buffer, Completion, Region};
+pub use port::{Peer, Port};

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crate::abi::{FI_CONTEXT2, FI_MR_ALLOCATED, FI_MR_LOCAL, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, Info, Scratch};
 use crate::library::local;
-use crate::port::{Buffer, Completion, Region};
+use crate::operation::{Buffer, Completion, Region};
 
 pub const MR_MODE: c_int = FI_MR_LOCAL | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED;
 pub const MESSAGE_BYTES: usize = 40_000;

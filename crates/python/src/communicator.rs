@@ -12,8 +12,8 @@ use tutti_cuda::{Device, Stream};
 
 use crate::call::{Arguments, Batch, Call, parse_layout};
 use crate::error::{exception, invalid, natural};
+use crate::flights::{Flight, Flights, Received, last_received, received};
 use crate::lock::locked;
-use crate::request::{Flight, Flights, Received, Request, last_received, received};
 use crate::settings::{self, Overrides};
 use crate::waiting::{self, Until};
 use crate::{exit, ids, objects};
@@ -244,7 +244,9 @@ impl Communicator {
         root: i64,
     ) -> PyResult<objects::Parts<'py>> {
         let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
-        objects::collective(py, self, collective, natural("root", root)?, data, lengths)
+        let task = tutti_core::task(collective, natural("root", root)?, self.rank, self.size).map_err(exception)?;
+        // SAFETY: that function runs only work whose buffers outlive the call.
+        objects::collective(py, task, data, lengths, |work| unsafe { self.run_work(py, &work) })
     }
 
     /// Receives a length, and then that many bytes.
@@ -255,27 +257,9 @@ impl Communicator {
         tag: Option<i64>,
     ) -> PyResult<Bound<'py, PyByteArray>> {
         let source = source.map(|source| natural("source", source)).transpose()?;
-        objects::receive(py, self, source, tag.map(|tag| natural("tag", tag)).transpose()?)
-    }
-
-    /// Starts calls in the background. A `timeout` in seconds replaces the communicator's.
-    #[pyo3(signature = (calls, timeout=None))]
-    fn start(this: Bound<'_, Self>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Request> {
-        let py = this.py();
-        let own = this.get();
-        let inner = own.inner()?;
-        let timeout = timeout.map(waiting::duration).transpose()?;
-        // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
-        let requests = unsafe { own.launch(py, &inner, &calls, Drive::Background, Batch::Joint, timeout) }?;
-        let flight = Arc::new(Flight { requests, calls });
-        locked(&own.flights).kept.push_back(flight.clone());
-        own.sweep();
-        if let Err(closed) = own.inner() {
-            // Another thread closed the communicator meanwhile, and did not see this flight.
-            py.detach(|| inner.cancel());
-            return Err(closed);
-        }
-        Ok(Request::new(this.unbind(), flight))
+        let tag = tag.map(|tag| natural("tag", tag)).transpose()?;
+        // SAFETY: that function runs only work whose buffers outlive the call.
+        objects::receive(py, source, tag, |work| unsafe { self.run_work(py, &work) })
     }
 }
 
@@ -296,6 +280,22 @@ impl Communicator {
     /// The communicator, if it is open and has a GPU.
     fn with_gpu(&self) -> Option<tutti_core::Communicator> {
         self.inner().ok().filter(tutti_core::Communicator::has_gpu)
+    }
+
+    /// Starts calls in the background.
+    pub fn start(&self, py: Python<'_>, calls: Vec<Py<Call>>, timeout: Option<Duration>) -> PyResult<Arc<Flight>> {
+        let inner = self.inner()?;
+        // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
+        let requests = unsafe { self.launch(py, &inner, &calls, Drive::Background, Batch::Joint, timeout) }?;
+        let flight = Arc::new(Flight { requests, calls });
+        locked(&self.flights).kept.push_back(flight.clone());
+        self.sweep();
+        if let Err(closed) = self.inner() {
+            // Another thread closed the communicator meanwhile, and did not see this flight.
+            py.detach(|| inner.cancel());
+            return Err(closed);
+        }
+        Ok(flight)
     }
 
     /// Lets go of the arrays of work that has ended.
@@ -334,7 +334,7 @@ impl Communicator {
     /// # Safety
     /// Its buffers must be valid until this returns.
     #[inline]
-    pub unsafe fn run_work(&self, py: Python<'_>, work: &Work) -> PyResult<Status> {
+    unsafe fn run_work(&self, py: Python<'_>, work: &Work) -> PyResult<Status> {
         /// The work's pointers are as good on any thread.
         struct Shared<'w>(&'w Work);
         // SAFETY: as said.

@@ -10,6 +10,7 @@ mod ctrl_c;
 mod element;
 mod error;
 mod exit;
+mod flights;
 mod ids;
 mod lock;
 mod objects;

@@ -7,37 +7,31 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use tutti_core::{Blocks, Call, DataType, Incoming, Meaning, Operation, Work};
-use tutti_plan::Collective;
+use tutti_core::{Blocks, Call, DataType, Incoming, Meaning, Operation, Status, Work};
+use tutti_plan::{Collective, Task};
 
-use crate::communicator::Communicator;
 use crate::error::invalid;
 
 /// What a rank has got, one part after the other, and each part's length.
 pub type Parts<'py> = (Bound<'py, PyByteArray>, Vec<usize>);
 
 /// Makes `collective` of the parts that lie one after the other in `data`. A rank gives one for each rank in a scatter
-/// or an alltoall, and otherwise one.
+/// or an alltoall, and otherwise one. `run` is given calls whose buffers are valid until it returns.
 pub fn collective<'py>(
     py: Python<'py>,
-    comm: &Communicator,
-    collective: Collective,
-    root: usize,
+    task: Task,
     data: &[u8],
     mut sent: Vec<usize>,
+    run: impl Fn(Work) -> PyResult<Status>,
 ) -> PyResult<Parts<'py>> {
     use Collective::*;
-    let rank = comm.rank;
-    let ranks = comm.size;
+    let collective = task.collective;
+    let [rank, ranks, root] = [task.rank, task.ranks, task.root].map(|number| number as usize);
     let wanted = if matches!(collective, Scatterv | Alltoallv) { ranks } else { 1 };
     if sent.len() != wanted || sent.iter().try_fold(0_usize, |sum, &len| sum.checked_add(len)) != Some(data.len()) {
         return Err(invalid(format!("{collective}: the parts do not fit the data")));
     }
-    if root >= ranks {
-        return Err(invalid(format!("{}: root is {root}, but there are {ranks} ranks", collective.uniform())));
-    }
-    // SAFETY: each call below is between vectors that have its size, and that outlive it.
-    let run = |call| unsafe { comm.run_work(py, &Work::Collective(call)) };
+    let run = |call| run(Work::Collective(call));
     let lengths = |collective, count| Call::new(collective, DataType::U64, Operation::Sum, count);
     let mut got = vec![0; ranks];
     if matches!(collective, Broadcast | Scatterv) {
@@ -64,15 +58,15 @@ pub fn collective<'py>(
     Ok((PyByteArray::new_with(py, got.iter().sum(), fill)?, got))
 }
 
-/// Receives a message that holds a length, and then that many bytes from the same sender with the same tag.
+/// Receives a message that holds a length, and then that many bytes from the same sender with the same tag. `run` is
+/// given receives whose buffers are valid until it returns.
 pub fn receive<'py>(
     py: Python<'py>,
-    comm: &Communicator,
     from: Option<usize>,
     tag: Option<u32>,
+    run: impl Fn(Work) -> PyResult<Status>,
 ) -> PyResult<Bound<'py, PyByteArray>> {
-    // SAFETY: both receives below are into memory that has their size, and that outlives them.
-    let run = |room| unsafe { comm.run_work(py, &Work::Receive(room)) };
+    let run = |room| run(Work::Receive(room));
     let mut len = 0_u64;
     let data = (&raw mut len).cast();
     let data_type = DataType::I64;

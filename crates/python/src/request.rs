@@ -1,65 +1,16 @@
-//! Work in the background, and the arrays that must outlive it.
+//! The program's handle on work in the background.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use tutti_core::{Requests, Status};
 
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::error::exception;
+use crate::flights::{Flight, Received, last_received};
 use crate::lock::locked;
 use crate::waiting::{self, Until};
-
-/// The source, tag and count of a message that was received.
-pub type Received = Option<(usize, u32, usize)>;
-
-/// What `status` tells the program about `call`.
-pub fn received(call: &Py<Call>, status: &Status) -> Received {
-    call.get().copies.received_lanes.map(|lanes| (status.source, status.tag, status.count / lanes))
-}
-
-/// The same for the last of `calls`.
-pub fn last_received(calls: &[Py<Call>], statuses: &[Status]) -> Received {
-    received(calls.last()?, statuses.last()?)
-}
-
-/// Calls that were started together.
-pub struct Flight {
-    pub requests: Requests,
-    pub calls: Vec<Py<Call>>,
-}
-
-impl Flight {
-    pub fn has_ended(&self) -> bool {
-        self.requests.has_ended()
-    }
-}
-
-/// A communicator's flights, which it keeps whether or not the program keeps their requests.
-#[derive(Default)]
-pub struct Flights {
-    pub kept: VecDeque<Arc<Flight>>,
-    /// How many were left by the last full sweep.
-    survivors: usize,
-}
-
-impl Flights {
-    /// Removes flights that have ended, in constant time for each on average. The caller drops them, outside the lock.
-    pub fn sweep(&mut self) -> VecDeque<Arc<Flight>> {
-        const FEW: usize = 16;
-        if self.kept.len() > FEW && self.kept.len() < 2 * self.survivors {
-            let ended = self.kept.iter().take_while(|flight| flight.has_ended()).count();
-            return self.kept.drain(..ended).collect();
-        }
-        let (ended, running): (_, VecDeque<_>) = self.kept.drain(..).partition(|flight| flight.has_ended());
-        self.survivors = running.len();
-        self.kept = running;
-        ended
-    }
-}
 
 /// The program's handle on a flight.
 #[pyclass(frozen, module = "tutti_ccl._native")]
@@ -71,10 +22,6 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(owner: Py<Communicator>, flight: Arc<Flight>) -> Self {
-        Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() }
-    }
-
     /// If the wait `is_timed`, the timeout of messages runs meanwhile.
     fn wait_within(&self, py: Python<'_>, limit: Option<Duration>, until: Until, is_timed: bool) -> PyResult<bool> {
         let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
@@ -103,6 +50,14 @@ impl Request {
 
 #[pymethods]
 impl Request {
+    /// Starts calls in the background. A `timeout` in seconds replaces the communicator's.
+    #[new]
+    #[pyo3(signature = (owner, calls, timeout=None))]
+    fn new(py: Python<'_>, owner: Py<Communicator>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Self> {
+        let flight = owner.get().start(py, calls, timeout.map(waiting::duration).transpose()?)?;
+        Ok(Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() })
+    }
+
     /// Waits for up to `timeout` seconds, and says whether the work has ended, well or badly. If it `is_interruptible`,
     /// Ctrl-C ends the wait and leaves the work running.
     #[pyo3(signature = (timeout, is_interruptible=false))]

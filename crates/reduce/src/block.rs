@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-use crate::format::Format;
 use crate::vector::{Vector, Widen};
 
 /// The accumulators of `COUNT` elements.
@@ -41,54 +40,6 @@ pub(crate) trait Block: Copy {
             #[inline(always)]
             move |lane, _| f(lane),
         )
-    }
-}
-
-/// Gives a block that has a marker for a type parameter the `Copy` that deriving would demand of the parameter.
-macro_rules! copy {
-    ($name:ident<$($parameter:ident: $bound:path),+>) => {
-        impl<$($parameter: $bound),+> Copy for $name<$($parameter),+> {}
-
-        impl<$($parameter: $bound),+> Clone for $name<$($parameter),+> {
-            fn clone(&self) -> Self {
-                *self
-            }
-        }
-    };
-}
-
-/// One element, converted without vector instructions.
-pub(crate) struct Single<F: Format>(F::Wide);
-copy!(Single<F: Format>);
-
-impl<F: Format> Block for Single<F> {
-    type Lane = F::Wide;
-    type Narrow = F::Narrow;
-    type Wide = F::Wide;
-
-    #[inline(always)]
-    unsafe fn from_narrow(narrow: F::Narrow) -> Self {
-        Self(F::widen(narrow))
-    }
-
-    #[inline(always)]
-    unsafe fn from_wide(wide: F::Wide) -> Self {
-        Self(wide)
-    }
-
-    #[inline(always)]
-    unsafe fn to_narrow(self) -> F::Narrow {
-        F::round(self.0)
-    }
-
-    #[inline(always)]
-    unsafe fn to_wide(self) -> F::Wide {
-        self.0
-    }
-
-    #[inline(always)]
-    fn zip(self, other: Self, f: impl Fn(F::Wide, F::Wide) -> F::Wide + Copy) -> Self {
-        Self(f(self.0, other.0))
     }
 }
 

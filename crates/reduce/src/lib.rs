@@ -42,6 +42,7 @@ mod located;
 mod loops;
 mod operands;
 mod rule;
+mod single;
 mod streaming;
 mod target;
 mod types;

@@ -1,10 +1,10 @@
 //! The entry points: the generic loops, compiled for each instruction set.
 
-use crate::block::Single;
 use crate::format::Format;
 use crate::loops::{self, Fold, Pair, Window};
 use crate::operands::{Destination, Factors, Source};
 use crate::rule::Rule;
+use crate::single::Single;
 
 /// The methods need the instruction set, and operands as [`crate::Kernel`] describes them.
 pub(crate) trait Target {

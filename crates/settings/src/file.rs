@@ -1,7 +1,5 @@
 //! Reads the TOML file into the text that every source of settings shares.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
@@ -24,7 +22,7 @@ pub(crate) struct Assignment {
 
 /// The file's assignments, in the order written, without `version`.
 pub(crate) fn read(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
-    let source = contents(path, MAX_BYTES)
+    let source = tutti_sys::text::read(path, MAX_BYTES as u64)
         .map_err(|cause| SettingsError(format!("cannot read {}, named by TUTTI_CONFIG: {cause}", path.display())))?;
     let at = |offset: usize| {
         let line = 1 + source.bytes().take(offset).filter(|&byte| byte == b'\n').count();
@@ -59,19 +57,6 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
     }
     assignments.retain(|assignment| assignment.key != "version");
     Ok(assignments)
-}
-
-pub(crate) fn contents(path: &Path, limit: usize) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > limit {
-        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let line =
-            1 + error.as_bytes()[..error.utf8_error().valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-        io::Error::other(format!("it is not UTF-8 text, as TOML must be (line {line})"))
-    })
 }
 
 fn text(value: &DeValue<'_>) -> Option<String> {

@@ -35,7 +35,7 @@ log = \"info\"
 algorithm = [\"allreduce:ring\", \"broadcast:chain\"]
 ```
 
-The file is UTF-8 and at most {kib} KiB, with no tables and no lists inside lists. A number may be quoted, and a list is
+The file is UTF-8, or UTF-16 with a byte-order mark, and at most {kib} KiB, with no tables and no lists inside lists. A number may be quoted, and a list is
 an array or a string with commas. In keys and in the names of choices, letter case is free and `-` is `_`.
 ",
         version = file::VERSION,

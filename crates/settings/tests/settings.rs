@@ -108,7 +108,7 @@ fn files_that_are_not_ours_are_refused() {
     refused(load("#".repeat(70_000), &[]), &["64 KiB"]);
     refused(load(format!("log = {}", "[".repeat(60_000)), &[]), &["line 1"]);
     refused(load(format!("{}a = 1", "a.".repeat(30_000)), &[]), &["line 1"]);
-    refused(load(b"\xff\xfel\0", &[]), &["UTF-8"]);
+    refused(load(b"l\xe9", &[]), &["UTF-8"]);
     refused(Settings::load_from([("TUTTI_CONFIG", "/no/such.toml")]), &["/no/such.toml", "TUTTI_CONFIG"]);
 }
 

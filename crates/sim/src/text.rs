@@ -1,34 +1,25 @@
 //! Files, lines, numbers and names as people write them.
 
-use std::fs::File;
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::error;
 
 const MAX_FILE_MIB: u64 = 256;
 
 /// A file's name, and its text.
 pub(crate) fn read(path: &Path) -> Result<(String, String)> {
     let name = path.display().to_string();
-    let mut text = String::new();
-    let limit = MAX_FILE_MIB << 20;
-    let read = |file: File| match file.metadata()?.len() {
-        size if size > limit => Ok(size),
-        _ => file.take(limit + 1).read_to_string(&mut text).map(|size| size as u64),
-    };
-    let size = File::open(path).and_then(read).map_err(|cause| error!("{name}: {cause}"))?;
-    ensure!(size <= limit, "{name}: the file is over the limit of {MAX_FILE_MIB} MiB");
+    let text = tutti_sys::text::read(path, MAX_FILE_MIB << 20).map_err(|cause| error!("{name}: {cause}"))?;
     Ok((name, text))
 }
 
 /// The number and the words of each line that has any.
 pub(crate) fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
-    let all = text.trim_start_matches('\u{feff}').split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'));
+    let all = text.split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'));
     (1..).zip(all.map(|line| line.split_whitespace().collect::<Vec<_>>())).filter(|(_, words)| !words.is_empty())
 }
 

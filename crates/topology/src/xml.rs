@@ -3,8 +3,6 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use roxmltree::{Document, Node};
@@ -24,16 +22,7 @@ impl Topology {
     pub fn from_nccl_xml(path: &Path) -> Result<Self> {
         let refuse =
             |why: &dyn Display| Error::Input(format!("cannot read the topology file {}: {why}", path.display()));
-        let mut bytes = Vec::new();
-        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(|it| refuse(&it))?;
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(refuse(&format_args!("it is larger than {} MiB", MAX_BYTES >> 20)));
-        }
-        // Only comments have anything but ASCII, unless the whole file is in another encoding.
-        let text = String::from_utf8_lossy(&bytes);
-        if text.contains('\0') {
-            return Err(refuse(&"it is not UTF-8 text"));
-        }
+        let text = tutti_sys::text::read_lossy(path, MAX_BYTES).map_err(|cause| refuse(&cause))?;
         // XML forbids blank lines before its declaration, which says nothing that is needed.
         let text = text.replacen("<?xml ", "<?was ", 1);
         let document = Document::parse(&text).map_err(|cause| match cause {

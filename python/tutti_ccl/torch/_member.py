@@ -45,7 +45,7 @@ class Member:
                 return self._keep(self._streams.start(batch, outputs))
             self._streams.run(batch)
         elif is_async:
-            request = self.core.start(calls, own_timeout)
+            request = _native.Request(self.core, calls, own_timeout)
             return self._keep(HostWork(outputs, request, self._result, self.completers.in_order))
         else:
             try:
@@ -64,14 +64,14 @@ class Member:
             if self._streams:
                 self._streams.join()
             data = resolved(tensor).detach().cpu()
-        request = self.core.start([_native.Call.send(as_memory(Staging().read(data)), to, _tag(tag))])
+        request = _native.Request(self.core, [_native.Call.send(as_memory(Staging().read(data)), to, _tag(tag))])
         return self._keep(HostWork([tensor], request, self._result, self.completers.alone))
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         """As with Gloo, a shorter message fills the start of the tensor."""
         through_host = HostReceive(tensor) if tensor.is_cuda else None
         room = as_memory(through_host.room if through_host else Staging().write(tensor))
-        request = self.core.start([_native.Call.receive(room, source, _tag(tag), False)])
+        request = _native.Request(self.core, [_native.Call.receive(room, source, _tag(tag), False)])
         finish = partial(self._deliver, through_host) if through_host else self._result
         work = HostWork([tensor], request, finish, self.completers.alone)
         if through_host:

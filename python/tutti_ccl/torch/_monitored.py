@@ -28,7 +28,7 @@ def _monitor(core: _native.Communicator, timeout: float, names_all: bool) -> Non
     if peers and timeout <= 0:
         core.cancel()
         raise TimedOutError("Rank 0 timed out in monitoredBarrier after 0 ms", 0)
-    arrivals = {peer: core.start([_native.Call.receive(bytearray(), peer, TAG, True)]) for peer in peers}
+    arrivals = {peer: _native.Request(core, [_native.Call.receive(bytearray(), peer, TAG, True)]) for peer in peers}
     late, cause = [], None
     for peer, arrival in arrivals.items():
         try:

@@ -52,10 +52,12 @@ fn summary(rows: &[(&Cell, &str)]) -> (f64, f64) {
 
 pub fn table(outcomes: &[Outcome]) -> String {
     let rows = closest(outcomes);
-    let mut text = format!("{:15}{:>10}{:>12}{:>12}{:>10}  MPI\n", "", "bytes", "Tutti us", "MPI us", "speed-up");
-    for (Cell { collective, bytes, time_us, mpi_time_us, speedup }, mpi) in &rows {
-        _ = writeln!(text, "{collective:15}{bytes:>10}{time_us:>12.2}{mpi_time_us:>12.2}{speedup:>10.2}  {mpi}");
-    }
+    let cells = |(Cell { collective, bytes, time_us, mpi_time_us, speedup }, mpi): &(&Cell, &str)| {
+        let [time, mpi_time, speedup] = [time_us, mpi_time_us, speedup].map(|figure| format!("{figure:.2}"));
+        [collective.to_string(), bytes.to_string(), time, mpi_time, speedup, mpi.to_string()]
+    };
+    let text =
+        tutti_sys::text::table(&["<", "bytes", "Tutti us", "MPI us", "speed-up", "<MPI"], rows.iter().map(cells));
     let (mean, least) = summary(&rows);
     text + &format!("Tutti is {mean:.2}x as fast as the fastest MPI (geometric mean), and at least {least:.2}x.\n")
 }

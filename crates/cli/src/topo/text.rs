@@ -40,10 +40,8 @@ fn summary(machine: &Topology) -> Vec<String> {
 
 /// Rows that each start with their name, under a row of `columns`.
 fn table(title: &str, columns: Vec<String>, rows: Vec<Vec<String>>) -> Vec<String> {
-    let width = columns.iter().chain(rows.iter().flatten()).map(String::len).max().unwrap_or(0);
-    let line = |cells: Vec<String>| Vec::from_iter(cells.iter().map(|cell| format!("{cell:>width$}"))).join(" ");
-    let head = [String::new()].into_iter().chain(columns).collect();
-    [title.into()].into_iter().chain([head].into_iter().chain(rows).map(line)).collect()
+    let headings: Vec<_> = [String::new()].into_iter().chain(columns).collect();
+    [title].into_iter().chain(tutti_sys::text::table(&headings, rows).lines()).map(String::from).collect()
 }
 
 fn distances(machine: &Topology) -> Vec<String> {

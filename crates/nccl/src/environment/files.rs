@@ -1,6 +1,5 @@
 //! NCCL's files of variables: the user's, and then `/etc/nccl.conf`. The environment outranks both.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use tutti_settings::{Level, Settings};
@@ -36,17 +35,12 @@ fn read(path: &Path) -> std::io::Result<String> {
     if !std::fs::metadata(path)?.is_file() {
         return Err(std::io::Error::other("it is not a regular file"));
     }
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_BYTES || bytes.contains(&0) {
-        return Err(std::io::Error::other("it is not UTF-8 text of at most 1 MiB"));
-    }
-    Ok(String::from_utf8_lossy(&bytes).into())
+    tutti_sys::text::read_lossy(path, MAX_BYTES)
 }
 
 /// As in NCCL, the first line that assigns to `name` counts. The line may be written as for a shell.
 fn value(text: &str, name: &str) -> Option<String> {
-    text.trim_start_matches('\u{feff}').split(['\n', '\r']).find_map(|line| {
+    text.split(['\n', '\r']).find_map(|line| {
         let (left, right) = line.split_once('=')?;
         let left = left.trim();
         if !left.strip_prefix("export").map_or(left, str::trim_start).eq_ignore_ascii_case(name) {
@@ -66,7 +60,7 @@ mod tests {
     fn a_file_as_people_write_it_gives_the_same_value() {
         for text in [
             "NCCL_SOCKET_IFNAME==eth0",
-            "\u{feff}NCCL_SOCKET_IFNAME==eth0\r\n",
+            "NCCL_SOCKET_IFNAME==eth0\r\n",
             "For this cluster\n\n# NCCL_SOCKET_IFNAME=lo\n  nccl_socket_ifname = =eth0  # the fast one\nNCCL_SOCKET_IFNAME=lo",
             "NCCL_SOCKET_IFNAME_2=lo\rexport NCCL_SOCKET_IFNAME=\"=eth0\"\r",
         ] {

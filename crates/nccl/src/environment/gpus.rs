@@ -5,7 +5,6 @@ use tutti_core::Settings;
 use tutti_settings::Level;
 
 use super::variable;
-use crate::config::block_limit;
 
 fn ignore(name: &str, text: &str, takes: &str, settings: &Settings) -> String {
     settings.log(Level::Warn, format_args!("{name} is {text:?}, but takes {takes}; going on without it"));
@@ -54,4 +53,9 @@ pub fn channels(settings: &Settings) -> Option<u32> {
         (Some(least), most) => Some(most.map_or(least, |most| most.min(least))),
         (None, most) => most.map(block_limit),
     }
+}
+
+/// NCCL's limits only ever lower the number of blocks, which is at most this by default.
+pub fn block_limit(most: u32) -> u32 {
+    most.min(32)
 }

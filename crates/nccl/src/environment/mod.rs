@@ -9,11 +9,12 @@ mod selection;
 
 use std::sync::Once;
 
+use tutti_core::Result;
 use tutti_core::{Error, ErrorKind, Settings};
 use tutti_settings::{Level, Origin};
 
-use crate::properties::VERSION;
-use crate::result::Result;
+use crate::VERSION;
+pub use gpus::block_limit;
 
 /// Turns a variable's value into a setting's, or says what is wrong with it. An empty one sets nothing.
 type Translate = fn(&str, &Settings) -> std::result::Result<String, String>;

@@ -2,6 +2,7 @@
 
 mod events;
 
+use crate::operation::{Buffer, Completion, Region};
 use std::collections::HashSet;
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -23,32 +24,6 @@ const SHM_SCHEME: &[u8] = b"fi_shm://";
 /// An address that has been inserted into a port.
 #[derive(Clone, Copy)]
 pub struct Peer(u64);
-
-/// Memory as one port knows it.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Region(pub(crate) usize);
-
-/// Bytes within a region.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Buffer {
-    pub data: *mut u8,
-    pub len: usize,
-    pub region: Region,
-}
-
-/// The end of an operation.
-pub struct Completion {
-    /// What it was started with.
-    pub token: u64,
-    /// For a receive, how many bytes have come.
-    pub outcome: io::Result<usize>,
-}
-
-impl Completion {
-    /// The token of a failure that belongs to no known operation, as that of an injected message does.
-    pub const UNKNOWN: u64 = u64::MAX;
-}
 
 /// What is lent to the provider for each operation.
 #[repr(C)]

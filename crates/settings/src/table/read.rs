@@ -12,7 +12,7 @@ use super::links::is_in_name;
 use super::{Key, Links, Rule, Table, VERSION};
 use crate::algorithms::named;
 use crate::error::did_you_mean;
-use crate::file::{contents, scalar};
+use crate::file::scalar;
 use crate::segments::{LARGEST, has_segments};
 use crate::syntax::{Number, Refusal, Syntax, canonical, pick};
 use crate::{SettingsError, Transports, size};
@@ -28,7 +28,7 @@ fn refusal(path: &Path, line: usize, why: &str) -> SettingsError {
 impl Table {
     /// The text of the file at `path`, or nothing if there is none.
     pub fn source(path: &Path) -> Result<Option<String>, SettingsError> {
-        match contents(path, Self::MAX_BYTES) {
+        match tutti_sys::text::read(path, Self::MAX_BYTES as u64) {
             Ok(text) => Ok(Some(text)),
             Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
             Err(cause) => Err(SettingsError(format!("cannot read the tuning table {}: {cause}", path.display()))),

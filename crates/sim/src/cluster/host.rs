@@ -73,7 +73,7 @@ impl Blueprint {
     /// If the file is not such a report, or the model of its GPUs is not known.
     pub fn of_host(path: &Path, gpu: Option<Gpu>) -> Result<Self> {
         let (file, text) = text::read(path)?;
-        let Topology { version, gpus, nics } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let Topology { version, gpus, nics } = serde_json::from_str(&text)
             .map_err(|cause| error!("not a report of `tutti topo --json`: {cause}").at(&file, cause.line()))?;
         ensure!(version == 1, "{file}: version {version} is not known; this Tutti reads version 1");
         let gpu = gpu.or(gpus.first().map_or(Some(Gpu::None), Device::model));

@@ -167,14 +167,6 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = |column: usize| self.lines().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<_> = (0..self.headings.len()).map(width).collect();
-        let pad = |((cell, &width), heading): ((&str, &usize), &&str)| {
-            if heading.starts_with('<') { format!("{cell:width$}") } else { format!("{cell:>width$}") }
-        };
-        self.lines().try_for_each(|cells| {
-            let cells: Vec<_> = cells.into_iter().zip(&widths).zip(self.headings).map(pad).collect();
-            writeln!(out, "{}", cells.join("  ").trim_end())
-        })
+        out.write_str(&tutti_sys::text::table(self.headings, &self.rows))
     }
 }
