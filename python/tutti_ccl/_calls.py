@@ -38,7 +38,6 @@ ANY: Final = Wildcard.ANY
 """As the source or tag of a receive, takes any."""
 
 
-
 def outside_group() -> UsageError:
     """The error for a call on a group that is not open."""
     return UsageError("a group takes calls only within its `with` block")

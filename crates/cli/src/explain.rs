@@ -12,7 +12,7 @@ use tutti_runtime::{Call, Communicator, Selection, Settings, depends_on_order, e
 use tutti_settings::{Links, short_size};
 
 use crate::relaunch::{check_table, cpus_here, relaunch};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 
 /// The overview follows a collective up to this size.
 const LARGEST_SHOWN: u64 = 1 << 32;
@@ -29,23 +29,23 @@ Examples:
   mpirun tutti explain allgather --bytes 64k --rank 3")]
 pub struct Arguments {
     /// Such as allreduce, reduce_scatter or barrier
-    #[arg(value_parser = words::collective)]
+    #[arg(value_parser = parsers::collective)]
     collective: Collective,
     /// The size of the larger buffer [default: an overview of all sizes]
-    #[arg(long, value_name = "SIZE", value_parser = words::size)]
+    #[arg(long, value_name = "SIZE", value_parser = parsers::size)]
     bytes: Option<usize>,
     /// The element type
-    #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::data_type, default_value = "f32")]
+    #[arg(short = 'd', long, value_name = "TYPE", value_parser = parsers::data_type, default_value = "f32")]
     datatype: DataType,
     /// The operation of a reduction
-    #[arg(short = 'o', long, value_parser = words::operation, default_value = "sum")]
+    #[arg(short = 'o', long, value_parser = parsers::operation, default_value = "sum")]
     op: Operation,
     /// Start this many ranks, each on its own CPU if there are enough
-    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks)]
     ranks: Option<u32>,
     /// Start nothing, and take each rank's host from this: such as 0,0,1,1, or hosts x ranks per host, such as 32x4
-    #[arg(long, value_parser = words::hosts, conflicts_with = "ranks")]
-    hosts: Option<words::Hosts>,
+    #[arg(long, value_parser = parsers::hosts, conflicts_with = "ranks")]
+    hosts: Option<parsers::Hosts>,
     /// The network paths of each of those hosts
     #[arg(long, requires = "hosts", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     rails: u32,
@@ -71,7 +71,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         return relaunch(ranks);
     }
     let settings = Settings::load()?;
-    if let Some(words::Hosts(labels)) = &arguments.hosts {
+    if let Some(parsers::Hosts(labels)) = &arguments.hosts {
         let cpus = arguments.cpus.unwrap_or_else(cpus_here);
         let selection = imagine(Placement::new(&[labels], cpus, arguments.rails)?, settings)?;
         return Account::new(arguments, &selection, None)?.print().map(|()| ExitCode::SUCCESS);

@@ -5,6 +5,7 @@ mod compare;
 mod doctor;
 mod explain;
 mod output;
+mod parsers;
 mod plan;
 mod relaunch;
 mod run;
@@ -13,7 +14,6 @@ mod sim;
 mod status;
 mod topo;
 mod tune;
-mod words;
 
 use std::process::ExitCode;
 

@@ -7,7 +7,7 @@ use tutti_runtime::depends_on_order;
 use tutti_settings::Settings;
 
 use crate::explain::{estimates, imagine};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 
 /// The proof's time and memory grow with the square of the ranks; at this many it takes under a second.
 const MOST_PROVED: u32 = 256;
@@ -25,26 +25,26 @@ Examples:
   tutti plan broadcast -n 64 --bytes 16M --root 5 --json")]
 pub struct Arguments {
     /// Such as allreduce, reduce_scatter or barrier
-    #[arg(value_parser = words::collective)]
+    #[arg(value_parser = parsers::collective)]
     collective: Collective,
     /// How many ranks take part
     #[arg(short = 'n', long, required_unless_present = "hosts")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(words::MOST_RANKS)))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(parsers::MOST_RANKS)))]
     ranks: Option<u32>,
     /// Each rank's host, such as 0,0,1,1, or hosts x ranks a host, such as 32x4 [default: all on one]
-    #[arg(long, value_parser = words::hosts)]
-    hosts: Option<words::Hosts>,
+    #[arg(long, value_parser = parsers::hosts)]
+    hosts: Option<parsers::Hosts>,
     /// The network paths of each host, for the cost model
     #[arg(long, requires = "hosts", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     rails: u32,
     /// A flat algorithm [default: what a call would get]
-    #[arg(long, value_parser = words::algorithm)]
+    #[arg(long, value_parser = parsers::algorithm)]
     algorithm: Option<Algorithm>,
     /// The size of the larger buffer, for the cost model
-    #[arg(long, value_name = "SIZE", value_parser = words::size, default_value = "1M")]
+    #[arg(long, value_name = "SIZE", value_parser = parsers::size, default_value = "1M")]
     bytes: usize,
     /// The element type, for the cost model
-    #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::data_type, default_value = "f32")]
+    #[arg(short = 'd', long, value_name = "TYPE", value_parser = parsers::data_type, default_value = "f32")]
     datatype: DataType,
     /// The CPUs that a host's ranks share, for the cost model [default: one for each rank]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]

@@ -24,7 +24,7 @@ macro_rules! functions {
 
             #[cfg(test)]
             pub fn assertions() -> Vec<String> {
-                use $crate::headers::{Shape, signature};
+                use $crate::shape::{Shape, signature};
                 vec![$(signature(stringify!($name), &[$(<$argument>::shape()),*])),+]
             }
         }

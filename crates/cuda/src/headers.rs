@@ -1,44 +1,13 @@
 //! Compares every function, constant and struct that this crate declares with NVIDIA's own headers, by having the C++
 //! compiler assert each.
 
-use std::ffi::c_void;
+use crate::shape::{Shape, signature};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
 use crate::{api, constants, nvml, nvrtc};
 
-/// What the calling convention needs to agree on about an argument.
-pub trait Shape: Sized {
-    /// Its size, and the size of what it points to, or zero if that does not matter.
-    fn shape() -> [usize; 2] {
-        [size_of::<Self>(), 0]
-    }
-}
-
-impl<T> Shape for *const T {
-    fn shape() -> [usize; 2] {
-        <*mut T>::shape()
-    }
-}
-
-impl<T> Shape for *mut T {
-    fn shape() -> [usize; 2] {
-        // A pointer to bytes stands for one to anything.
-        [size_of::<Self>(), if size_of::<T>() <= size_of::<c_void>() { 0 } else { size_of::<T>() }]
-    }
-}
-
-impl Shape for u8 {}
-impl Shape for i32 {}
-impl Shape for u32 {}
-impl Shape for u64 {}
-impl Shape for usize {}
 impl Shape for api::IpcHandle {}
-
-pub fn signature(name: &str, arguments: &[[usize; 2]]) -> String {
-    let shapes = Vec::from_iter(arguments.iter().map(|[size, target]| format!(", Shape<{size}, {target}>{{}}")));
-    format!("takes({name}{})", shapes.concat())
-}
 
 /// Later headers keep the functions of CUDA 12.0 under this switch.
 const PRELUDE: &str = "

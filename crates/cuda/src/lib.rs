@@ -16,6 +16,8 @@ mod memory;
 mod module;
 mod nvml;
 mod nvrtc;
+#[cfg(test)]
+mod shape;
 mod site;
 mod stream;
 

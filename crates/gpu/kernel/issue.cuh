@@ -54,7 +54,8 @@ INLINE char* address_of(const Program& program, Operand operand, const Slice& sl
         return buffer + ((operand.index * call.length + slice.first) << call.narrow_shift);
     }
     const Item& item = program.item;
-    u64 cell = (u64(slice.cursor.tile % item.in_flight) * item.cells + operand.index) * call.turns + slice.cursor.turn;
+    u64 chunk = u64(slice.cursor.segment % item.in_flight) * item.cells + operand.index;
+    u64 cell = chunk * call.turns + slice.cursor.turn;
     char* scratch = program.context.scratch + u64(program.channel) * program.context.scratch_bytes;
     return scratch + (cell * call.share << call.scratch_shift);
 }
@@ -148,7 +149,7 @@ INLINE bool issue(const Program& program, const Move& move, Cursor cursor, TaskQ
     u64 start = move.block == NO_BLOCK ? call.total : (move.block + move.block_step * cursor.repeat) * call.length;
     u64 length = remaining(call.total, start, call.length);
     u64 whole_slice = u64(call.channels) * call.share;
-    u64 skipped = (u64(cursor.tile) * call.turns + cursor.turn) * whole_slice;
+    u64 skipped = (u64(cursor.segment) * call.turns + cursor.turn) * whole_slice;
     u32 part = program.part_in(call);
     u64 numbered = program.sequence * 0x9e3779b97f4a7c15 >> FINGERPRINT_SHIFT << FINGERPRINT_SHIFT;
     u64 fingerprint = program.item.call.fingerprint + numbered + (move.call ? call.fingerprint : 0);

@@ -45,19 +45,21 @@ INLINE void revoke(const Program& program) {
     }
 }
 
-// Puts all strands at their starts.
+// Puts all op queues at their starts.
 INLINE void begin_item(const Program& program, u32 index) {
     Progress& progress = program.progress;
     if (lane_id() == 0) {
         progress.item = index;
-        progress.open = program.item.strands;
+        progress.open = program.item.op_queues;
         for (u32& lane : progress.lanes) lane = 0;
         if (program.sequence && program.part_in(program.item.call) == 0) {
             store_relaxed(&program.context.report->history[program.sequence % HISTORY], program.record());
         }
     }
     __syncwarp();
-    ROLLED for (u32 strand = lane_id(); strand < program.item.strands; strand += WARP) seek(program, strand, {});
+    ROLLED for (u32 op_queue = lane_id(); op_queue < program.item.op_queues; op_queue += WARP) {
+        seek(program, op_queue, {});
+    }
     __syncwarp();
 }
 

@@ -9,7 +9,7 @@ constexpr u32 STAGED_PROGRAM_WORDS = 1024;
 constexpr u32 SLOTS = 4;
 constexpr u32 MAX_CHANNELS = 256;
 constexpr u32 MAX_LANES = 8;
-constexpr u32 MAX_STRANDS = 512;
+constexpr u32 MAX_OP_QUEUES = 512;
 constexpr u32 MAX_OPERANDS = 96;
 constexpr u32 HISTORY = 16;
 constexpr u32 NAME_BITS = 24;
@@ -28,7 +28,7 @@ enum Form : u8 { RAW, WIDE, FINAL };
 enum Place : u8 { INPUT, OUTPUT, SCRATCH, LINK };
 enum Type : u8 { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
 enum Operation : u8 { SUM, PRODUCT, MIN, MAX, AVERAGE, PREMUL_SUM, AND, OR, XOR };
-enum Trait : u8 { NEAR = 1, LINES = 2, CARRIED = 4 };
+enum Trait : u8 { NEAR = 1, LINES = 2, PROXIED = 4 };
 enum Fault : u64 { STRAY = 1, REVOKED = 2, OVERRUN = 3 };
 enum Verdict : u64 { HOLD, RELEASE, TRAP };
 
@@ -65,7 +65,7 @@ struct Operand {
 };
 
 struct Need {
-    u32 per_tile;
+    u32 per_segment;
     i32 moves;
     i32 step;
     u16 counter;
@@ -86,7 +86,7 @@ struct Move {
     u8 settles;
 };
 
-struct Strand {
+struct OpQueue {
     u32 moves;
     u32 move_count;
 };
@@ -117,9 +117,9 @@ struct Call {
 struct Item {
     const u64* program;
     u32 program_words;
-    u32 strands;
+    u32 op_queues;
     u32 links;
-    u32 tiles;
+    u32 segments;
     u32 in_flight;
     u32 cells;
     u32 padding;
@@ -130,7 +130,7 @@ struct Item {
 struct Stall {
     u64 token;
     u64 record;
-    u64 strands;
+    u64 op_queues;
     u64 beats;
 };
 
@@ -148,7 +148,7 @@ struct Report {
     u64 fault_headers[2];
     u64 history[HISTORY];
     Stall stalls[MAX_CHANNELS];
-    u64 waits[MAX_STRANDS];
+    u64 waits[MAX_OP_QUEUES];
 };
 
 struct State {
@@ -164,7 +164,7 @@ struct State {
 };
 
 struct Cursor {
-    u32 tile;
+    u32 segment;
     u32 entry;
     u32 repeat;
     u32 turn;
@@ -175,7 +175,7 @@ struct Progress {
     u32 item;
     u32 open;
     u32 lanes[MAX_LANES];
-    Cursor strands[MAX_STRANDS];
+    Cursor op_queues[MAX_OP_QUEUES];
 };
 
 struct Context {

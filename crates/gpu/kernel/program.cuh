@@ -18,9 +18,9 @@ struct Program {
     u32 channel;
 
     template <class T> INLINE const T* at(u32 offset) const { return (const T*)(words + offset); }
-    INLINE const Strand& strand(u32 index) const { return at<Strand>(0)[index]; }
-    INLINE const Link& link(u32 index) const { return at<Link>(item.strands * sizeof(Strand))[index]; }
-    INLINE const Move& move(u32 index, Cursor cursor) const { return at<Move>(strand(index).moves)[cursor.entry]; }
+    INLINE const OpQueue& op_queue(u32 index) const { return at<OpQueue>(0)[index]; }
+    INLINE const Link& link(u32 index) const { return at<Link>(item.op_queues * sizeof(OpQueue))[index]; }
+    INLINE const Move& move(u32 index, Cursor cursor) const { return at<Move>(op_queue(index).moves)[cursor.entry]; }
     INLINE const Call& call_of(const Move& move) const { return move.call ? *at<Call>(move.call) : item.call; }
     INLINE u64 record() const { return sequence << NAME_BITS | item.name; }
 

@@ -1,8 +1,9 @@
 //! How the ranks of a communicator find each other's GPUs, by allgathers through the host engine.
 //!
-//! 1. Each says where it is, in a [`Card`]. From those it knows the size of its pool, and which mates are near enough.
-//! 2. Each allocates its pool, and gives out an [`Offer`].
-//! 3. Each tries to reach its mates' pools, and says how that went, in its [`Findings`].
+//! 1. Each says where it is, in a [`GpuInfo`]. From those it knows the size of its pool, and which of its
+//!    *local peers*, the other ranks of its host, are near enough.
+//! 2. Each allocates its pool, and gives out a [`PoolHandle`].
+//! 3. Each tries to reach its local peers' pools, and says how that went, in its [`Reachability`].
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::Ordering;
@@ -11,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use bytemuck::{Pod, Zeroable};
 use tutti_cuda::{Device, Imported, IpcHandle};
 use tutti_plan::Rank;
-use tutti_plan::gpu::{Limits, Site, Survey, Terms};
+use tutti_plan::gpu::{GpuConfig, GpuLocation, Limits, PeerAccess};
 use tutti_runtime::{
     Call, Collective, Communicator, DataType, Error, ErrorKind, Lease, MAX_RANKS_A_HOST, Operation, Result, Settings,
     random,
@@ -20,7 +21,7 @@ use tutti_settings::Level;
 use tutti_topology::{BusId, PathKind};
 
 use crate::layout::Signals;
-use crate::links::{self, Links, Mate, Neighbourhood};
+use crate::links::{self, Links, LocalPeer, LocalPeers};
 use crate::memory::{Words, zeroed};
 use crate::pool::{OwnPool, Pool, Reached};
 use crate::{cuda_error, distance, planner, unpoisoned};
@@ -40,7 +41,7 @@ static POOLS: Mutex<BTreeMap<u64, Weak<Pool>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Card {
+struct GpuInfo {
     process: u64,
     /// The number of the lease that it holds while it may have other ranks' pools open.
     lease: u64,
@@ -56,7 +57,7 @@ struct Card {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Offer {
+struct PoolHandle {
     has_pool: u64,
     /// Zeros if the pool cannot be exported.
     handle: [u8; 64],
@@ -64,7 +65,7 @@ struct Offer {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Findings {
+struct Reachability {
     /// A bit for each rank of the host.
     reached: [u64; MAX_RANKS_A_HOST.div_ceil(64)],
     has_long_stores: u64,
@@ -72,7 +73,7 @@ struct Findings {
     outbox: u64,
 }
 
-impl Findings {
+impl Reachability {
     fn has_reached(&self, place: usize) -> bool {
         self.reached[place / 64] >> (place % 64) & 1 == 1
     }
@@ -86,7 +87,7 @@ fn exchange<T: Pod>(communicator: &Communicator, own: T) -> Result<Vec<T>> {
     Ok(all)
 }
 
-impl Card {
+impl GpuInfo {
     fn new(device: Device, lease: &Lease, channels: Option<u32>, settings: &Settings) -> Result<Self> {
         static PROCESS: OnceLock<u64> = OnceLock::new();
         let process = u64::from_ne_bytes(random()?);
@@ -123,7 +124,7 @@ impl Card {
     }
 
     /// Tries to reach the pool of the rank with the `other` card. The error says why it cannot.
-    fn reach(&self, device: Device, other: &Self, offer: &Offer) -> Result<Reached, String> {
+    fn reach(&self, device: Device, other: &Self, offer: &PoolHandle) -> Result<Reached, String> {
         if offer.has_pool == 0 {
             return Err("that rank allows no peer access".into());
         }
@@ -138,9 +139,9 @@ impl Card {
     }
 }
 
-fn compare_settings(cards: &[Card], rank: usize, settings: &Settings) -> Result<()> {
+fn compare_settings(infos: &[GpuInfo], rank: usize, settings: &Settings) -> Result<()> {
     for (at, (name, show)) in SHARED.into_iter().enumerate() {
-        if let Some(other) = cards.iter().position(|card| card.settings[at] != cards[rank].settings[at]) {
+        if let Some(other) = infos.iter().position(|info| info.settings[at] != infos[rank].settings[at]) {
             let message =
                 format!("the setting `{name}` is {} on rank {rank}, but differs on rank {other}", show(settings));
             return Err(Error::blaming(other, ErrorKind::Setting, message));
@@ -149,19 +150,19 @@ fn compare_settings(cards: &[Card], rank: usize, settings: &Settings) -> Result<
     Ok(())
 }
 
-fn survey(hosts: &HashMap<u32, Vec<usize>>, findings: &[Findings]) -> Survey {
-    let mut survey = Survey { is_whole: true, has_direct: false, has_long_stores: true };
+fn peer_access(hosts: &HashMap<u32, Vec<usize>>, reachability: &[Reachability]) -> PeerAccess {
+    let mut peer_access = PeerAccess { is_full: true, has_direct: false, has_long_stores: true };
     for ranks in hosts.values() {
         for (place, &rank) in ranks.iter().enumerate() {
             for (other_place, &other) in ranks[..place].iter().enumerate() {
-                let is_direct = findings[rank].has_reached(other_place) && findings[other].has_reached(place);
-                survey.is_whole &= is_direct;
-                survey.has_direct |= is_direct;
+                let is_direct = reachability[rank].has_reached(other_place) && reachability[other].has_reached(place);
+                peer_access.is_full &= is_direct;
+                peer_access.has_direct |= is_direct;
             }
-            survey.has_long_stores &= findings[rank].has_long_stores != 0;
+            peer_access.has_long_stores &= reachability[rank].has_long_stores != 0;
         }
     }
-    survey
+    peer_access
 }
 
 /// Another rank of this host, before this one has tried to reach it.
@@ -174,59 +175,64 @@ struct Candidate {
 }
 
 /// What a rank knows once all have said where they are.
-struct Meeting<'a> {
+struct Attachment<'a> {
     communicator: &'a Communicator,
     device: Device,
-    cards: Vec<Card>,
+    infos: Vec<GpuInfo>,
     /// The ranks of each host, by its label.
     hosts: HashMap<u32, Vec<usize>>,
-    sites: Vec<Site>,
+    locations: Vec<GpuLocation>,
     limits: Limits,
 }
 
-impl<'a> Meeting<'a> {
-    fn new(communicator: &'a Communicator, device: Device, own: Card) -> Result<Self> {
-        let cards = exchange(communicator, own)?;
-        compare_settings(&cards, communicator.rank(), communicator.settings())?;
+impl<'a> Attachment<'a> {
+    fn new(communicator: &'a Communicator, device: Device, own: GpuInfo) -> Result<Self> {
+        let infos = exchange(communicator, own)?;
+        compare_settings(&infos, communicator.rank(), communicator.settings())?;
         let mut hosts: HashMap<u32, Vec<usize>> = HashMap::new();
-        let mut sites = Vec::new();
-        for (rank, (card, host)) in cards.iter().zip(communicator.hosts()).enumerate() {
+        let mut locations = Vec::new();
+        for (rank, (info, host)) in infos.iter().zip(communicator.hosts()).enumerate() {
             hosts.entry(host).or_default().push(rank);
-            sites.push(Site { host, process: card.process, gpu: card.gpu, multiprocessors: card.multiprocessors });
+            locations.push(GpuLocation {
+                host,
+                process: info.process,
+                gpu: info.gpu,
+                multiprocessors: info.multiprocessors,
+            });
         }
-        let channels = cards.iter().map(|card| card.channels).filter(|&most| most > 0).min();
+        let channels = infos.iter().map(|info| info.channels).filter(|&most| most > 0).min();
         Ok(Self {
             communicator,
             device,
-            cards,
+            infos,
             hosts,
-            sites,
+            locations,
             limits: planner::limits(communicator.settings(), channels),
         })
     }
 
-    fn own(&self) -> &Card {
-        &self.cards[self.communicator.rank()]
+    fn own(&self) -> &GpuInfo {
+        &self.infos[self.communicator.rank()]
     }
 
     /// The ranks of this host.
     fn here(&self) -> &[usize] {
-        &self.hosts[&self.sites[self.communicator.rank()].host]
+        &self.hosts[&self.locations[self.communicator.rank()].host]
     }
 
-    fn terms(&self, survey: Survey) -> Result<Terms> {
-        Terms::new(&self.sites, survey, self.limits).map_err(|cause| Error::new(ErrorKind::Setting, cause))
+    fn config(&self, peer_access: PeerAccess) -> Result<GpuConfig> {
+        GpuConfig::new(&self.locations, peer_access, self.limits).map_err(|cause| Error::new(ErrorKind::Setting, cause))
     }
 
     fn candidates(&self) -> Result<Vec<Candidate>> {
         let settings = self.communicator.settings();
-        let gpus = HashSet::<_>::from_iter(self.here().iter().map(|&rank| self.cards[rank].gpu)).len();
+        let gpus = HashSet::<_>::from_iter(self.here().iter().map(|&rank| self.infos[rank].gpu)).len();
         let limit = distance::limit(settings.gpu_peer_distance, gpus, distance::has_amd_processor());
         let judge = |rank: usize| {
             if !settings.gpu_peer_access {
                 return Ok(Err("`gpu_peer_access` is false".into()));
             }
-            let path = self.own().path_to(&self.cards[rank], self.device, settings)?;
+            let path = self.own().path_to(&self.infos[rank], self.device, settings)?;
             let too_far = || format!("the path is {path}, and `gpu_peer_distance` allows up to {limit}");
             Ok(if path <= limit { Ok(path) } else { Err(too_far()) })
         };
@@ -234,14 +240,14 @@ impl<'a> Meeting<'a> {
         others.map(|(place, &rank)| judge(rank).map(|path| Candidate { rank, place, path })).collect()
     }
 
-    /// Makes this rank's pool, if any mate may use it.
+    /// Makes this rank's pool, if any local peer may use it.
     fn pool(&self, candidates: &[Candidate]) -> Result<Option<OwnPool>> {
         if candidates.iter().all(|it| it.path.is_err()) {
             return Ok(None);
         }
-        let terms = self.terms(Survey { is_whole: true, has_direct: true, has_long_stores: true })?;
-        let pool = OwnPool::new(zeroed(self.device, terms.pool_bytes(candidates.len()))?);
-        let watch = |it: &Candidate| self.communicator.watch_lease(it.rank, self.cards[it.rank].lease);
+        let config = self.config(PeerAccess { is_full: true, has_direct: true, has_long_stores: true })?;
+        let pool = OwnPool::new(zeroed(self.device, config.pool_bytes(candidates.len()))?);
+        let watch = |it: &Candidate| self.communicator.watch_lease(it.rank, self.infos[it.rank].lease);
         pool.0.importers.get_or_init(|| candidates.iter().filter_map(watch).collect());
         let mut pools = unpoisoned(POOLS.lock());
         pools.retain(|_, pool| pool.strong_count() > 0);
@@ -249,14 +255,14 @@ impl<'a> Meeting<'a> {
         Ok(Some(pool))
     }
 
-    /// Tries to reach a mate's pool, and notes how that went.
-    fn reach(&self, candidate: &Candidate, offer: &Offer, found: &mut Findings) -> Option<Reached> {
+    /// Tries to reach a local peer's pool, and notes how that went.
+    fn reach(&self, candidate: &Candidate, offer: &PoolHandle, found: &mut Reachability) -> Option<Reached> {
         let &Candidate { rank: other, place, ref path } = candidate;
-        let card = &self.cards[other];
-        match path.clone().and_then(|_| self.own().reach(self.device, card, offer)) {
+        let info = &self.infos[other];
+        match path.clone().and_then(|_| self.own().reach(self.device, info, offer)) {
             Ok(pool) => {
                 let capability = self.own().capability;
-                let are_alike = capability == card.capability || capability.min(card.capability) >= 90;
+                let are_alike = capability == info.capability || capability.min(info.capability) >= 90;
                 found.has_long_stores &= u64::from(are_alike && matches!(path, Ok(PathKind::Same | PathKind::Nvlink)));
                 found.reached[place / 64] |= 1 << (place % 64);
                 Some(pool)
@@ -272,52 +278,57 @@ impl<'a> Meeting<'a> {
 }
 
 /// All ranks call it together. `channels` is a limit on the blocks, besides the setting's.
-pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<(Terms, Links)> {
+pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<(GpuConfig, Links)> {
     let lease = Lease::new()?;
-    let meeting = Meeting::new(communicator, device, Card::new(device, &lease, channels, communicator.settings())?)?;
-    let candidates = meeting.candidates()?;
-    let mut near = Neighbourhood { mates: Vec::new(), lease, pool: meeting.pool(&candidates)? };
+    let attachment =
+        Attachment::new(communicator, device, GpuInfo::new(device, &lease, channels, communicator.settings())?)?;
+    let candidates = attachment.candidates()?;
+    let mut near = LocalPeers { local_peers: Vec::new(), lease, pool: attachment.pool(&candidates)? };
     let handle = near.pool.as_ref().and_then(|pool| pool.0.memory.export().ok()).unwrap_or_default().0;
-    let offers = exchange(communicator, Offer { has_pool: near.pool.is_some().into(), handle })?;
+    let offers = exchange(communicator, PoolHandle { has_pool: near.pool.is_some().into(), handle })?;
 
-    let own_place = meeting.here().partition_point(|&other| other < communicator.rank());
-    let mut found = Findings { has_long_stores: 1, ..Findings::zeroed() };
+    let own_place = attachment.here().partition_point(|&other| other < communicator.rank());
+    let mut found = Reachability { has_long_stores: 1, ..Reachability::zeroed() };
     for candidate in &candidates {
-        near.mates.push(Mate {
+        near.local_peers.push(LocalPeer {
             rank: candidate.rank as Rank,
             own_place: own_place - usize::from(own_place > candidate.place),
-            pool: meeting.reach(candidate, &offers[candidate.rank], &mut found),
+            pool: attachment.reach(candidate, &offers[candidate.rank], &mut found),
             outbox: None,
         });
     }
     let direct = links::direct_links(candidates.len());
-    let signals = direct + links::most_carried(communicator.size());
-    let outbox =
-        meeting.limits.is_gated(&meeting.sites).then(|| Words::<Signals>::public(device, signals)).transpose()?;
+    let signals = direct + links::most_proxied(communicator.size());
+    let outbox = attachment
+        .limits
+        .is_gated(&attachment.locations)
+        .then(|| Words::<Signals>::public(device, signals))
+        .transpose()?;
     if let Some((outbox, place)) = &outbox {
         outbox.iter().for_each(|signals| signals.relayed.store(1, Ordering::Release));
         found.outbox = *place;
     }
 
-    let findings = exchange(communicator, found)?;
-    for mate in &mut near.mates {
-        let other = mate.rank as usize;
-        mate.pool.take_if(|_| !findings[other].has_reached(own_place));
-        if mate.pool.is_some() && outbox.is_some() {
-            let view = communicator.view(other, findings[other].outbox, direct * size_of::<Signals>());
+    let reachability = exchange(communicator, found)?;
+    for local_peer in &mut near.local_peers {
+        let other = local_peer.rank as usize;
+        local_peer.pool.take_if(|_| !reachability[other].has_reached(own_place));
+        if local_peer.pool.is_some() && outbox.is_some() {
+            let view = communicator.view(other, reachability[other].outbox, direct * size_of::<Signals>());
             let refusal =
                 || Error::blaming(other, ErrorKind::System, format!("cannot map the GPU signals of rank {other}"));
-            mate.outbox = Some(Words::of_peer(view.ok_or_else(refusal)?));
+            local_peer.outbox = Some(Words::of_peer(view.ok_or_else(refusal)?));
         }
     }
-    let terms = meeting.terms(survey(&meeting.hosts, &findings))?;
-    let links = Links::new(device, communicator.rank() as Rank, &terms, near, outbox.map(|(outbox, _)| outbox))?;
-    Ok((terms, links))
+    let config = attachment.config(peer_access(&attachment.hosts, &reachability))?;
+    let links = Links::new(device, communicator.rank() as Rank, &config, near, outbox.map(|(outbox, _)| outbox))?;
+    Ok((config, links))
 }
 
 /// Ends attaching, once this rank has allocated all that it will.
 ///
-/// Allocating may hold up a kernel of another thread, and a rank's outbox must stay until its mates have mapped it.
+/// Allocating may hold up a kernel of another thread, and a rank's outbox must stay until its local peers have mapped
+/// it.
 pub fn wait_for_all(communicator: &Communicator) -> Result<()> {
     exchange(communicator, 0_u8).map(drop)
 }

@@ -10,13 +10,13 @@ use tutti_plan::segments::Blocks;
 use tutti_plan::{BufferExtent, Task};
 use tutti_runtime::Call;
 
-use crate::layout::{self, Link, MAX_STRANDS, Place};
+use crate::layout::{self, Link, MAX_OP_QUEUES, Place};
 use crate::links::Side;
 use crate::messages;
-use crate::program::{Draft, Step};
+use crate::program::{ProgramBuilder, Step};
 
-/// The most ranks for which each send and receive of an alltoallv has a strand of its own, as it must in place.
-pub const MOST_RANKS_IN_PLACE: usize = MAX_STRANDS / 2;
+/// The most ranks for which each send and receive of an alltoallv has an op queue of its own, as it must in place.
+pub const MOST_RANKS_IN_PLACE: usize = MAX_OP_QUEUES / 2;
 
 /// A collective with counts on one rank.
 pub struct Counts<'a> {
@@ -27,8 +27,8 @@ pub struct Counts<'a> {
 
 impl Counts<'_> {
     /// Where all ranks know all counts, every block is cut as the longest is, which `common` describes.
-    pub fn bind(&self, draft: &mut Draft, common: layout::Call) {
-        for step in draft.strands.iter_mut().flatten().filter(|step| step.block.is_some()) {
+    pub fn bind(&self, builder: &mut ProgramBuilder, common: layout::Call) {
+        for step in builder.op_queues.iter_mut().flatten().filter(|step| step.block.is_some()) {
             let length = self.blocks.of_input()[step.owner as usize].len() as u64;
             self.point_at_block(step, layout::Call { total: length, length, fingerprint: 0, ..common });
         }
@@ -36,17 +36,17 @@ impl Counts<'_> {
 
     /// In an alltoallv only two ranks know the length of their block, so it is cut as a message between them is.
     /// The schedule must have one round.
-    pub fn bind_pairs(&self, draft: &mut Draft, model: &Model) {
-        for step in draft.strands.iter_mut().flatten() {
+    pub fn bind_pairs(&self, builder: &mut ProgramBuilder, model: &Model) {
+        for step in builder.op_queues.iter_mut().flatten() {
             let link = step.operands().find(|operand| operand.place == Place::Link);
-            let is_direct = link.is_none_or(|link| draft.links[link.index as usize].traits & Link::CARRIED == 0);
+            let is_direct = link.is_none_or(|link| builder.links[link.index as usize].traits & Link::PROXIED == 0);
             let blocks = if side(step) == Some(Side::Receiving) { &self.blocks.output } else { &self.blocks.input };
             let call =
                 messages::describe_to_kernel(model, self.call.data_type, blocks[step.owner as usize].len(), is_direct);
             self.point_at_block(step, call);
         }
         if self.task.ranks as usize > MOST_RANKS_IN_PLACE {
-            self.share_strands(draft);
+            self.share_op_queues(builder);
         }
     }
 
@@ -67,21 +67,24 @@ impl Counts<'_> {
         }
     }
 
-    /// Puts several moves in each strand, in the order of how far round the ranks their data goes. That is the same at
-    /// both ends of a transfer, so no two ranks wait for each other.
-    fn share_strands(&self, draft: &mut Draft) {
+    /// Puts several moves in each op queue, in the order of how far round the ranks their data goes. That is the same
+    /// at both ends of a transfer, so no two ranks wait for each other.
+    fn share_op_queues(&self, builder: &mut ProgramBuilder) {
         let Task { rank, ranks, .. } = self.task;
         let distance = |step: &Step| match side(step) {
             Some(Side::Receiving) => (rank + ranks - step.owner) % ranks,
             _ => (step.owner + ranks - rank) % ranks,
         };
-        let mut steps: Vec<_> = draft.strands.drain(..).flatten().collect();
+        let mut steps: Vec<_> = builder.op_queues.drain(..).flatten().collect();
         steps.sort_by_key(distance);
-        let mut strands = BTreeMap::<_, Vec<_>>::new();
+        let mut op_queues = BTreeMap::<_, Vec<_>>::new();
         for step in steps {
-            strands.entry((side(&step), distance(&step) as usize % (MOST_RANKS_IN_PLACE - 1))).or_default().push(step);
+            op_queues
+                .entry((side(&step), distance(&step) as usize % (MOST_RANKS_IN_PLACE - 1)))
+                .or_default()
+                .push(step);
         }
-        draft.strands = strands.into_values().collect();
+        builder.op_queues = op_queues.into_values().collect();
     }
 }
 

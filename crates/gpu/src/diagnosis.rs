@@ -8,17 +8,17 @@ use tutti_runtime::{Communicator, DeviceCallLog, Error, ErrorKind, Result};
 
 use crate::engine::Engine;
 use crate::layout::{NAME_BITS, NEED_BITS, OVERRUN, Report, STRAY, Stall};
-use crate::relay::Relay;
+use crate::staging::HostStaging;
 use crate::{messages, unpoisoned};
 
 /// How often the proxy looks for faults.
 pub const TICK: Duration = Duration::from_millis(20);
 /// How long it gives other proxies to copy signals, or to publish their calls.
-pub const PEER_PATIENCE: Duration = Duration::from_millis(400);
+pub const PEER_GRACE: Duration = Duration::from_millis(400);
 
-/// What the strands of a stalled channel wait for, as a link's id and a count.
+/// What the op queues of a stalled channel wait for, as a link's id and a count.
 pub fn waits(report: &Report, stall: &Stall) -> impl Iterator<Item = (u32, u64)> {
-    let waits = report.waits.iter().take(stall.strands.load(Relaxed) as usize);
+    let waits = report.waits.iter().take(stall.op_queues.load(Relaxed) as usize);
     let waits = waits.map(|wait| wait.load(Relaxed)).filter(|&wait| wait != 0);
     waits.map(|wait| ((wait >> NEED_BITS) as u32 - 1, wait % (1 << NEED_BITS)))
 }
@@ -48,7 +48,7 @@ pub struct Diagnosis {
 impl Diagnosis {
     pub fn new(engine: Arc<Engine>, communicator: Communicator) -> Self {
         Self {
-            stalls: vec![(0, Instant::now()); engine.terms.voices(engine.terms.direct)],
+            stalls: vec![(0, Instant::now()); engine.config.signal_sets(engine.config.direct)],
             track: communicator.device_call_log(),
             engine,
             communicator,
@@ -59,8 +59,8 @@ impl Diagnosis {
         }
     }
 
-    fn peer(&self, link: u32, relay: &Relay) -> usize {
-        self.engine.links.mate_of(link).or(relay.peer(link)).unwrap_or(self.engine.rank) as usize
+    fn peer(&self, link: u32, staging: &HostStaging) -> usize {
+        self.engine.links.local_peer_of(link).or(staging.peer(link)).unwrap_or(self.engine.rank) as usize
     }
 
     /// Publishes the calls that have begun, up to the one with the record `stuck`.
@@ -89,7 +89,7 @@ impl Diagnosis {
     /// Of the channels that have been in one wait for a tick, the one in the earliest call; and since when.
     fn stalled_channel(&mut self, now: Instant) -> Option<(usize, Instant)> {
         let report = self.engine.report();
-        let is_open = self.engine.terms.is_gated && report.gate.load(Acquire) != 0;
+        let is_open = self.engine.config.is_gated && report.gate.load(Acquire) != 0;
         for (stall, seen) in report.stalls.iter().zip(&mut self.stalls) {
             let token = if is_open { 0 } else { stall.token.load(Acquire) };
             if token != seen.0 {
@@ -102,13 +102,13 @@ impl Diagnosis {
         stalled.map(|(channel, &(_, since))| (channel, since)).min_by_key(|&(channel, since)| (call(channel), since))
     }
 
-    /// Fails if the communicator has failed, or must. The relay last `moved` at that time.
-    pub fn inspect(&mut self, relay: &Relay, moved: Instant) -> Result<()> {
+    /// Fails if the communicator has failed, or must. The staging last `moved` at that time.
+    pub fn inspect(&mut self, staging: &HostStaging, moved: Instant) -> Result<()> {
         let engine = self.engine.clone();
         let report = engine.report();
         if engine.is_stopped() {
             self.publish(report.fault_record.load(Relaxed));
-            return Err(self.explain_stop(relay));
+            return Err(self.explain_stop(staging));
         }
         let now = Instant::now();
         let stalled = self.stalled_channel(now).map(|(channel, since)| (&report.stalls[channel], since));
@@ -120,8 +120,8 @@ impl Diagnosis {
 
         let since = stalled.map_or(moved, |(_, since)| since.max(moved));
         let peers: Vec<_> = match stalled {
-            Some((stall, _)) => waits(report, stall).map(|(link, _)| self.peer(link, relay)).collect(),
-            None => relay.laggards().collect(),
+            Some((stall, _)) => waits(report, stall).map(|(link, _)| self.peer(link, staging)).collect(),
+            None => staging.laggards().collect(),
         };
         if stalled.is_some_and(|(stall, _)| self.may_be_stale(stall, &peers)) {
             return Ok(());
@@ -147,15 +147,15 @@ impl Diagnosis {
             self.departures = Departures { token, gone, beats };
         }
         // The first new report may be of a poll that came before.
-        gone > 0 && !self.engine.terms.is_gated && beats.wrapping_sub(self.departures.beats) < 2
+        gone > 0 && !self.engine.config.is_gated && beats.wrapping_sub(self.departures.beats) < 2
     }
 
     /// Why the kernel has stopped itself, or else why it was stopped.
-    fn explain_stop(&self, relay: &Relay) -> Error {
+    fn explain_stop(&self, staging: &HostStaging) -> Error {
         let report = self.engine.report();
         let rank = self.engine.rank;
         let fault = report.fault.load(Acquire);
-        let peer = self.peer((fault >> 8) as u32, relay);
+        let peer = self.peer((fault >> 8) as u32, staging);
         let call = unpoisoned(self.engine.names.lock()).read(report.fault_record.load(Relaxed));
         if fault == OVERRUN {
             return Error::new(ErrorKind::System, format!("the GPU kernel of rank {rank} was given too few passes"));
@@ -168,8 +168,8 @@ impl Diagnosis {
         // The peer's proxy will soon publish its call, or the cause for which it left.
         let start = Instant::now();
         // Ranks on other hosts are asked only about a wait that has lasted.
-        let since = start.checked_sub(PEER_PATIENCE / 4).unwrap_or(start);
-        while start.elapsed() < 2 * PEER_PATIENCE {
+        let since = start.checked_sub(PEER_GRACE / 4).unwrap_or(start);
+        while start.elapsed() < 2 * PEER_GRACE {
             let found = self.track.stalled(since, call.map(|call| call.0), &[peer]).err();
             if let Some(error) = self.communicator.error().or(found) {
                 return error;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use tutti_cuda::{Device, DeviceMemory, Event};
 use tutti_plan::Rank;
-use tutti_plan::gpu::Terms;
+use tutti_plan::gpu::GpuConfig;
 use tutti_runtime::{Communicator, Result, Settings};
 
 use crate::compile::Kernels;
@@ -25,7 +25,7 @@ pub struct Engine {
     pub device: Device,
     pub settings: Settings,
     pub kernels: Kernels,
-    pub terms: Terms,
+    pub config: GpuConfig,
     pub links: Links,
     pub names: Mutex<Names>,
     /// Stands for the last launch.
@@ -50,10 +50,10 @@ impl Engine {
     pub fn new(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
         let settings = communicator.settings().clone();
         let kernels = Kernels::on(device, &settings)?;
-        let (terms, links) = attach::attach(communicator, device, channels)?;
+        let (config, links) = attach::attach(communicator, device, channels)?;
         let report = Words::<Report>::private(device, 1)?;
         report[0].gate.store(1, Release);
-        let saved = if terms.is_gated { size_of::<Progress>() } else { 0 };
+        let saved = if config.is_gated { size_of::<Progress>() } else { 0 };
         Ok(Self {
             rank: communicator.rank() as Rank,
             device,
@@ -70,8 +70,8 @@ impl Engine {
             waker: Arc::default(),
             hold: Hold::new(report),
             queue: Queue::new(device)?.into(),
-            memory: zeroed(device, terms.channels * (terms.scratch_bytes + saved) + size_of::<State>())?,
-            terms,
+            memory: zeroed(device, config.channels * (config.scratch_bytes + saved) + size_of::<State>())?,
+            config,
         })
     }
 
@@ -85,36 +85,36 @@ impl Engine {
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        Planner { rank: self.rank, terms: &self.terms, settings: &self.settings }
+        Planner { rank: self.rank, config: &self.config, settings: &self.settings }
     }
 
     /// For a launch whose links are all open.
     pub fn context(&self) -> Context {
-        let terms = &self.terms;
+        let config = &self.config;
         let scratch = self.memory.as_ptr().addr();
-        let state = scratch + terms.channels * terms.scratch_bytes;
-        let (heard, told, mirrored) = if terms.is_gated { self.links.mirrors() } else { (0, 0, 0) };
+        let state = scratch + config.channels * config.scratch_bytes;
+        let (heard, told, mirrored) = if config.is_gated { self.links.mirrors() } else { (0, 0, 0) };
         Context {
             report: self.hold.report.address,
             state,
             scratch,
             saved: state + size_of::<State>(),
-            inbox: self.links.boxes.inbox.address,
-            outbox: self.links.boxes.outbox.address,
+            inbox: self.links.proxy_signals.inbox.address,
+            outbox: self.links.proxy_signals.outbox.address,
             heard,
             told,
-            scratch_bytes: terms.scratch_bytes as u32,
-            line_bytes: terms.direct.line_bytes as u32,
+            scratch_bytes: config.scratch_bytes as u32,
+            line_bytes: config.direct.line_bytes as u32,
             mirrored: mirrored as u32,
-            channels: terms.channels as u16,
-            is_gated: terms.is_gated.into(),
-            rotates: terms.rotates.into(),
+            channels: config.channels as u16,
+            is_gated: config.is_gated.into(),
+            rotates: config.rotates.into(),
         }
     }
 
     /// Whether kernels need the proxy in order to get on.
-    pub fn is_relayed(&self) -> bool {
-        self.terms.is_gated || self.terms.has_carried
+    pub fn needs_proxy(&self) -> bool {
+        self.config.is_gated || self.config.uses_proxy
     }
 
     /// Whether a launch has yet to finish. Those of graphs are counted only if kernels need the proxy.
@@ -147,8 +147,8 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        // A broken context cannot close its mates' pools, so they stay open for as long as the process lives.
-        if !self.links.near.mates.is_empty() && self.has_ended().is_err() {
+        // A broken context cannot close its local peers' pools, so they stay open for as long as the process lives.
+        if !self.links.near.local_peers.is_empty() && self.has_ended().is_err() {
             self.links.near.lease.keep();
         }
     }

@@ -11,12 +11,12 @@ use tutti_runtime::{Call, Collective, Communicator, Error, ErrorKind, Operation,
 use tutti_settings::Level;
 
 use crate::counts::MOST_RANKS_IN_PLACE;
-use crate::diagnosis::PEER_PATIENCE;
+use crate::diagnosis::PEER_GRACE;
 use crate::engine::Engine;
 use crate::group::{Group, Queued};
 use crate::messages::{self, Message};
 use crate::proxy::Proxy;
-use crate::{attach, cuda_error, disposal, unpoisoned};
+use crate::{attach, cuda_error, deferred_free, unpoisoned};
 
 /// One rank's GPU in one communicator.
 ///
@@ -50,27 +50,27 @@ impl Gpu {
 
     /// The same, with a limit on the thread blocks besides the setting's.
     pub fn attach_within(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
-        disposal::sweep();
+        deferred_free::sweep();
         let attach = || {
             let engine = Arc::new(Engine::new(communicator, device, channels)?);
             attach::wait_for_all(communicator)?;
-            disposal::enlist(&engine);
+            deferred_free::enlist(&engine);
             let proxy = Proxy::new(engine.clone(), communicator.clone());
             let is_closed = Arc::new(AtomicBool::new(false));
             let closing = is_closed.clone();
-            let proxy = spawn("tutti-gpu", move || disposal::retire(proxy.run(&closing)))?;
+            let proxy = spawn("tutti-gpu", move || deferred_free::retire(proxy.run(&closing)))?;
             engine.waker.proxy.get_or_init(|| proxy.thread().clone());
             Ok(Self { engine: Some(engine), communicator: communicator.clone(), proxy, is_closed })
         };
         let this: Self = attach().map_err(|error| communicator.fail(error))?;
-        let Engine { terms, settings, rank, .. } = this.engine();
+        let Engine { config, settings, rank, .. } = this.engine();
         let line = format_args!(
             "rank {rank} has GPU {}, with up to {} channels and slots of {} bytes, and {}; a GPU has up to {} ranks",
             device.ordinal(),
-            terms.channels,
-            terms.direct.bytes,
-            if terms.is_gated { "waits at gates" } else { "spins" },
-            terms.crowds[1]
+            config.channels,
+            config.direct.bytes,
+            if config.is_gated { "waits at gates" } else { "spins" },
+            config.ranks_per_gpu
         );
         settings.log(Level::Info, line);
         Ok(this)
@@ -95,8 +95,9 @@ impl Gpu {
 
     /// About how many bytes of the GPU's memory it holds.
     pub fn memory(&self) -> usize {
-        let Engine { terms, links, .. } = self.engine();
-        terms.channels * terms.scratch_bytes + links.pool().map_or(0, |_| terms.pool_bytes(links.near.mates.len()))
+        let Engine { config, links, .. } = self.engine();
+        config.channels * config.scratch_bytes
+            + links.pool().map_or(0, |_| config.pool_bytes(links.near.local_peers.len()))
     }
 
     /// Checks the arguments, and queues nothing.
@@ -162,7 +163,7 @@ impl Gpu {
             let mut queue = unpoisoned(engine.queue.lock());
             // SAFETY: passed on from the caller.
             let mut launch = |group: &Group| unsafe { queue.launch(engine, group, stream, others) };
-            if group.is_entangled(&engine.planner()) {
+            if group.has_aliasing(&engine.planner()) {
                 group.split().try_for_each(|it| launch(&it))
             } else {
                 launch(&group)
@@ -226,21 +227,21 @@ impl Gpu {
 
     /// Waits until all queued work is done and its data has left this rank.
     ///
-    /// After a failure it waits only for `patience`, since the work may be queued behind another communicator's failed
+    /// After a failure it waits only for `limit`, since the work may be queued behind another communicator's failed
     /// call. A kernel that starts after that touches no buffer.
-    fn wait_for_work(&self, patience: Duration) -> Result<()> {
+    fn wait_for_work(&self, limit: Duration) -> Result<()> {
         let engine = self.engine();
         let mut ended = Ok(false);
         let mut stopped = None;
         wait_until(Duration::MAX, || {
             ended = engine.has_ended();
             !matches!(ended, Ok(false))
-                || (engine.is_stopped() && stopped.get_or_insert_with(Instant::now).elapsed() >= patience)
+                || (engine.is_stopped() && stopped.get_or_insert_with(Instant::now).elapsed() >= limit)
         });
         if !ended.map_err(|error| self.communicator.fail(error))? {
             return self.check_alive();
         }
-        if engine.terms.has_carried {
+        if engine.config.uses_proxy {
             let question = engine.flushes_asked.fetch_add(1, AcqRel) + 1;
             engine.waker.wake();
             wait_until(Duration::MAX, || engine.flushes_done.load(Acquire) >= question);
@@ -253,7 +254,7 @@ impl Gpu {
 
     /// Waits until all queued work is done and its data has left this rank, and returns the communicator's error.
     pub fn finish(&self) -> Result<()> {
-        self.ask(|| self.wait_for_work(PEER_PATIENCE))
+        self.ask(|| self.wait_for_work(PEER_GRACE))
     }
 
     /// Like [`Self::finish`], but a failure is no error if it spoilt none of this rank's work, or if the program has
@@ -262,7 +263,7 @@ impl Gpu {
         let is_known = self.engine().hold.is_released() || self.communicator.is_failure_acknowledged();
         let mut is_spoilt = false;
         let outcome = self.ask(|| {
-            let waited = self.wait_for_work(PEER_PATIENCE);
+            let waited = self.wait_for_work(PEER_GRACE);
             is_spoilt = waited.is_err() || self.engine().hold.has_failed_launch();
             waited
         });
@@ -283,7 +284,7 @@ impl Gpu {
         self.communicator.abort();
         engine.stop();
         engine.waker.wake();
-        wait_until(PEER_PATIENCE, || !engine.is_busy());
+        wait_until(PEER_GRACE, || !engine.is_busy());
     }
 }
 
@@ -307,6 +308,6 @@ impl Drop for Gpu {
             // The proxy then stays, to see to the streams.
             self.communicator.fail(error);
         }
-        wait_until(PEER_PATIENCE + PEER_PATIENCE / 4, || self.proxy.is_finished());
+        wait_until(PEER_GRACE + PEER_GRACE / 4, || self.proxy.is_finished());
     }
 }

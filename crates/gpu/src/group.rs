@@ -34,7 +34,7 @@ pub struct Group<'a> {
 
 impl<'a> Group<'a> {
     /// Whether one of its calls writes memory that another uses.
-    pub fn is_entangled(&self, planner: &Planner) -> bool {
+    pub fn has_aliasing(&self, planner: &Planner) -> bool {
         if self.work.len() < 2 || self.work.len() == self.messages.len() {
             return false;
         }

@@ -13,7 +13,7 @@ use crate::links::End;
 use crate::plans::Resources;
 use crate::queue::{GraphSoFar, Queue, WorkMemory};
 use crate::wake::GraphWaker;
-use crate::{cuda_error, disposal, messages, unpoisoned};
+use crate::{cuda_error, deferred_free, messages, unpoisoned};
 
 /// The resources for the launch with this id.
 struct LaunchResources<'a> {
@@ -24,7 +24,7 @@ struct LaunchResources<'a> {
 
 impl Resources for LaunchResources<'_> {
     fn open(&mut self, end: End) -> Result<Link> {
-        self.engine.links.open(end, &self.engine.terms)
+        self.engine.links.open(end, &self.engine.config)
     }
 
     fn keep(&mut self, words: &[u64]) -> Result<Address> {
@@ -55,13 +55,13 @@ struct Demand {
 impl Demand {
     /// The channel of block 0 if there is no collective, and how many blocks to launch.
     fn grid(&self, engine: &Engine) -> (u32, u32) {
-        let all = engine.terms.channels;
+        let all = engine.config.channels;
         let channels = match self.message_channels.clone() {
-            _ if engine.terms.is_gated => 0..all,
+            _ if engine.config.is_gated => 0..all,
             None => 0..self.collective_channels,
             Some(channels) if self.collectives == 0 => channels,
             // Only the GPU knows where collectives start.
-            Some(_) if engine.terms.rotates => 0..all,
+            Some(_) if engine.config.rotates => 0..all,
             Some(channels) => 0..channels.end.max(self.collective_channels),
         };
         (channels.start as u32, channels.len().min(all) as u32)
@@ -98,13 +98,13 @@ impl Queue {
             ..Launch::zeroed()
         };
         // Each time that the gate opens, one more of the things that can hold the launch up has happened for good.
-        let passes = if engine.terms.is_gated { 1 + demand.waits } else { 1 };
+        let passes = if engine.config.is_gated { 1 + demand.waits } else { 1 };
 
-        let _launching = disposal::launching(engine);
+        let _launching = deferred_free::launching(engine);
         engine.launched.fetch_max(id, Release);
         engine.has_graphs.fetch_or(capture.is_some(), Release);
         // The proxy must be awake before the launch, which blocks while the stream's queue is full.
-        if engine.is_relayed() {
+        if engine.needs_proxy() {
             engine.waker.wake();
         }
         let mut queue = || {
@@ -156,7 +156,7 @@ impl Queue {
             return stream.wait(&self.last_captured);
         }
         // SAFETY: the stream is being captured.
-        let waker = engine.is_relayed().then(|| unsafe { GraphWaker::add(capture, &engine.waker) }).transpose()?;
+        let waker = engine.needs_proxy().then(|| unsafe { GraphWaker::add(capture, &engine.waker) }).transpose()?;
         self.graph = Some(GraphSoFar { id: capture.id, record: None, waker });
         stream.wait_at_replay(&engine.done)
     }
@@ -177,7 +177,7 @@ impl Queue {
     /// Lists the group's items.
     fn gather(&mut self, engine: &Engine, group: &Group, id: u64) -> Result<Demand> {
         let planner = engine.planner();
-        let open = |end| engine.links.open(end, &engine.terms);
+        let open = |end| engine.links.open(end, &engine.config);
         let mut demand = Demand::default();
         self.items.clear();
         for queued in group.work {
@@ -189,7 +189,7 @@ impl Queue {
             item.call.output = call.output.expose_provenance();
             item.call.scale = call.scale;
             item.call.scale_at = queued.scale_at.expose_provenance();
-            let start = if engine.terms.rotates { self.items.len() } else { 0 };
+            let start = if engine.config.rotates { self.items.len() } else { 0 };
             demand.collective_channels = demand.collective_channels.max(start + item.call.channels as usize);
             demand.collectives += 1;
             demand.waits += plan.waits;
@@ -200,21 +200,21 @@ impl Queue {
             model: planner.for_messages(),
             is_direct: &|peer| engine.links.is_direct(peer),
         };
-        for draft in sender.drafts(&group.messages, &group.own, open)? {
-            for (step, call) in draft.steps().filter_map(|step| Some((step, step.call?))) {
+        for builder in sender.builders(&group.messages, &group.own, open)? {
+            for (step, call) in builder.steps().filter_map(|step| Some((step, step.call?))) {
                 let first = usize::from(call.first_channel);
                 let channels = demand.message_channels.get_or_insert(first..first);
                 *channels = channels.start.min(first)..channels.end.max(first + call.channels as usize);
                 demand.waits += step.links() * call.turns as usize;
             }
-            let words = draft.finish();
-            let is_read_once = words.len() <= STAGED_PROGRAM_WORDS && !engine.terms.is_gated;
+            let words = builder.finish();
+            let is_read_once = words.len() <= STAGED_PROGRAM_WORDS && !engine.config.is_gated;
             self.items.push(Item {
                 program: self.memory.store(engine.report(), &words, id, is_read_once)?,
                 program_words: words.len() as u32,
-                strands: draft.strands.len() as u32,
-                links: draft.links.len() as u32,
-                tiles: 1,
+                op_queues: builder.op_queues.len() as u32,
+                links: builder.links.len() as u32,
+                segments: 1,
                 in_flight: 1,
                 ..Item::zeroed()
             });

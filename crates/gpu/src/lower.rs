@@ -1,6 +1,6 @@
-//! Turns an unrolled schedule into strands of moves.
+//! Turns an unrolled schedule into op queues of moves.
 //!
-//! Step `i` of every turn of a lane goes to that lane's strand `i`, with a move for each chunk. The orders among the
+//! Step `i` of every turn of a lane goes to that lane's op queue `i`, with a move for each chunk. The orders among the
 //! steps become the needs of the moves, so the kernel may run them in just the orders that the verifier has checked.
 
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use tutti_runtime::Result;
 
 use crate::layout::{Link, Place};
 use crate::links::{End, Side};
-use crate::program::{Draft, Need, Operand, Step};
+use crate::program::{Need, Operand, ProgramBuilder, Step};
 
 /// What besides the schedule decides a program.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,7 +24,7 @@ pub struct Variant {
 /// Where the moves of a step start.
 #[derive(Clone, Copy)]
 struct Head {
-    strand: usize,
+    op_queue: usize,
     index: usize,
 }
 
@@ -40,26 +40,26 @@ struct Lowering<'a, F> {
     unrolled: &'a Unrolled,
     variant: Variant,
     open: F,
-    draft: Draft,
+    builder: ProgramBuilder,
     /// The lanes in which this rank sends to, or receives from, each peer. Both ends number their links by this.
     lanes: HashMap<(Rank, Side), Vec<usize>>,
 }
 
 /// `open` gives the link for each end that the schedule uses.
-pub fn lower(unrolled: &Unrolled, variant: Variant, open: impl FnMut(End) -> Result<Link>) -> Result<Draft> {
-    let mut lowering = Lowering { unrolled, variant, open, draft: Draft::default(), lanes: HashMap::new() };
+pub fn lower(unrolled: &Unrolled, variant: Variant, open: impl FnMut(End) -> Result<Link>) -> Result<ProgramBuilder> {
+    let mut lowering = Lowering { unrolled, variant, open, builder: ProgramBuilder::default(), lanes: HashMap::new() };
     let mut lowered = Vec::new();
     for turns in unrolled.lanes() {
-        let first_strand = lowering.draft.strands.len();
+        let first_op_queue = lowering.builder.op_queues.len();
         let mut lane = Vec::<LoweredTurn>::new();
         for turn in turns {
             let moves_before = lane.last().map_or(0, |last| last.moves_after);
-            lane.push(lowering.turn(turn, first_strand, moves_before)?);
+            lane.push(lowering.turn(turn, first_op_queue, moves_before)?);
         }
         lowered.push(lane);
     }
 
-    let mut draft = lowering.draft;
+    let mut builder = lowering.builder;
     let back = unrolled.schedule().segments_in_flight();
     for (lane, turns) in unrolled.lanes().iter().enumerate() {
         for (turn, LoweredTurn { heads, moves_before, .. }) in turns.iter().zip(&lowered[lane]) {
@@ -68,19 +68,20 @@ pub fn lower(unrolled: &Unrolled, variant: Variant, open: impl FnMut(End) -> Res
                 needs.push(Need::Lane { lane: id.lane, moves: lowered[id.lane][id.turn].moves_after });
             }
             if *moves_before == 0 {
-                needs.extend((0..lowered.len()).filter(|&other| other != lane).map(|lane| Need::Tile { lane, back }));
+                needs
+                    .extend((0..lowered.len()).filter(|&other| other != lane).map(|lane| Need::Segment { lane, back }));
             }
             for head in heads {
-                draft.strands[head.strand][head.index].needs.extend(&needs);
+                builder.op_queues[head.op_queue][head.index].needs.extend(&needs);
             }
         }
     }
-    Ok(draft)
+    Ok(builder)
 }
 
 impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
-    /// Adds a turn to the strands from `first_strand` on.
-    fn turn(&mut self, turn: &Turn, first_strand: usize, moves_before: usize) -> Result<LoweredTurn> {
+    /// Adds a turn to the op queues from `first_op_queue` on.
+    fn turn(&mut self, turn: &Turn, first_op_queue: usize, moves_before: usize) -> Result<LoweredTurn> {
         let lane = turn.round.lane;
         let mut lowered = LoweredTurn { heads: Vec::new(), moves_before, moves_after: moves_before };
         // By the index of a step. One that has nothing to do has no head.
@@ -93,25 +94,25 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             }
             moves.extend(moves.iter().find_map(Step::settling));
             lowered.moves_after += moves.len();
-            let head = self.append(first_strand + lowered.heads.len(), moves);
+            let head = self.append(first_op_queue + lowered.heads.len(), moves);
             lowered.heads.push(head);
             heads.push(Some(head));
         }
         // Other lanes may wait for this turn in order to wait for what it waits for.
         if lowered.heads.is_empty() && turn.after.is_some() {
-            lowered.heads.push(self.append(first_strand, vec![Step { lane, settles: true, ..Step::default() }]));
+            lowered.heads.push(self.append(first_op_queue, vec![Step { lane, settles: true, ..Step::default() }]));
             lowered.moves_after += 1;
         }
         Ok(lowered)
     }
 
-    fn append(&mut self, strand: usize, moves: Vec<Step>) -> Head {
-        if strand == self.draft.strands.len() {
-            self.draft.strands.push(Vec::new());
+    fn append(&mut self, op_queue: usize, moves: Vec<Step>) -> Head {
+        if op_queue == self.builder.op_queues.len() {
+            self.builder.op_queues.push(Vec::new());
         }
-        let index = self.draft.strands[strand].len();
-        self.draft.strands[strand].extend(moves);
-        Head { strand, index }
+        let index = self.builder.op_queues[op_queue].len();
+        self.builder.op_queues[op_queue].extend(moves);
+        Head { op_queue, index }
     }
 
     /// A move for each chunk of a step, or one for a bare signal. `heads` are those of the turn's earlier steps.
@@ -146,8 +147,9 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             for destination in destinations.clone() {
                 step.destinations.extend(self.operand(destination, written, lane, Side::Sending)?);
             }
-            step.needs
-                .extend(trailed.iter().map(|head| Need::Trail { strand: head.strand, index: head.index + position }));
+            step.needs.extend(
+                trailed.iter().map(|head| Need::Trail { op_queue: head.op_queue, index: head.index + position }),
+            );
             step.lend_only_what_stays();
             moves.push(step);
         }
@@ -167,7 +169,7 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             (Planned::Input, Some(chunk)) => (Place::Input, block(task.input(), chunk)),
             (Planned::Output, Some(chunk)) => (Place::Output, block(task.output(), chunk)),
             (Planned::Scratch(buffer, _), Some(chunk)) => {
-                (Place::Scratch, u32::from(buffer) * schedule.room + chunk % schedule.room)
+                (Place::Scratch, u32::from(buffer) * schedule.scratch_chunks + chunk % schedule.scratch_chunks)
             }
         };
         Ok(Some(Operand { place, index, kind, may_lend: true }))
@@ -180,6 +182,6 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             lanes.push(lane);
         }
         let link = (self.open)(End::of_collectives(peer, lanes.len() - 1, side, self.variant.width)?)?;
-        Ok(self.draft.link(link, kind, self.variant.lends && side == Side::Sending))
+        Ok(self.builder.link(link, kind, self.variant.lends && side == Side::Sending))
     }
 }

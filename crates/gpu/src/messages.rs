@@ -1,4 +1,4 @@
-//! Turns a group's sends and receives into programs. Each peer and direction is a strand, so all progress together.
+//! Turns a group's sends and receives into programs. Each peer and direction is an op queue, so all progress together.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +6,9 @@ use tutti_plan::Rank;
 use tutti_plan::gpu::{Model, Protocol, Route, Slicing};
 use tutti_runtime::{DataType, Error, ErrorKind, Result, Work};
 
-use crate::layout::{Call, FINGERPRINT_SHIFT, Link, MAX_STRANDS, Place};
+use crate::layout::{Call, FINGERPRINT_SHIFT, Link, MAX_OP_QUEUES, Place};
 use crate::links::{End, Side};
-use crate::program::{Draft, Operand, Step};
+use crate::program::{Operand, ProgramBuilder, Step};
 
 /// A message's fingerprint is its type and count, so that a receiver can say what came.
 const COUNT_BITS: u32 = 40;
@@ -29,14 +29,14 @@ pub fn describe(header: u64) -> String {
 pub fn describe_to_kernel(model: &Model, data_type: DataType, count: usize, is_direct: bool) -> Call {
     let bytes = count * data_type.size();
     let (protocol, _) = model.message(bytes, is_direct);
-    let spread = Route::of_message(is_direct).spread(model.terms, protocol, bytes);
+    let spread = Route::of_message(is_direct).spread(model.config, protocol, bytes);
     let call = Call {
         total: count as u64,
         length: count as u64,
         fingerprint: fingerprint(data_type, count),
         ..Call::new(data_type, None, protocol)
     };
-    call.sliced(Slicing::of_message(model.terms, spread, count, data_type.size()))
+    call.sliced(Slicing::of_message(model.config, spread, count, data_type.size()))
 }
 
 /// A send or a receive, checked.
@@ -88,10 +88,10 @@ pub fn pair_own(messages: &[Message], rank: Rank) -> Result<Vec<(Message, Messag
         ));
     }
     let pairs: Vec<_> = own(Side::Sending).zip(own(Side::Receiving)).collect();
-    let terms = |it: &Message| fingerprint(it.data_type, it.count);
-    match pairs.iter().find(|(sent, received)| terms(sent) != terms(received)) {
+    let config = |it: &Message| fingerprint(it.data_type, it.count);
+    match pairs.iter().find(|(sent, received)| config(sent) != config(received)) {
         Some((sent, received)) => {
-            refuse(format!("sends itself {}, but receives {}", describe(terms(sent)), describe(terms(received))))
+            refuse(format!("sends itself {}, but receives {}", describe(config(sent)), describe(config(received))))
         }
         None => Ok(pairs),
     }
@@ -112,7 +112,7 @@ impl Sender<'_> {
         let call = Call {
             input: address,
             output: address,
-            first_channel: message.end().first_channel(self.rank, self.model.terms),
+            first_channel: message.end().first_channel(self.rank, self.model.config),
             ..describe_to_kernel(&self.model, message.data_type, message.count, (self.is_direct)(message.peer))
         };
         let buffer = |place| vec![Operand { place, index: 0, kind: 0, may_lend: true }];
@@ -123,35 +123,35 @@ impl Sender<'_> {
         }
     }
 
-    /// One program, unless there are more strands than a block can run. Then the peers are taken in order of their
+    /// One program, unless there are more op queues than a block can run. Then the peers are taken in order of their
     /// distance, so that a send and its receive fall in the same batch on both ranks.
-    pub fn drafts(
+    pub fn builders(
         &self,
         messages: &[Message],
         own: &[(Message, Message)],
         mut open: impl FnMut(End) -> Result<Link>,
-    ) -> Result<Vec<Draft>> {
-        let ranks = self.model.terms.layout.ranks();
-        let mut strands: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    ) -> Result<Vec<ProgramBuilder>> {
+        let ranks = self.model.config.layout.ranks();
+        let mut op_queues: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for message in messages.iter().filter(|message| message.peer != self.rank) {
-            strands.entry((message.end().distance(self.rank, ranks), message.side)).or_default().push(message);
+            op_queues.entry((message.end().distance(self.rank, ranks), message.side)).or_default().push(message);
         }
-        let reach = if strands.len() < MAX_STRANDS { u32::MAX } else { MAX_STRANDS as u32 / 2 };
-        let mut batches: BTreeMap<u32, Draft> = BTreeMap::new();
-        for ((distance, side), messages) in strands {
-            let draft = batches.entry(distance / reach).or_default();
-            let mut strand = Vec::new();
+        let reach = if op_queues.len() < MAX_OP_QUEUES { u32::MAX } else { MAX_OP_QUEUES as u32 / 2 };
+        let mut batches: BTreeMap<u32, ProgramBuilder> = BTreeMap::new();
+        for ((distance, side), messages) in op_queues {
+            let builder = batches.entry(distance / reach).or_default();
+            let mut op_queue = Vec::new();
             for message in messages {
                 let mut step = self.step(message);
                 // A short message is left in the link, so that its sender need not wait for the receive.
                 let is_long = |call: Call| call.protocol == Protocol::Simple as u8 && message.bytes() > 16 << 10;
                 let lends = side == Side::Sending && step.call.is_some_and(is_long);
-                let link = draft.link(open(message.end())?, 0, lends);
+                let link = builder.link(open(message.end())?, 0, lends);
                 if side == Side::Sending { &mut step.destinations } else { &mut step.sources }.push(link);
                 let settling = step.settling();
-                strand.extend([step].into_iter().chain(settling));
+                op_queue.extend([step].into_iter().chain(settling));
             }
-            draft.strands.push(strand);
+            builder.op_queues.push(op_queue);
         }
         let copy = |(sent, received): &(Message, Message)| {
             let mut step = Step { sources: self.step(sent).sources, ..self.step(received) };
@@ -159,7 +159,7 @@ impl Sender<'_> {
             step
         };
         if !own.is_empty() {
-            batches.entry(0).or_default().strands.push(own.iter().map(copy).collect());
+            batches.entry(0).or_default().op_queues.push(own.iter().map(copy).collect());
         }
         Ok(batches.into_values().collect())
     }
@@ -168,18 +168,19 @@ impl Sender<'_> {
 #[cfg(test)]
 mod tests {
     use bytemuck::Zeroable;
-    use tutti_plan::gpu::{Site, Survey, Terms};
+    use tutti_plan::gpu::{GpuConfig, GpuLocation, PeerAccess};
 
     use super::*;
 
     #[test]
     fn a_send_and_its_receive_fall_in_the_same_batch_of_a_wide_group() {
         const RANKS: u32 = 700;
-        let site = |host| Site { host, process: host.into(), gpu: u128::from(host).to_le_bytes(), multiprocessors: 9 };
-        let sites: Vec<_> = (0..RANKS).map(site).collect();
-        let survey = Survey { is_whole: true, has_direct: false, has_long_stores: true };
-        let terms = Terms::new(&sites, survey, Default::default()).unwrap();
-        let model = Model::new(&terms, 1);
+        let location =
+            |host| GpuLocation { host, process: host.into(), gpu: u128::from(host).to_le_bytes(), multiprocessors: 9 };
+        let locations: Vec<_> = (0..RANKS).map(location).collect();
+        let peer_access = PeerAccess { is_full: true, has_direct: false, has_long_stores: true };
+        let config = GpuConfig::new(&locations, peer_access, Default::default()).unwrap();
+        let model = Model::new(&config, 1);
         // A message's count says who sends it to whom.
         let batches = |rank: Rank| {
             let message = |peer, side, from, to| {
@@ -190,14 +191,14 @@ mod tests {
             let messages: Vec<_> = (0..RANKS).flat_map(both).collect();
             let own = pair_own(&messages, rank).unwrap();
             Sender { rank, model, is_direct: &|peer| peer == rank }
-                .drafts(&messages, &own, |_| Ok(Link::zeroed()))
+                .builders(&messages, &own, |_| Ok(Link::zeroed()))
                 .unwrap()
         };
         let batch_of = |rank, from: Rank, to: Rank| {
             let is_it = |step: &Step| step.call.unwrap().total == u64::from(from * RANKS + to);
-            batches(rank).iter().position(|draft| draft.steps().any(is_it)).unwrap()
+            batches(rank).iter().position(|builder| builder.steps().any(is_it)).unwrap()
         };
-        assert_eq!(batches(5).iter().map(|draft| draft.strands.len()).collect::<Vec<_>>(), [511, 512, 376]);
+        assert_eq!(batches(5).iter().map(|builder| builder.op_queues.len()).collect::<Vec<_>>(), [511, 512, 376]);
         for (from, to) in [(0, 255), (0, 256), (699, 0), (400, 399), (600, 412)] {
             assert_eq!(batch_of(from, from, to), batch_of(to, from, to));
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tutti_plan::gpu::{Choice, Limits, Model, Protocol, Terms};
+use tutti_plan::gpu::{Choice, GpuConfig, Limits, Model, Protocol};
 use tutti_plan::{BufferExtent, Collective, Preferences, Query, Rank, Task};
 use tutti_runtime::{Call, Settings, depends_on_order};
 use tutti_settings::GpuWait;
@@ -32,13 +32,18 @@ impl Buffer {
 /// One rank's view of its communicator. The calls that it is given must have been checked.
 pub struct Planner<'a> {
     pub rank: Rank,
-    pub terms: &'a Terms,
+    pub config: &'a GpuConfig,
     pub settings: &'a Settings,
 }
 
 impl<'a> Planner<'a> {
     pub fn task(&self, call: &Call) -> Task {
-        Task { collective: call.collective, ranks: self.terms.layout.ranks(), rank: self.rank, root: call.root as Rank }
+        Task {
+            collective: call.collective,
+            ranks: self.config.layout.ranks(),
+            rank: self.rank,
+            root: call.root as Rank,
+        }
     }
 
     /// The elements of the larger buffer, as every rank would count them.
@@ -77,7 +82,7 @@ impl<'a> Planner<'a> {
 
     pub fn model(&self, collective: Collective) -> Model<'a> {
         Model {
-            terms: self.terms,
+            config: self.config,
             protocols: Protocol::ALL.map(|protocol| self.settings.gpu_protocol.allows(collective, protocol)),
             rails: self.settings.interfaces.len() as u32,
         }

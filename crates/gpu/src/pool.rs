@@ -1,4 +1,4 @@
-//! The GPU memory that a rank's mates write to, which is freed only once none of them has it open.
+//! The GPU memory that a rank's local peers write to, which is freed only once none of them has it open.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};

@@ -8,13 +8,13 @@ use std::collections::HashMap;
 use bytemuck::{Pod, cast_slice};
 use tutti_plan::{MAX_LANES, Rank};
 
-use crate::layout::{self, Call, Link, Move, NO_BLOCK, Place, Strand};
+use crate::layout::{self, Call, Link, Move, NO_BLOCK, OpQueue, Place};
 
 /// Where a move reads or writes.
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub place: Place,
-    /// For a link, what [`Draft::link`] gave.
+    /// For a link, what [`ProgramBuilder::link`] gave.
     pub index: u32,
     pub kind: u8,
     pub may_lend: bool,
@@ -23,12 +23,12 @@ pub struct Operand {
 /// What a move waits for, besides its links.
 #[derive(Clone, Copy)]
 pub enum Need {
-    /// A lane has done so many moves of the same tile.
+    /// A lane has done so many moves of the same segment.
     Lane { lane: usize, moves: usize },
-    /// A lane has finished the tile so many before this one.
-    Tile { lane: usize, back: usize },
-    /// A move of another strand has done the same slice.
-    Trail { strand: usize, index: usize },
+    /// A lane has finished the segment so many before this one.
+    Segment { lane: usize, back: usize },
+    /// A move of another op queue has done the same slice.
+    Trail { op_queue: usize, index: usize },
 }
 
 #[derive(Clone, Default)]
@@ -126,14 +126,14 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Draft {
-    pub strands: Vec<Vec<Step>>,
+pub struct ProgramBuilder {
+    pub op_queues: Vec<Vec<Step>>,
     pub links: Vec<Link>,
     /// By id.
     indices: HashMap<u32, u32>,
 }
 
-impl Draft {
+impl ProgramBuilder {
     /// The operand for a link, which lends if it can and `lends` says so.
     pub fn link(&mut self, link: Link, kind: u8, lends: bool) -> Operand {
         let index = *self.indices.entry(link.id).or_insert_with(|| {
@@ -144,19 +144,19 @@ impl Draft {
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
-        self.strands.iter().flatten()
+        self.op_queues.iter().flatten()
     }
 
-    /// `lanes` has the moves that each lane makes in a tile.
+    /// `lanes` has the moves that each lane makes in a segment.
     fn entry(&self, step: &Step, lanes: &[usize]) -> Entry {
         let need = |&need: &Need| {
-            let (counter, per_tile, moves) = match need {
+            let (counter, per_segment, moves) = match need {
                 Need::Lane { lane, moves } => (lane, lanes[lane], moves as i32),
-                Need::Tile { lane, back } => (lane, lanes[lane], (1 - back as i32) * lanes[lane] as i32),
-                Need::Trail { strand, index } => (MAX_LANES + strand, self.strands[strand].len(), index as i32),
+                Need::Segment { lane, back } => (lane, lanes[lane], (1 - back as i32) * lanes[lane] as i32),
+                Need::Trail { op_queue, index } => (MAX_LANES + op_queue, self.op_queues[op_queue].len(), index as i32),
             };
             let trails = matches!(need, Need::Trail { .. }).into();
-            layout::Need { counter: counter as u16, per_tile: per_tile as u32, moves, step: 0, trails }
+            layout::Need { counter: counter as u16, per_segment: per_segment as u32, moves, step: 0, trails }
         };
         let operand = |it: &Operand| layout::Operand {
             index: it.index,
@@ -188,9 +188,9 @@ impl Draft {
     pub fn finish(&self) -> Vec<u64> {
         let mut lanes = [0; MAX_LANES];
         self.steps().for_each(|step| lanes[step.lane] += 1);
-        let mut words = Words(vec![0; self.strands.len()]);
+        let mut words = Words(vec![0; self.op_queues.len()]);
         words.append(&self.links);
-        for (at, steps) in self.strands.iter().enumerate() {
+        for (at, steps) in self.op_queues.iter().enumerate() {
             let mut entries = Vec::from_iter(steps.iter().map(|step| self.entry(step, &lanes)));
             entries.dedup_by(|next, last| last.absorb(next));
             let place = |entry: &Entry| Move {
@@ -200,7 +200,7 @@ impl Draft {
                 ..entry.head
             };
             let moves = Vec::from_iter(entries.iter().map(place));
-            words.0[at] = bytemuck::cast(Strand { moves: words.append(&moves), move_count: moves.len() as u32 });
+            words.0[at] = bytemuck::cast(OpQueue { moves: words.append(&moves), move_count: moves.len() as u32 });
         }
         words.0
     }

@@ -1,5 +1,5 @@
-//! The thread that looks after a rank's kernels: it relays for them, opens their gate, and stops them when the
-//! communicator fails.
+//! The thread that looks after a rank's kernels: it moves their data through host memory, opens their gate, and stops
+//! them when the communicator fails.
 //!
 //! While a kernel may be waiting for it, it makes no call into CUDA: another thread could be holding the driver's lock
 //! until that kernel ends.
@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use tutti_runtime::{Communicator, Error, Result};
 
-use crate::diagnosis::{Diagnosis, PEER_PATIENCE, TICK, waits};
+use crate::diagnosis::{Diagnosis, PEER_GRACE, TICK, waits};
 use crate::engine::Engine;
 use crate::hold::Grace;
-use crate::relay::Relay;
+use crate::staging::HostStaging;
 
 /// How long it sleeps when something may need it soon.
 const DOZE: Duration = Duration::from_millis(1);
@@ -23,7 +23,7 @@ const DOZE: Duration = Duration::from_millis(1);
 pub struct Proxy {
     engine: Arc<Engine>,
     communicator: Communicator,
-    relay: Relay,
+    staging: HostStaging,
     diagnosis: Diagnosis,
 }
 
@@ -31,8 +31,8 @@ pub struct Proxy {
 ///
 /// It polls whenever a kernel may need it, as NCCL's does. In training the host is far ahead of the GPU, so a kernel
 /// starts long after it was queued. A graph wakes it too, but CUDA does not promise to do that before the kernel runs.
-fn rest(is_relayed: bool, has_work: bool, has_graphs: bool) -> Option<Duration> {
-    match (is_relayed, has_work, has_graphs) {
+fn rest(needs_proxy: bool, has_work: bool, has_graphs: bool) -> Option<Duration> {
+    match (needs_proxy, has_work, has_graphs) {
         (true, true, _) => None,
         (true, false, true) => Some(DOZE),
         _ => Some(TICK),
@@ -42,7 +42,7 @@ fn rest(is_relayed: bool, has_work: bool, has_graphs: bool) -> Option<Duration> 
 impl Proxy {
     pub fn new(engine: Arc<Engine>, communicator: Communicator) -> Self {
         let diagnosis = Diagnosis::new(engine.clone(), communicator.clone());
-        Self { engine, communicator, relay: Relay::default(), diagnosis }
+        Self { engine, communicator, staging: HostStaging::default(), diagnosis }
     }
 
     /// Runs until `is_closed`, which must mean that all kernels have ended, and until their data has left.
@@ -50,7 +50,7 @@ impl Proxy {
         if let Err(error) = self.serve(is_closed) {
             self.handle_failure(error, is_closed);
         }
-        self.engine.links.boxes.outbox.iter().for_each(|signals| signals.relayed.store(0, Release));
+        self.engine.links.proxy_signals.outbox.iter().for_each(|signals| signals.relayed.store(0, Release));
         self.engine
     }
 
@@ -64,28 +64,28 @@ impl Proxy {
             let is_closed = is_closed.load(Acquire);
             let flushes = engine.flushes_asked.load(Acquire);
             let is_busy = engine.is_busy() && !is_closed;
-            self.relay.adopt(&engine.links);
+            self.staging.adopt(&engine.links);
             let now = Instant::now();
-            if self.relay.pump(&engine.links, &self.communicator)? | self.open_gate() {
+            if self.staging.pump(&engine.links, &self.communicator)? | self.open_gate() {
                 moved = now;
             }
-            let is_flushed = self.relay.laggards().next().is_none();
+            let is_flushed = self.staging.laggards().next().is_none();
             if is_flushed {
                 engine.flushes_done.store(flushes, Release);
             }
             if now >= inspected + TICK || is_closed || engine.is_stopped() {
                 inspected = now;
-                self.diagnosis.inspect(&self.relay, moved)?;
+                self.diagnosis.inspect(&self.staging, moved)?;
             }
             if is_closed && is_flushed {
-                let has_waited = now >= *closed.get_or_insert(now) + PEER_PATIENCE;
-                if has_waited || self.relay.is_heard(&engine.links) {
+                let has_waited = now >= *closed.get_or_insert(now) + PEER_GRACE;
+                if has_waited || self.staging.is_heard(&engine.links) {
                     return Ok(());
                 }
             }
             // Calls come in bursts, so it stays awake for a moment after the last.
             let has_work = is_busy || !is_flushed || now < moved + DOZE;
-            match rest(engine.is_relayed(), has_work, engine.has_graphs.load(Acquire) || is_closed) {
+            match rest(engine.needs_proxy(), has_work, engine.has_graphs.load(Acquire) || is_closed) {
                 Some(duration) => thread::park_timeout(duration),
                 None => thread::yield_now(),
             }
@@ -95,7 +95,7 @@ impl Proxy {
     fn open_gate(&self) -> bool {
         let report = self.engine.report();
         let opens = report.gate.load(Acquire) == 0
-            && waits(report, &report.stalls[0]).any(|(link, needed)| self.relay.progress(link) >= needed);
+            && waits(report, &report.stalls[0]).any(|(link, needed)| self.staging.progress(link) >= needed);
         if opens {
             report.gate.store(1, Release);
         }
@@ -110,8 +110,8 @@ impl Proxy {
             // A gated kernel that has not yet seen the flag closes the gate once more.
             engine.stop();
             let flushes = engine.flushes_asked.load(Acquire);
-            self.relay.adopt(&engine.links);
-            engine.has_lost_data.fetch_or(self.relay.has_unsent(&engine.links), Release);
+            self.staging.adopt(&engine.links);
+            engine.has_lost_data.fetch_or(self.staging.has_unsent(&engine.links), Release);
             engine.flushes_done.store(flushes, Release);
             grace.tick(&engine.hold, &self.communicator, engine.is_busy() || engine.has_graphs.load(Acquire));
             thread::park_timeout(if engine.is_busy() { DOZE } else { TICK });

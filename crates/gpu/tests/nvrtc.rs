@@ -53,9 +53,9 @@ fn pips_compiler_is_found_and_matched_to_the_driver() {
         return tutti_gpu::load_kernel(Device::new(0).unwrap(), &Settings::load().unwrap()).unwrap();
     }
     let environment = tempfile::tempdir().unwrap();
-    let site = environment.path().join("lib/python3.11/site-packages");
-    std::fs::create_dir_all(&site).unwrap();
-    std::os::unix::fs::symlink(wheels, site.join("nvidia")).unwrap();
+    let location = environment.path().join("lib/python3.11/site-packages");
+    std::fs::create_dir_all(&location).unwrap();
+    std::os::unix::fs::symlink(wheels, location.join("nvidia")).unwrap();
     let cache = environment.path().join("cache");
     let mut command = Command::new(std::env::current_exe().unwrap());
     command

@@ -41,7 +41,7 @@ pub fn create(slots: Result<&mut [Slot]>, wanted: bool, plan: impl FnOnce() -> R
 }
 
 fn joining(comm: Arc<Comm>, id: UniqueId, rank: usize, size: usize, settings: Settings) -> Setup {
-    Setup { comm, parent: None, meeting: Box::new(move || Communicator::join(&id, rank, size, &settings).map(Some)) }
+    Setup { comm, parent: None, rendezvous: Box::new(move || Communicator::join(&id, rank, size, &settings).map(Some)) }
 }
 
 pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int, config: Option<Config>) -> Code {
@@ -56,8 +56,8 @@ pub fn init(slot: Result<&mut Slot>, nranks: c_int, id: Result<Id>, rank: c_int,
         let settings = environment::settings()?;
         Ok(vec![match comm_id::serial(&id) {
             Some(serial) => {
-                let meeting = Box::new(move || comm_id::join(serial, rank, size, &settings).map(Some));
-                Setup { comm, parent: None, meeting }
+                let rendezvous = Box::new(move || comm_id::join(serial, rank, size, &settings).map(Some));
+                Setup { comm, parent: None, rendezvous }
             }
             None => joining(comm, UniqueId::from_bytes(id)?, rank, size, settings),
         }])

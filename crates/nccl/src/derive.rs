@@ -12,18 +12,18 @@ use crate::create::{self, Id, Slot, create};
 use crate::environment;
 use crate::handle::{Comm, Handle, still_in_progress};
 use crate::result::{Code, Out, Result, answer, export, invalid, lock, natural, required};
-use crate::setup::{Meeting, Setup};
+use crate::setup::{Rendezvous, Setup};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
-/// Makes a child of `comm` by the meeting that `plan` gives.
+/// Makes a child of `comm` by the rendezvous that `plan` gives.
 fn derive(
     comm: Option<Handle>,
     slot: Option<&mut Slot>,
     wanted: bool,
     config: Option<Config>,
-    plan: impl FnOnce(&Arc<Comm>) -> Result<Meeting>,
+    plan: impl FnOnce(&Arc<Comm>) -> Result<Rendezvous>,
 ) -> Code {
     export(|| {
         create(required(slot, "newcomm").map(slice::from_mut), wanted, || {
@@ -32,7 +32,7 @@ fn derive(
                 return Err(still_in_progress());
             }
             let comm = Comm::new(parent.chosen_device(), parent.options.with(config)?);
-            Ok(vec![Setup { comm, meeting: plan(&parent)?, parent: Some(parent) }])
+            Ok(vec![Setup { comm, rendezvous: plan(&parent)?, parent: Some(parent) }])
         })
     })
 }

@@ -1,4 +1,4 @@
-//! Runs the meetings that make communicators: side by side, and for nonblocking ones behind the caller's back.
+//! Runs the rendezvous of each new communicator: side by side, and in the background for nonblocking ones.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -11,14 +11,14 @@ use crate::handle::Comm;
 use crate::result::{Progress, Result};
 
 /// Waits for the other ranks, and gives the communicator unless this rank asked for none.
-pub type Meeting = Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>;
+pub type Rendezvous = Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>;
 
 /// A communicator about to be made.
 pub struct Setup {
     pub comm: Arc<Comm>,
     /// What it is split, shrunk or grown from.
     pub parent: Option<Arc<Comm>>,
-    pub meeting: Meeting,
+    pub rendezvous: Rendezvous,
 }
 
 impl Setup {
@@ -28,7 +28,7 @@ impl Setup {
     }
 
     fn meet(self) -> Result<()> {
-        let Some(made) = (self.meeting)().transpose() else { return Ok(()) };
+        let Some(made) = (self.rendezvous)().transpose() else { return Ok(()) };
         if let Ok(made) = &made {
             // The GPU is attached now if every rank has started CUDA. Later the ranks might never all be in one call,
             // or a kernel might be waiting. A failure is left for the first call that it concerns: there may be none.

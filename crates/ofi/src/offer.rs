@@ -46,7 +46,7 @@ impl Library {
         // ours, and so is taken out first.
         unsafe {
             let hints = (self.dupinfo)(null()).as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
-            // Every mode and rule of registration here is one that a port can follow. No order is asked for.
+            // Every mode and rule of registration here is one that an endpoint can follow. No order is asked for.
             hints.caps = FI_MSG | FI_TAGGED;
             hints.mode = FI_CONTEXT | FI_CONTEXT2;
             (*hints.ep_attr).r#type = FI_EP_RDM;

@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Memory as one port knows it.
+/// Memory as one endpoint knows it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Region(pub(crate) usize);
 

@@ -80,7 +80,11 @@ impl Strict {
         let end = buffer.data.addr() + buffer.len;
         match self.regions.get(&buffer.region) {
             Some((addresses, allowed)) if addresses.start <= start && end <= addresses.end && allowed & access != 0 => {
-                (buffer.len <= MESSAGE_BYTES).then_some(()).ok_or_else(|| broken("a message is too long"))
+                if buffer.len <= MESSAGE_BYTES {
+                    Ok(())
+                } else {
+                    Err(broken("a message is too long"))
+                }
             }
             _ => Err(broken("a buffer is not registered")),
         }

@@ -67,7 +67,7 @@ pub(crate) struct Columns {
 
 /// Where a rank is in one tier.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct Position {
     pub group: u32,
     /// Which of the group's children holds the rank, from zero.
     pub child: u32,
@@ -180,14 +180,14 @@ impl Tree {
         self.places.len() as u32
     }
 
-    /// The rank's seat in each tier.
-    pub fn path(&self, rank: Rank) -> Vec<Seat> {
+    /// The rank's position in each tier.
+    pub fn path(&self, rank: Rank) -> Vec<Position> {
         let mut child = self.places[rank as usize];
         let climb = |tier: &Tier| {
             let group = tier.firsts.partition_point(|&first| first <= child) - 1;
-            let seat = Seat { group: group as u32, child: child - tier.firsts[group] };
-            child = seat.group;
-            seat
+            let position = Position { group: group as u32, child: child - tier.firsts[group] };
+            child = position.group;
+            position
         };
         let mut path: Vec<_> = self.tiers.iter().rev().map(climb).collect();
         path.reverse();
@@ -244,8 +244,8 @@ impl Columns {
     }
 
     /// The column of the rank that has this path.
-    pub fn of(&self, path: &[Seat]) -> u32 {
-        path.iter().zip(&self.fans).rev().fold(0, |column, (seat, fan)| column * fan + seat.child % fan)
+    pub fn of(&self, path: &[Position]) -> u32 {
+        path.iter().zip(&self.fans).rev().fold(0, |column, (position, fan)| column * fan + position.child % fan)
     }
 }
 

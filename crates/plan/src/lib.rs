@@ -43,7 +43,7 @@ pub use cost::{Machine, Query, cheapest_algorithm};
 pub use hierarchy::{AlgorithmSpec, Cluster, Constraints, Hierarchy, Shape, Stage, Strategy};
 pub use layout::{BadLayout, Layout};
 pub use placement::Placement;
-pub use schedule::{Drift, Form, Lane, MAX_LANES, Operand, Round, RoundId, Schedule, Span, Step, Window};
+pub use schedule::{Form, Lane, MAX_LANES, Operand, RepeatStride, Round, RoundId, Schedule, Span, Step, Window};
 pub use select::{Choice, CostModel, Preferences, Reason, Tuned, follow_rule, select, untuned};
 pub use unroll::{Action, Turn, TurnId, Unrolled, When};
 pub use verify::{Flaw, FlawKind, Proof, Proved, Site, verify, verify_schedules, wire_switches};

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Drift, Form, Operand, Schedule, Span, Step};
+use crate::{Form, Operand, RepeatStride, Schedule, Span, Step};
 
 /// A span of more runs than this is cut short; by then its pattern is plain.
 const RUNS_SHOWN: usize = 6;
@@ -52,8 +52,8 @@ fn write_step(out: &mut Formatter<'_>, step: &Step, chunks: u32) -> fmt::Result 
     Ok(())
 }
 
-fn write_drift(out: &mut Formatter<'_>, drift: Drift) -> fmt::Result {
-    match (drift.chunks, drift.peers) {
+fn write_drift(out: &mut Formatter<'_>, repeat_stride: RepeatStride) -> fmt::Result {
+    match (repeat_stride.chunks, repeat_stride.peers) {
         (0, 0) => Ok(()),
         (chunks, 0) => write!(out, "; then chunks {chunks:+}"),
         (0, peers) => write!(out, "; then ranks {peers:+}"),
@@ -65,8 +65,8 @@ fn write_drift(out: &mut Formatter<'_>, drift: Drift) -> fmt::Result {
 impl Display for Schedule {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         write!(out, "{}, {}", counted(self.chunks.into(), "chunk"), counted(self.scratch.into(), "scratch buffer"))?;
-        if self.scratch > 0 && self.room != self.chunks {
-            write!(out, " of {}", counted(self.room.into(), "chunk"))?;
+        if self.scratch > 0 && self.scratch_chunks != self.chunks {
+            write!(out, " of {}", counted(self.scratch_chunks.into(), "chunk"))?;
         }
         if let Some(order) = self.order.as_ref().filter(|order| !order.is_sorted()) {
             let shown: Vec<_> = order.iter().take(BLOCKS_SHOWN).map(u32::to_string).collect();
@@ -86,7 +86,7 @@ impl Display for Schedule {
                 for step in &round.steps {
                     out.write_str("\n    ")?;
                     write_step(out, step, self.chunks)?;
-                    write_drift(out, if round.repeat > 1 { step.drift } else { Drift::default() })?;
+                    write_drift(out, if round.repeat > 1 { step.repeat_stride } else { RepeatStride::default() })?;
                 }
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! A *chunk* is a logical share of a buffer. A [`Step`] folds its sources into its destinations over a [`Span`] of
 //! chunks. A [`Round`] runs its steps concurrently, slice by slice; a [`Lane`] runs its rounds in order; a
-//! [`Schedule`] runs its lanes concurrently. The engine repeats the schedule for each *tile*: the same element range
+//! [`Schedule`] runs its lanes concurrently. The engine repeats the schedule for each *segment*: the same element range
 //! of every chunk.
 //!
 //! The rules, which the verifier enforces:
@@ -28,11 +28,11 @@ pub const MAX_LANES: usize = 8;
 pub struct Schedule {
     /// How many chunks a buffer has: the number of ranks for collectives with blocks. The same on all ranks.
     pub chunks: u32,
-    /// How many scratch buffers the algorithm may use. The same on all ranks, since it sizes the tile.
+    /// How many scratch buffers the algorithm may use. The same on all ranks, since it sizes the segment.
     pub scratch: u8,
     /// How many chunks a scratch buffer holds. The chunks that a rank keeps in one lie among this many neighbours, so
     /// they can be stored by their remainders. In an alltoall it may exceed `chunks`. The same on all ranks.
-    pub room: u32,
+    pub scratch_chunks: u32,
     /// Whose block each chunk of the input and output is, if not that of the rank with its number. The same on all
     /// ranks, and shared with the [`Layout`](crate::Layout).
     pub order: Option<Arc<[Rank]>>,
@@ -48,9 +48,9 @@ pub type Lane = Vec<Round>;
 pub struct Round {
     /// The steps. A write trails only reads that are listed before it.
     pub steps: Vec<Step>,
-    /// How many times it runs, each step moving on by its [`Drift`]. At least one.
+    /// How many times it runs, each step moving on by its [`RepeatStride`]. At least one.
     pub repeat: u32,
-    /// A round of another lane that must have finished this tile, all repeats included, before this one starts.
+    /// A round of another lane that must have finished this segment, all repeats included, before this one starts.
     pub after: Option<RoundId>,
 }
 
@@ -78,12 +78,12 @@ pub struct Step {
     /// Where the result goes.
     pub destinations: Vec<Operand>,
     /// How the step changes from one repeat of its round to the next.
-    pub drift: Drift,
+    pub repeat_stride: RepeatStride,
 }
 
 /// What each repeat adds to a step's chunk numbers and peers, modulo their number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Drift {
+pub struct RepeatStride {
     /// Added to the start of the step's spans.
     pub chunks: i32,
     /// Added to every peer.
@@ -97,7 +97,8 @@ pub enum Operand {
     Input,
     /// The caller's output. Its form is [`Form::Final`].
     Output,
-    /// One of the scratch buffers, each with [room](Schedule::room) for chunks of a tile. A rank uses a buffer in one form only.
+    /// One of the scratch buffers, each with [room](Schedule::room) for chunks of a segment. A rank uses a buffer in
+    /// one form only.
     Scratch(u8, Form),
     /// The link from or to a peer in this lane. Both ends name the same form.
     Peer(Rank, Form),
@@ -135,7 +136,7 @@ pub struct Span {
     pub run: u32,
     /// From the start of one run to the start of the next.
     pub stride: i32,
-    /// The chunks among which it wraps and drifts.
+    /// The chunks among which it wraps, also from one repeat to the next.
     pub window: Window,
 }
 
@@ -171,7 +172,7 @@ impl Schedule {
 
     /// A schedule with blocks in rank order and scratch for every chunk.
     pub fn new(chunks: u32, scratch: u8, lanes: Vec<Lane>) -> Self {
-        Self { chunks, scratch, room: chunks, order: None, lanes }
+        Self { chunks, scratch, scratch_chunks: chunks, order: None, lanes }
     }
 
     /// How many segments an engine must let the lanes be spread over: a lane may enter a segment once all lanes have
@@ -250,7 +251,7 @@ impl Operand {
 }
 
 impl Step {
-    /// A step that keeps chunks in their places and does not drift.
+    /// A step that keeps chunks in their places and is the same in every repeat.
     pub fn new(
         span: Span,
         sources: impl IntoIterator<Item = Operand>,
@@ -258,7 +259,7 @@ impl Step {
     ) -> Self {
         let sources = sources.into_iter().collect();
         let destinations = destinations.into_iter().collect();
-        Self { span, onto: None, sources, destinations, drift: Drift::default() }
+        Self { span, onto: None, sources, destinations, repeat_stride: RepeatStride::default() }
     }
 
     /// A step with one source and one destination: a send, a receive or a local copy.
@@ -267,19 +268,21 @@ impl Step {
     }
 
     /// The same step, moving on by `chunks` and `peers` with each repeat.
-    pub fn drifting(self, chunks: i32, peers: i32) -> Self {
-        Self { drift: Drift { chunks, peers }, ..self }
+    pub fn striding(self, chunks: i32, peers: i32) -> Self {
+        Self { repeat_stride: RepeatStride { chunks, peers }, ..self }
     }
 
     /// The chunks read, and the chunks written, in repeat number `turn`.
     pub fn spans(&self, turn: u32, chunks: u32) -> (Span, Span) {
-        let moved =
-            |span: Span| Span { start: shifted(span.start, self.drift.chunks, turn, span.window.len(chunks)), ..span };
+        let moved = |span: Span| Span {
+            start: shifted(span.start, self.repeat_stride.chunks, turn, span.window.len(chunks)),
+            ..span
+        };
         (moved(self.span), moved(self.onto.unwrap_or(self.span)))
     }
 
     /// The rank that `peer` stands for in repeat number `turn`. [Switches](crate::wire_switches) stay put.
     pub fn peer(&self, peer: Rank, turn: u32, ranks: u32) -> Rank {
-        if peer < ranks { shifted(peer, self.drift.peers, turn, ranks) } else { peer }
+        if peer < ranks { shifted(peer, self.repeat_stride.peers, turn, ranks) } else { peer }
     }
 }

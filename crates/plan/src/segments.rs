@@ -73,7 +73,7 @@ impl Dimensions {
             chunks: schedule.chunks,
             order: schedule.order.clone(),
             scratch_buffers: schedule.scratch.into(),
-            scratch_chunks: schedule.room,
+            scratch_chunks: schedule.scratch_chunks,
             least_in_flight: schedule.segments_in_flight(),
             is_layered: matches!(strategy, Strategy::Layered(_)),
         }

@@ -109,7 +109,7 @@ fn buffers_that_are_not_the_ranks_to_touch() {
         .step((1, 0, 0), |step| step.span.start = 0)
         .fails(OutOfBounds, "input does not hold");
     let drifts_off = Case::of("pairwise", ReduceScatter, 6)
-        .step((0, 1, 1), |step| *step = Step { destinations: vec![Output], ..step.clone().drifting(1, -1) });
+        .step((0, 1, 1), |step| *step = Step { destinations: vec![Output], ..step.clone().striding(1, -1) });
     drifts_off.fails(OutOfBounds, "rank 0, lane 0, round 1 (repeat 1), step 1: touches chunk 1");
 }
 

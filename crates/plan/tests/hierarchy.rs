@@ -236,7 +236,7 @@ fn the_verifier_rejects_broken_hierarchies() {
     };
     assert_eq!(flaw(Allreduce, &|_, it| it.lanes[0][0].after = None).kind, FlawKind::Race);
     assert_eq!(flaw(Allreduce, &|_, it| it.lanes[0][0].steps[0].span.window.base = 2).kind, FlawKind::Malformed);
-    assert!(flaw(ReduceScatter, &|_, it| it.room = 1).cause.contains("which has room for 1"));
+    assert!(flaw(ReduceScatter, &|_, it| it.scratch_chunks = 1).cause.contains("which has room for 1"));
     assert_eq!(flaw(Allgather, &|_, it| it.order = None).kind, FlawKind::OutOfBounds);
     assert!(flaw(Allgather, &|_, it| it.order = Some([0, 1, 1, 3].into())).cause.contains("each rank's block once"));
     let only_one = |rank, it: &mut Schedule| it.order = it.order.take().filter(|_| rank != 2);

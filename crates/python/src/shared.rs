@@ -18,6 +18,8 @@ impl SharedBuffer {
         tutti_core::SharedBuffer::new(size).map(Self).map_err(exception)
     }
 
+    /// # Safety
+    /// Python calls it, with a view to fill.
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let data = this.get().0.as_ptr();
         let size = this.get().0.len();

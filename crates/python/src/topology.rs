@@ -135,6 +135,8 @@ impl NodeMemory {
         self.free()
     }
 
+    /// # Safety
+    /// Python calls it, with a view to fill.
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let own = this.try_borrow()?;
         let data = own.pages()?.as_ptr();
@@ -147,6 +149,8 @@ impl NodeMemory {
         Ok(())
     }
 
+    /// # Safety
+    /// Python calls it once for each view that it was given.
     unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {
         self.views.fetch_sub(1, Ordering::Relaxed);
     }

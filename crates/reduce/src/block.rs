@@ -19,13 +19,25 @@ pub(crate) trait Block: Copy {
     type Wide: Copy;
     const COUNT: usize = size_of::<Self::Wide>() / size_of::<Self::Lane>();
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn from_narrow(narrow: Self::Narrow) -> Self;
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn from_wide(wide: Self::Wide) -> Self;
     /// Rounds. Any NaN must be canonical.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn to_narrow(self) -> Self::Narrow;
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn to_wide(self) -> Self::Wide;
 
     /// Whether there is a NaN, if finding out is cheaper than replacing it.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     #[inline(always)]
     unsafe fn has_nan(self) -> Option<bool> {
         None

@@ -20,6 +20,8 @@ mod register {
         value
     }
 
+    /// # Safety
+    /// The value must be one that was read from the register, or such a value with its mode cleared.
     pub unsafe fn write(value: u32) {
         // SAFETY: the caller vouches for the value.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const value, options(nostack)) };
@@ -43,6 +45,8 @@ mod register {
         value
     }
 
+    /// # Safety
+    /// The value must be one that was read from the register, or such a value with its mode cleared.
     pub unsafe fn write(value: u64) {
         // SAFETY: the caller vouches for the value.
         unsafe { asm!("msr fpcr, {}", in(reg) value, options(nostack)) };
@@ -60,6 +64,8 @@ mod register {
         DEFAULT
     }
 
+    /// # Safety
+    /// The value must be one that was read from the register, or such a value with its mode cleared.
     pub unsafe fn write(_: Value) {}
 }
 

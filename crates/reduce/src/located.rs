@@ -50,6 +50,8 @@ impl<F: Float> Ranked for BitsOf<F> {
     }
 }
 
+/// # Safety
+/// `data` must be valid for element `at`.
 #[inline(always)]
 unsafe fn load<T: Pod>(data: *const u8, at: usize) -> Located<T> {
     // SAFETY: the caller vouches for the element. Its padding, which may be uninitialised, is not read.

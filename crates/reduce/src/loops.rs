@@ -32,18 +32,27 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
     const NARROW: usize = size_of::<<R::Format as Format>::Narrow>();
     const WIDE: usize = size_of::<Lane<R>>();
 
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     unsafe fn load_narrow(data: *const u8, at: usize) -> B {
         // SAFETY: the caller vouches for the instruction set and the elements.
         unsafe { B::from_narrow(read_prefix(data.add(at * Self::NARROW), Self::COUNT * Self::NARROW)) }
     }
 
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     unsafe fn store_narrow(data: *mut u8, at: usize, narrow: B::Narrow) {
         // SAFETY: the caller vouches for the elements.
         unsafe { write_prefix(data.add(at * Self::NARROW), narrow, Self::COUNT * Self::NARROW) }
     }
 
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     unsafe fn load(data: *const u8, wide: bool, at: usize, scale: Lane<R>) -> B {
         // SAFETY: the caller vouches for the instruction set and the elements.
@@ -59,6 +68,8 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
         }
     }
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     #[inline(always)]
     unsafe fn round(mut block: B) -> B::Narrow {
         // SAFETY: the caller vouches for the instruction set.
@@ -77,6 +88,10 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
 
     /// Folds as many whole windows as fit between `at` and `end`, and says where it stopped. Without `MIXED`, it takes
     /// every operand as narrow.
+    ///
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     pub(crate) unsafe fn fold<const MIXED: bool>(job: &Fold<'_, R>, mut at: usize, end: usize) -> usize {
         let Fold { first, rest, destinations, scale, divisor } = *job;
@@ -114,6 +129,9 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
         at
     }
 
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     unsafe fn combine(pair: Pair, at: usize) -> B::Narrow {
         // SAFETY: the caller vouches for the instruction set and the elements.
@@ -121,6 +139,10 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
     }
 
     /// Combines as many whole windows as fit between `at` and `end`, and says where it stopped.
+    ///
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     pub(crate) unsafe fn pair(pair: Pair, mut at: usize, end: usize) -> usize {
         let stop = end - (end - at) % Self::COUNT;
@@ -133,6 +155,10 @@ impl<R: Rule, B: Block<Lane = Lane<R>>, const LIMIT: usize> Window<R, B, LIMIT> 
     }
 
     /// Combines from one to two windows' worth of elements with no loop, by letting the windows overlap.
+    ///
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     unsafe fn pair_ends(pair: Pair, count: usize) {
         let last = count - Self::COUNT;
@@ -175,6 +201,10 @@ impl<'a, R: Rule> Fold<'a, R> {
     }
 
     /// Folds as many long blocks as fit between `at` and `end`, and says where it stopped.
+    ///
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     #[inline(always)]
     pub(crate) unsafe fn bulk<Unit: Block<Lane = Lane<R>>>(&self, at: usize, end: usize) -> usize {
         if end - at < Body::<Unit>::COUNT {
@@ -203,6 +233,9 @@ pub(crate) struct Pair {
 
 /// Combines any number of elements: in bodies if there are many, and otherwise in the least part of `Unit`
 /// that covers them from both ends.
+///
+/// # Safety
+/// Every operand must be valid for the elements that are named, and the processor must have the instructions in use.
 #[inline(always)]
 pub(crate) unsafe fn pair<R: Rule, Unit: Block<Lane = Lane<R>>>(pair: Pair, count: usize) {
     const { assert!(Unit::COUNT <= 32, "a longer unit needs a longer window below") };

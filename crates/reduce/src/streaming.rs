@@ -22,6 +22,9 @@ pub unsafe fn copy_streaming(to: *mut u8, from: *const u8, bytes: usize) {
 
 /// Copies whole lines to an aligned destination. The copy is in assembly because the bytes may be uninitialised
 /// padding, which a vector value must not hold.
+///
+/// # Safety
+/// Both must be valid for `bytes`, and `to` and `bytes` multiples of a cache line.
 unsafe fn stream_lines(to: *mut u8, from: *const u8, bytes: usize) {
     if bytes == 0 {
         return;

@@ -9,7 +9,14 @@ use crate::single::Single;
 /// The methods need the instruction set, and operands as [`crate::Kernel`] describes them.
 pub(crate) trait Target {
     /// Folds the elements from `at` to `end`.
+    ///
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     unsafe fn fold<R: Rule>(sources: &[Source], destinations: &[Destination], at: usize, end: usize, factors: &Factors);
+    /// # Safety
+    /// Every operand must be valid for the elements that are named, and the processor must have the instructions in
+    /// use.
     unsafe fn pair<R: Rule>(out: *mut u8, a: *const u8, b: *const u8, count: usize);
 }
 
@@ -42,6 +49,9 @@ macro_rules! vector_target {
         // Never inlined, so that a wider target can leave its remainders here without a second copy of this code.
         $(#[$condition])*
         impl Target for $name {
+            /// # Safety
+            /// Every operand must be valid for the elements that are named, and the processor must have the
+            /// instructions in use.
             #[inline(never)]
             #[target_feature(enable = $features)]
             unsafe fn fold<R: Rule>(
@@ -61,6 +71,9 @@ macro_rules! vector_target {
                 }
             }
 
+            /// # Safety
+            /// Every operand must be valid for the elements that are named, and the processor must have the
+            /// instructions in use.
             #[inline(never)]
             #[target_feature(enable = $features)]
             unsafe fn pair<R: Rule>(out: *mut u8, a: *const u8, b: *const u8, count: usize) {

@@ -60,11 +60,11 @@ impl Footprint {
         }
         let overlap = input.wrapping_add(self.input.start) < output.wrapping_add(self.output.end)
             && output.wrapping_add(self.output.start) < input.wrapping_add(self.input.end);
-        let aliased = reads && writes && overlap;
-        if aliased && self.in_place != Some(output.wrapping_sub(input)) {
+        let is_in_place = reads && writes && overlap;
+        if is_in_place && self.in_place != Some(output.wrapping_sub(input)) {
             return Err(refuse(call, format_args!("input and output overlap, but not as a call in place has them")));
         }
-        Ok(aliased)
+        Ok(is_in_place)
     }
 }
 

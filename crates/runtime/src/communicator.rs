@@ -459,6 +459,8 @@ impl Communicator {
         Ok(unfinished.map(|completion| Request { state: self.state.clone(), completion, drive: Drive::Caller }))
     }
 
+    /// # Safety
+    /// As for [`Self::start`].
     #[inline(never)]
     unsafe fn begin_in_turn(&self, call: &Call) -> Result<Option<Request>> {
         // SAFETY: passed on from the caller.
@@ -489,7 +491,7 @@ impl Communicator {
     ///
     /// # Safety
     /// As for [`Self::start`].
-    pub unsafe fn relay(&self, work: Work) -> Result<Request> {
+    pub unsafe fn start_for_proxy(&self, work: Work) -> Result<Request> {
         self.check(&work)?;
         if matches!(work, Work::Collective(_) | Work::Receive(Incoming { from: None, .. })) {
             return Err(Error::argument("relay: only a send, or a receive from a given rank, can be relayed".into()));
@@ -498,6 +500,8 @@ impl Communicator {
         unsafe { self.submit(work, Drive::Caller, Options::default(), true) }
     }
 
+    /// # Safety
+    /// As for [`Self::start_with`].
     unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_relayed: bool) -> Result<Request> {
         let state = &self.state;
         let completion = Progress::new(options, drive == Drive::Caller);

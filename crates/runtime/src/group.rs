@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex};
+use tutti_transport::rank_map::WorldRank;
 
 use tutti_plan::Rank;
 use tutti_settings::Settings;
@@ -24,7 +25,7 @@ pub struct Origin {
     /// The context id of the job's first communicator.
     pub job_id: u64,
     /// This rank's number there.
-    pub world_rank: Rank,
+    pub world_rank: WorldRank,
     /// Why the members on this host may not read each other through the kernel, unless they may.
     pub single_copy_obstacle: Option<Arc<str>>,
 }

@@ -66,12 +66,12 @@ impl Policy {
             output: std::ptr::null_mut(),
             scratch: std::ptr::null_mut(),
             scratch_stride: 0,
-            stamp: 0,
+            fingerprint: 0,
             method: self.method(bytes),
             streams_output: false,
             is_large: bytes > CORE_CACHE_BYTES,
             depth: 1 << (SLOTS_A_RANK / self.rank_info.ranks as usize).clamp(2, most).ilog2(),
-            aliased: false,
+            is_in_place: false,
         }
     }
 

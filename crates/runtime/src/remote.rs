@@ -7,7 +7,7 @@ use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_transport::network::Network;
 use tutti_transport::peers::Peers;
-use tutti_transport::rank_map::RankMap;
+use tutti_transport::rank_map::{RankMap, WorldRank};
 use tutti_transport::shm::member::Member;
 use tutti_transport::shm::process::Process;
 
@@ -26,8 +26,8 @@ impl Job {
     /// `timeout`.
     pub fn start(
         network: Network,
-        rank: Rank,
-        monitored_peer: Rank,
+        rank: WorldRank,
+        monitored_peer: WorldRank,
         own: Arc<Process>,
         timeout: Duration,
     ) -> Result<Self> {
@@ -40,13 +40,13 @@ impl Job {
     }
 
     /// Makes sure that `rank` can reach `peer`, and that its death would be noticed.
-    pub fn probe(&self, rank: Rank, peer: Rank, deadline: Instant) -> Result<()> {
+    pub fn probe(&self, rank: WorldRank, peer: WorldRank, deadline: Instant) -> Result<()> {
         self.network.probe(rank, peer, deadline)?;
         if self.failure_detector.await_watch(deadline) {
             return Ok(());
         }
         let message = format!("rank {rank} cannot keep a connection to rank {peer}; check `ulimit -n` on both hosts");
-        Err(Error::blaming(peer, ErrorKind::PeerLost, message))
+        Err(Error::blaming(peer.0, ErrorKind::PeerLost, message))
     }
 
     /// Ends the threads that answer for this rank, with a goodbye if it `is_leaving`.

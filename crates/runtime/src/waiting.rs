@@ -100,7 +100,11 @@ impl Backoff {
             return true;
         }
         let now = Instant::now();
-        let waited = now - *self.since.get_or_insert_with(|| (not_short(), now).1);
+        let waited = now
+            - *self.since.get_or_insert_with(|| {
+                not_short();
+                now
+            });
         if waited > if self.wait_policy == WaitPolicy::Background { AWAKE_IN_BACKGROUND } else { AWAKE } {
             return false;
         }

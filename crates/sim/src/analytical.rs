@@ -128,10 +128,10 @@ impl Profile {
     pub fn transfer_us(&self, call: &Call, pace: &Pace) -> f64 {
         let times = |loads: [f64; 3]| [0, 1, 2].map(|medium| loads[medium] * pace.slowness[medium] * call.bytes);
         let level_us = |(level, count): &(Level, f64)| {
-            let least = f64::from(level.turns) * f64::from(call.tiles) * pace.gap_us;
+            let least = f64::from(level.turns) * f64::from(call.segments) * pace.gap_us;
             count * times(level.loads.map(f64::from)).into_iter().fold(least, f64::max)
         };
-        if call.tiles == 1 {
+        if call.segments == 1 {
             return self.levels.iter().map(level_us).sum();
         }
         let mut stages = Vec::<Stage>::new();
@@ -142,12 +142,12 @@ impl Profile {
             stages[at].share += count * f64::from(level.share);
             (0..3).for_each(|medium| stages[at].loads[medium] += count * f64::from(level.loads[medium]));
         }
-        overlapped_us(&stages, times(self.loads), call.tiles)
+        overlapped_us(&stages, times(self.loads), call.segments)
     }
 }
 
-/// Passes tiles through stages. Each medium is one link that is busy for `busy_us` in all, and the stages share it.
-fn overlapped_us(stages: &[Stage], busy_us: [f64; 3], tiles: u32) -> f64 {
+/// Passes segments through stages. Each medium is one link that is busy for `busy_us` in all, and the stages share it.
+fn overlapped_us(stages: &[Stage], busy_us: [f64; 3], segments: u32) -> f64 {
     let links = |stage: &Stage| {
         let part = |medium: usize| stage.loads[medium] / stages.iter().map(|stage| stage.loads[medium]).sum::<f64>();
         let link = |medium: usize| (medium as u32, (busy_us[medium] * part(medium) / stage.share) as f32);
@@ -158,11 +158,11 @@ fn overlapped_us(stages: &[Stage], busy_us: [f64; 3], tiles: u32) -> f64 {
     let mut ended = Vec::new();
     let mut begun = vec![0; stages.len()];
     let mut done = vec![0; stages.len()];
-    while done.last().is_some_and(|&done| done < tiles) {
+    while done.last().is_some_and(|&done| done < segments) {
         for (at, stage) in stages.iter().enumerate() {
-            if begun[at] == done[at] && begun[at] < at.checked_sub(1).map_or(tiles, |before| done[before]) {
+            if begun[at] == done[at] && begun[at] < at.checked_sub(1).map_or(segments, |before| done[before]) {
                 begun[at] += 1;
-                sharing.start(at, stage.share / f64::from(tiles), stage.time_us / f64::from(tiles), &links[at]);
+                sharing.start(at, stage.share / f64::from(segments), stage.time_us / f64::from(segments), &links[at]);
             }
         }
         sharing.advance(&mut ended);

@@ -20,15 +20,15 @@ pub(crate) struct Job<'a> {
     pub pace: Pace,
 }
 
-/// When the streams of one instance start and end, by tile and stream, before latency.
+/// When the streams of one instance start and end, by segment and stream, before latency.
 pub(crate) type Spans = Vec<[f32; 2]>;
 
 /// Returns the spans of each instance of each job.
 pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Result<Vec<Spans>> {
     let all = jobs.iter().flat_map(|job| job.placed.instances.iter().map(move |instance| (job, instance)));
     let mut runs: Vec<_> =
-        all.map(|(job, instance)| (job, instance, Walk::new(job.placed.graph, job.call.tiles))).collect();
-    let count = |job: &Job| (job.placed.graph.streams.len() * job.call.tiles) as usize;
+        all.map(|(job, instance)| (job, instance, Walk::new(job.placed.graph, job.call.segments))).collect();
+    let count = |job: &Job| (job.placed.graph.streams.len() * job.call.segments) as usize;
     let mut spans: Vec<Spans> = runs.iter().map(|(job, ..)| vec![[0.0; 2]; count(job)]).collect();
     let total = spans.iter().map(Vec::len).sum::<usize>();
     let mut done = 0;
@@ -42,7 +42,7 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
     while done < total {
         for run in stirred.drain(..) {
             let (Job { placed, call, pace }, instance, walk) = &mut runs[run as usize];
-            for (stream, tile) in walk.ready.drain(..) {
+            for (stream, segment) in walk.ready.drain(..) {
                 let messages = placed.graph.streams.of(stream).iter().map(|&it| &placed.graph.messages[it as usize]);
                 let most = messages.clone().map(|it| it.share).fold(f32::MIN_POSITIVE, f32::max);
                 let mut turns = 0.0_f32;
@@ -58,8 +58,8 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
                 links.extend(
                     tally.drain().map(|(link, weight)| (link, (weight * cost(link)) as f32)).filter(|it| it.1 > 0.0),
                 );
-                let bytes = call.bytes * placed.share * f64::from(most) / f64::from(call.tiles);
-                sharing.start([run, stream, tile], bytes, f64::from(turns) * pace.gap_us, &links);
+                let bytes = call.bytes * placed.share * f64::from(most) / f64::from(call.segments);
+                sharing.start([run, stream, segment], bytes, f64::from(turns) * pace.gap_us, &links);
             }
         }
         sharing.advance(&mut ended);
@@ -68,19 +68,19 @@ pub(crate) fn run(jobs: &[Job], tally: &mut Tally, progress: &dyn Fn(f64)) -> Re
             progress(done as f64 / total as f64);
         }
         done += ended.len();
-        for ([run, stream, tile], started) in ended.drain(..) {
+        for ([run, stream, segment], started) in ended.drain(..) {
             let (job, _, walk) = &mut runs[run as usize];
-            let at = tile * job.placed.graph.streams.len() + stream;
+            let at = segment * job.placed.graph.streams.len() + stream;
             spans[run as usize][at as usize] = [started as f32, sharing.now as f32];
             stirred.extend(walk.ready.is_empty().then_some(run));
-            walk.finish(stream, tile, &mut drop);
+            walk.finish(stream, segment, &mut drop);
         }
     }
     Ok(spans)
 }
 
 impl Job<'_> {
-    /// Calls `each` with the number and tile of every message of an instance, and when it leaves and has arrived.
+    /// Calls `each` with the number and segment of every message of an instance, and when it leaves and has arrived.
     pub fn times(&self, instance: usize, spans: &Spans, mut each: impl FnMut(u32, u32, [f64; 2])) -> Result<()> {
         let graph = self.placed.graph;
         let pace = &self.pace;

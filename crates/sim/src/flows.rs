@@ -6,7 +6,7 @@ use crate::Result;
 use crate::events::{Job, Spans};
 use crate::graph::{FABRIC_SWITCH, Graph, Lists, NONE, NVSWITCH};
 
-/// One message of one tile.
+/// One message of one segment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Flow {
@@ -19,7 +19,8 @@ pub struct Flow {
     /// Its lane in the schedules.
     pub lane: u8,
     /// Its pass over the chunks.
-    pub tile: u32,
+    #[serde(rename = "tile")]
+    pub segment: u32,
     /// The sending rank, or none for a switch.
     pub source: Option<u32>,
     /// The receiving rank, or none for a switch.
@@ -65,10 +66,10 @@ pub(crate) fn list(jobs: &[Job], spans: &[Spans]) -> Result<Vec<Flow>> {
         for ((at, instance), spans) in job.placed.instances.iter().enumerate().zip(&mut spans) {
             let first = flows.len() as u32;
             let count = graph.messages.len() as u32;
-            flows.resize((first + count * job.call.tiles) as usize, Flow::default());
-            job.times(at, spans, |number, tile, [start_us, end_us]| {
+            flows.resize((first + count * job.call.segments) as usize, Flow::default());
+            job.times(at, spans, |number, segment, [start_us, end_us]| {
                 let message = &graph.messages[number as usize];
-                let id = |number: &u32| first + tile * count + number;
+                let id = |number: &u32| first + segment * count + number;
                 let ends @ [from, to] = instance.ends(message);
                 let [source, destination] = ends.map(|end| (end < FABRIC_SWITCH).then_some(end));
                 let via = match () {
@@ -83,12 +84,12 @@ pub(crate) fn list(jobs: &[Job], spans: &[Spans]) -> Result<Vec<Flow>> {
                     group: instance.group,
                     order: instance.order,
                     lane: message.lane,
-                    tile,
+                    segment,
                     source,
                     destination,
                     via,
                     bytes: f64::from(
-                        (job.call.bytes * job.placed.share / f64::from(job.call.tiles)) as f32 * message.share,
+                        (job.call.bytes * job.placed.share / f64::from(job.call.segments)) as f32 * message.share,
                     ),
                     start_us,
                     end_us,

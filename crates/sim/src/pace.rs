@@ -10,8 +10,8 @@ use crate::graph::{FABRIC_SWITCH, Message, NVSWITCH};
 use crate::schedules::{Method, Pattern};
 use crate::{Cluster, Constants, Gpu, Network, Operation};
 
-/// The most tiles that are told apart. More would shorten a call by under 2 % for each stage.
-const MOST_TILES: u64 = 64;
+/// The most segments that are told apart. More would shorten a call by under 2 % for each stage.
+const MOST_SEGMENTS: u64 = 64;
 /// The payload of one of NCCL's slots, by protocol.
 const SLOT_BYTES: [f64; 3] = [32_768.0, 576_000.0, 524_288.0];
 
@@ -92,7 +92,7 @@ pub(crate) struct Call {
     pub gpu: Gpu,
     pub network: Network,
     pub bytes: f64,
-    pub tiles: u32,
+    pub segments: u32,
     protocol: Protocol,
     channels: f64,
     /// The bytes of a chunk, and what one channel moves in a step.
@@ -110,28 +110,28 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// The schedules have `chunks` chunks. Only where they have stages do tiles matter.
+    /// The schedules have `chunks` chunks. Only where they have stages do segments matter.
     pub fn new(request: &Request, decision: &Decision, chunks: u32, has_stages: bool) -> Self {
-        let Request { cluster, seats, operation, bytes, .. } = *request;
-        let tiles = bytes.div_ceil(chunks.into()).div_ceil(decision.tile_bytes).clamp(1, MOST_TILES);
+        let Request { cluster, host_map, operation, bytes, .. } = *request;
+        let segments = bytes.div_ceil(chunks.into()).div_ceil(decision.segment_bytes).clamp(1, MOST_SEGMENTS);
         let is_nccl = matches!(decision.pattern, Pattern::Nccl(_));
         let channels = f64::from(decision.channels);
         Self {
             gpu: cluster.gpu,
             network: cluster.network,
             bytes: bytes as f64,
-            tiles: if has_stages { tiles as u32 } else { 1 },
+            segments: if has_stages { segments as u32 } else { 1 },
             protocol: decision.protocol,
             channels,
             chunk_bytes: bytes as f64 / f64::from(chunks),
-            message_bytes: if is_nccl { bytes } else { (bytes / u64::from(chunks)).min(decision.tile_bytes) } as f64
+            message_bytes: if is_nccl { bytes } else { (bytes / u64::from(chunks)).min(decision.segment_bytes) } as f64
                 / channels,
-            rails: seats.rails.into(),
+            rails: host_map.rails.into(),
             port_rate: cluster.port_rate.max(1e-9),
-            reach: cluster.gpu.reach(seats.crowd),
+            reach: cluster.gpu.reach(host_map.ranks_per_host),
             is_messages: decision.pattern == Pattern::Messages,
             uses_nvswitch: matches!(decision.pattern, Pattern::Nccl(Method::Nvls | Method::NvlsTree)),
-            is_tree: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::NvlsTree)) && seats.hosts() > 2,
+            is_tree: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::NvlsTree)) && host_map.hosts() > 2,
             is_alltoall: operation == Operation::Alltoall,
         }
     }

@@ -8,7 +8,7 @@ use crate::cluster::{Climb, Router, Use};
 use crate::graph::{FABRIC_SWITCH, Graph, Message};
 use crate::pace::Hops;
 
-/// One group in one [order](crate::schedules::Seats::turned).
+/// One group in one [order](crate::schedules::HostMap::turned).
 pub(crate) struct Instance {
     pub group: u32,
     pub order: u32,

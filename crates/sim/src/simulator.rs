@@ -10,7 +10,7 @@ use crate::analytical::Tally;
 use crate::cluster::Router;
 use crate::error::ensure;
 use crate::graph::{Fold, Graph, Source};
-use crate::schedules::Seats;
+use crate::schedules::HostMap;
 use crate::text::named;
 use crate::{Cluster, Constants, Gpu, Library, Operation, Result, Team};
 
@@ -69,14 +69,14 @@ impl Options {
     }
 }
 
-type GraphKey = (*const Seats, Operation, String, Fold);
+type GraphKey = (*const HostMap, Operation, String, Fold);
 
 /// Answers questions about one cluster.
 pub struct Simulator<'a> {
     pub(crate) router: Router<'a>,
     pub(crate) options: Options,
     /// Groups that sit alike share their seats, and so their graphs.
-    seats: RefCell<Vec<Rc<Seats>>>,
+    host_map: RefCell<Vec<Rc<HostMap>>>,
     graphs: RefCell<FxHashMap<GraphKey, Rc<Graph>>>,
     pub(crate) tallies: RefCell<[Tally; 2]>,
 }
@@ -94,7 +94,7 @@ impl<'a> Simulator<'a> {
         ensure!(options.protocol.is_none() || has_kernels, "--protocol is for GPUs");
         let router = Router::new(cluster)?;
         let tallies = RefCell::new([(); 2].map(|()| Tally::new(router.rates.len())));
-        Ok(Self { router, options, seats: RefCell::default(), graphs: RefCell::default(), tallies })
+        Ok(Self { router, options, host_map: RefCell::default(), graphs: RefCell::default(), tallies })
     }
 
     /// What is simulated.
@@ -124,11 +124,11 @@ impl<'a> Simulator<'a> {
         Team::new(self, vec![(0..self.cluster().gpus()).collect()])
     }
 
-    pub(crate) fn seats(&self, gpus: &[u32]) -> Rc<Seats> {
-        let seats = Seats::new(self.cluster(), gpus);
-        let mut known = self.seats.borrow_mut();
-        known.iter().find(|known| ***known == seats).cloned().unwrap_or_else(|| {
-            known.push(Rc::new(seats));
+    pub(crate) fn host_map(&self, gpus: &[u32]) -> Rc<HostMap> {
+        let host_map = HostMap::new(self.cluster(), gpus);
+        let mut known = self.host_map.borrow_mut();
+        known.iter().find(|known| ***known == host_map).cloned().unwrap_or_else(|| {
+            known.push(Rc::new(host_map));
             known[known.len() - 1].clone()
         })
     }
@@ -136,7 +136,7 @@ impl<'a> Simulator<'a> {
     pub(crate) fn graph(&self, source: &Source, fold: Fold) -> Result<Rc<Graph>> {
         /// The most messages of the graphs that are kept while another is built.
         const KEPT: usize = 1 << 20;
-        let key = (std::ptr::from_ref(source.seats), source.operation, source.pattern.name(), fold);
+        let key = (std::ptr::from_ref(source.host_map), source.operation, source.pattern.name(), fold);
         let mut graphs = self.graphs.borrow_mut();
         if !graphs.contains_key(&key) {
             if graphs.values().map(|graph| graph.messages.len()).sum::<usize>() > KEPT {

@@ -15,7 +15,7 @@ use crate::graph::{Census, Fold, Graph, Source};
 use crate::loads::Loads;
 use crate::pace::{Call, Pace};
 use crate::placed::{Instance, Placed};
-use crate::schedules::Seats;
+use crate::schedules::HostMap;
 use crate::{BusyLink, Channels, Choice, Fidelity, Flow, Gpu, Library, Operation, Protocol, Result, Simulator, flows};
 
 /// The largest call.
@@ -48,7 +48,7 @@ pub struct Prediction {
 
 /// The groups that sit alike.
 struct Part {
-    seats: Rc<Seats>,
+    host_map: Rc<HostMap>,
     groups: Vec<u32>,
     known: RefCell<FxHashMap<(Operation, String), Rc<Known>>>,
 }
@@ -79,10 +79,10 @@ impl<'a> Team<'a> {
     pub(crate) fn new(simulator: &'a Simulator<'a>, groups: Vec<Vec<u32>>) -> Self {
         let mut parts = Vec::<Part>::new();
         for (number, group) in (0..).zip(&groups).filter(|(_, group)| group.len() > 1) {
-            let seats = simulator.seats(group);
-            match parts.iter_mut().find(|part| Rc::ptr_eq(&part.seats, &seats)) {
+            let host_map = simulator.host_map(group);
+            match parts.iter_mut().find(|part| Rc::ptr_eq(&part.host_map, &host_map)) {
                 Some(part) => part.groups.push(number),
-                None => parts.push(Part { seats, groups: vec![number], known: RefCell::default() }),
+                None => parts.push(Part { host_map, groups: vec![number], known: RefCell::default() }),
             }
         }
         Self { simulator, groups, parts }
@@ -234,9 +234,9 @@ impl<'a> Team<'a> {
         let options = &self.simulator.options;
         let mut shares = Vec::new();
         for part in &self.parts {
-            let request = Request { cluster, options, seats: &part.seats, operation, bytes };
+            let request = Request { cluster, options, host_map: &part.host_map, operation, bytes };
             let decision = request.decide()?;
-            let source = Source { pattern: &decision.pattern, operation, seats: &part.seats, widening: 1 };
+            let source = Source { pattern: &decision.pattern, operation, host_map: &part.host_map, widening: 1 };
             let first = || Rc::new(Known { census: Census::new(&source), profile: Default::default() });
             let known =
                 part.known.borrow_mut().entry((operation, decision.pattern.name())).or_insert_with(first).clone();
@@ -248,14 +248,14 @@ impl<'a> Team<'a> {
 
     fn lay(&self, share: &Share, fold: Fold) -> Result<(Rc<Graph>, Vec<Instance>)> {
         let pattern = &share.decision.pattern;
-        let seats = &*share.part.seats;
+        let host_map = &*share.part.host_map;
         let operation = share.operation;
-        let source = Source { pattern, operation, seats, widening: self.simulator.options.widening() };
+        let source = Source { pattern, operation, host_map, widening: self.simulator.options.widening() };
         let mut instances = Vec::new();
         let has_root = operation.collective().is_some_and(|it| it.has_root());
         let graph = self.simulator.graph(&source, fold)?;
-        for order in 0..pattern.orders(seats) {
-            let members = seats.turned(order, has_root);
+        for order in 0..pattern.orders(host_map) {
+            let members = host_map.turned(order, has_root);
             for &group in &share.part.groups {
                 let gpus = members.iter().map(|&member| self.groups[group as usize][member as usize]).collect();
                 instances.push(Instance::new(&self.simulator.router, &graph, [group, order], gpus)?);
@@ -271,7 +271,8 @@ impl<'a> Team<'a> {
     }
 
     fn profile(&self, share: &Share) -> Result<Rc<Profile>> {
-        /// Up to so many messages are unrolled whole, and about so many are sampled where peers drift.
+        /// Up to so many messages are unrolled whole, and about so many are sampled where peers change with each
+        /// repeat.
         const WHOLE: u64 = 1 << 14;
         const SAMPLED: u64 = 1 << 20;
         let build = || {
@@ -281,7 +282,7 @@ impl<'a> Team<'a> {
                 fold.steady = 1;
             }
             if census.messages(fold) > SAMPLED {
-                fold.drifting = (SAMPLED as u32 / share.part.seats.ranks()).max(8);
+                fold.striding = (SAMPLED as u32 / share.part.host_map.ranks()).max(8);
             }
             let count = census.messages(fold);
             let name = share.decision.pattern.name();
@@ -329,7 +330,7 @@ impl<'a> Team<'a> {
 
 fn count_flows(shares: &[Share], fold: Fold) -> u64 {
     let count = |Share { part, decision, known, call, .. }: &Share| {
-        let runs = part.groups.len() as u64 * u64::from(decision.pattern.orders(&part.seats) * call.tiles);
+        let runs = part.groups.len() as u64 * u64::from(decision.pattern.orders(&part.host_map) * call.segments);
         known.census.messages(fold).saturating_mul(runs)
     };
     shares.iter().map(count).fold(0, u64::saturating_add)

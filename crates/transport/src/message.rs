@@ -3,7 +3,7 @@
 /// What a message starts with.
 #[derive(Clone, Copy)]
 pub struct Header {
-    pub stamp: u64,
+    pub fingerprint: u64,
     pub bytes: usize,
 }
 
@@ -24,12 +24,12 @@ impl Header {
     /// As it travels.
     #[inline]
     pub(crate) fn words(self, call: LatestCall) -> [u64; 5] {
-        [self.stamp, self.bytes as u64, call.number, call.kind, call.count]
+        [self.fingerprint, self.bytes as u64, call.number, call.kind, call.count]
     }
 
     #[inline]
-    pub(crate) fn of([stamp, bytes, number, kind, count]: [u64; 5]) -> (Self, LatestCall) {
-        (Self { stamp, bytes: bytes as usize }, LatestCall { number, kind, count })
+    pub(crate) fn of([fingerprint, bytes, number, kind, count]: [u64; 5]) -> (Self, LatestCall) {
+        (Self { fingerprint, bytes: bytes as usize }, LatestCall { number, kind, count })
     }
 
     /// What is left when `bytes` have been read, if anything.

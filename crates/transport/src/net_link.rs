@@ -160,7 +160,7 @@ impl NetLink {
         unsafe { either!(&mut self.0, link => link.commit(bytes)) }
     }
 
-    /// The oldest message's stamp and the bytes left of it, once its header has come.
+    /// The oldest message's fingerprint and the bytes left of it, once its header has come.
     #[inline]
     pub fn header(&mut self) -> io::Result<Option<Header>> {
         either!(&mut self.0, link => link.header())

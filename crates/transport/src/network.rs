@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tutti_plan::Rank;
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::poll::readable;
 
@@ -14,6 +13,7 @@ use crate::connect::handshake::{REDIALS, was_dropped};
 use crate::connect::handshake_poller::{Event, HandshakePoller};
 use crate::connect::listeners::Listeners;
 use crate::ofi::Fabric;
+use crate::rank_map::WorldRank;
 
 /// This rank's listeners, and where everybody else's are.
 pub struct Network {
@@ -39,14 +39,14 @@ impl Network {
     }
 
     /// Makes sure that `rank` can reach `peer` on every rail, since links are opened only later.
-    pub fn probe(&self, rank: Rank, peer: Rank, deadline: Instant) -> Result<()> {
+    pub fn probe(&self, rank: WorldRank, peer: WorldRank, deadline: Instant) -> Result<()> {
         self.check_descriptors()?;
         for (at, rail) in self.listeners.rails.iter().enumerate() {
             let address = self.table.address(peer, 0, at);
             // Any verdict will do: it takes the key to give one.
             let attempt = || -> io::Result<()> {
                 let mut handshake_poller = HandshakePoller::new()?;
-                handshake_poller.call(rail.dial(address)?, self.listeners.key, purpose(0, rank, peer, 0, 0), ())?;
+                handshake_poller.call(rail.dial(address)?, self.listeners.key, purpose(0, rank.0, peer.0, 0, 0), ())?;
                 while !readable([&handshake_poller], deadline)?.is_empty() {
                     if let Some(Event::Answered((), answer)) = handshake_poller.pump().pop() {
                         return answer.map(drop);
@@ -61,7 +61,7 @@ impl Network {
                      TUTTI_INTERFACES must name networks that all hosts share, in the same order",
                     rail.ip
                 );
-                Error::blaming(peer, ErrorKind::PeerLost, message)
+                Error::blaming(peer.0, ErrorKind::PeerLost, message)
             })?;
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! One communicator's connections to its members on other hosts.
 
+use crate::rank_map::WorldRank;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -55,13 +56,13 @@ impl Peers {
     }
 
     /// The rank in the job of `rank`.
-    pub fn world_rank(&self, rank: Rank) -> Rank {
+    pub fn world_rank(&self, rank: Rank) -> WorldRank {
         self.rank_map.world_rank(rank)
     }
 
     /// A label for the host of `rank`. Ranks with equal labels share memory.
     pub fn host(&self, rank: Rank) -> u32 {
-        self.network.table.hosts()[self.world_rank(rank) as usize]
+        self.network.table.hosts()[self.world_rank(rank).index()]
     }
 
     pub fn address(&self, peer: Rank, rail: usize) -> SocketAddr {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tutti_plan::Collective::{self, *};
 use tutti_reduce::{DataType, Located, Operation};
 
-use crate::words;
+use crate::parsers;
 
 /// What is timed.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ impl Pattern {
             return Ok(Self::SendRecv);
         }
         let names = Collective::ALL.map(Collective::name).into_iter().chain([Self::SendRecv.name()]);
-        Collective::named(text).map(Self::Collective).ok_or_else(|| words::unknown(text, names))
+        Collective::named(text).map(Self::Collective).ok_or_else(|| parsers::unknown(text, names))
     }
 
     pub fn name(self) -> &'static str {

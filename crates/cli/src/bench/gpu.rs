@@ -25,14 +25,14 @@ pub struct Baselines {
     pub empty_kernel: Times,
 }
 
-pub struct Card {
+pub struct GpuMemory {
     pub engine: Gpu,
     stream: OwnedStream,
     buffers: [DeviceMemory; 2],
     _entered: Entered,
 }
 
-impl Card {
+impl GpuMemory {
     /// The ranks of a host take its GPUs in turn.
     pub fn new(comm: &Communicator, bytes: usize) -> Result<Self> {
         let hosts = comm.hosts();

@@ -8,7 +8,7 @@ use tutti_runtime::{Blocks, Call, Communicator, Drive, Incoming, Meaning, Outgoi
 
 use super::Arguments;
 use super::case::{Case, Pattern};
-use super::gpu::{Baselines, Card};
+use super::gpu::{Baselines, GpuMemory};
 use super::memory::Memory;
 use super::values::{self, Values};
 use crate::Result;
@@ -46,7 +46,7 @@ pub struct Bench<'a> {
     /// Each has room for the larger buffer of any case. A call in place uses only the second.
     buffers: [Memory; 2],
     /// Has twins of the buffers, which the calls then use. The data is made and checked on the host.
-    card: Option<Card>,
+    card: Option<GpuMemory>,
     /// Checked calls so far, so that none can pass on the results of another.
     checks: u64,
 }
@@ -62,7 +62,7 @@ impl<'a> Bench<'a> {
         let bytes = cases.iter().map(|case| case.extent(comm.rank()) * case.element_size()).max().unwrap_or(0);
         let allocate = || Memory::new(bytes, arguments.library_buffers);
         let buffers = [allocate()?, allocate()?];
-        let card = arguments.is_cuda().then(|| Card::new(comm, bytes)).transpose()?;
+        let card = arguments.is_cuda().then(|| GpuMemory::new(comm, bytes)).transpose()?;
         Ok(Self { comm, arguments, buffers, card, checks: 0 })
     }
 
@@ -153,7 +153,7 @@ impl<'a> Bench<'a> {
         let &Case { data_type, operation, root, ranks, count, .. } = case;
         let rank = self.comm.rank();
         let on_host = self.buffers.each_mut().map(|buffer| buffer.bytes().as_mut_ptr());
-        let [input, output] = match self.card.as_ref().map_or(on_host, Card::pointers) {
+        let [input, output] = match self.card.as_ref().map_or(on_host, GpuMemory::pointers) {
             [_, data] if in_place => {
                 case.starts_in_place(rank).map(|start| data.wrapping_add(start * case.element_size()))
             }

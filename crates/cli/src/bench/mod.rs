@@ -16,7 +16,7 @@ use tutti_reduce::{DataType, Isa, Kernel, Operation};
 use tutti_runtime::{Communicator, Settings};
 
 use crate::relaunch::{check_table, relaunch};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 use case::{Case, Pattern};
 use measure::Bench;
 use report::Report;
@@ -38,7 +38,7 @@ pub struct Arguments {
     #[arg(value_name = "COLLECTIVE", value_parser = Pattern::parse)]
     pattern: Pattern,
     /// Start this many ranks, each on its own CPU if there are enough [default: join the job in the environment]
-    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks)]
     ranks: Option<u32>,
     /// Make those ranks threads of one process
     #[arg(long, requires = "ranks")]
@@ -47,16 +47,16 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = Processor::Cpu)]
     device: Processor,
     #[command(flatten)]
-    sizes: words::Sizes<2>,
+    sizes: parsers::Sizes<2>,
     /// The element type, or all
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32")]
-    #[arg(value_parser = |text: &str| Pick::parse(text, words::data_type))]
+    #[arg(value_parser = |text: &str| Pick::parse(text, parsers::data_type))]
     datatype: Pick<DataType>,
     /// The operation of a reduction, or all
-    #[arg(short = 'o', long, default_value = "sum", value_parser = |text: &str| Pick::parse(text, words::operation))]
+    #[arg(short = 'o', long, default_value = "sum", value_parser = |text: &str| Pick::parse(text, parsers::operation))]
     op: Pick<Operation>,
     /// The root where there is one, or all
-    #[arg(short = 'r', long, default_value = "0", value_parser = |text: &str| Pick::parse(text, words::rank))]
+    #[arg(short = 'r', long, default_value = "0", value_parser = |text: &str| Pick::parse(text, parsers::rank))]
     root: Pick<usize>,
     /// Timed calls for each figure [default: 1000, falling to 20 as sizes grow]
     #[arg(long, value_name = "CALLS", value_parser = value_parser!(u32).range(1..))]

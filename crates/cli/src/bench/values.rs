@@ -11,7 +11,7 @@ use tutti_reduce::{DataType, F8E4M3, F8E5M2, Operation, bf16, f16};
 use super::case::{Case, Piece};
 
 /// Inputs repeat after this many elements, so that large buffers are filled and compared at the speed of memory.
-/// It is prime, so that data misplaced by any slice or tile still differs.
+/// It is prime, so that data misplaced by any slice or segment still differs.
 const PERIOD: usize = 4093;
 
 /// The data of one checked call. All ranks use the same seed.

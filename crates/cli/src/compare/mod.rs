@@ -1,6 +1,6 @@
 //! `tutti compare`: starts a job under each MPI, whose ranks time that MPI and Tutti in turns.
 
-mod duel;
+mod ab_run;
 mod mpi;
 mod report;
 
@@ -14,7 +14,7 @@ use tutti_reduce::{DataType, Operation};
 use tutti_runtime::Settings;
 
 use crate::bench::case::{Case, Pattern};
-use crate::{Result, output, run, words};
+use crate::{Result, output, parsers, run};
 use mpi::Installation;
 use report::Outcome;
 
@@ -37,13 +37,13 @@ pub struct Arguments {
     #[arg(value_name = "COLLECTIVE", value_parser = collective)]
     collectives: Vec<Collective>,
     /// Start this many ranks, each on its own CPU if there are enough
-    #[arg(short = 'n', long, value_parser = words::local_ranks, default_value_t = 2)]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks, default_value_t = 2)]
     ranks: u32,
     /// The folder that holds an MPI's bin/mpicc; may be repeated [default: the MPI on the PATH]
     #[arg(long, value_name = "PREFIX")]
     mpi: Vec<PathBuf>,
     #[command(flatten)]
-    sizes: words::Sizes<8>,
+    sizes: parsers::Sizes<8>,
     /// The turns that each library has at each size
     #[arg(long, value_parser = value_parser!(u32).range(1..=1000), default_value_t = 5)]
     rounds: u32,
@@ -63,13 +63,13 @@ pub struct Arguments {
 
 fn collective(text: &str) -> Result<Collective, String> {
     let known = Collective::named(text).filter(|collective| COLLECTIVES.contains(collective));
-    known.ok_or_else(|| words::unknown(text, COLLECTIVES.map(Collective::name)))
+    known.ok_or_else(|| parsers::unknown(text, COLLECTIVES.map(Collective::name)))
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let cases = arguments.cases()?;
     if let Some(library) = &arguments.launched {
-        let outcome = duel::take_part(library, arguments.ranks, &arguments.launched_on, &cases, arguments.rounds)?;
+        let outcome = ab_run::take_part(library, arguments.ranks, &arguments.launched_on, &cases, arguments.rounds)?;
         return outcome.map_or(Ok(()), |outcome| Ok(std::fs::write(times(library), serde_json::to_vec(&outcome)?)?));
     }
     Settings::load()?;

@@ -1,7 +1,5 @@
 //! What a comparison found.
 
-use std::fmt::Write;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tutti_plan::Collective;

@@ -14,7 +14,7 @@ use bind::Target;
 pub use job::Launch;
 
 use crate::output::tell;
-use crate::{Result, words};
+use crate::{Result, parsers};
 
 /// Start the ranks of a program on this host
 ///
@@ -30,7 +30,7 @@ Examples:
   tutti run --as-nccl torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = words::local_ranks, required_unless_present = "as_nccl")]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks, required_unless_present = "as_nccl")]
     ranks: Option<u32>,
     /// Put Tutti in NCCL's place. Without -n, this command becomes the program, which starts its own ranks
     #[arg(long)]
@@ -66,7 +66,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         let machine = bind::machine(target)?;
         machine.warnings.iter().for_each(|warning| tell(format_args!("{warning}")));
         for place in bind::place(&machine, target, ranks, true)? {
-            report_bindings.then(|| tell(format_args!("{}", place.describe(&machine))));
+            if report_bindings {
+                tell(format_args!("{}", place.describe(&machine)));
+            }
             cpus.push(place.cpus);
         }
     }

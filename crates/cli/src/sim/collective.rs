@@ -11,7 +11,7 @@ use tutti_sim::{Axis, Operation, Options, Protocol, Simulator, Team, TreeNode};
 use super::heading::Heading;
 use super::save;
 use super::setting::{self, Setting, Sizes};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 
 /// Time one collective at several sizes
 #[derive(Args)]
@@ -19,10 +19,10 @@ pub struct Collective {
     /// allreduce, allgather, reduce_scatter, alltoall, broadcast, reduce, sendrecv (round a ring) or send
     collective: Operation,
     /// Bytes of the larger buffer, as nccl-tests counts them
-    #[arg(long, value_delimiter = ',', value_parser = words::size, default_value = "1k,16k,256k,4M,64M,1G")]
+    #[arg(long, value_delimiter = ',', value_parser = parsers::size, default_value = "1k,16k,256k,4M,64M,1G")]
     sizes: Vec<usize>,
     /// The elements' type; Tutti sends running sums of narrow floats as f32
-    #[arg(short = 'd', long = "datatype", value_parser = words::data_type, default_value = "f32")]
+    #[arg(short = 'd', long = "datatype", value_parser = parsers::data_type, default_value = "f32")]
     data_type: DataType,
     /// One of Tutti's, or with `--as nccl`: ring, tree, nvls, nvls_tree, collnet_direct, collnet_chain or pat
     #[arg(long)]

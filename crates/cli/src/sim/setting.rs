@@ -7,7 +7,7 @@ use tutti_sim::{
     Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape,
 };
 
-use crate::{Result, words};
+use crate::{Result, parsers};
 
 const BUILT: [&str; 12] = [
     "host",
@@ -146,7 +146,7 @@ fn degraded(text: &str) -> Result<(String, f64), String> {
 
 pub fn protocol(text: &str) -> Result<Protocol, String> {
     let known = Protocol::ALL.into_iter().find(|protocol| protocol.name().eq_ignore_ascii_case(text));
-    known.ok_or_else(|| words::unknown(text, Protocol::ALL.map(Protocol::name)))
+    known.ok_or_else(|| parsers::unknown(text, Protocol::ALL.map(Protocol::name)))
 }
 
 impl Setting {

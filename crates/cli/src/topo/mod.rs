@@ -12,7 +12,7 @@ use tutti_settings::Settings;
 use tutti_topology::{Source, Topology};
 
 use crate::run::bind::{self, Target};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 
 /// Show this machine, or a recorded one: CPUs, memory, GPUs, NICs and the paths between them
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TO", ignore_case = true, requires = "ranks", conflicts_with = "all")]
     bind: Option<Target>,
     /// How many ranks to place
-    #[arg(short = 'n', long, value_parser = words::local_ranks, requires = "bind")]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks, requires = "bind")]
     ranks: Option<u32>,
 }
 

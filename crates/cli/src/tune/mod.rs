@@ -12,7 +12,7 @@ use tutti_settings::TableChoice;
 use tutti_tune::{Point, Scope, Store, digest, greatest};
 
 use crate::relaunch::{cpus_here, relaunch};
-use crate::{Result, output, words};
+use crate::{Result, output, parsers};
 
 /// Measure this machine, and write the table by which later jobs on it choose algorithms
 ///
@@ -29,7 +29,7 @@ pub struct Arguments {
     #[arg(value_name = "COLLECTIVE", value_parser = tunable, value_delimiter = ',')]
     collectives: Vec<Collective>,
     /// Start this many ranks, each on its own CPU if there are enough
-    #[arg(short = 'n', long, value_parser = words::local_ranks)]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks)]
     ranks: Option<u32>,
     /// The numbers of hosts to tune for, such as 1,2,8 [default: the job's, and 1]
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
@@ -38,10 +38,10 @@ pub struct Arguments {
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count)]
     ranks_per_host: Vec<u32>,
     /// The first size of the larger buffer [default: 8, whose rule holds below it too]
-    #[arg(short = 'b', long, value_name = "SIZE", value_parser = words::size)]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = parsers::size)]
     minbytes: Option<usize>,
     /// The limit of the sizes [default: 16M, whose rule holds above it too]
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = words::size)]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = parsers::size)]
     maxbytes: Option<usize>,
     /// The factor between the sizes at which a rule may start
     #[arg(short = 'f', long, value_name = "FACTOR", default_value_t = 2)]
@@ -71,7 +71,7 @@ pub struct Arguments {
 }
 
 fn tunable(text: &str) -> Result<Collective, String> {
-    match words::collective(text.trim())? {
+    match parsers::collective(text.trim())? {
         Collective::Alltoallv => Err("it always runs pairwise, so there is nothing to tune".into()),
         collective => Ok(collective.uniform()),
     }
@@ -156,7 +156,7 @@ impl Arguments {
     }
 
     fn sizes(&self) -> Result<Vec<u64>> {
-        let sizes = words::sizes(self.minbytes, self.maxbytes, self.stepfactor)?;
+        let sizes = parsers::sizes(self.minbytes, self.maxbytes, self.stepfactor)?;
         Ok(sizes.into_iter().map(|size| size as u64).collect())
     }
 }

@@ -1,9 +1,9 @@
 //! The memory that the host shares with the kernel. `kernel/layout.cuh` has the same types, which a test checks.
 //!
-//! A work [`Item`] names a *program*: a list of [`Strand`]s, a list of [`Link`]s, and then all that strands refer to by
-//! byte offsets. A strand is a list of [`Move`]s that run in order, once for each tile; strands run concurrently. A
-//! move folds one chunk, in a few *turns* of one slice each, and every block that takes part has a *share* of each
-//! slice.
+//! A work [`Item`] names a *program*: a list of [`OpQueue`]s, a list of [`Link`]s, and then all that op queues refer to
+//! by byte offsets. An op queue is a list of [`Move`]s that run in order, once for each segment; op queues run
+//! concurrently. A move folds one chunk, in a few *turns* of one slice each, and every block that takes part has a
+//! *share* of each slice.
 
 #[cfg(test)]
 mod tests;
@@ -13,14 +13,14 @@ use std::sync::atomic::AtomicU64;
 use bytemuck::{Pod, Zeroable};
 use tutti_plan::MAX_LANES;
 pub use tutti_plan::gpu::SLOTS;
-use tutti_plan::gpu::{SIGNAL_BYTES, Terms};
+use tutti_plan::gpu::{GpuConfig, SIGNAL_BYTES};
 
 /// The dynamic shared memory of a block. A GPU of capability 7.5 has no more.
 pub const SHARED_BYTES: u32 = 64 << 10;
 /// A block copies a program of up to this length to its shared memory.
 pub const STAGED_PROGRAM_WORDS: usize = 1024;
-pub const MAX_CHANNELS: usize = Terms::MAX_CHANNELS;
-pub const MAX_STRANDS: usize = 512;
+pub const MAX_CHANNELS: usize = GpuConfig::MAX_CHANNELS;
+pub const MAX_OP_QUEUES: usize = 512;
 pub const MAX_OPERANDS: usize = 96;
 const HISTORY: usize = 16;
 /// A *record* is a collective's number, above this many bits of its [name](Item::name).
@@ -145,14 +145,14 @@ shared! {
         pub padding: [u8; 5],
     }
 
-    /// A move waits until a counter of finished turns has covered `moves` of the current tile.
+    /// A move waits until a counter of finished turns has covered `moves` of the current segment.
     #[derive(Clone, Copy, Pod, Zeroable)]
     pub struct Need {
-        pub per_tile: u32,
+        pub per_segment: u32,
         pub moves: i32,
         /// What each repeat of the move adds to `moves`.
         pub step: i32,
-        /// That of a lane, or after those, of a strand.
+        /// That of a lane, or after those, of an op queue.
         pub counter: u16,
         /// The counter must also cover the same turn of the move after those.
         pub trails: u16,
@@ -179,7 +179,7 @@ shared! {
     }
 
     #[derive(Clone, Copy, Pod, Zeroable)]
-    pub struct Strand {
+    pub struct OpQueue {
         pub moves: u32,
         pub move_count: u32,
     }
@@ -221,10 +221,10 @@ shared! {
     pub struct Item {
         pub program: Address,
         pub program_words: u32,
-        pub strands: u32,
+        pub op_queues: u32,
         pub links: u32,
-        pub tiles: u32,
-        /// The tiles that may be under way, and the chunks of scratch that each has.
+        pub segments: u32,
+        /// The segments that may be under way, and the chunks of scratch that each has.
         pub in_flight: u32,
         pub cells: u32,
         pub padding: u32,
@@ -239,7 +239,7 @@ shared! {
         pub token: AtomicU64,
         pub record: AtomicU64,
         /// How many of [`Report::waits`] count.
-        pub strands: AtomicU64,
+        pub op_queues: AtomicU64,
         /// Counts a spinning kernel's reports, which stop while another process has the GPU.
         pub beats: AtomicU64,
     }
@@ -267,8 +267,8 @@ shared! {
         /// The records of the collectives that began last.
         pub history: [AtomicU64; HISTORY],
         pub stalls: [Stall; MAX_CHANNELS],
-        /// For each strand, a wait or zero.
-        pub waits: [AtomicU64; MAX_STRANDS],
+        /// For each op queue, a wait or zero.
+        pub waits: [AtomicU64; MAX_OP_QUEUES],
     }
 
     /// What a communicator's launches keep on the GPU, which is what lets a graph replay. Only the kernel reads it.
@@ -290,10 +290,10 @@ shared! {
         faulted: u32,
     }
 
-    /// How far a strand has come.
+    /// How far an op queue has come.
     #[allow(dead_code, reason = "the host needs only its size")]
     pub struct Cursor {
-        tile: u32,
+        segment: u32,
         /// Which of its [`Move`]s it is at.
         entry: u32,
         repeat: u32,
@@ -306,11 +306,11 @@ shared! {
     #[allow(dead_code, reason = "the host needs only its size")]
     pub struct Progress {
         item: u32,
-        /// The strands that have yet to end.
+        /// The op queues that have yet to end.
         open: u32,
         /// The turns that each lane has done.
         lanes: [u32; MAX_LANES],
-        strands: [Cursor; MAX_STRANDS],
+        op_queues: [Cursor; MAX_OP_QUEUES],
     }
 
     /// What is the same for a communicator's launches.
@@ -363,7 +363,7 @@ impl Link {
     /// Its slots are followed by room for LL128's and LL's lines.
     pub const LINES: u8 = 2;
     /// Its slots are in host memory, and the proxies carry them across.
-    pub const CARRIED: u8 = 4;
+    pub const PROXIED: u8 = 4;
 }
 
 const _: () = assert!(size_of::<Signals>() == SIGNAL_BYTES);

@@ -13,12 +13,12 @@ use tutti_settings::Level;
 use crate::call::widening;
 use crate::counts::Counts;
 use crate::layout::{
-    self, Address, FINGERPRINT_SHIFT, Item, Link, MAX_OPERANDS, MAX_STRANDS, NAME_BITS, Place, Storage,
+    self, Address, FINGERPRINT_SHIFT, Item, Link, MAX_OP_QUEUES, MAX_OPERANDS, NAME_BITS, Place, Storage,
 };
 use crate::links::End;
 use crate::lower::{Variant, lower};
 use crate::planner::Planner;
-use crate::program::{Draft, Step};
+use crate::program::{ProgramBuilder, Step};
 
 const MAX_PLANS: usize = 4096;
 /// Names below this are given out again, long after their plans were forgotten. Those of graphs come above it.
@@ -35,13 +35,13 @@ pub struct Plan {
 
 #[derive(Clone, Copy)]
 struct Program {
-    /// Without a call, tiles or the address of its words.
+    /// Without a call, segments or the address of its words.
     item: Item,
     /// The link operands of all its moves.
     link_uses: usize,
-    /// A bit for each kind of operand that it has on direct links, on carried links, and in scratch memory.
+    /// A bit for each kind of operand that it has on direct links, on proxied links, and in scratch memory.
     direct_kinds: u8,
-    carried_kinds: u8,
+    proxied_kinds: u8,
     scratch_kinds: u8,
 }
 
@@ -132,9 +132,9 @@ impl Plans {
         let program = match self.programs.get(&key) {
             Some(&known) => known,
             None => {
-                let draft = lower(&selected.unrolled, selected.variant, |end| engine.open(end))?;
-                let mut program = Program::new(&draft, &selected.unrolled);
-                selected.upload(&draft, &mut program.item, |words| engine.keep(words))?;
+                let builder = lower(&selected.unrolled, selected.variant, |end| engine.open(end))?;
+                let mut program = Program::new(&builder, &selected.unrolled);
+                selected.upload(&builder, &mut program.item, |words| engine.keep(words))?;
                 *self.programs.entry(key).or_insert(program)
             }
         };
@@ -159,24 +159,24 @@ struct Selected<'a> {
 
 impl<'a> Selected<'a> {
     fn new(call: &'a Call, planner: &'a Planner<'a>) -> Result<Self> {
-        let terms = planner.terms;
+        let config = planner.config;
         let collective = call.collective;
         let choice = planner.choose(call);
-        let unrolled = choice.strategy.unroll(planner.task(call), Some(&terms.layout)).map_err(Error::argument)?;
+        let unrolled = choice.strategy.unroll(planner.task(call), Some(&config.layout)).map_err(Error::argument)?;
         let length = match &call.blocks {
             Some(blocks) => blocks.longest(),
             None if collective.has_blocks() => call.count,
             None => planner.total(call).div_ceil(unrolled.schedule().chunks as usize).next_multiple_of(GRAIN),
         };
         let widening = widening(call.data_type, collective.reduces().then_some(call.operation));
-        let route = Route::of_collective(terms, &choice.strategy, collective, widening);
-        let spread = route.spread(terms, choice.protocol, length * call.data_type.size());
+        let route = Route::of_collective(config, &choice.strategy, collective, widening);
+        let spread = route.spread(config, choice.protocol, length * call.data_type.size());
         let is_in_place = planner.is_in_place(call);
         let variant = match collective {
             // Its ranks do not know each other's lengths, so nothing about its links may depend on those.
             Collective::Alltoallv => Variant { is_in_place, lends: false, width: Width::Narrow },
             _ => {
-                Variant { is_in_place, lends: terms.lends && choice.protocol == Protocol::Simple, width: spread.width }
+                Variant { is_in_place, lends: config.lends && choice.protocol == Protocol::Simple, width: spread.width }
             }
         };
         let (signature, fingerprint) = Signature::with_fingerprint(call);
@@ -190,35 +190,41 @@ impl<'a> Selected<'a> {
     }
 
     /// Has `store` put a program where the kernel reads it, and tells `item` where that is.
-    fn upload(&self, draft: &Draft, item: &mut Item, store: impl FnOnce(&[u64]) -> Result<Address>) -> Result<()> {
-        if draft.strands.len() > MAX_STRANDS || draft.steps().any(|step| step.operands().count() > MAX_OPERANDS) {
+    fn upload(
+        &self,
+        builder: &ProgramBuilder,
+        item: &mut Item,
+        store: impl FnOnce(&[u64]) -> Result<Address>,
+    ) -> Result<()> {
+        if builder.op_queues.len() > MAX_OP_QUEUES || builder.steps().any(|step| step.operands().count() > MAX_OPERANDS)
+        {
             return Err(self.refuse("has too many peers"));
         }
-        let words = draft.finish();
+        let words = builder.finish();
         item.program = store(&words)?;
         item.program_words = words.len() as u32;
-        item.strands = draft.strands.len() as u32;
+        item.op_queues = builder.op_queues.len() as u32;
         Ok(())
     }
 
     fn plan_with_counts(&self, engine: &mut impl Resources) -> Result<Plan> {
         let blocks = self.call.blocks.as_deref().expect("the call has counts");
         let counts = Counts { call: self.call, blocks, task: self.unrolled.task() };
-        let mut draft = lower(&self.unrolled, self.variant, |end| engine.open(end))?;
-        let program = Program::new(&draft, &self.unrolled);
+        let mut builder = lower(&self.unrolled, self.variant, |end| engine.open(end))?;
+        let program = Program::new(&builder, &self.unrolled);
         let mut plan;
         if self.call.collective == Collective::Alltoallv {
-            counts.bind_pairs(&mut draft, &self.planner.model(Collective::Alltoallv));
-            let calls = || draft.steps().filter_map(|step| Some((step, step.call?)));
+            counts.bind_pairs(&mut builder, &self.planner.model(Collective::Alltoallv));
+            let calls = || builder.steps().filter_map(|step| Some((step, step.call?)));
             let channels = calls().map(|(_, call)| call.channels).max().unwrap_or(1);
-            let item = Item { tiles: 1, call: layout::Call { channels, ..self.describe() }, ..program.item };
+            let item = Item { segments: 1, call: layout::Call { channels, ..self.describe() }, ..program.item };
             let waits = calls().map(|(step, call)| step.links() * call.turns as usize).sum();
             plan = Plan { item, waits, is_lasting: false };
         } else {
             plan = self.cut(program)?;
-            counts.bind(&mut draft, plan.item.call);
+            counts.bind(&mut builder, plan.item.call);
         }
-        self.upload(&draft, &mut plan.item, |words| engine.store(words))?;
+        self.upload(&builder, &mut plan.item, |words| engine.store(words))?;
         Ok(plan)
     }
 
@@ -256,10 +262,10 @@ impl<'a> Selected<'a> {
             segment: self.choice.segment.map(|bytes| bytes / element_bytes / self.unrolled.schedule().chunks as usize),
         };
         let slicing =
-            Slicing::new(self.planner.terms, self.spread, sizes).filter(|it| it.segments <= i32::MAX as usize);
+            Slicing::new(self.planner.config, self.spread, sizes).filter(|it| it.segments <= i32::MAX as usize);
         let slicing = slicing.ok_or_else(|| self.refuse("needs more TUTTI_GPU_MEMORY or TUTTI_SEGMENT"))?;
         self.log(slicing);
-        let item = Item { tiles: slicing.segments as u32, call: described.sliced(slicing), ..program.item };
+        let item = Item { segments: slicing.segments as u32, call: described.sliced(slicing), ..program.item };
         Ok(Plan { item, waits: program.link_uses * slicing.segments * slicing.slices, is_lasting: false })
     }
 
@@ -279,20 +285,20 @@ impl<'a> Selected<'a> {
 }
 
 impl Program {
-    fn new(draft: &Draft, unrolled: &Unrolled) -> Self {
+    fn new(builder: &ProgramBuilder, unrolled: &Unrolled) -> Self {
         let schedule = unrolled.schedule();
         let item = Item {
-            links: draft.links.len() as u32,
+            links: builder.links.len() as u32,
             in_flight: schedule.segments_in_flight() as u32,
-            cells: u32::from(schedule.scratch) * schedule.room,
+            cells: u32::from(schedule.scratch) * schedule.scratch_chunks,
             ..bytemuck::Zeroable::zeroed()
         };
-        let link_uses = draft.steps().map(Step::links).sum();
-        let mut this = Self { item, link_uses, direct_kinds: 0, carried_kinds: 0, scratch_kinds: 0 };
-        for operand in draft.steps().flat_map(Step::operands) {
+        let link_uses = builder.steps().map(Step::links).sum();
+        let mut this = Self { item, link_uses, direct_kinds: 0, proxied_kinds: 0, scratch_kinds: 0 };
+        for operand in builder.steps().flat_map(Step::operands) {
             let kinds = match operand.place {
-                Place::Link if draft.links[operand.index as usize].traits & Link::CARRIED != 0 => {
-                    &mut this.carried_kinds
+                Place::Link if builder.links[operand.index as usize].traits & Link::PROXIED != 0 => {
+                    &mut this.proxied_kinds
                 }
                 Place::Link => &mut this.direct_kinds,
                 Place::Scratch => &mut this.scratch_kinds,
@@ -312,7 +318,7 @@ impl Program {
         let widest =
             |kinds: u8| (0..call.forms.len()).filter(|kind| kinds >> kind & 1 == 1).map(factor).max().unwrap_or(0);
         widest(self.direct_kinds) <= route.direct
-            && widest(self.carried_kinds) <= route.carried
+            && widest(self.proxied_kinds) <= route.proxied
             && widest(self.scratch_kinds) <= route.scratch
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use bytemuck::Zeroable;
 use tutti_plan::ALGORITHMS;
 use tutti_plan::Collective::{Allgather, Allreduce, Alltoall, ReduceScatter};
-use tutti_plan::gpu::{Site, Survey, Terms};
+use tutti_plan::gpu::{GpuConfig, GpuLocation, PeerAccess};
 use tutti_runtime::{DataType, Operation, Settings};
 
 use super::*;
@@ -16,7 +16,7 @@ use crate::messages::{Message, Sender};
 /// H100s with NVLink within each host, and a process for each.
 struct Cluster {
     hosts: Vec<u32>,
-    terms: Terms,
+    config: GpuConfig,
     settings: Settings,
 }
 
@@ -31,7 +31,7 @@ impl Resources for FakeEngine<'_> {
     fn open(&mut self, end: End) -> Result<Link> {
         let next = self.ids.len() as u32;
         let is_direct = self.hosts[end.peer as usize] == self.hosts[self.rank as usize];
-        let traits = if is_direct { Link::LINES } else { Link::CARRIED };
+        let traits = if is_direct { Link::LINES } else { Link::PROXIED };
         Ok(Link { id: *self.ids.entry(end).or_insert(next), traits, ..Link::zeroed() })
     }
 
@@ -55,20 +55,22 @@ impl Cluster {
 
     /// `hosts` has each rank's.
     fn of(hosts: Vec<u32>) -> Self {
-        let site = |(&host, rank): (&u32, u64)| Site {
+        let location = |(&host, rank): (&u32, u64)| GpuLocation {
             host,
             process: rank,
             gpu: u128::from(rank).to_le_bytes(),
             multiprocessors: 132,
         };
         let has_direct = hosts.iter().filter(|&&host| host == 0).count() > 1;
-        let survey = Survey { is_whole: true, has_direct, has_long_stores: true };
-        let terms = Terms::new(&Vec::from_iter(hosts.iter().zip(0..).map(site)), survey, Default::default()).unwrap();
-        Self { hosts, terms, settings: Settings::default() }
+        let peer_access = PeerAccess { is_full: true, has_direct, has_long_stores: true };
+        let config =
+            GpuConfig::new(&Vec::from_iter(hosts.iter().zip(0..).map(location)), peer_access, Default::default())
+                .unwrap();
+        Self { hosts, config, settings: Settings::default() }
     }
 
     fn planner(&self, rank: Rank) -> Planner<'_> {
-        Planner { rank, terms: &self.terms, settings: &self.settings }
+        Planner { rank, config: &self.config, settings: &self.settings }
     }
 
     fn plan(&self, rank: Rank, call: &Call) -> Result<Item> {
@@ -116,8 +118,8 @@ fn the_plans_for_8_16_and_64_gpus_are_those_in_the_table() {
     let mut table = String::new();
     for (hosts, gpus) in [(1, 8), (2, 8), (8, 8), (64, 1)] {
         let cluster = Cluster::new(hosts, gpus);
-        let terms = &cluster.terms;
-        let memory = terms.pool_bytes(gpus as usize - 1) + terms.channels * terms.scratch_bytes;
+        let config = &cluster.config;
+        let memory = config.pool_bytes(gpus as usize - 1) + config.channels * config.scratch_bytes;
         let mut rows = vec![format!("# {hosts} x {gpus} GPUs, {} MiB each", memory / MIB)];
         for bytes in [KIB, MIB, GIB] {
             rows.push(cluster.row(Allreduce, DataType::F32, Operation::Sum, bytes));
@@ -163,7 +165,7 @@ fn every_rank_can_plan_every_call_and_all_cut_it_alike() {
                 let call = Call::new(collective, DataType::Bf16, operation, count);
                 let cuts = Vec::from_iter((0..cluster.hosts.len() as Rank).map(|rank| {
                     let item = cluster.plan(rank, &call).unwrap();
-                    [item.tiles, item.call.channels, item.call.share, item.call.turns]
+                    [item.segments, item.call.channels, item.call.share, item.call.turns]
                 }));
                 assert!(cuts.iter().all(|cut| *cut == cuts[0]), "{call:?} by {algorithm}: {cuts:?}");
             }
@@ -172,12 +174,12 @@ fn every_rank_can_plan_every_call_and_all_cut_it_alike() {
 }
 
 #[test]
-fn an_alltoallv_of_many_ranks_fits_the_strands_of_one_item() {
-    for (hosts, strands) in [(32, 511), (33, 511), (128, 511)] {
+fn an_alltoallv_of_many_ranks_fits_the_op_queues_of_one_item() {
+    for (hosts, op_queues) in [(32, 511), (33, 511), (128, 511)] {
         let cluster = Cluster::new(hosts, 8);
         let blocks = Vec::from_iter((0..cluster.hosts.len()).map(|rank| rank * 100..rank * 100 + 7));
         let blocks = Some(tutti_runtime::Blocks { input: blocks.clone(), output: blocks }.into());
         let call = Call { blocks, ..Call::new(Collective::Alltoallv, DataType::F32, Operation::Sum, 0) };
-        assert_eq!(cluster.plan(5, &call).unwrap().strands, strands);
+        assert_eq!(cluster.plan(5, &call).unwrap().op_queues, op_queues);
     }
 }

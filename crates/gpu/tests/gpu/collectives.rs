@@ -11,7 +11,7 @@ use crate::job::{Desk, FULL_SIZE, Rank, each_route, has_gpus, is_real, placed, p
 const PROTOCOLS: [&str; 3] = ["ll", "ll128", "simple"];
 const SIZES: [usize; 4] = [2, 3, 4, 8];
 
-/// Nothing, less than a vector, about a line, several channels, and several tiles.
+/// Nothing, less than a vector, about a line, several channels, and several segments.
 fn counts() -> [usize; 8] {
     [0, 1, 7, 64, 121, 1025, 4096, if is_real() { 70_001 } else { 9001 }]
 }

@@ -86,10 +86,10 @@ fn a_mismatch_early_in_a_long_group_is_found() {
 
 #[test]
 fn a_message_of_another_length_is_a_mismatch() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     each_route(&[], |rank| {
         let outcome = rank.run(&[if rank.me == 0 { send(&rank, 0, 10, 1) } else { receive(&rank, 0, 12, 0) }]);
-        meeting.wait();
+        attachment.wait();
         if rank.me == 1 {
             assert_eq!(outcome.unwrap_err().to_string(), "rank 0 sent 10 u8, but rank 1 was to receive 12 u8");
         }
@@ -98,13 +98,13 @@ fn a_message_of_another_length_is_a_mismatch() {
 
 #[test]
 fn a_timeout_names_the_rank_that_has_not_come() {
-    let meeting = Barrier::new(3);
+    let attachment = Barrier::new(3);
     for wait in ["spin", "gate"] {
         threads(3, &[("gpu_wait", wait), ("gpu_algorithm", "ring")], |rank| {
             rank.run(&[queued(plain(&rank, Allreduce, 5))]).unwrap();
             rank.host.set_timeout(Duration::from_millis(500)).unwrap();
             let outcome = (rank.me != 1).then(|| rank.run(&[queued(plain(&rank, Allreduce, 6))]));
-            meeting.wait();
+            attachment.wait();
             if let Some(error) = outcome.map(Result::unwrap_err) {
                 assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(1)), "{error}");
                 assert!(error.to_string().contains("allreduce(5 u32, sum)"), "{error}");
@@ -164,7 +164,7 @@ fn a_failure_on_the_host_refuses_the_very_next_call_on_the_gpu() {
 
 #[test]
 fn dropping_needs_no_help_from_peers_and_leaves_queued_work_to_finish() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     each_route(&[], |rank| {
         let (desk, work) = (rank.desk, [queued(plain(&rank, Allreduce, 1))]);
         desk.write(0, &[2, 0, 0, 0]);
@@ -173,9 +173,9 @@ fn dropping_needs_no_help_from_peers_and_leaves_queued_work_to_finish() {
             let start = Instant::now();
             drop(rank);
             assert!(start.elapsed() < promised(1));
-            meeting.wait();
+            attachment.wait();
         } else {
-            meeting.wait();
+            attachment.wait();
             rank.run(&work).unwrap();
         }
         assert_eq!(desk.read(0, 4), [4, 0, 0, 0]);
@@ -271,7 +271,7 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
 
 #[test]
 fn two_ranks_on_one_stream_are_told_so() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     let first_stream = OnceLock::new();
     let errors = threads(2, &[], |rank| {
         let stream = *first_stream.get_or_init(|| *rank.desk.stream);
@@ -279,7 +279,7 @@ fn two_ranks_on_one_stream_are_told_so() {
             // SAFETY: the work is over the desk's buffer.
             _ = (rank.me == turn)
                 .then(|| unsafe { rank.gpu.enqueue(&[queued(plain(&rank, Allreduce, 1))], &[stream]) });
-            meeting.wait();
+            attachment.wait();
         }
         rank.gpu.finish().unwrap_err().to_string()
     });

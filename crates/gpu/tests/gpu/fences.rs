@@ -39,10 +39,10 @@ fn stream_one_way(places: &[(usize, usize)]) {
 }
 
 fn report_a_mismatch() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     placed(&[(0, 0); 2], IMPATIENT, |rank| {
         let outcome = rank.run(&[if rank.me == 0 { send(&rank, 0, 10, 1) } else { receive(&rank, 0, 12, 0) }]);
-        meeting.wait();
+        attachment.wait();
         if rank.me == 1 {
             assert_eq!(outcome.unwrap_err().to_string(), "rank 0 sent 10 u8, but rank 1 was to receive 12 u8");
         }
@@ -52,12 +52,12 @@ fn report_a_mismatch() {
 /// The sender takes its buffer back while the receiver is halted in the midst of reading it.
 fn revoke_a_lent_buffer() {
     const BYTES: usize = 20_000;
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     let pairs = [("gpu_protocol", "simple"), ("gpu_channels", "1"), ("gpu_memory", "16")];
     placed(&[(0, 0); 2], &[IMPATIENT, &pairs].concat(), |rank| {
         rank.desk.write(0, &[1; BYTES]);
         if rank.me == 1 {
-            meeting.wait();
+            attachment.wait();
             rank.enqueue(&[receive(&rank, 0, BYTES, 0)]).unwrap();
             // This is what a program would do that never asks about errors.
             let waited = rank.desk.stream.synchronize();
@@ -65,7 +65,7 @@ fn revoke_a_lent_buffer() {
         }
         pause_at(rank.desk.at(BYTES / 2));
         rank.enqueue(&[send(&rank, 0, BYTES, 1)]).unwrap();
-        meeting.wait();
+        attachment.wait();
         eventually(is_paused);
         rank.gpu.abort();
         rank.desk.write(0, &[2; BYTES]);

@@ -32,20 +32,20 @@ fn the_stream_waits_for_each_way_of_asking() {
         |rank| assert_eq!(rank.gpu.synchronize(*rank.desk.stream).unwrap_err().rank(), Some(1)),
     ];
     let routes = [(0, "spin"), (0, "gate"), (1, "spin"), (1, "gate")];
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     for (ask, (host, wait)) in ways.into_iter().zip(routes.into_iter().cycle()) {
         placed(&[(0, 0), (host, 0)], &[("gpu_wait", wait)], |rank| {
             let work = [queued(plain(&rank, Allreduce, 1))];
             if rank.me == 1 {
-                meeting.wait();
+                attachment.wait();
                 rank.gpu.abort();
                 drop(rank);
-                meeting.wait();
+                attachment.wait();
                 return;
             }
             rank.enqueue(&work).unwrap();
             rank.enqueue(&work).unwrap();
-            meeting.wait();
+            attachment.wait();
             expect_held(&rank);
             // Neither of these is the program's wish to go on.
             rank.host.cancel();
@@ -54,18 +54,18 @@ fn the_stream_waits_for_each_way_of_asking() {
             ask(&rank);
             rank.desk.stream.synchronize().unwrap();
             rank.gpu.finish_own_work().unwrap();
-            meeting.wait();
+            attachment.wait();
         });
     }
 }
 
 #[test]
 fn a_replay_after_the_failure_is_held_too() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     each_route(&[], |rank| {
         let stream = *rank.desk.stream;
         let graph = Graph::capture(stream, || rank.enqueue(&[queued(plain(&rank, Allreduce, 1))]).unwrap()).unwrap();
-        meeting.wait();
+        attachment.wait();
         if rank.me == 1 {
             return rank.gpu.abort();
         }
@@ -128,11 +128,11 @@ fn dropping_the_gpu_is_not_asking() {
 
 #[test]
 fn a_failure_that_spoilt_no_work_is_no_error_for_a_rank_that_leaves() {
-    let meeting = Barrier::new(2);
+    let attachment = Barrier::new(2);
     each_route(&[], |rank| {
         rank.run(&[queued(plain(&rank, Allreduce, 1))]).unwrap();
         rank.gpu.finish().unwrap();
-        meeting.wait();
+        attachment.wait();
         if rank.me == 1 {
             return rank.gpu.abort();
         }

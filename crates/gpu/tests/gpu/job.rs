@@ -58,7 +58,7 @@ pub fn settings(pairs: Pairs) -> Settings {
     if is_real() {
         set(&[("kernel_cache", &std::env::var("TUTTI_KERNEL_CACHE").unwrap_or_default()), ("timeout", "20")]);
     } else {
-        // Small slots make short buffers take many tiles, and few blocks keep the tests quick.
+        // Small slots make short buffers take many segments, and few blocks keep the tests quick.
         set(&[("gpu_memory", "1"), ("gpu_channels", "3"), ("gpu_peer_distance", "sys")]);
         tutti_mock_cuda::compiler_settings().unwrap().iter().for_each(|(name, value)| set(&[(name, value)]));
     }
@@ -170,7 +170,7 @@ pub fn threads<T: Send>(size: usize, pairs: Pairs, body: impl Fn(Rank) -> T + Sy
     placed(&vec![(0, 0); size], pairs, body)
 }
 
-/// Two ranks on one GPU in each way that their data can cross: directly, at gates, and carried, spinning or at gates.
+/// Two ranks on one GPU in each way that their data can cross: directly, at gates, and proxied, spinning or at gates.
 pub fn each_route(pairs: Pairs, body: impl Fn(Rank) + Sync) {
     for (host, wait) in [(0, "spin"), (0, "gate"), (1, "spin"), (1, "gate")] {
         placed(&[(0, 0), (host, 0)], &[pairs, &[("gpu_wait", wait)]].concat(), &body);

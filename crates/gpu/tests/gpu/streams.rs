@@ -28,7 +28,7 @@ fn the_fifo_wraps() {
 
 #[test]
 fn a_call_returns_once_queued_so_one_thread_can_drive_all_ranks() {
-    let (meeting, shared) = (std::sync::Barrier::new(2), std::sync::Mutex::new(None));
+    let (attachment, shared) = (std::sync::Barrier::new(2), std::sync::Mutex::new(None));
     hosted(&[(0, 0); 2], &[], |desk, host| {
         let rank = desk.join(host);
         desk.write(0, &[1, 0, 0, 0]);
@@ -39,9 +39,9 @@ fn a_call_returns_once_queued_so_one_thread_can_drive_all_ranks() {
         };
         if me == 1 {
             *shared.lock().unwrap() = Some((rank.gpu, stream, address));
-            meeting.wait();
+            attachment.wait();
         } else {
-            meeting.wait();
+            attachment.wait();
             let (other, stream, theirs) = shared.lock().unwrap().take().unwrap();
             (0..5).for_each(|_| rank.enqueue(&work(address)).unwrap());
             assert!(!desk.stream.is_idle().unwrap());
@@ -175,18 +175,18 @@ fn a_call_sees_what_earlier_calls_of_its_group_wrote() {
 
 #[test]
 fn a_graph_that_is_running_outlives_its_rank() {
-    let meeting = std::sync::Barrier::new(2);
+    let attachment = std::sync::Barrier::new(2);
     each_route(&[], |rank| {
         let (desk, work) = (rank.desk, [queued(plain(&rank, Collective::Allreduce, 1))]);
         desk.write(0, &[2, 0, 0, 0]);
         let graph = Graph::capture(*desk.stream, || rank.enqueue(&work).unwrap()).unwrap();
-        meeting.wait();
+        attachment.wait();
         if rank.me == 0 {
             // SAFETY: the graph works on the desk's buffer.
             unsafe { graph.launch(*desk.stream) }.unwrap();
         }
         let staying = Some(rank).filter(|rank| rank.me == 1);
-        meeting.wait();
+        attachment.wait();
         staying.iter().for_each(|rank| rank.run(&work).unwrap());
         assert_eq!(desk.read(0, 4), [4, 0, 0, 0]);
     });

@@ -2,7 +2,7 @@
 //! other, so every rank sends as much as it receives.
 //!
 //! Positions `1..=m` form a binary search tree whose leaves are the odd ones; the second tree moves every rank on by
-//! one position. An allreduce gives each tree a lane up and a lane down, so one tile rises while the last descends.
+//! one position. An allreduce gives each tree a lane up and a lane down, so one segment rises while the last descends.
 //! In a reduce or broadcast the root sits above both trees, which span the other ranks.
 //!
 //! **Cost:** `log2 n` hops each way, pipelined; a rank moves about `B` in and `B` out each way.

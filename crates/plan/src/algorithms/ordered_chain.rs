@@ -1,4 +1,5 @@
-//! Ordered chain: a running result passes from rank 0 to the last rank, which finishes it and sends it where it belongs.
+//! Ordered chain: a running result passes from rank 0 to the last rank, which finishes it and sends it where it
+//! belongs.
 //!
 //! Every element is folded in rank order whatever the root and the cut, so the bits are those of one-shot. Unlike
 //! there, a rank has two neighbours and not `n - 1` peers, and a host of consecutive ranks sends the buffer on once.
@@ -56,14 +57,14 @@ fn fold(task: &Task, span: Span, finished: impl IntoIterator<Item = Operand>) ->
     }
 }
 
-/// The last rank deals out one tile in a second lane while the next comes up the line.
+/// The last rank deals out one segment in a second lane while the next comes up the line.
 fn reduce_scatter(task: &Task) -> Schedule {
     let last = task.ranks - 1;
     let own = Span::one(task.rank);
     let finished = Scratch(0, Final);
     let up = vec![Round::new([fold(task, Span::range(0, task.ranks), [finished])])];
     let mut out = if task.rank == last {
-        let deal = Step::copy(Span::one(0), finished, Peer(0, Final)).drifting(1, 1);
+        let deal = Step::copy(Span::one(0), finished, Peer(0, Final)).striding(1, 1);
         vec![Round::repeated(last, [deal]), Round::new([Step::copy(own, finished, Output)])]
     } else {
         vec![Round::new([Step::copy(own, Peer(last, Final), Output)])]

@@ -38,7 +38,7 @@ fn alltoall(task: &Task) -> Lane {
         let block = Span::one(first);
         let link = Peer(first, Final);
         let steps = [Step::copy(block, Input, link), Step::copy(block, link, Output)];
-        (turns > 0).then(|| Round::repeated(turns, steps.map(|step| step.drifting(1, 1))))
+        (turns > 0).then(|| Round::repeated(turns, steps.map(|step| step.striding(1, 1))))
     };
     // On this turn the rank is its own partner, which is the time to copy its own block.
     let alone = task.ahead(task.rank);
@@ -51,7 +51,7 @@ fn reduce_scatter(task: &Task) -> Lane {
     let round = |Stretch { turn, repeat, held, into }| {
         let send = Step::copy(Span::one(task.ahead(turn)), Input, Peer(task.ahead(turn), Raw));
         let fold = Step::new(Span::one(task.rank), [held, Peer(task.behind(turn), Raw)], [into]);
-        Round::repeated(repeat, [send.drifting(1, 1), fold.drifting(0, -1)])
+        Round::repeated(repeat, [send.striding(1, 1), fold.striding(0, -1)])
     };
     stretches(task.ranks - 1).map(round).collect()
 }

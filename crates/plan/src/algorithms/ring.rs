@@ -42,7 +42,7 @@ fn reduce_scatter(task: &Task) -> impl Iterator<Item = Round> {
     stretches(task.ranks - 1).map(|Stretch { turn, repeat, held, into }| {
         let send = Step::copy(Span::one(task.behind(turn)), held, Peer(task.ahead(1), held.form()));
         let fold = Step::new(Span::one(task.behind(turn + 1)), [Peer(task.behind(1), held.form()), Input], [into]);
-        Round::repeated(repeat, [send.drifting(-1, 0), fold.drifting(-1, 0)])
+        Round::repeated(repeat, [send.striding(-1, 0), fold.striding(-1, 0)])
     })
 }
 
@@ -50,7 +50,7 @@ fn reduce_scatter(task: &Task) -> impl Iterator<Item = Round> {
 fn allgather(task: &Task, done: u32) -> Option<Round> {
     let send = Step::copy(Span::one(task.behind(done)), Output, Peer(task.ahead(1), Final));
     let turns = task.ranks - 1 - done;
-    (turns > 0).then(|| Round::repeated(turns, [send.drifting(-1, 0), receive(task, done).drifting(-1, 0)]))
+    (turns > 0).then(|| Round::repeated(turns, [send.striding(-1, 0), receive(task, done).striding(-1, 0)]))
 }
 
 fn receive(task: &Task, done: u32) -> Step {

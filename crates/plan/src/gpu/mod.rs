@@ -1,16 +1,18 @@
-//! What the ranks of a GPU communicator work out alike: their [`Terms`], and each call's [`Choice`].
+//! What the ranks of a GPU communicator work out alike: their [`GpuConfig`], and each call's [`Choice`].
 //!
 //! The GPU engine acts on these, and the simulator predicts from them.
 
+mod config;
 mod model;
 mod route;
 mod slicing;
-mod terms;
 
+pub use config::{
+    DIRECT_LANES, GpuConfig, GpuLocation, Limits, PeerAccess, SIGNAL_BYTES, SLOTS, Slots, THREADS, Width,
+};
 pub use model::{Choice, Model};
 pub use route::{Route, Spread, Widening};
 pub use slicing::{GRAIN, Sizes, Slicing};
-pub use terms::{DIRECT_LANES, Limits, SIGNAL_BYTES, SLOTS, Site, Slots, Survey, THREADS, Terms, Width};
 
 /// How data crosses between two GPU kernels. The discriminants are NCCL's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

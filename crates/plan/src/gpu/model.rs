@@ -1,7 +1,7 @@
 //! The cost model for GPUs, by which every rank picks the same algorithm and protocol for a call.
 
 use super::route::FEW_PEERS;
-use super::{Protocol, Route, SLOTS, Terms};
+use super::{GpuConfig, Protocol, Route, SLOTS};
 use crate::{
     ALGORITHMS, Algorithm, Collective, Constraints, CostModel, Hierarchy, Machine, Preferences, Query, Shape, Stage,
     Strategy, Task, select,
@@ -32,7 +32,7 @@ pub struct Choice {
 #[derive(Clone, Copy)]
 pub struct Model<'a> {
     /// Where the ranks are.
-    pub terms: &'a Terms,
+    pub config: &'a GpuConfig,
     /// Which of [`Protocol::ALL`] the user allows.
     pub protocols: [bool; 3],
     /// The network interfaces of a host.
@@ -41,8 +41,8 @@ pub struct Model<'a> {
 
 impl<'a> Model<'a> {
     /// With all protocols allowed.
-    pub fn new(terms: &'a Terms, rails: u32) -> Self {
-        Self { terms, protocols: [true; 3], rails }
+    pub fn new(config: &'a GpuConfig, rails: u32) -> Self {
+        Self { config, protocols: [true; 3], rails }
     }
 
     /// Selects a strategy for each protocol, and takes the pair that should be fastest.
@@ -61,19 +61,19 @@ impl<'a> Model<'a> {
     pub fn message(&self, bytes: usize, is_direct: bool) -> (Protocol, f64) {
         // Lines save a fence for each slice but move fewer bytes a second, so they are for messages of one slice.
         let is_one_slice = |&protocol: &Protocol| {
-            let spread = Route::of_message(true).spread(self.terms, protocol, bytes);
+            let spread = Route::of_message(true).spread(self.config, protocol, bytes);
             bytes <= spread.channels * spread.slice_bytes
         };
         let lined = self.protocols().find(is_one_slice).or(self.protocols().last());
         let protocol = lined.filter(|_| is_direct).unwrap_or(Protocol::Simple);
-        let level = if is_direct { self.outermost().max(1) } else { self.outermost() };
+        let level = if is_direct { self.config.outermost_level.max(1) } else { self.config.outermost_level };
         let machine = self.machine(level, protocol, 1);
         (protocol, LAUNCH_NS + machine.hop_ns + bytes as f64 / machine.read_rate.min(machine.wire_rate))
     }
 
     /// Those that the settings allow and the links can carry, or else Simple.
     fn protocols(&self) -> impl Iterator<Item = Protocol> {
-        let [ll, ll128] = self.terms.has_lines();
+        let [ll, ll128] = self.config.has_lines();
         let usable =
             move |&protocol: &Protocol| [ll, ll128, true][protocol as usize] && self.protocols[protocol as usize];
         let none = !Protocol::ALL.iter().any(usable);
@@ -87,8 +87,8 @@ impl<'a> Model<'a> {
         machine: &Machine,
         level: usize,
     ) -> Algorithm {
-        let is_carried = level == 0 || !self.terms.survey.is_whole;
-        let needs_few_peers = is_carried && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
+        let is_proxied = level == 0 || !self.config.peer_access.is_full;
+        let needs_few_peers = is_proxied && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
         let priced = |algorithm: &'static Algorithm| {
             let traits = algorithm.traits();
             // Between two ranks every algorithm is a star in disguise.
@@ -107,20 +107,16 @@ impl<'a> Model<'a> {
         algorithm.cost(query, machine) + f64::from(copies) * query.bytes as f64 / machine.write_rate
     }
 
-    fn outermost(&self) -> usize {
-        self.terms.joins.iter().position(|&joins| joins).unwrap_or(2)
-    }
-
     /// The links of a level: between hosts, between the GPUs of a host, or within a GPU.
     fn machine(&self, level: usize, protocol: Protocol, speakers: u32) -> Machine {
-        let terms = self.terms;
+        let config = self.config;
         // A hop, and the bytes a nanosecond that one block moves.
         let (hop_ns, per_block) = match protocol {
             Protocol::Ll => (3000.0, 6.0),
             Protocol::Ll128 => (3300.0, 12.0),
             Protocol::Simple => (5000.0, 60.0),
         };
-        let rate = per_block * terms.channels as f64;
+        let rate = per_block * config.channels as f64;
         let mut machine = Machine {
             hop_ns,
             send_ns: 250.0,
@@ -129,7 +125,7 @@ impl<'a> Model<'a> {
             read_rate: rate,
             local_rate: rate,
             rounding_rate: f64::INFINITY,
-            slice_bytes: (terms.channels * terms.direct.bytes) as u64,
+            slice_bytes: (config.channels * config.direct.bytes) as u64,
             ..Machine::shared_memory(1, 1)
         };
         if level == 0 {
@@ -138,16 +134,16 @@ impl<'a> Model<'a> {
             machine.write_rate = rate;
             machine.read_rate = rate;
             machine.local_rate = rate;
-        } else if !terms.survey.is_whole {
+        } else if !config.peer_access.is_full {
             machine.hop_ns = hop_ns + 10_000.0;
             machine.wire_rate = 8.0;
         } else if level == 1 {
-            machine.wire_rate = if terms.survey.has_long_stores { 300.0 } else { 20.0 };
+            machine.wire_rate = if config.peer_access.has_long_stores { 300.0 } else { 20.0 };
         }
-        if terms.is_gated {
+        if config.is_gated {
             // In each round of the processes, a rank gets at most what its links hold.
-            let round = SWITCH_NS * f64::from(terms.crowds[1]);
-            let held = machine.slice_bytes as f64 * SLOTS as f64 * f64::from(terms.crowds[0].max(2) - 1);
+            let round = SWITCH_NS * f64::from(config.ranks_per_gpu);
+            let held = machine.slice_bytes as f64 * SLOTS as f64 * f64::from(config.ranks_per_host.max(2) - 1);
             machine.hop_ns += round;
             machine.read_rate = held / round;
         }
@@ -163,17 +159,17 @@ struct WithProtocol<'a> {
 
 impl WithProtocol<'_> {
     fn flat_machine(&self) -> Machine {
-        self.model.machine(self.model.outermost(), self.protocol, self.model.terms.crowds[0])
+        self.model.machine(self.model.config.outermost_level, self.protocol, self.model.config.ranks_per_host)
     }
 
     fn stage_machine(&self, stage: &Stage, shape: Shape) -> Machine {
-        let speakers = if shape == Shape::Columns { self.model.terms.crowds[0] } else { 1 };
+        let speakers = if shape == Shape::Columns { self.model.config.ranks_per_host } else { 1 };
         self.model.machine(stage.level, self.protocol, speakers)
     }
 
     fn cheapest_flat(&self, query: &Query, is_allowed: impl Fn(&Algorithm) -> bool) -> Strategy {
         let able = ALGORITHMS.iter().filter(|it| self.can_run(it, query.collective) && is_allowed(it));
-        Strategy::Flat(self.model.best(able, query, &self.flat_machine(), self.model.outermost()))
+        Strategy::Flat(self.model.best(able, query, &self.flat_machine(), self.model.config.outermost_level))
     }
 
     fn hierarchy(&self, query: &Query, shape: Shape) -> Option<Strategy> {
@@ -183,7 +179,7 @@ impl WithProtocol<'_> {
             let able = stage.algorithms().filter(|it| stage.level == 0 || it.schedule(&task).lanes.len() == 1);
             self.model.best(able, &stage.query(query), &self.stage_machine(stage, shape), stage.level)
         };
-        Hierarchy::new(query.collective, &self.model.terms.layout, shape, pick).map(Strategy::Layered)
+        Hierarchy::new(query.collective, &self.model.config.layout, shape, pick).map(Strategy::Layered)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A chunk's part of a segment is a few slices. Every thread block that takes part has a share of each slice.
 
-use super::{SLOTS, Spread, Terms};
+use super::{GpuConfig, SLOTS, Spread};
 
 /// Shares and chunks are multiples of this many elements where they can be, so that whole vectors move.
 pub const GRAIN: usize = 32;
@@ -39,14 +39,14 @@ pub struct Slicing {
 
 impl Slicing {
     /// Returns nothing if scratch memory is too small.
-    pub fn new(terms: &Terms, spread: Spread, sizes: Sizes) -> Option<Self> {
+    pub fn new(config: &GpuConfig, spread: Spread, sizes: Sizes) -> Option<Self> {
         let channels = spread.channels;
         let in_slot = spread.slice_bytes / sizes.element_bytes;
-        let scratch_bytes = terms.scratch_bytes.checked_div(sizes.scratch_chunks * sizes.in_flight);
+        let scratch_bytes = config.scratch_bytes.checked_div(sizes.scratch_chunks * sizes.in_flight);
         let in_scratch = scratch_bytes.unwrap_or(usize::MAX) / sizes.scratch_element_bytes;
         // A second slice fills the time that the first spends on its way, but so does another segment, and full slices
         // matter more. A gated kernel gets all the work it can.
-        let most_slices = if terms.is_gated {
+        let most_slices = if config.is_gated {
             SLOTS
         } else if sizes.in_flight > 1 && in_scratch < 2 * in_slot {
             1
@@ -64,10 +64,10 @@ impl Slicing {
     }
 
     /// The cut of `length` elements that move straight from one rank to another, as one segment.
-    pub fn of_message(terms: &Terms, spread: Spread, length: usize, element_bytes: usize) -> Self {
+    pub fn of_message(config: &GpuConfig, spread: Spread, length: usize, element_bytes: usize) -> Self {
         let sizes =
             Sizes { length, element_bytes, scratch_element_bytes: 1, scratch_chunks: 0, in_flight: 1, segment: None };
-        let cut = Self::new(terms, spread, sizes).expect("a message needs no scratch");
+        let cut = Self::new(config, spread, sizes).expect("a message needs no scratch");
         Self { slices: cut.slices * cut.segments, segments: 1, ..cut }
     }
 }

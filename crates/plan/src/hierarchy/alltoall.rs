@@ -82,21 +82,21 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Sche
     // An agent keeps a block for each pair of a local and a remote rank, in the order of senders and then receivers.
     let leaving = composer.buffer(Final);
     let arrived = composer.buffer(Final);
-    let room = (hosts + largest - 2).saturating_mul(largest);
+    let scratch_chunks = (hosts + largest - 2).saturating_mul(largest);
     let kept = |start, len, run: u32, stride: u32| match len {
         0 => Span::EMPTY,
-        _ => Span { start, len, run, stride: stride as i32, window: Window { base: 0, size: room } },
+        _ => Span { start, len, run, stride: stride as i32, window: Window { base: 0, size: scratch_chunks } },
     };
     let theirs = |member| host.blocks(host.served(member));
 
-    exchange(&mut composer, &hand_in, (size, own), [Input, leaving], |member| {
+    exchange(&mut composer, hand_in, (size, own), [Input, leaving], |member| {
         Some(Pair { peer: host.rank(member), sent: theirs(member), received: kept(member * remote, remote, 1, 1) })
     });
-    exchange(&mut composer, &local, (size, own), [Input, Output], |member| {
+    exchange(&mut composer, local, (size, own), [Input, Output], |member| {
         let block = Span::one(host.place(0) + member);
         Some(Pair { peer: host.rank(member), sent: block, received: block })
     });
-    exchange(&mut composer, &across, (hosts, host.number), [leaving, arrived], |number| {
+    exchange(&mut composer, across, (hosts, host.number), [leaving, arrived], |number| {
         let distance = Some((number + hosts - host.number) % hosts).filter(|distance| served.contains(distance))?;
         let other = host.ahead(distance);
         let before = host.blocks(served.start..distance).len;
@@ -104,10 +104,10 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree) -> Sche
         let len = size * other.size();
         Some(Pair { peer, sent: kept(before, len, other.size(), remote), received: kept(before * size, len, 1, 1) })
     });
-    exchange(&mut composer, &hand_out, (size, own), [arrived, Output], |member| {
+    exchange(&mut composer, hand_out, (size, own), [arrived, Output], |member| {
         Some(Pair { peer: host.rank(member), sent: kept(member, remote, 1, size), received: theirs(member) })
     });
-    composer.finish(tree.ranks(), room, Some(tree.plain.order.clone()))
+    composer.finish(tree.ranks(), scratch_chunks, Some(tree.plain.order.clone()))
 }
 
 /// Adds a stage that moves what `pair` names for each member, in the order of the stage's flat alltoall.

@@ -34,19 +34,23 @@ impl Cluster {
     /// The strategy that should be fastest among those that meet the constraints.
     pub fn choose(&self, query: &Query, constraints: &Constraints) -> Strategy {
         let denied = |hierarchy: &Hierarchy| {
-            let wished =
+            let constrained =
                 hierarchy.stages.iter().filter_map(|(stage, used)| Some((stage, constraints.at(stage.level)?, used)));
-            let inner = wished.filter(|(stage, ..)| stage.tier > 0).map(|(_, wish, used)| wish != used);
+            let inner =
+                constrained.filter(|(stage, ..)| stage.tier > 0).map(|(_, constraint, used)| constraint != used);
             (inner.clone().all(|denied| denied) && inner.clone().next().is_some(), inner.filter(|&it| it).count())
         };
         let candidates = self.hierarchies(query, constraints).map(|it| ((denied(&it), self.price(&it, query)), it));
         if let Some((_, best)) = candidates.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
             return Strategy::Layered(best);
         }
-        let wished = constraints.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
+        let constrained =
+            constraints.at(self.flat_level(query)).filter(|algorithm| algorithm.supports(query.collective));
         let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
         Strategy::Flat(
-            wished.unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query))).clone(),
+            constrained
+                .unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query)))
+                .clone(),
         )
     }
 
@@ -54,8 +58,8 @@ impl Cluster {
     pub fn hierarchies(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Hierarchy> {
         Shape::of(query.collective).iter().filter(|_| !constraints.flat).filter_map(move |&shape| {
             Hierarchy::new(query.collective, &self.layout, shape, |stage| {
-                let wished = stage.algorithms().find(|&able| Some(able) == constraints.at(stage.level));
-                wished.unwrap_or_else(|| self.pick(stage, shape, query)).clone()
+                let constrained = stage.algorithms().find(|&able| Some(able) == constraints.at(stage.level));
+                constrained.unwrap_or_else(|| self.pick(stage, shape, query)).clone()
             })
         })
     }

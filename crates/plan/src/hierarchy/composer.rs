@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::{Hierarchy, Stage};
 use crate::Operand::{Input, Output, Peer, Scratch};
 use crate::{
-    Algorithm, Collective, Drift, Form, Lane, MAX_LANES, Operand, Rank, Round, RoundId, Schedule, Span, Step, Task,
-    Window,
+    Algorithm, Collective, Form, Lane, MAX_LANES, Operand, Rank, RepeatStride, Round, RoundId, Schedule, Span, Step,
+    Task, Window,
 };
 
 /// A stage, with what all ranks must agree on about it, whether or not they take part.
@@ -136,7 +136,7 @@ impl Composer {
     /// Adds this rank's part in a stage.
     pub fn run(&mut self, slot: &Slot, team: &Team, cut: &Cut, flow: Flow) {
         let flat = slot.schedule(team.size, team.own, team.root);
-        // Repeats survive where a drift still means the same, which keeps a ring over many hosts small.
+        // Repeats survive where a stride still means the same, which keeps a ring over many hosts small.
         let scale = match cut {
             Cut::Even(all) if all.len().is_multiple_of(flat.chunks as usize) => Some(all.len() as u32 / flat.chunks),
             _ => None,
@@ -153,11 +153,12 @@ impl Composer {
                 Cut::Signals => sources.len() + destinations.len() > 0,
                 _ => span.len > 0 && !destinations.is_empty(),
             };
-            let drift = Drift { chunks: step.drift.chunks * scale.unwrap_or(0) as i32, peers: 0 };
-            works.then_some(Step { span, onto: None, sources, destinations, drift })
+            let repeat_stride =
+                RepeatStride { chunks: step.repeat_stride.chunks * scale.unwrap_or(0) as i32, peers: 0 };
+            works.then_some(Step { span, onto: None, sources, destinations, repeat_stride })
         };
         self.add(slot, &flat, |round| {
-            if scale.is_some() && round.steps.iter().all(|step| step.drift.peers == 0) {
+            if scale.is_some() && round.steps.iter().all(|step| step.repeat_stride.peers == 0) {
                 vec![Round::repeated(round.repeat, round.steps.iter().filter_map(|step| rewrite(step, 0)))]
             } else {
                 written_out(round, rewrite)
@@ -205,8 +206,8 @@ impl Composer {
         RoundId { lane, round: rounds.len() - 1 }
     }
 
-    pub fn finish(self, chunks: u32, room: u32, order: Option<Arc<[Rank]>>) -> Schedule {
-        Schedule { chunks, scratch: self.scratch, room, order, lanes: self.lanes }
+    pub fn finish(self, chunks: u32, scratch_chunks: u32, order: Option<Arc<[Rank]>>) -> Schedule {
+        Schedule { chunks, scratch: self.scratch, scratch_chunks, order, lanes: self.lanes }
     }
 }
 

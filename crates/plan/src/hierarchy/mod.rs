@@ -2,7 +2,7 @@
 //!
 //! A collective is a list of [`Stage`]s: up through the inner levels, across the outermost, and down again. In a
 //! stage, disjoint *teams* of ranks each run one flat algorithm on their part of the buffer. Every stage has lanes of
-//! its own while there are enough, so the stages of successive tiles overlap. A rank runs the stages of a tile in
+//! its own while there are enough, so the stages of successive segments overlap. A rank runs the stages of a segment in
 //! the one order that all ranks use, which is why no mixture of algorithms can deadlock.
 
 mod algorithm_spec;
@@ -61,7 +61,7 @@ impl Hierarchy {
         Some(Self { collective, shape, stages })
     }
 
-    /// The stages in the order that a tile passes them, each with its algorithm.
+    /// The stages in the order that a segment passes them, each with its algorithm.
     pub fn stages(&self) -> &[(Stage, Algorithm)] {
         &self.stages
     }
@@ -97,11 +97,11 @@ impl Hierarchy {
         let path = tree.path(rank);
         let columns = if self.shape == Shape::Columns { &tree.columns } else { &tree.plain };
         let mut first = tree.tiers[stage.tier].children(path[stage.tier].group).start;
-        for (below, seat) in path.iter().enumerate().skip(stage.tier + 1) {
-            if seat.child >= columns.fans[below] {
+        for (below, position) in path.iter().enumerate().skip(stage.tier + 1) {
+            if position.child >= columns.fans[below] {
                 return None;
             }
-            first = tree.tiers[below].children(first).start + seat.child;
+            first = tree.tiers[below].children(first).start + position.child;
         }
         Some(tree.rank_at(first))
     }

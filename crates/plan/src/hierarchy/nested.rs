@@ -12,7 +12,7 @@ use super::Shape;
 use super::composer::{Composer, Cut, Flow, Slot, Team};
 use crate::Collective::*;
 use crate::Operand::{Input, Output};
-use crate::layout::{Columns, Seat, Tree};
+use crate::layout::{Columns, Position, Tree};
 use crate::{Form, Rank, Schedule, Task};
 
 /// One rank's view of the groups.
@@ -20,10 +20,10 @@ struct View<'a> {
     task: &'a Task,
     tree: &'a Tree,
     columns: &'a Columns,
-    path: Vec<Seat>,
+    path: Vec<Position>,
     /// The root's path. Inner groups count their children from the one that it names, so that the root is first in
     /// its own groups, and the ranks that meet between hosts are the same for every root.
-    origin: Vec<Seat>,
+    origin: Vec<Position>,
     /// The chunks of one column of a vector.
     width: u32,
 }
@@ -63,8 +63,8 @@ pub(super) fn schedule(mut composer: Composer, task: &Task, tree: &Tree, shape: 
     }
 
     let chunks = view.start(view.columns.count());
-    let room = if slots.iter().any(|slot| view.needs_all_chunks(slot)) { chunks } else { view.most_held() };
-    composer.finish(chunks, room, whole.has_blocks().then(|| view.columns.order.clone()))
+    let scratch_chunks = if slots.iter().any(|slot| view.needs_all_chunks(slot)) { chunks } else { view.most_held() };
+    composer.finish(chunks, scratch_chunks, whole.has_blocks().then(|| view.columns.order.clone()))
 }
 
 impl View<'_> {

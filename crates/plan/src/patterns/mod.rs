@@ -54,7 +54,7 @@ pub(crate) fn shift_inputs(task: &Task, into: impl IntoIterator<Item = Operand>)
     Round::new(send.into_iter().chain(receive))
 }
 
-/// Consecutive turns of a reduction that differ only by drift, and so can be one repeated round.
+/// Consecutive turns of a reduction that differ only by stride, and so can be one repeated round.
 pub(crate) struct Stretch {
     /// The first of them, counting from one.
     pub turn: u32,

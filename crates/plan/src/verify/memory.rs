@@ -122,8 +122,8 @@ fn clocks(rank: Rank, schedule: &Schedule) -> Result<Vec<Vec<Clock>>, Flaw> {
     }
 }
 
-/// Checks that waits order all conflicts between lanes. Only the same tile matters: each tile in flight has its own
-/// elements and its own scratch.
+/// Checks that waits order all conflicts between lanes. Only the same segment matters: each segment in flight has its
+/// own elements and its own scratch.
 pub(super) fn check_lanes(unrolled: &Unrolled) -> Result<(), Flaw> {
     let schedule = unrolled.schedule();
     if schedule.lanes.len() < 2 {

@@ -29,7 +29,7 @@ use crate::listing::counted;
 use crate::{Algorithm, Collective, Rank, Schedule, Task, Unrolled};
 use graph::Graph;
 
-/// Evidence that schedules are right, with some counts of one tile.
+/// Evidence that schedules are right, with some counts of one segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Proof {

@@ -8,7 +8,7 @@ use super::Flaw;
 use super::FlawKind::{Cycle, Deadlock};
 use super::graph::Graph;
 
-/// Something that happens in the first tile.
+/// Something that happens in the first segment.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
     /// A turn starts.
@@ -17,18 +17,18 @@ pub(super) enum Event {
     Run(usize),
 }
 
-/// An order for the events of one tile, in which each node follows its feeders and each turn what it waits for.
+/// An order for the events of one segment, in which each node follows its feeders and each turn what it waits for.
 pub(super) fn order(graph: &Graph) -> Result<Vec<Event>, Flaw> {
     let gangs = Gangs::find(graph)?;
-    // One lane never overlaps tiles. With more, one tile beyond those in flight meets every kind of wait.
+    // One lane never overlaps segments. With more, one segment beyond those in flight meets every kind of wait.
     let in_flight = graph.job.schedules[0].segments_in_flight();
-    let tiles = if in_flight > 1 { in_flight + 1 } else { 1 };
+    let segments = if in_flight > 1 { in_flight + 1 } else { 1 };
     let mut run = Run {
         graph,
         gangs: &gangs,
-        tiles,
+        segments,
         in_flight,
-        cursors: graph.tracks.iter().map(|track| Cursor::new(track.start, track.is_empty(), tiles)).collect(),
+        cursors: graph.tracks.iter().map(|track| Cursor::new(track.start, track.is_empty(), segments)).collect(),
         arrived: vec![0; graph.node_count()],
         ready: Vec::new(),
         events: Vec::new(),
@@ -109,22 +109,22 @@ fn feeders_first(graph: &Graph) -> Result<Vec<usize>, Flaw> {
 /// How far one lane of one rank has come.
 #[derive(Clone, Copy)]
 struct Cursor {
-    tile: usize,
+    segment: usize,
     turn: usize,
     /// The steps of that turn that have yet to finish, once it has been entered.
     unfinished: Option<usize>,
 }
 
 impl Cursor {
-    fn new(turn: usize, idle: bool, tiles: usize) -> Self {
-        Self { tile: if idle { tiles } else { 0 }, turn, unfinished: None }
+    fn new(turn: usize, idle: bool, segments: usize) -> Self {
+        Self { segment: if idle { segments } else { 0 }, turn, unfinished: None }
     }
 }
 
 struct Run<'a> {
     graph: &'a Graph<'a>,
     gangs: &'a Gangs,
-    tiles: usize,
+    segments: usize,
     in_flight: usize,
     /// One for each track.
     cursors: Vec<Cursor>,
@@ -140,32 +140,32 @@ impl Run<'_> {
     fn advance(&mut self, rank: usize) {
         let lanes = self.graph.job.lanes();
         let tracks = rank * lanes..(rank + 1) * lanes;
-        while let Some(slowest) = self.cursors[tracks.clone()].iter().map(|cursor| cursor.tile).min()
+        while let Some(slowest) = self.cursors[tracks.clone()].iter().map(|cursor| cursor.segment).min()
             && tracks.clone().any(|track| self.try_move(track, slowest))
         {}
     }
 
-    /// Leaves a finished turn or enters the next, if the lane can. `slowest` is the tile of the rank's slowest lane.
+    /// Leaves a finished turn or enters the next, if the lane can. `slowest` is the segment of the rank's slowest lane.
     fn try_move(&mut self, track: usize, slowest: usize) -> bool {
         let graph = self.graph;
-        let Cursor { tile, turn, unfinished } = self.cursors[track];
+        let Cursor { segment, turn, unfinished } = self.cursors[track];
         if unfinished == Some(0) {
             let turns = &graph.tracks[track];
-            let (tile, turn) = if turn + 1 < turns.end { (tile, turn + 1) } else { (tile + 1, turns.start) };
-            self.cursors[track] = Cursor { tile, turn, unfinished: None };
+            let (segment, turn) = if turn + 1 < turns.end { (segment, turn + 1) } else { (segment + 1, turns.start) };
+            self.cursors[track] = Cursor { segment, turn, unfinished: None };
             return true;
         }
-        if unfinished.is_some() || tile >= self.tiles.min(slowest + self.in_flight) {
+        if unfinished.is_some() || segment >= self.segments.min(slowest + self.in_flight) {
             return false;
         }
         if let Some(awaited) = graph.turns[turn].after {
             let other = self.cursors[graph.track_of(awaited)];
-            if (other.tile, other.turn) <= (tile, awaited) {
+            if (other.segment, other.turn) <= (segment, awaited) {
                 return false;
             }
         }
         self.cursors[track].unfinished = Some(graph.turns[turn].nodes.len());
-        self.events.extend((tile == 0).then_some(Event::Enter(turn)));
+        self.events.extend((segment == 0).then_some(Event::Enter(turn)));
         for node in graph.turns[turn].nodes.clone() {
             let leader = self.gangs.leader[node];
             self.arrived[leader] += 1;
@@ -180,7 +180,7 @@ impl Run<'_> {
         self.arrived[leader] = 0;
         let graph = self.graph;
         let members = &self.gangs.members[leader];
-        if self.cursors[graph.track_of(graph.turn_of(leader))].tile == 0 {
+        if self.cursors[graph.track_of(graph.turn_of(leader))].segment == 0 {
             self.events.extend(members.iter().map(|&node| Event::Run(node)));
         }
         for &node in members {
@@ -195,7 +195,7 @@ impl Run<'_> {
     /// If anything is left to do, names a transfer that one end has reached and the other cannot.
     fn find_deadlock(&self) -> Option<Flaw> {
         let graph = self.graph;
-        let stuck = self.cursors.iter().find(|cursor| cursor.tile < self.tiles)?;
+        let stuck = self.cursors.iter().find(|cursor| cursor.segment < self.segments)?;
         let present = |node| {
             let cursor = self.cursors[graph.track_of(graph.turn_of(node))];
             cursor.unfinished.is_some() && cursor.turn == graph.turn_of(node)

@@ -30,7 +30,7 @@ pub(super) fn check(task: &Task, schedule: &Schedule, first: &Schedule) -> Resul
 }
 
 fn dimensions(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<(), String> {
-    let sizes = |of: &Schedule| [of.chunks as usize, of.scratch.into(), of.room as usize, of.lanes.len()];
+    let sizes = |of: &Schedule| [of.chunks as usize, of.scratch.into(), of.scratch_chunks as usize, of.lanes.len()];
     let names = ["chunks", "scratch buffers", "chunks in a scratch buffer", "lanes"];
     for ((own, theirs), name) in sizes(schedule).into_iter().zip(sizes(first)).zip(names) {
         if own != theirs {
@@ -109,7 +109,11 @@ impl Rules<'_> {
             return Err(format!("has a span of {} from chunk {}, in a buffer of {size}", span.len, span.start));
         }
         // Only where all chunks have one length can scratch hold more of them than the input.
-        let limit = if self.task.collective == Collective::Alltoall { chunks.max(self.schedule.room) } else { chunks };
+        let limit = if self.task.collective == Collective::Alltoall {
+            chunks.max(self.schedule.scratch_chunks)
+        } else {
+            chunks
+        };
         if span.window.base.checked_add(size).is_none_or(|end| end > limit) {
             return Err(format!("has a window of {size} from chunk {}, in a buffer of {limit}", span.window.base));
         }
@@ -158,7 +162,7 @@ impl Rules<'_> {
         }
     }
 
-    /// The rules that drift can break on any repeat.
+    /// The rules that a step may break in only some of its repeats.
     fn turn(&mut self, step: &Step, turn: u32) -> Result<(), Breach> {
         let Task { rank, ranks, .. } = *self.task;
         let chunks = self.schedule.chunks;
@@ -183,12 +187,14 @@ impl Rules<'_> {
             for operand in operands {
                 let Scratch(buffer, _) = *operand else { continue };
                 let extent = &mut self.extents[usize::from(buffer)];
-                let room = self.schedule.room;
+                let scratch_chunks = self.schedule.scratch_chunks;
                 *extent = span.iter(chunks).fold(*extent, |(low, high), chunk| (low.min(chunk), high.max(chunk)));
                 if let (low, high) = *extent
-                    && high.checked_sub(low).is_some_and(|apart| apart >= room)
+                    && high.checked_sub(low).is_some_and(|apart| apart >= scratch_chunks)
                 {
-                    let cause = format!("keeps chunks {low} and {high} in scratch {buffer}, which has room for {room}");
+                    let cause = format!(
+                        "keeps chunks {low} and {high} in scratch {buffer}, which has room for {scratch_chunks}"
+                    );
                     return Err((OutOfBounds, cause));
                 }
             }

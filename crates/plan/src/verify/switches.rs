@@ -45,8 +45,9 @@ pub fn wire_switches(collective: Collective, schedules: &mut Vec<Schedule>) -> R
     links.sort_unstable_by_key(|(_, (peer, _))| *peer);
     for ((lane, link), (_, ends)) in &links {
         let blame = |(kind, cause): rules::Breach| kind.anywhere(format!("switch {link} of lane {lane} {cause}"));
-        let Schedule { chunks, scratch, room, ref order, ref lanes } = schedules[0];
-        let mut own = Schedule { chunks, scratch, room, order: order.clone(), lanes: vec![Vec::new(); lanes.len()] };
+        let Schedule { chunks, scratch, scratch_chunks, ref order, ref lanes } = schedules[0];
+        let mut own =
+            Schedule { chunks, scratch, scratch_chunks, order: order.clone(), lanes: vec![Vec::new(); lanes.len()] };
         let rounds =
             own.lanes.get_mut(*lane).ok_or_else(|| blame((Malformed, "is in a lane that rank 0 lacks".into())));
         *rounds? = messages(collective, ends).map_err(blame)?;

@@ -92,7 +92,7 @@ impl State<'_> {
         }
         for &destination in step.destinations.iter().filter(|destination| !matches!(destination, Peer(..))) {
             let buffer = self.buffer(site.rank, destination);
-            self.buffers[buffer].resize(chunks.max(graph.job.schedules[0].room) as usize, None);
+            self.buffers[buffer].resize(chunks.max(graph.job.schedules[0].scratch_chunks) as usize, None);
             for (chunk, result) in written.iter(chunks).zip(start..) {
                 let term = self.stored(self.results[result], step, destination);
                 self.buffers[buffer][chunk as usize] = Some(Cell { term, writer: node });

@@ -46,7 +46,7 @@ fn mutate_step(step: &mut Step, ranks: usize, dice: &mut Dice) -> Option<()> {
         1 => step.span.len = small,
         2 => step.span = Span { run: small, stride: dice.below(5) as i32 - 2, ..step.span },
         3 => step.onto = step.onto.xor(Some(Span { start: small, ..step.span })),
-        4 => *step = step.clone().drifting(dice.below(3) as i32 - 1, dice.below(3) as i32 - 1),
+        4 => *step = step.clone().striding(dice.below(3) as i32 - 1, dice.below(3) as i32 - 1),
         5 => dice.disturb(&mut step.sources),
         6 => dice.disturb(&mut step.destinations),
         7 => *dice.pick(&mut step.sources)? = dice.operand(ranks),

@@ -134,6 +134,9 @@ impl Staged {
     }
 
     /// Carries out the part's pending conjugation and negation on `count` floating-point elements at `flat`.
+    ///
+    /// # Safety
+    /// `flat` must hold `count` elements of the part's type.
     unsafe fn flip_signs(&self, part: &Part, flat: *mut u8, count: usize) {
         let size = self.element.size;
         let lane = self.element.data_type.size();
@@ -176,6 +179,8 @@ unsafe fn copy(axes: &[Axis], size: usize, from: *const u8, to: *mut u8) {
     }
 }
 
+/// # Safety
+/// Both sides must be valid for all rows and columns, at their strides.
 #[inline(always)]
 unsafe fn copy_tiles(rows: Axis, columns: Axis, size: usize, from: *const u8, to: *mut u8) {
     let tiles = |len: usize| (0..len).step_by(TILE).map(move |start| start as isize..len.min(start + TILE) as isize);

@@ -23,24 +23,50 @@ pub(crate) unsafe trait Vector: Copy {
     /// A register of half the size.
     type Half: Copy;
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn has_nan(pair: [Self; 2]) -> bool;
 
     /// Widens into whichever order of lanes is cheapest, called the *split* order.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn widen_bf16(self) -> [Self; 2];
     /// Rounds from the split order. Any NaN must be canonical.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn round_bf16(pair: [Self; 2]) -> Self;
     /// From the order of memory to the split order.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn split(pair: [Self; 2]) -> [Self; 2];
     /// From the split order to the order of memory.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn join(pair: [Self; 2]) -> [Self; 2];
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn widen_f16(half: Self::Half) -> Self;
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn round_f16(self) -> Self::Half;
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn halves(self) -> [Self::Half; 2];
     /// Widens bytes to 16 bits with their signs.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn extend_bytes(bytes: Self::Half) -> Self;
     /// Narrows 32-bit lanes, all below 256, to bytes.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn pack_bytes(pair: [Self; 2]) -> Self::Half;
 
     /// Applies `f` to each pair of lanes of type `T`.
@@ -65,7 +91,11 @@ pub(crate) trait Widen: Pod {
     /// Whether the pair is in the split order.
     const SPLIT: bool = false;
 
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn widen<V: Vector>(packed: Self::Packed<V>) -> [V; 2];
+    /// # Safety
+    /// The processor must have the instructions of the vector type.
     unsafe fn round<V: Vector>(pair: [V; 2]) -> Self::Packed<V>;
 }
 

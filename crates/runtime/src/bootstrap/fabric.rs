@@ -2,9 +2,10 @@
 
 use std::sync::Once;
 use std::time::Instant;
+use tutti_transport::rank_map::WorldRank;
 
 use serde::{Deserialize, Serialize};
-use tutti_ofi::{LOCAL, Port};
+use tutti_ofi::{Endpoint, LOCAL};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
@@ -30,7 +31,7 @@ pub struct Bid {
 pub type Selection = Result<Option<RawAddresses>, String>;
 
 /// Opens this rank's ports, by endpoint and then rail, if it should have any.
-fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec<Port>>)> {
+fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec<Endpoint>>)> {
     let offers = choice::nics(choice::provider(settings)?, settings, rails, turn)?;
     let Some(first) = offers.first() else {
         return Ok((Bid { shared_config: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
@@ -38,7 +39,7 @@ fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec
     let ports = choice::open(&offers, settings)?;
     let (protocol, version) = first.protocol;
     let shared_config = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
-    let addresses = ports.iter().flatten().map(Port::address).collect::<std::io::Result<_>>();
+    let addresses = ports.iter().flatten().map(Endpoint::address).collect::<std::io::Result<_>>();
     Ok((Bid { shared_config, addresses: addresses.to("name an endpoint")? }, ports))
 }
 
@@ -67,11 +68,11 @@ impl Session<'_> {
         table: AddressTable,
         rails: &[Rail],
         turn: usize,
-    ) -> Result<(AddressTable, Vec<Vec<Port>>)> {
+    ) -> Result<(AddressTable, Vec<Vec<Endpoint>>)> {
         let opened = bid(self.settings, rails, turn);
         let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
-        let selection = self.ask::<Selection>(bid, own * Port::ADDRESS_BYTES)?;
+        let selection = self.ask::<Selection>(bid, own * Endpoint::ADDRESS_BYTES)?;
         let (_, ports) = opened?;
         let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
         let Some(addresses) = selection.map_err(differs)? else { return Ok((table, ports)) };
@@ -94,7 +95,10 @@ impl Session<'_> {
         // The first mostly has the same NIC as this rank. The second shows whether other NICs can be reached too.
         let mut peers = Vec::from([0, 1].map(|offset| neighbour(table.hosts(), rank, offset)));
         peers.dedup();
-        let own = match peers.into_iter().find_map(|peer| Some((peer, fabric.probe(peer, deadline, is_moot).err()?))) {
+        let own = match peers
+            .into_iter()
+            .find_map(|peer| Some((peer, fabric.probe(WorldRank(peer), deadline, is_moot).err()?)))
+        {
             None => Ok(None),
             Some((_, error)) if error.kind() == LOCAL => {
                 let message = format!("rank {rank} cannot use libfabric's {name}: {error}");

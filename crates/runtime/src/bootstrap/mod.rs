@@ -23,7 +23,7 @@ use rendezvous_point::RendezvousPoint;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
-use tutti_ofi::Port;
+use tutti_ofi::Endpoint;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Report, Result};
@@ -35,7 +35,7 @@ use tutti_transport::connect::rail::Rail;
 use tutti_transport::context::ProcessContext;
 use tutti_transport::network::Network;
 use tutti_transport::ofi::{Fabric, choice};
-use tutti_transport::rank_map::RankMap;
+use tutti_transport::rank_map::{RankMap, WorldRank};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::Member;
 use wire::{SMALL, Wire};
@@ -90,8 +90,12 @@ fn meet(
     let mut listening = Ok(());
     let wire = rendezvous_point.enter(rank, settings.timeout, || {
         if let (Some(listen), None) = (&mut listen, &root) {
-            root = rendezvous_point
-                .open(settings.timeout, || listen().unwrap_or_else(|error| (listening = Err(error), None).1))?;
+            root = rendezvous_point.open(settings.timeout, || {
+                listen().unwrap_or_else(|error| {
+                    listening = Err(error);
+                    None
+                })
+            })?;
         }
         Ok(())
     })?;
@@ -230,7 +234,7 @@ impl Session<'_> {
         let origin = Origin {
             process_context,
             job_id: table.context_id,
-            world_rank: rank,
+            world_rank: WorldRank(rank),
             single_copy_obstacle: obstacle.map(Arc::from),
         };
         let group = Group::new(origin, shm, remote, table.localities, 0);
@@ -249,15 +253,21 @@ impl Session<'_> {
         context_id: u64,
         listeners: Arc<Listeners>,
         addresses: AddressTable,
-        ports: Vec<Vec<Port>>,
+        ports: Vec<Vec<Endpoint>>,
     ) -> Result<Job> {
         let own = &process_context.memory.own;
         let monitored_peer = neighbour(addresses.hosts(), self.rank, 0);
         let table = Arc::new(addresses);
-        let fabric = Fabric::start(ports, &table, (context_id, self.rank), own, self.settings)?;
+        let fabric = Fabric::start(ports, &table, (context_id, WorldRank(self.rank)), own, self.settings)?;
         let network = Network { listeners, table, fabric };
-        let job = Job::start(network, self.rank, monitored_peer, own.clone(), self.settings.silence_limit())?;
-        job.probe(self.rank, monitored_peer, self.probing_until(PROBING))?;
+        let job = Job::start(
+            network,
+            WorldRank(self.rank),
+            WorldRank(monitored_peer),
+            own.clone(),
+            self.settings.silence_limit(),
+        )?;
+        job.probe(WorldRank(self.rank), WorldRank(monitored_peer), self.probing_until(PROBING))?;
         Ok(job)
     }
 

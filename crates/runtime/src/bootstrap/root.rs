@@ -224,7 +224,9 @@ fn validate<'g>(
     Gathered { timeout, refused, is_secret }: &Gathered,
 ) -> Result<Vec<&'g PeerInfo>> {
     let Some(first) = clients.first() else { return Ok(Vec::new()) };
-    clients.iter().find_map(|client| difference(first, client)).map_or(Ok(()), Err)?;
+    if let Some(error) = clients.iter().find_map(|client| difference(first, client)) {
+        return Err(error);
+    }
     // One rank's error cuts the others' time short, so a stall may be no fault.
     let errors = clients.iter().filter_map(|client| client.peer_info.as_ref().err());
     errors.min_by_key(|error| error.kind == ErrorKind::Timeout).map_or(Ok(()), |error| Err(error.clone()))?;

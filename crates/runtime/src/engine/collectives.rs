@@ -64,7 +64,7 @@ impl Collectives {
         let plan = &mut self.plans.plans[at];
         self.sequence += 1;
         self.history = mix(self.history, plan.fingerprint);
-        plan.context.stamp = self.history;
+        plan.context.fingerprint = self.history;
         if let Some(group) = &links.group {
             group.status_block().call_log(Side::Host).begin(self.sequence, plan.signature);
             if plan.waits_for_all {
@@ -100,7 +100,7 @@ impl Collectives {
     fn bind(&mut self, call: &Call, links: &mut Links) -> Result<usize> {
         let at = self.plans.find(call, &self.policy, links)?;
         let plan = &mut self.plans.plans[at];
-        plan.context.aliased = plan.footprint.admit(call)?;
+        plan.context.is_in_place = plan.footprint.admit(call)?;
         plan.context.input = call.input;
         plan.context.output = call.output;
         plan.context.factors.scale = call.scale;

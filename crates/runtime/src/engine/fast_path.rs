@@ -1,8 +1,8 @@
 //! Small calls as straight-line code.
 //!
 //! When each transfer of a plan is one fragment, all offsets are known in advance and the moves can simply run in
-//! order. If anything unusual happens, from a full link to a late peer or a wrong stamp, the general loop takes over
-//! at the move that was reached.
+//! order. If anything unusual happens, from a full link to a late peer or a wrong fingerprint, the general loop takes
+//! over at the move that was reached.
 
 use tutti_plan::segments::Piece;
 use tutti_reduce::{Destination, Source};
@@ -145,11 +145,14 @@ impl FastPath {
 }
 
 /// Sends the `bytes` at `from` as one fragment on all `links`, or on none.
+///
+/// # Safety
+/// `from` must be valid for `bytes`, which fit a slot.
 #[inline(always)]
 unsafe fn send(
     from: *const u8,
     bytes: usize,
-    stamp: u64,
+    fingerprint: u64,
     context: &CallContext,
     links: &[LinkId],
     intra_node: &mut [Link],
@@ -164,7 +167,7 @@ unsafe fn send(
             let permit = intra_node[link].permit();
             // SAFETY: the source has these bytes, and so has a payload.
             unsafe { copy(from, permit.payload(), bytes) };
-            permit.send_inline(bytes, stamp);
+            permit.send_inline(bytes, fingerprint);
         }
     } else {
         if context.method != CopyMethod::Cached {
@@ -173,7 +176,7 @@ unsafe fn send(
         let slot = intra_node[links[0]].claim(directory, links.len(), depth, context.resting_slots(bytes))?;
         // SAFETY: the source has these bytes, and so has a slot.
         unsafe { copy_into(from, slot.data, bytes, slot.is_cold) };
-        links.iter().for_each(|&link| intra_node[link].permit().send_slot(slot, links.len(), bytes, stamp));
+        links.iter().for_each(|&link| intra_node[link].permit().send_slot(slot, links.len(), bytes, fingerprint));
         if slot.is_cold {
             intra_node[links[0]].prepare_cold(directory, bytes);
         }
@@ -209,17 +212,21 @@ impl PairwiseExchange {
         })
     }
 
+    /// # Safety
+    /// The context's buffers must be valid for the call that this was compiled for.
     #[inline(always)]
     unsafe fn run(&self, context: &CallContext, link: &mut Link, directory: &Directory, spins: u32) -> Option<usize> {
-        let stamp = mix(context.stamp, self.count as u64);
+        let fingerprint = mix(context.fingerprint, self.count as u64);
         let from = context.input.wrapping_add(self.sent);
         // SAFETY: passed on from the caller.
-        if unsafe { send(from, self.bytes, stamp, context, &[0], std::slice::from_mut(link), directory) }.is_none() {
+        if unsafe { send(from, self.bytes, fingerprint, context, &[0], std::slice::from_mut(link), directory) }
+            .is_none()
+        {
             return Some(0);
         }
         let own = context.input.wrapping_add(self.own);
         let to = context.output.wrapping_add(self.to);
-        let Some(theirs) = link.await_whole(directory, stamp, self.bytes, spins) else { return Some(1) };
+        let Some(theirs) = link.await_whole(directory, fingerprint, self.bytes, spins) else { return Some(1) };
         let (a, b) = if self.own_is_first { (own, theirs) } else { (theirs, own) };
         // SAFETY: every operand has `count` elements.
         unsafe { (self.fold)(to, a, b, self.count) };
@@ -230,6 +237,9 @@ impl PairwiseExchange {
 
 impl Action {
     /// Does all of the move, or nothing.
+    ///
+    /// # Safety
+    /// The context's buffers must be valid for the call that this was compiled for.
     #[inline(always)]
     unsafe fn run(
         &self,
@@ -239,18 +249,18 @@ impl Action {
         directory: Option<&Directory>,
         spins: u32,
     ) -> Option<()> {
-        let stamp = mix(context.stamp, self.count as u64);
+        let fingerprint = mix(context.fingerprint, self.count as u64);
         let bytes = self.bytes;
         let mut locate = |operand: FastOperand| match operand {
             FastOperand::Input(offset) => Some(context.input.wrapping_add(offset)),
             FastOperand::Output(offset) => Some(context.output.cast_const().wrapping_add(offset)),
-            FastOperand::Link(link) => intra_node.get_mut(link)?.await_whole(directory?, stamp, bytes, spins),
+            FastOperand::Link(link) => intra_node.get_mut(link)?.await_whole(directory?, fingerprint, bytes, spins),
         };
         let used = match &self.kind {
             Kind::Send { from, links, kept } => {
                 let from = locate(*from)?;
                 // SAFETY: passed on from the caller.
-                unsafe { send(from, bytes, stamp, context, links, intra_node, directory?) }?;
+                unsafe { send(from, bytes, fingerprint, context, links, intra_node, directory?) }?;
                 if let Some(to) = kept.map(|to| context.output.wrapping_add(to)).filter(|&to| from != to) {
                     // SAFETY: both have these bytes, and operands are either the same memory or apart.
                     unsafe { copy(from, to, bytes) };

@@ -157,11 +157,11 @@ impl Lane {
     fn start_round(&mut self, context: &CallContext, segmentation: &Segmentation) {
         self.open = 0;
         for it in &mut self.moves[self.rounds[self.round].moves.clone()] {
-            if it.mirrors && context.aliased {
+            if it.mirrors && context.is_in_place {
                 it.transfer.skip();
             } else {
                 segmentation.cut(&it.read, &it.written, self.segment, &mut it.transfer.pieces);
-                it.transfer.start(context, !it.overwritten.holds(context.aliased));
+                it.transfer.start(context, !it.overwritten.holds(context.is_in_place));
                 self.open += 1;
             }
         }
@@ -176,6 +176,8 @@ impl Lane {
         }
     }
 
+    /// # Safety
+    /// The context's buffers must be valid for the segmentation.
     #[inline]
     unsafe fn advance(&mut self, context: &CallContext, links: &mut Links) -> Result<bool> {
         let mut moved = false;
@@ -183,7 +185,7 @@ impl Lane {
             if self.moves[at].transfer.is_done() {
                 continue;
             }
-            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(context.aliased));
+            let ahead = self.moves[at].trails.iter().filter(|(_, when)| when.holds(context.is_in_place));
             let limit = ahead.map(|&(other, _)| self.moves[other].transfer.done).min().unwrap_or(usize::MAX);
             let transfer = &mut self.moves[at].transfer;
             // SAFETY: passed on from the caller.

@@ -30,7 +30,7 @@ pub enum Kind {
 }
 
 /// What a control message's header says.
-pub struct Stamp {
+pub struct ControlWord {
     pub kind: Kind,
     pub tag: u32,
     pub data_type: DataType,
@@ -42,7 +42,7 @@ const TYPE_SHIFT: u32 = 32;
 const KIND_SHIFT: u32 = 37;
 const MEANING_SHIFT: u32 = u64::BITS - Meaning::BITS;
 
-impl Stamp {
+impl ControlWord {
     /// For a control message that is about no message of this rank's.
     pub fn bare(kind: Kind) -> u64 {
         (kind as u64) << KIND_SHIFT
@@ -78,7 +78,7 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
     let header = match links.intra_node.get_mut(link) {
         Some(link) => link
             .front(&present(&links.group).shm)?
-            .map(|control_message| Header { stamp: control_message.stamp, bytes: control_message.bytes }),
+            .map(|control_message| Header { fingerprint: control_message.fingerprint, bytes: control_message.bytes }),
         None => links.across(link, |link| match link.header()? {
             Some(header) if header.bytes > MAX_CONTROL_MESSAGE_BYTES => {
                 Err(std::io::Error::other("it sent a note that is too long"))
@@ -95,7 +95,7 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
 /// # Safety
 /// `data` must be valid for the header's bytes.
 pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut Links) -> bool {
-    let Header { stamp, bytes } = header;
+    let Header { fingerprint, bytes } = header;
     let Some(intra_node) = links.intra_node.get_mut(link) else {
         // SAFETY: passed on from the caller.
         return links.across(link, |link| unsafe { write_inter_node(link, header, data) }.map(|()| true));
@@ -103,13 +103,13 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
     if bytes <= PAYLOAD {
         // SAFETY: as above.
         unsafe { copy(data, intra_node.permit().payload(), bytes) };
-        intra_node.permit().send_inline(bytes, stamp);
+        intra_node.permit().send_inline(bytes, fingerprint);
         return true;
     }
     let Some(slot) = intra_node.claim(&present(&links.group).shm, 1, CELLS, Some(0)) else { return false };
     // SAFETY: as above.
     unsafe { copy(data, slot.data, bytes) };
-    intra_node.permit().send_slot(slot, 1, bytes, stamp);
+    intra_node.permit().send_slot(slot, 1, bytes, fingerprint);
     true
 }
 
@@ -125,17 +125,21 @@ unsafe fn write_inter_node(link: &mut NetLink, header: Header, data: *const u8) 
 }
 
 /// Like [`write_words`] on an inter-node link, which stays readable if that fails.
-pub fn write_inter_node_words(link: LinkId, stamp: u64, words: [u64; 2], links: &mut Links) {
+pub fn write_inter_node_words(link: LinkId, fingerprint: u64, words: [u64; 2], links: &mut Links) {
     let bytes = words.map(u64::to_le_bytes);
     // SAFETY: the words are these bytes.
     let _ = unsafe {
-        write_inter_node(links.inter_node(link), Header { stamp, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast())
+        write_inter_node(
+            links.inter_node(link),
+            Header { fingerprint, bytes: size_of_val(&bytes) },
+            bytes.as_ptr().cast(),
+        )
     };
 }
 
 /// Sends a control message of two words on a link that has room.
-pub fn write_words(link: LinkId, stamp: u64, words: [u64; 2], links: &mut Links) {
+pub fn write_words(link: LinkId, fingerprint: u64, words: [u64; 2], links: &mut Links) {
     let bytes = words.map(u64::to_le_bytes);
     // SAFETY: the words are these bytes, which fit a cell.
-    unsafe { write(link, Header { stamp, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast(), links) };
+    unsafe { write(link, Header { fingerprint, bytes: size_of_val(&bytes) }, bytes.as_ptr().cast(), links) };
 }

@@ -1,6 +1,6 @@
 //! Bounds the small messages that have been sent to one peer and not received, and those that it has sent here.
 
-use super::control::{self, Kind, MAX_CONTROL_MESSAGE_BYTES, Stamp};
+use super::control::{self, ControlWord, Kind, MAX_CONTROL_MESSAGE_BYTES};
 use crate::links::{LinkId, Links, is_inter_node};
 
 /// What keeping a message costs beyond its bytes.
@@ -95,7 +95,7 @@ impl Credit {
         let has_room = |links: &mut Links| links.across(link, |net_link| Ok(net_link.has_room().unwrap_or(false)));
         if is_due && has_room(links) {
             self.reported = self.refunded;
-            control::write_inter_node_words(link, Stamp::bare(Kind::Refund), [0, self.refunded.into()], links);
+            control::write_inter_node_words(link, ControlWord::bare(Kind::Refund), [0, self.refunded.into()], links);
         }
         self.is_reporting = !has_room(links);
     }

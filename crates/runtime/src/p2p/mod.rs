@@ -224,6 +224,9 @@ impl MatchingContext {
     }
 
     /// Gives a message to the first receive that wants it, or keeps it.
+    ///
+    /// # Safety
+    /// `data` must be valid for the message's bytes, and the buffers of the posted receives must be valid.
     unsafe fn arrive(
         &mut self,
         envelope: Envelope,
@@ -251,6 +254,8 @@ impl MatchingContext {
         Ok(())
     }
 
+    /// # Safety
+    /// `data` must be valid for the message's bytes, and so must the receive's buffer for its count.
     unsafe fn deliver(
         &mut self,
         envelope: Envelope,

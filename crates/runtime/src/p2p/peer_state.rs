@@ -10,7 +10,7 @@ use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_transport::message::Header;
 use tutti_transport::shm::link::CELLS;
 
-use super::control::{self, Kind, Stamp};
+use super::control::{self, ControlWord, Kind};
 use super::credit::Credit;
 use super::{Contents, Envelope, UnexpectedMessage};
 use crate::call::{Outgoing, Status};
@@ -183,7 +183,7 @@ impl PeerState {
     ) -> Result<()> {
         let source = BoundOperand { place: Place::Link(self.bulk_link(links)?), ..BoundOperand::OUTPUT };
         let transfer = Transfer::new([source].into(), [BoundOperand::OUTPUT].into(), [].into(), 0);
-        let context = CallContext { output: room, stamp: offer, ..policy.context(1, envelope.bytes()) };
+        let context = CallContext { output: room, fingerprint: offer, ..policy.context(1, envelope.bytes()) };
         self.receiving.push_back(Stream::start(transfer, context, envelope.bytes(), envelope.status(), done));
         self.unsent_answers.push_back((Kind::Accept, offer));
         Ok(())
@@ -213,7 +213,7 @@ impl PeerState {
     fn start_sending(&mut self, offer: u64, policy: &Policy, links: &mut Links) -> Result<()> {
         let (message, done) = self.withdraw(offer)?;
         let transfer = Transfer::new([BoundOperand::INPUT].into(), [].into(), [self.bulk_link(links)?].into(), 0);
-        let context = CallContext { input: message.data, stamp: offer, ..policy.context(1, message.bytes()) };
+        let context = CallContext { input: message.data, fingerprint: offer, ..policy.context(1, message.bytes()) };
         let status = Status { tag: message.tag, ..Status::default() };
         self.sending.push_back(Stream::start(transfer, context, message.bytes(), status, done));
         Ok(())
@@ -222,11 +222,12 @@ impl PeerState {
     /// The oldest control message from the peer. It stays on the link until it is discarded.
     pub fn read_control_message(&mut self, policy: &Policy, links: &mut Links) -> Result<Option<ControlMessage>> {
         let Some(link) = self.control_link else { return Ok(None) };
-        let Some((Header { stamp, bytes }, data)) = control::read(link, links)? else {
+        let Some((Header { fingerprint, bytes }, data)) = control::read(link, links)? else {
             return Ok(None);
         };
         self.control_message_bytes = bytes;
-        let Stamp { kind, tag, data_type, meaning } = Stamp::unpack(stamp).ok_or_else(|| self.garbled())?;
+        let ControlWord { kind, tag, data_type, meaning } =
+            ControlWord::unpack(fingerprint).ok_or_else(|| self.garbled())?;
         let envelope = |count| Envelope { from: self.peer, tag, data_type, meaning, count };
         if kind == Kind::Eager {
             return Ok(Some(Some((envelope(bytes / DataType::size(data_type)), Contents::Eager(data)))));
@@ -277,7 +278,7 @@ impl PeerState {
             if let Some((_, done)) = self.flushing.take() {
                 self.end_send(&done, Ok(()));
             } else if let Some((kind, offer)) = self.unsent_answers.pop_front() {
-                control::write_words(link, Stamp::bare(kind), [offer, self.credit.refunded().into()], links);
+                control::write_words(link, ControlWord::bare(kind), [offer, self.credit.refunded().into()], links);
             } else if let Some(bytes) = self.unsent.front().map(|(message, _)| message.bytes()) {
                 if !self.credit.covers(bytes) {
                     self.credit.refresh(self.control_link, links);
@@ -299,7 +300,7 @@ impl PeerState {
     fn write_first_send(&mut self, is_covered: bool, link: LinkId, links: &mut Links) {
         let Some(mut send) = self.unsent.pop_front() else { return };
         let message = send.0;
-        let header = Header { stamp: Stamp::of(Kind::Eager, &message), bytes: message.bytes() };
+        let header = Header { fingerprint: ControlWord::of(Kind::Eager, &message), bytes: message.bytes() };
         // SAFETY: the data was promised to `MatchingContext::send`.
         if is_covered && unsafe { control::write(link, header, message.data, links) } {
             self.credit.spend(header.bytes);
@@ -313,7 +314,7 @@ impl PeerState {
         // A small message that finds no idle slot is offered, but its caller need not wait.
         copy_send(&mut send, &mut self.credit);
         let words = [self.offer(send.0, send.1), message.count as u64];
-        control::write_words(link, Stamp::of(Kind::Offer, &message), words, links);
+        control::write_words(link, ControlWord::of(Kind::Offer, &message), words, links);
     }
 }
 

@@ -171,7 +171,10 @@ impl CommunicatorState {
     /// Applies `step` to the engine, if it is still running. Says whether anything happened.
     pub fn step(&self, step: impl FnOnce(&mut Engine) -> Result<bool>) -> bool {
         let Ok(mut engine) = self.lock() else { return false };
-        let moved = guarded(|| step(&mut engine)).unwrap_or_else(|error| (self.fail(&mut engine, error), true).1);
+        let moved = guarded(|| step(&mut engine)).unwrap_or_else(|error| {
+            self.fail(&mut engine, error);
+            true
+        });
         if moved {
             if engine.is_idle() {
                 self.in_background.store(false, Ordering::Relaxed);

@@ -110,7 +110,11 @@ impl Shrink<'_> {
                 },
             );
             match next {
-                Move::Follow(_) => (self.interruption)().map_or(Ok(()), Err)?,
+                Move::Follow(_) => {
+                    if let Some(error) = (self.interruption)() {
+                        return Err(error);
+                    }
+                }
                 Move::FenceOff(ranks) => {
                     own.fenced_off = ranks;
                     published = self.publish(own)?;

@@ -55,7 +55,7 @@ impl Trace {
     pub fn new(settings: &Arc<Settings>, group: Option<&Group>, side: Side) -> Option<Self> {
         let path = settings.trace.as_ref()?.into();
         let settings = settings.clone();
-        let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.job_id, group.origin.world_rank));
+        let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.job_id, group.origin.world_rank.0));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
         let (context_id, rank, size) = group.map_or_else(alone, |group| (group.shm.context_id, group.rank, group.size));
         // Zero means the kernel to Perfetto.

@@ -19,13 +19,13 @@ impl Transfer {
         &self,
         link: LinkId,
         class: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) -> Option<usize> {
         let left = (self.total - self.done) << context.format.shifts[class];
         let header = links.across(link, NetLink::header)?;
-        if (header.stamp, header.bytes) == (stamp, left) {
+        if (header.fingerprint, header.bytes) == (fingerprint, left) {
             return Some(left);
         }
         let peer = links.peer(link);
@@ -41,17 +41,17 @@ impl Transfer {
         &self,
         link: LinkId,
         class: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) -> Option<usize> {
-        self.inter_node_message(link, class, stamp, context, links)?;
+        self.inter_node_message(link, class, fingerprint, context, links)?;
         links.across(link, |link| link.stage(false)).then(|| links.inter_node(link).staged().len())
     }
 
-    fn begin_inter_node(&mut self, stamp: u64, context: &CallContext, links: &mut Links) {
+    fn begin_inter_node(&mut self, fingerprint: u64, context: &CallContext, links: &mut Links) {
         if !std::mem::replace(&mut self.has_begun, true) {
-            let header = Header { stamp, bytes: self.total << context.format.shifts[self.sent_class] };
+            let header = Header { fingerprint, bytes: self.total << context.format.shifts[self.sent_class] };
             let call = match present(&links.group).status_block().call_log(Side::Host).latest() {
                 Some((number, Signature { kind, count })) => LatestCall { number, kind, count },
                 None => LatestCall::NONE,
@@ -71,7 +71,7 @@ impl Transfer {
     pub(super) unsafe fn try_zero_copy(
         &mut self,
         count: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) -> Option<usize> {
@@ -87,7 +87,7 @@ impl Transfer {
         let is_copy = |class: usize| stretch.message_bytes >= ZERO_COPY_BYTES && format.is_copy(source.class, class);
         let moved = match (source.link(), &*self.destinations, &*self.sends) {
             (None, [], &[link]) if is_copy(self.sent_class) => {
-                self.begin_inter_node(stamp, context, links);
+                self.begin_inter_node(fingerprint, context, links);
                 let data = context.address(source, &piece.read, self.within);
                 // What is not finished will be folded, which the receiver does out of packets. If a write trails this
                 // send, the peer's receive may trail one too, and neither would begin.
@@ -97,7 +97,7 @@ impl Transfer {
                 links.across(link, |net_link| unsafe { net_link.send_from(data, stretch, may_lend) })
             }
             (Some(link), &[operand @ BoundOperand { class, .. }], []) if is_copy(class) => {
-                if self.inter_node_message(link, class, stamp, context, links).is_none() {
+                if self.inter_node_message(link, class, fingerprint, context, links).is_none() {
                     return Some(0);
                 }
                 let room = context.address(operand, &piece.written, self.within);
@@ -116,11 +116,11 @@ impl Transfer {
     pub(super) fn inter_node_room(
         &mut self,
         bytes: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) -> (*mut u8, usize) {
-        self.begin_inter_node(stamp, context, links);
+        self.begin_inter_node(fingerprint, context, links);
         let link = links.inter_node(self.sends[0]);
         (link.room(bytes.min(link.capacity())), link.capacity())
     }
@@ -133,11 +133,11 @@ impl Transfer {
         &mut self,
         folded: *const u8,
         bytes: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) {
-        self.begin_inter_node(stamp, context, links);
+        self.begin_inter_node(fingerprint, context, links);
         // The first link last, since the bytes may be in its stage.
         for &link in self.sends.iter().rev().filter(|&&link| is_inter_node(link)) {
             let room = links.inter_node(link).room(bytes);

@@ -109,7 +109,7 @@ pub struct CallContext {
     /// Bytes from one scratch buffer to the next.
     pub scratch_stride: usize,
     /// The call's fingerprint.
-    pub stamp: u64,
+    pub fingerprint: u64,
     pub method: CopyMethod,
     /// Whether the output is written with non-temporal stores, which do not first fetch what they overwrite.
     pub streams_output: bool,
@@ -118,7 +118,7 @@ pub struct CallContext {
     /// The most fragments in flight on a link.
     pub depth: usize,
     /// Whether the call is in place.
-    pub aliased: bool,
+    pub is_in_place: bool,
 }
 
 impl CallContext {

@@ -27,6 +27,9 @@ pub(super) enum Stores {
 impl Transfer {
     /// Folds, and if a source is `borrowed` from a peer's buffer, makes sure that its owner has not withdrawn it.
     /// Returns false if the kernel would not read that buffer. The source then brings the same elements another way.
+    ///
+    /// # Safety
+    /// The context's buffers must be valid for all pieces, and every source link must hold the elements that are taken.
     #[inline(always)]
     pub(super) unsafe fn fold_guarded(
         &mut self,
@@ -46,6 +49,8 @@ impl Transfer {
         }
     }
 
+    /// # Safety
+    /// The context's buffers must be valid for all pieces, and every source link must hold the elements that are taken.
     #[inline(never)]
     unsafe fn fold_borrowed(
         &mut self,
@@ -79,6 +84,9 @@ impl Transfer {
     }
 
     /// Folds the next `count` elements into the destinations in memory, and into `room` if that is given.
+    ///
+    /// # Safety
+    /// The context's buffers must be valid for all pieces, and every source link must hold the elements that are taken.
     #[inline]
     unsafe fn fold(
         &mut self,
@@ -91,7 +99,7 @@ impl Transfer {
         let mut at = 0;
         let start = (self.piece, self.within);
         // A fold in place has just read the lines that it writes.
-        let streams_output = context.streams_output && !(context.aliased && format.kernel.is_some());
+        let streams_output = context.streams_output && !(context.is_in_place && format.kernel.is_some());
         while at < count {
             let piece = &self.pieces[self.piece];
             let within = self.within;

@@ -141,14 +141,17 @@ impl Transfer {
         if !has_room || (count == 0 && self.total != 0) {
             return Ok(false);
         }
-        // The length is part of the stamp, since in alltoallv only the two ends know it.
-        let stamp = mix(context.stamp, self.total as u64);
-        // SAFETY: passed on from the caller.
-        let zero_copy = if self.crosses { unsafe { self.try_zero_copy(count, stamp, context, links) } } else { None };
+        // The length is part of the fingerprint, since in alltoallv only the two ends know it.
+        let fingerprint = mix(context.fingerprint, self.total as u64);
+        let mut zero_copy = None;
+        if self.crosses {
+            // SAFETY: passed on from the caller.
+            zero_copy = unsafe { self.try_zero_copy(count, fingerprint, context, links) };
+        }
         let moved = match zero_copy {
             Some(moved) => Some(moved).filter(|&moved| moved > 0),
             // SAFETY: as above.
-            None => unsafe { self.pass_fragment(count, stamp, context, links) }?,
+            None => unsafe { self.pass_fragment(count, fingerprint, context, links) }?,
         };
         let Some(moved) = moved else { return Ok(false) };
         self.done += moved;
@@ -173,11 +176,14 @@ impl Transfer {
     }
 
     /// Moves up to `count` elements, as many as have come on every source, and returns how many that was.
+    ///
+    /// # Safety
+    /// The context's buffers must be valid for all pieces, and every source link must hold the elements that are taken.
     #[inline(always)]
     unsafe fn pass_fragment(
         &mut self,
         mut count: usize,
-        stamp: u64,
+        fingerprint: u64,
         context: &CallContext,
         links: &mut Links,
     ) -> Result<Option<usize>> {
@@ -186,12 +192,12 @@ impl Transfer {
             let Some(link) = operand.link() else { continue };
             let bytes = match links.intra_node.get_mut(link) {
                 Some(intra_node) => match intra_node.front(&present(&links.group).shm)? {
-                    Some(fragment) if fragment.stamp != stamp => {
+                    Some(fragment) if fragment.fingerprint != fingerprint => {
                         return Err(diagnose::stray_message(present(&links.group), intra_node.peer, self.total, None));
                     }
                     fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
                 },
-                None => self.inter_node_bytes(link, operand.class, stamp, context, links),
+                None => self.inter_node_bytes(link, operand.class, fingerprint, context, links),
             };
             let Some(bytes) = bytes else { return Ok(None) };
             count = count.min(bytes >> context.format.shifts[operand.class]);
@@ -208,11 +214,13 @@ impl Transfer {
             if !unsafe { self.fold_guarded(count, None, borrowed, context, links) }? {
                 return Ok(None);
             }
-        } else if let Some(lent) = self.may_lend.then(|| self.lend(count, stamp, context, links)).flatten() {
+        } else if let Some(lent) = self.may_lend.then(|| self.lend(count, fingerprint, context, links)).flatten() {
             count = lent;
         } else {
             // SAFETY: as above.
-            let Some(sent) = (unsafe { self.send(count, stamp, borrowed, context, links) })? else { return Ok(None) };
+            let Some(sent) = (unsafe { self.send(count, fingerprint, borrowed, context, links) })? else {
+                return Ok(None);
+            };
             count = sent;
         }
         if must_mark {
@@ -228,7 +236,7 @@ impl Transfer {
     }
 
     /// Offers the peers up to `count` elements where they lie, if they can read them there.
-    fn lend(&mut self, count: usize, stamp: u64, context: &CallContext, links: &mut Links) -> Option<usize> {
+    fn lend(&mut self, count: usize, fingerprint: u64, context: &CallContext, links: &mut Links) -> Option<usize> {
         let piece = self.pieces.get(self.piece)?;
         let operand = self.sources[0];
         let group = present(&links.group);
@@ -252,7 +260,7 @@ impl Transfer {
         links.has_lent_private |= is_private;
         self.sends
             .iter()
-            .for_each(|&link| links.intra_node[link].permit().send_direct(data, offset, count << shift, stamp));
+            .for_each(|&link| links.intra_node[link].permit().send_direct(data, offset, count << shift, fingerprint));
         self.has_lent = true;
         self.step_over(count);
         Some(count)
@@ -260,11 +268,14 @@ impl Transfer {
 
     /// Folds up to `count` elements into a cell, a slot or a stage and sends them, unless it is better to wait for a
     /// slot.
+    ///
+    /// # Safety
+    /// The context's buffers must be valid for all pieces, and every source link must hold the elements that are taken.
     #[inline]
     unsafe fn send(
         &mut self,
         count: usize,
-        stamp: u64,
+        fingerprint: u64,
         borrowed: bool,
         context: &CallContext,
         links: &mut Links,
@@ -284,7 +295,7 @@ impl Transfer {
                 slot.map_or_else(|| (first.permit().payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
             Some(first) => (first.permit().payload(), PAYLOAD),
-            None => self.inter_node_room(count << shift, stamp, context, links),
+            None => self.inter_node_room(count << shift, fingerprint, context, links),
         };
         let count = count.min(capacity >> shift);
         let stores = match slot {
@@ -299,18 +310,18 @@ impl Transfer {
         }
         if readers < self.sends.len() {
             // SAFETY: it has just been filled, and no peer on this host has been told of it yet.
-            unsafe { self.send_inter_node(room, count << shift, stamp, context, links) };
+            unsafe { self.send_inter_node(room, count << shift, fingerprint, context, links) };
         }
         for (at, &link) in self.sends[..readers].iter().enumerate() {
             let link = &mut links.intra_node[link];
             match slot {
-                Some(slot) => link.permit().send_slot(slot, readers, count << shift, stamp),
+                Some(slot) => link.permit().send_slot(slot, readers, count << shift, fingerprint),
                 None => {
                     if at > 0 {
                         // SAFETY: both are payloads, and only this rank ever writes the first.
                         unsafe { copy(room, link.permit().payload(), count << shift) };
                     }
-                    link.permit().send_inline(count << shift, stamp);
+                    link.permit().send_inline(count << shift, fingerprint);
                 }
             }
         }

@@ -15,7 +15,7 @@ const COPIES: [&str; 5] = ["auto", "cached", "returned", "streamed", "direct"];
 
 /// The same cases on every rank and in every run.
 pub fn cases(seed: u64, collectives: Vec<Collective>, how_many: usize) -> Vec<Case> {
-    // Around the sizes of a cell, a slot and a tile for several widths, and anywhere between.
+    // Around the sizes of a cell, a slot and a segment for several widths, and anywhere between.
     let edges = (select(&[7usize, 28, 112, 2 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10][..]), 0..3usize)
         .prop_map(|(edge, by)| edge + by - 1);
     let count = prop_oneof![4 => 0..10usize, 4 => edges, 4 => 10..3000usize, 1 => 40_000..150_000usize];

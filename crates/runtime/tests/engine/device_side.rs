@@ -106,7 +106,7 @@ fn relayed_messages_match_only_each_other_and_never_time_out() {
             exact: true,
         };
         // SAFETY: both buffers outlive the waits.
-        let relay = |work| unsafe { comm.relay(work) };
+        let relay = |work| unsafe { comm.start_for_proxy(work) };
         assert!(relay(Work::Receive(Incoming { from: None, ..incoming })).is_err());
         let received = relay(Work::Receive(incoming)).unwrap();
         send(&comm, &[8], peer, 1).wait().unwrap();

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tutti_plan::gpu::Protocol;
 
 use crate::error::ensure;
-use crate::schedules::{Pattern, Seats};
+use crate::schedules::{HostMap, Pattern};
 use crate::text::named;
 use crate::{Cluster, Gpu, Operation, Options, Result};
 
@@ -48,8 +48,8 @@ pub(crate) struct Decision {
     pub protocol: Protocol,
     pub channels: u32,
     pub threads: u32,
-    /// The most bytes of a chunk in a tile.
-    pub tile_bytes: u64,
+    /// The most bytes of a chunk in a segment.
+    pub segment_bytes: u64,
 }
 
 /// A call of one group.
@@ -57,7 +57,7 @@ pub(crate) struct Decision {
 pub(crate) struct Request<'a> {
     pub cluster: &'a Cluster,
     pub options: &'a Options,
-    pub seats: &'a Seats,
+    pub host_map: &'a HostMap,
     pub operation: Operation,
     pub bytes: u64,
 }

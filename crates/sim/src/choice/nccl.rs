@@ -10,7 +10,7 @@ use crate::Operation::{self, Allgather, Allreduce, Alltoall, Broadcast, Reduce, 
 use crate::cluster::GBYTE;
 use crate::error::{ensure, error};
 use crate::schedules::Method::{self, CollnetChain, CollnetDirect, Nvls, NvlsTree, Pat, Ring, Tree};
-use crate::schedules::{Pattern, Seats};
+use crate::schedules::{HostMap, Pattern};
 use crate::{Cluster, Gpu, Network, Result};
 
 /// By protocol, the share of a tree's rate at each size from 64 bytes on, doubling, in tenths.
@@ -61,8 +61,8 @@ struct Search {
 
 impl Method {
     /// Why NCCL cannot use this for a call.
-    pub(crate) fn obstacle(self, operation: Operation, cluster: &Cluster, seats: &Seats) -> Option<&'static str> {
-        let is_alone = seats.hosts() == 1;
+    pub(crate) fn obstacle(self, operation: Operation, cluster: &Cluster, host_map: &HostMap) -> Option<&'static str> {
+        let is_alone = host_map.hosts() == 1;
         let has_blocks = matches!(operation, Allgather | ReduceScatter);
         let is_able = match self {
             Ring => has_blocks || matches!(operation, Allreduce | Broadcast | Reduce),
@@ -75,22 +75,22 @@ impl Method {
             (!is_able, "it does not compute that collective here"),
             (matches!(self, Nvls | NvlsTree) && !cluster.gpu.has_nvls(), "these GPUs have no NVSwitch that reduces"),
             (
-                matches!(self, Nvls | NvlsTree) && (seats.crowd < 3 || seats.heads() < 2),
+                matches!(self, Nvls | NvlsTree) && (host_map.ranks_per_host < 3 || host_map.heads() < 2),
                 "it needs three ranks and two rails on a host",
             ),
             (is_alone && (needs_fabric || matches!(self, NvlsTree | Pat)), "it needs several hosts"),
             (needs_fabric && !cluster.collnet, "the fabric does not reduce; add --collnet"),
-            (needs_fabric && seats.crowd > 8, "it takes at most 8 ranks on a host"),
-            (self == Pat && seats.crowd > 1, "it needs one rank on each host"),
+            (needs_fabric && host_map.ranks_per_host > 8, "it takes at most 8 ranks on a host"),
+            (self == Pat && host_map.ranks_per_host > 1, "it needs one rank on each host"),
         ];
         obstacles.into_iter().find_map(|(holds, why)| holds.then_some(why))
     }
 }
 
 pub(super) fn decide(request: &Request) -> Result<Decision> {
-    let Request { cluster, options, seats, operation, .. } = *request;
+    let Request { cluster, options, host_map, operation, .. } = *request;
     let forced = options.algorithm.as_deref().map(str::parse::<Method>).transpose()?;
-    if let Some((method, why)) = forced.and_then(|it| Some((it, it.obstacle(operation, cluster, seats)?))) {
+    if let Some((method, why)) = forced.and_then(|it| Some((it, it.obstacle(operation, cluster, host_map)?))) {
         return Err(error!("NCCL cannot use {method} for {operation}: {why}"));
     }
     if operation == Alltoall || operation.collective().is_none() {
@@ -98,7 +98,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     }
     let model = Model { request, caps: Caps::of(cluster.gpu) };
     let methods = Method::ALL.iter().filter(|it| forced.is_none_or(|forced| forced == **it));
-    let able = methods.filter(|method| method.obstacle(operation, cluster, seats).is_none());
+    let able = methods.filter(|method| method.obstacle(operation, cluster, host_map).is_none());
     let candidates =
         able.flat_map(|&method| Protocol::ALL.map(|protocol| (method, protocol))).filter(|&(method, protocol)| {
             (protocol == Simple || matches!(method, Ring | Tree))
@@ -108,17 +108,23 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     let (method, protocol) =
         best.ok_or_else(|| error!("only NCCL's ring and tree have protocols other than simple"))?;
     let (channels, threads) = model.blocks(method, protocol);
-    Ok(Decision { pattern: Pattern::Nccl(method), protocol, channels, threads, tile_bytes: u64::from(channels) << 15 })
+    Ok(Decision {
+        pattern: Pattern::Nccl(method),
+        protocol,
+        channels,
+        threads,
+        segment_bytes: u64::from(channels) << 15,
+    })
 }
 
 fn messages(request: &Request) -> Result<Decision> {
-    let Request { options, seats, operation, bytes, .. } = *request;
+    let Request { options, host_map, operation, bytes, .. } = *request;
     ensure!(options.protocol != Some(Ll128), "NCCL's sends and receives have no ll128");
     let (peers, each) =
-        if operation == Alltoall { (seats.ranks(), bytes / u64::from(seats.ranks())) } else { (1, bytes) };
-    let channels = if seats.crowd > 1 { MOST_CHANNELS } else { (2 * peers).min(MOST_CHANNELS) };
+        if operation == Alltoall { (host_map.ranks(), bytes / u64::from(host_map.ranks())) } else { (1, bytes) };
+    let channels = if host_map.ranks_per_host > 1 { MOST_CHANNELS } else { (2 * peers).min(MOST_CHANNELS) };
     let protocol = options.protocol.unwrap_or(if each <= 16 << 10 { Ll } else { Simple });
-    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, tile_bytes: u64::MAX })
+    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, segment_bytes: u64::MAX })
 }
 
 struct Model<'a> {
@@ -127,51 +133,54 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
-    /// Between hosts, lines need writes that stay whole and in order. LL128's do not where the NIC is behind the CPU, as
-    /// on GH200, and EFA's plugin turns both off on A100.
+    /// Between hosts, lines need writes that stay whole and in order. LL128's do not where the NIC is behind the CPU,
+    /// as on GH200, and EFA's plugin turns both off on A100.
     fn allows(&self, protocol: Protocol) -> bool {
         let is_off = match (self.request.cluster.gpu, self.request.cluster.network) {
             (Gpu::A100, Network::Efa) => protocol != Simple,
             (Gpu::Gh200, _) => protocol == Ll128,
             _ => false,
         };
-        !is_off || self.request.seats.hosts() == 1
+        !is_off || self.request.host_map.hosts() == 1
     }
 
     fn search(&self, method: Method) -> Search {
-        let Request { cluster, seats, .. } = *self.request;
-        let nvlink = 0.8 * cluster.nvlink_rate() / GBYTE * cluster.gpu.reach(seats.crowd);
+        let Request { cluster, host_map, .. } = *self.request;
+        let nvlink = 0.8 * cluster.nvlink_rate() / GBYTE * cluster.gpu.reach(host_map.ranks_per_host);
         let port = 0.96 * cluster.port_rate / GBYTE;
-        let rails = f64::from(seats.rails);
+        let rails = f64::from(host_map.rails);
         match method {
             Nvls | NvlsTree => {
-                let channels = f64::from(seats.heads());
+                let channels = f64::from(host_map.heads());
                 let fastest = if cluster.gpu == Gpu::B200 { 90.0 } else { 60.0 };
                 Search { channels, within: (nvlink / (channels + 1.0)).min(fastest), between: port }
             }
-            _ if seats.hosts() == 1 => {
+            _ if host_map.hosts() == 1 => {
                 let rate = nvlink / self.caps.rings;
                 Search { channels: self.caps.rings, within: rate, between: rate }
             }
             _ => {
-                let room = if seats.crowd > 1 { nvlink / rails } else { f64::INFINITY };
+                let room = if host_map.ranks_per_host > 1 { nvlink / rails } else { f64::INFINITY };
                 let between = port.min(room);
                 // A tree sends less between hosts than within them, so its search goes on to raise the rate within.
                 let within = if method == Ring { between } else { room.min(2.0 * between) };
                 // A ring gets one of an A100's NVLinks.
-                let most =
-                    if method == Ring && seats.crowd > 1 && cluster.gpu == Gpu::A100 { 20.0 } else { f64::INFINITY };
+                let most = if method == Ring && host_map.ranks_per_host > 1 && cluster.gpu == Gpu::A100 {
+                    20.0
+                } else {
+                    f64::INFINITY
+                };
                 let within = within.min(most);
                 let between = between.min(most);
                 // A few fast channels are split in two.
-                let split = if between >= 25.0 && seats.rails <= 4 { 2.0 } else { 1.0 };
+                let split = if between >= 25.0 && host_map.rails <= 4 { 2.0 } else { 1.0 };
                 Search { channels: rails * split, within: within / split, between: between / split }
             }
         }
     }
 
     fn steps(&self) -> f64 {
-        let ranks = f64::from(self.request.seats.ranks());
+        let ranks = f64::from(self.request.host_map.ranks());
         match self.request.operation {
             Allreduce => 2.0 * (ranks - 1.0),
             Allgather | ReduceScatter => ranks - 1.0,
@@ -181,16 +190,16 @@ impl Model<'_> {
 
     /// In GB/s of the buffer.
     fn rate(&self, method: Method, protocol: Protocol) -> f64 {
-        let Request { cluster, seats, operation, bytes, .. } = *self.request;
+        let Request { cluster, host_map, operation, bytes, .. } = *self.request;
         let caps = &self.caps;
         let Search { channels, within, between } = self.search(method);
-        let hosts = seats.hosts();
-        let crowd = f64::from(seats.crowd);
+        let hosts = host_map.hosts();
+        let ranks_per_host = f64::from(host_map.ranks_per_host);
         let column = hosts.min(3) as usize - 1;
         let ll_cap = [caps.ll, 39.0, 20.4][column];
         let each = match method {
             Nvls | NvlsTree => {
-                let gain = if operation == Allreduce { 2.0 } else { (crowd - 1.0) / crowd };
+                let gain = if operation == Allreduce { 2.0 } else { (ranks_per_host - 1.0) / ranks_per_host };
                 let inside = within * caps.nvls_efficiency * (channels - 1.0) / channels * gain;
                 match (method, hosts) {
                     (Nvls, 1) => inside,
@@ -213,41 +222,43 @@ impl Model<'_> {
             }
             (Tree, Simple) => tree,
             (Pat, _) => 0.75 * all,
-            (CollnetDirect, _) => all / f64::midpoint(crowd / channels, 1.0) * if is_hopper { 0.85 } else { 1.0 },
+            (CollnetDirect, _) => {
+                all / f64::midpoint(ranks_per_host / channels, 1.0) * if is_hopper { 0.85 } else { 1.0 }
+            }
             _ => all,
         };
         let is_corrected = method == Tree || (method == NvlsTree && cluster.gpu == Gpu::B200);
         let tenths = (bytes >> 6).checked_ilog2().and_then(|size| TREE_TENTHS[protocol as usize].get(size as usize));
         let share = match method {
             _ if method != Ring && operation != Allreduce => 1.0,
-            Ring | Nvls | NvlsTree => f64::from(seats.ranks()) / self.steps(),
+            Ring | Nvls | NvlsTree => f64::from(host_map.ranks()) / self.steps(),
             _ => 0.5,
         };
         bus * share * tenths.filter(|_| is_corrected).map_or(1.0, |&tenths| f64::from(tenths) / 10.0)
     }
 
     fn latency(&self, method: Method, protocol: Protocol) -> f64 {
-        let Request { cluster, seats, operation, bytes, .. } = *self.request;
+        let Request { cluster, host_map, operation, bytes, .. } = *self.request;
         // Of the plugins only EFA's states a latency.
         let nic = if cluster.network == Network::Efa { 75.0 } else { 0.0 } * if protocol == Simple { 2.0 } else { 1.0 };
-        let hosts = f64::from(seats.hosts());
+        let hosts = f64::from(host_map.hosts());
         let at = protocol as usize;
-        let chain = f64::from(seats.crowd - 1);
-        let depth = f64::from(seats.hosts().ilog2());
-        let is_alone = seats.hosts() == 1;
+        let chain = f64::from(host_map.ranks_per_host - 1);
+        let depth = f64::from(host_map.hosts().ilog2());
+        let is_alone = host_map.hosts() == 1;
         let tree_hop = [5.0, 8.5, 14.0][at] + nic;
         match method {
             Ring => {
                 let base = [6.6, 14.0, 8.4][at];
                 let near = [0.6_f64, 1.9, 3.4][at];
-                let far = if seats.crowd == 1 { tree_hop } else { [2.7, 4.0, 14.0][at] + nic };
+                let far = if host_map.ranks_per_host == 1 { tree_hop } else { [2.7, 4.0, 14.0][at] + nic };
                 if matches!(operation, Broadcast | Reduce) {
                     return base + if is_alone { near } else { self.steps() * far };
                 }
                 let crossings = (hosts - 1.0) * if operation == Allreduce { 2.0 } else { 1.0 };
                 let overhead = if is_alone { 0.0 } else { [1.0, 1.0, 3.0][at] };
                 let latency = base + (self.steps() - crossings) * near.max(overhead) + crossings * far;
-                let has_plateau = bytes >= 64 * u64::from(self.channels(Ring)) * u64::from(seats.ranks());
+                let has_plateau = bytes >= 64 * u64::from(self.channels(Ring)) * u64::from(host_map.ranks());
                 latency
                     * if has_plateau && operation == Allreduce && protocol == Simple && !is_alone { 1.4 } else { 1.0 }
             }
@@ -280,7 +291,7 @@ impl Model<'_> {
         if !matches!(method, Ring | Tree) {
             return (channels, 640);
         }
-        let ranks = if (method, protocol) == (Ring, Ll) { self.request.seats.ranks() } else { 1 };
+        let ranks = if (method, protocol) == (Ring, Ll) { self.request.host_map.ranks() } else { 1 };
         let worthwhile = u64::from(ranks) * if protocol == Simple { 64 } else { 8 };
         let is_thin = |channels: u32, threads: u32| self.request.bytes < u64::from(channels * threads) * worthwhile;
         while channels > 1 && is_thin(channels, threads) {

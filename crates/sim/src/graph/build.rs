@@ -7,7 +7,7 @@ use tutti_plan::{Form, Schedule, Step};
 use super::fold::total_turns;
 use super::{FABRIC_SWITCH, Fold, Graph, Lists, Message, NONE, NVSWITCH, Round, Walk};
 use crate::error::ensure;
-use crate::schedules::{Pattern, Seats, is_fabric_switch};
+use crate::schedules::{HostMap, Pattern, is_fabric_switch};
 use crate::{Operation, Result};
 
 /// Switches' steps are numbered from here until all members' are known, so that those of a round stay neighbours.
@@ -17,14 +17,14 @@ const SWITCH_STEPS: u32 = 1 << 31;
 pub(crate) struct Source<'a> {
     pub pattern: &'a Pattern,
     pub operation: Operation,
-    pub seats: &'a Seats,
+    pub host_map: &'a HostMap,
     /// Bytes of a running result for each byte of element.
     pub widening: u32,
 }
 
 impl Source<'_> {
     pub(super) fn schedule(&self, member: u32) -> Schedule {
-        self.pattern.schedule(self.operation, self.seats, member)
+        self.pattern.schedule(self.operation, self.host_map, member)
     }
 }
 
@@ -51,7 +51,7 @@ impl Graph {
             Builder { source, graph, receives: Vec::new(), switches, from_switches: Vec::new(), queued: 0.0 };
         // Where each member's sends and receives start.
         let mut starts = vec![[0; 2]];
-        for member in 0..source.seats.ranks() {
+        for member in 0..source.host_map.ranks() {
             builder.member(member, fold);
             let [sends, receives] = starts[member as usize];
             let messages = &mut builder.graph.messages;
@@ -124,9 +124,9 @@ impl Graph {
         let mut level = 0;
         walk.start(&mut |round| begun.push((round, 0)));
         while !walk.ready.is_empty() {
-            for (stream, tile) in std::mem::take(&mut walk.ready) {
+            for (stream, segment) in std::mem::take(&mut walk.ready) {
                 levels.push((level, stream));
-                walk.finish(stream, tile, &mut |round| begun.push((round, level + 1)));
+                walk.finish(stream, segment, &mut |round| begun.push((round, level + 1)));
             }
             level += 1;
         }
@@ -200,7 +200,7 @@ impl Builder<'_> {
         let round = self.graph.rounds.len() - 1;
         self.graph.round_of.push(round as u32);
         let member = like.ends[0];
-        let ranks = self.source.seats.ranks();
+        let ranks = self.source.host_map.ranks();
         for &source in &step.sources {
             match source {
                 Peer(peer, _) => self.receives.push((like.lane, step.peer(peer, turn, ranks), own)),

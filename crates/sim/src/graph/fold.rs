@@ -9,12 +9,12 @@ use super::Source;
 pub(crate) struct Fold {
     /// Of a round with fixed peers. Its turns are alike, so merging them keeps every link's load.
     pub steady: u32,
-    /// Of a lane whose peers drift. All members keep the same, evenly spaced, turns.
-    pub drifting: u32,
+    /// Of a lane whose peers change with each repeat. All members keep the same, evenly spaced, turns.
+    pub striding: u32,
 }
 
 impl Fold {
-    pub const NONE: Self = Self { steady: u32::MAX, drifting: u32::MAX };
+    pub const NONE: Self = Self { steady: u32::MAX, striding: u32::MAX };
 
     /// The turns to keep of a round that starts at turn `first` of its lane's `total`, and how many each stands for.
     pub(super) fn turns(
@@ -23,8 +23,8 @@ impl Fold {
         first: u32,
         total: u32,
     ) -> (impl ExactSizeIterator<Item = u32> + use<>, f32) {
-        let drifts = round.steps.iter().any(|step| step.drift.peers != 0);
-        let (first, total, most) = if drifts { (first, total, self.drifting) } else { (0, round.repeat, self.steady) };
+        let drifts = round.steps.iter().any(|step| step.repeat_stride.peers != 0);
+        let (first, total, most) = if drifts { (first, total, self.striding) } else { (0, round.repeat, self.steady) };
         let kept = u64::from(total.min(most));
         let all = u64::from(total);
         let [from, to] = [first, first + round.repeat].map(|turn| (u64::from(turn) * kept).div_ceil(all) as u32);
@@ -45,7 +45,7 @@ pub(crate) struct Census {
 impl Census {
     pub fn new(source: &Source) -> Self {
         // Roots and ends are not typical, and an odd stride meets every place in a host.
-        let ranks = source.seats.ranks();
+        let ranks = source.host_map.ranks();
         let members = (1..(ranks - 1).max(2)).step_by((ranks as usize / 8) | 1);
         Self { samples: members.map(|member| source.schedule(member)).collect(), ranks }
     }

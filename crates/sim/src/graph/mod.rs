@@ -1,4 +1,4 @@
-//! One tile of a group's schedules, as messages and what they wait for. It holds no sizes and no links.
+//! One segment of a group's schedules, as messages and what they wait for. It holds no sizes and no links.
 //!
 //! A link holds only a slice, so messages that meet in a step move together: a whole tree that folds and forwards
 //! advances at one rate. Such a set of messages is a *stream*. It starts once all its steps' rounds have begun.

@@ -25,7 +25,8 @@ pub fn flows_csv(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
     out.write_record(
         "id,group,order,lane,tile,source,destination,via,bytes,start_us,end_us,after,fed_by,version".split(','),
     )?;
-    for Flow { id, group, order, lane, tile, source, destination, via, bytes, start_us, end_us, after, fed_by } in flows
+    for Flow { id, group, order, lane, segment, source, destination, via, bytes, start_us, end_us, after, fed_by } in
+        flows
     {
         let [after, fed_by] = [after, fed_by].map(|ids| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "));
         out.serialize((
@@ -33,7 +34,7 @@ pub fn flows_csv(flows: &[Flow], out: &mut dyn Write) -> io::Result<()> {
             group,
             order,
             lane,
-            tile,
+            segment,
             source,
             destination,
             via,

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tutti_plan::{Form, Operand};
 
-use super::{Method, Pattern, Seats};
+use super::{HostMap, Method, Pattern};
 use crate::{Cluster, Operation};
 
 /// A rank's neighbours in a tree.
@@ -34,10 +34,10 @@ pub struct Channels {
 impl Channels {
     /// Those of a group that is not empty.
     pub fn new(cluster: &Cluster, gpus: &[u32]) -> Self {
-        let seats = &Seats::new(cluster, gpus);
+        let host_map = &HostMap::new(cluster, gpus);
         // Running results go up, so a rank's parent is whom it sends them to.
         let node = |method, gpus: &[u32], member: u32, lane: usize| {
-            let schedule = Pattern::Nccl(method).schedule(Operation::Allreduce, seats, member);
+            let schedule = Pattern::Nccl(method).schedule(Operation::Allreduce, host_map, member);
             let steps = || schedule.lanes[lane].iter().flat_map(|round| &round.steps);
             let rising = |link: &Operand| Some(gpus[link.peer().filter(|_| link.form() == Form::Partial)? as usize]);
             TreeNode {
@@ -47,18 +47,18 @@ impl Channels {
             }
         };
         let mut channels = Self::default();
-        for order in 0..Pattern::Nccl(Method::Ring).orders(seats) {
-            let ring: Vec<_> = seats.turned(order, false).into_iter().map(|member| gpus[member as usize]).collect();
-            let tree = |lane| (0..seats.ranks()).map(|member| node(Method::Tree, &ring, member, lane)).collect();
+        for order in 0..Pattern::Nccl(Method::Ring).orders(host_map) {
+            let ring: Vec<_> = host_map.turned(order, false).into_iter().map(|member| gpus[member as usize]).collect();
+            let tree = |lane| (0..host_map.ranks()).map(|member| node(Method::Tree, &ring, member, lane)).collect();
             channels.trees.extend([0, 1].map(tree));
             channels.rings.push(ring);
         }
-        let (method, lanes) = if seats.hosts() == 1 { (Method::Nvls, 1) } else { (Method::NvlsTree, 2) };
-        if method.obstacle(Operation::Allreduce, cluster, seats).is_none() {
-            for (head, lane) in (0..seats.heads()).flat_map(|head| (0..lanes).map(move |lane| (head, lane))) {
-                channels
-                    .nvls
-                    .push((0..seats.hosts()).map(|host| node(method, gpus, seats.head(host, head), lane)).collect());
+        let (method, lanes) = if host_map.hosts() == 1 { (Method::Nvls, 1) } else { (Method::NvlsTree, 2) };
+        if method.obstacle(Operation::Allreduce, cluster, host_map).is_none() {
+            for (head, lane) in (0..host_map.heads()).flat_map(|head| (0..lanes).map(move |lane| (head, lane))) {
+                channels.nvls.push(
+                    (0..host_map.hosts()).map(|host| node(method, gpus, host_map.head(host, head), lane)).collect(),
+                );
             }
         }
         channels

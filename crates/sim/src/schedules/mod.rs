@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use tutti_plan::Operand::{Input, Output, Peer};
-use tutti_plan::gpu::Terms;
+use tutti_plan::gpu::GpuConfig;
 use tutti_plan::{Algorithm, Collective, Form, Round, Schedule, Span, Step, Strategy, Task};
 
 pub use channels::{Channels, TreeNode};
@@ -37,34 +37,34 @@ named! {
 }
 
 /// How the *members* of a group, numbered from zero, fall into hosts.
-pub(crate) struct Seats {
+pub(crate) struct HostMap {
     /// The first member of each host, and the end of the last.
     starts: Vec<u32>,
     /// The rails that every host uses.
     pub rails: u32,
     /// The most members on a host.
-    pub crowd: u32,
+    pub ranks_per_host: u32,
     /// Made when Tutti first chooses.
-    pub terms: OnceCell<Result<Terms, String>>,
+    pub config: OnceCell<Result<GpuConfig, String>>,
 }
 
-impl PartialEq for Seats {
+impl PartialEq for HostMap {
     fn eq(&self, other: &Self) -> bool {
         (&self.starts, self.rails) == (&other.starts, other.rails)
     }
 }
 
-impl Seats {
+impl HostMap {
     pub fn new(cluster: &Cluster, gpus: &[u32]) -> Self {
         let mut starts = vec![0];
         let mut rails = u32::MAX;
-        let mut crowd = 0;
+        let mut ranks_per_host = 0;
         for host in gpus.chunk_by(|&one, &other| cluster.host(one) == cluster.host(other)) {
             starts.push(starts[starts.len() - 1] + host.len() as u32);
             rails = rails.min(host.chunk_by(|&one, &other| cluster.rail(one) == cluster.rail(other)).count() as u32);
-            crowd = crowd.max(host.len() as u32);
+            ranks_per_host = ranks_per_host.max(host.len() as u32);
         }
-        Self { starts, rails, crowd, terms: OnceCell::new() }
+        Self { starts, rails, ranks_per_host, config: OnceCell::new() }
     }
 
     pub fn ranks(&self) -> u32 {
@@ -124,24 +124,24 @@ impl Pattern {
     }
 
     /// How many copies of the schedules run side by side, each in the [order](Seats::turned) of its channel.
-    pub fn orders(&self, seats: &Seats) -> u32 {
+    pub fn orders(&self, host_map: &HostMap) -> u32 {
         let is_turned = matches!(self, Self::Nccl(Method::Ring | Method::Tree | Method::CollnetChain));
-        if is_turned && seats.hosts() > 1 { seats.rails } else { 1 }
+        if is_turned && host_map.hosts() > 1 { host_map.rails } else { 1 }
     }
 
-    pub fn schedule(&self, operation: Operation, seats: &Seats, rank: u32) -> Schedule {
-        let ranks = seats.ranks();
+    pub fn schedule(&self, operation: Operation, host_map: &HostMap, rank: u32) -> Schedule {
+        let ranks = host_map.ranks();
         let Some(collective) = operation.collective() else { return messages(operation, ranks, rank) };
         let task = Task { collective, ranks, rank, root: 0 };
         let flat = |name| Algorithm::named(name).expect("Tutti has this algorithm").schedule(&task);
         match self {
             Self::Tutti(strategy) => {
-                strategy.schedule(&task, seats.terms.get().and_then(|terms| Some(&terms.as_ref().ok()?.layout)))
+                strategy.schedule(&task, host_map.config.get().and_then(|config| Some(&config.as_ref().ok()?.layout)))
             }
             Self::Messages => flat("pairwise"),
             Self::Nccl(Method::Ring) => flat(if collective.has_root() { "chain" } else { "ring" }),
             Self::Nccl(Method::Pat) => flat(if collective == Collective::Allgather { "bruck" } else { "rabenseifner" }),
-            Self::Nccl(method) => nccl::schedule(*method, collective, seats, rank),
+            Self::Nccl(method) => nccl::schedule(*method, collective, host_map, rank),
         }
     }
 }
@@ -170,13 +170,13 @@ mod tests {
             let mut cluster = blueprint.build().unwrap();
             cluster.collnet = true;
             // Leaving out the first GPU makes the hosts unequal.
-            for seats in [0, 1].map(|first| Seats::new(&cluster, &Vec::from_iter(first..cluster.gpus()))) {
+            for host_map in [0, 1].map(|first| HostMap::new(&cluster, &Vec::from_iter(first..cluster.gpus()))) {
                 for (&method, &operation) in
                     Method::ALL.iter().flat_map(|it| Operation::ALL.iter().map(move |op| (it, op)))
                 {
-                    if method.obstacle(operation, &cluster, &seats).is_none() {
-                        let schedule = |rank| Pattern::Nccl(method).schedule(operation, &seats, rank);
-                        let schedules: Vec<_> = (0..seats.ranks()).map(schedule).collect();
+                    if method.obstacle(operation, &cluster, &host_map).is_none() {
+                        let schedule = |rank| Pattern::Nccl(method).schedule(operation, &host_map, rank);
+                        let schedules: Vec<_> = (0..host_map.ranks()).map(schedule).collect();
                         let proof = tutti_plan::verify_schedules(operation.collective().unwrap(), 0, &schedules);
                         proof.unwrap_or_else(|flaw| panic!("{method} {operation} on {nodes} x {per_node}: {flaw}"));
                         proved.insert(method);

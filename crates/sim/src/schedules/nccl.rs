@@ -7,7 +7,7 @@ use tutti_plan::Form::{Final, Partial};
 use tutti_plan::Operand::{Input, Output, Peer, Switch};
 use tutti_plan::{Collective, Lane, Operand, Round, RoundId, Schedule, Span, Step};
 
-use super::{Method, Seats};
+use super::{HostMap, Method};
 
 /// Odd switch links are in the fabric, and even ones in an NVSwitch.
 pub(crate) fn is_fabric_switch(link: u32) -> bool {
@@ -51,12 +51,12 @@ impl Relay {
     }
 
     /// Links a head to its like on the other hosts.
-    fn join(&mut self, method: Method, seats: &Seats, [host, head, tree]: [u32; 3]) {
+    fn join(&mut self, method: Method, host_map: &HostMap, [host, head, tree]: [u32; 3]) {
         if matches!(method, Method::Tree | Method::NvlsTree) {
-            let (parent, children) = host_tree(seats.hosts(), tree, host);
-            self.above = parent.map(|parent| [Partial, Final].map(|form| Peer(seats.head(parent, head), form)));
-            children.into_iter().for_each(|child| self.adopt(seats.head(child, head)));
-        } else if seats.hosts() > 1 {
+            let (parent, children) = host_tree(host_map.hosts(), tree, host);
+            self.above = parent.map(|parent| [Partial, Final].map(|form| Peer(host_map.head(parent, head), form)));
+            children.into_iter().for_each(|child| self.adopt(host_map.head(child, head)));
+        } else if host_map.hosts() > 1 {
             self.above = Some([Partial, Final].map(|form| Switch(2 * head + 1, form)));
         }
     }
@@ -69,33 +69,39 @@ impl Relay {
     }
 }
 
-pub(super) fn schedule(method: Method, collective: Collective, seats: &Seats, rank: u32) -> Schedule {
+pub(super) fn schedule(method: Method, collective: Collective, host_map: &HostMap, rank: u32) -> Schedule {
     let trees = if matches!(method, Method::Tree | Method::NvlsTree) { 2 } else { 1 };
     let lanes = |lane: &dyn Fn(u32) -> Vec<Step>| (0..trees).map(|tree| vec![Round::new(lane(tree))]).collect();
     match method {
-        Method::Tree | Method::CollnetChain => Schedule::new(trees, 0, lanes(&|tree| chain(method, seats, rank, tree))),
-        Method::CollnetDirect => Schedule::new(seats.heads(), 0, direct(seats, rank)),
-        _ => Schedule::new(trees * seats.heads(), 0, lanes(&|tree| nvswitch(method, collective, seats, rank, tree))),
+        Method::Tree | Method::CollnetChain => {
+            Schedule::new(trees, 0, lanes(&|tree| chain(method, host_map, rank, tree)))
+        }
+        Method::CollnetDirect => Schedule::new(host_map.heads(), 0, direct(host_map, rank)),
+        _ => Schedule::new(
+            trees * host_map.heads(),
+            0,
+            lanes(&|tree| nvswitch(method, collective, host_map, rank, tree)),
+        ),
     }
 }
 
-fn chain(method: Method, seats: &Seats, rank: u32, tree: u32) -> Vec<Step> {
-    let host = seats.host(rank);
+fn chain(method: Method, host_map: &HostMap, rank: u32, tree: u32) -> Vec<Step> {
+    let host = host_map.host(rank);
     let mut relay = Relay::new(Input, Output);
-    if rank + 1 < seats.members(host).end {
+    if rank + 1 < host_map.members(host).end {
         relay.adopt(rank + 1);
     }
-    if rank == seats.members(host).start {
-        relay.join(method, seats, [host, 0, tree]);
+    if rank == host_map.members(host).start {
+        relay.join(method, host_map, [host, 0, tree]);
     } else {
         relay.above = Some([Partial, Final].map(|form| Peer(rank - 1, form)));
     }
     relay.steps(Span::one(tree))
 }
 
-fn nvswitch(method: Method, collective: Collective, seats: &Seats, rank: u32, tree: u32) -> Vec<Step> {
-    let host = seats.host(rank);
-    let heads = seats.heads();
+fn nvswitch(method: Method, collective: Collective, host_map: &HostMap, rank: u32, tree: u32) -> Vec<Step> {
+    let host = host_map.host(rank);
+    let heads = host_map.heads();
     let mut steps = Vec::new();
     let folds = collective != Collective::Allgather;
     let spreads = collective != Collective::ReduceScatter;
@@ -105,9 +111,9 @@ fn nvswitch(method: Method, collective: Collective, seats: &Seats, rank: u32, tr
         let folded = Switch(link, Partial);
         let spread = Switch(link + 2, Final);
         steps.extend(folds.then(|| Step::copy(span, Input, folded)));
-        if rank == seats.head(host, head) {
+        if rank == host_map.head(host, head) {
             let mut relay = Relay::new(if folds { folded } else { Input }, if spreads { spread } else { Output });
-            relay.join(method, seats, [host, head, tree]);
+            relay.join(method, host_map, [host, head, tree]);
             steps.extend(relay.steps(span));
         }
         steps.extend(spreads.then(|| Step::copy(span, spread, Output)));
@@ -116,18 +122,18 @@ fn nvswitch(method: Method, collective: Collective, seats: &Seats, rank: u32, tr
 }
 
 /// Two heads send to each other both on the way up and on the way down, so each way has a lane.
-fn direct(seats: &Seats, rank: u32) -> Vec<Lane> {
-    let host = seats.host(rank);
+fn direct(host_map: &HostMap, rank: u32) -> Vec<Lane> {
+    let host = host_map.host(rank);
     let mut up = Vec::new();
     let mut down = Vec::new();
-    let others = || seats.members(host).filter(|&other| other != rank);
-    for head in 0..seats.heads() {
+    let others = || host_map.members(host).filter(|&other| other != rank);
+    for head in 0..host_map.heads() {
         let span = Span::one(head);
-        let owner = seats.head(host, head);
+        let owner = host_map.head(host, head);
         if rank == owner {
             let mut relay = Relay::new(Input, Output);
             relay.sources.extend(others().map(|other| Peer(other, Partial)));
-            relay.join(Method::CollnetDirect, seats, [host, head, 0]);
+            relay.join(Method::CollnetDirect, host_map, [host, head, 0]);
             up.extend(relay.steps(span));
             down.extend(others().next().map(|_| Step::new(span, [Output], others().map(|other| Peer(other, Final)))));
         } else {

@@ -1,5 +1,6 @@
 //! Where every rank of a job listens.
 
+use crate::rank_map::WorldRank;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
@@ -71,13 +72,13 @@ impl AddressTable {
         (Some(fabric.bytes.len()) == wanted).then_some(Self { fabric, fabric_rails: rails, ..self })
     }
 
-    pub fn fabric_address(&self, rank: u32, endpoint: usize, rail: usize) -> &[u8] {
+    pub fn fabric_address(&self, rank: WorldRank, endpoint: usize, rail: usize) -> &[u8] {
         let RawAddresses { stride, bytes } = &self.fabric;
-        &bytes[((rank as usize * self.endpoints + endpoint) * self.fabric_rails + rail) * stride..][..*stride]
+        &bytes[((rank.index() * self.endpoints + endpoint) * self.fabric_rails + rail) * stride..][..*stride]
     }
 
-    pub fn address(&self, rank: u32, endpoint: usize, rail: usize) -> SocketAddr {
-        let Address { ip, port } = self.addresses[(rank as usize * self.endpoints + endpoint) * self.rails + rail];
+    pub fn address(&self, rank: WorldRank, endpoint: usize, rail: usize) -> SocketAddr {
+        let Address { ip, port } = self.addresses[(rank.index() * self.endpoints + endpoint) * self.rails + rail];
         SocketAddr::new(unpack(ip), port)
     }
 
@@ -112,7 +113,7 @@ mod tests {
     #[test]
     fn a_million_peers_take_at_most_24_bytes_each() {
         let table = table(1_000_000, 1, 1);
-        assert_eq!(table.address(999_999, 0, 0), address(999_999, 0, 0));
+        assert_eq!(table.address(WorldRank(999_999), 0, 0), address(999_999, 0, 0));
         let bytes = size_of_val(&table) + size_of_val(&*table.addresses) + size_of_val(&*table.hosts);
         eprintln!("{:.2} bytes a peer", bytes as f64 / 1e6);
         assert!(bytes <= 24_000_000);
@@ -124,8 +125,8 @@ mod tests {
         let with =
             |rails| table(1000, 1, 2).with_fabric(RawAddresses::new(raw.iter().map(String::as_bytes)).unwrap(), rails);
         let table = with(3).unwrap();
-        assert_eq!(table.fabric_address(1, 1, 2), b"port 11\0\0");
-        assert_eq!(table.fabric_address(999, 1, 0), b"port 5997");
+        assert_eq!(table.fabric_address(WorldRank(1), 1, 2), b"port 11\0\0");
+        assert_eq!(table.fabric_address(WorldRank(999), 1, 0), b"port 5997");
         assert_eq!(table.fabric.bytes.len(), raw.len() * 9);
         assert!(with(2).is_none());
     }
@@ -134,7 +135,7 @@ mod tests {
     fn the_stride_is_whatever_the_job_has() {
         let table = table(3, 200, 70);
         for (rank, endpoint, rail) in [(0, 0, 0), (1, 69, 1), (2, 3, 199)] {
-            assert_eq!(table.address(rank, endpoint.into(), rail.into()), address(rank, endpoint, rail));
+            assert_eq!(table.address(WorldRank(rank), endpoint.into(), rail.into()), address(rank, endpoint, rail));
         }
         assert!(AddressTable::new(vec![0, 1], vec![address(0, 0, 0).into()], 1, 1).is_none());
     }

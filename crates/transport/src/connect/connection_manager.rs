@@ -3,6 +3,7 @@
 //!
 //! Whichever rank first needs a link calls the other. If the calls cross, the lower rank's is kept.
 
+use crate::rank_map::WorldRank;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsFd;
@@ -221,7 +222,9 @@ impl ConnectionManager {
                     let accepted = unpoisoned(endpoint.communicators.lock()).get(&context_id).and_then(Weak::upgrade);
                     match accepted {
                         _ if channel == FAILURE_DETECTOR => {
-                            _ = handshake.answer(ADMITTED).map(|socket| endpoint.failure_detector.admit(peer, socket))
+                            _ = handshake
+                                .answer(ADMITTED)
+                                .map(|socket| endpoint.failure_detector.admit(WorldRank(peer), socket))
                         }
                         Some(accepted) => accepted.answer(ConnectionId { peer, channel, rail }, own_rank, handshake),
                         None => _ = handshake.answer(ABSENT),

@@ -1,9 +1,9 @@
 //! Passes the failure detector the connections that other ranks have made to it.
 
+use crate::rank_map::WorldRank;
 use std::sync::Mutex;
 
 use socket2::Socket;
-use tutti_plan::Rank;
 use tutti_sys::error::Result;
 use tutti_sys::poll::Event;
 use tutti_sys::thread::unpoisoned;
@@ -12,7 +12,7 @@ use tutti_sys::thread::unpoisoned;
 /// does.
 pub struct DetectorQueue {
     pub event: Event,
-    callers: Mutex<Vec<(Rank, Socket)>>,
+    callers: Mutex<Vec<(WorldRank, Socket)>>,
 }
 
 impl DetectorQueue {
@@ -25,12 +25,12 @@ impl DetectorQueue {
         self.event.set();
     }
 
-    pub fn admit(&self, peer: Rank, socket: Socket) {
+    pub fn admit(&self, peer: WorldRank, socket: Socket) {
         unpoisoned(self.callers.lock()).push((peer, socket));
         self.notify();
     }
 
-    pub fn answer(&self) -> Vec<(Rank, Socket)> {
+    pub fn answer(&self) -> Vec<(WorldRank, Socket)> {
         self.event.clear();
         std::mem::take(&mut *unpoisoned(self.callers.lock()))
     }

@@ -23,6 +23,9 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub unsafe fn copy_into(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
     /// Copies the first and the last `N` bytes.
+    ///
+    /// # Safety
+    /// Both must be valid for `bytes`, which is from `N` to twice that.
     #[inline(always)]
     unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
         // SAFETY: there are at least `N` bytes.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use tutti_ofi::{HARDWARE, Library, Offer, Port};
+use tutti_ofi::{Endpoint, HARDWARE, Library, Offer};
 use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Result};
 
@@ -111,11 +111,11 @@ pub fn provider(settings: &Settings) -> Result<Vec<Offer>> {
 fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result<usize>) -> Result<Vec<usize>> {
     let all = || nics.join(", ");
     if !settings.ofi_nics.is_empty() {
-        let world_rank = |name: &String| {
+        let index_of = |name: &String| {
             let unknown = || refusal(format!("TUTTI_OFI_NICS names {name:?}, but the provider has only {}", all()));
             nics.iter().position(|nic| nic == name).ok_or_else(unknown)
         };
-        return settings.ofi_nics.iter().map(world_rank).collect();
+        return settings.ofi_nics.iter().map(index_of).collect();
     }
     let rails = settings.ofi_rails as usize;
     let mut left = Vec::from_iter(0..nics.len());
@@ -136,9 +136,9 @@ fn best(nics: &[(&str, Option<&str>)], settings: &Settings, turn: usize) -> Resu
     let source = tutti_topology::Source::new(settings.sysroot.as_ref(), settings.topology_file.as_ref());
     let machine = source.detect_nics(&known).map_err(tutti_topology::Error::in_settings)?;
     let fastest = fastest(&machine, names);
-    let world_ranks = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
-    let names = Vec::from_iter(world_ranks.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));
-    Ok(world_ranks[machine.nearest_to_thread(&names, turn).unwrap_or(turn % world_ranks.len())])
+    let candidates = Vec::from_iter((0..nics.len()).filter(|&at| fastest.contains(&nics[at].0)));
+    let names = Vec::from_iter(candidates.iter().map(|&at| nics[at].1.unwrap_or(nics[at].0)));
+    Ok(candidates[machine.nearest_to_thread(&names, turn).unwrap_or(turn % candidates.len())])
 }
 
 /// An offer for each rail, out of a provider's `offers`. Software over IP takes the `rails` that TCP would, and
@@ -159,8 +159,8 @@ pub fn nics(offers: Vec<Offer>, settings: &Settings, rails: &[Rail], turn: usize
         };
         return rails.iter().map(at).collect();
     }
-    let nearest = |world_ranks: &[usize]| {
-        let nics = Vec::from_iter(world_ranks.iter().map(|&at| (offers[at].device(), offers[at].bus_id.as_deref())));
+    let nearest = |candidates: &[usize]| {
+        let nics = Vec::from_iter(candidates.iter().map(|&at| (offers[at].device(), offers[at].bus_id.as_deref())));
         best(&nics, settings, turn * settings.ofi_rails as usize)
     };
     let picked = pick(&Vec::from_iter(offers.iter().map(|offer| &*offer.nic)), settings, nearest)?;
@@ -174,20 +174,20 @@ pub fn name<'o>(rails: impl IntoIterator<Item = &'o Offer>) -> String {
 }
 
 /// A port on each of `rails` for each endpoint.
-pub fn open(rails: &[Offer], settings: &Settings) -> Result<Vec<Vec<Port>>> {
+pub fn open(rails: &[Offer], settings: &Settings) -> Result<Vec<Vec<Endpoint>>> {
     if rails.len() * settings.endpoints as usize > MOST_PORTS {
         return Err(refusal(format!("`endpoints` times the rails on a fabric may be at most {MOST_PORTS}")));
     }
-    let port = |offer: &Offer| {
-        let fits = |port: Port| match port.message_bytes {
-            LEAST_MESSAGE_BYTES.. => Ok(port),
+    let endpoint = |offer: &Offer| {
+        let fits = |endpoint: Endpoint| match endpoint.message_bytes {
+            LEAST_MESSAGE_BYTES.. => Ok(endpoint),
             most => Err(io::Error::other(format!("its messages have at most {most} bytes, not {LEAST_MESSAGE_BYTES}"))),
         };
-        Port::open(offer, settings.ofi_strict).and_then(fits).map_err(|error| {
+        Endpoint::open(offer, settings.ofi_strict).and_then(fits).map_err(|error| {
             Error::new(ErrorKind::System, format!("cannot use {} on {}: {error}", offer.provider, offer.nic))
         })
     };
-    (0..settings.endpoints).map(|_| rails.iter().map(port).collect()).collect()
+    (0..settings.endpoints).map(|_| rails.iter().map(endpoint).collect()).collect()
 }
 
 #[cfg(test)]
@@ -199,7 +199,7 @@ mod tests {
         let distances = [30, 20, 10, 40];
         pairs.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
         let nearest =
-            |world_ranks: &[usize]| Ok((0..world_ranks.len()).min_by_key(|&at| distances[world_ranks[at]]).unwrap());
+            |candidates: &[usize]| Ok((0..candidates.len()).min_by_key(|&at| distances[candidates[at]]).unwrap());
         pick(&["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"], &settings, nearest).map_err(|error| error.to_string())
     }
 
@@ -225,10 +225,10 @@ mod tests {
         let states = [(25, "4: ACTIVE"), (400, "4: ACTIVE"), (400, "1: DOWN"), (400, "4: ACTIVE")];
         for (at, ((name, _), (rate, state))) in nics.iter().zip(states).enumerate() {
             let device = format!("devices/pci0000:00/0000:00:0{at}.0/infiniband/{name}");
-            let port = sys.join(&device).join("ports/1");
-            std::fs::create_dir_all(&port).unwrap();
-            std::fs::write(port.join("rate"), format!("{rate} Gb/sec (4X)\n")).unwrap();
-            std::fs::write(port.join("state"), format!("{state}\n")).unwrap();
+            let endpoint = sys.join(&device).join("ports/1");
+            std::fs::create_dir_all(&endpoint).unwrap();
+            std::fs::write(endpoint.join("rate"), format!("{rate} Gb/sec (4X)\n")).unwrap();
+            std::fs::write(endpoint.join("state"), format!("{state}\n")).unwrap();
             std::os::unix::fs::symlink(format!("../../{device}"), sys.join("class/infiniband").join(name)).unwrap();
         }
         assert_eq!([0, 1, 2, 3].map(|turn| best(&nics, &settings, turn).unwrap()), [1, 3, 1, 3]);

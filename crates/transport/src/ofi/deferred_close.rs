@@ -5,13 +5,13 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use tutti_ofi::Port;
+use tutti_ofi::Endpoint;
 use tutti_sys::thread::unpoisoned;
 
 /// What the workers of one job in one process share.
 pub struct DeferredClose {
     context_id: u64,
-    kept: Mutex<Vec<Port>>,
+    kept: Mutex<Vec<Endpoint>>,
 }
 
 impl DeferredClose {
@@ -30,12 +30,12 @@ impl DeferredClose {
     }
 
     pub fn unlink(&self) {
-        unpoisoned(self.kept.lock()).iter().for_each(Port::unlink);
+        unpoisoned(self.kept.lock()).iter().for_each(Endpoint::unlink);
     }
 
     /// Ends all that the `ports` are doing.
-    pub fn retire(self: &Arc<Self>, ports: impl IntoIterator<Item = Port>) {
-        let is_shared = |port: &Port| port.offer().core() == "shm" && Arc::strong_count(self) > 1;
+    pub fn retire(self: &Arc<Self>, ports: impl IntoIterator<Item = Endpoint>) {
+        let is_shared = |endpoint: &Endpoint| endpoint.offer().core() == "shm" && Arc::strong_count(self) > 1;
         unpoisoned(self.kept.lock()).extend(ports.into_iter().filter(is_shared));
     }
 }

@@ -1,11 +1,12 @@
 //! What is behind a worker's lock: it hands each packet to its connection.
 
+use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tutti_ofi::{Port, local};
+use tutti_ofi::{Endpoint, local};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 
@@ -59,7 +60,8 @@ impl Demultiplexer {
         let is_strict = settings.ofi_strict;
         // A 2 MiB allgather over `tcp` took a third longer direct, and half as long over `shm`. A NIC may open the
         // buffers that are registered with it to others.
-        let is_direct = settings.ofi_direct.unwrap_or(packet_io.ports().all(|port| port.offer().core() == "shm"));
+        let is_direct =
+            settings.ofi_direct.unwrap_or(packet_io.ports().all(|endpoint| endpoint.offer().core() == "shm"));
         let direct_bytes = if is_direct { DIRECT_BYTES[usize::from(is_strict)] } else { usize::MAX };
         let has_sleeper = false;
         let is_resting = false;
@@ -96,7 +98,7 @@ impl Demultiplexer {
     }
 
     /// Asks the rank at `world_rank`, on each rail, about a communicator that does not exist.
-    pub fn probe(&mut self, world_rank: Rank, deadline: Instant) {
+    pub fn probe(&mut self, world_rank: WorldRank, deadline: Instant) {
         for rail in 0..self.packet_io.rails() {
             let key = Key { context_id: 0, world_rank, channel: rail as u8 };
             self.unanswered.insert(key, deadline);
@@ -148,7 +150,7 @@ impl Demultiplexer {
     }
 
     /// The ports that may have something to do.
-    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Endpoint> {
         self.packet_io.ports().chain(self.directs.values_mut().filter(|it| it.is_busy()).flat_map(|it| &mut it.ports))
     }
 
@@ -157,7 +159,7 @@ impl Demultiplexer {
         self.packet_io
             .ports()
             .chain(self.directs.values_mut().flat_map(|it| &mut it.ports))
-            .for_each(|port| port.unlink());
+            .for_each(|endpoint| endpoint.unlink());
         self.packet_io.deferred_close.unlink();
     }
 
@@ -173,7 +175,10 @@ impl Demultiplexer {
     /// Gives the provider a turn. Says whether anything happened.
     pub fn poll(&mut self) -> bool {
         let has_moved = self.failure.is_none()
-            && self.try_poll().unwrap_or_else(|error| (self.failure = Some(error.to_string()), true).1);
+            && self.try_poll().unwrap_or_else(|error| {
+                self.failure = Some(error.to_string());
+                true
+            });
         if has_moved && std::mem::take(&mut self.has_sleeper) {
             self.own.arena.header().notifier.notify();
         }

@@ -7,12 +7,12 @@
 //! Only closing an endpoint stops a transfer that has begun. These ports therefore belong to one communicator, and
 //! close when it fails.
 
+use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 
-use tutti_ofi::{Buffer, Completion, Peer, Port};
-use tutti_plan::Rank;
+use tutti_ofi::{Buffer, Completion, Endpoint, Peer};
 use tutti_sys::random;
 
 use super::connection::Connection;
@@ -39,9 +39,9 @@ struct Piece {
 
 /// One communicator's ports, one on each rail.
 pub struct Direct {
-    pub ports: Vec<Port>,
+    pub ports: Vec<Endpoint>,
     addresses: Vec<Vec<u8>>,
-    peers: BTreeMap<(Rank, usize), Peer>,
+    peers: BTreeMap<(WorldRank, usize), Peer>,
     /// By token.
     pieces: BTreeMap<u64, Piece>,
     tokens: u64,
@@ -58,9 +58,11 @@ pub struct Direct {
 
 impl Direct {
     pub fn open(packet_io: &mut PacketIo, is_strict: bool) -> io::Result<Self> {
-        let ports =
-            packet_io.ports().map(|port| Port::open(port.offer(), is_strict)).collect::<io::Result<Vec<_>>>()?;
-        let addresses = ports.iter().map(Port::address).collect::<io::Result<_>>()?;
+        let ports = packet_io
+            .ports()
+            .map(|endpoint| Endpoint::open(endpoint.offer(), is_strict))
+            .collect::<io::Result<Vec<_>>>()?;
+        let addresses = ports.iter().map(Endpoint::address).collect::<io::Result<_>>()?;
         let (peers, pieces, backlog, completions) = Default::default();
         let tag_key = random().map_err(io::Error::other)?;
         Ok(Self {
@@ -84,7 +86,7 @@ impl Direct {
     pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Passage> {
         let mut passage = Passage::new(data, len);
         // SAFETY: passed on from the caller.
-        let register = |port: &mut Port| unsafe { port.register(data.cast_mut(), len, false) };
+        let register = |endpoint: &mut Endpoint| unsafe { endpoint.register(data.cast_mut(), len, false) };
         match self.ports.iter_mut().map(register).try_for_each(|region| region.map(|it| passage.regions.push(it))) {
             Ok(()) => Ok(passage),
             Err(error) => {
@@ -97,7 +99,7 @@ impl Direct {
     /// Releases what was registered for a passage of which nothing is under way.
     pub fn end(&mut self, passage: Passage) {
         // SAFETY: only the passage's pieces have used them.
-        self.ports.iter_mut().zip(passage.regions).for_each(|(port, region)| unsafe { port.release(region) });
+        self.ports.iter_mut().zip(passage.regions).for_each(|(endpoint, region)| unsafe { endpoint.release(region) });
     }
 
     pub fn is_busy(&self) -> bool {
@@ -127,22 +129,22 @@ impl Direct {
             let token = self.tokens + 1;
             let ahead = passage.under_way();
             let rail = token as usize % self.ports.len();
-            let port = &mut self.ports[rail];
+            let endpoint = &mut self.ports[rail];
             let address = &self.addresses[rail];
-            let len = (len - ahead).min(passage.ungranted()).min(PIECE_BYTES).min(port.message_bytes / 64 * 64);
+            let len = (len - ahead).min(passage.ungranted()).min(PIECE_BYTES).min(endpoint.message_bytes / 64 * 64);
             if len == 0 {
                 break;
             }
             let hash = blake3::keyed_hash(&self.tag_key, &token.to_le_bytes());
-            let tag = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) & port.tag_mask;
+            let tag = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) & endpoint.tag_mask;
             let (data, slot);
             // SAFETY: the caller vouches for the room, and a slot has room for any address.
             unsafe {
                 data = room.add(ahead);
-                let buffer = Buffer { data, len, region: port.register(data, len, true)? };
-                let is_posted = port.receive(buffer, Some(tag), token);
+                let buffer = Buffer { data, len, region: endpoint.register(data, len, true)? };
+                let is_posted = endpoint.receive(buffer, Some(tag), token);
                 if !matches!(is_posted, Ok(true)) {
-                    port.release(buffer.region);
+                    endpoint.release(buffer.region);
                     is_posted?;
                     self.refused = Some(connection.key);
                     break;
@@ -171,11 +173,11 @@ impl Direct {
         match kind {
             Kind::Decline => passage.is_declined = true,
             Kind::Grant if len <= passage.ungranted() && rail < self.ports.len() => {
-                let port = &mut self.ports[rail];
+                let endpoint = &mut self.ports[rail];
                 let data = passage.data.wrapping_add(passage.granted).cast_mut();
                 let peer = match self.peers.entry((connection.key.world_rank, rail)) {
                     Entry::Occupied(known) => *known.get(),
-                    Entry::Vacant(room) => *room.insert(port.insert(packet.body.bytes())?),
+                    Entry::Vacant(room) => *room.insert(endpoint.insert(packet.body.bytes())?),
                 };
                 let buffer = Buffer { data, len, region: passage.regions[rail] };
                 self.tokens += 1;
@@ -204,10 +206,13 @@ impl Direct {
             // SAFETY: the piece is within what was promised to `lend`.
             match unsafe { self.ports[rail].send(buffer, peer, Some(tag), token) } {
                 Ok(is_started) => !is_started,
-                Err(error) => (self.completions.push(Completion { token, outcome: Err(error) }), false).1,
+                Err(error) => {
+                    self.completions.push(Completion { token, outcome: Err(error) });
+                    false
+                }
             }
         });
-        self.ports.iter_mut().try_for_each(|port| port.poll(&mut self.completions))?;
+        self.ports.iter_mut().try_for_each(|endpoint| endpoint.poll(&mut self.completions))?;
         let has_moved = !self.completions.is_empty();
         for Completion { token, outcome } in self.completions.drain(..) {
             let Some(&Piece { key, rail, buffer, to }) = self.pieces.get(&token) else { continue };

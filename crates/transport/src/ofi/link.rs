@@ -1,5 +1,6 @@
 //! A connection as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
 
+use crate::rank_map::WorldRank;
 use std::io;
 use std::sync::Arc;
 
@@ -93,7 +94,7 @@ impl Link {
         context_id: u64,
         rank: Rank,
         peer: Rank,
-        world_rank: Rank,
+        world_rank: WorldRank,
         channel: usize,
     ) -> Self {
         let key = Key { context_id, world_rank, channel: channel as u8 };
@@ -278,7 +279,7 @@ impl Link {
         }
     }
 
-    /// The oldest message's stamp and the bytes left of it, once its header has come.
+    /// The oldest message's fingerprint and the bytes left of it, once its header has come.
     pub fn header(&mut self) -> io::Result<Option<Header>> {
         if self.front.is_none()
             && let Some(packet) = self.next(|kind| kind == Kind::Begin)?

@@ -18,14 +18,14 @@ mod pool;
 mod stall;
 mod worker;
 
+use crate::rank_map::WorldRank;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use demultiplexer::Demultiplexer;
 use packet_io::PacketIo;
-use tutti_ofi::Port;
-use tutti_plan::Rank;
+use tutti_ofi::Endpoint;
 use tutti_settings::Settings;
 use tutti_sys::error::Result;
 pub use worker::Worker;
@@ -49,15 +49,15 @@ impl Fabric {
     /// For the rank at `world_rank` of the job `context_id`, in the process `own`. `ports` are by endpoint, then rail;
     /// without any there is no fabric.
     pub fn start(
-        ports: Vec<Vec<Port>>,
+        ports: Vec<Vec<Endpoint>>,
         table: &Arc<AddressTable>,
-        (context_id, world_rank): (u64, Rank),
+        (context_id, world_rank): (u64, WorldRank),
         own: &Arc<Process>,
         settings: &Settings,
     ) -> Result<Option<Self>> {
         let Some(first) = ports.first() else { return Ok(None) };
         let rails = first.len();
-        let name = choice::name(first.iter().map(Port::offer));
+        let name = choice::name(first.iter().map(Endpoint::offer));
         let worker = |(endpoint, ports)| {
             let packet_io = PacketIo::new(
                 ports,
@@ -71,7 +71,7 @@ impl Fabric {
     }
 
     /// Fails unless the rank at `world_rank` answers on every rail by `deadline`, or it `is_moot` before.
-    pub fn probe(&self, world_rank: Rank, deadline: Instant, is_moot: impl Fn() -> bool) -> io::Result<()> {
+    pub fn probe(&self, world_rank: WorldRank, deadline: Instant, is_moot: impl Fn() -> bool) -> io::Result<()> {
         let worker = &self.workers[0];
         let mut is_over = false;
         while !is_over && Instant::now() < deadline {
@@ -80,7 +80,7 @@ impl Fabric {
             is_over = worker.drive(until, |it| it.unanswered.is_empty() || it.check().is_err() || is_moot());
         }
         worker.lock().check()?;
-        is_over.then_some(()).ok_or_else(|| io::Error::other("there is no answer"))
+        if is_over { Ok(()) } else { Err(io::Error::other("there is no answer")) }
     }
 
     /// Ends the threads, once the last packets have arrived. A process must do so before it exits, when libfabric

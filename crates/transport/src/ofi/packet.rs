@@ -1,6 +1,6 @@
 //! What travels between workers: a head of one cache connection, and perhaps a body.
 
-use tutti_plan::Rank;
+use crate::rank_map::WorldRank;
 
 use super::pool::{HEAD_BYTES, Slot};
 
@@ -10,14 +10,18 @@ pub struct Key {
     /// The communicator.
     pub context_id: u64,
     /// The other end's rank in the job.
-    pub world_rank: Rank,
+    pub world_rank: WorldRank,
     pub channel: u8,
 }
 
 impl Key {
     /// All of one communicator's.
     pub fn all(context_id: u64) -> std::ops::RangeInclusive<Self> {
-        Self { context_id, world_rank: 0, channel: 0 }..=Self { context_id, world_rank: Rank::MAX, channel: u8::MAX }
+        Self { context_id, world_rank: WorldRank(0), channel: 0 }..=Self {
+            context_id,
+            world_rank: WorldRank(u32::MAX),
+            channel: u8::MAX,
+        }
     }
 }
 
@@ -91,14 +95,14 @@ impl Head {
         let [a, b, c, d, e] = self.words;
         let sort = u32::from(channel) | (self.kind as u32) << 8;
         let words =
-            [context_id, pair(world_rank, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);
+            [context_id, pair(world_rank.0, sort), pair(self.number, self.credit), a, b, c, d, e].map(u64::to_le_bytes);
         std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
     pub fn decode(bytes: &[u8; HEAD_BYTES]) -> Option<Self> {
         let [context_id, origin, counts, words @ ..]: [u64; 8] =
             std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
-        let key = Key { context_id, world_rank: origin as Rank, channel: (origin >> 32) as u8 };
+        let key = Key { context_id, world_rank: WorldRank(origin as u32), channel: (origin >> 32) as u8 };
         let kind = *Kind::ALL.get((origin >> 40) as usize)?;
         Some(Self { key, kind, number: counts as u32, credit: (counts >> 32) as u32, words })
     }
@@ -133,7 +137,7 @@ mod tests {
 
     #[test]
     fn heads_come_back_as_they_went_and_unknown_kinds_do_not() {
-        let key = Key { context_id: u64::MAX - 1, world_rank: Rank::MAX - 2, channel: 253 };
+        let key = Key { context_id: u64::MAX - 1, world_rank: WorldRank(u32::MAX - 2), channel: 253 };
         for kind in Kind::ALL {
             let head = Head { key, kind, number: u32::MAX - 3, credit: u32::MAX - 4, words: [1, 2, 3, 4, u64::MAX] };
             assert_eq!(Head::decode(&head.encode()), Some(head));

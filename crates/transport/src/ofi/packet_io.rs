@@ -1,13 +1,13 @@
 //! Gets packets from one worker to another, in no particular order.
 
+use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tutti_ofi::{Completion, Peer, Port};
-use tutti_plan::Rank;
+use tutti_ofi::{Completion, Endpoint, Peer};
 
 use super::deferred_close::DeferredClose;
 use super::packet::{Body, Head, Key, Packet};
@@ -31,9 +31,9 @@ const REFUSING: Duration = Duration::from_secs(60);
 const RECEIVE: u64 = 1 << 63;
 
 struct Rail {
-    port: Port,
+    endpoint: Endpoint,
     /// The ranks whose addresses have been needed.
-    peers: BTreeMap<Rank, Peer>,
+    peers: BTreeMap<WorldRank, Peer>,
     posted: usize,
 }
 
@@ -66,7 +66,7 @@ pub struct PacketIo {
     rails: Vec<Rail>,
     pub pool: Pool,
     table: Arc<AddressTable>,
-    world_rank: Rank,
+    world_rank: WorldRank,
     endpoint: usize,
     pub deferred_close: Arc<DeferredClose>,
     pub body_bytes: usize,
@@ -82,16 +82,16 @@ pub struct PacketIo {
 
 impl PacketIo {
     pub fn new(
-        ports: Vec<Port>,
+        ports: Vec<Endpoint>,
         table: Arc<AddressTable>,
-        (world_rank, endpoint): (Rank, usize),
+        (world_rank, endpoint): (WorldRank, usize),
         deferred_close: Arc<DeferredClose>,
     ) -> Self {
         let body_bytes =
-            ports.iter().map(|port| port.message_bytes - HEAD_BYTES).fold(BODY_BYTES, usize::min) / 64 * 64;
+            ports.iter().map(|endpoint| endpoint.message_bytes - HEAD_BYTES).fold(BODY_BYTES, usize::min) / 64 * 64;
         Self {
             pool: Pool::new(HEAD_BYTES + body_bytes, ports.len()),
-            rails: ports.into_iter().map(|port| Rail { port, peers: BTreeMap::new(), posted: 0 }).collect(),
+            rails: ports.into_iter().map(|endpoint| Rail { endpoint, peers: BTreeMap::new(), posted: 0 }).collect(),
             table,
             world_rank,
             endpoint,
@@ -110,8 +110,8 @@ impl PacketIo {
         self.rails.len()
     }
 
-    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
-        self.rails.iter_mut().map(|rail| &mut rail.port)
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Endpoint> {
+        self.rails.iter_mut().map(|rail| &mut rail.endpoint)
     }
 
     /// Whether something has to be tried again, of which no completion will tell.
@@ -150,9 +150,12 @@ impl PacketIo {
     }
 
     fn attempt(&mut self, outgoing_packet: OutgoingPacket) -> bool {
-        let is_short = outgoing_packet.len <= self.rails[outgoing_packet.rail].port.inject_bytes;
+        let is_short = outgoing_packet.len <= self.rails[outgoing_packet.rail].endpoint.inject_bytes;
         match self.start(&outgoing_packet, is_short) {
-            Ok(true) if is_short => return (self.pool.give(outgoing_packet.slot), true).1,
+            Ok(true) if is_short => {
+                self.pool.give(outgoing_packet.slot);
+                return true;
+            }
             Ok(true) => _ = self.flights.insert(outgoing_packet.slot.index, outgoing_packet),
             Ok(false) => self.backlog.push(outgoing_packet),
             Err(error) => self.finish(outgoing_packet, Err(error)),
@@ -165,20 +168,20 @@ impl PacketIo {
         &OutgoingPacket { key, ref slot, len, rail, .. }: &OutgoingPacket,
         is_short: bool,
     ) -> io::Result<bool> {
-        let Rail { port, peers, .. } = &mut self.rails[rail];
+        let Rail { endpoint, peers, .. } = &mut self.rails[rail];
         let peer = match peers.entry(key.world_rank) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(room) => {
-                *room.insert(port.insert(self.table.fabric_address(key.world_rank, self.endpoint, rail))?)
+                *room.insert(endpoint.insert(self.table.fabric_address(key.world_rank, self.endpoint, rail))?)
             }
         };
         // SAFETY: the slot has been filled, and is the parcel's until the provider is done with it.
         unsafe {
             if is_short {
-                return port.inject(std::slice::from_raw_parts(slot.data, len), peer);
+                return endpoint.inject(std::slice::from_raw_parts(slot.data, len), peer);
             }
-            let buffer = self.pool.buffer(slot, len, rail, port)?;
-            port.send(buffer, peer, None, slot.index as u64)
+            let buffer = self.pool.buffer(slot, len, rail, endpoint)?;
+            endpoint.send(buffer, peer, None, slot.index as u64)
         }
     }
 
@@ -203,7 +206,7 @@ impl PacketIo {
             // First, so that it is not in the way of whoever waits for the packet that made it necessary.
             self.replenish(at)?;
             let mut completions = std::mem::take(&mut self.completions);
-            self.rails[at].port.poll(&mut completions)?;
+            self.rails[at].endpoint.poll(&mut completions)?;
             for Completion { token, outcome } in completions.drain(..) {
                 if token == Completion::UNKNOWN {
                     self.events.extend(outcome.err().map(Event::Lost));
@@ -224,12 +227,12 @@ impl PacketIo {
     }
 
     fn replenish(&mut self, at: usize) -> io::Result<()> {
-        let Rail { port, posted, .. } = &mut self.rails[at];
+        let Rail { endpoint, posted, .. } = &mut self.rails[at];
         while *posted < self.wanted {
             let slot = self.pool.take();
-            let buffer = self.pool.buffer(&slot, HEAD_BYTES + self.body_bytes, at, port);
+            let buffer = self.pool.buffer(&slot, HEAD_BYTES + self.body_bytes, at, endpoint);
             // SAFETY: nobody else has the slot until its token comes back.
-            match buffer.and_then(|buffer| unsafe { port.receive(buffer, None, RECEIVE | slot.index as u64) }) {
+            match buffer.and_then(|buffer| unsafe { endpoint.receive(buffer, None, RECEIVE | slot.index as u64) }) {
                 Ok(true) => *posted += 1,
                 refusal => return (self.pool.give(slot), refusal.map(drop)).1,
             }
@@ -241,7 +244,7 @@ impl PacketIo {
         let is_sized = (HEAD_BYTES..=HEAD_BYTES + self.body_bytes).contains(&len);
         // SAFETY: the provider has written that many bytes.
         let head = is_sized.then(|| Head::decode(unsafe { &*slot.data.cast() })).flatten();
-        let Some(head) = head.filter(|head| (head.key.world_rank as usize) < self.table.hosts().len()) else {
+        let Some(head) = head.filter(|head| head.key.world_rank.index() < self.table.hosts().len()) else {
             return self.pool.give(slot);
         };
         let mut body = Body::Slot(slot, len - HEAD_BYTES);
@@ -290,6 +293,6 @@ impl PacketIo {
 impl Drop for PacketIo {
     fn drop(&mut self) {
         // Before the pool goes.
-        self.deferred_close.retire(self.rails.drain(..).map(|rail| rail.port));
+        self.deferred_close.retire(self.rails.drain(..).map(|rail| rail.endpoint));
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 
-use tutti_ofi::{Buffer, Port, Region};
+use tutti_ofi::{Buffer, Endpoint, Region};
 
 /// The bytes of a packet's head, which its body follows in the slot.
 pub const HEAD_BYTES: usize = 64;
@@ -71,13 +71,15 @@ impl Pool {
         self.idle.push(slot.index);
     }
 
-    /// The first `len` bytes of `slot`, as the `port` of `rail` knows them.
-    pub fn buffer(&mut self, slot: &Slot, len: usize, rail: usize, port: &mut Port) -> io::Result<Buffer> {
+    /// The first `len` bytes of `slot`, as the `endpoint` of `rail` knows them.
+    pub fn buffer(&mut self, slot: &Slot, len: usize, rail: usize, endpoint: &mut Endpoint) -> io::Result<Buffer> {
         let Slab { pages, regions } = &mut self.slabs[slot.index / SLOTS_A_SLAB];
         let region = match regions[rail] {
             Some(region) => region,
-            // SAFETY: the slab has these bytes, and outlasts the port's use of them.
-            None => *regions[rail].insert(unsafe { port.register(pages.cast(), SLOTS_A_SLAB * self.stride, true) }?),
+            None => {
+                // SAFETY: the slab has these bytes, and outlasts the endpoint's use of them.
+                *regions[rail].insert(unsafe { endpoint.register(pages.cast(), SLOTS_A_SLAB * self.stride, true) }?)
+            }
         };
         Ok(Buffer { data: slot.data, len, region })
     }

@@ -150,7 +150,7 @@ impl Shared {
                 continue;
             }
             let descriptors: Option<Vec<_>> =
-                demultiplexer.ports().map(|port| port.may_sleep().then(|| port.descriptor())?).collect();
+                demultiplexer.ports().map(|endpoint| endpoint.may_sleep().then(|| endpoint.descriptor())?).collect();
             let limit =
                 if descriptors.is_none() || demultiplexer.is_retrying() || is_closing { nap(moved) } else { REST };
             demultiplexer.is_resting = limit > ASIDE;

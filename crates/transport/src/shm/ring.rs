@@ -15,7 +15,7 @@ pub const LABEL_BITS: u32 = 24;
 #[repr(C)]
 pub struct Body {
     /// The fingerprint of the call that the message belongs to.
-    pub stamp: u64,
+    pub fingerprint: u64,
     pub payload: [u64; PAYLOAD / 8],
 }
 
@@ -51,7 +51,7 @@ pub struct ResendRequest {
 
 impl<const CELLS: usize> Default for Ring<CELLS> {
     fn default() -> Self {
-        let body = Body { stamp: 0, payload: [0; PAYLOAD / 8] };
+        let body = Body { fingerprint: 0, payload: [0; PAYLOAD / 8] };
         let cells = std::array::from_fn(|_| Cell { flag: AtomicU64::new(0), body: UnsafeCell::new(body) });
         Self { cells, consumed: AtomicU32::new(0), refunded: AtomicU32::new(0), resend: ResendRequest::default() }
     }

@@ -21,7 +21,7 @@ use crate::peers::Peers;
 pub const STAGE_BYTES: usize = 64 << 10;
 /// How much is read along with a header, so that a small message takes one system call.
 const FIRST_READ: usize = 16 << 10;
-/// The stamp and the length, then the number and signature of the sender's latest collective.
+/// The fingerprint and the length, then the number and signature of the sender's latest collective.
 const HEADER: usize = 40;
 /// Every element size divides this.
 const GRAIN: usize = 16;
@@ -86,7 +86,7 @@ pub struct Link {
     inbound: Stage,
     /// The message being read, with the bytes that are left of it.
     front: Option<Header>,
-    /// What the peer had last called when it sent that message. It is for showing, should the stamp be wrong.
+    /// What the peer had last called when it sent that message. It is for showing, should the fingerprint be wrong.
     pub call: LatestCall,
     outbound: Stage,
 }
@@ -234,7 +234,7 @@ impl Link {
         Ok(true)
     }
 
-    /// The oldest message's stamp and the bytes left of it, once its header has come.
+    /// The oldest message's fingerprint and the bytes left of it, once its header has come.
     pub fn header(&mut self) -> io::Result<Option<Header>> {
         let ahead = if self.channel as usize == PINNED_CHANNEL { 0 } else { FIRST_READ };
         if self.front.is_none() && self.gather(HEADER, HEADER + ahead)? {
@@ -317,16 +317,16 @@ mod tests {
             messages in prop::collection::vec((prop_oneof![0..9usize, 0..20_000usize], 0..5u32, any::<bool>()), 1..5),
         ) {
             let [mut sender, mut receiver] = pair(rails);
-            for (stamp, (count, shift, zero_copy)) in (0..).zip(messages) {
+            for (fingerprint, (count, shift, zero_copy)) in (0..).zip(messages) {
                 let data: Vec<u8> = (0..count << shift).map(|at| (at % 251) as u8).collect();
                 let mut sent = 0;
                 let mut got = Vec::with_capacity(data.len());
                 let mut over = false;
-                sender.begin(Header { stamp, bytes: data.len() }, LatestCall::NONE);
+                sender.begin(Header { fingerprint, bytes: data.len() }, LatestCall::NONE);
                 while !over {
                     sent += sender.write(&data[sent..], 1 << shift).unwrap();
                     let Some(header) = receiver.header().unwrap() else { continue };
-                    prop_assert_eq!((header.stamp, header.bytes), (stamp, data.len() - got.len()));
+                    prop_assert_eq!((header.fingerprint, header.bytes), (fingerprint, data.len() - got.len()));
                     if zero_copy && receiver.staged().is_empty() && header.bytes > GRAIN {
                         let read = receiver.read(got.spare_capacity_mut(), 1 << shift).unwrap();
                         // SAFETY: the link has written these.

@@ -36,7 +36,7 @@ fn model(check: impl Fn() + Send + Sync + 'static) {
 fn try_send(cursor: &mut Cursor, ring: &Ring, value: u32) -> bool {
     cursor.has_room(ring, CELLS as u32) && {
         // SAFETY: Loom reports any access that races with this one.
-        cursor.back(ring).body.with_mut(|body| unsafe { (*body).stamp = value.into() });
+        cursor.back(ring).body.with_mut(|body| unsafe { (*body).fingerprint = value.into() });
         cursor.push(ring, value);
         true
     }
@@ -45,7 +45,7 @@ fn try_send(cursor: &mut Cursor, ring: &Ring, value: u32) -> bool {
 fn try_receive(cursor: &mut Cursor, ring: &Ring) -> Option<u32> {
     let label = cursor.peek(ring)?;
     // SAFETY: as in `try_send`.
-    assert_eq!(cursor.front(ring).body.with(|body| unsafe { (*body).stamp }), u64::from(label));
+    assert_eq!(cursor.front(ring).body.with(|body| unsafe { (*body).fingerprint }), u64::from(label));
     cursor.pop(ring);
     Some(label)
 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tutti_transport::rank_map::WorldRank;
 
-use tutti_plan::Rank;
 use tutti_sys::clock::now;
 use tutti_transport::rank_map::RankMap;
 use tutti_transport::shm::member::Member;
@@ -44,26 +44,26 @@ struct CommunicatorHealth {
     /// It is empty until a split is complete.
     rank_map: RankMap,
     revoke_notice: Option<RevokeNotice>,
-    contacts: HashMap<Rank, Contact>,
+    contacts: HashMap<WorldRank, Contact>,
 }
 
 pub struct DetectorState {
-    world_rank: Rank,
+    world_rank: WorldRank,
     job: RankMap,
     communicators: HashMap<u64, CommunicatorHealth>,
     /// This rank's last word in the communicators that it has left.
     left: VecDeque<(u64, RankMap, StatusSnapshot)>,
-    exit_reasons: HashMap<Rank, ExitReason>,
+    exit_reasons: HashMap<WorldRank, ExitReason>,
     /// In the order heard.
     death_notices: Vec<DeathNotice>,
     /// Ranks that a shrink has left out. That they cannot hear others says nothing against those.
-    pub excluded: HashSet<Rank>,
+    pub excluded: HashSet<WorldRank>,
     /// What is to be sent, and to whom.
-    pub outbox: Vec<(Rank, Message)>,
+    pub outbox: Vec<(WorldRank, Message)>,
 }
 
 impl DetectorState {
-    pub fn new(world_rank: Rank, size: u32) -> Self {
+    pub fn new(world_rank: WorldRank, size: u32) -> Self {
         let (communicators, left, exit_reasons, death_notices, excluded, outbox) = Default::default();
         Self {
             world_rank,
@@ -106,7 +106,7 @@ impl DetectorState {
         self.communicators.is_empty()
     }
 
-    pub fn is_absent(&self, world_rank: Rank) -> bool {
+    pub fn is_absent(&self, world_rank: WorldRank) -> bool {
         self.exit_reasons.contains_key(&world_rank)
     }
 
@@ -136,7 +136,7 @@ impl DetectorState {
     }
 
     /// Asks the rank at `world_rank` for a status report, unless it has been asked lately, and since `changed`.
-    pub fn ask(&mut self, context_id: u64, world_rank: Rank, changed: u64) {
+    pub fn ask(&mut self, context_id: u64, world_rank: WorldRank, changed: u64) {
         let Some(contact) = self.contact_mut(context_id, world_rank).cloned() else { return };
         let pause = ASKING_PAUSES[usize::from(contact.owing.is_some())];
         if self.is_absent(world_rank) || contact.asked.is_some_and(|(put, at)| put >= changed && at.elapsed() < pause) {
@@ -149,7 +149,7 @@ impl DetectorState {
         self.outbox.push((world_rank, Message::Ask(status_report)));
     }
 
-    pub fn contact(&self, context_id: u64, world_rank: Rank) -> Contact {
+    pub fn contact(&self, context_id: u64, world_rank: WorldRank) -> Contact {
         self.communicators
             .get(&context_id)
             .and_then(|communicator| communicator.contacts.get(&world_rank))
@@ -157,12 +157,12 @@ impl DetectorState {
             .unwrap_or_default()
     }
 
-    fn contact_mut(&mut self, context_id: u64, world_rank: Rank) -> Option<&mut Contact> {
+    fn contact_mut(&mut self, context_id: u64, world_rank: WorldRank) -> Option<&mut Contact> {
         Some(self.communicators.get_mut(&context_id)?.contacts.entry(world_rank).or_default())
     }
 
     /// All that is known of the rank at `world_rank`, as of now.
-    pub fn snapshot(&self, context_id: u64, world_rank: Rank) -> Option<StatusSnapshot> {
+    pub fn snapshot(&self, context_id: u64, world_rank: WorldRank) -> Option<StatusSnapshot> {
         let communicator = self.communicators.get(&context_id)?;
         let latest = communicator.contacts.get(&world_rank).and_then(|contact| contact.latest.as_ref());
         let mut snapshot = latest.map(|(_, came, snapshot)| snapshot.clone().after(came.elapsed()));
@@ -187,7 +187,7 @@ impl DetectorState {
     }
 
     /// The world ranks of which anything is known about the communicator: first those of which the worst is.
-    pub fn known(&self, context_id: u64) -> Vec<Rank> {
+    pub fn known(&self, context_id: u64) -> Vec<WorldRank> {
         let Some(communicator) = self.communicators.get(&context_id) else { return Vec::new() };
         let lost = communicator
             .revoke_notice
@@ -226,7 +226,7 @@ impl DetectorState {
     }
 
     /// The first rank from that one on, and before this rank's own, that may still be there.
-    fn present_from(&self, rank_map: &RankMap, first: Rank) -> Option<Rank> {
+    fn present_from(&self, rank_map: &RankMap, first: tutti_plan::Rank) -> Option<WorldRank> {
         let world_ranks = (first..first + rank_map.size).map(|rank| rank_map.world_rank(rank % rank_map.size));
         world_ranks
             .take_while(|&world_rank| world_rank != self.world_rank)
@@ -234,7 +234,7 @@ impl DetectorState {
     }
 
     /// Gives news that the rank at `world_rank` will not pass on to the one after it.
-    fn redirect(&mut self, world_rank: Rank, message: Message) {
+    fn redirect(&mut self, world_rank: WorldRank, message: Message) {
         let rank_map = match &message {
             Message::DeathNotice(_) => self.job.clone(),
             Message::RevokeNotice(revoke_notice) => self.rank_map(revoke_notice.context_id),
@@ -252,7 +252,7 @@ impl DetectorState {
         if is_news
             && is_credible
             && death_notice.world_rank != self.world_rank
-            && death_notice.world_rank < self.job.size
+            && death_notice.world_rank.0 < self.job.size
         {
             self.exit_reasons.insert(death_notice.world_rank, death_notice.exit_reason);
             self.death_notices.push(death_notice);
@@ -260,7 +260,12 @@ impl DetectorState {
         }
     }
 
-    fn file(&mut self, world_rank: Rank, StatusReport { context_id, taken, snapshot }: StatusReport, answers: u64) {
+    fn file(
+        &mut self,
+        world_rank: WorldRank,
+        StatusReport { context_id, taken, snapshot }: StatusReport,
+        answers: u64,
+    ) {
         let Some(contact) = self.contact_mut(context_id, world_rank) else { return };
         contact.answered = contact.answered.max(answers);
         contact.owing = contact.owing.filter(|_| answers == 0);
@@ -272,13 +277,15 @@ impl DetectorState {
         }
     }
 
-    pub fn learn(&mut self, world_rank: Rank, peer_event: PeerEvent) {
+    pub fn learn(&mut self, world_rank: WorldRank, peer_event: PeerEvent) {
         match peer_event {
             PeerEvent::Severed(exit_reason) => {
                 self.hear(DeathNotice { world_rank, exit_reason, witness: self.world_rank })
             }
             PeerEvent::Undelivered { messages, is_vacant } => {
-                is_vacant.then(|| self.exit_reasons.entry(world_rank).or_insert(ExitReason::Vanished));
+                if is_vacant {
+                    self.exit_reasons.entry(world_rank).or_insert(ExitReason::Vanished);
+                }
                 messages.into_iter().for_each(|message| self.redirect(world_rank, message));
             }
             PeerEvent::Received(Message::Watch) => {}

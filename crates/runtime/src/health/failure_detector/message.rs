@@ -1,23 +1,23 @@
 //! What ranks on different hosts say to each other about a job's health. Ranks are named by their world rank.
 
 use serde::{Deserialize, Serialize};
-use tutti_plan::Rank;
+use tutti_transport::rank_map::WorldRank;
 
 use crate::health::snapshot::{ExitReason, StatusSnapshot};
 
 /// A rank has been lost by one that was watching it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct DeathNotice {
-    pub world_rank: Rank,
+    pub world_rank: WorldRank,
     pub exit_reason: ExitReason,
-    pub witness: Rank,
+    pub witness: WorldRank,
 }
 
 /// The first rank that is known to have given up on a communicator.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RevokeNotice {
     pub context_id: u64,
-    pub world_rank: Rank,
+    pub world_rank: WorldRank,
     pub snapshot: Box<StatusSnapshot>,
 }
 

@@ -13,11 +13,11 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use tutti_transport::rank_map::WorldRank;
 
 pub use detector_state::Contact;
 use detector_state::DetectorState;
 use message::Message;
-use tutti_plan::Rank;
 use tutti_sys::error::{Context, Result};
 use tutti_sys::thread::{spawn, unpoisoned};
 use tutti_transport::connect::address::AddressTable;
@@ -57,7 +57,7 @@ impl FailureDetector {
     /// News wakes the sleepers of `own`.
     pub fn start(
         dialer: Dialer,
-        monitored_peer: Rank,
+        monitored_peer: WorldRank,
         detector_queue: Arc<DetectorQueue>,
         own: Arc<Process>,
     ) -> Result<Self> {
@@ -69,7 +69,7 @@ impl FailureDetector {
         let shared = Arc::new(Shared { state: Mutex::new(state), watched: Condvar::new(), detector_queue });
         let served = shared.clone();
         let monitor = Monitor { world_rank, table, monitored_peer, tried: None };
-        let thread = spawn("tutti-grapevine", move || served.serve(wires, monitor, &own))?;
+        let thread = spawn("tutti-detector", move || served.serve(wires, monitor, &own))?;
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })
     }
 
@@ -115,9 +115,9 @@ impl Drop for FailureDetector {
 
 /// Sees to it that the rank has a monitored peer.
 struct Monitor {
-    world_rank: Rank,
+    world_rank: WorldRank,
     table: Arc<AddressTable>,
-    monitored_peer: Rank,
+    monitored_peer: WorldRank,
     /// When the monitored peer was last asked to be one.
     tried: Option<Instant>,
 }
@@ -134,9 +134,9 @@ impl Monitor {
             return Some(again);
         }
         let hosts = self.table.hosts();
-        let first = self.monitored_peer + u32::from(self.tried.is_some());
-        let mut world_ranks = (first..first + hosts.len() as u32).map(|world_rank| world_rank % hosts.len() as u32);
-        let is_inter_node = |world_rank: Rank| hosts[world_rank as usize] != hosts[self.world_rank as usize];
+        let first = self.monitored_peer.0 + u32::from(self.tried.is_some());
+        let mut world_ranks = (first..first + hosts.len() as u32).map(|number| WorldRank(number % hosts.len() as u32));
+        let is_inter_node = |world_rank: WorldRank| hosts[world_rank.index()] != hosts[self.world_rank.index()];
         let next =
             world_ranks.find(|&world_rank| is_inter_node(world_rank) && !state.detector_state.is_absent(world_rank));
         state.is_watched = next.is_none();
@@ -155,7 +155,7 @@ impl Shared {
     fn serve(&self, mut wires: Wires, mut monitor: Monitor, own: &Process) {
         let size = monitor.table.hosts().len() as u32;
         loop {
-            let callers = self.detector_queue.answer().into_iter().filter(|&(peer, _)| peer < size);
+            let callers = self.detector_queue.answer().into_iter().filter(|&(peer, _)| peer.0 < size);
             callers.for_each(|(peer, socket)| wires.adopt(peer, socket));
             let peer_events = wires.pump();
             let has_news = !peer_events.is_empty();

@@ -7,10 +7,10 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tutti_transport::rank_map::WorldRank;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Socket, TcpKeepalive};
-use tutti_plan::Rank;
 use tutti_transport::connect::address::AddressTable;
 use tutti_transport::connect::connection_manager::{FAILURE_DETECTOR, purpose};
 use tutti_transport::connect::handshake::{Key, is_wrong_key, was_dropped};
@@ -42,7 +42,7 @@ pub enum PeerEvent {
 /// Each message is its length in four bytes, and then its value in postcard's encoding.
 struct Wire {
     socket: Socket,
-    peer: Rank,
+    peer: WorldRank,
     inbound: Vec<u8>,
     outbound: Vec<u8>,
     used: Instant,
@@ -54,7 +54,7 @@ struct Wire {
 }
 
 impl Wire {
-    fn new(socket: Socket, peer: Rank) -> Self {
+    fn new(socket: Socket, peer: WorldRank) -> Self {
         let (inbound, outbound, has_promised, is_watched, is_closing) = Default::default();
         Self { socket, peer, inbound, outbound, used: Instant::now(), has_promised, is_watched, is_closing }
     }
@@ -99,7 +99,9 @@ impl Wire {
                 Some(Message::Watch) if self.is_closing => {}
                 Some(Message::Watch) => {
                     self.is_watched = true;
-                    (!self.has_promised).then(|| self.send(&Message::Watch, timeout));
+                    if !self.has_promised {
+                        self.send(&Message::Watch, timeout);
+                    }
                 }
                 Some(message) => {
                     self.is_watched &= !matches!(message, Message::Goodbye);
@@ -126,7 +128,7 @@ struct Dial {
 
 /// How this rank calls others: on the first rail, at the first endpoint.
 pub struct Dialer {
-    pub world_rank: Rank,
+    pub world_rank: WorldRank,
     pub key: Key,
     pub rail: Rail,
     pub table: Arc<AddressTable>,
@@ -136,10 +138,10 @@ pub struct Dialer {
 
 pub struct Wires {
     dialer: Dialer,
-    handshake_poller: HandshakePoller<Rank>,
+    handshake_poller: HandshakePoller<WorldRank>,
     wires: Vec<Wire>,
-    dials: HashMap<Rank, Dial>,
-    peer_events: Vec<(Rank, PeerEvent)>,
+    dials: HashMap<WorldRank, Dial>,
+    peer_events: Vec<(WorldRank, PeerEvent)>,
 }
 
 impl Wires {
@@ -154,11 +156,11 @@ impl Wires {
     }
 
     /// Takes over a connection that `peer` has made.
-    pub fn adopt(&mut self, peer: Rank, socket: Socket) {
+    pub fn adopt(&mut self, peer: WorldRank, socket: Socket) {
         self.wires.push(Wire::new(socket, peer));
     }
 
-    pub fn send(&mut self, peer: Rank, message: Message) {
+    pub fn send(&mut self, peer: WorldRank, message: Message) {
         let open = self.wires.iter_mut().filter(|wire| wire.peer == peer && !wire.is_closing);
         if let Some(wire) = open.max_by_key(|wire| wire.has_promised) {
             return wire.send(&message, self.dialer.timeout);
@@ -169,7 +171,7 @@ impl Wires {
         let Dialer { world_rank, key, rail, table, .. } = &self.dialer;
         let socket = rail.dial(table.address(peer, 0, 0));
         match socket.and_then(|socket| {
-            self.handshake_poller.call(socket, *key, purpose(0, *world_rank, peer, FAILURE_DETECTOR, 0), peer)
+            self.handshake_poller.call(socket, *key, purpose(0, world_rank.0, peer.0, FAILURE_DETECTOR, 0), peer)
         }) {
             Ok(token) => _ = self.dials.insert(peer, Dial { token, since: Instant::now(), queue: vec![message] }),
             Err(error) => self.give_up(peer, vec![message], &error),
@@ -192,13 +194,13 @@ impl Wires {
         }
     }
 
-    fn give_up(&mut self, peer: Rank, messages: Vec<Message>, error: &io::Error) {
+    fn give_up(&mut self, peer: WorldRank, messages: Vec<Message>, error: &io::Error) {
         let is_vacant = error.kind() == io::ErrorKind::ConnectionRefused || is_wrong_key(error);
         self.peer_events.push((peer, PeerEvent::Undelivered { messages, is_vacant }));
     }
 
     /// Whether a watch with `peer` is under way, and if so whether both ends keep it.
-    pub fn watch(&self, peer: Rank) -> Option<bool> {
+    pub fn watch(&self, peer: WorldRank) -> Option<bool> {
         let is_asked = |dial: &Dial| dial.queue.iter().any(|message| matches!(message, Message::Watch));
         let promised = self.wires.iter().filter(|wire| wire.peer == peer && wire.has_promised);
         promised.map(|wire| wire.is_watched).max().or(self.dials.get(&peer).is_some_and(is_asked).then_some(false))
@@ -228,7 +230,7 @@ impl Wires {
     }
 
     /// Does what can be done without waiting.
-    pub fn pump(&mut self) -> Vec<(Rank, PeerEvent)> {
+    pub fn pump(&mut self) -> Vec<(WorldRank, PeerEvent)> {
         let timeout = self.dialer.timeout;
         let now = Instant::now();
         for event in self.handshake_poller.pump() {

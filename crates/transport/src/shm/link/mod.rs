@@ -80,7 +80,7 @@ pub enum Storage {
 /// The unread rest of the oldest fragment.
 #[derive(Clone, Copy)]
 pub struct Fragment {
-    pub stamp: u64,
+    pub fingerprint: u64,
     pub data: *const u8,
     pub bytes: usize,
     pub storage: Storage,
@@ -257,8 +257,10 @@ impl Link {
                 }
             };
             self.front = match storage {
-                Storage::Private if self.resending.cannot_read => self.next_piece(&inbound, data, bytes, body.stamp),
-                _ => Some(Fragment { stamp: body.stamp, data, bytes, storage }),
+                Storage::Private if self.resending.cannot_read => {
+                    self.next_piece(&inbound, data, bytes, body.fingerprint)
+                }
+                _ => Some(Fragment { fingerprint: body.fingerprint, data, bytes, storage }),
             };
         }
         Ok(self.front.as_ref())
@@ -267,7 +269,13 @@ impl Link {
     /// Spins for the next fragment, and returns its data if it is the expected whole message in a cell or a slot.
     /// It changes nothing until `pop_whole`, and is not for use once `front` has returned a fragment.
     #[inline(always)]
-    pub fn await_whole(&mut self, directory: &Directory, stamp: u64, bytes: usize, spins: u32) -> Option<*const u8> {
+    pub fn await_whole(
+        &mut self,
+        directory: &Directory,
+        fingerprint: u64,
+        bytes: usize,
+        spins: u32,
+    ) -> Option<*const u8> {
         let inbound = self.inbound?;
         let cell = self.cursor.front(&inbound);
         let mut spun = 0;
@@ -286,7 +294,7 @@ impl Link {
         // SAFETY: as in `front`.
         let body = unsafe { &*cell.body.get() };
         let kind = label & KIND;
-        if body.stamp != stamp || (label >> KIND_BITS) as usize != bytes || kind == DIRECT {
+        if body.fingerprint != fingerprint || (label >> KIND_BITS) as usize != bytes || kind == DIRECT {
             return None;
         }
         if kind == INLINE {

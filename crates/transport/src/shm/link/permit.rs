@@ -18,27 +18,27 @@ impl Permit<'_> {
 
     /// Sends the first `bytes` of the payload.
     #[inline(always)]
-    pub fn send_inline(self, bytes: usize, stamp: u64) {
-        self.send(INLINE, bytes, stamp);
+    pub fn send_inline(self, bytes: usize, fingerprint: u64) {
+        self.send(INLINE, bytes, fingerprint);
     }
 
     /// Sends the start of a slot that was claimed for `readers`.
     #[inline(always)]
-    pub fn send_slot(self, slot: Slot, readers: usize, bytes: usize, stamp: u64) {
+    pub fn send_slot(self, slot: Slot, readers: usize, bytes: usize, fingerprint: u64) {
         self.describe([slot.index.into(), 0]);
         let kind = match slot.ours {
             true if readers > 1 => FANOUT_SLOT,
             true => SENDERS_SLOT,
             false => RECEIVERS_SLOT,
         };
-        self.send(kind, bytes, stamp);
+        self.send(kind, bytes, fingerprint);
     }
 
     /// Lets the peer read the caller's buffer, which must not change until the peer has consumed it.
-    pub fn send_direct(self, data: *const u8, heap_offset: Option<usize>, bytes: usize, stamp: u64) {
+    pub fn send_direct(self, data: *const u8, heap_offset: Option<usize>, bytes: usize, fingerprint: u64) {
         self.describe([data.expose_provenance() as u64, heap_offset.map_or(PRIVATE, |offset| offset as u64)]);
         self.0.resending.has_lent |= heap_offset.is_none();
-        self.send(DIRECT, bytes, stamp);
+        self.send(DIRECT, bytes, fingerprint);
     }
 
     #[inline(always)]
@@ -48,10 +48,10 @@ impl Permit<'_> {
     }
 
     #[inline(always)]
-    fn send(self, kind: u32, bytes: usize, stamp: u64) {
+    fn send(self, kind: u32, bytes: usize, fingerprint: u64) {
         let Link { cursor, outbound, .. } = self.0;
         // SAFETY: the cell is free.
-        unsafe { (*cursor.back(outbound).body.get()).stamp = stamp };
+        unsafe { (*cursor.back(outbound).body.get()).fingerprint = fingerprint };
         cursor.push(outbound, kind | (bytes as u32) << KIND_BITS);
         // With the next cell already in this core's cache, that message crosses between cores once instead of twice.
         if cursor.in_flight() < CELLS as u32 {

@@ -34,7 +34,7 @@ impl Link {
         self.resending.cannot_read = true;
         self.resending.offset = whole - front.bytes;
         // So that the sender hears of it, even if this rank goes to sleep now.
-        self.next_piece(&inbound, front.data.wrapping_sub(self.resending.offset), whole, front.stamp);
+        self.next_piece(&inbound, front.data.wrapping_sub(self.resending.offset), whole, front.fingerprint);
     }
 
     /// The next piece of the `bytes` that the peer has at `address`, once the peer has copied it.
@@ -44,7 +44,7 @@ impl Link {
         inbound: &Ring,
         address: *const u8,
         bytes: usize,
-        stamp: u64,
+        fingerprint: u64,
     ) -> Option<Fragment> {
         let request = &inbound.resend;
         let offset = self.resending.offset;
@@ -64,7 +64,7 @@ impl Link {
         self.resending.has_asked = false;
         self.resending.offset = if is_last { 0 } else { offset + len };
         let room = self.process.arena.records::<AtomicU32>(request.room.load(Ordering::Relaxed), SLOT_BYTES / 4);
-        Some(Fragment { stamp, data: room.as_ptr().cast(), bytes: len, storage: Storage::Resent { is_last } })
+        Some(Fragment { fingerprint, data: room.as_ptr().cast(), bytes: len, storage: Storage::Resent { is_last } })
     }
 
     /// Whether the peer can be expected to read this process's private memory.

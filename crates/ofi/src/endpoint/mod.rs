@@ -21,7 +21,7 @@ const BATCH: usize = 16;
 /// An address of the `shm` provider is this and the name of a file, which starts with the id of its process.
 const SHM_SCHEME: &[u8] = b"fi_shm://";
 
-/// An address that has been inserted into a port.
+/// An address that has been inserted into an endpoint.
 #[derive(Clone, Copy)]
 pub struct Peer(u64);
 
@@ -35,7 +35,7 @@ struct Context {
 /// A reliable unconnected endpoint. It may move only while it is polled, and keeps no order among messages.
 ///
 /// Dropping it ends all its operations, which nothing else does.
-pub struct Port {
+pub struct Endpoint {
     offer: Offer,
     fabric: *mut Fabric,
     domain: *mut Domain,
@@ -61,8 +61,8 @@ pub struct Port {
     pub tag_mask: u64,
 }
 
-// SAFETY: the domain is this port's own, and allows any one thread at a time.
-unsafe impl Send for Port {}
+// SAFETY: the domain is this endpoint's own, and allows any one thread at a time.
+unsafe impl Send for Endpoint {}
 
 /// # Safety
 /// `object` must be null or open, and is not used again.
@@ -71,16 +71,16 @@ unsafe fn close<T>(object: *mut T) -> bool {
     object.is_null() || unsafe { ((*(*object.cast::<Fid>()).ops).close)(object.cast()) } == 0
 }
 
-impl Port {
+impl Endpoint {
     /// Opens an endpoint. If `is_strict`, it is made as demanding as hardware can be.
     pub fn open(offer: &Offer, is_strict: bool) -> io::Result<Self> {
-        // SAFETY: the description is the library's, with all its attributes, and the copy is this port's own.
+        // SAFETY: the description is the library's, with all its attributes, and the copy is this endpoint's own.
         unsafe {
             let offer = offer.try_clone()?;
             let info = &mut *offer.info;
             let strict = is_strict.then(|| Strict::impose(info, offer.core() != offer.provider));
             let limit = |own: usize, strict| if is_strict { own.min(strict) } else { own };
-            let mut port = Self {
+            let mut endpoint = Self {
                 fabric: null_mut(),
                 domain: null_mut(),
                 av: null_mut(),
@@ -100,7 +100,7 @@ impl Port {
                 tag_mask: u64::MAX >> ((*info.ep_attr).mem_tag_format.leading_zeros() % u64::BITS),
                 offer,
             };
-            setting_up(|| port.assemble()).map(|()| port)
+            setting_up(|| endpoint.assemble()).map(|()| endpoint)
         }
     }
 
@@ -155,7 +155,7 @@ impl Port {
         &self.offer
     }
 
-    /// What other ports insert to reach this one. Zeros may be added to it.
+    /// What other endpoints insert to reach this one. Zeros may be added to it.
     pub fn address(&self) -> io::Result<Vec<u8>> {
         let mut address = vec![0; Self::ADDRESS_BYTES];
         let mut len = Self::ADDRESS_BYTES;
@@ -165,7 +165,7 @@ impl Port {
         self.offer.library.check(status, "name an endpoint").map(|()| address)
     }
 
-    /// Removes the file that the `shm` provider keeps until the port is closed. No new peer can then reach it.
+    /// Removes the file that the `shm` provider keeps until the endpoint is closed. No new peer can then reach it.
     pub fn unlink(&self) {
         let address = self.address().unwrap_or_default();
         let name = address.strip_prefix(SHM_SCHEME).and_then(|name| CStr::from_bytes_until_nul(name).ok());
@@ -176,7 +176,7 @@ impl Port {
     /// The longest address.
     pub const ADDRESS_BYTES: usize = 256;
 
-    /// Makes another port's address usable.
+    /// Makes another endpoint's address usable.
     pub fn insert(&mut self, address: &[u8]) -> io::Result<Peer> {
         // The `shm` provider of 2.6 crashes on a long reply to an endpoint that it knows to be in the same process.
         // Under another spelling of the file's name it maps that one like any other.
@@ -195,10 +195,10 @@ impl Port {
     }
 
     /// Registers memory for sending, and for receiving if it `is_written`, where the provider wants that. The
-    /// `verbs` provider then lets any port that guesses its key read and write it. All errors are [`LOCAL`](crate::LOCAL).
+    /// `verbs` provider then lets any endpoint that guesses its key read and write it. All errors are [`LOCAL`](crate::LOCAL).
     ///
     /// # Safety
-    /// The memory must stay mapped until the region is released or the port dropped.
+    /// The memory must stay mapped until the region is released or the endpoint dropped.
     pub unsafe fn register(&mut self, data: *mut u8, len: usize, is_written: bool) -> io::Result<Region> {
         if self.mr_mode & FI_MR_LOCAL == 0 {
             return Ok(Region::default());
@@ -247,6 +247,9 @@ impl Port {
     }
 
     /// Lends a context to `operation`, which also gets the buffer's descriptor.
+    ///
+    /// # Safety
+    /// `buffer` must stay valid until the operation has completed, or the endpoint has been dropped.
     #[inline]
     unsafe fn start(
         &mut self,
@@ -293,7 +296,8 @@ impl Port {
     /// Starts to send. Returns false if it is to be tried again after a poll.
     ///
     /// # Safety
-    /// The buffer must be within a region of this port's, and stay as it is until the completion or the port's end.
+    /// The buffer must be within a region of this endpoint's, and stay as it is until the completion or the endpoint's
+    /// end.
     #[inline]
     pub unsafe fn send(&mut self, buffer: Buffer, to: Peer, tag: Option<u64>, token: u64) -> io::Result<bool> {
         let ep = self.ep;
@@ -368,12 +372,13 @@ impl Port {
         Some(Completion { token: *token, outcome })
     }
 
-    /// What is readable when the port needs a poll, once [`Self::may_sleep`] has said so. Not all providers have one.
+    /// What is readable when the endpoint needs a poll, once [`Self::may_sleep`] has said so. Not all providers have
+    /// one.
     pub fn descriptor(&self) -> Option<RawFd> {
         self.wait
     }
 
-    /// Whether the port needs no poll now, as far as the provider tells.
+    /// Whether the endpoint needs no poll now, as far as the provider tells.
     pub fn may_sleep(&mut self) -> bool {
         let mut queue = self.cq.cast();
         // SAFETY: it reads one pointer.
@@ -383,7 +388,7 @@ impl Port {
     }
 }
 
-impl Drop for Port {
+impl Drop for Endpoint {
     fn drop(&mut self) {
         // SAFETY: each object is closed once, after those that use it, and contexts are freed only if the provider has
         // let go of them.

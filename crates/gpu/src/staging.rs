@@ -1,4 +1,4 @@
-//! Moves signals, and carried slots, between this rank's kernel and those of other ranks.
+//! Moves signals, and proxied slots, between this rank's kernel and those of other ranks.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -8,12 +8,12 @@ use tutti_plan::Rank;
 use tutti_runtime::{Communicator, DataType, Incoming, Meaning, Outgoing, Request, Result, Work};
 
 use crate::layout::{SLOTS, Signals, is_stamped, payload_bytes};
-use crate::links::{Links, PREFIX, Relayed, Route, Side};
+use crate::links::{Links, PREFIX, Route, Side, StagedLink};
 use crate::unpoisoned;
 
 /// One channel of one link.
 struct Pipe {
-    link: Relayed,
+    link: StagedLink,
     channel: usize,
     /// The arrivals, or the credits, that the kernel has been told of.
     told: u64,
@@ -22,7 +22,7 @@ struct Pipe {
 }
 
 #[derive(Default)]
-pub struct Relay {
+pub struct HostStaging {
     pipes: Vec<Pipe>,
     /// The first pipe of each link, by id.
     firsts: HashMap<u32, usize>,
@@ -32,12 +32,12 @@ fn slot(position: u64) -> usize {
     position as usize % SLOTS
 }
 
-impl Relay {
+impl HostStaging {
     /// Takes on the links that have been opened.
     pub fn adopt(&mut self, links: &Links) {
         for link in std::mem::take(&mut *unpoisoned(links.fresh.lock())) {
             self.firsts.insert(link.id, self.pipes.len());
-            self.pipes.extend((0..link.voices).map(|channel| Pipe {
+            self.pipes.extend((0..link.signal_sets).map(|channel| Pipe {
                 link,
                 channel,
                 told: 0,
@@ -52,14 +52,17 @@ impl Relay {
         for pipe in &mut self.pipes {
             let before = (pipe.told, pipe.under_way.len());
             let at = pipe.link.signals + pipe.channel;
-            let inbox = &links.boxes.inbox[at];
-            let outbox = &links.boxes.outbox[at];
+            let inbox = &links.proxy_signals.inbox[at];
+            let outbox = &links.proxy_signals.outbox[at];
             match pipe.link.route {
-                Route::Carried { slots, stride, depth } => {
+                Route::Proxied { slots, stride, depth } => {
                     pipe.carry(slots + pipe.channel * depth * stride, stride, depth, inbox, outbox, communicator)?;
                 }
-                Route::Gated { mate, signals } => {
-                    links.near.mates[mate].outbox.iter().for_each(|theirs| pipe.copy(&theirs[signals], inbox, outbox));
+                Route::Gated { local_peer, signals } => {
+                    links.near.local_peers[local_peer]
+                        .outbox
+                        .iter()
+                        .for_each(|theirs| pipe.copy(&theirs[signals], inbox, outbox));
                 }
             }
             moved |= before != (pipe.told, pipe.under_way.len());
@@ -86,20 +89,22 @@ impl Relay {
 
     /// Whether a slice that a kernel has written is still in this rank's host memory.
     pub fn has_unsent(&self, links: &Links) -> bool {
-        let is_carried = |pipe: &&Pipe| matches!(pipe.link.route, Route::Carried { .. });
-        self.pipes.iter().filter(is_carried).filter(|pipe| pipe.link.end.side == Side::Sending).any(|pipe| {
-            let outbox = &links.boxes.outbox[pipe.link.signals + pipe.channel];
+        let is_proxied = |pipe: &&Pipe| matches!(pipe.link.route, Route::Proxied { .. });
+        self.pipes.iter().filter(is_proxied).filter(|pipe| pipe.link.end.side == Side::Sending).any(|pipe| {
+            let outbox = &links.proxy_signals.outbox[pipe.link.signals + pipe.channel];
             is_stamped(outbox.headers[slot(pipe.told)].load(Acquire), pipe.told)
         })
     }
 
-    /// Whether every mate that is still there has copied all the headers in this rank's outbox.
+    /// Whether every local peer that is still there has copied all the headers in this rank's outbox.
     pub fn is_heard(&self, links: &Links) -> bool {
         self.pipes.iter().filter(|pipe| pipe.link.end.side == Side::Sending).all(|pipe| {
-            let Route::Gated { mate, signals } = pipe.link.route else { return true };
-            let theirs =
-                links.near.mates[mate].outbox.as_ref().map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
-            let next = |position| links.boxes.outbox[pipe.link.signals].headers[slot(position)].load(Relaxed);
+            let Route::Gated { local_peer, signals } = pipe.link.route else { return true };
+            let theirs = links.near.local_peers[local_peer]
+                .outbox
+                .as_ref()
+                .map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
+            let next = |position| links.proxy_signals.outbox[pipe.link.signals].headers[slot(position)].load(Relaxed);
             theirs.checked_sub(1).is_none_or(|copied| !is_stamped(next(copied), copied))
         })
     }
@@ -108,7 +113,11 @@ impl Relay {
 impl Pipe {
     /// Passes on what the other end of a gated link has put in its outbox.
     fn copy(&mut self, theirs: &Signals, inbox: &Signals, outbox: &Signals) {
-        let read = |word: &AtomicU64| (word.load(Relaxed), fence(Acquire)).0;
+        let read = |word: &AtomicU64| {
+            let value = word.load(Relaxed);
+            fence(Acquire);
+            value
+        };
         if self.link.end.side == Side::Sending {
             // The outbox of a rank that has gone reads as zeros.
             let credit = read(&theirs.credit);
@@ -171,7 +180,7 @@ impl Pipe {
             };
             // SAFETY: the kernel leaves the slot alone until it is told. The proxy keeps the memory until the request
             // is done or the communicator has failed.
-            self.under_way.push_back(unsafe { host.relay(work) }?);
+            self.under_way.push_back(unsafe { host.start_for_proxy(work) }?);
         }
         while self.under_way.front().and_then(Request::test).transpose()?.is_some() {
             self.under_way.pop_front();

@@ -14,14 +14,14 @@ static THREADED: RwLock<Vec<Weak<Engine>>> = RwLock::new(Vec::new());
 static RETIRED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
 
 pub fn enlist(engine: &Arc<Engine>) {
-    if engine.terms.has_threads {
+    if engine.config.has_threads {
         unpoisoned(THREADED.write()).push(Arc::downgrade(engine));
     }
 }
 
 /// Held during a launch, so that none starts between finding all ranks idle and freeing.
 pub fn launching(engine: &Engine) -> Option<RwLockReadGuard<'static, Vec<Weak<Engine>>>> {
-    engine.terms.has_threads.then(|| unpoisoned(THREADED.read()))
+    engine.config.has_threads.then(|| unpoisoned(THREADED.read()))
 }
 
 /// Drops an owner of CUDA's memory, now or else as soon as that cannot deadlock.

@@ -32,7 +32,7 @@ pub struct Limits {
     pub memory: usize,
     /// The most thread blocks.
     pub channels: Option<u32>,
-    /// Whether kernels wait at gates, unless the ranks' sites are to decide.
+    /// Whether kernels wait at gates, unless the ranks' locations are to decide.
     pub gates: Option<bool>,
 }
 
@@ -44,10 +44,11 @@ impl Default for Limits {
 
 impl Limits {
     /// Whether kernels must not spin, because processes take turns on a GPU.
-    pub fn is_gated(&self, sites: &[Site]) -> bool {
+    pub fn is_gated(&self, locations: &[GpuLocation]) -> bool {
         let mut owners = HashMap::new();
-        let is_shared = |site: &Site| *owners.entry(site.gpu).or_insert(site.process) != site.process;
-        self.gates.unwrap_or_else(|| sites.iter().any(is_shared))
+        let is_shared =
+            |location: &GpuLocation| *owners.entry(location.gpu).or_insert(location.process) != location.process;
+        self.gates.unwrap_or_else(|| locations.iter().any(is_shared))
     }
 }
 
@@ -82,7 +83,7 @@ pub enum Width {
 
 /// Where a rank is.
 #[derive(Clone, Copy)]
-pub struct Site {
+pub struct GpuLocation {
     /// The same for the ranks of a host.
     pub host: u32,
     /// The same for the threads of a process, and unique in the job.
@@ -95,9 +96,9 @@ pub struct Site {
 
 /// What the ranks found when they tried to reach each other's memory.
 #[derive(Clone, Copy)]
-pub struct Survey {
+pub struct PeerAccess {
     /// Every two ranks of a host reach each other.
-    pub is_whole: bool,
+    pub is_full: bool,
     /// Some two do.
     pub has_direct: bool,
     /// Between all that do, 128-byte stores are seen whole.
@@ -105,31 +106,33 @@ pub struct Survey {
 }
 
 /// How a communicator's kernels work together.
-pub struct Terms {
+pub struct GpuConfig {
     /// Its levels are hosts and GPUs.
     pub layout: Layout,
     /// Which ranks reach each other's memory.
-    pub survey: Survey,
+    pub peer_access: PeerAccess,
     /// Kernels return when they cannot go on, and their streams wait.
     pub is_gated: bool,
     /// Some data crosses through host memory.
-    pub has_carried: bool,
+    pub uses_proxy: bool,
     /// Some ranks are threads on one GPU, whose kernels may read each other's buffers.
     pub lends: bool,
     /// Some ranks are threads of one process.
     pub has_threads: bool,
     /// Successive collectives start at successive channels.
     pub rotates: bool,
-    /// For each level of the layout, whether it joins anything.
-    pub joins: [bool; 3],
-    /// The most ranks on a host, and on a GPU.
-    pub crowds: [u32; 2],
+    /// The outermost level that has several parts: 0 for hosts, 1 for the GPUs of a host, or else 2.
+    pub outermost_level: usize,
+    /// The most ranks on a host.
+    pub ranks_per_host: u32,
+    /// The most ranks on a GPU.
+    pub ranks_per_gpu: u32,
     /// The most thread blocks of a call.
     pub channels: usize,
     /// The slots between ranks that reach each other's memory.
     pub direct: Slots,
     /// The slots in host memory, by [`Width`].
-    carried: [Slots; 2],
+    proxied: [Slots; 2],
     /// For each channel.
     pub scratch_bytes: usize,
 }
@@ -146,7 +149,7 @@ fn labels<K: std::hash::Hash + Eq>(keys: impl Iterator<Item = K>) -> (Vec<Rank>,
     (labels, seen.values().map(|&(_, count)| count).max().unwrap_or(1))
 }
 
-impl Terms {
+impl GpuConfig {
     /// The most that `channels` can be.
     pub const MAX_CHANNELS: usize = 256;
     /// The most links in one move whose data is in lines.
@@ -154,81 +157,83 @@ impl Terms {
 
     /// The error says which limit is too tight. The [pool](Self::pool_bytes) depends on no more of the survey than
     /// whether it has direct links.
-    pub fn new(sites: &[Site], survey: Survey, limits: Limits) -> Result<Self, String> {
-        let (hosts, on_a_host) = labels(sites.iter().map(|site| site.host));
-        let (gpus, on_a_gpu) = labels(sites.iter().map(|site| site.gpu));
-        let (_, threads) = labels(sites.iter().map(|site| (site.host, site.gpu, site.process)));
-        let (places, together) = labels(sites.iter().map(|site| (site.host, site.gpu)));
+    pub fn new(locations: &[GpuLocation], peer_access: PeerAccess, limits: Limits) -> Result<Self, String> {
+        let (hosts, on_a_host) = labels(locations.iter().map(|location| location.host));
+        let (gpus, on_a_gpu) = labels(locations.iter().map(|location| location.gpu));
+        let (_, threads) = labels(locations.iter().map(|location| (location.host, location.gpu, location.process)));
+        let (places, _) = labels(locations.iter().map(|location| (location.host, location.gpu)));
         let host_count = hosts.iter().zip(0..).filter(|&(&first, rank)| first == rank).count();
-        let joins = [host_count > 1, places != hosts, together > 1];
-        let is_gated = limits.is_gated(sites);
-        let has_carried = joins[0] || !survey.is_whole;
+        let spans_hosts = host_count > 1;
+        let is_gated = limits.is_gated(locations);
+        let uses_proxy = spans_hosts || !peer_access.is_full;
 
         // Blocks that spin must all be running, and a multiprocessor holds one.
-        let least = sites.iter().map(|site| site.multiprocessors).min().unwrap_or(1);
+        let least = locations.iter().map(|location| location.multiprocessors).min().unwrap_or(1);
         let room = if is_gated { least } else { least / on_a_gpu } as usize;
         if room == 0 {
             return Err(format!("{on_a_gpu} ranks share a GPU with {least} multiprocessors; set TUTTI_GPU_WAIT=gate"));
         }
         let usual = match () {
             () if is_gated => room,
-            () if has_carried && !survey.has_direct => PCIE_CHANNELS,
-            () if on_a_gpu == 1 || joins[0] => NVLINK_CHANNELS,
+            () if uses_proxy && !peer_access.has_direct => PCIE_CHANNELS,
+            () if on_a_gpu == 1 || spans_hosts => NVLINK_CHANNELS,
             () => room,
         };
         let wanted = limits.channels.map_or(usual, |most| most as usize).min(room).min(Self::MAX_CHANNELS);
 
-        let mates = if survey.has_direct { on_a_host as usize - 1 } else { 0 };
-        let direct = direct_slots(limits.memory / 3 * 2, mates, wanted, is_gated, on_a_gpu > 1)
+        let local_peers = if peer_access.has_direct { on_a_host as usize - 1 } else { 0 };
+        let direct = direct_slots(limits.memory / 3 * 2, local_peers, wanted, is_gated, on_a_gpu > 1)
             .ok_or_else(|| format!("TUTTI_GPU_MEMORY is too small for {on_a_host} ranks on a host; raise it"))?;
         let channels = direct.channels;
-        // A hierarchy keeps a wide slice for each host, of each of two tiles.
+        // A hierarchy keeps a wide slice for each host, of each of two segments.
         let scratch = 4 * SLICE_BYTES * host_count.max(2) * channels.min(NVLINK_CHANNELS);
         Ok(Self {
             layout: Layout::new(&[&hosts, &gpus]).expect("two levels with a label for each rank are a layout"),
-            survey,
+            peer_access,
             is_gated,
-            has_carried,
-            lends: threads > 1 && survey.has_direct && !is_gated,
-            has_threads: labels(sites.iter().map(|site| site.process)).1 > 1,
-            rotates: !has_carried && !is_gated,
-            joins,
-            crowds: [on_a_host, on_a_gpu],
+            uses_proxy,
+            lends: threads > 1 && peer_access.has_direct && !is_gated,
+            has_threads: labels(locations.iter().map(|location| location.process)).1 > 1,
+            rotates: !uses_proxy && !is_gated,
+            outermost_level: [spans_hosts, places != hosts].iter().position(|&has_parts| has_parts).unwrap_or(2),
+            ranks_per_host: on_a_host,
+            ranks_per_gpu: on_a_gpu,
             channels,
             direct,
-            carried: carried_slots(sites.len(), channels, is_gated, limits.memory / 1024),
+            proxied: proxied_slots(locations.len(), channels, is_gated, limits.memory / 1024),
             scratch_bytes: (scratch.min(limits.memory / 3) / channels).min(1 << 30) / 128 * 128,
         })
     }
 
     /// The slots of a link through host memory.
-    pub fn carried(&self, width: Width) -> Slots {
-        self.carried[width as usize]
+    pub fn proxied(&self, width: Width) -> Slots {
+        self.proxied[width as usize]
     }
 
     /// Whether LL, and LL128, can be used.
     pub fn has_lines(&self) -> [bool; 2] {
-        let has_lines = self.survey.has_direct && !self.is_gated && 2 * (self.crowds[0] - 1) <= Self::MAX_LINED;
-        [has_lines, has_lines && self.survey.has_long_stores]
+        let has_lines =
+            self.peer_access.has_direct && !self.is_gated && 2 * (self.ranks_per_host - 1) <= Self::MAX_LINED;
+        [has_lines, has_lines && self.peer_access.has_long_stores]
     }
 
-    /// The bytes that a rank with `mates` other ranks on its host needs for its direct links: the signals of those that
-    /// it sends on, and the signals and slots of those that it receives on.
-    pub fn pool_bytes(&self, mates: usize) -> usize {
-        mates * DIRECT_LANES * self.channels * (self.direct.channel_bytes() + 2 * SIGNAL_BYTES)
+    /// The bytes that a rank with `local_peers` other ranks on its host needs for its direct links: the signals of
+    /// those that it sends on, and the signals and slots of those that it receives on.
+    pub fn pool_bytes(&self, local_peers: usize) -> usize {
+        local_peers * DIRECT_LANES * self.channels * (self.direct.channel_bytes() + 2 * SIGNAL_BYTES)
     }
 
     /// How many sets of signals a link with these slots has. Gated blocks share one.
-    pub fn voices(&self, slots: Slots) -> usize {
+    pub fn signal_sets(&self, slots: Slots) -> usize {
         if self.is_gated { 1 } else { slots.channels }
     }
 }
 
 /// The largest slots that `pool` bytes allow, for at most `channels` blocks.
-fn direct_slots(pool: usize, mates: usize, channels: usize, is_gated: bool, shares_gpu: bool) -> Option<Slots> {
-    let for_a_link = pool.checked_div(mates * DIRECT_LANES).unwrap_or(usize::MAX);
+fn direct_slots(pool: usize, local_peers: usize, channels: usize, is_gated: bool, shares_gpu: bool) -> Option<Slots> {
+    let for_a_link = pool.checked_div(local_peers * DIRECT_LANES).unwrap_or(usize::MAX);
     // A block with several peers turns to another while a link drains. A gated kernel gets all the work it can.
-    let depth = if mates <= 1 || is_gated { SLOTS } else { 2 };
+    let depth = if local_peers <= 1 || is_gated { SLOTS } else { 2 };
     let slots = |channels, bytes: usize| {
         let line_bytes = if is_gated { 0 } else { (bytes / 8).min(8 << 10) };
         Slots { channels, depth, bytes, line_bytes }
@@ -246,7 +251,7 @@ fn direct_slots(pool: usize, mates: usize, channels: usize, is_gated: bool, shar
 }
 
 /// The narrow and the wide slots, none of more than `largest` bytes.
-fn carried_slots(ranks: usize, channels: usize, is_gated: bool, largest: usize) -> [Slots; 2] {
+fn proxied_slots(ranks: usize, channels: usize, is_gated: bool, largest: usize) -> [Slots; 2] {
     let slots = |channels: usize, depth: usize, link_bytes: usize, most: usize| {
         let bytes = (link_bytes / depth / channels).min(most).min(largest).max(SLOT_GRAIN) / SLOT_GRAIN * SLOT_GRAIN;
         Slots { channels, depth, bytes, line_bytes: 0 }
@@ -264,7 +269,7 @@ fn carried_slots(ranks: usize, channels: usize, is_gated: bool, largest: usize) 
 mod tests {
     use super::*;
 
-    const DIRECT: Survey = Survey { is_whole: true, has_direct: true, has_long_stores: true };
+    const DIRECT: PeerAccess = PeerAccess { is_full: true, has_direct: true, has_long_stores: true };
 
     #[test]
     fn links_and_scratch_fit_the_limit_and_spinning_blocks_fit_the_gpu() {
@@ -273,35 +278,36 @@ mod tests {
         {
             for memory in [8, 256, 20_000] {
                 let limits = Limits { memory: memory << 20, ..Limits::default() };
-                let site = |rank: u8| Site {
+                let location = |rank: u8| GpuLocation {
                     host: 0,
                     process: (rank % processes).into(),
                     gpu: [rank % gpus; 16],
                     multiprocessors: 132,
                 };
-                let sites = Vec::from_iter((0..ranks).map(site));
-                let terms = Terms::new(&sites, DIRECT, limits).unwrap();
-                let mates = usize::from(ranks - 1);
-                assert!(terms.pool_bytes(mates) + terms.channels * terms.scratch_bytes <= limits.memory);
-                assert!(terms.direct.bytes >= SLOT_GRAIN);
-                assert_eq!(terms.is_gated, processes > gpus);
-                assert!(terms.is_gated || terms.channels * usize::from(ranks / gpus) <= 132);
-                let partly = Terms::new(&sites, Survey { is_whole: false, has_long_stores: false, ..DIRECT }, limits);
-                assert_eq!(partly.unwrap().direct, terms.direct);
+                let locations = Vec::from_iter((0..ranks).map(location));
+                let config = GpuConfig::new(&locations, DIRECT, limits).unwrap();
+                let local_peers = usize::from(ranks - 1);
+                assert!(config.pool_bytes(local_peers) + config.channels * config.scratch_bytes <= limits.memory);
+                assert!(config.direct.bytes >= SLOT_GRAIN);
+                assert_eq!(config.is_gated, processes > gpus);
+                assert!(config.is_gated || config.channels * usize::from(ranks / gpus) <= 132);
+                let partly =
+                    GpuConfig::new(&locations, PeerAccess { is_full: false, has_long_stores: false, ..DIRECT }, limits);
+                assert_eq!(partly.unwrap().direct, config.direct);
             }
         }
     }
 
     #[test]
     fn an_alltoall_of_1024_ranks_pins_half_a_gibibyte() {
-        let site = |rank: u32| Site {
+        let location = |rank: u32| GpuLocation {
             host: rank / 8,
             process: rank.into(),
             gpu: u128::from(rank).to_le_bytes(),
             multiprocessors: 132,
         };
-        let terms = Terms::new(&Vec::from_iter((0..1024).map(site)), DIRECT, Limits::default()).unwrap();
-        let narrow = terms.carried(Width::Narrow);
+        let config = GpuConfig::new(&Vec::from_iter((0..1024).map(location)), DIRECT, Limits::default()).unwrap();
+        let narrow = config.proxied(Width::Narrow);
         assert_eq!(2 * 1024 * narrow.channels * narrow.channel_bytes(), 512 << 20);
     }
 }

@@ -25,7 +25,7 @@ enum Side {
     Mpi(Function),
 }
 
-struct Duel {
+struct AbRun {
     mpi: Mpi,
     comm: Communicator,
     buffers: [Memory; 2],
@@ -50,10 +50,10 @@ pub fn take_part(library: &Path, ranks: u32, cpus: &[u32], cases: &[Case], round
 
     let bytes = cases.iter().map(Case::bytes).max().unwrap_or(0);
     let buffers = [Memory::new(bytes, false)?, Memory::new(bytes, false)?];
-    let mut duel = Duel { mpi, comm, buffers, is_crowded: cpus.is_empty(), checks: 0 };
-    let cells = cases.iter().map(|case| duel.cell(case, rounds)).collect::<Result<_>>()?;
-    let outcome = (duel.mpi.rank == 0).then(|| Outcome { mpi: duel.mpi.version.clone(), cells });
-    duel.mpi.stop()?;
+    let mut ab_run = AbRun { mpi, comm, buffers, is_crowded: cpus.is_empty(), checks: 0 };
+    let cells = cases.iter().map(|case| ab_run.cell(case, rounds)).collect::<Result<_>>()?;
+    let outcome = (ab_run.mpi.rank == 0).then(|| Outcome { mpi: ab_run.mpi.version.clone(), cells });
+    ab_run.mpi.stop()?;
     Ok(outcome)
 }
 
@@ -63,7 +63,7 @@ fn now() -> f64 {
     time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
 }
 
-impl Duel {
+impl AbRun {
     fn cell(&mut self, case: &Case, rounds: u32) -> Result<Cell> {
         let Pattern::Collective(collective) = case.pattern else { unreachable!("only collectives are compared") };
         let sides = [Side::Tutti, Side::Mpi(self.mpi.function(collective)?)];

@@ -1,15 +1,15 @@
-//! A port's event queue. The `efa` provider aborts the process on an error that it has no such queue to report to.
+//! An endpoint's event queue. The `efa` provider aborts the process on an error that it has no such queue to report to.
 
 use std::io;
 use std::ptr::null_mut;
 
-use super::{Completion, Port};
+use super::{Completion, Endpoint};
 use crate::abi::{EqAttr, EqError, FI_WAIT_NONE, Roomy};
 
 /// One in so many polls looks at it, since it is nearly always empty.
 const POLLS_A_LOOK: u32 = 256;
 
-impl Port {
+impl Endpoint {
     /// # Safety
     /// The endpoint must be open, and not yet enabled.
     pub(super) unsafe fn bind_event_queue(&mut self) -> io::Result<()> {
