@@ -22,7 +22,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(comm):
         ("another type", lambda: comm.broadcast(np.zeros(1, "S4"), np.zeros(1, "U1"))),
         ("output has 5 elements, but allreduce on 2 ranks needs 4", lambda: comm.allreduce(x, np.ones(5))),
         ("output has 7 elements, but allgather on 2 ranks needs 8", lambda: comm.allgather(x, np.ones(7))),
-        ("2 ranks cannot share", lambda: comm.reduce_scatter(x[:3], np.ones(1))),
+        ("2 ranks cannot share", lambda: comm.alltoall(x[:3], np.ones(3))),
         ("different shapes", lambda: comm.allreduce(np.ones((2, 3)), np.ones((3, 2)))),
         ("output is an expanded array", lambda: comm.allreduce(x, np.lib.stride_tricks.as_strided(x, [4], [0]))),
         ("overlap", lambda: comm.allreduce(x[:3], x[1:])),

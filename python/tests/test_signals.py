@@ -201,7 +201,8 @@ def test_a_handler_runs_in_the_programs_own_hook(rank):
 
 @group_of(2)
 def test_a_second_ctrl_c_ends_a_backward_pass(rank, place):
-    loss = model_of_many_buckets()(torch.ones(1, 512)).sum()
+    model = model_of_many_buckets()
+    loss = model(torch.ones(1, 512)).sum()
     signal_during_next_call(place, signal.SIGINT, times=2)
     if rank == 0:
         with pytest.raises(KeyboardInterrupt):

@@ -125,7 +125,7 @@ extern "C" fn ncclCommGrow(
     }
     derive(comm, newcomm, true, config, |parent| {
         let size = natural(nranks, "nRanks")?;
-        parent.communicator()?.check_growth(size)?;
+        parent.communicator()?.check_growth("nRanks", size)?;
         if rank != -1 {
             return Err(invalid(format_args!("rank is {rank}, but must be -1 on the ranks that have a communicator")));
         }

@@ -128,8 +128,7 @@ pub(crate) fn cheapest_by(
     query: &Query,
     cost: impl Fn(&'static Algorithm) -> f64,
 ) -> &'static Algorithm {
-    // No rank knows all sizes of an alltoallv, so it takes an algorithm that suits long blocks too.
-    let mut able = able.filter(|algorithm| query.collective != Collective::Alltoallv || !algorithm.traits().is_star);
+    let mut able = able.filter(|algorithm| algorithm.is_candidate(query.collective));
     let first = able.next().expect("every collective has an algorithm");
     // Two ranks cannot do better than one direct exchange, whatever the constants say, unless they have rounding to share.
     let shares_rounding = query.ranks == 2 && query.collective == Collective::Allreduce && query.widening > 1;

@@ -102,9 +102,9 @@ impl Placement {
         clusters.flat_map(|cluster| cluster.hierarchies(query, constraints))
     }
 
-    /// Those, and then every flat algorithm that can run the call.
+    /// Those, and then every flat algorithm that the cost model may pick.
     pub fn candidates(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Strategy> {
-        let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
+        let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.is_candidate(query.collective));
         self.hierarchies(query, constraints).map(Strategy::Layered).chain(flat.cloned().map(Strategy::Flat))
     }
 

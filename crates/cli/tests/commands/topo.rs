@@ -53,7 +53,7 @@ In all: 2 packages, 2 NUMA nodes, 2 L3 caches, 4 cores, 8 threads, 2 GPUs, 2 NIC
 ";
     let shown = printed(&mut topo(&server(), ""));
     assert!(shown.starts_with(expected), "{shown}");
-    assert!(shown.contains("     NIC0 NIC1\nGPU0  PIX    ?\nGPU1  SYS    ?\n"), "{shown}");
+    assert!(shown.contains("      NIC0  NIC1\nGPU0   PIX     ?\nGPU1   SYS     ?\n"), "{shown}");
     assert!(printed(&mut topo(&server(), "--all")).contains("PCI bridge 0000:02:01.0, class 060400"));
 }
 

@@ -23,11 +23,11 @@ impl Communicator {
         Ok((Self::new(host), survivors))
     }
 
-    /// Refuses a `size` to which this communicator cannot [grow](Self::grow).
-    pub fn check_growth(&self, size: usize) -> Result<()> {
+    /// Refuses a `size` to which this communicator cannot [grow](Self::grow). The argument is called `name`.
+    pub fn check_growth(&self, name: &str, size: usize) -> Result<()> {
         let present = self.size();
         if size <= present {
-            return Err(invalid(format_args!("grow: size is {size}, but must be more than the present {present}")));
+            return Err(invalid(format_args!("grow: {name} is {size}, but must be more than the present {present}")));
         }
         Ok(())
     }
@@ -35,7 +35,7 @@ impl Communicator {
     /// Makes a communicator of `size` ranks, in which those of this one keep their numbers. All of them call it, and at
     /// least one gives the `id` with which the new ranks [join](Self::join). This communicator stays as it is.
     pub fn grow(&self, size: usize, id: Option<UniqueId>) -> Result<Self> {
-        self.check_growth(size)?;
+        self.check_growth("size", size)?;
         let id = self.share_id(id)?;
         let mut settings = self.host().settings().clone();
         settings.timeout = self.host().timeout();

@@ -51,7 +51,7 @@ fn constants() -> Vec<(String, u64)> {
         ("TRAP", Verdict::Trap as u64),
         ("NEAR", Link::NEAR.into()),
         ("LINES", Link::LINES.into()),
-        ("CARRIED", Link::PROXIED.into()),
+        ("PROXIED", Link::PROXIED.into()),
         ("SUM", Operation::Sum as u64),
         ("PRODUCT", Operation::Product as u64),
         ("MIN", Operation::Min as u64),

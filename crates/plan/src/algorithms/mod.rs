@@ -145,6 +145,12 @@ impl Algorithm {
         }
     }
 
+    /// Whether the host's cost model may pick it for `collective`. No rank knows all sizes of an alltoallv, so that
+    /// must get an algorithm which suits long blocks too.
+    pub(crate) fn is_candidate(&self, collective: Collective) -> bool {
+        self.supports(collective) && (collective != Collective::Alltoallv || !self.traits().is_star)
+    }
+
     /// Whether it has a schedule for `task`.
     pub fn covers(&self, task: &Task) -> bool {
         let is_in_range = task.rank < task.ranks && task.root < task.ranks;

@@ -114,7 +114,7 @@ fn a_foreign_table_is_named_unless_it_is_for_any_machine() {
 
 #[test]
 fn size_and_depth_are_bounded() {
-    assert!(Table::source(Path::new("/dev/zero")).unwrap_err().to_string().contains("larger than 1024 KiB"));
+    assert!(Table::source(Path::new("/dev/zero")).unwrap_err().to_string().contains("larger than 1 MiB"));
     for nest in ["[", "{a="] {
         let error = parse(&format!("version = 1\nmachine = 'any'\nrules = {}", nest.repeat(300_000))).unwrap_err();
         assert!(error.contains("line 3"), "{error}");

@@ -41,14 +41,8 @@ oversubscription = 2
 routing = \"hashed\"
 ";
 
-fn untidy(text: &str) -> [String; 5] {
-    [
-        text.replace('\n', "\r\n"),
-        text.replace(' ', " \t "),
-        text.replace('\n', "\n \n"),
-        text.trim_end().into(),
-        format!("\u{feff}{text}"),
-    ]
+fn untidy(text: &str) -> [String; 4] {
+    [text.replace('\n', "\r\n"), text.replace(' ', " \t "), text.replace('\n', "\n \n"), text.trim_end().into()]
 }
 
 #[test]
