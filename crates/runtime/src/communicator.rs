@@ -435,10 +435,12 @@ impl Communicator {
     ///
     /// # Safety
     /// The buffers that this rank uses must be valid for the call's sizes, and left alone by other threads.
-    #[inline]
+    // The whole path of a short call is inlined into this function. It is itself not inlined, so that it is compiled
+    // with this crate's optimisation and not the caller's.
+    #[inline(never)]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: passed on from the caller; the wait outlasts the work.
-        unsafe { self.begin(call, false) }?.map_or(Ok(()), |request| request.wait().map(drop))
+        unsafe { self.begin_inline(call, false) }?.map_or(Ok(()), |request| request.wait().map(drop))
     }
 
     /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. If `is_brief`,
@@ -446,8 +448,16 @@ impl Communicator {
     ///
     /// # Safety
     /// As for [`Self::start`].
-    #[inline]
+    #[inline(never)]
     pub unsafe fn begin(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.begin_inline(call, is_brief) }
+    }
+
+    /// # Safety
+    /// As for [`Self::start`].
+    #[inline(always)]
+    unsafe fn begin_inline(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
         let mut engine = self.state.lock()?;
         if !engine.can_run() {
             drop(engine);
