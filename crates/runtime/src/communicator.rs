@@ -440,24 +440,24 @@ impl Communicator {
     #[inline(never)]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: passed on from the caller; the wait outlasts the work.
-        unsafe { self.begin_inline(call, false) }?.map_or(Ok(()), |request| request.wait().map(drop))
+        unsafe { self.begin_inline(call) }?.map_or(Ok(()), |request| request.wait().map(drop))
     }
 
-    /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. If `is_brief`,
-    /// it waits only microseconds for a peer. Only a thread that waits for the request, or tests it, moves it on.
+    /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. Only a thread
+    /// that waits for the request, or tests it, moves it on.
     ///
     /// # Safety
     /// As for [`Self::start`].
     #[inline(never)]
-    pub unsafe fn begin(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
+    pub unsafe fn begin(&self, call: &Call) -> Result<Option<Request>> {
         // SAFETY: passed on from the caller.
-        unsafe { self.begin_inline(call, is_brief) }
+        unsafe { self.begin_inline(call) }
     }
 
     /// # Safety
     /// As for [`Self::start`].
     #[inline(always)]
-    unsafe fn begin_inline(&self, call: &Call, is_brief: bool) -> Result<Option<Request>> {
+    unsafe fn begin_inline(&self, call: &Call) -> Result<Option<Request>> {
         let mut engine = self.state.lock()?;
         if !engine.can_run() {
             drop(engine);
@@ -465,7 +465,7 @@ impl Communicator {
             return unsafe { self.begin_in_turn(call) };
         }
         // SAFETY: as above.
-        let unfinished = unsafe { self.state.run(&mut engine, call, is_brief) }?;
+        let unfinished = unsafe { self.state.run(&mut engine, call) }?;
         Ok(unfinished.map(|completion| Request { state: self.state.clone(), completion, drive: Drive::Caller }))
     }
 

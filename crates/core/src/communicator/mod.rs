@@ -104,7 +104,7 @@ impl Communicator {
         // SAFETY: passed on from the caller.
         unsafe {
             match work {
-                Work::Collective(call) => self.host().begin(call, false),
+                Work::Collective(call) => self.host().begin(call),
                 message => self.start(message.clone(), Drive::Caller).map(Some),
             }
         }

@@ -85,11 +85,14 @@ impl Collectives {
         }
         let program = &mut self.plans.programs[plan.program];
         let fast_path = plan.fast_path.as_ref().filter(|_| plan.context.method != CopyMethod::Returned);
-        // SAFETY: passed on from the caller.
-        match fast_path.map(|fast_path| unsafe { fast_path.run(&plan.context, links, spins) }) {
-            Some(None) => return self.end(at, links),
-            Some(Some(next)) => program.resume(next, &plan.context, &plan.segmentation),
-            None => self.launch(at, links),
+        if let Some(fast_path) = fast_path {
+            // SAFETY: passed on from the caller.
+            match unsafe { fast_path.run(&plan.context, links, spins) } {
+                Some(next) => program.resume(next, &plan.context, &plan.segmentation),
+                None => return self.end(at, links),
+            }
+        } else {
+            self.launch(at, links);
         }
         self.running = Some(at);
         Ok(Pass::Moved)

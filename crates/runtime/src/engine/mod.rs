@@ -144,7 +144,7 @@ impl Engine {
     }
 
     /// Runs a collective on an idle engine. If it has to wait for long, or `interrupted` is set, returns a completion
-    /// for the caller to wait on without the lock. If `is_brief`, any wait past the first spins is long.
+    /// for the caller to wait on without the lock.
     ///
     /// # Safety
     /// The call's buffers must stay valid until it has finished or the engine has stopped.
@@ -154,23 +154,17 @@ impl Engine {
         call: &Call,
         wait_policy: WaitPolicy,
         interrupted: &AtomicBool,
-        is_brief: bool,
     ) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
         if unsafe { self.collectives.begin(call, &mut self.links, wait_policy.first_spins()) }? == Pass::Finished {
             self.links.wake_peers();
             return Ok(None);
         }
-        self.run_on(wait_policy, interrupted, is_brief)
+        self.run_on(wait_policy, interrupted)
     }
 
     #[inline(never)]
-    fn run_on(
-        &mut self,
-        wait_policy: WaitPolicy,
-        interrupted: &AtomicBool,
-        is_brief: bool,
-    ) -> Result<Option<Completion>> {
+    fn run_on(&mut self, wait_policy: WaitPolicy, interrupted: &AtomicBool) -> Result<Option<Completion>> {
         let mut backoff = Backoff::new(wait_policy);
         let mut moves = 0u32;
         let finished = loop {
@@ -178,12 +172,11 @@ impl Engine {
             match unsafe { self.collectives.advance(&mut self.links) }? {
                 Pass::Finished => break true,
                 _ if interrupted.load(Ordering::Relaxed) => break false,
-                Pass::Stalled if is_brief => break false,
                 Pass::Moved => {
                     backoff.renew();
                     moves = moves.wrapping_add(1);
                     if moves.is_multiple_of(MOVES_A_MARK) {
-                        self.call_log().inspect(|call_log| call_log.moved.mark());
+                        self.mark_progress();
                     }
                 }
                 // The fence in waking would hold up a short wait, so peers are woken only once it is not short.
@@ -195,9 +188,16 @@ impl Engine {
         Ok((!finished).then(|| self.postpone()))
     }
 
+    /// Tells the ranks that wait for this one that it is getting on.
+    fn mark_progress(&self) {
+        if let Some(call_log) = self.call_log() {
+            call_log.moved.mark();
+        }
+    }
+
     /// A completion for the running collective, which its caller is about to let go of.
     fn postpone(&mut self) -> Completion {
-        self.call_log().inspect(|call_log| call_log.moved.mark());
+        self.mark_progress();
         self.completion.insert(Completion::default()).clone()
     }
 
@@ -254,7 +254,7 @@ impl Engine {
             completion.succeed(Status::default());
         }
         if pass == Pass::Moved {
-            self.call_log().inspect(|call_log| call_log.moved.mark());
+            self.mark_progress();
         }
         let [own, relayed] = match &mut self.p2p {
             Some(p2p) => p2p.poll(&self.collectives.policy, &mut self.links)?,

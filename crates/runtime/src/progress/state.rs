@@ -162,9 +162,9 @@ impl CommunicatorState {
     /// # Safety
     /// The call's buffers must stay valid until it has finished or the communicator has failed.
     #[inline(always)]
-    pub unsafe fn run(&self, engine: &mut Engine, call: &Call, is_brief: bool) -> Result<Option<Completion>> {
+    pub unsafe fn run(&self, engine: &mut Engine, call: &Call) -> Result<Option<Completion>> {
         // SAFETY: passed on from the caller.
-        guarded(|| unsafe { engine.run(call, self.wait_policy, &self.interrupted, is_brief) })
+        guarded(|| unsafe { engine.run(call, self.wait_policy, &self.interrupted) })
             .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.fail(engine, error) })
     }
 
