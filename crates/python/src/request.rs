@@ -69,7 +69,9 @@ impl Request {
 
     /// Waits until the work has ended, for a thread of the library's. That starts no timeout.
     fn follow(&self, py: Python<'_>) -> PyResult<()> {
-        self.wait_within(py, None, Until::SecondCtrlC, false).map(drop)
+        let wait = || self.wait_within(py, None, Until::SecondCtrlC, false).map(drop);
+        // A second Ctrl-C aborts the communicator, and that ends the work with an error for its future.
+        wait().or_else(|_| wait())
     }
 
     /// After `wait` has returned true: raises the work's error, or says what it received.
