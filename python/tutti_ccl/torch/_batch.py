@@ -14,6 +14,7 @@ from tutti_ccl._errors import InvalidArgumentError
 from tutti_ccl.torch._tensors import Operand, Staging, memory
 
 _Kind: Any = dist.ReduceOp.RedOpType
+_SUM: Any = _Kind.SUM
 # By number, since hashing and comparing PyTorch's enum costs a short call 4 % of its time.
 _OPS: dict[int, Op] = {
     _Kind.SUM.value: "sum",
@@ -29,6 +30,9 @@ _OPS: dict[int, Op] = {
 
 def reduction(op: Any) -> Op:
     """Tutti's name for PyTorch's `ReduceOp`."""
+    # Comparing takes a third of the time that reading the kind does.
+    if op == _SUM:
+        return "sum"
     known = _OPS.get(op.op.value)
     if known is not None:
         return known
@@ -132,9 +136,10 @@ class Batch(Staging):
     def _memory(self, operand: Operand) -> _native.Memory:
         if type(operand) is _native.Memory:
             return operand
-        if operand.is_cuda:
+        is_cuda = operand.is_cuda
+        if is_cuda:
             self.on_device.append(operand)
-        return memory(operand)
+        return memory(operand, is_cuda)
 
     def _counts(self, name: str, tensors: Sequence[Tensor]) -> list[int]:
         if len(tensors) != self.core.size:

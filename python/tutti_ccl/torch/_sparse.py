@@ -10,7 +10,7 @@ from tutti_ccl import _collectives as c
 from tutti_ccl import _native
 from tutti_ccl._calls import Op
 from tutti_ccl._errors import InvalidArgumentError, MismatchError
-from tutti_ccl.torch._tensors import memory
+from tutti_ccl.torch._tensors import as_memory
 
 
 def allreduce(core: _native.Communicator, tensor: Tensor, op: Op) -> None:
@@ -47,5 +47,5 @@ def _total(core: _native.Communicator, own: Tensor, op: Op) -> Tensor:
 def _gather(core: _native.Communicator, rows: Tensor, counts: list[int]) -> Tensor:
     everything = rows.new_empty((sum(counts), *rows.shape[1:]))
     blocks = [count * rows.shape[1:].numel() for count in counts]
-    core.run(core.collective(c.ALLGATHERV, memory(rows.contiguous()), memory(everything), None, 0, None, blocks))
+    core.run(core.collective(c.ALLGATHERV, as_memory(rows.contiguous()), as_memory(everything), None, 0, None, blocks))
     return everything

@@ -26,18 +26,18 @@ _ELEMENTS = _Elements()
 _STRIDED = torch.strided
 
 
-def memory(tensor: Tensor) -> Memory:
+def memory(tensor: Tensor, is_cuda: bool) -> Memory:
     """The memory of a contiguous tensor."""
     # The storage is the owner, since a program may point the tensor elsewhere.
     storage, count, dtype = tensor.untyped_storage(), tensor.numel(), tensor.dtype
     if storage.nbytes() < (tensor.storage_offset() + count) * dtype.itemsize and count:
         raise _freed(tensor)
-    return Memory(storage, tensor.data_ptr(), count, _ELEMENTS[dtype], tensor.is_cuda)
+    return Memory(storage, tensor.data_ptr(), count, _ELEMENTS[dtype], is_cuda)
 
 
 def as_memory(operand: Operand) -> Memory:
     """The memory of any operand."""
-    return operand if isinstance(operand, Memory) else memory(operand)
+    return operand if isinstance(operand, Memory) else memory(operand, operand.is_cuda)
 
 
 def _freed(tensor: Tensor) -> InvalidArgumentError:
@@ -144,7 +144,7 @@ class Staging:
 
     def apart(self, input: Operand, output: Operand, block: int | None) -> Operand:
         """`input`, or a copy if it overlaps `output` other than by the smaller being that `block` of the larger."""
-        if isinstance(input, Memory) or isinstance(output, Memory):
+        if type(input) is Memory or type(output) is Memory:
             return input
         offset, read, written = input.data_ptr() - output.data_ptr(), input.nbytes, output.nbytes
         is_in_place = block is not None and offset == (block * read if read <= written else -block * written)
