@@ -28,7 +28,7 @@ use crate::{cuda_error, distance, planner, unpoisoned};
 
 type Show = fn(&Settings) -> String;
 
-/// The settings that decide what a kernel does, beyond those that the ranks compared when they met.
+/// The settings that decide what a kernel does, beyond those that the ranks compared during bootstrap.
 const SHARED: [(&str, Show); 4] = [
     ("gpu_algorithm", |it| it.gpu_algorithm.to_string()),
     ("gpu_protocol", |it| it.gpu_protocol.to_string()),
@@ -69,7 +69,7 @@ struct Reachability {
     /// A bit for each rank of the host.
     reached: [u64; MAX_RANKS_A_HOST.div_ceil(64)],
     has_long_stores: u64,
-    /// Where the others find what it tells them, if kernels are gated.
+    /// If kernels are gated, the offset of this rank's outbox in its shared heap.
     outbox: u64,
 }
 
@@ -123,7 +123,7 @@ impl GpuInfo {
         Ok(if path == PathKind::Same { PathKind::Nodes } else { path })
     }
 
-    /// Tries to reach the pool of the rank with the `other` card. The error says why it cannot.
+    /// Tries to reach the pool of the rank that `other` describes. The error says why it cannot.
     fn reach(&self, device: Device, other: &Self, offer: &PoolHandle) -> Result<Reached, String> {
         if offer.has_pool == 0 {
             return Err("that rank allows no peer access".into());
@@ -174,7 +174,7 @@ struct Candidate {
     path: Result<PathKind, String>,
 }
 
-/// What a rank knows once all have said where they are.
+/// What a rank knows after the allgather of [`GpuInfo`].
 struct Attachment<'a> {
     communicator: &'a Communicator,
     device: Device,
@@ -325,7 +325,7 @@ pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>
     Ok((config, links))
 }
 
-/// Ends attaching, once this rank has allocated all that it will.
+/// The barrier that ends attaching. Call it once this rank has made all its allocations.
 ///
 /// Allocating may hold up a kernel of another thread, and a rank's outbox must stay until its local peers have mapped
 /// it.

@@ -6,10 +6,11 @@ use tutti_runtime::{DataType, Operation};
 
 use crate::layout::{Call, Storage};
 
-/// `operation` is absent if data only moves.
+/// Where a call keeps its elements in the wide type. `operation` is absent if data only moves.
 ///
-/// Whatever is read narrow is scaled, and whatever is written narrow is divided. Only an input's own rank may do the
-/// first, and neither may happen to a level's result.
+/// The kernel scales every element that it reads in the caller's type, and divides every element that it writes in that
+/// type. Only an input's own rank may scale it. The result of a hierarchy's level may be neither scaled nor divided.
+/// Such data therefore travels in the wide type.
 pub fn widening(data_type: DataType, operation: Option<Operation>) -> Widening {
     Widening {
         factor: operation.map_or(1, |_| data_type.widening() as usize),
@@ -39,7 +40,7 @@ impl Call {
         }
     }
 
-    /// The same call, cut so.
+    /// The same call with the channels, share and slices of `slicing`.
     pub fn sliced(self, slicing: Slicing) -> Self {
         Self { channels: slicing.channels as u32, share: slicing.share as u32, turns: slicing.slices as u32, ..self }
     }

@@ -47,7 +47,7 @@ pub(crate) struct Kernels {
     nothing: Function,
 }
 
-/// An NVRTC, and the file that keeps what it makes of the kernel.
+/// An NVRTC library, and the cache file for the kernel that it compiles.
 struct Compiler<'a> {
     nvrtc: Nvrtc,
     file: Option<PathBuf>,
@@ -69,13 +69,14 @@ impl<'a> Compiler<'a> {
         Ok(Self { nvrtc, file: cache(settings).map(|folder| folder.join(name)), settings })
     }
 
-    /// The kernel from the cache, unless that is the `refused` one; or else a new one, which replaces it.
+    /// Returns the cached kernel. If there is none, or it equals `refused`, compiles the kernel and replaces the cached
+    /// one.
     fn image(&self, refused: Option<&Image>) -> Result<Image> {
         let cached = || self.file.as_deref().and_then(read).filter(|image| Some(image) != refused);
         if let Some(image) = cached() {
             return Ok(image);
         }
-        // The ranks of a host wait for one of them, and do not all compile.
+        // One rank compiles, while the others wait for this file lock.
         let _turn = self.file.as_deref().and_then(|file| take_turn(file).ok());
         if let Some(image) = cached() {
             return Ok(image);

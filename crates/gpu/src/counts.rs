@@ -26,7 +26,8 @@ pub struct Counts<'a> {
 }
 
 impl Counts<'_> {
-    /// Where all ranks know all counts, every block is cut as the longest is, which `common` describes.
+    /// For collectives in which all ranks know all counts. Every block is sliced like the longest one, which `common`
+    /// describes.
     pub fn bind(&self, builder: &mut ProgramBuilder, common: layout::Call) {
         for step in builder.op_queues.iter_mut().flatten().filter(|step| step.block.is_some()) {
             let length = self.blocks.of_input()[step.owner as usize].len() as u64;
@@ -67,8 +68,8 @@ impl Counts<'_> {
         }
     }
 
-    /// Puts several moves in each op queue, in the order of how far round the ranks their data goes. That is the same
-    /// at both ends of a transfer, so no two ranks wait for each other.
+    /// Puts several moves in each op queue, ordered by the ring distance from sender to receiver. That is the same at
+    /// both ends of a transfer, so no two ranks wait for each other.
     fn share_op_queues(&self, builder: &mut ProgramBuilder) {
         let Task { rank, ranks, .. } = self.task;
         let distance = |step: &Step| match side(step) {

@@ -30,7 +30,7 @@ pub fn free_when_idle(owner: impl Send + 'static) {
     sweep();
 }
 
-/// Takes an engine whose kernels have all ended. If another process has its pool open, this waits until it has not.
+/// Takes an engine whose kernels have all ended. Waits until every other process has closed the engine's pool.
 pub fn retire(engine: Arc<Engine>) {
     let exported = engine.links.pool().filter(|pool| pool.importers.get().is_some_and(|all| !all.is_empty()));
     let exported = exported.map(Arc::downgrade).unwrap_or_default();

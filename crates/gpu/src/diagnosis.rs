@@ -28,7 +28,7 @@ pub fn waits(report: &Report, stall: &Stall) -> impl Iterator<Item = (u32, u64)>
 struct Departures {
     token: u64,
     gone: usize,
-    /// The kernel's beats when that was first seen.
+    /// The value of [`Stall::beats`] when that was first seen.
     beats: u64,
 }
 
@@ -65,7 +65,7 @@ impl Diagnosis {
 
     /// Publishes the calls that have begun, up to the one with the record `stuck`.
     ///
-    /// The calls of a group run side by side, and a track remembers only its last few. So none is published beyond the
+    /// The calls of a group run side by side, and the call log keeps only its last few. So none is published beyond the
     /// first that has not finished, unless the kernel is stuck in it.
     fn publish(&mut self, stuck: u64) {
         let report = self.engine.report();
@@ -86,7 +86,8 @@ impl Diagnosis {
         }
     }
 
-    /// Of the channels that have been in one wait for a tick, the one in the earliest call; and since when.
+    /// Among the channels that have been in the same wait for a tick, the one in the earliest call. Also returns when
+    /// that wait was first seen.
     fn stalled_channel(&mut self, now: Instant) -> Option<(usize, Instant)> {
         let report = self.engine.report();
         let is_open = self.engine.config.is_gated && report.gate.load(Acquire) != 0;
@@ -102,7 +103,8 @@ impl Diagnosis {
         stalled.map(|(channel, &(_, since))| (channel, since)).min_by_key(|&(channel, since)| (call(channel), since))
     }
 
-    /// Fails if the communicator has failed, or must. The staging last `moved` at that time.
+    /// Looks for faults, and returns the error with which the communicator must fail. `moved` is when the proxy last
+    /// made progress.
     pub fn inspect(&mut self, staging: &HostStaging, moved: Instant) -> Result<()> {
         let engine = self.engine.clone();
         let report = engine.report();
@@ -129,7 +131,7 @@ impl Diagnosis {
         let is_stalled = now >= since + TICK && (stalled.is_some() || !peers.is_empty());
         let was_stalled = std::mem::replace(&mut self.was_stalled, is_stalled);
         if !is_stalled {
-            // Saying it again tells the ranks that wait for this one that it is getting on.
+            // Publishing the same number again tells the ranks that wait for this one that it is making progress.
             if was_stalled || self.announced > self.finished {
                 self.track.finished(self.finished);
             }
@@ -146,7 +148,7 @@ impl Diagnosis {
         if (token, gone) != (self.departures.token, self.departures.gone) {
             self.departures = Departures { token, gone, beats };
         }
-        // The first new report may be of a poll that came before.
+        // Wait for two new reports, since the first may come from a poll made before the peer left.
         gone > 0 && !self.engine.config.is_gated && beats.wrapping_sub(self.departures.beats) < 2
     }
 

@@ -8,7 +8,8 @@ use tutti_topology::{BusId, Gpu, PathKind, Topology};
 
 use crate::unpoisoned;
 
-/// The machine, which is read once for each way to describe it. NVML knows the links of GPUs that CUDA hides.
+/// The host's topology, cached for each pair of `sysroot` and `topology_file`. NVML also knows the links of GPUs that
+/// CUDA hides.
 pub fn machine(settings: &Settings) -> Result<Arc<Topology>> {
     type Description = [Option<String>; 2];
     static KNOWN: Mutex<Vec<(Description, Arc<Topology>)>> = Mutex::new(Vec::new());

@@ -1,4 +1,4 @@
-//! All that a rank's kernels use. The calling threads and the proxy share it.
+//! The state and memory that a rank's kernels use. The calling threads and the proxy thread share it.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -28,14 +28,14 @@ pub struct Engine {
     pub config: GpuConfig,
     pub links: Links,
     pub names: Mutex<Names>,
-    /// Stands for the last launch.
+    /// Recorded after the last launch.
     pub done: Event,
     /// The id of the last launch outside graphs.
     pub launched: AtomicU64,
-    /// Kernels may start without the host's knowing.
+    /// A launch has been captured in a CUDA graph, so kernels may start without a call into Tutti.
     pub has_graphs: AtomicBool,
-    /// How often a thread has asked whether all that ended kernels sent has left this rank, and the last such question
-    /// that has been answered: yes, unless a failure has left some unsent.
+    /// A thread increments `flushes_asked` to wait until all data of finished kernels has left this rank. The proxy
+    /// then copies that number to `flushes_done`. If a failure has left data unsent, it first sets `has_lost_data`.
     pub flushes_asked: AtomicU64,
     pub flushes_done: AtomicU64,
     pub has_lost_data: AtomicBool,
@@ -79,7 +79,7 @@ impl Engine {
         &self.hold.report[0]
     }
 
-    /// Where streams find the low half of the report's gate.
+    /// The device address of the low 32 bits of [`Report::gate`], on which streams wait.
     pub fn gate(&self) -> *const u32 {
         std::ptr::with_exposed_provenance(self.hold.report.address + std::mem::offset_of!(Report, gate))
     }
@@ -88,7 +88,7 @@ impl Engine {
         Planner { rank: self.rank, config: &self.config, settings: &self.settings }
     }
 
-    /// For a launch whose links are all open.
+    /// The kernel arguments that all launches share. Call it after opening the launch's links, since it counts them.
     pub fn context(&self) -> Context {
         let config = &self.config;
         let scratch = self.memory.as_ptr().addr();
@@ -112,7 +112,7 @@ impl Engine {
         }
     }
 
-    /// Whether kernels need the proxy in order to get on.
+    /// Whether kernels need the proxy to make progress.
     pub fn needs_proxy(&self) -> bool {
         self.config.is_gated || self.config.uses_proxy
     }
@@ -139,7 +139,7 @@ impl Engine {
         self.device.enter().and_then(|_entered| self.done.has_passed()).map_err(cuda_error)
     }
 
-    /// The same, where a broken context counts too, since no kernel can run in it.
+    /// Like [`Self::has_ended`], but true for a broken CUDA context, since no kernel can run in it.
     pub fn is_drained(&self) -> bool {
         self.has_ended().unwrap_or(true)
     }

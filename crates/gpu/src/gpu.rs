@@ -1,4 +1,7 @@
 //! The handle through which front ends queue work.
+//!
+//! All ranks call [`Gpu::attach`] together. Each then calls [`Gpu::enqueue`] any number of times. It waits with
+//! [`Gpu::synchronize`] or [`Gpu::finish`], which also report failures.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -20,11 +23,11 @@ use crate::{attach, cuda_error, deferred_free, unpoisoned};
 
 /// One rank's GPU in one communicator.
 ///
-/// A stream never passes a call that has failed, unless the program has asked about the failure: by
+/// A stream never passes a call that has failed, unless the program has acknowledged the failure. It does that by
 /// [`synchronize`](Self::synchronize), [`finish`](Self::finish) or [`abort`](Self::abort), or by aborting or shrinking
 /// the communicator. If it has not within the `gpu_grace` setting, the CUDA context fails.
 ///
-/// Dropping it takes under a second and is no such asking. Work that is still queued then goes on.
+/// Dropping it takes under a second and does not acknowledge a failure. Work that is still queued keeps running.
 pub struct Gpu {
     /// Absent only while it is dropped.
     engine: Option<Arc<Engine>>,
@@ -43,12 +46,12 @@ fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) {
 
 impl Gpu {
     /// Gives this rank `device`. All ranks call it at the same point among their host collectives. A rank that cannot
-    /// fails the communicator.
+    /// attach fails the communicator.
     pub fn attach(communicator: &Communicator, device: Device) -> Result<Self> {
         Self::attach_within(communicator, device, None)
     }
 
-    /// The same, with a limit on the thread blocks besides the setting's.
+    /// Like [`Self::attach`], with at most `channels` thread blocks. The `gpu_channels` setting still applies.
     pub fn attach_within(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<Self> {
         deferred_free::sweep();
         let attach = || {
@@ -138,8 +141,9 @@ impl Gpu {
         ))
     }
 
-    /// Queues `work` as one launch on the first of `streams`, and returns. The others wait for it, and it for them.
-    /// Collectives run in their order, and then all messages together. A refused argument queues nothing.
+    /// Queues `work` as one launch on the first of `streams`, and returns. The launch waits for earlier work on the
+    /// other streams, and their later work waits for it. Collectives run in their order, and then all messages
+    /// together. A refused argument queues nothing.
     ///
     /// A block goes on to the next call without waiting for other blocks. So if one call of the group writes memory
     /// that another uses, each collective gets a launch of its own.
@@ -196,18 +200,19 @@ impl Gpu {
         Ok(Duration::from_nanos((collectives + messages) as u64))
     }
 
-    /// Why the communicator refuses calls, if it does. Asking this lets no stream go on.
+    /// Why the communicator refuses calls, if it does. This does not release the streams that a failed call holds.
     pub fn error(&self) -> Option<Error> {
         let engine = self.engine();
         if engine.is_stopped() {
-            // A kernel may have stopped itself, and the proxy be finding the words for that.
+            // A kernel may have set the abort flag itself. Wait until the proxy has diagnosed the cause.
             engine.waker.wake();
             wait_until(Duration::MAX, || self.communicator.error().is_some() || self.proxy.is_finished());
         }
         self.communicator.error().inspect(|_| engine.stop())
     }
 
-    /// Runs `wait`, which a failure does not hold up, and returns the communicator's error or else that of `wait`.
+    /// Runs `wait`, and releases held streams if the communicator fails, so that `wait` returns. Returns the
+    /// communicator's error, or else that of `wait`.
     fn ask(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let engine = self.engine();
         let waited = engine.hold.while_asking(|| {
@@ -257,8 +262,8 @@ impl Gpu {
         self.ask(|| self.wait_for_work(PEER_GRACE))
     }
 
-    /// Like [`Self::finish`], but a failure is no error if it spoilt none of this rank's work, or if the program has
-    /// asked about it before.
+    /// Like [`Self::finish`], but returns an error only if the failure affected this rank's work and the program has
+    /// not acknowledged it before.
     pub fn finish_own_work(&self) -> Result<()> {
         let is_known = self.engine().hold.is_released() || self.communicator.is_failure_acknowledged();
         let mut is_spoilt = false;
@@ -293,7 +298,7 @@ impl Drop for Gpu {
         let Some(engine) = self.engine.take() else { return };
         let is_closed = self.is_closed.clone();
         let communicator = self.communicator.clone();
-        // Only CUDA knows when a launch has ended, and the proxy may not ask while a kernel needs it.
+        // Only CUDA knows when a launch has ended, and the proxy must not call into CUDA while a kernel needs it.
         let has_ended = engine.is_drained();
         let close = move || {
             wait_until(Duration::MAX, || engine.has_ended().map_err(|error| communicator.fail(error)).unwrap_or(true));
@@ -305,7 +310,7 @@ impl Drop for Gpu {
         if has_ended {
             close();
         } else if let Err(error) = spawn("tutti-gpu-end", close) {
-            // The proxy then stays, to see to the streams.
+            // The proxy then keeps running, to handle the streams of failed calls.
             self.communicator.fail(error);
         }
         wait_until(PEER_GRACE + PEER_GRACE / 4, || self.proxy.is_finished());

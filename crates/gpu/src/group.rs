@@ -25,7 +25,7 @@ impl From<Work> for Queued {
 
 /// A group whose arguments have been checked.
 pub struct Group<'a> {
-    /// Only its collectives count.
+    /// Only the collectives in it are used. Its sends and receives are in `messages`.
     pub work: &'a [Queued],
     pub messages: Vec<Message>,
     /// The sends of the rank to itself, with their receives.
@@ -39,13 +39,14 @@ impl<'a> Group<'a> {
             return false;
         }
         let span = |start: *const u8, bytes| start.addr()..start.addr() + bytes;
-        // Each with whether it is written.
+        // Each address range, and whether it is written.
         let mut uses: Vec<(Range<usize>, bool)> =
             self.messages.iter().map(|it| (span(it.data, it.bytes()), it.side == Side::Receiving)).collect();
         for queued in self.work {
             let Work::Collective(call) = &queued.work else { continue };
             let [input, output] = planner.buffers(call).map(|it| it.map_or(0..0, |it| it.addresses()));
-            // A call in place is no rival of itself.
+            // The input and output of an in-place call count as one range, so that they do not conflict with each
+            // other.
             if input.start < output.end && output.start < input.end {
                 uses.push((input.start.min(output.start)..input.end.max(output.end), true));
             } else {

@@ -1,8 +1,8 @@
 //! Keeps a stream from passing a call that has failed.
 //!
 //! The outputs of such a call are wrong, and the work behind it would use them. So its kernel does not end, but waits
-//! for a [`Verdict`]. It is released once the program has asked about the failure. If the program does not ask within
-//! the grace period, the kernel traps, which makes every later call into CUDA fail.
+//! for a [`Verdict`]. It is released once the program has acknowledged the failure. If the program does not do so
+//! within the grace period, the kernel traps, which makes every later call into CUDA fail.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
@@ -50,7 +50,7 @@ impl Hold {
         this
     }
 
-    /// Only the first verdict counts. Says whether this was it.
+    /// Sets the verdict, unless there is one already. Returns whether it was set.
     fn decide(&self, verdict: Verdict) -> bool {
         self.report[0].verdict.compare_exchange(Verdict::Hold as u64, verdict as u64, AcqRel, Acquire).is_ok()
     }
@@ -68,7 +68,8 @@ impl Hold {
         self.report[0].failed_launch.load(Acquire) != 0
     }
 
-    /// Runs `wait`, which a failure then cannot hold up. The caller must return the communicator's error afterwards.
+    /// Runs `wait`. If the communicator fails meanwhile, the proxy releases the streams, so that `wait` returns. The
+    /// caller must return the communicator's error afterwards.
     pub fn while_asking<T>(&self, wait: impl FnOnce() -> T) -> T {
         // These pair with the proxy's load, which follows the failure. If that sees a waiter, the waiter sees the
         // error.
@@ -79,7 +80,8 @@ impl Hold {
     }
 }
 
-/// What the proxy does about the streams of a communicator that has failed.
+/// The grace period after a communicator has failed. The proxy calls [`Self::tick`] repeatedly, which releases the held
+/// streams or finally makes the kernel trap.
 pub struct Grace {
     error: Error,
     is_announced: bool,

@@ -44,7 +44,7 @@ impl Resources for LaunchResources<'_> {
 #[derive(Default)]
 struct Demand {
     collectives: u32,
-    /// How often other ranks can hold them up.
+    /// The most times that they can block on another rank.
     waits: usize,
     /// The channels that the collectives use, counted from the first one's first.
     collective_channels: usize,
@@ -69,7 +69,8 @@ impl Demand {
 }
 
 impl Queue {
-    /// The group runs on `stream`, and `others` wait for it as it does for them. The GPU must be entered.
+    /// Launches the group on `stream`. The launch waits for earlier work on `others`, and their later work waits for
+    /// it. The GPU's context must be current.
     ///
     /// # Safety
     /// The group's buffers must be valid until it has run.
@@ -97,7 +98,7 @@ impl Queue {
             first_channel,
             ..Launch::zeroed()
         };
-        // Each time that the gate opens, one more of the things that can hold the launch up has happened for good.
+        // Each opening of the gate ends at least one of the launch's waits for good, so this many passes are enough.
         let passes = if engine.config.is_gated { 1 + demand.waits } else { 1 };
 
         let _launching = deferred_free::launching(engine);
@@ -143,7 +144,8 @@ impl Queue {
         self.memory.uploads.drain(..).try_for_each(|stored| unsafe { stored.upload(stream) })
     }
 
-    /// A graph waits for whatever came last when it is launched. That includes these uploads, which it does not repeat.
+    /// Makes every replay of the graph wait for the engine's latest launch or upload. The uploads run once, outside the
+    /// graph.
     fn begin_in_graph(&mut self, engine: &Engine, stream: Stream, capture: &Capture) -> tutti_cuda::Result<()> {
         if !self.memory.uploads.is_empty() {
             // Streams share a few hardware queues, so this one is made only if it is needed.

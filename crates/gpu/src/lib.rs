@@ -1,5 +1,8 @@
 //! Tutti's GPU engine: it runs the host's schedules, and sends and receives, on a CUDA stream.
 //!
+//! The order of calls is [`Gpu::attach`] on all ranks, any number of [`Gpu::enqueue`], a wait such as [`Gpu::finish`],
+//! and the drop.
+//!
 //! Its calls take raw pointers and are not a stable API. Programs use `tutti-ccl`. `docs/gpus.md` explains the design.
 
 mod attach;
@@ -36,7 +39,7 @@ pub use group::Queued;
 use tutti_runtime::{Error, ErrorKind};
 use tutti_sys::thread::unpoisoned;
 
-/// CUDA's refusal as the library's error.
+/// Converts a CUDA error to the library's error.
 #[cold]
 pub fn cuda_error(error: tutti_cuda::Error) -> Error {
     Error::new(if error.is_from_driver() { ErrorKind::Cuda } else { ErrorKind::System }, error.to_string())

@@ -2,6 +2,9 @@
 //!
 //! Ranks that reach each other's GPU memory have *direct* links, whose slots are in the receiver's pool. All others
 //! have *proxied* links: each end has slots in its own host memory, made when a call first needs them.
+//!
+//! The proxy thread writes signals for the kernel to the *inbox*, and reads the kernel's signals from the *outbox*.
+//! Both are in host memory.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -60,7 +63,7 @@ impl End {
         ((self.lane * 2 + self.width as usize) * MAX_CHANNELS + channel) as u32
     }
 
-    /// How many places round the ranks its data goes, which is the same at both ends.
+    /// The ring distance from the sender to the receiver, which is the same at both ends.
     pub fn distance(self, rank: Rank, ranks: u32) -> u32 {
         match self.side {
             Side::Sending => (self.peer + ranks - rank) % ranks,
@@ -82,15 +85,15 @@ impl End {
 /// Another rank of this host.
 pub struct LocalPeer {
     pub rank: Rank,
-    /// This rank's place among that one's local peers.
+    /// This rank's index in that rank's list of local peers.
     pub own_place: usize,
     pub pool: Option<Reached>,
-    /// What it tells, if kernels are gated.
+    /// That rank's outbox, if kernels are gated.
     pub outbox: Option<Words<Signals>>,
 }
 
-/// The GPU memory that a rank shares with its local peers. The fields are dropped in this order: it closes their pools,
-/// says so, and only then lets go of its own.
+/// The GPU memory that a rank shares with its local peers. The fields are dropped in this order: the rank closes its
+/// peers' pools, releases its lease to tell them, and only then drops its own pool.
 pub struct LocalPeers {
     /// In rank order.
     pub local_peers: Vec<LocalPeer>,
@@ -109,7 +112,7 @@ pub struct ProxySignals {
 pub struct StagedLink {
     pub end: End,
     pub id: u32,
-    /// The index of its first channel in the boxes, and how many it has there.
+    /// The index of its first channel in the inbox and outbox, and how many channels it has there.
     pub signals: usize,
     pub signal_sets: usize,
     pub route: Route,
@@ -153,12 +156,12 @@ pub struct Links {
     /// A gated kernel's copies of the inbox and outbox, and then each block's count for each link.
     memory: DeviceMemory,
     table: Mutex<LinkTable>,
-    /// The links that the proxy has yet to take on. It must not wait for the book, which is held during calls into
-    /// CUDA.
+    /// The links that the proxy has yet to adopt. They have a lock of their own, because `table` is locked during calls
+    /// into CUDA and the proxy must not wait for those.
     pub fresh: Mutex<Vec<StagedLink>>,
 }
 
-/// The id of a direct link, which is also its place among the signals of a pool or of a gated rank's boxes.
+/// The id of a direct link, which is also its index among the signals of a pool, or of a gated rank's inbox and outbox.
 fn direct_id(local_peer: usize, lane: usize, side: Side) -> usize {
     (local_peer * DIRECT_LANES + lane) * 2 + side as usize
 }
@@ -191,7 +194,7 @@ fn proxied_bytes(config: &GpuConfig, width: Width) -> usize {
 }
 
 impl Links {
-    /// A gated rank brings its outbox, since its local peers have had to learn where that is.
+    /// A gated rank passes in `outbox`. It was allocated earlier, so that the local peers could learn where it is.
     pub fn new(
         device: Device,
         rank: Rank,
@@ -282,7 +285,7 @@ impl Links {
         };
         link.first_channel = end.first_channel(self.rank, config);
         if let Some(relayed) = relayed {
-            // A gated kernel works from its copies of the boxes.
+            // A gated kernel works from its copies of the inbox and outbox.
             let copies = self.memory.as_ptr().addr();
             let proxy_signals = match config.is_gated {
                 true => [copies, copies + size_of_val(&*self.proxy_signals.inbox)],

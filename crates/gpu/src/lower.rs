@@ -84,7 +84,7 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
     fn turn(&mut self, turn: &Turn, first_op_queue: usize, moves_before: usize) -> Result<LoweredTurn> {
         let lane = turn.round.lane;
         let mut lowered = LoweredTurn { heads: Vec::new(), moves_before, moves_after: moves_before };
-        // By the index of a step. One that has nothing to do has no head.
+        // Indexed by step. A step with nothing to do has `None`.
         let mut heads = Vec::new();
         for action in self.unrolled.actions(turn) {
             let mut moves = self.moves(&action, lane, &heads)?;
@@ -98,7 +98,8 @@ impl<F: FnMut(End) -> Result<Link>> Lowering<'_, F> {
             lowered.heads.push(head);
             heads.push(Some(head));
         }
-        // Other lanes may wait for this turn in order to wait for what it waits for.
+        // Keep an empty turn that waits for another lane, since further lanes may depend on that wait through this
+        // turn.
         if lowered.heads.is_empty() && turn.after.is_some() {
             lowered.heads.push(self.append(first_op_queue, vec![Step { lane, settles: true, ..Step::default() }]));
             lowered.moves_after += 1;

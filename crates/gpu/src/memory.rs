@@ -50,7 +50,7 @@ pub struct Words<T: Atomic> {
 }
 
 impl<T: Atomic> Words<T> {
-    /// Zeros that only this rank sees.
+    /// A zeroed array that only this rank sees.
     pub fn private(device: Device, len: usize) -> Result<Self> {
         let memory = PinnedMemory::new(device, len * size_of::<T>()).map_err(cuda_error)?;
         // SAFETY: the memory has room for them.
@@ -58,7 +58,8 @@ impl<T: Atomic> Words<T> {
         Ok(Self { address: memory.as_ptr().addr(), backing: Backing::Private(memory), len, items: PhantomData })
     }
 
-    /// Zeros that the ranks of this host can read. Also returns their place, for those ranks to view.
+    /// A zeroed array that the ranks of this host can read. Also returns its offset in the shared heap, which they need
+    /// to map it.
     pub fn public(device: Device, len: usize) -> Result<(Self, u64)> {
         let buffer = SharedBuffer::new(len * size_of::<T>())?;
         // SAFETY: the backing keeps the buffer for longer than the registration.
@@ -68,7 +69,7 @@ impl<T: Atomic> Words<T> {
         Ok((Self { address: address.addr(), backing: Backing::Public(pinned, buffer), len, items: PhantomData }, place))
     }
 
-    /// Another rank's, which may only be read with relaxed loads.
+    /// Another rank's array. It may only be read, with relaxed loads.
     pub fn of_peer(view: View) -> Self {
         Self { len: view.len() / size_of::<T>(), backing: Backing::Peer(view), address: 0, items: PhantomData }
     }

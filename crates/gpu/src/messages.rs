@@ -17,7 +17,7 @@ fn fingerprint(data_type: DataType, count: usize) -> u64 {
     ((data_type as u64) << COUNT_BITS | count as u64) << FINGERPRINT_SHIFT
 }
 
-/// Such as `1024 f32`.
+/// The count and type in a message's header, such as `1024 f32`.
 pub fn describe(header: u64) -> String {
     let code = header >> FINGERPRINT_SHIFT >> COUNT_BITS;
     let count = (header >> FINGERPRINT_SHIFT) % (1 << COUNT_BITS);
@@ -50,7 +50,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// Nothing for a collective.
+    /// Checks a send or receive. Returns `None` for a collective.
     pub fn of(work: &Work) -> Result<Option<Self>> {
         let (peer, tag, side, data, count, data_type) = match *work {
             Work::Collective(_) => return Ok(None),

@@ -27,7 +27,7 @@ pub enum Reached {
 /// The pools whose owners have gone while another process had them open.
 static ORPHANS: Mutex<Vec<Arc<Pool>>> = Mutex::new(Vec::new());
 
-/// The owner's hold on its pool.
+/// The owner's reference to its pool. If it is dropped while a peer has the pool open, the pool moves to `ORPHANS`.
 pub struct OwnPool(pub Arc<Pool>);
 
 impl OwnPool {

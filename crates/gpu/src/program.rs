@@ -1,7 +1,7 @@
 //! Puts a program together, in the form that the kernel reads.
 //!
-//! Successive moves that differ only by steady steps in their numbers are stored once, with a count of repeats. So a
-//! ring's program has the same size among any number of ranks.
+//! Successive moves that differ only by constant strides in their indices are stored once, with a count of repeats. So
+//! a ring's program has the same size among any number of ranks.
 
 use std::collections::HashMap;
 
@@ -55,7 +55,7 @@ impl Step {
         Some(settling).filter(|it| !it.destinations.is_empty())
     }
 
-    /// Keeps its links from lending, unless it has memory that holds what they send and that stays as it is.
+    /// Turns lending off, unless the data that the step sends is also in local memory that stays unchanged.
     pub fn lend_only_what_stays(&mut self) {
         let copied = if self.sources.len() == 1 { &self.sources[..] } else { &[] };
         let can_lend = copied.iter().chain(&self.destinations).any(|it| it.place != Place::Link && it.may_lend);
@@ -68,7 +68,7 @@ impl Step {
         self.sources.iter().chain(&self.destinations)
     }
 
-    /// How often one turn of it can be held up by another rank.
+    /// The number of its link operands. One turn can block on another rank once for each.
     pub fn links(&self) -> usize {
         self.operands().filter(|it| it.place == Place::Link).count()
     }
@@ -91,7 +91,7 @@ impl Entry {
         [block].into_iter().chain(operands).chain(self.needs.iter_mut().map(|it| (&mut it.moves, &mut it.step)))
     }
 
-    /// What the kernel makes of repeat number `repeat`.
+    /// The single move that the kernel runs for repeat number `repeat`.
     fn written_out(&self, repeat: u32) -> Self {
         let mut single = self.clone();
         single.head.repeats = 1;

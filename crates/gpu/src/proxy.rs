@@ -1,5 +1,5 @@
-//! The thread that looks after a rank's kernels: it moves their data through host memory, opens their gate, and stops
-//! them when the communicator fails.
+//! The proxy thread of one rank and communicator. It moves the kernels' data through host memory, opens the gate of a
+//! gated kernel, and stops the kernels when the communicator fails.
 //!
 //! While a kernel may be waiting for it, it makes no call into CUDA: another thread could be holding the driver's lock
 //! until that kernel ends.
@@ -45,7 +45,8 @@ impl Proxy {
         Self { engine, communicator, staging: HostStaging::default(), diagnosis }
     }
 
-    /// Runs until `is_closed`, which must mean that all kernels have ended, and until their data has left.
+    /// Runs until `is_closed` is set and the kernels' data has left this rank. Set `is_closed` only after all kernels
+    /// have ended.
     pub fn run(mut self, is_closed: &AtomicBool) -> Arc<Engine> {
         if let Err(error) = self.serve(is_closed) {
             self.handle_failure(error, is_closed);
@@ -102,7 +103,7 @@ impl Proxy {
         opens
     }
 
-    /// Fails the communicator and all its launches, and sees to their streams.
+    /// Fails the communicator and all its launches, and then runs the [grace period](Grace) for their streams.
     fn handle_failure(&mut self, error: Error, is_closed: &AtomicBool) {
         let engine = &self.engine;
         let mut grace = Grace::new(self.communicator.fail(error));

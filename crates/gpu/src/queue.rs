@@ -1,4 +1,4 @@
-//! What a rank keeps from one launch to the next. `launch` uses it.
+//! The state that a rank keeps from one launch to the next. [`Queue::launch`] uses it.
 
 use std::sync::atomic::Ordering::Acquire;
 
@@ -11,7 +11,7 @@ use crate::plans::Plans;
 use crate::storage::{Arena, Fifo, Stored};
 use crate::wake::GraphWaker;
 
-/// What only the thread that is queueing uses.
+/// State that only the enqueueing thread uses, under the engine's `queue` lock.
 pub struct Queue {
     pub plans: Plans,
     pub memory: WorkMemory,
@@ -20,7 +20,7 @@ pub struct Queue {
     pub uploader: Option<OwnedStream>,
     /// Joins the streams of a group.
     pub join: Event,
-    /// Stands for the last launch in the latest capture.
+    /// Recorded after the last launch in the latest graph capture.
     pub last_captured: Event,
     pub graph: Option<GraphSoFar>,
 }
@@ -49,7 +49,7 @@ impl WorkMemory {
         stored.on_device
     }
 
-    /// Puts words on the GPU for good.
+    /// Puts words on the GPU for the life of the communicator.
     pub fn keep(&mut self, words: &[u64]) -> Result<Address> {
         self.arena.keep(words).map(|stored| self.on_device(stored))
     }

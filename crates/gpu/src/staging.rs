@@ -1,4 +1,6 @@
-//! Moves signals, and proxied slots, between this rank's kernel and those of other ranks.
+//! The proxy's data path: it moves signals and proxied slots between this rank's kernel and those of other ranks.
+//!
+//! On each iteration the proxy calls [`HostStaging::adopt`] and then [`HostStaging::pump`].
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -17,7 +19,7 @@ struct Pipe {
     channel: usize,
     /// The arrivals, or the credits, that the kernel has been told of.
     told: u64,
-    /// The transfers of the slices after those.
+    /// The sends or receives in flight, for the slices from position `told` on.
     under_way: VecDeque<Request>,
 }
 
@@ -33,7 +35,7 @@ fn slot(position: u64) -> usize {
 }
 
 impl HostStaging {
-    /// Takes on the links that have been opened.
+    /// Starts to serve the links that have been opened since the last call.
     pub fn adopt(&mut self, links: &Links) {
         for link in std::mem::take(&mut *unpoisoned(links.fresh.lock())) {
             self.firsts.insert(link.id, self.pipes.len());
@@ -46,7 +48,7 @@ impl HostStaging {
         }
     }
 
-    /// Gives every pipe a turn, and says whether anything moved.
+    /// Makes progress on every pipe. Returns whether anything moved.
     pub fn pump(&mut self, links: &Links, communicator: &Communicator) -> Result<bool> {
         let mut moved = false;
         for pipe in &mut self.pipes {

@@ -1,4 +1,5 @@
-//! The memory from which kernels read their work. The host writes to pinned memory, which has a twin on the GPU.
+//! The memory from which kernels read their work. The host writes to pinned memory, and each block of that has a copy
+//! in GPU memory.
 
 use std::collections::VecDeque;
 
@@ -37,7 +38,7 @@ impl Stored {
         unsafe { stream.copy(to, from, self.bytes) }
     }
 
-    /// Takes in `next` if that follows it in memory, and says whether it did.
+    /// Extends this range by `next`, if that follows it in memory. Returns whether it did.
     pub fn join(&mut self, next: Self) -> bool {
         let follows = self.on_host + self.bytes == next.on_host && self.on_device + self.bytes == next.on_device;
         if follows {
@@ -49,7 +50,7 @@ impl Stored {
 
 impl Block {
     fn new(device: Device, words: usize) -> Result<Self> {
-        // The spare word keeps what ends one block from ever following on to the next.
+        // The spare word keeps two blocks from being adjacent, so that `Stored::join` never merges across blocks.
         let bytes = (words + 1) * size_of::<u64>();
         let host = PinnedMemory::new(device, bytes).map_err(cuda_error)?;
         Ok(Self { host, device: DeviceMemory::new(device, bytes).map_err(cuda_error)?, words })

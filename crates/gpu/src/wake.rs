@@ -11,7 +11,7 @@ use tutti_cuda::Capture;
 #[derive(Default)]
 pub struct Waker {
     pub proxy: OnceLock<Thread>,
-    /// How many launches the graphs that have been started hold.
+    /// The total of the launches in all graph replays that have started.
     pub replays: AtomicU64,
 }
 
@@ -21,7 +21,7 @@ impl Waker {
     }
 }
 
-/// Wakes the proxy whenever one graph is started, which makes no call into Tutti.
+/// Wakes the proxy whenever one CUDA graph is replayed, since a replay makes no call into Tutti.
 pub struct GraphWaker {
     waker: Arc<Waker>,
     /// How many of the communicator's launches the graph holds.

@@ -4,6 +4,11 @@
 //! by byte offsets. An op queue is a list of [`Move`]s that run in order, once for each segment; op queues run
 //! concurrently. A move folds one chunk, in a few *turns* of one slice each, and every block that takes part has a
 //! *share* of each slice.
+//!
+//! A kernel normally spins while it waits for a peer. A *gated* kernel exits instead, so that another process can use
+//! the GPU. Its stream then waits on [`Report::gate`], and the next launch, called a *pass*, resumes the work.
+//!
+//! A sender *lends* a buffer when the receiver reads that buffer directly, without a copy into a slot.
 
 #[cfg(test)]
 mod tests;
@@ -23,9 +28,11 @@ pub const MAX_CHANNELS: usize = GpuConfig::MAX_CHANNELS;
 pub const MAX_OP_QUEUES: usize = 512;
 pub const MAX_OPERANDS: usize = 96;
 const HISTORY: usize = 16;
-/// A *record* is a collective's number, above this many bits of its [name](Item::name).
+/// A *record* identifies a collective. Its low bits, this many, hold the [name](Item::name). The rest hold the sequence
+/// number.
 pub const NAME_BITS: u32 = 24;
-/// A *wait* is a link's id plus one, above this many bits of the arrivals or credits that it needs.
+/// A *wait* says what an op queue is blocked on. Its low bits, this many, hold the arrivals or credits that it needs.
+/// The rest hold the link's id plus one.
 pub const NEED_BITS: u32 = 44;
 pub const NO_BLOCK: u32 = u32::MAX;
 
@@ -35,9 +42,9 @@ const LENGTH_SHIFT: u32 = 3;
 const LENGTH_GRAIN: usize = 256;
 pub const FINGERPRINT_SHIFT: u32 = 20;
 
-/// A slice of another call came.
+/// A fault code: a slice of a different call arrived.
 pub const STRAY: u64 = 1;
-/// A gated launch was blocked in its last pass.
+/// A fault code: a gated launch was still blocked in its last pass.
 pub const OVERRUN: u64 = 3;
 
 /// An address as kernels see it.
@@ -152,7 +159,7 @@ shared! {
         pub moves: i32,
         /// What each repeat of the move adds to `moves`.
         pub step: i32,
-        /// That of a lane, or after those, of an op queue.
+        /// A lane's number, or [`MAX_LANES`] plus an op queue's number.
         pub counter: u16,
         /// The counter must also cover the same turn of the move after those.
         pub trails: u16,
@@ -160,10 +167,10 @@ shared! {
 
     #[derive(Clone, Copy, Pod, Zeroable)]
     pub struct Move {
-        /// The sources, and then the destinations.
+        /// The offset of its [`Operand`]s: the sources, and then the destinations.
         pub operands: u32,
         pub needs: u32,
-        /// Zero for the item's.
+        /// The offset of the move's own [`Call`], or zero to use the item's.
         pub call: u32,
         /// How many moves it stands for.
         pub repeats: u32,
@@ -228,7 +235,7 @@ shared! {
         pub in_flight: u32,
         pub cells: u32,
         pub padding: u32,
-        /// Finds its signature when the kernel reports it.
+        /// The key by which the host looks up the call's signature when the kernel reports the call.
         pub name: u32,
         pub call: Call,
     }
@@ -259,7 +266,8 @@ shared! {
         pub finished_call: AtomicU64,
         /// Not zero once a launch has failed.
         pub failed_launch: AtomicU64,
-        /// A link's id, above a byte that is [`STRAY`], [`OVERRUN`] or says that a lender has left.
+        /// The low byte is [`STRAY`], [`OVERRUN`] or the code for a lender that has left. The bits above it hold a
+        /// link's id.
         pub fault: AtomicU64,
         pub fault_record: AtomicU64,
         /// What was expected, and what came.
@@ -325,7 +333,7 @@ shared! {
         pub outbox: Address,
         pub heard: Address,
         pub told: Address,
-        /// For each channel.
+        /// The bytes of scratch memory for each channel.
         pub scratch_bytes: u32,
         pub line_bytes: u32,
         /// How many of those signals are in use.
@@ -349,7 +357,8 @@ shared! {
         pub fingerprints: u64,
         pub items: u32,
         pub collectives: u32,
-        /// The channel of block 0, if there is no collective. Otherwise that has the first one's first share.
+        /// The channel of block 0, if the launch has no collective. Otherwise block 0 has the first share of the first
+        /// collective.
         pub first_channel: u32,
         /// A gated launch is queued many times, and each pass goes on where the last was blocked.
         pub resumes: u16,

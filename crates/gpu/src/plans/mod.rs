@@ -1,4 +1,4 @@
-//! Turns collectives into work items, and remembers them.
+//! Turns collectives into work items for the kernel, and caches them. [`Plans::find`] is the entry point.
 
 #[cfg(test)]
 mod tests;
@@ -21,14 +21,15 @@ use crate::planner::Planner;
 use crate::program::{ProgramBuilder, Step};
 
 const MAX_PLANS: usize = 4096;
-/// Names below this are given out again, long after their plans were forgotten. Those of graphs come above it.
+/// A *name* is the number by which the kernel reports a call's signature. Names below this are reused, long after their
+/// plans have left the cache. Calls captured in CUDA graphs get names from here on.
 const PASSING_NAMES: usize = 1 << 16;
 
 /// A work item without its buffers.
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub item: Item,
-    /// How often other ranks can hold it up.
+    /// The most times that it can block on another rank. A gated launch needs one more pass for each.
     pub waits: usize,
     is_lasting: bool,
 }
@@ -45,7 +46,7 @@ struct Program {
     scratch_kinds: u8,
 }
 
-/// The signatures that the kernel's records stand for.
+/// Maps the names in the kernel's records to call signatures.
 #[derive(Default)]
 pub struct Names {
     given: usize,
@@ -77,7 +78,7 @@ pub trait Resources {
     /// This rank's end of a link.
     fn open(&mut self, end: End) -> Result<Link>;
 
-    /// Puts a program on the GPU for good.
+    /// Puts a program on the GPU for the life of the communicator.
     fn keep(&mut self, words: &[u64]) -> Result<Address>;
 
     /// Puts a program on the GPU for the launch that is being queued.
@@ -96,7 +97,7 @@ pub struct Plans {
 }
 
 impl Plans {
-    /// The plan for `call`. `is_lasting` is for a call that a graph keeps.
+    /// The plan for `call`. `is_lasting` is for a call that is captured in a CUDA graph.
     pub fn find(
         &mut self,
         call: &Call,
@@ -116,7 +117,7 @@ impl Plans {
         };
         plan.item.name = engine.name(selected.signature, is_lasting);
         plan.is_lasting = is_lasting;
-        // The program of a call with counts has its addresses in it.
+        // The program of a call with per-rank counts contains buffer addresses, so it is not cached.
         if call.blocks.is_none() {
             if self.plans.len() == MAX_PLANS {
                 self.plans.clear();
