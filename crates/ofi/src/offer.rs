@@ -11,10 +11,10 @@ use crate::library::{Library, setting_up, string};
 /// The providers that drive a fabric's own NICs, best first where several drive the same one.
 pub const HARDWARE: [&str; 5] = ["cxi", "efa", "opx", "psm2", "verbs"];
 
-/// A provider on one NIC, with the terms on which it works there.
+/// A provider on one NIC, with its attributes: one `fi_info`.
 pub struct Offer {
     pub(crate) library: &'static Library,
-    /// With all its attributes, and this offer's own.
+    /// A full copy of the `fi_info`, which this offer owns.
     pub(crate) info: *mut Info,
     /// Such as `tcp` or `verbs;ofi_rxm`.
     pub provider: String,
@@ -100,7 +100,7 @@ impl Offer {
         }
     }
 
-    /// Another like it.
+    /// A copy of the offer.
     pub fn try_clone(&self) -> io::Result<Self> {
         // SAFETY: it is a copy of one from the library's list.
         unsafe { Self::copy(self.library, self.info) }

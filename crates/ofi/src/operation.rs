@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Memory as one endpoint knows it.
+/// A memory region that is registered with one endpoint.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Region(pub(crate) usize);
 
@@ -17,7 +17,7 @@ pub struct Buffer {
 
 /// The end of an operation.
 pub struct Completion {
-    /// What it was started with.
+    /// The token that the operation was started with.
     pub token: u64,
     /// For a receive, how many bytes have come.
     pub outcome: io::Result<usize>,

@@ -40,8 +40,8 @@ pub fn pinning() -> c_int {
 }
 
 impl Strict {
-    /// Changes the terms on which a domain is to be opened, but not those of registration if it `is_layered`: rxm 1.17
-    /// over tcp then reads every buffer from the start of its region.
+    /// Makes the mode bits in `info` stricter, before its domain is opened. If the provider `is_layered`, `mr_mode` is
+    /// left alone: with it changed, rxm 1.17 over tcp reads every buffer from the start of its region.
     ///
     /// # Safety
     /// `info` must have its domain's attributes.
@@ -98,7 +98,7 @@ impl Strict {
         }
     }
 
-    /// Checks the context of an operation that has completed, and spoils it.
+    /// Checks the context of an operation that has completed, and overwrites it with garbage.
     pub fn vacate(&self, scratch: &mut Scratch) -> io::Result<()> {
         if !self.owns_contexts {
             return Ok(());

@@ -21,7 +21,7 @@ pub struct ProcessContext {
 }
 
 impl ProcessContext {
-    /// This process's, which is made if no communicator holds it.
+    /// This process's context. It is created if no communicator holds one.
     pub fn get() -> Result<Arc<Self>> {
         static CURRENT: Singleton<ProcessContext> = Singleton::new();
         CURRENT.get_or_create(Self::new)

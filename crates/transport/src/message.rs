@@ -21,7 +21,7 @@ impl LatestCall {
 }
 
 impl Header {
-    /// As it travels.
+    /// The header's wire format.
     #[inline]
     pub(crate) fn words(self, call: LatestCall) -> [u64; 5] {
         [self.fingerprint, self.bytes as u64, call.number, call.kind, call.count]
@@ -39,11 +39,11 @@ impl Header {
     }
 }
 
-/// A part of a message that lies in one piece in the caller's memory, and could move without a copy.
+/// A part of a message that is contiguous in the caller's memory, and could move without a copy.
 #[derive(Clone, Copy)]
 pub struct Stretch {
     pub bytes: usize,
-    /// Those of the whole message.
+    /// The bytes of the whole message.
     pub message_bytes: usize,
     pub element_size: usize,
     /// Whether the call reduces.
@@ -53,10 +53,10 @@ pub struct Stretch {
 /// The shortest stretch that any link moves without a copy. Shorter ones share a system call or a packet.
 pub const ZERO_COPY_BYTES: usize = 4 << 10;
 
-/// What came of trying to move bytes straight between a link and the caller's memory.
+/// The result of an attempt to move bytes directly between a link and the caller's memory.
 pub enum ZeroCopy {
     Moved(usize),
-    /// They are to pass through the link's own memory.
+    /// The caller must copy them through the link's staging buffer.
     Staged,
 }
 

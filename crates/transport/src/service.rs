@@ -1,5 +1,9 @@
-//! The control thread, which sleeps until a process asks for this one's memory, a peer ends, a connection moves, or a
-//! socket that a sleeper waits for is ready.
+//! The control thread. It sleeps until one of these happens:
+//!
+//! - Another process asks for this one's shared memory.
+//! - A peer process ends.
+//! - A TCP handshake can make progress.
+//! - A socket that a sleeping thread waits for is ready.
 //!
 //! All of these may happen while the program computes, when no thread drives an engine.
 
@@ -31,10 +35,10 @@ const HANDSHAKE: u64 = 2;
 const AWAITED: u64 = 3;
 const CLIENT: u64 = 4;
 
-/// Past this many callers that have said nothing, the oldest is dropped.
+/// The most clients that may be connected without having sent a password. Beyond that, the oldest is dropped.
 const MOST_SILENT: usize = 256;
 
-/// Only the ranks of a process's jobs learn it.
+/// What a client must send to get a process's shared memory. Only the ranks of that process's jobs learn it.
 pub type Password = [u8; 16];
 
 /// The thread, which ends when this is dropped.
@@ -72,7 +76,7 @@ impl Control {
         let poller = Arc::new(Poller::new().to("create an event queue")?);
         let (lifeline_end, lifeline) = pipe_with(PipeFlags::CLOEXEC).to("create a pipe")?;
         keep_from_children(&lifeline);
-        // Or a child would be listed as having the ranks.
+        // Otherwise a forked child would be listed as hosting this process's ranks.
         keep_from_children(&arena_file);
         let stop = Event::new()?;
         for (source, key) in [(listener.as_fd(), CONNECTION), (stop.as_fd(), STOP)] {
@@ -205,7 +209,8 @@ impl Shared {
         }
     }
 
-    /// Gives this process's memory to each client that has said the password, and drops those that have said another.
+    /// Gives this process's memory to each client that has sent the password. Drops the clients that have sent a wrong
+    /// one.
     fn hear(&self, clients: &mut VecDeque<Socket>) {
         clients.retain(|mut client| {
             let mut said = Password::default();

@@ -25,14 +25,14 @@ const SHM_SCHEME: &[u8] = b"fi_shm://";
 #[derive(Clone, Copy)]
 pub struct Peer(u64);
 
-/// What is lent to the provider for each operation.
+/// The context that the provider holds during one operation.
 #[repr(C)]
 struct Context {
     scratch: Scratch,
     token: u64,
 }
 
-/// A reliable unconnected endpoint. It may move only while it is polled, and keeps no order among messages.
+/// A reliable unconnected endpoint. It may make progress only while it is polled, and keeps no order among messages.
 ///
 /// Dropping it ends all its operations, which nothing else does.
 pub struct Endpoint {
@@ -372,8 +372,8 @@ impl Endpoint {
         Some(Completion { token: *token, outcome })
     }
 
-    /// What is readable when the endpoint needs a poll, once [`Self::may_sleep`] has said so. Not all providers have
-    /// one.
+    /// The file descriptor that becomes readable when the endpoint needs a poll. Wait on it only after
+    /// [`Self::may_sleep`] has returned true. Not all providers have one.
     pub fn descriptor(&self) -> Option<RawFd> {
         self.wait
     }

@@ -5,7 +5,7 @@ mod x86;
 
 use std::ptr::copy_nonoverlapping;
 
-/// Copies between memory that is apart.
+/// Copies between ranges that do not overlap.
 ///
 /// # Safety
 /// Both must be valid for `bytes` bytes.
@@ -73,10 +73,10 @@ pub unsafe fn copy_out(from: *const u8, to: *mut u8, bytes: usize, is_large: boo
     unsafe { copy(from, to, bytes) }
 }
 
-/// How many fragments of `bytes` a core had better read after one, before it fills that one's slot.
+/// How many further fragments of `bytes` a core should read before it refills a slot that it has read.
 ///
-/// A Xeon trades a fifth faster if a slot's lines rest while some 128 KiB of others cross. Small fragments lose more
-/// than that by being spread over many slots.
+/// On a Xeon an exchange is a fifth faster if about 128 KiB passes through other slots before a slot is reused. Small
+/// fragments lose more than that by being spread over many slots.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn resting_slots(bytes: usize) -> usize {

@@ -1,15 +1,16 @@
 //! A copy loop for the x86 processors on which it beats `rep movsb`, which glibc's `memcpy` uses from 2 KiB or so.
 //!
 //! On Zen 3 that instruction runs ten times slower when the destination lies a few bytes past the source within a page,
-//! which is just how a heap buffer lies to a slot. Zen 5 and Intel's Xeons have no such flaw, and there it is the
-//! faster way to fill a slot. But the loop empties one faster: on Zen 5 into a large buffer, and on a Xeon into a small
-//! one.
+//! which is the usual offset between a heap buffer and a slot. Zen 5 and Intel's Xeons have no such flaw, and there it
+//! is the faster way to fill a slot. But the loop empties one faster: on Zen 5 into a large buffer, and on a Xeon into
+//! a small one.
 
 use std::arch::x86_64::{__cpuid, _MM_HINT_T1, _mm_prefetch};
 use std::sync::LazyLock;
 
 pub const LEAST_BYTES: usize = 1 << 10;
-/// How far ahead cold lines are claimed, which makes a copy a tenth faster. For others it only costs.
+/// The prefetch distance. Prefetching lines from another core's cache makes a copy a tenth faster. For other lines it
+/// only costs time.
 const AHEAD: usize = 1 << 10;
 const FAR_AHEAD: usize = 2 << 10;
 
@@ -26,7 +27,7 @@ pub enum Processor {
     Zen5,
 }
 
-/// Whose lines are asked for ahead of the copy.
+/// Which side of the copy is prefetched.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ahead {
     Neither,

@@ -17,7 +17,8 @@ fn refusal(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Setting, cause.to_string())
 }
 
-/// Whether the settings ask for libfabric. No provider for hardware has run, so none is chosen unasked.
+/// Whether the settings ask for libfabric. No hardware provider has been tested, so libfabric is never chosen by
+/// default.
 pub fn is_forced(settings: &Settings) -> bool {
     settings.transports.ofi && (!settings.transports.tcp || settings.ofi_provider.is_some())
 }
@@ -49,9 +50,10 @@ pub fn providers(library: &'static Library) -> Result<Vec<(String, Vec<String>)>
     Ok(providers)
 }
 
-/// What a provider offers, one for each NIC. Of the layers that can lie on it, it takes the library's favourite.
+/// What a provider offers, one for each NIC. If several utility providers can be layered on it, this takes the one that
+/// libfabric lists first.
 fn offers_of(library: &'static Library, provider: &str) -> Result<Vec<Offer>> {
-    // The library would take it for any provider but that one.
+    // Libfabric reads `^name` as "every provider except this one".
     if provider.contains('^') {
         return Ok(Vec::new());
     }
@@ -107,7 +109,8 @@ pub fn provider(settings: &Settings) -> Result<Vec<Offer>> {
     Err(refusal(format!("libfabric {} has no {wanted}; on this host it has {present}{hidden}", library.version())))
 }
 
-/// The places among `nics` of those that the settings name, or else of the nearest ones. `nearest` picks among places.
+/// The indices in `nics` of those that the settings name, or else of the nearest ones. `nearest` picks one from a list
+/// of indices.
 fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result<usize>) -> Result<Vec<usize>> {
     let all = || nics.join(", ");
     if !settings.ofi_nics.is_empty() {
@@ -129,7 +132,7 @@ fn pick(nics: &[&str], settings: &Settings, nearest: impl Fn(&[usize]) -> Result
     Ok(picked)
 }
 
-/// The place of the nearest among the fastest `nics`, each a name in sysfs and perhaps a bus id.
+/// The index of the nearest among the fastest `nics`, each a name in sysfs and perhaps a bus id.
 fn best(nics: &[(&str, Option<&str>)], settings: &Settings, turn: usize) -> Result<usize> {
     let names = Vec::from_iter(nics.iter().map(|&(name, _)| name));
     let known = Vec::from_iter(names.iter().copied().chain(nics.iter().filter_map(|&(_, bus_id)| bus_id)));
@@ -173,7 +176,7 @@ pub fn name<'o>(rails: impl IntoIterator<Item = &'o Offer>) -> String {
     format!("{} on {}", providers[0], nics.join(" and "))
 }
 
-/// A port on each of `rails` for each endpoint.
+/// Opens a libfabric endpoint on each of `rails` for each worker. The `endpoints` setting is the number of workers.
 pub fn open(rails: &[Offer], settings: &Settings) -> Result<Vec<Vec<Endpoint>>> {
     if rails.len() * settings.endpoints as usize > MOST_PORTS {
         return Err(refusal(format!("`endpoints` times the rails on a fabric may be at most {MOST_PORTS}")));

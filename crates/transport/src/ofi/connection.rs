@@ -1,8 +1,10 @@
 //! One link's packets in both directions: their order, their credit, and how they end.
 //!
-//! A provider says nothing when a peer dies. A connection ends with a last packet if the peer could send one, and
-//! otherwise when it has been quiet for a moment since there was word that the peer is gone. Nor need it say that it
-//! has lost a packet, or whose. A query shows that, since it is answered only if nothing is missing either way.
+//! A provider does not report a peer's death. A connection ends with an `End` packet, if the peer could send one.
+//! Otherwise it ends once the peer is known to be gone and nothing has arrived for [`QUIET`].
+//!
+//! A provider also need not report a lost packet, or which connection lost it. A `Query` finds that out, since it is
+//! answered only if no packet is missing in either direction.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -52,7 +54,8 @@ pub struct Connection {
     pub inbound: VecDeque<Packet>,
     /// The cost of those, of the early ones, and of the one that is being read.
     held: usize,
-    /// Running totals, which wrap: the credit that this end has spent and got back, and what it has read and told of.
+    /// Running totals of credit, which wrap. `spent` and `refunded` are for what this end sends. `read` is what it has
+    /// consumed, and `told` is how much of that it has reported to the peer.
     spent: u32,
     refunded: u32,
     read: u32,
@@ -68,7 +71,7 @@ pub struct Connection {
     /// A sign that a packet was lost, until all questions have been answered.
     mishap: Option<String>,
     stall: Stall,
-    /// The loans each way.
+    /// The direct copies in progress: `lent` is being sent, and `borrowed` is being received.
     pub lent: Option<Passage>,
     pub borrowed: Option<Passage>,
 }
@@ -129,7 +132,7 @@ impl Connection {
         }
     }
 
-    /// The same, for one that is answered.
+    /// Like [`Self::say`], for a packet that the peer must answer.
     pub fn ask(&mut self, kind: Kind, word: usize, packet_io: &mut PacketIo) {
         self.questions += 1;
         self.asked.get_or_insert_with(Instant::now);
@@ -236,14 +239,14 @@ impl Connection {
         }
     }
 
-    /// For a rank that waits: gives the connection up if a packet is lost. Says whether to ask the peer over TCP, where
-    /// its last answer was to a question put at `answered`.
+    /// For a rank that waits: gives the connection up if a packet is lost. Returns whether to ask the peer again over
+    /// TCP. `answered` is the send time of the last such question that the peer answered.
     pub fn audit(&mut self, answered: u64, now: u64, pause: Duration, packet_io: &mut PacketIo) -> bool {
         let sign = self.mishap.as_deref().or((!self.early.is_empty()).then_some(OVERTAKEN));
         let advice = self.stall.advise(self.expected, sign.map(|_| answered), now, pause);
         match (&advice, sign) {
             (Advice::Query, _) if self.questions < QUESTIONS => self.ask(Kind::Query, 0, packet_io),
-            // In case ranks that are stopped in the midst of packets have taken all receives.
+            // Peers that stopped in mid-packet may have tied up all posted receives.
             (Advice::Ask, _) => packet_io.reinforce(),
             (Advice::GiveUp, Some(sign)) => {
                 self.doubt(&io::Error::other(format!("both live, but a packet between them was lost: {sign}")));
@@ -253,7 +256,7 @@ impl Connection {
         advice == Advice::Ask
     }
 
-    /// Whether the peer is still thought to listen.
+    /// Whether the connection has not ended, and there is no sign that it will.
     pub fn is_heard(&self) -> bool {
         !self.has_ended && self.trouble.is_none()
     }
@@ -263,12 +266,12 @@ impl Connection {
         self.questions == 0 || self.is_parting || !self.is_heard()
     }
 
-    /// Whether the peer may have gone without a word.
+    /// Whether the peer may have gone without sending `End`.
     pub fn is_suspect(&self) -> bool {
         self.is_parting || self.asked.is_some_and(|asked| asked.elapsed() > QUIET)
     }
 
-    /// Why the peer is not heard.
+    /// Why [`Self::is_heard`] is false.
     #[cold]
     pub fn loss(&self) -> io::Error {
         match &self.trouble {

@@ -1,7 +1,8 @@
-//! Keeps ports of the `shm` provider open for as long as another rank in this process might send to them.
+//! Keeps endpoints of the `shm` provider open for as long as another rank in this process might send to them.
 //!
 //! That provider does not map the memory of a peer in the same process, but uses the peer's own mapping, which closing
-//! takes away. It moves data only while it is polled, so a port that is merely kept touches nothing of its owner's.
+//! takes away. It moves data only while it is polled, so an endpoint that is only kept open touches none of its owner's
+//! buffers.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -33,7 +34,8 @@ impl DeferredClose {
         unpoisoned(self.kept.lock()).iter().for_each(Endpoint::unlink);
     }
 
-    /// Ends all that the `ports` are doing.
+    /// Stops all transfers on these endpoints. It closes them, but keeps those of `shm` open and unpolled if another
+    /// worker of the job is in this process.
     pub fn retire(self: &Arc<Self>, ports: impl IntoIterator<Item = Endpoint>) {
         let is_shared = |endpoint: &Endpoint| endpoint.offer().core() == "shm" && Arc::strong_count(self) > 1;
         unpoisoned(self.kept.lock()).extend(ports.into_iter().filter(is_shared));

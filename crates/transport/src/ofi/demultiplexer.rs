@@ -1,4 +1,4 @@
-//! What is behind a worker's lock: it hands each packet to its connection.
+//! The state behind a worker's lock. It polls the provider, and hands each received packet to its connection.
 
 use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
@@ -18,11 +18,12 @@ use super::stall;
 use crate::connect::connection_manager::AcceptedConnections;
 use crate::shm::process::Process;
 
-/// How long a packet that belongs to no open connection is tried, and a connection's last packet waited for.
+/// How long to retry a packet that belongs to no open connection. Also how long to wait for the reply to a connection's
+/// last packet.
 const LAST_WORDS: Duration = Duration::from_millis(150);
 /// From this length on, a copy goes direct; in the test mode, from far less.
 const DIRECT_BYTES: [usize; 2] = [1 << 20, 48 << 10];
-/// The most communicators on a worker that have ports of their own. NICs have only some hundreds.
+/// The most communicators on a worker that have libfabric endpoints of their own. NICs have only some hundreds.
 const MOST_DIRECT: usize = 8;
 
 pub struct Demultiplexer {
@@ -34,19 +35,19 @@ pub struct Demultiplexer {
     /// The probes and the connections' last packets that have had no reply, and how long to wait for one.
     pub unanswered: BTreeMap<Key, Instant>,
     pub direct_bytes: usize,
-    /// How many communicators may have ports of their own.
+    /// How many communicators may have endpoints of their own.
     most_direct: usize,
-    /// Between the questions about a connection on which nothing comes.
+    /// The time between two queries on a connection that receives nothing.
     pub pause: Duration,
     is_strict: bool,
-    /// A direct copy that cannot be set up is still to get its one warning.
+    /// Whether to warn when a direct copy cannot be set up. It is cleared by the first warning.
     should_warn: bool,
     /// Why the provider cannot go on at all.
     failure: Option<String>,
     own: Arc<Process>,
     /// A thread may be asleep until something happens here.
     pub has_sleeper: bool,
-    /// The worker's thread is not looking at the clock, and must be told when the program comes.
+    /// The worker's thread is in a long sleep, and must be woken when a thread of the program takes the lock.
     pub is_resting: bool,
     events: Vec<Event>,
 }
@@ -84,7 +85,7 @@ impl Demultiplexer {
         }
     }
 
-    /// Takes packets for the communicator of `accepted` from now on, and tells it of callers.
+    /// Takes packets for the communicator of `accepted` from now on, and tells it of peers that connect.
     pub fn admit(&mut self, accepted: Arc<AcceptedConnections>) {
         self.communicators.insert(accepted.context_id, accepted);
     }
@@ -97,7 +98,8 @@ impl Demultiplexer {
         }
     }
 
-    /// Asks the rank at `world_rank`, on each rail, about a communicator that does not exist.
+    /// Asks the rank at `world_rank`, on each rail, about a communicator that does not exist. The `Gone` reply shows
+    /// that the rail works.
     pub fn probe(&mut self, world_rank: WorldRank, deadline: Instant) {
         for rail in 0..self.packet_io.rails() {
             let key = Key { context_id: 0, world_rank, channel: rail as u8 };
@@ -110,7 +112,8 @@ impl Demultiplexer {
         }
     }
 
-    /// Sees to it that the communicator has ports of its own, if it can have them. Says whether it has.
+    /// Opens the communicator's own endpoints for direct copies, if it has none and the limit allows. Returns whether
+    /// it has them.
     pub fn open_direct(&mut self, context_id: u64) -> bool {
         if !self.directs.contains_key(&context_id) && self.directs.len() < self.most_direct {
             match Direct::open(&mut self.packet_io, self.is_strict) {
@@ -149,12 +152,12 @@ impl Demultiplexer {
         }
     }
 
-    /// The ports that may have something to do.
+    /// The endpoints that may have something to do.
     pub fn ports(&mut self) -> impl Iterator<Item = &mut Endpoint> {
         self.packet_io.ports().chain(self.directs.values_mut().filter(|it| it.is_busy()).flat_map(|it| &mut it.ports))
     }
 
-    /// Removes the ports' files, for a process that may end without closing them.
+    /// Removes the endpoints' files in `/dev/shm`, for a process that may end without closing them.
     pub fn unlink(&mut self) {
         self.packet_io
             .ports()
@@ -172,7 +175,7 @@ impl Demultiplexer {
         self.failure.as_ref().map_or(Ok(()), |cause| Err(local(cause)))
     }
 
-    /// Gives the provider a turn. Says whether anything happened.
+    /// Polls the provider. Returns whether anything happened.
     pub fn poll(&mut self) -> bool {
         let has_moved = self.failure.is_none()
             && self.try_poll().unwrap_or_else(|error| {

@@ -2,9 +2,10 @@
 //!
 //! The sender offers a stretch. The receiver posts a receive for a piece of it and only then grants that piece, so no
 //! message is ever unexpected, and nobody writes to a buffer but its owner's provider. Providers may read the sender's
-//! buffer late, even after it has been taken back, so a piece counts only once the sender has sealed it.
+//! buffer late, even after it has been taken back, so a piece counts only once the sender has confirmed it with a
+//! `Seal` packet.
 //!
-//! Only closing an endpoint stops a transfer that has begun. These ports therefore belong to one communicator, and
+//! Only closing an endpoint stops a transfer that has begun. These endpoints therefore belong to one communicator, and
 //! close when it fails.
 
 use crate::rank_map::WorldRank;
@@ -33,11 +34,11 @@ struct Piece {
     key: Key,
     rail: usize,
     buffer: Buffer,
-    /// Where it goes, and with what tag, unless it comes.
+    /// The destination and tag of a send. `None` for a receive.
     to: Option<(Peer, u64)>,
 }
 
-/// One communicator's ports, one on each rail.
+/// One communicator's libfabric endpoints, one on each rail.
 pub struct Direct {
     pub ports: Vec<Endpoint>,
     addresses: Vec<Vec<u8>>,
@@ -45,13 +46,14 @@ pub struct Direct {
     /// By token.
     pieces: BTreeMap<u64, Piece>,
     tokens: u64,
-    /// Makes tags of the tokens. A receive takes a message from anybody, so its tag must be one that nobody can guess.
+    /// The key of the hash that turns tokens into tags. A receive takes a message from anybody, so its tag must be one
+    /// that nobody can guess.
     tag_key: [u8; 32],
     /// The granted bytes that the other ends have yet to confirm. A provider may still owe them a reply.
     unconfirmed: usize,
     /// The sends of which the provider has said "try again".
     backlog: Vec<u64>,
-    /// A connection for whose receive it has said so.
+    /// A connection for whose receive the provider has said "try again".
     refused: Option<Key>,
     completions: Vec<Completion>,
 }
@@ -82,7 +84,7 @@ impl Direct {
     /// Registers the `len` bytes at `data` before they are offered, since a grant cannot be taken back.
     ///
     /// # Safety
-    /// They must stay as they are until the passage has been given to `end`, or these ports have closed.
+    /// They must stay as they are until the passage has been given to `end`, or these endpoints have closed.
     pub unsafe fn lend(&mut self, data: *const u8, len: usize) -> io::Result<Passage> {
         let mut passage = Passage::new(data, len);
         // SAFETY: passed on from the caller.
@@ -114,7 +116,7 @@ impl Direct {
     /// an error, the pieces that were granted before still come.
     ///
     /// # Safety
-    /// The `len` bytes there must be left to the provider until they have been counted, or these ports have closed.
+    /// The `len` bytes there must be left to the provider until they have been counted, or these endpoints have closed.
     pub unsafe fn grant(
         &mut self,
         connection: &mut Connection,
@@ -162,7 +164,7 @@ impl Direct {
         Ok(())
     }
 
-    /// Acts on what the peer says of a passage.
+    /// Handles a `Grant`, `Decline`, `Seal` or `Landed` packet.
     pub fn heed(&mut self, connection: &mut Connection, packet: &Packet) -> io::Result<()> {
         let [len, tag, rail, ..] = packet.head.words;
         let kind = packet.head.kind;
@@ -196,7 +198,7 @@ impl Direct {
         Ok(())
     }
 
-    /// Gives the provider a turn, and confirms the pieces that are done. Says whether any has ended.
+    /// Polls the provider, and confirms the pieces that are done. Says whether any has ended.
     pub fn poll(&mut self, connections: &mut BTreeMap<Key, Connection>, packet_io: &mut PacketIo) -> io::Result<bool> {
         self.refused.take_if(|key| connections.get(key).is_none_or(|connection| connection.borrowed.is_none()));
         self.backlog.retain(|&token| {

@@ -1,4 +1,7 @@
 //! A connection as the engine sees it: messages, each a header and its bytes, as on a link over TCP.
+//!
+//! - To send, call `has_room` and `begin`. Then call `room` and `commit`, or `lend`, until the message is complete.
+//! - To receive, call `header`. Then call `stage`, `staged` and `consume`, or `borrow`.
 
 use crate::rank_map::WorldRank;
 use std::io;
@@ -56,9 +59,10 @@ pub struct Link {
     is_lending: bool,
     /// How many more bytes the peer wants in packets.
     declined: usize,
-    /// The engine has yet to ask how its last packet fared, and the peer's leaving does not mean that it was lost.
+    /// A packet has been sent, and `has_room` or `is_settled` has not returned true since. Until one does, the peer's
+    /// leaving is no error, since the peer may have received the packet.
     is_owed: bool,
-    /// Something could not be done for want of the peer, since this was last reset.
+    /// An operation has had to wait for the peer since this was last cleared.
     pub is_blocked: bool,
     /// The peer has been told that this rank is leaving, since the last packet.
     has_parted: bool,
@@ -69,7 +73,8 @@ impl Demultiplexer {
         (self.connections.get_mut(&key).expect("a line lasts as long as its link"), &mut self.packet_io)
     }
 
-    /// What `look` finds on a connection, at once or after a poll. Without a find, it fails if there will be none.
+    /// Calls `look` on a connection. If that finds nothing, polls and calls it again. If there is still nothing, fails
+    /// if the provider or the connection has failed.
     #[inline]
     fn find<T>(
         &mut self,
@@ -213,7 +218,8 @@ impl Link {
         Ok(())
     }
 
-    /// Sends the `len` bytes at `data` from where they lie, if they are enough. Says how many more have arrived.
+    /// Sends the `len` bytes at `data` without a copy, unless they are too few. Returns how many more of them have
+    /// arrived at the peer.
     ///
     /// # Safety
     /// They must stay as they are until all have been counted or declined, or the communicator is closed at the
@@ -342,7 +348,8 @@ impl Link {
         Ok(self.inbound.is_some() || self.left() == 0)
     }
 
-    /// Has what the peer offers of that message come to the `len` bytes at `room`. Says how many more have arrived.
+    /// Receives the bytes that the peer offers of that message directly into the `len` bytes at `room`. Returns how
+    /// many more have arrived.
     ///
     /// # Safety
     /// The room must be left alone until it has been counted, or the communicator is closed at the worker. Until then

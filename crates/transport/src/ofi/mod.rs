@@ -1,9 +1,14 @@
 //! Links through libfabric.
 //!
-//! All communicators on one of a rank's endpoints share a [`Worker`], which has a port on each rail. A link is a
-//! [`connection`] of numbered packets in registered memory of the library's own, with credit of its own. Nothing that
-//! the provider does with those can touch a caller's buffer, so a communicator can fail and the worker go on. Long
-//! copies go [`direct`], through ports that belong to one communicator and end with it.
+//! The `endpoints` setting gives a rank one or more [`Worker`]s, which its communicators share. A worker has one
+//! libfabric endpoint on each rail.
+//!
+//! A link is a `connection` of numbered packets, with its own flow control. Packets are in memory that the library has
+//! registered, so the provider never touches a caller's buffer for them. A communicator can therefore fail while its
+//! worker goes on.
+//!
+//! Long copies go `direct` between the callers' buffers. They use libfabric endpoints that belong to one communicator
+//! and close with it.
 
 pub mod choice;
 mod connection;
@@ -36,9 +41,9 @@ use crate::shm::process::Process;
 /// How soon a probe is sent again. Neither it nor its answer is on a connection, so either may be dropped.
 const REPROBING: Duration = Duration::from_secs(1);
 
-/// A rank's presence on the fabric.
+/// A rank's libfabric workers.
 pub struct Fabric {
-    /// One for each endpoint.
+    /// As many as the `endpoints` setting asks for.
     pub workers: Vec<Arc<Worker>>,
     pub rails: usize,
     /// The provider and the NICs.
@@ -46,8 +51,8 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// For the rank at `world_rank` of the job `context_id`, in the process `own`. `ports` are by endpoint, then rail;
-    /// without any there is no fabric.
+    /// For the rank at `world_rank` of the job `context_id`, in the process `own`. `ports` holds the libfabric
+    /// endpoints, indexed by worker and then by rail. Returns `None` if it is empty.
     pub fn start(
         ports: Vec<Vec<Endpoint>>,
         table: &Arc<AddressTable>,
@@ -70,7 +75,8 @@ impl Fabric {
         Ok(Some(Self { workers: ports.into_iter().enumerate().map(worker).collect::<Result<_>>()?, rails, name }))
     }
 
-    /// Fails unless the rank at `world_rank` answers on every rail by `deadline`, or it `is_moot` before.
+    /// Fails unless the rank at `world_rank` answers on every rail by `deadline`. It returns early with success once
+    /// `is_moot` returns true.
     pub fn probe(&self, world_rank: WorldRank, deadline: Instant, is_moot: impl Fn() -> bool) -> io::Result<()> {
         let worker = &self.workers[0];
         let mut is_over = false;
@@ -83,8 +89,8 @@ impl Fabric {
         if is_over { Ok(()) } else { Err(io::Error::other("there is no answer")) }
     }
 
-    /// Ends the threads, once the last packets have arrived. A process must do so before it exits, when libfabric
-    /// takes itself apart.
+    /// Ends the threads, once the last packets have arrived. A process must do so before it exits, since libfabric's
+    /// destructors run then.
     pub fn close(&self) {
         self.workers.iter().for_each(|worker| worker.close());
     }

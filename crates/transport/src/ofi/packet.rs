@@ -1,4 +1,4 @@
-//! What travels between workers: a head of one cache connection, and perhaps a body.
+//! What travels between workers: a head of one cache line, and perhaps a body.
 
 use crate::rank_map::WorldRank;
 
@@ -15,7 +15,7 @@ pub struct Key {
 }
 
 impl Key {
-    /// All of one communicator's.
+    /// The range of all keys of one communicator.
     pub fn all(context_id: u64) -> std::ops::RangeInclusive<Self> {
         Self { context_id, world_rank: WorldRank(0), channel: 0 }..=Self {
             context_id,
@@ -31,15 +31,15 @@ pub enum Kind {
     Begin,
     /// More of its bytes.
     More,
-    /// So many more of its bytes wait in the sender's buffer.
+    /// Request to send: the message's next bytes wait in the sender's buffer. Word 0 is their length.
     Offer,
-    /// Send so many of those with this tag, on this rail, to the address in the body.
+    /// Clear to send one piece of an offer. The words are its length, tag and rail. The body is the receiver's address.
     Grant,
-    /// Send the rest of those in packets.
+    /// Asks the sender to send the rest of its offer in packets.
     Decline,
-    /// So many granted bytes were read while the buffer was still lent.
+    /// From the sender: word 0 more granted bytes were sent while its buffer was still valid.
     Seal,
-    /// So many granted bytes have come.
+    /// From the receiver: word 0 more granted bytes have arrived.
     Landed,
     /// Nothing but the head's credit.
     Credit,
@@ -49,7 +49,7 @@ pub enum Kind {
     Parting,
     /// The sender wants to know whether a packet has been lost.
     Query,
-    /// To any of those three, and so everything before it has come.
+    /// The reply to `Hello`, `Parting` or `Query`. It confirms that all packets before that one have arrived.
     Answer,
     /// A query has come, but not everything before it.
     Gap,
@@ -81,7 +81,7 @@ pub struct Head {
     /// As the receiver knows the connection.
     pub key: Key,
     pub kind: Kind,
-    /// Its place on the connection. Rails and providers keep no order.
+    /// The packet's sequence number on its connection. Rails and providers keep no order.
     pub number: u32,
     /// The running total of what the sender has read.
     pub credit: u32,
@@ -125,7 +125,7 @@ impl Body {
     }
 }
 
-/// One that has come.
+/// A packet that has been received.
 pub struct Packet {
     pub head: Head,
     pub body: Body,

@@ -17,17 +17,18 @@ use crate::shm::arena::SHORT_SLOT_BYTES;
 
 /// The most in a packet's body. Large allreduces over `tcp` took a third longer with half, and no less with twice this.
 const BODY_BYTES: usize = 128 << 10;
-/// A note, or a slot that is passed on, must fit one packet.
+/// A point-to-point control message, or a shared-memory slot that is forwarded, must fit one packet.
 pub const LEAST_MESSAGE_BYTES: usize = HEAD_BYTES + SHORT_SLOT_BYTES;
 /// Shorter packets all take the first rail, so that small calls connect no other.
 const STRIPED_BYTES: usize = 8 << 10;
 /// The receives that are kept posted on each rail, at first and at most.
 const POSTED: [usize; 2] = [16, 128];
-/// Once so many slots more than those are taken, packets that have to wait for their engine move to the heap.
+/// Received packets are copied to the heap once this many slots are in use, besides those of posted receives and of
+/// sends in flight.
 const SPARE_SLOTS: usize = 32;
 /// A provider that cannot connect says "try again" for ever. After this long, that is a sign of a loss.
 const REFUSING: Duration = Duration::from_secs(60);
-/// In a token, beside the slot.
+/// Set in the token of a receive. The other bits are the slot's index.
 const RECEIVE: u64 = 1 << 63;
 
 struct Rail {
@@ -52,9 +53,9 @@ pub struct OutgoingPacket {
 }
 
 pub enum Event {
-    /// On that rail.
+    /// A packet has arrived on the rail with this index.
     Came(Packet, usize),
-    /// Of a packet that was not done with at once.
+    /// A send that did not complete at once has ended.
     Sent { key: Key, is_data: bool, outcome: io::Result<()> },
     /// A packet has failed on its way here or from here. The provider does not say whose.
     Lost(io::Error),
@@ -114,7 +115,7 @@ impl PacketIo {
         self.rails.iter_mut().map(|rail| &mut rail.endpoint)
     }
 
-    /// Whether something has to be tried again, of which no completion will tell.
+    /// Whether a send or receive must be retried. No completion will signal when.
     pub fn is_retrying(&self) -> bool {
         !self.backlog.is_empty() || self.rails.iter().any(|rail| rail.posted < self.wanted)
     }
@@ -175,7 +176,7 @@ impl PacketIo {
                 *room.insert(endpoint.insert(self.table.fabric_address(key.world_rank, self.endpoint, rail))?)
             }
         };
-        // SAFETY: the slot has been filled, and is the parcel's until the provider is done with it.
+        // SAFETY: the slot has been filled, and belongs to this packet until the provider is done with it.
         unsafe {
             if is_short {
                 return endpoint.inject(std::slice::from_raw_parts(slot.data, len), peer);
@@ -190,20 +191,22 @@ impl PacketIo {
         self.events.push(Event::Sent { key, is_data, outcome });
     }
 
-    /// Tries the packets of the connections `keys` only until `expiry`.
+    /// Retries the packets of the connections `keys` only until `expiry`.
     pub fn abandon(&mut self, keys: std::ops::RangeInclusive<Key>, expiry: Instant) {
         self.backlog.iter_mut().filter(|it| keys.contains(&it.key)).for_each(|it| _ = it.expiry.get_or_insert(expiry));
     }
 
-    /// Posts more receives. A rank that stops or is cut off in the midst of packets keeps theirs from everybody else.
+    /// Posts more receives. A peer that stops or is cut off in mid-packet ties up the receives that those packets
+    /// matched.
     pub fn reinforce(&mut self) {
         self.wanted = POSTED[1].min(self.wanted + POSTED[0]);
     }
 
-    /// Gives the provider a turn, and adds what came of it to `events`.
+    /// Polls the provider, and adds the results to `events`.
     pub fn poll(&mut self) -> io::Result<()> {
         for at in 0..self.rails.len() {
-            // First, so that it is not in the way of whoever waits for the packet that made it necessary.
+            // Repost receives at the start of the next poll, so that reposting does not delay the packet that used one
+            // up.
             self.replenish(at)?;
             let mut completions = std::mem::take(&mut self.completions);
             self.rails[at].endpoint.poll(&mut completions)?;
@@ -292,7 +295,7 @@ impl PacketIo {
 
 impl Drop for PacketIo {
     fn drop(&mut self) {
-        // Before the pool goes.
+        // The endpoints must stop before the pool's memory is freed.
         self.deferred_close.retire(self.rails.drain(..).map(|rail| rail.endpoint));
     }
 }

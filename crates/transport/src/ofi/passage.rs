@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use tutti_ofi::Region;
 
-/// One end of an offered stretch.
+/// The sender's or the receiver's state for one offered range of bytes.
 pub struct Passage {
     /// The start of the sender's buffer.
     pub data: *const u8,
@@ -14,7 +14,8 @@ pub struct Passage {
     pub granted: usize,
     /// The tokens and lengths of the pieces that have not been confirmed, in order.
     pub pieces: VecDeque<(u64, usize)>,
-    /// The bytes that this end and the other have confirmed, and that the engine has been told of.
+    /// The bytes that this end has confirmed. `theirs` is the same for the other end. `counted` is what the engine has
+    /// been told of.
     pub ours: usize,
     pub theirs: usize,
     counted: usize,

@@ -32,12 +32,12 @@ struct Slab {
     regions: Vec<Option<Region>>,
 }
 
-/// It grows with the packets that are under way at once. It must outlast the ports' use of it.
+/// It grows with the packets that are under way at once. It must outlast the endpoints' use of it.
 pub struct Pool {
     stride: usize,
     rails: usize,
     slabs: Vec<Slab>,
-    /// The one that was used last, and so is likeliest to be in cache, is last.
+    /// The indices of the idle slots. The most recently used one is last, since it is the likeliest to be in cache.
     idle: Vec<usize>,
 }
 

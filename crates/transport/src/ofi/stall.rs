@@ -1,11 +1,13 @@
 //! Tells a connection that has lost a packet from one whose ranks are slow or stopped.
 //!
-//! Time alone cannot. It takes a sign of a loss, which a query may bring out, and a peer that keeps answering over TCP:
-//! a process that does so polls its provider too.
+//! A timeout alone cannot tell them apart. A connection is given up only if both of these hold:
+//!
+//! - There is a sign of a lost packet, which a query may reveal.
+//! - The peer keeps answering the failure detector over TCP. A process that does so also polls its provider.
 
 use std::time::Duration;
 
-/// So many answers, each a pause after the last, with no packet between them.
+/// A connection is given up after this many answers over TCP, each a pause after the last, with no packet between them.
 const ANSWERS: u32 = 8;
 
 /// The pause in a job with this `timeout`.
@@ -16,9 +18,9 @@ pub fn pause(timeout: Duration) -> Duration {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Advice {
     Wait,
-    /// Put a question on the connection.
+    /// Send a `Query` packet on the connection.
     Query,
-    /// Put one over TCP.
+    /// Have the failure detector ask the peer over TCP.
     Ask,
     GiveUp,
 }
@@ -34,7 +36,8 @@ pub struct Stall {
 }
 
 impl Stall {
-    /// If there is a sign of a loss, `answered` is when the last question that the peer has answered was put.
+    /// Decides what to do next. `answered` is `None` unless there is a sign of a loss. Otherwise it is the send time of
+    /// the last TCP question that the peer has answered.
     pub fn advise(&mut self, awaited: u32, answered: Option<u64>, now: u64, pause: Duration) -> Advice {
         let afresh = Self { awaited: Some(awaited), answers: 0, due: now + pause.as_nanos() as u64 };
         match answered {

@@ -23,7 +23,7 @@ const REST: Duration = Duration::from_millis(100);
 
 struct Shared {
     demultiplexer: Mutex<Demultiplexer>,
-    /// The program has been here since the thread last looked.
+    /// A thread of the program has taken the lock since the worker's thread last checked.
     is_attended: AtomicBool,
     is_closing: AtomicBool,
     event: Event,
@@ -54,18 +54,19 @@ impl Worker {
         demultiplexer
     }
 
-    /// Has the sleeper woken when anything happens after this. It must come before a sleeper's last poll.
+    /// Asks for this process's sleeping threads to be woken at the next event. Call it before the last poll that
+    /// precedes a sleep.
     pub fn expect_sleeper(&self) {
         self.lock().has_sleeper = true;
     }
 
-    /// Has the thread take over at once.
+    /// Makes the worker's thread take over polling at once.
     pub fn hand_over(&self) {
         self.shared.is_attended.store(false, Ordering::Relaxed);
         self.shared.notify();
     }
 
-    /// Polls until `done`, or until `deadline`. Says whether it was the first.
+    /// Polls until `done`, or until `deadline`. Returns whether `done` became true.
     pub(super) fn drive(&self, deadline: Instant, done: impl Fn(&Demultiplexer) -> bool) -> bool {
         let began = Instant::now();
         loop {
@@ -83,7 +84,7 @@ impl Worker {
         }
     }
 
-    /// Ends the thread, once the last packets of closed connections have arrived or had their time.
+    /// Ends the thread, once the last packets of closed connections have been answered or have timed out.
     pub fn close(&self) {
         // Held throughout, so that a second caller waits too.
         let mut running = unpoisoned(self.thread.lock());
@@ -101,13 +102,14 @@ impl Drop for Worker {
     }
 }
 
-/// Longer, the longer that nothing has happened.
+/// How long to sleep. It grows with the time since the last progress.
 fn nap(since: Instant) -> Duration {
     (since.elapsed() / 4).clamp(NAPS[0], NAPS[1])
 }
 
 impl Shared {
-    /// For those who must not wait for ever: a signal handler may have called `exit` while its thread held the lock.
+    /// Takes the lock, or gives up at `deadline`. A signal handler may have called `exit` while its thread held the
+    /// lock.
     fn lock_by(&self, deadline: Instant) -> Option<MutexGuard<'_, Demultiplexer>> {
         loop {
             match self.demultiplexer.try_lock() {

@@ -31,7 +31,7 @@ const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
-/// The version of what onlookers read: the header and the status blocks.
+/// The layout version of the header and the status blocks, which tools outside the job read.
 pub const LAYOUT: u32 = 3;
 /// The size of a status block.
 pub const STATUS_BLOCK_BYTES: usize = 1024;
@@ -41,9 +41,9 @@ pub struct Header {
     pub notifier: Notifier,
     /// The owner's id, which peers also try to read through the kernel.
     pub owner: AtomicU64,
-    /// [`LAYOUT`], for onlookers, who may be of another version.
+    /// [`LAYOUT`], for tools outside the job, which may be of another version.
     pub layout: AtomicU32,
-    /// How many status blocks there have been at once. They lie at the end of the arena, the first one last.
+    /// The most status blocks that have been in use at once. They are allocated downwards from the end of the arena.
     status_blocks: AtomicU32,
     /// The owner has called `exit` with success, so its end is no death.
     pub is_exiting: AtomicU32,
@@ -73,7 +73,7 @@ impl Arena {
         Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ | ProtFlags::WRITE).map(Self)
     }
 
-    /// For an onlooker, which must only load.
+    /// Maps an arena read-only, for a tool outside the job.
     pub fn map_to_read(file: impl AsFd) -> Result<Self> {
         Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ).map(Self)
     }
@@ -143,8 +143,8 @@ impl SlotPool {
         self.limit.fetch_max((ranks * SLOTS_A_RANK).min(MAX_SLOTS), Ordering::Relaxed);
     }
 
-    /// Claims the idle slot that was handed out longest ago, so that links seldom share one. It is one with that
-    /// `numa_placement`, unless all of those are busy.
+    /// Claims the idle slot that was handed out longest ago, so that links seldom share one. It prefers a slot on the
+    /// node of `numa_placement`.
     pub fn take(
         &self,
         arena: &Arena,
@@ -208,7 +208,7 @@ impl Allocator {
             Purpose::Other { bytes, .. } => (bytes as usize).next_multiple_of(RECORD_ALIGN),
         };
         if let Some(offset) = self.free.get_mut(&purpose).and_then(Vec::pop) {
-            // A late look at a reused status block may run beside this, so the stores are atomic.
+            // A peer may still read a status block while it is being reused, so the stores are atomic.
             arena.records::<AtomicU32>(offset, bytes / 4).iter().for_each(|word| word.store(0, Ordering::Release));
             return Ok(Allocation { offset, purpose });
         }
@@ -258,7 +258,7 @@ impl Allocator {
         let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("plain values encode");
         let len = bytes.len() as u32 - 4;
         bytes[..4].copy_from_slice(&len.to_ne_bytes());
-        // Few sizes, since a record is reused only at its own.
+        // Round up to a power of two, since a freed record is reused only for the same size.
         bytes.resize(bytes.len().next_power_of_two().max(RECORD_ALIGN), 0);
         let record = self.allocate(arena, Purpose::Other { bytes: bytes.len() as u32, node: None })?;
         for (word, bytes) in arena.records::<AtomicU32>(record.offset, bytes.len() / 4).iter().zip(bytes.as_chunks().0)

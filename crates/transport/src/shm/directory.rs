@@ -29,7 +29,7 @@ pub struct Directory {
     pub one_process: bool,
     /// Whether they are the ranks from zero on, without a gap.
     is_dense: bool,
-    /// Where each member wants what it reads. It is empty if none has a wish.
+    /// The NUMA node for the memory that each member reads. It is empty if no member has a preference.
     numa_placements: Box<[Option<NumaPlacement>]>,
     own: Member,
     records: Mutex<Vec<Allocation>>,
@@ -51,7 +51,8 @@ impl Directory {
         })
     }
 
-    /// The same for `rank` of the communicator `context_id`. `numa_placement` says where a member wants what it reads.
+    /// Completes a reserved directory for `rank` of the communicator `context_id`. `numa_placement` gives the NUMA node
+    /// for the memory that a member reads.
     pub fn with_members(
         mut self,
         context_id: u64,
@@ -93,7 +94,7 @@ impl Directory {
         self.members.iter().filter(|member| member.rank != self.own.rank)
     }
 
-    /// Where to put what `reader` reads.
+    /// The NUMA node for the memory that `reader` reads.
     pub fn numa_placement(&self, reader: Rank) -> Option<NumaPlacement> {
         *self.numa_placements.get(self.index(reader)?)?
     }
@@ -152,7 +153,7 @@ impl Directory {
         Some(self.member(rank)?.process.arena.record(self.find(rank, rank, 0)?))
     }
 
-    /// Puts `value` where the word `at` of this rank's status block leads to it.
+    /// Copies `value` into the arena, and stores its offset in the word `at` of this rank's status block.
     pub fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<()> {
         let record = self.memory.publish(value)?;
         unpoisoned(self.records.lock()).push(record);
@@ -169,7 +170,8 @@ impl Directory {
 
     /// Tells the members that this rank is done with the communicator.
     pub fn leave(&self) {
-        // From here on the others' status blocks may be reused; lowering a stranger's flag only wakes it early.
+        // From here on the others' status blocks may be reused; clearing the flag of a block's new owner only wakes
+        // that owner early.
         self.own.presence().leave();
         self.wake_all();
     }

@@ -18,7 +18,7 @@ thread_local! {
     static HELD: Cell<Option<MutexGuard<'static, Buffers>>> = const { Cell::new(None) };
 }
 
-/// Notes a buffer.
+/// Registers a buffer, so that a forked child remaps it as private memory.
 ///
 /// # Safety
 /// That range of `file` must be mapped at `start`, and the file open, until [`forget`] is called.

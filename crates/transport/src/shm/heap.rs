@@ -19,7 +19,7 @@ use super::fork;
 pub struct Heap {
     pub file: OwnedFd,
     index: RwLock<Index>,
-    /// Lets a process that has never allocated look for nothing, and so take no lock.
+    /// Lets `locate` skip the lock in a process that has never allocated a shared buffer.
     is_used: AtomicBool,
 }
 
@@ -33,7 +33,7 @@ struct Index {
 }
 
 impl Heap {
-    /// This process's, which is made if nothing holds it.
+    /// This process's heap. It is created if nothing holds one.
     pub fn get() -> Result<Arc<Self>> {
         static HEAP: Singleton<Heap> = Singleton::new();
         HEAP.get_or_create(|| {
@@ -116,7 +116,7 @@ impl SharedBuffer {
         self.mapping.start()
     }
 
-    /// What another rank on this host needs for a [`View`] of it.
+    /// Its offset in the heap's file, which another rank on this host needs for a [`View`] of it.
     pub fn place(&self) -> u64 {
         self.offset as u64
     }

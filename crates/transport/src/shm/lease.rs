@@ -26,7 +26,7 @@ fn lock(file: &OwnedFd, command: i32, kind: i32, number: u64) -> io::Result<i32>
     }
 }
 
-/// Is held until it is dropped, or the process ends.
+/// A lock that peers can test with a [`LeaseWatch`]. It is held until it is dropped or the process ends.
 pub struct Lease {
     heap: Arc<Heap>,
     number: u64,
@@ -42,7 +42,7 @@ impl Lease {
         Ok(Self { heap, number, is_kept: false.into() })
     }
 
-    /// Has it held until the process ends, even if it is dropped.
+    /// Keeps the lease until the process ends, even if this value is dropped.
     pub fn keep(&self) {
         self.is_kept.store(true, Ordering::Relaxed);
         // Closing the file would release it.

@@ -9,7 +9,7 @@
 
 use super::sync::{AtomicU32, Ordering, fence, yield_now};
 
-/// The bit of `pins` that says that no more are given.
+/// The bit of `pins` that makes further calls of `pin` fail.
 const CLOSED: u32 = 1 << 31;
 
 /// The state of one rank's buffers in one communicator. It starts a cache line.

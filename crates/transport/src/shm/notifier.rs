@@ -1,8 +1,9 @@
 //! Sleeping and waking across processes.
 //!
 //! A process has one [`Notifier`], so that a thread can sleep on several communicators at once. Each of a rank's
-//! communicators has a [`SleepingFlag`] that asks peers to use it. The sleeper raises its flags and looks once more;
-//! the waker publishes and reads the flags. A fence on each side makes at least one of them see the other.
+//! communicators has a [`SleepingFlag`] that asks peers to use it. The sleeper sets its flags and then polls once more.
+//! The waker publishes its data and then reads the flags. A fence on each side makes at least one of them see the
+//! other.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::sync::{AtomicU32, Futex, Ordering, fence};
 #[repr(C, align(128))]
 pub struct Notifier(Futex);
 
-/// Raised while a thread may be asleep waiting for one communicator.
+/// Set while a thread may be asleep waiting for one communicator.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct SleepingFlag(AtomicU32);
@@ -28,7 +29,7 @@ impl Notifier {
     ) {
         // Pairs with the increment in `notify`: a notification that we have seen shows us what it announced.
         let seen = self.0.word.load(Ordering::Acquire);
-        // Pairs with the swap in `wake_where`: whoever lowers a flag notifies after the load above.
+        // Pairs with the swap in `wake_where`: whoever clears a flag notifies after the load above.
         flags.for_each(|flag| _ = flag.0.swap(1, Ordering::AcqRel));
         fence(Ordering::SeqCst);
         if !last_look() {

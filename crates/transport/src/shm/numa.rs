@@ -31,7 +31,7 @@ pub fn obstacle(node: u32) -> Option<String> {
 
 /// The node of each span of slots, plus one. The first link to ask for a span decides.
 ///
-/// They order nothing: at worst a thread touches a page a moment before it is placed.
+/// The atomics order no other memory: at worst a thread touches a page a moment before it is placed.
 pub struct Leases(Box<[AtomicU32]>);
 
 impl Leases {
@@ -44,7 +44,7 @@ impl Leases {
         self.0[..spans].iter().filter(|lease| lease.load(Ordering::Relaxed) == node.saturating_add(1)).count()
     }
 
-    /// Whether `span` is for `node`. One that is for none becomes so if its `start` is given.
+    /// Whether `span` is assigned to `node`. If `start` is given, an unassigned span is first assigned to `node`.
     pub fn suits(&self, span: usize, node: u32, start: Option<*mut u8>) -> bool {
         let lease = &self.0[span];
         let wanted = node.saturating_add(1);

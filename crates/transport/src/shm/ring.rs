@@ -22,7 +22,7 @@ pub struct Body {
 /// Two cache lines, since processors fetch lines in pairs.
 #[repr(C, align(128))]
 pub struct Cell {
-    /// From the low bits up: 8 of the message's number, the label, and 32 of acknowledgement.
+    /// From the low bits up: 8 bits of the message's number, [`LABEL_BITS`] of label, and 32 bits of acknowledgement.
     flag: AtomicU64,
     pub body: UnsafeCell<Body>,
 }
@@ -88,7 +88,7 @@ impl Cursor {
         &outbound.cells[self.sent as usize % CELLS]
     }
 
-    /// Publishes the back cell, for which `has_room` has vouched.
+    /// Publishes the back cell. `has_room` must have returned true.
     #[inline(always)]
     pub fn push<const CELLS: usize>(&mut self, outbound: &Ring<CELLS>, label: u32) {
         let cell = self.back(outbound);

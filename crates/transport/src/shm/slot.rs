@@ -9,7 +9,8 @@ use super::sync::{AtomicU64, Ordering};
 const READER_BITS: u32 = 16;
 const READERS: u64 = (1 << READER_BITS) - 1;
 
-/// The claiming communicator's context id above the number of readers still to come. Zero readers is idle.
+/// A slot's state. The low `READER_BITS` count the readers that have yet to finish, and zero means idle. The bits above
+/// hold the context id of the communicator that claimed it.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct Claim(AtomicU64);

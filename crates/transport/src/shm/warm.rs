@@ -1,6 +1,6 @@
 //! The slots that a link read last. Their lines are in this core's cache, so they are the cheapest to fill.
 
-/// A stack that forgets its oldest. `LEN` is a power of two.
+/// A bounded stack that drops its oldest entry when it is full. `LEN` is a power of two.
 pub struct Warm<T, const LEN: usize> {
     slots: [Option<T>; LEN],
     top: usize,
@@ -19,7 +19,7 @@ impl<T: Copy, const LEN: usize> Warm<T, LEN> {
         self.slots[self.top % LEN] = Some(slot);
     }
 
-    /// Takes the newest but for the `resting` newest, which are fewer than `LEN`.
+    /// Skips the `resting` newest entries and takes the next one. `resting` must be less than `LEN`.
     #[inline(always)]
     pub fn pop(&mut self, resting: usize) -> Option<T> {
         let below = |depth: usize| self.top.wrapping_sub(depth) % LEN;

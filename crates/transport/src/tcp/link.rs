@@ -1,7 +1,13 @@
 //! A link to a rank on another host: messages, each a header and its bytes, on sockets of the link's own.
 //!
-//! Having its own sockets gives every link the kernel's flow control, and leaves communicators no lock to share.
-//! Large messages go straight between the kernel and the caller's buffers; the rest passes through two small stages.
+//! Having its own sockets gives every link the kernel's flow control, and leaves communicators no lock to share. Large
+//! messages go straight between the kernel and the caller's buffers; the rest passes through a small staging buffer (a
+//! *stage*) in each direction.
+//!
+//! After [`Link::open`], poll [`Link::is_connected`] until it is true. Then:
+//!
+//! - To send, call `flush` and `begin`. Then call `room` and `commit`, or `send_from`, until the message is complete.
+//! - To receive, call `header`. Then call `stage`, `staged` and `consume`, or `receive_into`.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -86,7 +92,7 @@ pub struct Link {
     inbound: Stage,
     /// The message being read, with the bytes that are left of it.
     front: Option<Header>,
-    /// What the peer had last called when it sent that message. It is for showing, should the fingerprint be wrong.
+    /// What the peer had last called when it sent that message. It goes into the error if the fingerprint is wrong.
     pub call: LatestCall,
     outbound: Stage,
 }
@@ -183,7 +189,8 @@ impl Link {
         self.flush().map(drop)
     }
 
-    /// Hands the kernel what it takes of the stretch at `data`, if that is long enough.
+    /// Sends as much of the stretch at `data` as the kernel accepts, without staging it. A short stretch must be staged
+    /// instead.
     ///
     /// # Safety
     /// The stretch must be readable, and nothing may write it during the call.
@@ -197,7 +204,8 @@ impl Link {
         self.write(data, stretch.element_size).map(ZeroCopy::Moved)
     }
 
-    /// Has the kernel put what has come in the stretch at `room`, if that is long enough and nothing is staged.
+    /// Receives directly into the stretch at `room`. The data must be staged instead if the stretch is short, or if
+    /// some is staged already.
     ///
     /// # Safety
     /// The stretch must be writable, and nothing else may use it during the call.
@@ -257,8 +265,8 @@ impl Link {
         &held[..if held.len() >= self.left() { self.left() } else { held.len() / GRAIN * GRAIN }]
     }
 
-    /// Stages more of that message if there is no element to read, or if it must be `whole`, which needs it to be at
-    /// most [`STAGE_BYTES`]. Says whether there is enough.
+    /// Reads more of that message into the stage, until there is an element to read. If `whole`, it reads until the
+    /// whole message is there, which must be at most [`STAGE_BYTES`]. Returns whether enough has arrived.
     pub fn stage(&mut self, whole: bool) -> io::Result<bool> {
         let most = self.left().min(STAGE_BYTES);
         self.gather(if whole { most } else { most.min(GRAIN) }, most)

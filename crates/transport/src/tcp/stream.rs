@@ -1,4 +1,4 @@
-//! One stream of bytes each way, dealt out over the rails in stripes.
+//! One stream of bytes each way, striped across the rails.
 //!
 //! Byte `n` travels on rail `n / STRIPE % rails`. Both ends go through the stripes in order, and the kernel's buffers
 //! keep all rails busy meanwhile, so nothing needs numbering or reordering.

@@ -1,4 +1,10 @@
-//! A stream of bytes each way between two ranks on one host, in fragments that travel inline, in a slot, or not at all.
+//! A stream of bytes each way between two ranks on one host, cut into fragments. A fragment travels inline in a cell or
+//! in a slot, or the receiver reads it directly from the sender's buffer.
+//!
+//! - To send, check [`Link::has_room`], [claim](Link::claim) and fill a slot if one is needed, and use a
+//!   [`Link::permit`].
+//! - To receive, call [`Link::front`], read the fragment, and call [`Link::consume`].
+//! - The fast path receives with [`Link::await_whole`] and [`Link::pop_whole`] instead.
 
 mod permit;
 mod resend;
@@ -30,7 +36,7 @@ type Ring = ring::Ring<CELLS>;
 /// The size of a cache line, half a cell.
 const LINE: usize = 64;
 
-/// A label holds a fragment's kind below its length.
+/// The low bits of a label hold a fragment's kind, and the rest hold its length.
 const KIND_BITS: u32 = 3;
 const KIND: u32 = (1 << KIND_BITS) - 1;
 const INLINE: u32 = 0;
@@ -40,7 +46,7 @@ const FANOUT_SLOT: u32 = 3;
 const DIRECT: u32 = 4;
 const _: () = assert!(DIRECT_BYTES < 1 << (ring::LABEL_BITS - KIND_BITS));
 
-/// Looks for a small message before the first pause, which alone takes a fifth of such a call.
+/// How many polls for a small message run without a pause instruction. One pause takes a fifth of such a call's time.
 const EAGER_SPINS: u32 = 256;
 
 /// In place of an offset, for a buffer that is not from the library's allocator.
@@ -100,7 +106,7 @@ pub struct Link {
     outbound: Pinned<Ring>,
     inbound: Option<Pinned<Ring>>,
     front: Option<Fragment>,
-    /// By index, and whether they are ours.
+    /// The slots that this link read last. Each entry is a slot's index, and whether it is in this rank's arena.
     warm: Warm<(u16, bool), CELLS>,
     /// Slots of our own that this link has used, by position in the pipeline.
     familiar: [Option<u16>; CELLS],
@@ -171,8 +177,8 @@ impl Link {
         Slot { index, ours, claim: unsafe { Pinned::new(claim) }, data, is_cold: true }
     }
 
-    /// Claims a slot for `readers`, of which this link's peer is one: a warm one if `resting` is given, but not
-    /// one of that many that were read last.
+    /// Claims a slot for `readers` ranks, one of which is this link's peer. If `resting` is given and there is one
+    /// reader, it first tries the slots that this link has just read, skipping the `resting` newest.
     #[inline(always)]
     pub fn claim(
         &mut self,
@@ -213,7 +219,8 @@ impl Link {
             );
             Some(self.slot(directory, self.familiar[turn]?, true))
         });
-        // Its reader wrote the next claim last, and an atomic operation would wait for the line.
+        // Prefetch the next slot's claim. Its reader wrote it last, so an atomic operation would wait for the cache
+        // line.
         self.familiar[self.turn].inspect(|&next| prefetch_to_write(directory.memory.own.arena.slot(next).0));
         slot
     }

@@ -12,7 +12,7 @@ use crate::shm::arena::SLOT_BYTES;
 use crate::shm::directory::Directory;
 use crate::shm::notifier::wake_where;
 
-/// One link's part in that, at both ends.
+/// The resend state of one link, as receiver and as sender.
 #[derive(Default)]
 pub struct Resending {
     /// The kernel has refused to read the peer's memory.
@@ -20,7 +20,7 @@ pub struct Resending {
     /// How much of the oldest fragment has come.
     offset: usize,
     has_asked: bool,
-    /// This rank has lent private memory, and the peer has been unable to read some.
+    /// This rank has lent private memory. `is_unreadable` is set once the peer has failed to read some.
     pub(super) has_lent: bool,
     is_unreadable: bool,
 }
@@ -33,7 +33,7 @@ impl Link {
         let whole = self.cursor.peek(&inbound).map_or(0, |label| (label >> KIND_BITS) as usize);
         self.resending.cannot_read = true;
         self.resending.offset = whole - front.bytes;
-        // So that the sender hears of it, even if this rank goes to sleep now.
+        // Post the request now, since this rank may go to sleep next.
         self.next_piece(&inbound, front.data.wrapping_sub(self.resending.offset), whole, front.fingerprint);
     }
 
