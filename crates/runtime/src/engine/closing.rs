@@ -43,7 +43,7 @@ impl Engine {
         lingered >= self.timeout.get()
     }
 
-    /// Relayed messages do not count, since the GPU's engine sees to them.
+    /// The GPU proxy's messages do not count, since the GPU engine waits for those.
     fn has_own_work(&self) -> bool {
         self.collectives.is_running() || !self.queue.is_empty() || self.p2p.as_ref().is_some_and(|it| !it.own.is_idle())
     }

@@ -1,4 +1,7 @@
 //! Runs a communicator's collectives, one at a time.
+//!
+//! The engine calls [`Collectives::begin`], and then [`Collectives::advance`] until one of them returns
+//! [`Pass::Finished`]. After a failure it calls [`Collectives::stop`].
 
 use std::sync::Arc;
 
@@ -76,7 +79,7 @@ impl Collectives {
         }
         if let Some(trial) = plan.trial {
             (plan.context.method, plan.context.streams_output) = self.plans.trials[trial].enter();
-            // A fold cannot read another process's private memory, and this keeps such a call on the short path.
+            // A fold cannot read another process's private memory, and this keeps such a call on the fast path.
             let is_private = |group: &Arc<Group>| !(group.shm.one_process || group.shm.memory.heap.is_used());
             let is_unreadable = || plan.context.format.kernel.is_some() && links.group.as_ref().is_some_and(is_private);
             if plan.context.method == CopyMethod::Direct && (!plan.may_try_direct || is_unreadable()) {

@@ -18,7 +18,7 @@ use crate::links::{LinkId, Links};
 use crate::transfer::context::{BoundOperand, CallContext, CopyMethod, Place};
 use tutti_plan::segments::Segmentation;
 
-/// A plan's moves, one for one.
+/// A plan's moves in compiled form. They have the same indices as in the program.
 pub enum FastPath {
     /// A send and a fold with the same peer, which is short enough to be worth a routine without loops.
     PairwiseExchange(PairwiseExchange),

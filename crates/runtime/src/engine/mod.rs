@@ -44,21 +44,22 @@ use crate::trace::Trace;
 use crate::waiting::{Backoff, Timeout, WaitPolicy};
 use tutti_plan::Choice;
 
-/// How often a call that flows tells ranks that wait for it that it does. A short call reads no clock.
+/// After this many moves, a running call publishes its progress for the ranks that wait for it. A short call thus reads
+/// no clock.
 const MOVES_A_MARK: u32 = 64;
 
 pub struct Engine {
     collectives: Collectives,
     /// Collectives that have not begun, in order.
     queue: VecDeque<(Call, Completion)>,
-    /// That of the running collective, unless its caller holds the lock.
+    /// The running collective's completion. It is absent while the caller runs the collective under the lock.
     completion: Option<Completion>,
     p2p: Option<Box<MatchingContexts>>,
-    /// Present from the first look of a long wait until something moves.
+    /// Present from the first `watch` of a long wait until something moves.
     watchdog: Option<Box<Watchdog>>,
     timeout: Arc<Timeout>,
     links: Links,
-    /// If it is present all work goes by the queue, and only that path looks at it.
+    /// While tracing, all work goes through the queue. The path that skips the queue therefore never records anything.
     trace: Option<Box<Trace>>,
     /// The rank is leaving, and takes no more work.
     is_closed: bool,
@@ -188,20 +189,21 @@ impl Engine {
         Ok((!finished).then(|| self.postpone()))
     }
 
-    /// Tells the ranks that wait for this one that it is getting on.
+    /// Tells the ranks that wait for this one that it is making progress.
     fn mark_progress(&self) {
         if let Some(call_log) = self.call_log() {
             call_log.moved.mark();
         }
     }
 
-    /// A completion for the running collective, which its caller is about to let go of.
+    /// Creates a completion for the running collective, whose caller is about to release the lock.
     fn postpone(&mut self) -> Completion {
         self.mark_progress();
         self.completion.insert(Completion::default()).clone()
     }
 
-    /// Queues work that has been checked. Relayed messages are matched only with each other.
+    /// Queues work that has been checked. `is_relayed` marks the messages of a GPU's proxy thread, which are matched
+    /// only with each other.
     ///
     /// # Safety
     /// As for `run`.
@@ -238,7 +240,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives all queued work a turn. Says whether anything happened.
+    /// Makes progress on all queued work. Returns whether anything happened.
     pub fn poll(&mut self) -> Result<bool> {
         self.links.resend()?;
         let mut pass = Pass::Stalled;
@@ -303,13 +305,13 @@ impl Engine {
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // Otherwise the senders of small messages may never reach the call that this rank waits in.
         self.open_p2p();
-        // Look before the poll: what a peer sent before it went must be taken first.
+        // Find the lost peers before the poll, so that what a peer sent before it was lost is received first.
         let doomed = self.p2p.as_mut().map_or(Vec::new(), |p2p| p2p.own.doomed(&mut self.links));
         let wait = self.wait();
         let rank = self.policy().rank_info.rank;
         let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(Instant::now())));
         let fault = watchdog.look(self.links.group.as_deref(), rank, &wait, &self.timeout);
-        // Relayed messages start no clock, nor do those that nobody waits for.
+        // The timeout does not run for the GPU proxy's messages, nor for messages that nobody waits for.
         self.watchdog.take_if(|_| !wait.is_timed());
         self.links.forget_blocked();
         if self.poll()? {

@@ -1,4 +1,4 @@
-//! Turns a call into a plan, and remembers plans by signature.
+//! Turns a call into a plan, and caches plans by signature. [`Plans::find`] is the entry point.
 
 use tutti_plan::{Collective, Strategy};
 use tutti_settings::CopyChoice;
@@ -21,12 +21,12 @@ use tutti_plan::segments::{Segmentation, Sizes};
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
-/// The most that a sender can leave in slots, and so get rid of before its receiver has come.
+/// The most that a sender can leave in slots, and so send before its receiver has entered the call.
 const BUFFERED_BYTES: usize = CELLS / 2 * SLOT_BYTES;
 
 /// All that can be worked out about a call before its pointers are known.
 pub struct Plan {
-    /// What the rank publishes.
+    /// What the rank publishes in its status block, for peers to compare with their calls.
     pub signature: Signature,
     pub fingerprint: u64,
     pub footprint: Footprint,
@@ -35,8 +35,8 @@ pub struct Plan {
     pub segmentation: Segmentation,
     pub program: usize,
     pub trial: Option<usize>,
-    /// A direct read makes the sender wait for its receiver. Whether a call waits must not depend on the trial's turn,
-    /// so that method is tried only where each rank waits for all the others under every method.
+    /// A direct read makes the sender wait for its receiver. Whether a call waits must not depend on which method the
+    /// trial is testing, so that method is tried only where each rank waits for all the others under every method.
     pub may_try_direct: bool,
     /// The call does not end before all ranks have begun it, although its data would let it.
     pub waits_for_all: bool,
@@ -55,7 +55,7 @@ pub struct Plans {
     hints: [u8; MAX_PLANS],
 }
 
-/// The key of a plan that depends on more than a signature.
+/// The key of a plan for a call with per-rank counts. No look-up finds it, since it depends on more than a signature.
 const UNLISTED: Signature = Signature::NONE;
 
 impl Plans {

@@ -1,4 +1,7 @@
 //! An unrolled schedule bound to one communicator's links, and the loop that runs it.
+//!
+//! [`Program::lower`] builds it once. Each call then uses [`Program::rewind`], or [`Program::resume`] after the fast
+//! path has given up, and [`Program::advance`] until it has finished.
 
 use std::ops::Range;
 
@@ -42,7 +45,7 @@ pub struct Move {
     trails: Box<[(usize, When)]>,
     /// When a later move of the round overwrites its source.
     overwritten: When,
-    /// It copies the input to the output, which in place is nothing.
+    /// It copies the input to the output, which an in-place call skips.
     pub mirrors: bool,
 }
 
@@ -98,7 +101,7 @@ impl Program {
         lane.open = lane.moves[moves].iter().filter(|it| !it.transfer.is_done()).count();
     }
 
-    /// Gives every transfer that can move one turn.
+    /// Moves at most one fragment of every transfer that is ready.
     ///
     /// # Safety
     /// The context's buffers must be valid for the segmentation.

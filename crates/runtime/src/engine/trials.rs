@@ -19,7 +19,7 @@ use crate::transfer::context::CopyMethod;
 const LEAST_BYTES: usize = 4 << 10;
 /// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
 const METHODS: [CopyMethod; 4] = [CopyMethod::Cached, CopyMethod::Returned, CopyMethod::Direct, CopyMethod::Streamed];
-/// The calls of a method that count.
+/// The least and the most timed calls of each method.
 const COUNTED: std::ops::RangeInclusive<usize> = 2..=7;
 /// Small calls get more of them, about this many bytes' worth, since their times scatter more.
 const COUNTED_BYTES: usize = 4 << 20;
@@ -36,8 +36,8 @@ pub struct Trial {
     pub class: u32,
     /// The method, and whether to stream the output.
     pub best: (CopyMethod, bool),
-    /// The calls of each method, and how many of those do not count. What a slot costs depends on the method that used
-    /// it last, so a method first goes once round a link's slots.
+    /// The calls of each method, of which the first `warming` are not timed. What a slot costs depends on the method
+    /// that used it last, so a method first uses each of a link's slots once.
     samples: usize,
     warming: usize,
     rest: usize,
@@ -81,7 +81,7 @@ impl Trial {
         self.samples * METHODS.len()
     }
 
-    /// Keeps the last verdict for as long as any program runs, or else starts a trial with the next call.
+    /// If `is_held`, suspends trials and keeps the current method. Otherwise the next call starts a trial.
     pub fn hold(&mut self, is_held: bool) {
         self.resting = if is_held { usize::MAX } else { 0 };
         self.readings.clear();
@@ -106,7 +106,8 @@ impl Trial {
         Some(std::mem::take(&mut self.readings))
     }
 
-    /// Picks the winner, by the latest of each reading among the ranks. Returns each method's time in nanoseconds.
+    /// Picks the fastest method. Each of `readings` is the latest among the host's ranks. Returns each method's time in
+    /// nanoseconds.
     pub fn conclude(&mut self, readings: &[u64]) -> [(CopyMethod, u64); METHODS.len()] {
         let mut times: Vec<u64> =
             readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();

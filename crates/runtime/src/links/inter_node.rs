@@ -10,7 +10,7 @@ use crate::diagnose::LinkError;
 use crate::group::Group;
 use crate::remote::RemoteMembers;
 
-/// A peer that has not acknowledged for this long may have gone without a word.
+/// A peer that has not acknowledged for this long may have died unnoticed, so the failure detector asks it.
 const ASKING_FROM: Duration = Duration::from_millis(100);
 
 /// This rank's end of a link.
@@ -66,7 +66,7 @@ impl Link {
         })
     }
 
-    /// Sees to it that a rank that sleeps on this link is woken when it can go on, or learns that it never will.
+    /// Ensures that a rank that sleeps on this link is woken when it can go on, or learns that it never will.
     pub fn watch_blocked(&self, group: &Group) -> io::Result<()> {
         let remote = group.remote();
         let is_in_doubt = self.net_link.watch_blocked(&group.origin.process_context.control, || self.health(remote))?;

@@ -115,7 +115,7 @@ impl Links {
         !is_inter_node(link) || self.across(link, |_| Ok(true))
     }
 
-    /// Whether a link can take another fragment, with fewer than `depth` in flight if it is near.
+    /// Whether a link can take another fragment, with fewer than `depth` in flight if it is intra-node.
     #[inline(always)]
     pub fn has_room(&mut self, link: LinkId, depth: usize) -> bool {
         match self.intra_node.get_mut(link) {
@@ -164,7 +164,7 @@ impl Links {
         }
     }
 
-    /// Has the sleeper woken when any inter-node link that would have blocked no longer would.
+    /// Arranges to wake this process's sleeping threads when a blocked inter-node link becomes ready.
     pub fn watch_blocked(&self) -> Result<()> {
         let Some(peers) = self.peers() else { return Ok(()) };
         self.inter_node.iter().try_for_each(|link| link.watch_blocked(present(&self.group))).to("watch a socket")?;

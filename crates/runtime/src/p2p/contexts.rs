@@ -41,7 +41,7 @@ impl MatchingContexts {
         self.own.is_idle() && self.relayed.is_idle()
     }
 
-    /// The ranks with which relayed messages are under way.
+    /// The ranks with which the GPU proxy's messages are under way.
     pub fn relayed_peers(&self) -> Vec<Rank> {
         self.relayed.pending().filter_map(|(it, _)| it.peer()).collect()
     }
@@ -52,8 +52,8 @@ impl MatchingContexts {
         self.own.links().chain(self.relayed.unneeded_links()).collect()
     }
 
-    /// Takes what has come and sends what can go. Says whether anything happened to the program's messages, and to
-    /// relayed ones.
+    /// Takes what has come and sends what can go. Says whether anything happened to the program's messages, and to the
+    /// GPU proxy's.
     pub fn poll(&mut self, policy: &Policy, links: &mut Links) -> Result<[bool; 2]> {
         self.own.meet_strangers(policy, links)?;
         Ok([self.own.poll(policy, links)?, self.relayed.poll(policy, links)?])

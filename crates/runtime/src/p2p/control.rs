@@ -23,9 +23,9 @@ pub enum Kind {
     Offer,
     /// The number of an offer that the peer is now to send, and the credit given back in all.
     Accept,
-    /// The same for one that will never be received.
+    /// Like `Accept`, for an offer that will never be received.
     Decline,
-    /// Nothing, and that credit.
+    /// An unused word, and the credit given back in all.
     Refund,
 }
 
@@ -37,13 +37,13 @@ pub struct ControlWord {
     pub meaning: Meaning,
 }
 
-/// Packed, the tag comes first.
+/// In the packed word, the tag takes the low 32 bits.
 const TYPE_SHIFT: u32 = 32;
 const KIND_SHIFT: u32 = 37;
 const MEANING_SHIFT: u32 = u64::BITS - Meaning::BITS;
 
 impl ControlWord {
-    /// For a control message that is about no message of this rank's.
+    /// The packed word of a control message that needs no tag or type: an accept, a decline or a refund.
     pub fn bare(kind: Kind) -> u64 {
         (kind as u64) << KIND_SHIFT
     }
@@ -114,7 +114,7 @@ pub unsafe fn write(link: LinkId, header: Header, data: *const u8, links: &mut L
 }
 
 /// # Safety
-/// As for [`write`].
+/// As for [`write()`].
 unsafe fn write_inter_node(link: &mut NetLink, header: Header, data: *const u8) -> std::io::Result<()> {
     link.begin(header, LatestCall::NONE);
     // SAFETY: the caller vouches for the data, and the room is as long.

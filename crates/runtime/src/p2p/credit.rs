@@ -32,7 +32,7 @@ impl Credit {
         bytes <= MAX_CONTROL_MESSAGE_BYTES && bytes + OVERHEAD_BYTES <= self.left()
     }
 
-    /// The same, once the copies before it have gone.
+    /// Like [`Self::covers`], but also counts the credit that is reserved for earlier copied sends.
     pub fn covers_copy(&self, bytes: usize) -> bool {
         bytes <= MAX_CONTROL_MESSAGE_BYTES && self.reserved + bytes + OVERHEAD_BYTES <= self.left()
     }

@@ -17,7 +17,8 @@ pub struct Doomed {
 }
 
 impl MatchingContext {
-    /// Finds them. The caller must then take what the peers sent before they went, and only then call `fail`.
+    /// Finds the messages that cannot be completed. The caller must then take what the peers sent before they went, and
+    /// only then call `fail`.
     pub fn doomed(&mut self, links: &mut Links) -> Vec<Doomed> {
         let Some(group) = links.group.clone().filter(|_| !self.is_idle()) else { return Vec::new() };
         let losses = Losses::known(&group);

@@ -4,6 +4,8 @@
 //! full, the sender keeps a copy, which the same credit bounds. Any other message is only offered; the receiver accepts
 //! it once it is matched, and it then moves like a step of a collective. Control messages from one sender arrive in
 //! order and are matched in order, so messages with the same sender and tag never overtake.
+//!
+//! These are MPI's eager and rendezvous protocols. An *offer* is a request to send, and an *accept* is a clear to send.
 
 mod contexts;
 mod control;
@@ -72,7 +74,7 @@ fn wants(room: &Incoming, envelope: &Envelope) -> bool {
 pub struct MatchingContext {
     /// The channel of its control messages.
     channel: usize,
-    /// The ranks that it has had to do with.
+    /// The ranks with which it has exchanged or posted any message.
     peers: Vec<PeerState>,
     places: BTreeMap<Rank, usize>,
     /// Receives that nothing has matched yet, in order.
@@ -93,7 +95,7 @@ impl MatchingContext {
         Self { channel, ..Self::default() }
     }
 
-    /// The place of `peer` in `peers`.
+    /// The index of `peer` in `peers`. The first call for a peer adds it and opens its control link.
     fn place(&mut self, peer: Rank, policy: &Policy, links: &mut Links) -> Result<usize> {
         if let Some(&known) = self.places.get(&peer) {
             return Ok(known);
@@ -285,7 +287,8 @@ impl MatchingContext {
             Contents::Rendezvous(offer) => return sender.accept(offer, envelope, room.data, done, policy, links),
         };
         if count > 0 {
-            // SAFETY: both have these bytes. A rank may send to itself from the very room, so they may overlap.
+            // SAFETY: both have these bytes. A rank may send to itself from the receive buffer itself, so they may
+            // overlap.
             unsafe { std::ptr::copy(data, room.data, envelope.bytes()) };
         }
         match sent {
@@ -297,7 +300,7 @@ impl MatchingContext {
         Ok(())
     }
 
-    /// Makes a place for each rank that has begun to write.
+    /// Adds to `peers` each rank that has opened a control link to this one.
     fn meet_strangers(&mut self, policy: &Policy, links: &mut Links) -> Result<()> {
         let Some(group) = links.group.as_deref() else { return Ok(()) };
         let intra_node = group
@@ -319,8 +322,8 @@ impl MatchingContext {
             if self.peers[peer].loss.is_some() {
                 continue;
             }
-            // One control message a turn, so that a receive that is about to be posted finds its message still on the
-            // link.
+            // One control message for each poll, so that a receive that is about to be posted finds its message still
+            // on the link.
             let control_message = self.peers[peer].read_control_message(policy, links)?;
             let has_read = control_message.is_some();
             if let Some(Some((envelope, contents))) = control_message {

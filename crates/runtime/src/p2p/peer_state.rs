@@ -21,7 +21,7 @@ use crate::policy::Policy;
 use crate::transfer::Transfer;
 use crate::transfer::context::{BoundOperand, CallContext, Place};
 
-/// A control message that has come: a message, or nothing if it was about one.
+/// A received control message: an eager message or an offer, or `None` for an accept, decline or refund.
 pub type ControlMessage = Option<(Envelope, Contents<*const u8>)>;
 
 /// An accepted message on its way.
@@ -57,7 +57,7 @@ pub struct PeerState {
     pub credit: Credit,
     /// Since when the peer has been known to be lost, without anything coming from it.
     pub missed_since: Option<Instant>,
-    /// Why nothing more can be traded with the peer.
+    /// Why nothing more can be exchanged with the peer.
     pub loss: Option<Error>,
 }
 
@@ -119,7 +119,8 @@ impl PeerState {
     /// Completes the small sends that wait for room on the link, as far as the credit goes. Says whether there were
     /// any.
     pub fn copy_waiting_sends(&mut self, links: &mut Links) -> bool {
-        // A connection needs no call of the peer's, and a copy would be lost if this process ended meanwhile.
+        // Wait for the connection instead. It completes without a call by the peer, and a copy would be lost if this
+        // process ended meanwhile.
         if self.control_link.is_some_and(|link| !links.is_connected(link)) {
             return false;
         }
@@ -252,7 +253,7 @@ impl PeerState {
     }
 
     /// Sends the control messages that fit, and moves the oldest stream each way. Says whether anything happened.
-    /// If it `has_read` a control message this turn, the next may bring credit.
+    /// `has_read` says that this poll has read a control message, so the next one may bring credit.
     pub fn advance(&mut self, has_read: bool, links: &mut Links) -> Result<bool> {
         let mut moved = false;
         if let Some(link) = self.control_link {
@@ -318,7 +319,8 @@ impl PeerState {
     }
 }
 
-/// Completes a caller's send, and puts one from a copy in its place, if the credit allows. Says whether it has.
+/// If the credit allows, copies a send's data, completes the caller's request, and sends from the copy instead. Returns
+/// whether it did.
 fn copy_send((message, done): &mut (Outgoing, Completion), credit: &mut Credit) -> bool {
     if done.copy().is_some() || !credit.covers_copy(message.bytes()) {
         return false;

@@ -1,7 +1,7 @@
 //! Tells the peers when a process ends by `exit` with communicators that it has not destroyed.
 //!
-//! With success that is leaving, and otherwise dying. The communicators stay usable for exit handlers that run later,
-//! unless a front end has asked for them to be closed.
+//! Exit status zero counts as leaving the communicators. Any other status counts as a death. The communicators stay
+//! usable for exit handlers that run later, unless a front end has asked for them to be closed.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -14,7 +14,7 @@ use super::state::CommunicatorState;
 /// The communicators that the program holds, by address.
 static CORES: PerProcess<Mutex<HashMap<usize, Weak<CommunicatorState>>>> = PerProcess::new();
 
-/// Has `state` told of the process's exit, unless it has been withdrawn by then.
+/// Registers `state` for the exit handler, until [`withdraw`] is called.
 pub fn enroll(state: &Arc<CommunicatorState>) {
     tutti_sys::exit::set_handler(announce_exit);
     unpoisoned(CORES.get().lock()).insert(Arc::as_ptr(state).addr(), Arc::downgrade(state));

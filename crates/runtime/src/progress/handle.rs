@@ -1,4 +1,4 @@
-//! The program's hold on a communicator.
+//! The program's reference to a communicator. Dropping the last one closes and leaves it.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;

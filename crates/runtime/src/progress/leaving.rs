@@ -13,7 +13,7 @@ use crate::waiting::WaitPolicy;
 
 /// How long a process that exits with a failure waits for its last bytes to reach the other hosts.
 const LINGER: Duration = Duration::from_millis(500);
-/// The shortest and the longest time between two looks for acknowledgements, which wake nobody.
+/// The shortest and the longest time between two polls for acknowledgements, whose arrival wakes no thread.
 const LOOKS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(20)];
 
 impl CommunicatorState {
@@ -40,7 +40,8 @@ impl CommunicatorState {
         self.group.iter().for_each(|group| group.leave());
     }
 
-    /// Does what is due for `states` when the process is about to end.
+    /// Runs at process exit. On success it delivers the pending work of `states`. On failure it waits at most
+    /// [`LINGER`] for sent bytes to be acknowledged. It then flushes the traces and tells the peers.
     pub fn exit(states: &[Arc<Self>], has_succeeded: bool) {
         let usable = Vec::from_iter(states.iter().map(Arc::as_ref).filter(|state| state.can_be_locked()));
         let closes = |state: &Self| state.closes_at_exit.load(Ordering::Relaxed);
@@ -48,7 +49,8 @@ impl CommunicatorState {
             for state in &usable {
                 state.step(if closes(state) { Engine::close } else { Engine::deliver_copies });
             }
-            // Each as soon as it is done, since a peer may wait for that before it does its part in another.
+            // Leave each communicator as soon as it is done. A peer may wait for that before it does its part in
+            // another.
             deliver(usable.clone(), None, |state| {
                 if closes(state) {
                     state.leave();

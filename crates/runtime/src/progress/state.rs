@@ -48,7 +48,7 @@ pub struct CommunicatorState {
     pub closes_at_exit: AtomicBool,
     /// When a send last found that no rank was lost.
     polled: Moment,
-    /// Apart from the engine's, whose lock a device engine must not wait for.
+    /// The GPU engine's trace. It is separate from the host engine's, whose lock the GPU engine must not wait for.
     pub device_trace: OnceLock<Box<Mutex<Trace>>>,
 }
 
@@ -94,7 +94,8 @@ impl CommunicatorState {
         if self.is_ours() { self.failure.get().cloned() } else { Some(forked()) }
     }
 
-    /// The same, after a look for ranks that have died or failed, which fails the communicator if there are any.
+    /// Like [`Self::failure`], but first looks for ranks that have died or failed. If there are any, it fails the
+    /// communicator.
     pub fn examine(&self) -> Option<Error> {
         self.failure().or_else(|| Some(self.interrupt(diagnose::standing_fault(self.group.as_ref()?)?)))
     }
@@ -157,7 +158,8 @@ impl CommunicatorState {
         Error::blaming(rank, ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
     }
 
-    /// Runs a collective on this thread for as long as it flows. Returns a completion if it is not finished by then.
+    /// Runs a collective on this thread until it finishes or has to wait long. Returns a completion if it is not
+    /// finished by then.
     ///
     /// # Safety
     /// The call's buffers must stay valid until it has finished or the communicator has failed.

@@ -63,8 +63,8 @@ impl Transfer {
         }
     }
 
-    /// If this is a plain copy between memory and one inter-node link, and up to `count` elements are worth it, moves
-    /// as many as it can past the link's own memory, and returns how many that was.
+    /// Moves up to `count` elements directly between memory and one inter-node link, and returns how many it moved.
+    /// Returns `None` if the step is not such a plain copy, or if the link wants the data staged.
     ///
     /// # Safety
     /// As for [`Self::advance`].
@@ -89,8 +89,9 @@ impl Transfer {
             (None, [], &[link]) if is_copy(self.sent_class) => {
                 self.begin_inter_node(fingerprint, context, links);
                 let data = context.address(source, &piece.read, self.within);
-                // What is not finished will be folded, which the receiver does out of packets. If a write trails this
-                // send, the peer's receive may trail one too, and neither would begin.
+                // Lend only final results. The receiver reduces any other data, which it does out of packets. Also lend
+                // only a source that no later step overwrites. If a write waits for this send, the peer's receive may
+                // wait for its send too, and neither would begin.
                 let may_lend = self.is_stable && format.forms[source.class] == Form::Final;
                 // SAFETY: the piece has these bytes, and nothing writes them during the call. If they may be lent,
                 // they stay until the transfer is done or the engine stops.

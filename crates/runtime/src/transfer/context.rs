@@ -74,7 +74,8 @@ impl Format {
         // Only an input's own rank can scale it. The kernels scale whatever they read narrow and divide whatever they
         // write narrow, neither of which may happen to a level's result.
         let scales = operation == Operation::PremulSum;
-        // A located element has padding, which may hold anything of the caller's. The kernels write zeros there.
+        // An element of minloc or maxloc has padding, which may hold anything of the caller's. The kernels write zeros
+        // there.
         let converts_input = scales || matches!(operation, Operation::MinLoc | Operation::MaxLoc);
         let rounded = wide_if(converts_input || operation == Operation::Average);
         let forms = [Form::Raw, wide_if(converts_input), Form::Partial, rounded, Form::Final];
@@ -122,8 +123,8 @@ pub struct CallContext {
 }
 
 impl CallContext {
-    /// How many of the slots read last a fragment of `bytes` had better not go in. `None` if it gains from no warm
-    /// slot.
+    /// How many of the most recently read slots to skip for a fragment of `bytes`. `None` if the copy method gains
+    /// nothing from a slot that is in cache.
     #[inline(always)]
     pub fn resting_slots(&self, bytes: usize) -> Option<usize> {
         let resting = if self.is_large { 0 } else { resting_slots(bytes).min(self.depth - 1) };

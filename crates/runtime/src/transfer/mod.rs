@@ -1,4 +1,7 @@
 //! A step bound to memory and links, which moves one fragment at a time and never blocks.
+//!
+//! For each segment, the caller fills [`Transfer::pieces`] and calls [`Transfer::start`]. It then calls
+//! [`Transfer::advance`] until [`Transfer::is_done`].
 
 mod across;
 pub mod context;
@@ -29,14 +32,14 @@ enum Phase {
     Done,
 }
 
-/// A step at work.
+/// One step of a schedule, and how far it has come.
 pub struct Transfer {
     pub sources: Box<[BoundOperand]>,
     /// The destinations in memory.
     pub destinations: Box<[BoundOperand]>,
     /// The links that are sent on, and the class of what they carry.
     pub sends: Box<[LinkId]>,
-    /// How many of those, which come first, are near.
+    /// How many of `sends` are intra-node links. Those come first.
     intra_node_sends: usize,
     pub sent_class: usize,
     /// The contiguous stretches of the current segment.
@@ -51,7 +54,7 @@ pub struct Transfer {
     is_stable: bool,
     may_lend: bool,
     has_lent: bool,
-    /// Whether any of its links is far, and whether those have been sent their header.
+    /// Whether any of its links is inter-node. `has_begun` says whether the message's header has been sent on those.
     crosses: bool,
     has_begun: bool,
 }
@@ -235,7 +238,7 @@ impl Transfer {
         Ok(Some(count))
     }
 
-    /// Offers the peers up to `count` elements where they lie, if they can read them there.
+    /// Lets the peers read up to `count` elements directly from the source buffer, if they can.
     fn lend(&mut self, count: usize, fingerprint: u64, context: &CallContext, links: &mut Links) -> Option<usize> {
         let piece = self.pieces.get(self.piece)?;
         let operand = self.sources[0];

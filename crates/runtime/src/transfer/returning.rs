@@ -33,7 +33,7 @@ unsafe fn mark(read: *mut u8, bytes: usize) {
 }
 
 impl Transfer {
-    /// Marks the next `count` elements of every source that is in a slot of this rank's alone.
+    /// Marks the next `count` elements of every source that is in a slot that no other rank reads.
     ///
     /// # Safety
     /// Every source must have that many, and they must have been folded.
