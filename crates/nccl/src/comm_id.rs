@@ -35,7 +35,8 @@ pub fn serial(id: &[u8; 128]) -> Option<u64> {
 pub fn join(serial: u64, rank: usize, size: usize, settings: &Settings) -> Result<Communicator> {
     let unset = || misuse("the unique id was made under NCCL_COMM_ID, which all ranks must then have");
     let comm = Communicator::join_at(&address().ok_or_else(unset)?, VARIABLE, rank, size, settings)?;
-    // Two communicators that start at once would mix their ranks. Ids that were handed round show that.
+    // Two communicators that start at once would mix their ranks. If the program has distributed its ids, differing
+    // serial numbers reveal that.
     let own = [serial, lock(&MADE).contains(&serial).into()];
     let mut all = vec![own; size];
     let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, own.len());

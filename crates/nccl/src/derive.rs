@@ -37,7 +37,8 @@ fn derive(
     })
 }
 
-/// A way to talk to all of the parent's ranks. If it was revoked, they first make a new communicator to do so.
+/// Returns a function that gives a usable communicator of all the parent's ranks. If the parent was revoked, that
+/// function makes a new one by shrinking.
 fn all_ranks(parent: &Comm) -> Result<impl FnOnce() -> Result<Communicator> + use<>> {
     let communicator = parent.communicator()?.clone();
     let revoked = parent.revoked.load(Ordering::Relaxed);

@@ -54,7 +54,8 @@ pub fn is_open() -> bool {
     OPEN.load(Ordering::Relaxed) != 0 && in_this_thread()
 }
 
-/// Lets a call `add` to this thread's group, or else to one of its own that runs now. A refused call spoils its group.
+/// Lets a call `add` to this thread's group, or else to one of its own that runs now. If a call is refused, its whole
+/// group fails.
 pub fn submit(add: impl FnOnce(&mut Group) -> Result<()>) -> Result<Progress> {
     if !is_open() {
         let mut alone = Group::default();

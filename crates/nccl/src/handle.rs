@@ -10,11 +10,12 @@ use crate::config::Options;
 use crate::registered::{Scalars, Windows};
 use crate::result::{Result, invalid, misuse, required};
 
-/// A communicator as C sees it. It exists before its ranks have met, because a group hands it out at once.
+/// A communicator as C sees it. It exists before bootstrap has finished, because a call inside a group returns the
+/// handle at once.
 #[derive(Default)]
 pub struct Comm {
     joined: OnceLock<Result<Communicator>>,
-    /// A collective is running that holds no count on this value.
+    /// A collective is running that uses this value without holding an `Arc` to it.
     borrowed: AtomicBool,
     /// How many background set-ups make this communicator, or make another from it.
     setups: AtomicUsize,
@@ -45,12 +46,12 @@ impl Comm {
         Arc::new(Self { device, options, ..Self::default() })
     }
 
-    /// The communicator, if its ranks have met and it has a GPU.
+    /// The communicator, if bootstrap has finished and it has a GPU.
     pub fn with_gpu(&self) -> Option<&Communicator> {
         self.joined.get()?.as_ref().ok().filter(|communicator| communicator.has_gpu())
     }
 
-    /// Its GPU, unless that is still open.
+    /// Its GPU, or `None` if none has been chosen yet.
     pub fn chosen_device(&self) -> Option<usize> {
         self.with_gpu().and_then(Communicator::device).map(|device| device.ordinal()).or(self.device)
     }
@@ -75,7 +76,7 @@ impl Comm {
         }
     }
 
-    /// Aborts it at the program's wish, which is then no error to report.
+    /// Aborts the communicator because the program has revoked it. That abort is not reported as an error.
     pub fn revoke(&self) {
         self.revoked.store(true, Ordering::Relaxed);
         self.abort();

@@ -38,7 +38,8 @@ impl Task {
                 "op's scalar is CUDA's memory, but the buffers are ordinary host memory"
             )));
         }
-        // Attaching takes all ranks, and only a collective is sure to bring more than two.
+        // Attaching a GPU needs all ranks. A send or receive involves only two, so it cannot attach in a larger
+        // communicator.
         let is_private = communicator.size() > 2 && !matches!(work, Work::Collective(_));
         if matches!(place, Place::Cuda(_)) && is_private && !communicator.has_gpu() {
             if let Some(error) = communicator.error() {

@@ -36,7 +36,7 @@ refuse! {
         ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
 }
 
-/// It returns a count, for which a result code would be taken.
+/// This function returns a count, so it returns zero. An error code would be mistaken for a count.
 #[unsafe(no_mangle)]
 extern "C" fn ncclLLA2ACalcSlots() -> std::ffi::c_int {
     report(&refusal("ncclLLA2ACalcSlots", DEVICE_SIDE));

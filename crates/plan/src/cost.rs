@@ -130,7 +130,8 @@ pub(crate) fn cheapest_by(
 ) -> &'static Algorithm {
     let mut able = able.filter(|algorithm| algorithm.is_candidate(query.collective));
     let first = able.next().expect("every collective has an algorithm");
-    // Two ranks cannot do better than one direct exchange, whatever the constants say, unless they have rounding to share.
+    // With two ranks one direct exchange is best, whatever the constants say. The exception is an allreduce of narrow
+    // floats, where the ranks may gain by dividing the rounding between them.
     let shares_rounding = query.ranks == 2 && query.collective == Collective::Allreduce && query.widening > 1;
     if query.ranks <= 2 && !shares_rounding {
         return first;

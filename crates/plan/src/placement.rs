@@ -1,4 +1,4 @@
-//! Where a communicator's ranks are, on one host or many, and what the cost model makes of that.
+//! Where a communicator's ranks are, on one host or many, and the host engine's cost model for that placement.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -25,7 +25,8 @@ impl Placement {
         Self { ranks, hosts: 1, cpus, rails: 1, clusters: Box::default() }
     }
 
-    /// `levels` are as for a [`Layout`], hosts first. The ranks of the most crowded host have `cpus` between them.
+    /// `levels` are as for a [`Layout`], hosts first. `cpus` is the number of CPUs that the ranks share on the host
+    /// with the most ranks.
     ///
     /// # Errors
     ///
@@ -59,7 +60,7 @@ impl Placement {
         self.across_hosts().map_or(self.ranks, |cluster| cluster.layout.most_on_a_host())
     }
 
-    /// The CPUs that those can keep busy.
+    /// The CPUs that the ranks of that host can keep busy.
     pub fn cpus(&self) -> u32 {
         self.cpus.min(self.most_on_a_host())
     }
@@ -102,7 +103,7 @@ impl Placement {
         clusters.flat_map(|cluster| cluster.hierarchies(query, constraints))
     }
 
-    /// Those, and then every flat algorithm that the cost model may pick.
+    /// The [hierarchies](Self::hierarchies), and then every flat algorithm that the cost model may pick.
     pub fn candidates(&self, query: &Query, constraints: &Constraints) -> impl Iterator<Item = Strategy> {
         let flat = ALGORITHMS.iter().filter(|algorithm| algorithm.is_candidate(query.collective));
         self.hierarchies(query, constraints).map(Strategy::Layered).chain(flat.cloned().map(Strategy::Flat))

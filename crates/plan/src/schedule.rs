@@ -97,8 +97,8 @@ pub enum Operand {
     Input,
     /// The caller's output. Its form is [`Form::Final`].
     Output,
-    /// One of the scratch buffers, each with [room](Schedule::room) for chunks of a segment. A rank uses a buffer in
-    /// one form only.
+    /// One of the scratch buffers, each with [room](Schedule::scratch_chunks) for chunks of a segment. A rank uses a
+    /// buffer in one form only.
     Scratch(u8, Form),
     /// The link from or to a peer in this lane. Both ends name the same form.
     Peer(Rank, Form),

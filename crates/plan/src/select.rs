@@ -105,7 +105,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// As `chosen_by` has it in the commands' JSON.
+    /// The value of `chosen_by` in the commands' JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Forced => "algorithm_setting",
@@ -178,7 +178,8 @@ pub fn follow_rule(
     preferences: &Preferences,
     rule: Tuned,
 ) -> Result<Strategy, &'static str> {
-    /// How much more than the cost model's own choice a rule may suffer from a narrow type.
+    /// A narrow type makes every strategy dearer. This limits how much more it may slow a table's rule than the cost
+    /// model's own choice, as a ratio.
     const WIDENING_TOLERANCE: f64 = 1.05;
 
     let strategy = model.follow(rule.algorithm_spec.ok_or("leaves it to the cost model")?, query)?;

@@ -42,7 +42,7 @@ pub(crate) struct Profile {
     chain: Hops,
 }
 
-/// Sums for a few of many links.
+/// A sum for each link, with a list of the links in use, so that draining visits only those.
 pub(crate) struct Tally {
     sums: Vec<f64>,
     used: Vec<u32>,

@@ -69,7 +69,7 @@ table!(OfFabric {
     ll128_efficiency: SHARE,
     /// What remains where streams from several hosts meet in a tree.
     tree_efficiency: SHARE,
-    /// As a GPU's, for the bytes of one rail.
+    /// Like a GPU's `ramp_kib`, for the bytes of one rail.
     ramp_kib: AMOUNT,
 });
 
@@ -91,9 +91,9 @@ table!(OfProtocols {
     post_hop: AMOUNT,
     /// LL128's gap as a share of Simple's.
     ll128_gap: SHARE,
-    /// The largest message that a relay passes on in one slice.
+    /// The largest message that a forwarding rank passes on in one slice.
     slice_kib: AMOUNT,
-    /// The share of a slice's time for which a relay within a host holds it.
+    /// The share of a slice's time for which a rank holds it before forwarding it within a host.
     near_relay: SHARE,
     /// The share of the network's rate that remains in an alltoall.
     alltoall_efficiency: SHARE,

@@ -167,7 +167,8 @@ impl Pace {
         let block_rate = gpu.block_gbyte * GBYTE * pick([all.ll_block, all.ll128_block, 1.0]);
         let blocks = if call.is_messages { f64::INFINITY } else { call.channels * block_rate };
 
-        // A relay holds a slice before it passes it on. The best slice grows with the square root of the message.
+        // A forwarding rank holds a slice before it passes it on. The best slice grows with the square root of the
+        // message.
         let slice = (call.message_bytes * all.slice_kib * 1024.0).sqrt().min(call.message_bytes).min(pick(SLOT_BYTES));
         let far_us = fabric.hop_us * pick([1.0, all.ll128_network_hop, all.ll128_network_hop]);
         let handover_us = pick([far_us * all.relay_hop, far_us * all.relay_hop, fabric.fence_us]);

@@ -14,7 +14,8 @@ pub(crate) struct Instance {
     pub order: u32,
     /// The GPU of each member.
     gpus: Vec<u32>,
-    /// By the step of each reduction in the fabric, its way. That is booked on the messages of one member.
+    /// The route of each in-network reduction, by its step. The route's load is counted on the messages of one member,
+    /// whose GPU is stored with it.
     climbs: FxHashMap<u32, (u32, Climb)>,
 }
 

@@ -75,7 +75,7 @@ type GraphKey = (*const HostMap, Operation, String, Fold);
 pub struct Simulator<'a> {
     pub(crate) router: Router<'a>,
     pub(crate) options: Options,
-    /// Groups that sit alike share their seats, and so their graphs.
+    /// Groups with the same distribution over hosts share one `HostMap`, and so share their graphs.
     host_map: RefCell<Vec<Rc<HostMap>>>,
     graphs: RefCell<FxHashMap<GraphKey, Rc<Graph>>>,
     pub(crate) tallies: RefCell<[Tally; 2]>,

@@ -25,7 +25,8 @@ use crate::collective::same_name;
 use crate::cost::{Counts, Load, Work};
 use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
 
-/// Every algorithm. Among equally cheap ones the earlier is chosen.
+/// Every algorithm. Among equally cheap ones the earlier is chosen. With two ranks the host nearly always takes the
+/// first candidate, without comparing costs.
 pub static ALGORITHMS: &[Algorithm] = &[
     Algorithm::built_in(&one_shot::ALGORITHM),
     Algorithm::built_in(&two_shot::ALGORITHM),
@@ -71,7 +72,8 @@ struct Given {
 pub(crate) struct Traits {
     /// The reductions that it folds as `((x0 + x1) + x2) + ...`, which the tests have the verifier confirm.
     folds_in_rank_order: fn(Collective) -> bool,
-    /// That order is its one merit, so it is never a stage of a hierarchy, nor a GPU's free choice.
+    /// Its only advantage is that order. It is never a stage of a hierarchy, and the GPU cost model picks it only if
+    /// the order is required.
     pub is_only_for_order: bool,
     /// Nearly all its bytes pass between ranks with consecutive numbers.
     pub is_neighbourly: bool,

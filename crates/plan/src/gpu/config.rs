@@ -1,4 +1,5 @@
-//! What all ranks work out alike from where their GPUs are: how kernels wait, and the sizes of channels and slots.
+//! The configuration that all ranks derive from where their GPUs are: how kernels wait, and the sizes of channels and
+//! slots.
 
 use std::collections::HashMap;
 
@@ -8,7 +9,7 @@ use crate::{Layout, Rank};
 pub const THREADS: u32 = 512;
 /// The most slices that a link holds.
 pub const SLOTS: usize = 4;
-/// What one end of a link says to the other, on one channel.
+/// The size of the signals that one end of a link writes for the other, on one channel.
 pub const SIGNAL_BYTES: usize = 128;
 /// Ranks that reach each other's memory have this many links each way: two for collectives, and one for messages.
 pub const DIRECT_LANES: usize = 3;
@@ -32,7 +33,7 @@ pub struct Limits {
     pub memory: usize,
     /// The most thread blocks.
     pub channels: Option<u32>,
-    /// Whether kernels wait at gates, unless the ranks' locations are to decide.
+    /// Forces kernels to be [gated](GpuConfig::is_gated), or not to be. With `None` the ranks' locations decide.
     pub gates: Option<bool>,
 }
 
@@ -90,7 +91,7 @@ pub struct GpuLocation {
     pub process: u64,
     /// The GPU's UUID.
     pub gpu: [u8; 16],
-    /// Of that GPU.
+    /// The number of that GPU's multiprocessors.
     pub multiprocessors: u32,
 }
 
@@ -99,9 +100,9 @@ pub struct GpuLocation {
 pub struct PeerAccess {
     /// Every two ranks of a host reach each other.
     pub is_full: bool,
-    /// Some two do.
+    /// At least one pair of ranks reach each other's memory.
     pub has_direct: bool,
-    /// Between all that do, 128-byte stores are seen whole.
+    /// 128-byte stores are atomic between all such pairs, as LL128 requires.
     pub has_long_stores: bool,
 }
 
@@ -111,7 +112,8 @@ pub struct GpuConfig {
     pub layout: Layout,
     /// Which ranks reach each other's memory.
     pub peer_access: PeerAccess,
-    /// Kernels return when they cannot go on, and their streams wait.
+    /// A blocked kernel exits instead of spinning. Its stream waits until the proxy lets the next launch resume the
+    /// work.
     pub is_gated: bool,
     /// Some data crosses through host memory.
     pub uses_proxy: bool,
@@ -133,7 +135,7 @@ pub struct GpuConfig {
     pub direct: Slots,
     /// The slots in host memory, by [`Width`].
     proxied: [Slots; 2],
-    /// For each channel.
+    /// The bytes of scratch memory for each channel.
     pub scratch_bytes: usize,
 }
 
@@ -152,11 +154,11 @@ fn labels<K: std::hash::Hash + Eq>(keys: impl Iterator<Item = K>) -> (Vec<Rank>,
 impl GpuConfig {
     /// The most that `channels` can be.
     pub const MAX_CHANNELS: usize = 256;
-    /// The most links in one move whose data is in lines.
+    /// The most links in one move under LL or LL128.
     const MAX_LINED: u32 = 32;
 
-    /// The error says which limit is too tight. The [pool](Self::pool_bytes) depends on no more of the survey than
-    /// whether it has direct links.
+    /// The error says which limit is too tight. The [pool](Self::pool_bytes) depends only on `has_direct` among the
+    /// fields of `peer_access`.
     pub fn new(locations: &[GpuLocation], peer_access: PeerAccess, limits: Limits) -> Result<Self, String> {
         let (hosts, on_a_host) = labels(locations.iter().map(|location| location.host));
         let (gpus, on_a_gpu) = labels(locations.iter().map(|location| location.gpu));

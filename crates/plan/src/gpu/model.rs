@@ -11,7 +11,7 @@ use crate::{
 const WIDEST_STAR: u32 = 32;
 /// The most bytes for which many ranks all talk to each other through host memory, where their links are then narrow.
 const LONGEST_WIDE_STAR: u64 = 1 << 20;
-/// What it takes a GPU to turn from one process to another.
+/// The time of a GPU's context switch from one process to another.
 const SWITCH_NS: f64 = 150_000.0;
 /// From queueing a launch until its first move.
 const LAUNCH_NS: f64 = 6_000.0;
@@ -59,7 +59,8 @@ impl<'a> Model<'a> {
     /// The protocol of a send and its receive, and the nanoseconds that they should take. `is_direct` says that the two
     /// ranks reach each other's memory.
     pub fn message(&self, bytes: usize, is_direct: bool) -> (Protocol, f64) {
-        // Lines save a fence for each slice but move fewer bytes a second, so they are for messages of one slice.
+        // LL and LL128 save a fence for each slice but move fewer bytes a second, so they are for messages of one
+        // slice.
         let is_one_slice = |&protocol: &Protocol| {
             let spread = Route::of_message(true).spread(self.config, protocol, bytes);
             bytes <= spread.channels * spread.slice_bytes
@@ -91,7 +92,7 @@ impl<'a> Model<'a> {
         let needs_few_peers = is_proxied && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
         let priced = |algorithm: &'static Algorithm| {
             let traits = algorithm.traits();
-            // Between two ranks every algorithm is a star in disguise.
+            // With two ranks every algorithm is one direct exchange, so prefer those that are written as one.
             let is_unfit =
                 if traits.is_star { query.ranks > WIDEST_STAR } else { traits.joins_chunks || query.ranks == 2 };
             (is_unfit || (needs_few_peers && traits.meets_all), self.price(algorithm, query, machine), algorithm)
@@ -222,7 +223,7 @@ impl CostModel for WithProtocol<'_> {
     }
 }
 
-/// The first of the least.
+/// The item with the least key. Ties go to the earlier item.
 fn cheapest<T, K: PartialOrd>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> T {
     items.reduce(|best, next| if key(&next) < key(&best) { next } else { best }).expect("there is always a candidate")
 }

@@ -9,7 +9,7 @@ use crate::{ALGORITHMS, Algorithm, Layout, Machine, Query};
 pub struct Cluster {
     /// Where the ranks are.
     pub layout: Layout,
-    /// The CPUs that the ranks of the most crowded host have between them.
+    /// The CPUs that the ranks share on the host with the most ranks.
     pub cpus: u32,
     /// The network paths of a host.
     pub rails: u32,

@@ -51,7 +51,7 @@ pub(super) struct Flow {
     pub sent: Form,
 }
 
-/// One rank's schedule in the making.
+/// Builds one rank's schedule, stage by stage.
 pub(super) struct Composer {
     pub slots: Vec<Slot>,
     lanes: Vec<Lane>,
@@ -90,8 +90,8 @@ impl Flow {
 }
 
 impl Composer {
-    /// Deals out lanes and scratch buffers. The outermost stage always starts at lane 0, so that all collectives share
-    /// their links between hosts, each of which costs a socket.
+    /// Assigns lanes and scratch buffers to the stages. The outermost stage always starts at lane 0, so that all
+    /// collectives share their links between hosts, each of which costs a socket.
     pub fn new(hierarchy: &Hierarchy) -> Self {
         let probe = |(stage, algorithm): &(Stage, Algorithm)| {
             let slot = Slot { stage: *stage, algorithm: algorithm.clone(), chunks: 0, scratch: None, lane: 0 };

@@ -76,7 +76,7 @@ impl Hierarchy {
         self
     }
 
-    /// Who speaks for a group.
+    /// Which ranks of a group communicate with the other groups.
     pub fn shape(&self) -> Shape {
         self.shape
     }

@@ -6,7 +6,7 @@ use crate::Collective::{self, *};
 use crate::layout::Tree;
 use crate::{ALGORITHMS, Algorithm, Query};
 
-/// Who speaks for a group.
+/// Which ranks of a group communicate with the other groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// One rank, for the whole buffer. It takes the fewest messages.
@@ -30,7 +30,7 @@ pub struct Stage {
 }
 
 impl Shape {
-    /// The shapes that `collective` can take; none for alltoallv, where no rank knows what it would have to relay.
+    /// The shapes that `collective` can take; none for alltoallv, where no rank knows what it would have to forward.
     pub fn of(collective: Collective) -> &'static [Self] {
         match collective.uniform() {
             _ if collective == Alltoallv => &[],

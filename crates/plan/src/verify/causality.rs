@@ -1,6 +1,7 @@
-//! Follows what each step has heard, to count hops and to check barriers.
+//! Tracks which events happen before each step, to count hops and to check barriers.
 //!
-//! News travels only from sender to receiver, because an engine that buffers lets a send finish unheard.
+//! A message orders the receiver after the sender, but not the reverse. An engine that buffers lets a send finish
+//! before it is received.
 
 use super::Flaw;
 use super::FlawKind::Unsynchronised;

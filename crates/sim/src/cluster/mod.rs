@@ -66,7 +66,7 @@ pub struct Cluster {
     nodes: u32,
     per_node: u32,
     pub(crate) rails: u32,
-    /// The NICs in a port, and what a sound port carries.
+    /// The number of NICs in a port. `port_rate` is the rate of a port that is not degraded.
     pub(crate) ganged: u32,
     pub(crate) port_rate: f64,
     /// For each GPU.
@@ -128,7 +128,7 @@ impl Cluster {
         self.routing == Routing::Hashed || self.blueprint().is_some_and(is_thin)
     }
 
-    /// What a sound GPU's NVLinks carry.
+    /// The NVLink rate of a GPU that is not degraded.
     pub(crate) fn nvlink_rate(&self) -> f64 {
         self.nvlink.iter().take(64).copied().fold(0.0, f64::max)
     }

@@ -83,7 +83,8 @@ impl HostMap {
         self.starts[host as usize]..self.starts[host as usize + 1]
     }
 
-    /// The members of a host that each speak for a share of the buffer: one beside each rail, or on a lone host all.
+    /// The number of *heads*: the members of a host that each handle a share of the buffer. There is one for each rail.
+    /// On a single host every member is one.
     pub fn heads(&self) -> u32 {
         if self.hosts() == 1 { self.ranks() } else { self.rails }
     }
@@ -123,7 +124,7 @@ impl Pattern {
         }
     }
 
-    /// How many copies of the schedules run side by side, each in the [order](Seats::turned) of its channel.
+    /// How many copies of the schedules run side by side, each in the [order](HostMap::turned) of its channel.
     pub fn orders(&self, host_map: &HostMap) -> u32 {
         let is_turned = matches!(self, Self::Nccl(Method::Ring | Method::Tree | Method::CollnetChain));
         if is_turned && host_map.hosts() > 1 { host_map.rails } else { 1 }
