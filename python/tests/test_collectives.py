@@ -297,6 +297,26 @@ def test_a_group_makes_its_calls_together_and_in_order(comm):
         calls.barrier()
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@ranks(2)
+def test_a_group_refuses_a_message_that_races_with_another_call(comm, step):
+    peer, both = 1 - comm.rank, np.ones(4 * step)
+    x, y = both[::step], np.zeros(4)
+    for racing in [
+        lambda calls: (calls.allreduce(y, x), calls.send(x, peer)),
+        lambda calls: (calls.receive(x, peer), calls.allreduce(x, y)),
+        lambda calls: (calls.send(x, peer), calls.receive(x, peer)),
+    ]:
+        with pytest.raises(tutti_ccl.InvalidArgumentError, match="calls 0 and 1 share memory"), comm.group() as calls:
+            racing(calls)
+    received = both[1::2] if step == 2 else np.zeros(4)
+    with comm.group() as calls:
+        calls.send(x, peer)
+        calls.allreduce(x, y)
+        calls.receive(received, peer)
+    assert (y == 2).all() and (received == 1).all()
+
+
 @ranks(2)
 def test_a_group_with_a_wrong_call_makes_none(comm):
     x = np.ones(1)

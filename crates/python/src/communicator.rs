@@ -221,6 +221,12 @@ impl Communicator {
 
     /// Makes calls that are each complete in themselves, waits for them all, and says what each received.
     fn run_group(&self, py: Python<'_>, calls: Vec<Py<Call>>) -> PyResult<Vec<Received>> {
+        if let Some((first, second)) = crate::call::find_race(calls.iter().map(Py::get)) {
+            return Err(invalid(format!(
+                "group: calls {first} and {second} share memory that one of them writes, but a message runs at the \
+                 same time as the group's other calls"
+            )));
+        }
         let statuses = self.run_batch(py, &calls, Batch::Separate, None)?;
         Ok(calls.iter().zip(&statuses).map(|(call, status)| received(call, status)).collect())
     }

@@ -4,6 +4,7 @@ mod buffer;
 mod dlpack;
 mod staged;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -110,6 +111,15 @@ impl Array {
         let staged = axes.map(|axes| Staged::new(vec![part(axes)], span.element).map(Arc::new)).transpose()?;
         span.address = staged.as_ref().map_or(span.address, |staged| staged.address);
         Ok(Self { span, staged, _keeper: keeper })
+    }
+
+    /// Bytes that surely belong to the program's array. For a strided array they are those of its first and last element.
+    pub fn occupied_bytes(&self) -> Vec<Range<usize>> {
+        let Span { address, count, element, .. } = self.span;
+        match &self.staged {
+            Some(staged) => staged.outer_elements().map(|start| start..start + element.size).collect(),
+            None => std::iter::once(address..address + count * element.size).collect(),
+        }
     }
 
     /// Makes it use the copy of `other`, which borrows the same object.

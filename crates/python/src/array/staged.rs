@@ -87,6 +87,11 @@ impl Staged {
         self.filled().any(|(part, _)| part.axes.iter().any(|&(len, stride)| len > 1 && stride == 0))
     }
 
+    /// The addresses of each array's first and last element.
+    pub fn outer_elements(&self) -> impl Iterator<Item = usize> {
+        self.filled().flat_map(|(part, _)| [0, part.count() - 1].map(|index| part.locate(index).addr()))
+    }
+
     /// The parts that have elements, each with its place in the copy.
     fn filled(&self) -> impl Iterator<Item = (&Part, *mut u8)> {
         let mut next = with_exposed_provenance_mut::<u8>(self.address);

@@ -2,6 +2,7 @@
 
 mod collective;
 mod layout;
+mod overlap;
 mod staging;
 
 use pyo3::prelude::*;
@@ -9,6 +10,7 @@ use tutti_core::{Incoming, Outgoing, Work};
 
 pub use collective::Arguments;
 pub use layout::parse_layout;
+pub use overlap::find_race;
 pub use staging::Batch;
 use staging::Copies;
 
@@ -62,13 +64,7 @@ impl Call {
 
     /// Refuses a send and a receive that share memory.
     fn require_apart(&self, other: &Self) -> PyResult<()> {
-        let bytes = |array: &Array| array.span.address..array.span.address + array.span.count * array.span.element.size;
-        match [self, other].map(|call| call.arrays[0].as_ref().map(bytes)) {
-            [Some(one), Some(other)] if one.start.max(other.start) < one.end.min(other.end) => {
-                Err(invalid("sendrecv: input and output overlap"))
-            }
-            _ => Ok(()),
-        }
+        find_race([self, other].into_iter()).map_or(Ok(()), |_| Err(invalid("sendrecv: input and output overlap")))
     }
 }
 
