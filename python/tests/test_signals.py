@@ -1,6 +1,7 @@
 """Signal handlers run between calls, and the group lives on."""
 
 import ctypes
+import faulthandler
 import functools
 import os
 import signal
@@ -185,6 +186,21 @@ def test_a_handler_runs_after_all_buckets_of_a_backward_pass(rank, number):
     assert signal.getsignal(number) is save
 
 
+@group_of(2)
+def test_one_ctrl_c_while_a_backward_pass_waits_leaves_all_gradients_reduced(rank, place):
+    model = model_of_many_buckets()
+    batch = torch.full([1, 512], float(rank))
+    model(batch).sum().backward()
+    right = [weight.grad.clone() for weight in model.parameters()]
+    model.zero_grad()
+    loss = model(batch).sum()
+    with pytest.raises(KeyboardInterrupt):
+        signal_during_next_call(place, signal.SIGINT)
+        loss.backward()
+        time.sleep(60) if rank == 0 else signal.raise_signal(signal.SIGINT)
+    same([weight.grad for weight in model.parameters()], right)
+
+
 @group_of(1)
 def test_a_handler_runs_in_the_programs_own_hook(rank):
     events, x = [], torch.ones(1, requires_grad=True)
@@ -199,12 +215,15 @@ def test_a_handler_runs_in_the_programs_own_hook(rank):
     assert events == ["handler", "hook"]
 
 
+@pytest.mark.parametrize("with_faulthandler", [False, True])
 @group_of(2)
-def test_a_second_ctrl_c_ends_a_backward_pass(rank, place):
+def test_a_second_ctrl_c_ends_a_backward_pass(rank, place, with_faulthandler):
     model = model_of_many_buckets()
     loss = model(torch.ones(1, 512)).sum()
     signal_during_next_call(place, signal.SIGINT, times=2)
     if rank == 0:
+        if with_faulthandler:
+            faulthandler.register(signal.SIGINT, os.open(os.devnull, os.O_WRONLY), chain=True)
         with pytest.raises(KeyboardInterrupt):
             loss.backward()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

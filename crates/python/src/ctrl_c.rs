@@ -36,6 +36,7 @@ pub fn action(signal: c_int) -> libc::sigaction {
 
 extern "C" fn count(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     COUNT.fetch_add(1, Relaxed);
+    let own = action(signal);
     let next = NEXT_HANDLER.load(Relaxed);
     // SAFETY: `Counter::start` has stored the address of a handler, and which of the two types it has.
     unsafe {
@@ -44,6 +45,11 @@ extern "C" fn count(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_v
         } else {
             std::mem::transmute::<usize, Handler>(next)(signal);
         }
+    }
+    // Python's `faulthandler` installs itself again after each signal.
+    if action(signal).sa_sigaction == next {
+        // SAFETY: this action was in force when the signal came.
+        unsafe { libc::sigaction(signal, &raw const own, std::ptr::null_mut()) };
     }
 }
 
@@ -64,7 +70,7 @@ impl Counter {
         NEXT_TAKES_INFO.store(previous.sa_flags & libc::SA_SIGINFO != 0, Relaxed);
         let counting =
             libc::sigaction { sa_sigaction: own, sa_flags: previous.sa_flags | libc::SA_SIGINFO, ..previous };
-        // SAFETY: `count` uses only atomics before it calls the previous handler.
+        // SAFETY: `count` uses only atomics, `sigaction` and the previous handler.
         unsafe { libc::sigaction(libc::SIGINT, &raw const counting, std::ptr::null_mut()) };
         Some(Self { previous })
     }

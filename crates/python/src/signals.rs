@@ -51,7 +51,7 @@ impl Deferral {
             if frame.getattr(intern!(py, "f_code"))?.is(&self.entry) {
                 let Some(callee) = callee else { return Ok(false) };
                 let module = callee.getattr(intern!(py, "f_globals"))?.call_method1("get", ("__name__", ""))?;
-                return Ok(!module.extract::<String>().is_ok_and(|name| name.starts_with("tutti_ccl.")));
+                return Ok(!module.extract::<String>().is_ok_and(|name| serves_backend(&name)));
             }
             let caller = frame.getattr(intern!(py, "f_back"))?;
             callee = Some(std::mem::replace(&mut frame, caller));
@@ -67,6 +67,12 @@ impl Deferral {
         let frame = py.import("sys")?.call_method0("_getframe")?;
         self.handler.call1(py, (self.signal, frame)).map(drop)
     }
+}
+
+/// Whether the engine calls this module only because the backend is in Python. PyTorch's `_jit_internal` takes the
+/// tensors out of a Python future.
+fn serves_backend(module: &str) -> bool {
+    module.starts_with("tutti_ccl.") || module == "torch._jit_internal"
 }
 
 /// Calls `entry`, the Python function that runs PyTorch's backward pass. A signal handler that would have run in
