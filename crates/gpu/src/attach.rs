@@ -305,7 +305,7 @@ pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>
         .then(|| Words::<Signals>::public(device, signals))
         .transpose()?;
     if let Some((outbox, place)) = &outbox {
-        outbox.iter().for_each(|signals| signals.relayed.store(1, Ordering::Release));
+        outbox.iter().for_each(|signals| signals.proxied.store(1, Ordering::Release));
         found.outbox = *place;
     }
 

@@ -279,20 +279,20 @@ impl Links {
         if let Some(&known) = table.open.get(&end) {
             return Ok(known);
         }
-        let (mut link, relayed) = match reached {
+        let (mut link, proxied) = match reached {
             Some((place, pool)) => self.direct_link(end, place, pool, config),
             None => self.proxied_link(end, &mut table, config)?,
         };
         link.first_channel = end.first_channel(self.rank, config);
-        if let Some(relayed) = relayed {
+        if let Some(proxied) = proxied {
             // A gated kernel works from its copies of the inbox and outbox.
             let copies = self.memory.as_ptr().addr();
             let proxy_signals = match config.is_gated {
                 true => [copies, copies + size_of_val(&*self.proxy_signals.inbox)],
                 false => [self.proxy_signals.inbox.address, self.proxy_signals.outbox.address],
             };
-            [link.heard, link.told] = proxy_signals.map(|start| start + relayed.signals * size_of::<Signals>());
-            unpoisoned(self.fresh.lock()).push(relayed);
+            [link.heard, link.told] = proxy_signals.map(|start| start + proxied.signals * size_of::<Signals>());
+            unpoisoned(self.fresh.lock()).push(proxied);
         }
         table.open.insert(end, link);
         Ok(link)
@@ -353,7 +353,7 @@ impl Links {
             traits: Link::PROXIED,
             ..bytemuck::Zeroable::zeroed()
         };
-        let relayed = StagedLink {
+        let proxied = StagedLink {
             end,
             id: link.id,
             signals: table.signals + if config.is_gated { self.direct() } else { 0 },
@@ -362,8 +362,8 @@ impl Links {
         };
         table.spare.start += bytes;
         table.proxied += 1;
-        table.signals += relayed.signal_sets;
+        table.signals += proxied.signal_sets;
         table.counts += slots.channels;
-        Ok((link, Some(relayed)))
+        Ok((link, Some(proxied)))
     }
 }

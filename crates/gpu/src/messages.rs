@@ -88,11 +88,13 @@ pub fn pair_own(messages: &[Message], rank: Rank) -> Result<Vec<(Message, Messag
         ));
     }
     let pairs: Vec<_> = own(Side::Sending).zip(own(Side::Receiving)).collect();
-    let config = |it: &Message| fingerprint(it.data_type, it.count);
-    match pairs.iter().find(|(sent, received)| config(sent) != config(received)) {
-        Some((sent, received)) => {
-            refuse(format!("sends itself {}, but receives {}", describe(config(sent)), describe(config(received))))
-        }
+    let signature = |it: &Message| fingerprint(it.data_type, it.count);
+    match pairs.iter().find(|(sent, received)| signature(sent) != signature(received)) {
+        Some((sent, received)) => refuse(format!(
+            "sends itself {}, but receives {}",
+            describe(signature(sent)),
+            describe(signature(received))
+        )),
         None => Ok(pairs),
     }
 }

@@ -51,7 +51,7 @@ impl Proxy {
         if let Err(error) = self.serve(is_closed) {
             self.handle_failure(error, is_closed);
         }
-        self.engine.links.proxy_signals.outbox.iter().for_each(|signals| signals.relayed.store(0, Release));
+        self.engine.links.proxy_signals.outbox.iter().for_each(|signals| signals.proxied.store(0, Release));
         self.engine
     }
 

@@ -105,7 +105,7 @@ impl HostStaging {
             let theirs = links.near.local_peers[local_peer]
                 .outbox
                 .as_ref()
-                .map_or(0, |outbox| outbox[signals].relayed.load(Relaxed));
+                .map_or(0, |outbox| outbox[signals].proxied.load(Relaxed));
             let next = |position| links.proxy_signals.outbox[pipe.link.signals].headers[slot(position)].load(Relaxed);
             theirs.checked_sub(1).is_none_or(|copied| !is_stamped(next(copied), copied))
         })
@@ -134,7 +134,7 @@ impl Pipe {
         {
             inbox.headers[slot(self.told)].store(header, Release);
             self.told += 1;
-            outbox.relayed.store(self.told + 1, Release);
+            outbox.proxied.store(self.told + 1, Release);
         }
     }
 

@@ -504,7 +504,7 @@ impl Communicator {
     pub unsafe fn start_for_proxy(&self, work: Work) -> Result<Request> {
         self.check(&work)?;
         if matches!(work, Work::Collective(_) | Work::Receive(Incoming { from: None, .. })) {
-            return Err(Error::argument("relay: only a send, or a receive from a given rank, can be relayed".into()));
+            return Err(Error::argument("a proxy takes only a send, or a receive from a given rank".into()));
         }
         // SAFETY: passed on from the caller.
         unsafe { self.submit(work, Drive::Caller, Options::default(), true) }
@@ -512,10 +512,10 @@ impl Communicator {
 
     /// # Safety
     /// As for [`Self::start_with`].
-    unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_relayed: bool) -> Result<Request> {
+    unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_proxied: bool) -> Result<Request> {
         let state = &self.state;
         let completion = Progress::new(options, drive == Drive::Caller);
-        let loss = if let (Work::Send(message), false) = (&work, is_relayed) {
+        let loss = if let (Work::Send(message), false) = (&work, is_proxied) {
             state.poll_for_faults(message.to)
         } else {
             None
@@ -524,7 +524,7 @@ impl Communicator {
         match loss {
             Some(loss) => completion.fail(&loss),
             // SAFETY: passed on from the caller.
-            None => guarded(|| unsafe { engine.submit(work, completion.clone(), is_relayed) })
+            None => guarded(|| unsafe { engine.submit(work, completion.clone(), is_proxied) })
                 .map_err(|error| state.fail(&mut engine, error))?,
         }
         // A message to oneself may have completed the last background work.

@@ -75,7 +75,7 @@ impl DeviceCallLog {
             collective: in_collective,
             awaited,
             timeout: state.timeout.get(),
-            relayed: Vec::new(),
+            proxied: Vec::new(),
             link_error: None,
         };
         let mut watchdog = unpoisoned(self.watchdog.lock());

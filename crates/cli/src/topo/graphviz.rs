@@ -31,7 +31,10 @@ impl Graph {
             Kind::Group | Kind::Pci => "#f2f2f2",
             Kind::Node(_) => "#ffe2b8",
             Kind::Cache | Kind::Cores => "#ffffff",
-            Kind::Gpu(bus_id) => (self.gpus.insert(bus_id, vertex), "#cdeba5").1,
+            Kind::Gpu(bus_id) => {
+                self.gpus.insert(bus_id, vertex);
+                "#cdeba5"
+            }
             Kind::Nic => "#c6def7",
         };
         // Graphviz reads escapes and HTML's entities in any label.

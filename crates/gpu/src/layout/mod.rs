@@ -113,7 +113,7 @@ shared! {
         /// From a sender that has given up: its lent buffers may have changed.
         revoked: AtomicU64,
         /// From the receiver's proxy: one more than the headers that it has copied, or zero once it has gone.
-        pub relayed: AtomicU64,
+        pub proxied: AtomicU64,
         /// From the sender, for each slot: where the data is, if it is lent.
         addresses: [AtomicU64; SLOTS],
         padding: [AtomicU64; 4],

@@ -30,17 +30,17 @@ pub struct Bid {
 /// Everybody's addresses, if the job is to use libfabric; or how the ranks' fabrics differ.
 pub type Selection = Result<Option<RawAddresses>, String>;
 
-/// Opens this rank's ports, by endpoint and then rail, if it should have any.
+/// Opens this rank's endpoints, by worker and then rail, if it should have any.
 fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec<Endpoint>>)> {
     let offers = choice::nics(choice::provider(settings)?, settings, rails, turn)?;
     let Some(first) = offers.first() else {
         return Ok((Bid { shared_config: "no fabric".into(), addresses: Vec::new() }, Vec::new()));
     };
-    let ports = choice::open(&offers, settings)?;
+    let endpoints = choice::open(&offers, settings)?;
     let (protocol, version) = first.protocol;
     let shared_config = format!("{} (protocol {protocol}.{version}) on {} NICs", first.provider, offers.len());
-    let addresses = ports.iter().flatten().map(Endpoint::address).collect::<std::io::Result<_>>();
-    Ok((Bid { shared_config, addresses: addresses.to("name an endpoint")? }, ports))
+    let addresses = endpoints.iter().flatten().map(Endpoint::address).collect::<std::io::Result<_>>();
+    Ok((Bid { shared_config, addresses: addresses.to("name an endpoint")? }, endpoints))
 }
 
 /// For a job across hosts: says, once, that this host has a fabric that the job might use.
@@ -62,7 +62,7 @@ pub struct Silence {
 }
 
 impl Session<'_> {
-    /// If the job is to use libfabric, adds everybody's addresses there to `table`, and returns this rank's ports.
+    /// If the job is to use libfabric, adds everybody's addresses there to `table`, and returns this rank's endpoints.
     pub(super) fn open_fabric(
         &self,
         table: AddressTable,
@@ -70,14 +70,14 @@ impl Session<'_> {
         turn: usize,
     ) -> Result<(AddressTable, Vec<Vec<Endpoint>>)> {
         let opened = bid(self.settings, rails, turn);
-        let own = opened.as_ref().map_or(0, |(_, ports)| ports.iter().flatten().count());
+        let own = opened.as_ref().map_or(0, |(_, endpoints)| endpoints.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
         let selection = self.ask::<Selection>(bid, own * Endpoint::ADDRESS_BYTES)?;
-        let (_, ports) = opened?;
+        let (_, endpoints) = opened?;
         let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
-        let Some(addresses) = selection.map_err(differs)? else { return Ok((table, ports)) };
-        let rails = ports.first().ok_or_else(garbled)?.len();
-        Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, ports))
+        let Some(addresses) = selection.map_err(differs)? else { return Ok((table, endpoints)) };
+        let rails = endpoints.first().ok_or_else(garbled)?.len();
+        Ok((table.with_fabric(addresses, rails).ok_or_else(garbled)?, endpoints))
     }
 
     /// Has each rank ask two ranks on the next host through the fabric, and fails if any gets no answer. An error in

@@ -191,20 +191,20 @@ impl Session<'_> {
             let turn = table.turn(rank);
             let addresses =
                 AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
-            let (addresses, ports) = self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, turn)?;
-            network = Some((Arc::new(listeners), addresses, ports));
+            let (addresses, endpoints) = self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, turn)?;
+            network = Some((Arc::new(listeners), addresses, endpoints));
         }
 
         // A rank that fails from here on still listens until all have heard why, or they would report only that it does
         // not.
         let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
-        let has_fabric = network.as_ref().is_some_and(|(.., ports)| !ports.is_empty());
+        let has_fabric = network.as_ref().is_some_and(|(.., endpoints)| !endpoints.is_empty());
         let job = match self.attach(&process_context, &table.intra_node) {
             Ok(members) => {
                 shm =
                     shm.with_members(table.context_id, rank, members, |reader| table.localities.numa_placement(reader));
-                let start = |(listeners, addresses, ports)| {
-                    self.start_job(&process_context, table.context_id, listeners, addresses, ports)
+                let start = |(listeners, addresses, endpoints)| {
+                    self.start_job(&process_context, table.context_id, listeners, addresses, endpoints)
                 };
                 network.map(start).transpose()
             }
@@ -253,12 +253,12 @@ impl Session<'_> {
         context_id: u64,
         listeners: Arc<Listeners>,
         addresses: AddressTable,
-        ports: Vec<Vec<Endpoint>>,
+        endpoints: Vec<Vec<Endpoint>>,
     ) -> Result<Job> {
         let own = &process_context.memory.own;
         let monitored_peer = neighbour(addresses.hosts(), self.rank, 0);
         let table = Arc::new(addresses);
-        let fabric = Fabric::start(ports, &table, (context_id, WorldRank(self.rank)), own, self.settings)?;
+        let fabric = Fabric::start(endpoints, &table, (context_id, WorldRank(self.rank)), own, self.settings)?;
         let network = Network { listeners, table, fabric };
         let job = Job::start(
             network,

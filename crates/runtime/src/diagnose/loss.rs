@@ -137,7 +137,7 @@ impl<'r> Losses<'r> {
             let spares = wait.collective.and_then(|sequence| loss.spares(wait.side, sequence));
             let is_awaited = wait.collective.is_none() && steps().any(|peer| peer == loss.rank);
             // What a rank on another host sent before it went may still be on its way; its link will tell.
-            let is_needed = self.group.member(loss.rank).is_some() && (is_awaited || wait.relayed.contains(&loss.rank));
+            let is_needed = self.group.member(loss.rank).is_some() && (is_awaited || wait.proxied.contains(&loss.rank));
             let is_overdue = loss.gravity != Gravity::Left && spares.is_none() && has_steps && stalled >= GRACE;
             spares == Some(false) || is_needed || is_overdue
         };

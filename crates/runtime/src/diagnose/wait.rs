@@ -16,8 +16,8 @@ pub struct Wait {
     pub awaited: Vec<Awaited>,
     /// The shortest timeout among that work.
     pub timeout: Duration,
-    /// The ranks with which it has relayed messages under way. Those have no timeout.
-    pub relayed: Vec<Rank>,
+    /// The ranks with which it has proxied messages under way. Those have no timeout.
+    pub proxied: Vec<Rank>,
     pub link_error: Option<LinkError>,
 }
 

@@ -202,18 +202,18 @@ impl Engine {
         self.completion.insert(Completion::default()).clone()
     }
 
-    /// Queues work that has been checked. `is_relayed` marks the messages of a GPU's proxy thread, which are matched
+    /// Queues work that has been checked. `is_proxied` marks the messages of a GPU's proxy thread, which are matched
     /// only with each other.
     ///
     /// # Safety
     /// As for `run`.
-    pub unsafe fn submit(&mut self, work: Work, done: Completion, is_relayed: bool) -> Result<()> {
-        if self.is_closed && !is_relayed {
+    pub unsafe fn submit(&mut self, work: Work, done: Completion, is_proxied: bool) -> Result<()> {
+        if self.is_closed && !is_proxied {
             done.fail(&Error::closed());
             return Ok(());
         }
         let policy = &self.collectives.policy;
-        self.trace.iter_mut().filter(|_| !is_relayed).for_each(|trace| trace.start(&work, &done));
+        self.trace.iter_mut().filter(|_| !is_proxied).for_each(|trace| trace.start(&work, &done));
         if !matches!(work, Work::Collective(_)) {
             done.begin();
         }
@@ -222,13 +222,13 @@ impl Engine {
             Work::Send(message) => {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    self.p2p.get_or_insert_default().kind(is_relayed).send(message, done, policy, &mut self.links)
+                    self.p2p.get_or_insert_default().kind(is_proxied).send(message, done, policy, &mut self.links)
                 }?
             }
             Work::Receive(room) => {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    self.p2p.get_or_insert_default().kind(is_relayed).receive(room, done, policy, &mut self.links)
+                    self.p2p.get_or_insert_default().kind(is_proxied).receive(room, done, policy, &mut self.links)
                 }?
             }
         }
@@ -258,19 +258,19 @@ impl Engine {
         if pass == Pass::Moved {
             self.mark_progress();
         }
-        let [own, relayed] = match &mut self.p2p {
+        let [own, proxied] = match &mut self.p2p {
             Some(p2p) => p2p.poll(&self.collectives.policy, &mut self.links)?,
             None => [false; 2],
         };
         let moved = pass != Pass::Stalled || own;
-        if moved || (relayed && self.is_idle()) {
+        if moved || (proxied && self.is_idle()) {
             self.end_watchdog();
         }
-        if moved || relayed {
+        if moved || proxied {
             self.trace.iter_mut().for_each(|trace| trace.settle(0));
             self.links.wake_peers();
         }
-        Ok(moved || relayed)
+        Ok(moved || proxied)
     }
 
     fn wait(&mut self) -> Wait {
@@ -291,7 +291,7 @@ impl Engine {
             collective: is_running.then_some(self.collectives.sequence),
             awaited,
             timeout: timeout.unwrap_or(general),
-            relayed: self.p2p.as_ref().map_or(Vec::new(), |p2p| p2p.relayed_peers()),
+            proxied: self.p2p.as_ref().map_or(Vec::new(), |p2p| p2p.proxied_peers()),
             link_error: self.links.link_error(|link| !spared.contains(&link)),
         }
     }

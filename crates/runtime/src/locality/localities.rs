@@ -21,7 +21,10 @@ impl FromIterator<Locality> for Localities {
         let mut known = HashMap::new();
         let mut distinct = Vec::new();
         let index = |locality| {
-            let next = || (distinct.push(locality), distinct.len() - 1).1;
+            let next = || {
+                distinct.push(locality);
+                distinct.len() - 1
+            };
             u16::try_from(*known.entry(locality).or_insert_with(next)).ok()
         };
         match all.into_iter().map(index).collect() {

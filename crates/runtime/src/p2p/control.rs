@@ -81,7 +81,7 @@ pub fn read(link: LinkId, links: &mut Links) -> Result<Option<(Header, *const u8
             .map(|control_message| Header { fingerprint: control_message.fingerprint, bytes: control_message.bytes }),
         None => links.across(link, |link| match link.header()? {
             Some(header) if header.bytes > MAX_CONTROL_MESSAGE_BYTES => {
-                Err(std::io::Error::other("it sent a note that is too long"))
+                Err(std::io::Error::other("it sent a control message that is too long"))
             }
             Some(header) => Ok(link.stage(true)?.then_some(header)),
             None => Ok(None),

@@ -92,7 +92,7 @@ fn a_failure_from_outside_reaches_idle_and_stalled_ranks() {
 }
 
 #[test]
-fn relayed_messages_match_only_each_other_and_never_time_out() {
+fn proxied_messages_match_only_each_other_and_never_time_out() {
     on_any_hosts(2, &[], |comm, together| {
         let (peer, data, mut room, data_type) =
             (1 - comm.rank(), vec![3u32; 99_000], vec![0u32; 99_000], DataType::U32);
@@ -106,15 +106,15 @@ fn relayed_messages_match_only_each_other_and_never_time_out() {
             exact: true,
         };
         // SAFETY: both buffers outlive the waits.
-        let relay = |work| unsafe { comm.start_for_proxy(work) };
-        assert!(relay(Work::Receive(Incoming { from: None, ..incoming })).is_err());
-        let received = relay(Work::Receive(incoming)).unwrap();
+        let proxy = |work| unsafe { comm.start_for_proxy(work) };
+        assert!(proxy(Work::Receive(Incoming { from: None, ..incoming })).is_err());
+        let received = proxy(Work::Receive(incoming)).unwrap();
         send(&comm, &[8], peer, 1).wait().unwrap();
         comm.set_timeout(Duration::from_millis(50)).unwrap();
         assert!(received.wait_for(Duration::from_millis(400)).is_none());
         comm.set_timeout(Duration::from_secs(60)).unwrap();
         together.wait();
-        let sent = relay(Work::Send(Outgoing {
+        let sent = proxy(Work::Send(Outgoing {
             data: data.as_ptr().cast(),
             count: 99_000,
             data_type,

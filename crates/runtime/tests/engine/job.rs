@@ -89,7 +89,12 @@ pub fn has_ipv6() -> bool {
 
 /// Whether `holds` comes true. Other threads close their sockets, and joined ones are unlisted, a moment late.
 pub fn eventually(holds: impl Fn() -> bool) -> bool {
-    (0..2000).any(|_| holds() || (std::thread::sleep(Duration::from_millis(5)), false).1)
+    (0..2000).any(|_| {
+        holds() || {
+            std::thread::sleep(Duration::from_millis(5));
+            false
+        }
+    })
 }
 
 pub fn secret() -> String {

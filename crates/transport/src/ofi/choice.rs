@@ -11,7 +11,7 @@ use super::packet_io::LEAST_MESSAGE_BYTES;
 use crate::connect::rail::{Rail, fastest};
 
 /// The most endpoints times rails, whose addresses must fit one message at start-up.
-const MOST_PORTS: usize = 256;
+const MOST_ENDPOINTS: usize = 256;
 
 fn refusal(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Setting, cause.to_string())
@@ -178,8 +178,8 @@ pub fn name<'o>(rails: impl IntoIterator<Item = &'o Offer>) -> String {
 
 /// Opens a libfabric endpoint on each of `rails` for each worker. The `endpoints` setting is the number of workers.
 pub fn open(rails: &[Offer], settings: &Settings) -> Result<Vec<Vec<Endpoint>>> {
-    if rails.len() * settings.endpoints as usize > MOST_PORTS {
-        return Err(refusal(format!("`endpoints` times the rails on a fabric may be at most {MOST_PORTS}")));
+    if rails.len() * settings.endpoints as usize > MOST_ENDPOINTS {
+        return Err(refusal(format!("`endpoints` times the rails on a fabric may be at most {MOST_ENDPOINTS}")));
     }
     let endpoint = |offer: &Offer| {
         let fits = |endpoint: Endpoint| match endpoint.message_bytes {
@@ -228,10 +228,10 @@ mod tests {
         let states = [(25, "4: ACTIVE"), (400, "4: ACTIVE"), (400, "1: DOWN"), (400, "4: ACTIVE")];
         for (at, ((name, _), (rate, state))) in nics.iter().zip(states).enumerate() {
             let device = format!("devices/pci0000:00/0000:00:0{at}.0/infiniband/{name}");
-            let endpoint = sys.join(&device).join("ports/1");
-            std::fs::create_dir_all(&endpoint).unwrap();
-            std::fs::write(endpoint.join("rate"), format!("{rate} Gb/sec (4X)\n")).unwrap();
-            std::fs::write(endpoint.join("state"), format!("{state}\n")).unwrap();
+            let port = sys.join(&device).join("ports/1");
+            std::fs::create_dir_all(&port).unwrap();
+            std::fs::write(port.join("rate"), format!("{rate} Gb/sec (4X)\n")).unwrap();
+            std::fs::write(port.join("state"), format!("{state}\n")).unwrap();
             std::os::unix::fs::symlink(format!("../../{device}"), sys.join("class/infiniband").join(name)).unwrap();
         }
         assert_eq!([0, 1, 2, 3].map(|turn| best(&nics, &settings, turn).unwrap()), [1, 3, 1, 3]);

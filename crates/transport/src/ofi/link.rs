@@ -70,7 +70,7 @@ pub struct Link {
 
 impl Demultiplexer {
     fn connection(&mut self, key: Key) -> (&mut Connection, &mut PacketIo) {
-        (self.connections.get_mut(&key).expect("a line lasts as long as its link"), &mut self.packet_io)
+        (self.connections.get_mut(&key).expect("a connection lasts as long as its link"), &mut self.packet_io)
     }
 
     /// Calls `look` on a connection. If that finds nothing, polls and calls it again. If there is still nothing, fails

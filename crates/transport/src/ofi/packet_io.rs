@@ -215,7 +215,10 @@ impl PacketIo {
                     self.events.extend(outcome.err().map(Event::Lost));
                 } else if token & RECEIVE != 0 {
                     self.rails[at].posted -= 1;
-                    let len = outcome.unwrap_or_else(|error| (self.events.push(Event::Lost(error)), 0).1);
+                    let len = outcome.unwrap_or_else(|error| {
+                        self.events.push(Event::Lost(error));
+                        0
+                    });
                     self.unpack(self.pool.slot((token - RECEIVE) as usize), len, at);
                 } else if let Some(outgoing_packet) = self.flights.remove(&(token as usize)) {
                     self.finish(outgoing_packet, outcome.map(drop));
@@ -237,7 +240,10 @@ impl PacketIo {
             // SAFETY: nobody else has the slot until its token comes back.
             match buffer.and_then(|buffer| unsafe { endpoint.receive(buffer, None, RECEIVE | slot.index as u64) }) {
                 Ok(true) => *posted += 1,
-                refusal => return (self.pool.give(slot), refusal.map(drop)).1,
+                refusal => {
+                    self.pool.give(slot);
+                    return refusal.map(drop);
+                }
             }
         }
         Ok(())

@@ -43,7 +43,10 @@ impl Stall {
         match answered {
             _ if self.awaited != Some(awaited) => *self = afresh,
             _ if now < self.due => {}
-            None => return (*self = afresh, Advice::Query).1,
+            None => {
+                *self = afresh;
+                return Advice::Query;
+            }
             Some(answered) if answered < self.due => return Advice::Ask,
             Some(_) => *self = Self { answers: self.answers + 1, ..afresh },
         }
