@@ -323,7 +323,7 @@ def test_a_group_with_a_wrong_call_makes_none(comm):
     if comm.rank == 0:
         with pytest.raises(tutti_ccl.InvalidArgumentError, match="rank 2"), comm.group() as calls:
             calls.allreduce(x, x)
-            calls.send(x, 2)
+            calls.send(np.ones(1), 2)
     assert comm.allreduce(1) == 2 and x == 1
 
 

@@ -37,7 +37,7 @@ struct Signals {
     u64 credit;
     u64 wanted;
     u64 revoked;
-    u64 relayed;
+    u64 proxied;
     u64 addresses[SLOTS];
     u64 padding[4];
 };
