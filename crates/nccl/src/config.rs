@@ -152,7 +152,9 @@ extern "C" fn ncclSetEncryption(config: Option<&Encryption>) -> Code {
         config.head.check::<Encryption>("NCCL_ENCRYPTION_CONFIG_INITIALIZER")?;
         match config.mode {
             0 => Ok(()),
-            _ => Err(misuse("ncclSetEncryption: Tutti authenticates its connections, but cannot encrypt them")),
+            _ => Err(misuse(
+                "ncclSetEncryption: Tutti cannot encrypt by this call; set TUTTI_ENCRYPTION and TUTTI_SECRET",
+            )),
         }
     })
 }

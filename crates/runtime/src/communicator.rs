@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use tutti_plan::{Collective, CostModel, Placement, Query, Rank};
+use tutti_control::Wish;
+use tutti_plan::{Choice, Collective, CostModel, Placement, Query, Rank};
 use tutti_reduce::{DataType, Isa, Operation};
 use tutti_settings::{Level, Settings, Table, WaitChoice};
 use tutti_sys::error::{Error, ErrorKind, Result};
@@ -12,7 +13,7 @@ use tutti_sys::thread::unpoisoned;
 use tutti_transport::shm::heap::View;
 use tutti_transport::shm::lease::LeaseWatch;
 
-use crate::bootstrap::{self, Joined, MAX_RANKS, Membership, Oversubscription, UniqueId};
+use crate::bootstrap::{self, Joined, MAX_RANKS, Membership, Oversubscription, UniqueId, check_encryption};
 use crate::call::{Call, Incoming, Work};
 use crate::check::RankInfo;
 use crate::completion::{Options, Progress};
@@ -30,7 +31,6 @@ use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
 use crate::trace::{self, Trace};
 use crate::waiting::WaitPolicy;
-use tutti_plan::Choice;
 
 /// One rank's handle on a group of ranks. Dropping the last handle and request [closes](Self::close_within) it,
 /// and leaves.
@@ -64,18 +64,34 @@ fn own_fault(rank: usize) -> impl Fn(Error) -> Error {
 impl Communicator {
     /// Joins the `size` ranks, threads or processes, that share `id`. Returns when all have come.
     pub fn join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        Self::join_beside(None, id, rank, size, settings)
+    }
+
+    /// The same for ranks that may belong to one running job. If each gives a `relative` from that job, the new
+    /// communicator shares its listeners, address table and failure detector, as one made by a split does.
+    pub fn join_beside(
+        relative: Option<&Self>,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        settings: &Settings,
+    ) -> Result<Self> {
         check_place(rank, size)?;
+        check_encryption(settings)?;
         if size == 1 {
             id.discard();
             return Self::alone(settings);
         }
-        Self::joined(bootstrap::join(id, rank as Rank, size as u32, settings).map_err(own_fault(rank))?, settings)
+        let relative = relative.filter(|it| it.state.is_ours()).and_then(|it| it.state.group.as_deref());
+        let joined = bootstrap::join(id, rank as Rank, size as u32, settings, relative);
+        Self::joined(joined.map_err(own_fault(rank))?, settings)
     }
 
     /// Joins the `size` ranks that meet at `address`, a `host:port` of rank 0's that comes from `variable`. Without a
     /// secret, only this user's processes on that host can.
     pub fn join_at(address: &str, variable: &str, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
         check_place(rank, size)?;
+        check_encryption(settings)?;
         if size == 1 {
             return Self::alone(settings);
         }
@@ -90,6 +106,7 @@ impl Communicator {
 
     /// Joins the job that the settings or a launcher describe, which is a single rank if they describe none.
     pub fn from_env(settings: &Settings) -> Result<Self> {
+        check_encryption(settings)?;
         let membership = Membership::find(settings)?;
         match membership.size as usize {
             1 => Self::alone(settings),
@@ -289,9 +306,15 @@ impl Communicator {
         let mut turn = unpoisoned(parent.splits.lock());
         *turn += 1;
         // A rank that cannot go on must fail the parent, or the others would wait for it.
-        let split =
-            Split::begin(parent, *turn, color.map_or(COLORLESS, u64::from), key, self.settings.endpoints as usize)
-                .map_err(|error| self.fail(error))?;
+        let split = Split::begin(
+            parent,
+            *turn,
+            color.map_or(COLORLESS, u64::from),
+            key,
+            self.settings.endpoints as usize,
+            parent.origin.epoch,
+        )
+        .map_err(|error| self.fail(error))?;
         let mut infos = vec![split.info; self.size()];
         let words = size_of_val(&split.info) / size_of::<u64>();
         let call = Call::new(Collective::Allgather, DataType::U64, Operation::Sum, words);
@@ -301,7 +324,7 @@ impl Communicator {
             split.abandon(&error);
             return Err(error);
         }
-        Ok(color.map(|_| self.child(split.finish(parent, &infos))))
+        Ok(color.map(|_| self.child(split.finish_by_color(parent, &infos))))
     }
 
     /// Makes a communicator of all ranks but the `excluded`, in the same order. All those ranks call it with the same
@@ -311,20 +334,17 @@ impl Communicator {
             let why = if *rank == self.rank() { "the caller".into() } else { format!("not one of {}", self.size()) };
             return Err(Error::argument(format!("shrink: the excluded rank {rank} is {why}")));
         }
-        let mut excluded: Vec<_> = excluded.iter().map(|&rank| rank as Rank).collect();
-        excluded.sort_unstable();
-        excluded.dedup();
-        self.gather_survivors(Some(excluded)).map(|(comm, _)| comm)
+        self.gather_survivors(Wish::Without(excluded.iter().map(|&rank| rank as Rank).collect())).map(|(comm, _)| comm)
     }
 
     /// Gives this communicator up, and makes one of the ranks that do the same, in the same order. Also returns each
     /// one's rank here.
     pub fn recover(&self) -> Result<(Self, Vec<usize>)> {
         self.error().unwrap_or_else(|| self.fail(self.state.abort_error()));
-        self.gather_survivors(None)
+        self.gather_survivors(Wish::Survivors)
     }
 
-    fn gather_survivors(&self, excluded: Option<Vec<Rank>>) -> Result<(Self, Vec<usize>)> {
+    fn gather_survivors(&self, wish: Wish) -> Result<(Self, Vec<usize>)> {
         let state = &self.state;
         let failure = self.state.failure();
         if let Some(forked) = failure.as_ref().filter(|_| !state.is_ours()) {
@@ -332,18 +352,17 @@ impl Communicator {
         }
         let Some(parent) = &state.group else { return Ok((self.child(None), vec![0])) };
         let aborts = state.aborts.load(Ordering::Relaxed);
+        let laggard = failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank);
         let shrink = Shrink {
             parent,
-            excluded,
-            laggard: failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank),
-            timeout: self.timeout(),
+            request: tutti_control::Request { wish, timeout: self.timeout(), laggard },
             first_warning: state.timeout.first_warning(self.timeout()),
             endpoints: self.settings.endpoints as usize,
             interruption: &|| (state.aborts.load(Ordering::Relaxed) != aborts).then(|| state.abort_error()),
         };
         // Whoever shrinks has dealt with the failure, whether it is found before or meanwhile.
         self.acknowledge_failure();
-        let outcome = shrink.run();
+        let outcome = shrink.run(unpoisoned(state.shrink_state.lock()).get_or_insert_default());
         self.acknowledge_failure();
         let (group, survivors) = outcome?;
         Ok((self.child(group), survivors.into_iter().map(|rank| rank as usize).collect()))

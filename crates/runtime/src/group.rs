@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex};
-use tutti_transport::rank_map::WorldRank;
+use tutti_sys::rank::WorldRank;
 
 use tutti_plan::Rank;
 use tutti_settings::Settings;
@@ -26,6 +26,8 @@ pub struct Origin {
     pub job_id: u64,
     /// This rank's number there.
     pub world_rank: WorldRank,
+    /// How many shrinks lie between that communicator and this one.
+    pub epoch: u32,
     /// Why the members on this host may not read each other through the kernel, unless they may.
     pub single_copy_obstacle: Option<Arc<str>>,
 }
@@ -44,8 +46,7 @@ pub struct Group {
     /// Which of the rank's sets of listeners and scratch memory the communicator uses.
     pub endpoint: usize,
     pub scratch: Arc<ScratchPool>,
-    /// How many times the communicator has been split. It is held through a split or a shrink, so that two do not
-    /// interleave.
+    /// How many times the communicator has been split. It is held through a split, so that two do not interleave.
     pub splits: Mutex<u64>,
     status_block: Pinned<StatusBlock>,
 }
@@ -115,7 +116,7 @@ impl Group {
     }
 
     /// What has been heard of members on other hosts, those with bad news first.
-    pub fn inter_node_sketches(&self) -> impl Iterator<Item = (Rank, StatusSnapshot)> {
+    pub fn inter_node_snapshots(&self) -> impl Iterator<Item = (Rank, StatusSnapshot)> {
         self.remote.iter().flat_map(|remote| remote.all_heard()).filter(|&(rank, _)| self.member(rank).is_none())
     }
 

@@ -99,7 +99,8 @@ fn ranks(file: &File) -> Option<Vec<Rank>> {
             communicator: status_block.context_id.load(Ordering::Relaxed),
             rank: status_block.rank.load(Ordering::Relaxed),
             size,
-            is_shrinking: snapshot.shrinking.is_some_and(|age| age < FRESH),
+            is_shrinking: status_block.shrinking.age().is_some_and(|age| age < FRESH)
+                && status_block.ballot(&arena).is_calling(),
             host: activity(status_block, &snapshot, Side::Host),
             device: activity(status_block, &snapshot, Side::Device),
             error: snapshot.cause.map(|cause| cause.message),

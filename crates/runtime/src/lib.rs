@@ -2,7 +2,6 @@
 //!
 //! Its calls take raw pointers and are not a stable API. Programs use `tutti-ccl`.
 
-mod agreement;
 mod bootstrap;
 mod call;
 mod check;

@@ -68,6 +68,10 @@ declare! {
     /// file may not hold it.
     secret: Option<Secret> as Optional<Secret> = None;
 
+    /// Whether all that crosses hosts is [encrypted](clusters.md#encryption). It needs a `secret`, and does not go with
+    /// libfabric. All ranks must agree.
+    encryption: bool as Flag = false;
+
     /// The network interfaces, by name or by address, that carry traffic between hosts. Each is a rail, and large
     /// messages are striped over all of them; all hosts list the same networks in the same order. Without it a rank
     /// takes the one by which it met the others, or a [nearer one](topology.md#the-default-rail).

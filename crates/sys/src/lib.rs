@@ -11,6 +11,7 @@ pub mod hash;
 pub mod limits;
 pub mod mapping;
 pub mod poll;
+pub mod rank;
 pub mod text;
 pub mod thread;
 pub mod unix_socket;

@@ -17,11 +17,16 @@ pub fn raise_descriptor_limit() {
     }
 }
 
+/// How many descriptors the process may have open.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 /// The end of the message for a process that has run out of descriptors.
 pub fn descriptor_remedy() -> String {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let limit = descriptor_limit();
     format!(
-        "; raise `ulimit -n` from {limit}: a rank needs about 20 descriptors, 2 more for each rank on its host, \
+        "; raise `ulimit -n` from {limit}: a rank needs about 40 descriptors, 2 more for each rank on its host, \
          and on each rail one for each of TUTTI_ENDPOINTS and for each link to another host"
     )
 }

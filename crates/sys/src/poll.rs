@@ -95,11 +95,14 @@ pub fn ready(
 ) -> io::Result<Vec<usize>> {
     let watched: Vec<_> = watched.into_iter().collect();
     let mut watched: Vec<_> = watched.iter().map(|it| PollFd::new(it, event)).collect();
-    rustix::io::retry_on_intr(|| {
-        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-        poll(&mut watched, left.as_ref())
-    })?;
+    sleep(&mut watched, Some(deadline))?;
     Ok((0..watched.len()).filter(|&at| !watched[at].revents().is_empty()).collect())
+}
+
+/// Sleeps until one of the descriptors has an event that it is watched for, or until the deadline.
+pub fn sleep(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<()> {
+    let left = || Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok();
+    Ok(rustix::io::retry_on_intr(|| poll(watched, left().as_ref())).map(drop)?)
 }
 
 /// [`ready`] for reading.

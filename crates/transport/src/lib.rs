@@ -21,7 +21,6 @@ pub mod net_link;
 pub mod network;
 pub mod ofi;
 pub mod peers;
-pub mod rank_map;
 pub mod service;
 pub mod shm;
 mod tcp;

@@ -60,6 +60,22 @@ impl NetLink {
         }
     }
 
+    /// For a rank that has waited long, if its [`Peers`] have [replacements](Peers::has_replacements).
+    pub fn take_replacements(&mut self, peers: &Peers) -> io::Result<()> {
+        match &mut self.0 {
+            Kind::Tcp(link) => link.take_replacements(peers),
+            Kind::Ofi(_) => Ok(()),
+        }
+    }
+
+    /// Why a link that is not connected has failed so far. It goes on trying until its user gives up.
+    pub fn dial_error(&self) -> Option<&io::Error> {
+        match &self.0 {
+            Kind::Tcp(link) => link.dial_error(),
+            Kind::Ofi(_) => None,
+        }
+    }
+
     /// Describes an `error` that a method of this link has returned.
     #[cold]
     pub fn describe(&self, peers: &Peers, error: &io::Error) -> Error {

@@ -1,8 +1,8 @@
 //! One communicator's connections to its members on other hosts.
 
-use crate::rank_map::WorldRank;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use tutti_sys::rank::WorldRank;
 
 use tutti_plan::Rank;
 use tutti_sys::error::{Context, Result};
@@ -11,7 +11,7 @@ use tutti_sys::thread::unpoisoned;
 use crate::connect::connection_manager::{AcceptedConnections, ConnectionId};
 use crate::network::Network;
 use crate::ofi::Worker;
-use crate::rank_map::RankMap;
+use tutti_sys::rank::RankMap;
 
 /// Once it is closed or dropped, new connections to the communicator are refused.
 pub struct Peers {
@@ -74,7 +74,12 @@ impl Peers {
         let listeners = &self.network.listeners;
         let rail = connection.rail as usize;
         let dial = || listeners.rails[rail].dial(self.address(connection.peer, rail));
-        listeners.connection_manager.connect(&self.accepted, connection, listeners.key, self.rank, dial);
+        listeners.connection_manager.connect(&self.accepted, connection, listeners.credentials, self.rank, dial);
+    }
+
+    /// Whether any peer has ever replaced a connection that was reset.
+    pub fn has_replacements(&self) -> bool {
+        self.accepted.has_replacements()
     }
 
     /// A thread that is about to sleep calls this before its last poll of the links.

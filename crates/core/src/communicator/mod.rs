@@ -47,6 +47,18 @@ impl Communicator {
         runtime::Communicator::join(id, rank, size, settings).map(Self::new)
     }
 
+    /// The same for ranks that may belong to one running job. If each gives a `relative` from that job, the new
+    /// communicator shares its listeners, address table and failure detector, as one made by a split does.
+    pub fn join_beside(
+        relative: Option<&Self>,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        settings: &Settings,
+    ) -> Result<Self> {
+        runtime::Communicator::join_beside(relative.map(Self::host), id, rank, size, settings).map(Self::new)
+    }
+
     /// Joins the `size` ranks that meet at `address`, a `host:port` of rank 0's that comes from `variable`.
     pub fn join_at(address: &str, variable: &str, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
         runtime::Communicator::join_at(address, variable, rank, size, settings).map(Self::new)

@@ -3,12 +3,13 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::{Arc, Mutex, Once};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::Socket;
 use tutti_launch::{Carrier, FirstHost, Job};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
+use tutti_sys::clock::Stopwatch;
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::fork::PerProcess;
 use tutti_sys::thread::unpoisoned;
@@ -51,8 +52,8 @@ fn warn_of_indexed_job(settings: &Settings) {
 
 /// A scheduler may start a rank before the name of rank 0's host is known.
 fn await_name(address: &str, settings: &Settings) {
-    let deadline = Instant::now() + settings.timeout.min(Duration::from_secs(60));
-    while address.to_socket_addrs().is_err() && Instant::now() < deadline {
+    let mut stopwatch = Stopwatch::start();
+    while address.to_socket_addrs().is_err() && stopwatch.elapsed() < settings.timeout.min(Duration::from_secs(60)) {
         std::thread::sleep(Duration::from_millis(250));
     }
 }

@@ -1,21 +1,21 @@
 //! How the ranks of a job across hosts agree on libfabric. All use it, on the same terms, or none does.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Instant;
-use tutti_transport::rank_map::WorldRank;
+use tutti_sys::rank::WorldRank;
 
 use serde::{Deserialize, Serialize};
 use tutti_ofi::{Endpoint, LOCAL};
 use tutti_plan::Rank;
 use tutti_settings::{Level, Settings};
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
-use tutti_sys::poll::readable;
 use tutti_transport::connect::address::{AddressTable, RawAddresses};
 use tutti_transport::connect::rail::Rail;
 use tutti_transport::network::Network;
 use tutti_transport::ofi::choice;
 
-use super::{PROBING, Session, garbled, neighbour};
+use super::session::{Session, garbled};
+use super::{PROBING, neighbour};
 use crate::remote::Job;
 
 /// What a rank has opened.
@@ -46,7 +46,7 @@ fn bid(settings: &Settings, rails: &[Rail], turn: usize) -> Result<(Bid, Vec<Vec
 /// For a job across hosts: says, once, that this host has a fabric that the job might use.
 pub fn hint(settings: &Settings) {
     static HINTED: Once = Once::new();
-    if settings.transports.ofi && !choice::is_forced(settings) && choice::has_device(settings) {
+    if settings.transports.ofi && !settings.encryption && !choice::is_forced(settings) && choice::has_device(settings) {
         let choices = "TUTTI_TRANSPORTS=shm,ofi tries it through libfabric, and shm,tcp silences this";
         HINTED
             .call_once(|| settings.log(Level::Warn, format_args!("the job uses TCP beside a fabric's NIC; {choices}")));
@@ -70,9 +70,8 @@ impl Session<'_> {
         turn: usize,
     ) -> Result<(AddressTable, Vec<Vec<Endpoint>>)> {
         let opened = bid(self.settings, rails, turn);
-        let own = opened.as_ref().map_or(0, |(_, endpoints)| endpoints.iter().flatten().count());
         let bid = opened.as_ref().map(|(bid, _)| bid).map_err(Error::clone);
-        let selection = self.ask::<Selection>(bid, own * Endpoint::ADDRESS_BYTES)?;
+        let selection = self.ask::<Selection>(bid)?;
         let (_, endpoints) = opened?;
         let differs = |how| Error::new(ErrorKind::Setting, format!("all ranks need the same fabric: {how}"));
         let Some(addresses) = selection.map_err(differs)? else { return Ok((table, endpoints)) };
@@ -82,16 +81,15 @@ impl Session<'_> {
 
     /// Has each rank ask two ranks on the next host through the fabric, and fails if any gets no answer. An error in
     /// `job` is this rank's own, which the root has yet to hear.
-    pub(super) fn try_fabric(&self, job: &Result<Option<Job>>) -> Result<()> {
+    pub(super) fn try_fabric(&self, job: &Result<Option<Arc<Job>>>) -> Result<()> {
         // So that a neighbour that is late does not seem silent.
-        self.ask::<()>(job.as_ref().map(drop).map_err(Error::clone), 0)?;
+        self.ask::<()>(job.as_ref().map(drop).map_err(Error::clone))?;
         let Ok(Some(job)) = job else { return Err(garbled()) };
         let Network { fabric: Some(fabric), table, .. } = &*job.network else { return Err(garbled()) };
         let rank = self.rank;
         let name = &fabric.name;
-        let deadline = self.probing_until(PROBING);
-        // The root speaks out of turn only to end the bootstrap.
-        let is_moot = || readable([&self.wire], Instant::now()).is_ok_and(|ready| !ready.is_empty());
+        let deadline = Instant::now() + self.probing_limit(PROBING);
+        let is_moot = || self.is_moot();
         // The first mostly has the same NIC as this rank. The second shows whether other NICs can be reached too.
         let mut peers = Vec::from([0, 1].map(|offset| neighbour(table.hosts(), rank, offset)));
         peers.dedup();
@@ -110,7 +108,7 @@ impl Session<'_> {
                 Ok(Some(Silence { suspect: peer, message }))
             }
         };
-        let Some(Silence { suspect, message }) = self.ask(own, 0)? else { return Ok(()) };
+        let Some(Silence { suspect, message }) = self.ask(own)? else { return Ok(()) };
         let remedy = "all hosts need the same fabrics in the same order, or else TUTTI_TRANSPORTS=shm,tcp";
         Err(Error::blaming(suspect, ErrorKind::PeerLost, format!("{message}; {remedy}")))
     }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
 
 use socket2::Socket;
+use tutti_control::meeting::GRACE;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Result};
@@ -17,7 +17,6 @@ use tutti_transport::connect::address::{pack, unpack};
 use tutti_transport::connect::handshake::Key;
 
 use super::environment::warn_of_open_store;
-use super::messages::{GRACE, Hello};
 use super::rendezvous_point::{RendezvousPoint, job_key, listen_anywhere};
 use super::root::{Root, UNTIL_USED};
 
@@ -97,10 +96,10 @@ impl UniqueId {
     /// Stops listening for an id that will not be used, if this process made it.
     pub fn discard(&self) {
         let Some(Host { rendezvous_point, root }) = roots().remove(&self.token) else { return };
-        // A job whose only rank has come and hung up is over, so the root ends at once.
-        let hello = Hello { rank: 0, size: 1, shared_config: Vec::new() };
-        let deadline = Instant::now() + GRACE;
-        if rendezvous_point.enter(0, GRACE, || Ok(())).is_ok_and(|wire| wire.send(&hello, deadline).is_ok()) {
+        // A job whose only rank has come with an error is over, so the root ends at once.
+        if let Ok(session) = rendezvous_point.enter(0, 1, &Settings::default(), GRACE, || Ok(())) {
+            let _ = session.arrive(Vec::new(), Err(Error::closed()));
+            drop(session);
             root.join();
         }
     }

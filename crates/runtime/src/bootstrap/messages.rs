@@ -1,30 +1,33 @@
 //! The messages of the bootstrap. Each rank sends, and the root answers all alike or with the first error:
 //!
-//! 1. a [`Hello`] and a [`PeerInfo`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
+//! 1. a [`Hello`], for a [`Table`], and then, if ranks met over TCP, what [`super::rails`] needs;
 //! 2. if the job is networked, its listeners' addresses, for everybody's, and then what it has on a fabric, likewise;
 //! 3. if all have one, that it is ready there, and then whether its neighbour answered, for the likeliest fault;
 //! 4. its [`Capabilities`], for the first of each kind.
+//!
+//! Ranks that share a running job take only the first and the last round.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::Rank;
+use tutti_sys::error::Report;
+use tutti_sys::rank::WorldRank;
 use tutti_topology::Locality;
 use tutti_transport::service::Password;
 
 use crate::locality::Localities;
 
-/// How long after a fault the root still waits for latecomers to tell, and how much longer than the root ranks wait.
-pub const GRACE: Duration = Duration::from_secs(1);
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("plain values encode")
+}
 
-/// What a rank says first. Its layout never changes, so that any two versions can tell that they differ.
+/// What a rank says first.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
-    pub rank: Rank,
-    pub size: u32,
     /// The names and values of what all ranks must agree on.
     pub shared_config: Vec<(String, String)>,
+    pub peer_info: Result<PeerInfo, Report>,
 }
 
 /// Where to find a rank's status block.
@@ -52,9 +55,8 @@ pub struct PeerInfo {
     /// The control group that limits its time most, and to how many CPUs' worth.
     pub quota: Option<(u64, f64)>,
     pub locality: Locality,
-    pub timeout: Duration,
-    /// When the ranks that have not come are first named, if there is no timeout.
-    pub first_warning: Option<Duration>,
+    /// The id of a running job across hosts that the new communicator may share, and the rank's number there.
+    pub member_of: Option<(u64, WorldRank)>,
 }
 
 /// How many CPUs how many ranks have, on the machine where they have fewest.
@@ -76,7 +78,8 @@ impl Oversubscription {
 pub struct Table {
     /// A label for each rank, counted from zero in order of appearance.
     pub hosts: Vec<u32>,
-    /// The ranks on this rank's host, in order.
+    /// The ranks on this rank's host, in order. Only they are sent this, apart from the rest.
+    #[serde(skip)]
     pub intra_node: Vec<(Rank, ShmHandle)>,
     pub localities: Localities,
     pub oversubscription: Oversubscription,
@@ -84,6 +87,8 @@ pub struct Table {
     pub context_id: u64,
     /// The address at which most ranks reached the root over TCP. Absent if all are on one site, whatever they pretend.
     pub root_ip: Option<IpAddr>,
+    /// Each rank's number in the running job, if the communicator spans hosts and all ranks can share that job.
+    pub world_ranks: Option<Vec<WorldRank>>,
 }
 
 impl Table {
@@ -101,9 +106,4 @@ pub struct Capabilities {
     pub obstacle: Option<String>,
     /// From rank 0, the tuning table.
     pub tuning: Option<crate::tables::Text>,
-}
-
-impl Capabilities {
-    /// How much longer than other messages it can be.
-    pub const BYTES: usize = tutti_settings::Table::MAX_BYTES;
 }

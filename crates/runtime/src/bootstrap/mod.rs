@@ -6,11 +6,12 @@ mod id;
 mod log;
 mod messages;
 mod rails;
+mod relay;
 mod rendezvous_point;
 mod root;
-mod wire;
+mod session;
+mod tree;
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,27 +19,27 @@ pub(crate) use environment::Membership;
 pub use environment::warn_of_open_store;
 pub use id::UniqueId;
 pub(crate) use messages::Oversubscription;
-use messages::{Capabilities, GRACE, Hello, PeerInfo, ShmHandle, Table};
+use messages::{Capabilities, PeerInfo, ShmHandle, Table};
 use rendezvous_point::RendezvousPoint;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use session::{Session, decode, garbled};
 use socket2::Socket;
+use tutti_control::Keepalive;
 use tutti_ofi::Endpoint;
 use tutti_plan::Rank;
 use tutti_settings::Settings;
-use tutti_sys::error::{Error, ErrorKind, Report, Result};
+use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::hash::digest;
 use tutti_sys::random;
+use tutti_sys::rank::{RankMap, WorldRank};
 use tutti_transport::connect::address::{Address, AddressTable};
+use tutti_transport::connect::handshake::Credentials;
 use tutti_transport::connect::listeners::Listeners;
 use tutti_transport::connect::rail::Rail;
 use tutti_transport::context::ProcessContext;
 use tutti_transport::network::Network;
 use tutti_transport::ofi::{Fabric, choice};
-use tutti_transport::rank_map::{RankMap, WorldRank};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::Member;
-use wire::{SMALL, Wire};
 
 use crate::group::{Group, Origin};
 use crate::remote::{Job, RemoteMembers};
@@ -48,8 +49,8 @@ use crate::{locality, tables, trace};
 pub const MAX_RANKS: usize = 1 << 20;
 /// The most ranks that share one host's memory.
 pub const MAX_RANKS_A_HOST: usize = 4096;
-/// The most listeners a rank, which is rails times endpoints, that fit its message to the root.
-const MAX_LISTENERS: usize = SMALL / 20;
+/// The most listeners a rank, which is rails times endpoints.
+const MAX_LISTENERS: usize = 1 << 14;
 /// How long a neighbour has to answer on a network that the job cannot do without.
 const PROBING: Duration = Duration::from_secs(60);
 
@@ -63,13 +64,13 @@ pub struct Joined {
     pub tuning: Option<Arc<tutti_settings::Table>>,
 }
 
-/// Joins the ranks that share `id`, of which there are several.
-pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings) -> Result<Joined> {
+/// Joins the ranks that share `id`, of which there are several. If each gives a `relative` from one job, the new group
+/// shares that job's listeners, address table and failure detector.
+pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings, relative: Option<&Group>) -> Result<Joined> {
     id.check_secret(rank, settings)?;
     let rendezvous_point = id.rendezvous_point(settings);
-    let session =
-        Session { wire: rendezvous_point.enter(rank, settings.silence_limit(), || Ok(()))?, rank, size, settings };
-    let joined = session.attend(&rendezvous_point, Ok(()));
+    let session = rendezvous_point.enter(rank, size, settings, settings.silence_limit(), || Ok(()))?;
+    let joined = session.attend(&rendezvous_point, Ok(()), relative);
     // If the root is here, this process must not end before it has answered everybody.
     let host = id::roots().remove(&id.token);
     host.into_iter().for_each(|host| host.root.join());
@@ -88,7 +89,7 @@ fn meet(
     // place taken, enters like any other, and is told that it is one too many.
     let mut root = None;
     let mut listening = Ok(());
-    let wire = rendezvous_point.enter(rank, settings.timeout, || {
+    let session = rendezvous_point.enter(rank, size, settings, settings.timeout, || {
         if let (Some(listen), None) = (&mut listen, &root) {
             root = rendezvous_point.open(settings.timeout, || {
                 listen().unwrap_or_else(|error| {
@@ -99,7 +100,7 @@ fn meet(
         }
         Ok(())
     })?;
-    let joined = Session { wire, rank, size, settings }.attend(rendezvous_point, listening);
+    let joined = session.attend(rendezvous_point, listening, None);
     root.into_iter().for_each(root::Root::join);
     joined
 }
@@ -108,6 +109,7 @@ fn meet(
 fn shared_config(settings: &Settings) -> Vec<(String, String)> {
     let own = [
         ("transports", settings.transports.to_string()),
+        ("encryption", settings.encryption.to_string()),
         ("endpoints", settings.endpoints.to_string()),
         ("ofi_provider", settings.ofi_provider.as_deref().map_or("none".into(), str::to_lowercase)),
         ("ofi_strict", settings.ofi_strict.to_string()),
@@ -117,126 +119,78 @@ fn shared_config(settings: &Settings) -> Vec<(String, String)> {
     [("version of Tutti".into(), env!("CARGO_PKG_VERSION").into())].into_iter().chain(named).collect()
 }
 
-/// One rank's side of the bootstrap.
-struct Session<'s> {
-    wire: Wire,
-    rank: Rank,
-    size: u32,
-    settings: &'s Settings,
+/// Refuses settings under which not all that crosses hosts would be encrypted, or by a key that others may know.
+pub fn check_encryption(settings: &Settings) -> Result<()> {
+    let cause = match &settings.secret {
+        _ if !settings.encryption => return Ok(()),
+        None => "needs TUTTI_SECRET, since a launcher's token may have travelled in the clear",
+        Some(_) if choice::is_forced(settings) => "works only over TCP, but the settings ask for libfabric",
+        Some(_) => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::Setting, format!("TUTTI_ENCRYPTION {cause}")))
+}
+
+/// What a rank has opened for a job that spans hosts.
+struct Listening {
+    listeners: Arc<Listeners>,
+    addresses: AddressTable,
+    /// On a fabric, by worker and then rail.
+    endpoints: Vec<Vec<Endpoint>>,
 }
 
 impl Session<'_> {
-    fn deadline(&self) -> Instant {
-        Instant::now() + self.settings.timeout + GRACE
-    }
-
-    /// Within half the timeout, so that the root hears why a probe has failed before it gives up on this rank.
-    fn probing_until(&self, time_limit: Duration) -> Instant {
-        Instant::now() + time_limit.min(self.settings.timeout / 2)
-    }
-
-    /// Sends this rank's part, or its error, and returns the root's answer of up to `bytes_a_rank` for each rank.
-    fn ask<Answer: DeserializeOwned>(&self, part: Result<impl Serialize>, bytes_a_rank: usize) -> Result<Answer> {
-        let rank = self.rank;
-        let part = part.map_err(|error| match error.report() {
-            Report { kind, rank: None, message } => {
-                Report { kind, rank: Some(rank), message: format!("rank {rank}: {message}") }
-            }
-            blaming => blaming,
-        });
-        // If the root has answered and gone, the answer says more than the failure to send.
-        let _ = self.wire.send(&part, self.deadline());
-        let answer =
-            self.wire.receive::<Result<Answer, Report>>(SMALL + self.size as usize * bytes_a_rank, self.deadline());
-        Ok(answer.map_err(|error| {
-            let kind = if error.kind() == io::ErrorKind::TimedOut { ErrorKind::Timeout } else { ErrorKind::PeerLost };
-            Error::blaming(
-                0,
-                kind,
-                format!("rank {rank} lost rank 0, or the maker of its unique id, during start-up: {error}"),
-            )
-        })??)
-    }
-
-    fn attend(self, rendezvous_point: &RendezvousPoint, ready: Result<()>) -> Result<Joined> {
+    fn attend(self, rendezvous_point: &RendezvousPoint, ready: Result<()>, relative: Option<&Group>) -> Result<Joined> {
         let rank = self.rank;
         let settings = self.settings;
-        let _ =
-            self.wire.send(&Hello { rank, size: self.size, shared_config: shared_config(settings) }, self.deadline());
-        // Here, so that all ranks hear if it fails.
-        let ready = ready.and_then(|()| trace::prepare(&mut settings.clone()));
-        let reserved = ready.and_then(|()| {
-            Rail::named(&settings.interfaces, false)?;
-            let process_context = ProcessContext::get()?;
-            let shm = Directory::reserve(process_context.memory.clone())?;
-            Ok((process_context, shm))
-        });
-        let peer_info = reserved
-            .as_ref()
-            .map_err(Error::clone)
-            .and_then(|(process_context, shm)| self.peer_info(process_context, shm.own()));
-        let table: Table = self.ask(peer_info, 64)?;
-        let (process_context, mut shm) = reserved?;
-        if table.hosts.len() != self.size as usize || !table.intra_node.iter().any(|&(member, _)| member == rank) {
-            return Err(garbled());
-        }
-
-        let mut network = None;
-        if table.intra_node.len() < table.hosts.len() {
-            let rail = self.default_rail(&table)?;
-            let listeners = rail.and_then(|rail| self.listen(rendezvous_point, &table, &process_context, rail));
-            let own = listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone);
-            let addresses: Vec<Address> = self.ask(own.clone(), own.map_or(0, Vec::len) * 20)?;
-            let listeners = listeners?;
-            let turn = table.turn(rank);
-            let addresses =
-                AddressTable::new(table.hosts, addresses, listeners.rails.len(), settings.endpoints as usize);
-            let (addresses, endpoints) = self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, turn)?;
-            network = Some((Arc::new(listeners), addresses, endpoints));
-        }
+        let can_be_shared = |group: &&Group| {
+            let job = group.remote.as_ref().map(|remote| &remote.job);
+            job.is_some_and(|job| job.failure_detector.with(|known| known.can_be_shared(group.origin.epoch)))
+        };
+        let relative = relative.filter(can_be_shared);
+        let (table, process_context, mut shm) = self.get_table(ready, relative)?;
+        let relative = relative.filter(|_| table.world_ranks.is_some());
+        let is_new_job = table.intra_node.len() < table.hosts.len() && relative.is_none();
+        let listening =
+            is_new_job.then(|| self.get_addresses(rendezvous_point, &table, &process_context)).transpose()?;
 
         // A rank that fails from here on still listens until all have heard why, or they would report only that it does
         // not.
-        let _listeners = network.as_ref().map(|(listeners, ..)| listeners.clone());
-        let has_fabric = network.as_ref().is_some_and(|(.., endpoints)| !endpoints.is_empty());
+        let _listeners = listening.as_ref().map(|listening| listening.listeners.clone());
+        let has_fabric = listening.as_ref().is_some_and(|listening| !listening.endpoints.is_empty());
         let job = match self.attach(&process_context, &table.intra_node) {
             Ok(members) => {
                 shm =
                     shm.with_members(table.context_id, rank, members, |reader| table.localities.numa_placement(reader));
-                let start = |(listeners, addresses, endpoints)| {
-                    self.start_job(&process_context, table.context_id, listeners, addresses, endpoints)
-                };
-                network.map(start).transpose()
+                let started = listening.map(|listening| self.start_job(&process_context, table.context_id, listening));
+                started.or(relative.map(|group| Ok(group.remote().job.clone()))).transpose()
             }
             Err(error) => Err(error),
         };
         if has_fabric {
             self.try_fabric(&job)?;
         }
-        let mut remote = None;
-        let obstacle = job.map(|job| {
-            if let Some(job) = job {
-                let everybody = RankMap { size: self.size, world_ranks: Arc::default() };
-                remote = Some(
-                    RemoteMembers::accept(Arc::new(job), table.context_id, 0, shm.own().clone())
-                        .with_members(rank, everybody),
-                );
-            }
-            single_copy_obstacle(&shm, settings)
+        let mut origin = relative.map_or(
+            Origin {
+                process_context,
+                job_id: table.context_id,
+                world_rank: WorldRank(rank),
+                epoch: 0,
+                single_copy_obstacle: None,
+            },
+            |group| group.origin.clone(),
+        );
+        let remote = job.as_ref().ok().and_then(Option::clone).map(|job| {
+            let members = RankMap { size: self.size, world_ranks: table.world_ranks.unwrap_or_default().into() };
+            RemoteMembers::accept(job, table.context_id, origin.epoch, 0, shm.own().clone()).with_members(&shm, members)
         });
         // This exchange also keeps every rank here until all have mapped its memory.
-        let capabilities = obstacle.and_then(|obstacle| {
-            Ok(Capabilities { obstacle, tuning: if rank == 0 { tables::find(settings)? } else { None } })
+        let capabilities = job.and_then(|_| {
+            let tuning = if rank == 0 { tables::find(settings)? } else { None };
+            Ok(Capabilities { obstacle: single_copy_obstacle(&shm, settings), tuning })
         });
-        let Capabilities { obstacle, tuning } =
-            self.ask(capabilities, Capabilities::BYTES.div_ceil(self.size as usize))?;
+        let Capabilities { obstacle, tuning } = self.ask(capabilities)?;
         let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
-        let origin = Origin {
-            process_context,
-            job_id: table.context_id,
-            world_rank: WorldRank(rank),
-            single_copy_obstacle: obstacle.map(Arc::from),
-        };
+        origin.single_copy_obstacle = obstacle.map(Arc::from);
         let group = Group::new(origin, shm, remote, table.localities, 0);
         log::links(&group, settings);
         if rank == 0 && group.remote.is_some() {
@@ -246,32 +200,72 @@ impl Session<'_> {
         Ok(Joined { group, oversubscription: table.oversubscription, is_spread: table.root_ip.is_some(), tuning })
     }
 
-    /// Starts the threads of a rank whose job spans hosts, and makes sure that the next host can be reached.
-    fn start_job(
+    /// The first round, for which the rank reserves its status block.
+    fn get_table(
         &self,
-        process_context: &ProcessContext,
-        context_id: u64,
-        listeners: Arc<Listeners>,
-        addresses: AddressTable,
-        endpoints: Vec<Vec<Endpoint>>,
-    ) -> Result<Job> {
-        let own = &process_context.memory.own;
-        let monitored_peer = neighbour(addresses.hosts(), self.rank, 0);
-        let table = Arc::new(addresses);
-        let fabric = Fabric::start(endpoints, &table, (context_id, WorldRank(self.rank)), own, self.settings)?;
-        let network = Network { listeners, table, fabric };
-        let job = Job::start(
-            network,
-            WorldRank(self.rank),
-            WorldRank(monitored_peer),
-            own.clone(),
-            self.settings.silence_limit(),
-        )?;
-        job.probe(WorldRank(self.rank), WorldRank(monitored_peer), self.probing_until(PROBING))?;
-        Ok(job)
+        ready: Result<()>,
+        relative: Option<&Group>,
+    ) -> Result<(Table, Arc<ProcessContext>, Directory)> {
+        let settings = self.settings;
+        // Here, so that all ranks hear if it fails.
+        let reserved = ready.and_then(|()| {
+            trace::prepare(&mut settings.clone())?;
+            Rail::named(&settings.interfaces, false)?;
+            let process_context = ProcessContext::get()?;
+            let shm = Directory::reserve(process_context.memory.clone())?;
+            Ok((process_context, shm))
+        });
+        let peer_info = reserved
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|(process_context, shm)| self.peer_info(process_context, shm.own(), relative));
+        let answer = self.arrive(shared_config(settings), peer_info)?;
+        let (process_context, shm) = reserved?;
+        let (_, intra_node) = answer.particular.first().ok_or_else(garbled)?;
+        let table = Table { intra_node: decode(intra_node)?, ..decode(&answer.common)? };
+        if table.hosts.len() != self.size as usize || !table.intra_node.iter().any(|&(member, _)| member == self.rank) {
+            return Err(garbled());
+        }
+        Ok((table, process_context, shm))
     }
 
-    fn peer_info(&self, process_context: &ProcessContext, own: &Member) -> Result<PeerInfo> {
+    /// The rounds in which the ranks of a job that spans hosts open their listeners, and learn each other's.
+    fn get_addresses(
+        &self,
+        rendezvous_point: &RendezvousPoint,
+        table: &Table,
+        process_context: &ProcessContext,
+    ) -> Result<Listening> {
+        let rail = self.default_rail(table, &rendezvous_point.addresses)?;
+        let listeners = rail.and_then(|rail| self.listen(rendezvous_point, table, process_context, rail));
+        let addresses: Vec<Address> = self.ask(listeners.as_ref().map(|it| &it.addresses).map_err(Error::clone))?;
+        let listeners = listeners?;
+        let addresses =
+            AddressTable::new(table.hosts.clone(), addresses, listeners.rails.len(), self.settings.endpoints as usize);
+        let (addresses, endpoints) =
+            self.open_fabric(addresses.ok_or_else(garbled)?, &listeners.rails, table.turn(self.rank))?;
+        Ok(Listening { listeners: Arc::new(listeners), addresses, endpoints })
+    }
+
+    /// Starts the threads of a rank whose job spans hosts, and makes sure that the next host can be reached.
+    fn start_job(&self, process_context: &ProcessContext, context_id: u64, listening: Listening) -> Result<Arc<Job>> {
+        let Listening { listeners, addresses, endpoints } = listening;
+        let memory = &process_context.memory;
+        let world_rank = WorldRank(self.rank);
+        let next = WorldRank(neighbour(addresses.hosts(), self.rank, 0));
+        let table = Arc::new(addresses);
+        let fabric = Fabric::start(endpoints, &table, (context_id, world_rank), &memory.own, self.settings)?;
+        let silence_limit = self.settings.silence_limit();
+        let network = Network { listeners, table, fabric, keepalive: Keepalive::new(silence_limit).interval };
+        network.check_descriptors()?;
+        let job = Job::start(network, world_rank, memory.own.clone(), silence_limit)?;
+        let time_limit = self.probing_limit(PROBING);
+        job.network.probe(world_rank, next, time_limit)?;
+        job.await_watches(world_rank, memory.notifier(), time_limit, || self.is_moot())?;
+        Ok(Arc::new(job))
+    }
+
+    fn peer_info(&self, process_context: &ProcessContext, own: &Member, relative: Option<&Group>) -> Result<PeerInfo> {
         let settings = self.settings;
         // A wrong name is an error even in a job that turns out to have one host.
         if settings.ofi_provider.is_some() {
@@ -296,8 +290,7 @@ impl Session<'_> {
             cpus: cpus.iter().map(|cpu| cpu as u16).collect(),
             quota: locality::cpu_quota_group(),
             locality: source.locality(&cpus),
-            timeout: settings.timeout,
-            first_warning: settings.first_warning().filter(|_| settings.timeout >= Settings::NO_TIMEOUT),
+            member_of: relative.map(|group| (group.origin.job_id, group.origin.world_rank)),
         })
     }
 
@@ -330,7 +323,8 @@ impl Session<'_> {
             ));
         }
         let key = blake3::keyed_hash(&rendezvous_point.key, &table.context_id.to_le_bytes()).into();
-        Listeners::open(process_context.control.connection_manager()?, key, rails, settings.endpoints as usize)
+        let credentials = Credentials { key, encrypts: settings.encryption };
+        Listeners::open(process_context.control.connection_manager()?, credentials, rails, settings.endpoints as usize)
     }
 
     fn attach(&self, process_context: &ProcessContext, intra_node: &[(Rank, ShmHandle)]) -> Result<Vec<Member>> {
@@ -361,10 +355,6 @@ fn machine() -> u64 {
 pub fn site() -> u64 {
     let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
     digest(format!("{:?}", (machine(), namespace, rustix::process::geteuid())))
-}
-
-fn garbled() -> Error {
-    Error::new(ErrorKind::System, "the meeting's root sent a table that does not fit the job")
 }
 
 /// The rank that has the same place on the next host, so that every host and most ranks are somebody's neighbour;

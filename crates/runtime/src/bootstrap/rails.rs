@@ -14,8 +14,8 @@ use tutti_settings::{Level, Settings};
 use tutti_sys::error::Result;
 use tutti_transport::connect::rail::{self, Rail, Subnet, fastest};
 
-use super::Session;
 use super::messages::Table;
+use super::session::{Session, decode};
 use crate::locality::source;
 
 /// More than any host has, and few enough for one message.
@@ -58,11 +58,12 @@ fn nics(settings: &Settings, met: IpAddr) -> Result<Vec<Nic>> {
 
 impl Session<'_> {
     /// The outer error ends the bootstrap. The inner one is this rank's own, for its next message to the root.
-    pub(super) fn default_rail(&self, table: &Table) -> Result<Result<Rail>> {
+    pub(super) fn default_rail(&self, table: &Table, root_addresses: &[SocketAddr]) -> Result<Result<Rail>> {
         let Some(root) = table.root_ip else { return Ok(Ok(Rail::at(Ipv4Addr::LOCALHOST.into()))) };
         // All ranks go by the same address of the root's, whichever each met it at, and so end up on one network.
         let towards = if rail::is_own(root) { Some(root) } else { rail::source_towards(root).ok() };
-        let met = towards.or_else(|| self.wire.route().map(|(ip, _)| ip)).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let any_other = || root_addresses.iter().find_map(|address| rail::source_towards(address.ip()).ok());
+        let met = towards.or_else(any_other).unwrap_or(Ipv4Addr::LOCALHOST.into());
 
         let nics = nics(self.settings, met);
         let is_first = table.intra_node[0].0 == self.rank;
@@ -70,11 +71,12 @@ impl Session<'_> {
         let listening = offered.filter_map(|nic| Some((nic.subnet, rail::listen((nic.ip, 0).into()).ok()?)));
         let listeners: Vec<_> = listening.collect();
         let offer = Offer(listeners.iter().map(|&(subnet, (_, address))| (subnet, address)).collect());
-        let next: Option<Offer> = self.ask(nics.as_ref().map(|_| offer).map_err(Clone::clone), 0)?;
+        let answer = self.take_turn(nics.as_ref().map(|_| offer).map_err(Clone::clone))?;
+        let next: Option<Offer> = answer.particular.first().map(|(_, next)| decode(next)).transpose()?;
         let (Some(next), mut nics) = (next, nics?) else { return Ok(Ok(Rail::at(met))) };
 
         let tried = if is_first { self.try_networks(&nics, &next) } else { Vec::new() };
-        let sound: Vec<Subnet> = self.ask(Ok(tried), 0)?;
+        let sound: Vec<Subnet> = self.ask(Ok(tried))?;
         nics.retain(|nic| nic.ip == met || sound.contains(&nic.subnet));
         Ok(self.nearest(table, &nics).map(|nearest| nearest.unwrap_or(Rail::at(met))))
     }

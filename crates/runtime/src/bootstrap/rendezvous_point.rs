@@ -1,4 +1,5 @@
-//! Where a job's ranks meet: at a Unix socket if they are on the root's host, and otherwise over TCP.
+//! Where a job's ranks meet. Those on the root's host call its Unix socket. On every other host one rank calls the root
+//! over TCP, and becomes the [relay](super::relay) of the rest.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -6,18 +7,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::{Socket, Type};
+use tutti_control::meeting::{Door, Parent};
 use tutti_plan::Rank;
 use tutti_settings::Settings;
+use tutti_sys::clock::Stopwatch;
 use tutti_sys::error::{Context, Error, ErrorKind, Result};
 use tutti_sys::limits::raise_descriptor_limit;
 use tutti_sys::poll::readable;
 use tutti_sys::unix_socket;
-use tutti_transport::connect::handshake::{Key, is_wrong_key, was_dropped};
+use tutti_transport::connect::connection::Connection;
+use tutti_transport::connect::handshake::{Credentials, Key, is_wrong_key, was_dropped};
 use tutti_transport::connect::handshake_poller::{Event, HandshakePoller};
 use tutti_transport::connect::rail::{self, Rail};
 
+use super::relay::Election;
 use super::root::{self, Root};
-use super::wire::Wire;
+use super::session::Session;
 
 /// How long one of the root's addresses is tried alone before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -91,70 +96,76 @@ impl RendezvousPoint {
         self.place().inspect(|place| _ = unix_socket::connect(place, Type::STREAM));
     }
 
-    /// Connects to the root. `before_each_try` lets rank 0 open it as soon as its place is free.
-    pub fn enter(
+    /// The name of the Unix socket of the relay for the ranks that have these `settings`.
+    fn relay_name(&self, settings: &Settings) -> String {
+        let mut addresses = self.addresses.clone();
+        addresses.sort_unstable();
+        let place = format!("relay {:?}", (&self.here, addresses, &settings.host_id));
+        format!("relay/{}", &blake3::keyed_hash(&self.key, place.as_bytes()).to_hex()[..32])
+    }
+
+    /// Connects `rank` of `size` to the tree. `before_each_try` lets rank 0 open the root as soon as its place is free.
+    pub fn enter<'s>(
         &self,
         rank: Rank,
+        size: u32,
+        settings: &'s Settings,
         timeout: Duration,
         mut before_each_try: impl FnMut() -> Result<()>,
-    ) -> Result<Wire> {
+    ) -> Result<Session<'s>> {
         raise_descriptor_limit();
-        let deadline = Instant::now() + timeout;
-        let mut handshake_poller = HandshakePoller::new().to("create an event queue")?;
-        // The Unix socket comes after the addresses.
-        let local = self.addresses.len();
-        let mut calling = vec![false; local + 1];
-        let mut failures: Vec<Option<io::Error>> = self.addresses.iter().map(|_| None).collect();
-        let mut turn = 0;
+        let mut search = Search {
+            point: self,
+            credentials: Credentials { key: self.key, encrypts: settings.encryption },
+            relay_name: self.relay_name(settings),
+            takes_relay: true,
+            is_apart: settings.host_id.is_some(),
+            handshake_poller: HandshakePoller::new().to("create an event queue")?,
+            calling: Vec::new(),
+            relay_listener: None,
+            has_tried_here: false,
+            failures: self.addresses.iter().map(|_| None).collect(),
+            turn: 0,
+        };
+        let mut stopwatch = Stopwatch::start();
         let mut pause = Duration::from_micros(200);
-        loop {
+        let (target, connection) = loop {
             before_each_try()?;
-            if !calling[local] {
-                if let Some(socket) = self
-                    .place()
-                    .map_or(Ok(None), |place| unix_socket::connect(&place, Type::STREAM))
-                    .to("connect to a Unix socket")?
-                {
-                    calling[local] = handshake_poller.call(socket, self.key, [0; _], local).is_ok();
-                } else if let Some(at) = (turn..turn + local).map(|at| at % local).find(|&at| !calling[at]) {
-                    let call = rail::dial(self.addresses[at])
-                        .and_then(|socket| handshake_poller.call(socket, self.key, [0; _], at));
-                    calling[at] = call.is_ok();
-                    turn = at + 1;
-                    failures[at] = call.err().or(failures[at].take());
-                }
+            if let Err(error) = search.call() {
+                // A rank that lacks the descriptors for a relay calls the root itself, so that all hear why it fails.
+                search.relay_listener.take().ok_or(error)?;
+                search.takes_relay = false;
             }
-            let pause_ends = deadline.min(Instant::now() + HEAD_START);
-            while calling.contains(&true)
-                && !readable([&handshake_poller], pause_ends).to("wait for rank 0")?.is_empty()
-            {
-                for event in handshake_poller.pump() {
-                    match event {
-                        Event::Answered(_, Ok((_, socket))) => return Ok(Wire(socket)),
-                        Event::Answered(at, Err(error)) => {
-                            calling[at] = false;
-                            failures.get_mut(at).map(|failure| failure.insert(error));
-                        }
-                        _ => {}
-                    }
-                }
+            if let Some(found) = search.wait()? {
+                break found;
             }
-            let is_final = |error: &io::Error| {
-                !(self.opens_late || was_dropped(error))
-                    || is_wrong_key(error)
-                    || error.kind() == io::ErrorKind::InvalidData
-            };
-            let is_hopeless = failures.iter().all(|failure| failure.as_ref().is_some_and(is_final))
-                && !(self.opens_late && local == 0);
-            if is_hopeless && !calling[local] {
-                return Err(self.unreachable(rank, ErrorKind::PeerLost, "", &failures));
+            if search.is_hopeless() {
+                return Err(self.unreachable(rank, ErrorKind::PeerLost, "", &search.failures));
             }
-            if Instant::now() >= deadline {
-                return Err(self.unreachable(rank, ErrorKind::Timeout, &format!(" within {timeout:?}"), &failures));
+            if stopwatch.elapsed() >= timeout {
+                return Err(self.unreachable(
+                    rank,
+                    ErrorKind::Timeout,
+                    &format!(" within {timeout:?}"),
+                    &search.failures,
+                ));
             }
             std::thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause * 2);
-        }
+        };
+        let Search { credentials, relay_name: name, relay_listener, handshake_poller, .. } = search;
+        drop(handshake_poller);
+        let Some(listener) = relay_listener else {
+            let parent = if target == Target::Relay { Parent::UnknownRelay } else { Parent::Root };
+            return Ok(Session::new(rank, size, settings, connection, parent, None));
+        };
+        let root_door = match target {
+            Target::Address(at) => Door { is_tcp: true, address: self.addresses[at].to_string() },
+            _ => Door { is_tcp: false, address: self.place().unwrap_or_default() },
+        };
+        let election = Election { rank, size, credentials, listener, name, uplink: connection, root_door };
+        let (connection, thread) = election.start(settings)?;
+        Ok(Session::new(rank, size, settings, connection, Parent::Root, thread))
     }
 
     fn unreachable(&self, rank: Rank, kind: ErrorKind, when: &str, failures: &[Option<io::Error>]) -> Error {
@@ -168,5 +179,121 @@ impl RendezvousPoint {
             return Error::blaming(0, kind, format!("rank {rank} did not find rank 0{when} {tried}; {advice}"));
         }
         Error::new(kind, format!("rank {rank} did not find the job's meeting{when} {tried}; {advice}"))
+    }
+}
+
+/// Whom a call is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Target {
+    /// The root, at its Unix socket or at one of its addresses.
+    Here,
+    Address(usize),
+    Relay,
+}
+
+/// One rank's search for the tree.
+struct Search<'a> {
+    point: &'a RendezvousPoint,
+    credentials: Credentials,
+    relay_name: String,
+    takes_relay: bool,
+    /// The rank pretends to be on a host of its own, so it takes a relay even on the root's machine.
+    is_apart: bool,
+    handshake_poller: HandshakePoller<Target>,
+    calling: Vec<Target>,
+    /// Held while this rank calls the root for its host. If that fails it lets go, so that each rank learns the cause.
+    relay_listener: Option<Socket>,
+    /// Whether it has looked for the root's Unix socket since it last waited for a relay.
+    has_tried_here: bool,
+    /// The last error at each address, and which address is next.
+    failures: Vec<Option<io::Error>>,
+    turn: usize,
+}
+
+impl Search<'_> {
+    /// Starts the next call, if there is one to make.
+    fn call(&mut self) -> Result<()> {
+        if self.calling.contains(&Target::Here) || self.calling.contains(&Target::Relay) {
+            return Ok(());
+        }
+        let has_addresses = !self.point.addresses.is_empty();
+        if self.takes_relay && self.relay_listener.is_none() {
+            if !self.is_apart && (self.call_here()? || !has_addresses) {
+                return Ok(());
+            }
+            self.has_tried_here = false;
+            if self.call_unix(&self.relay_name.clone(), Target::Relay)? {
+                return Ok(());
+            }
+            self.relay_listener = unix_socket::listen(&self.relay_name, Type::STREAM).to("listen on a Unix socket")?;
+            if self.relay_listener.is_none() {
+                return Ok(());
+            }
+        }
+        if self.call_here()? {
+            return Ok(());
+        }
+        let count = self.point.addresses.len();
+        let mut turns = (self.turn..self.turn + count).map(|at| at % count);
+        if let Some(at) = turns.find(|&at| !self.calling.contains(&Target::Address(at))) {
+            self.turn = at + 1;
+            let socket = rail::dial(self.point.addresses[at]);
+            let target = Target::Address(at);
+            match socket.and_then(|socket| self.handshake_poller.call(socket, self.credentials, [0; _], target)) {
+                Ok(_) => self.calling.push(target),
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error).to("open a socket"),
+                Err(error) => self.failures[at] = Some(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn call_here(&mut self) -> Result<bool> {
+        self.has_tried_here = true;
+        self.point.place().map_or(Ok(false), |place| self.call_unix(&place, Target::Here))
+    }
+
+    /// Says whether anybody listens there.
+    fn call_unix(&mut self, name: &str, target: Target) -> Result<bool> {
+        let Some(socket) = unix_socket::connect(name, Type::STREAM).to("connect to a Unix socket")? else {
+            return Ok(false);
+        };
+        let credentials = Credentials { encrypts: false, ..self.credentials };
+        self.handshake_poller.call(socket, credentials, [0; _], target).to("watch a socket")?;
+        self.calling.push(target);
+        Ok(true)
+    }
+
+    /// Gives the calls that are under way a moment. Returns the first that is answered.
+    fn wait(&mut self) -> Result<Option<(Target, Connection)>> {
+        let end = Instant::now() + HEAD_START;
+        while !self.calling.is_empty() && !readable([&self.handshake_poller], end).to("wait for rank 0")?.is_empty() {
+            for event in self.handshake_poller.pump() {
+                let Event::Answered(target, answer) = event else { continue };
+                self.calling.retain(|&other| other != target);
+                match (answer, target) {
+                    (Ok((_, connection)), _) => return Ok(Some((target, connection))),
+                    (Err(error), Target::Address(at)) => self.failures[at] = Some(error),
+                    // A root that has many callers drops some, and still listens.
+                    (Err(error), _) => self.has_tried_here &= !was_dropped(&error),
+                }
+            }
+        }
+        if let Some(listener) = self.relay_listener.take_if(|_| self.calling.is_empty()) {
+            // A forked child may have a copy.
+            let _ = listener.shutdown(std::net::Shutdown::Both);
+        }
+        Ok(None)
+    }
+
+    /// Whether the root has been looked for everywhere, and will not come.
+    fn is_hopeless(&self) -> bool {
+        let opens_late = self.point.opens_late;
+        let is_final = |error: &io::Error| {
+            !(opens_late || was_dropped(error)) || is_wrong_key(error) || error.kind() == io::ErrorKind::InvalidData
+        };
+        let may_be_here = !self.has_tried_here || self.calling.contains(&Target::Here);
+        let may_open_here = opens_late && self.failures.is_empty();
+        !may_be_here && !may_open_here && self.failures.iter().all(|failure| failure.as_ref().is_some_and(is_final))
     }
 }

@@ -1,64 +1,49 @@
-//! The bootstrap's root: a thread that hears every rank and answers them all.
+//! The bootstrap's root: a thread that hears every rank through the [tree](tutti_control::meeting), and answers them.
 //!
 //! It runs in rank 0's process, or in whichever process made the unique id.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io;
-use std::net::{IpAddr, Shutdown, SocketAddr};
-use std::os::fd::AsFd;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
+use tutti_control::meeting::{self, Answer, Arrival, Gathering, Progress};
 use tutti_plan::Rank;
 use tutti_settings::Level;
-use tutti_sys::error::{Context, Error, ErrorKind, Report, Result, list};
-use tutti_sys::limits::descriptor_remedy;
-use tutti_sys::poll::readable;
+use tutti_sys::error::{Error, ErrorKind, Report, Result, list};
 use tutti_sys::random;
+use tutti_sys::rank::WorldRank;
 use tutti_sys::thread::spawn;
 use tutti_transport::connect::address::Address;
-use tutti_transport::connect::handshake::Key;
-use tutti_transport::connect::handshake_poller::{Event, HandshakePoller};
+use tutti_transport::connect::handshake::{Credentials, Key};
 
-use super::messages::{Capabilities, GRACE, Hello, Oversubscription, PeerInfo, Table};
+use super::messages::{Capabilities, Hello, Oversubscription, PeerInfo, Table, encode};
 use super::rails::{self, Offer};
-use super::wire::{SMALL, Wire};
+use super::tree::{Driver, Route};
 use super::{MAX_RANKS, MAX_RANKS_A_HOST, fabric};
-use crate::locality::Localities;
 
 /// How long a root waits for its first rank, where an id may be made long before it is used.
 pub const UNTIL_USED: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// A rank that has come.
 struct Client {
-    wire: Wire,
+    rank: Rank,
+    size: u32,
     hello: Hello,
-    peer_info: Result<PeerInfo, Report>,
+    /// How it or its relay reached the root, if that was over TCP.
+    route: Option<Route>,
 }
 
 impl Client {
     fn name(&self) -> String {
-        let origin = self.wire.0.peer_addr().ok().and_then(|from| from.as_socket());
-        format!(
-            "rank {} ({})",
-            self.hello.rank,
-            origin.map_or("on the meeting's host".into(), |from| format!("at {}", from.ip().to_canonical()))
-        )
+        let place = self.route.map_or("on the meeting's host".into(), |route| format!("at {}", route.other));
+        format!("rank {} ({place})", self.rank)
     }
-}
-
-/// What gathering learns besides the clients.
-struct Gathered {
-    /// The shortest among the clients'.
-    timeout: Duration,
-    /// The last caller that had another key.
-    refused: Option<SocketAddr>,
-    /// Whether ranks on other hosts could have come.
-    is_secret: bool,
 }
 
 /// For a bootstrap that no secret guards.
@@ -83,129 +68,117 @@ impl Root {
     }
 }
 
-/// Where the clients come in.
-struct Entrance {
-    handshake_poller: HandshakePoller<()>,
-    key: Key,
-    is_secret: bool,
-    listeners: Vec<Arc<Socket>>,
-    later: Receiver<Arc<Socket>>,
-}
-
-impl Entrance {
-    fn listen(&mut self, listener: Arc<Socket>) -> Result<()> {
-        self.listeners.push(listener.clone());
-        self.handshake_poller.listen(listener, self.key, ()).map(drop).to("watch a socket")
-    }
-
-    /// Closes each listener that nobody else holds, so that the next bootstrap at the same place cannot reach this one.
-    fn close(self) {
-        drop(self.handshake_poller);
-        for listener in self.listeners.into_iter().filter_map(Arc::into_inner) {
-            // A forked child may have a copy.
-            let _ = listener.shutdown(Shutdown::Both);
-        }
-    }
-}
-
 /// Starts the root. It stops listening before any rank is let go.
 pub fn start(listeners: Vec<Arc<Socket>>, key: Key, is_secret: bool, time_limit: Duration) -> Result<Root> {
     let (sender, later) = channel();
-    let handshake_poller = HandshakePoller::new().to("create an event queue")?;
-    let mut entrance = Entrance { handshake_poller, key, is_secret, listeners: Vec::new(), later };
-    listeners.into_iter().try_for_each(|listener| entrance.listen(listener))?;
+    let mut driver = Driver::new(Credentials { key, encrypts: false })?;
+    listeners.into_iter().try_for_each(|listener| driver.listen(listener))?;
+    let machine = meeting::Root::new(time_limit, MAX_RANKS);
+    let mut rounds = Rounds { driver, machine, later, is_secret, timeout: Duration::ZERO };
     let thread = spawn("tutti-meeting", move || {
-        let mut clients = Vec::new();
-        let gathered = gather(&mut entrance, &mut clients, Instant::now() + time_limit);
-        entrance.close();
-        clients.sort_by_key(|client| client.hello.rank);
-        if let Err(error) = gathered.and_then(|gathered| serve(&clients, &gathered)) {
-            tell(&clients, |_| Err::<(), _>(error.report()), GRACE);
-            // Until each has hung up: closing on a message that is still unread would reset the connection.
-            let deadline = Instant::now() + GRACE;
-            clients.iter().for_each(|client| while client.wire.receive::<()>(SMALL, deadline).is_ok() {});
+        if let Err(error) = serve(&mut rounds) {
+            rounds.machine.fail(&error.report());
         }
+        rounds.driver.finish(&mut rounds.machine, rounds.timeout);
     })?;
     Ok(Root { thread, later: sender })
 }
 
-/// Takes clients until all have come, time is up, or something is wrong.
-fn gather(entrance: &mut Entrance, clients: &mut Vec<Client>, mut deadline: Instant) -> Result<Gathered> {
-    let mut proven = Vec::<Wire>::new();
-    let mut ranks = HashSet::new();
-    let mut expected = 1;
-    let mut timeout = UNTIL_USED;
-    let mut refused = None;
-    // When the first rank came, and how long after that the next warning is due.
-    let mut warning: Option<(Instant, Duration)> = None;
-    while ranks.len() < expected && Instant::now() < deadline {
-        while let Ok(listener) = entrance.later.try_recv() {
-            entrance.listen(listener)?;
-        }
-        let handshake_poller = &mut entrance.handshake_poller;
-        let is_secret = entrance.is_secret;
-        if let Some((_, waited)) = warning.as_mut().filter(|(since, waited)| since.elapsed() >= *waited) {
-            let missing = Vec::from_iter((0..expected as Rank).filter(|rank| !ranks.contains(rank)));
-            let names = list(missing.iter().map(|rank| format!("rank {rank}")));
-            let hint = if is_secret { "" } else { ONLY_HERE };
-            Level::Warn
-                .write(format_args!("start-up has waited {waited:?} for {names} to join; it goes on waiting{hint}"));
-            *waited *= 2;
-        }
-        let watched = proven.iter().map(Wire::as_fd).chain([handshake_poller.as_fd()]);
-        let revoke_notices =
-            handshake_poller.next_expiry().into_iter().chain(warning.map(|(since, waited)| since + waited));
-        let ready = readable(watched, revoke_notices.fold(deadline, Instant::min)).to("wait for ranks")?;
-        for at in ready.into_iter().rev().filter(|&at| at < proven.len()).collect::<Vec<_>>() {
-            // A rank that called at several addresses hangs up on all but one.
-            let Ok(client) = hear(proven.swap_remove(at), deadline) else { continue };
-            let first = clients.first().unwrap_or(&client);
-            let is_wrong =
-                !ranks.insert(client.hello.rank) || client.peer_info.is_err() || difference(first, &client).is_some();
-            timeout = client.peer_info.as_ref().map_or(timeout, |peer_info| timeout.min(peer_info.timeout));
-            deadline = deadline.min(Instant::now() + if is_wrong { GRACE.min(timeout) } else { timeout });
-            expected = expected.max(MAX_RANKS.min(client.hello.size as usize));
-            let first_warning = client.peer_info.as_ref().ok().and_then(|peer_info| peer_info.first_warning);
-            warning = warning.or(first_warning.map(|waited| (Instant::now(), waited)));
-            clients.push(client);
-        }
-        for event in handshake_poller.pump() {
-            match event {
-                Event::Called((), _, handshake) => proven.extend(handshake.answer(0).map(Wire)),
-                Event::Jammed(error) => {
-                    let message = format!(
-                        "the meeting needs a descriptor for each of {expected} ranks: {error}{}",
-                        descriptor_remedy()
-                    );
-                    return Err(Error::new(ErrorKind::System, message));
+/// The top of the tree, as a sequence of calls that wait.
+struct Rounds {
+    driver: Driver,
+    machine: meeting::Root,
+    later: Receiver<Arc<Socket>>,
+    /// Whether ranks on other hosts can come.
+    is_secret: bool,
+    /// The shortest among the ranks'.
+    timeout: Duration,
+}
+
+impl Rounds {
+    /// Waits for the end of a round.
+    fn next(&mut self) -> Result<Progress> {
+        let mut wake = Some(Duration::ZERO);
+        loop {
+            match self.machine.progress() {
+                Some(Progress::Warning(missing, waited)) => {
+                    let names = list(missing.iter().map(|rank| format!("rank {rank}")));
+                    let hint = self.hint();
+                    Level::Warn.write(format_args!(
+                        "start-up has waited {waited:?} for {names} to join; it goes on waiting{hint}"
+                    ));
                 }
-                Event::Refused(from) => refused = Some(from),
-                Event::Answered(..) => {}
+                Some(progress) => return Ok(progress),
+                None => wake = self.driver.step(&mut self.machine, wake)?,
+            }
+            while let Ok(listener) = self.later.try_recv() {
+                self.driver.listen(listener)?;
             }
         }
     }
-    Ok(Gathered { timeout, refused, is_secret: entrance.is_secret })
-}
 
-fn hear(wire: Wire, deadline: Instant) -> io::Result<Client> {
-    let hello: Hello = wire.receive(SMALL, deadline)?;
-    // Another version's peer info may not decode, but then its terms say why.
-    let peer_info = wire.receive(SMALL, deadline).unwrap_or_else(|error| Err(lost(hello.rank, &error).report()));
-    Ok(Client { wire, hello, peer_info })
-}
-
-fn lost(rank: Rank, error: &io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::TimedOut => {
-            Error::blaming(rank, ErrorKind::Timeout, format!("rank {rank} stalled during start-up"))
+    /// Why ranks may be missing.
+    fn hint(&self) -> String {
+        match self.driver.refused {
+            Some(from) => format!("; a caller at {} had another TUTTI_SECRET", from.ip().to_canonical()),
+            None if self.is_secret => String::new(),
+            None => ONLY_HERE.into(),
         }
-        _ => Error::blaming(rank, ErrorKind::PeerLost, format!("rank {rank} was lost during start-up: {error}")),
+    }
+
+    /// The first round. Returns the ranks in order, if they make up one whole job.
+    fn gather(&mut self) -> Result<Vec<Client>> {
+        let Progress::Gathered(Gathering { arrivals, timeout, loss }) = self.next()? else {
+            unreachable!("the first round is the gathering")
+        };
+        self.timeout = timeout;
+        let client = |Arrival { rank, size, part, via, .. }| {
+            let route = via.and_then(|link| self.driver.routes.get(&link).copied());
+            Ok(Client { rank, size, hello: read(rank, &part)?, route })
+        };
+        let clients = arrivals.into_iter().map(client).collect::<Result<Vec<_>>>()?;
+        validate(&clients, loss)?;
+        let is_missing = |rank: &Rank| clients.binary_search_by_key(rank, |client| client.rank).is_err();
+        let size = clients.first().map_or(1, |first| first.size.min(MAX_RANKS as u32));
+        let missing = Vec::from_iter((0..size).filter(is_missing));
+        let Some(&rank) = missing.first() else { return Ok(clients) };
+        let names = list(missing.iter().map(|rank| format!("rank {rank}")));
+        Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{}", self.hint())))
+    }
+
+    /// A part from each rank, or the first error that any has.
+    fn collect<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
+        let Progress::Collected(parts) = self.next()? else { unreachable!("there is one gathering") };
+        (0..).zip(parts?).map(|(rank, part)| read(rank, &part)).collect()
+    }
+
+    /// Gives all ranks `common`, and some of them something `particular` too.
+    fn tell_apart(&mut self, common: &impl Serialize, particular: Vec<(Vec<Rank>, Vec<u8>)>) {
+        let answer = Answer { common: encode(common).into(), particular, next_round: Some(self.timeout) };
+        self.machine.answer(answer, self.driver.now());
+    }
+
+    fn tell(&mut self, common: &impl Serialize) {
+        self.tell_apart(common, Vec::new());
+    }
+
+    fn tell_last(&mut self, common: &impl Serialize) {
+        let answer = Answer { common: encode(common).into(), particular: Vec::new(), next_round: None };
+        self.machine.answer(answer, self.driver.now());
     }
 }
 
+fn read<T: DeserializeOwned>(rank: Rank, part: &[u8]) -> Result<T> {
+    let unreadable = |_| format!("rank {rank} cannot be understood; all ranks need the same version of Tutti");
+    postcard::from_bytes(part).map_err(|error| Error::blaming(rank, ErrorKind::Setting, unreadable(error)))
+}
+
 fn difference(first: &Client, other: &Client) -> Option<Error> {
+    if (first.size, &first.hello.shared_config) == (other.size, &other.hello.shared_config) {
+        return None;
+    }
     let shared_config = |client: &Client| {
-        client.hello.shared_config.clone().into_iter().chain([("world size".into(), client.hello.size.to_string())])
+        client.hello.shared_config.clone().into_iter().chain([("world size".into(), client.size.to_string())])
     };
     let ((name, ours), (_, theirs)) =
         shared_config(first).zip(shared_config(other)).find(|(ours, theirs)| ours != theirs)?;
@@ -215,36 +188,23 @@ fn difference(first: &Client, other: &Client) -> Option<Error> {
 fn disagreement(name: &str, (first, ours): (&Client, String), (other, theirs): (&Client, String)) -> Error {
     let message =
         format!("all ranks need the same {name}, but {} has {ours} and {} has {theirs}", first.name(), other.name());
-    Error::blaming(other.hello.rank, ErrorKind::Setting, message)
+    Error::blaming(other.rank, ErrorKind::Setting, message)
 }
 
-/// The peer infos of `clients`, who are in rank order, if they make up one whole job.
-fn validate<'g>(
-    clients: &'g [Client],
-    Gathered { timeout, refused, is_secret }: &Gathered,
-) -> Result<Vec<&'g PeerInfo>> {
-    let Some(first) = clients.first() else { return Ok(Vec::new()) };
-    if let Some(error) = clients.iter().find_map(|client| difference(first, client)) {
+/// The first thing that is wrong among the `clients`, who are in rank order. One of them may have been lost.
+fn validate(clients: &[Client], loss: Option<Report>) -> Result<()> {
+    if let Some(error) = clients.iter().find_map(|client| difference(&clients[0], client)) {
         return Err(error);
     }
-    // One rank's error cuts the others' time short, so a stall may be no fault.
-    let errors = clients.iter().filter_map(|client| client.peer_info.as_ref().err());
-    errors.min_by_key(|error| error.kind == ErrorKind::Timeout).map_or(Ok(()), |error| Err(error.clone()))?;
-    if let Some([one, other]) = clients.array_windows().find(|[a, b]| a.hello.rank == b.hello.rank) {
+    if let Some(error) = clients.iter().find_map(|client| client.hello.peer_info.as_ref().err()) {
+        return Err(error.clone().into());
+    }
+    if let Some([one, other]) = clients.array_windows().find(|[a, b]| a.rank == b.rank) {
         let message =
             format!("both {} and {} joined; each needs its own rank, or TUTTI_RANK", one.name(), other.name());
-        return Err(Error::blaming(one.hello.rank, ErrorKind::Usage, message));
+        return Err(Error::blaming(one.rank, ErrorKind::Usage, message));
     }
-    let is_missing = |rank: &Rank| clients.binary_search_by_key(rank, |client| client.hello.rank).is_err();
-    let missing: Vec<_> = (0..first.hello.size.min(MAX_RANKS as u32)).filter(is_missing).collect();
-    if let Some(&rank) = missing.first() {
-        let names = list(missing.iter().map(|rank| format!("rank {rank}")));
-        let hint = refused.map_or(if *is_secret { "" } else { ONLY_HERE }.into(), |from| {
-            format!("; a caller at {} had another TUTTI_SECRET", from.ip().to_canonical())
-        });
-        return Err(Error::blaming(rank, ErrorKind::Timeout, format!("{names} did not join within {timeout:?}{hint}")));
-    }
-    Ok(clients.iter().flat_map(|client| &client.peer_info).collect())
+    loss.map_or(Ok(()), |loss| Err(loss.into()))
 }
 
 /// The CPUs' worth of time that ranks with these quotas have together, if all have one. Ranks in one control group
@@ -273,13 +233,29 @@ fn oversubscription(peer_infos: &[&PeerInfo]) -> Oversubscription {
 /// The address at which most ranks reached the root, those from other hosts counting first.
 fn root_ip(clients: &[Client]) -> Option<IpAddr> {
     let mut votes = BTreeMap::new();
-    clients.iter().filter_map(|client| client.wire.route()).for_each(|route| *votes.entry(route).or_insert(0) += 1);
+    for Route { own, other } in clients.iter().filter_map(|client| client.route) {
+        *votes.entry((own, own != other && !own.is_loopback())).or_insert(0) += 1;
+    }
     votes.into_iter().max_by_key(|&((ip, crosses), count)| (crosses, count, ip.is_ipv4())).map(|((ip, _), _)| ip)
 }
 
-fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
-    let peer_infos = validate(clients, gathered)?;
-    let timeout = gathered.timeout;
+/// Each rank's number in a running job, if they are all different ranks of the same one.
+fn world_ranks(peer_infos: &[&PeerInfo]) -> Option<Vec<WorldRank>> {
+    let (job, _) = peer_infos[0].member_of?;
+    let mut seen = HashSet::new();
+    let world_rank = |(theirs, world_rank)| (theirs == job && seen.insert(world_rank)).then_some(world_rank);
+    peer_infos
+        .iter()
+        .map(|peer_info| peer_info.member_of)
+        .collect::<Option<Vec<_>>>()?
+        .into_iter()
+        .map(world_rank)
+        .collect()
+}
+
+fn serve(rounds: &mut Rounds) -> Result<()> {
+    let clients = &rounds.gather()?;
+    let peer_infos = Vec::from_iter(clients.iter().flat_map(|client| &client.hello.peer_info));
     let mut labels = HashMap::new();
     let mut hosts = Vec::new();
     let mut intra_node = Vec::<Vec<_>>::new();
@@ -294,90 +270,65 @@ fn serve(clients: &[Client], gathered: &Gathered) -> Result<()> {
             format!("the host of rank {} has {} ranks, but may have {MAX_RANKS_A_HOST}", crowd[0].0, crowd.len());
         return Err(Error::new(ErrorKind::Usage, message));
     }
-    let root_ip = root_ip(clients).filter(|_| peer_infos.iter().any(|peer_info| peer_info.site != peer_infos[0].site));
-    let oversubscription = oversubscription(&peer_infos);
-    let context_id = u64::from_ne_bytes(random()?);
-    let localities: Localities = peer_infos.iter().map(|peer_info| peer_info.locality).collect();
-    let table = |rank: usize| {
-        let intra_node = intra_node[hosts[rank] as usize].clone();
-        let localities = localities.clone();
-        Table { hosts: hosts.clone(), intra_node, localities, oversubscription, context_id, root_ip }
+    let table = Table {
+        hosts,
+        intra_node: Vec::new(),
+        localities: peer_infos.iter().map(|peer_info| peer_info.locality).collect(),
+        oversubscription: oversubscription(&peer_infos),
+        context_id: u64::from_ne_bytes(random()?),
+        root_ip: root_ip(clients).filter(|_| peer_infos.iter().any(|peer_info| peer_info.site != peer_infos[0].site)),
+        world_ranks: world_ranks(&peer_infos).filter(|_| intra_node.len() > 1),
     };
-    tell(clients, |rank| Ok(table(rank)), timeout);
+    let ranks_by_host =
+        Vec::from_iter(intra_node.iter().map(|host| Vec::from_iter(host.iter().map(|&(rank, _)| rank))));
+    rounds.tell_apart(&table, ranks_by_host.iter().cloned().zip(intra_node.iter().map(encode)).collect());
 
-    if root_ip.is_some() {
-        let firsts = || intra_node.iter().map(|ranks| ranks[0].0 as usize);
-        let offers: Vec<Offer> = collect(clients, timeout)?;
-        let trials = rails::trials(&Vec::from_iter(firsts().map(|rank| (&offers[rank], peer_infos[rank].site))));
-        tell(clients, |rank| Ok(trials.as_ref().map(|trials| &trials[hosts[rank] as usize])), timeout);
-        if trials.is_some() {
-            let verdicts = collect(clients, timeout)?;
-            let sound = rails::agreed(firsts().map(|rank| &verdicts[rank]));
-            tell(clients, |_| Ok(&sound), timeout);
+    if intra_node.len() > 1 && table.world_ranks.is_none() {
+        if table.root_ip.is_some() {
+            agree_on_rails(rounds, &peer_infos, ranks_by_host)?;
         }
-    }
-    if intra_node.len() > 1 {
-        let addresses: Vec<Vec<Address>> = collect(clients, timeout)?;
-        if let Some((client, odd)) = clients.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
-            let name = "number of listeners, one for each endpoint on each of TUTTI_INTERFACES";
-            return Err(disagreement(
-                name,
-                (&clients[0], addresses[0].len().to_string()),
-                (client, odd.len().to_string()),
-            ));
-        }
-        let addresses = addresses.concat();
-        tell(clients, |_| Ok(&addresses), timeout);
-        let selection = fabric::selection(&collect(clients, timeout)?);
-        tell(clients, |_| Ok(&selection), timeout);
-        if matches!(selection, Ok(Some(_))) {
-            collect::<()>(clients, timeout)?;
-            tell(clients, |_| Ok(()), timeout);
-            let silence = fabric::likeliest(collect(clients, timeout)?);
-            tell(clients, |_| Ok(&silence), timeout);
-        }
+        share_addresses(rounds, clients)?;
     }
     let first =
         |all: Capabilities, next: Capabilities| Capabilities { obstacle: all.obstacle.or(next.obstacle), ..all };
-    if let Some(capabilities) = collect(clients, timeout)?.into_iter().reduce(first) {
-        tell(clients, |_| Ok(&capabilities), timeout);
+    let capabilities = rounds.collect()?.into_iter().reduce(first).expect("a job has ranks");
+    rounds.tell_last(&capabilities);
+    Ok(())
+}
+
+fn agree_on_rails(rounds: &mut Rounds, peer_infos: &[&PeerInfo], ranks_by_host: Vec<Vec<Rank>>) -> Result<()> {
+    let firsts = Vec::from_iter(ranks_by_host.iter().map(|ranks| ranks[0] as usize));
+    let offers: Vec<Offer> = rounds.collect()?;
+    let trials = rails::trials(&Vec::from_iter(firsts.iter().map(|&rank| (&offers[rank], peer_infos[rank].site))));
+    rounds.tell_apart(&(), ranks_by_host.into_iter().zip(trials.iter().flatten().map(encode)).collect());
+    if trials.is_some() {
+        let verdicts = rounds.collect()?;
+        rounds.tell(&rails::agreed(firsts.iter().map(|&rank| &verdicts[rank])));
     }
     Ok(())
 }
 
-/// A message from each client, or the first error that any has.
-fn collect<T: DeserializeOwned>(clients: &[Client], timeout: Duration) -> Result<Vec<T>> {
-    let deadline = Instant::now() + timeout + GRACE / 2;
-    let mut said = BTreeMap::new();
-    let mut silent = Vec::from_iter(clients);
-    while let Some(first) = silent.first() {
-        let ready = readable(silent.iter().map(|client| &client.wire), deadline).to("wait for ranks")?;
-        if ready.is_empty() {
-            return Err(lost(first.hello.rank, &io::ErrorKind::TimedOut.into()));
-        }
-        for Client { wire, hello, .. } in ready.into_iter().rev().map(|at| silent.swap_remove(at)) {
-            said.insert(
-                hello.rank,
-                wire.receive::<Result<T, Report>>(SMALL + Capabilities::BYTES, deadline)
-                    .map_err(|error| lost(hello.rank, &error))??,
-            );
-        }
+/// Gives every rank all addresses: those of the listeners, and those on a fabric.
+fn share_addresses(rounds: &mut Rounds, clients: &[Client]) -> Result<()> {
+    let addresses: Vec<Vec<Address>> = rounds.collect()?;
+    if let Some((client, odd)) = clients.iter().zip(&addresses).find(|(_, own)| own.len() != addresses[0].len()) {
+        let name = "number of listeners, one for each endpoint on each of TUTTI_INTERFACES";
+        return Err(disagreement(name, (&clients[0], addresses[0].len().to_string()), (client, odd.len().to_string())));
     }
-    Ok(said.into_values().collect())
-}
-
-fn tell<T: Serialize>(clients: &[Client], message: impl Fn(usize) -> Result<T, Report>, timeout: Duration) {
-    let deadline = Instant::now() + timeout;
-    for (at, client) in clients.iter().enumerate() {
-        // A rank that has ended is noticed at the next exchange, or by the first call that needs it.
-        let _ = client.wire.send(&message(at), deadline);
+    rounds.tell(&addresses.concat());
+    let selection = fabric::selection(&rounds.collect()?);
+    rounds.tell(&selection);
+    if matches!(selection, Ok(Some(_))) {
+        rounds.collect::<()>()?;
+        rounds.tell(&());
+        let silence = fabric::likeliest(rounds.collect()?);
+        rounds.tell(&silence);
     }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::net::UnixStream;
-
     use super::*;
 
     #[test]
@@ -386,18 +337,5 @@ mod tests {
         assert_eq!(total(&[Some((1, 4.0)), Some((1, 4.0))]), Some(4.0));
         assert_eq!(total(&[Some((1, 4.0)), Some((2, 1.5)), Some((3, 1.5)), Some((1, 4.0))]), Some(7.0));
         assert_eq!(total(&[Some((1, 4.0)), None]), None);
-    }
-
-    #[test]
-    fn a_ranks_own_error_is_told_rather_than_the_stall_of_one_that_it_hurried() {
-        let client = |rank, error: Error| Client {
-            wire: Wire(UnixStream::pair().unwrap().0.into()),
-            hello: Hello { rank, size: 2, shared_config: Vec::new() },
-            peer_info: Err(error.report()),
-        };
-        let own = Error::blaming(1, ErrorKind::Setting, "no such provider");
-        let clients = [client(0, lost(0, &io::ErrorKind::TimedOut.into())), client(1, own)];
-        let error = validate(&clients, &Gathered { timeout: GRACE, refused: None, is_secret: true }).err().unwrap();
-        assert_eq!((error.rank(), error.kind()), (Some(1), ErrorKind::Setting));
     }
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
+use tutti_sys::clock::now;
 use tutti_sys::error::{Error, ErrorKind};
 use tutti_transport::shm::member::Member;
 
@@ -16,11 +17,16 @@ use crate::health::status_block::HasStatusBlock;
 /// How long a wait that may not need a lost rank still gets. With a tick, it is well under the promised second.
 pub const GRACE: Duration = Duration::from_millis(400);
 
+/// How long a peer whose link has broken may refuse connections before that is reported without proof of its end.
+const REFUSING: Duration = Duration::from_secs(5);
+
 /// Where several ranks are lost, the first of these is the likeliest to be the cause of the rest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Gravity {
     Failed,
     Died,
+    /// A guess, which never outranks a fact.
+    Silent,
     Aborted,
     /// No fault, until the rank is needed.
     Left,
@@ -38,7 +44,8 @@ impl Loss {
         let gravity = match (&snapshot.cause, snapshot.exit_reason) {
             (Some(cause), _) if cause.kind == ErrorKind::Aborted => Gravity::Aborted,
             (Some(_), _) => Gravity::Failed,
-            (None, exit_reason) if matches!(exit_reason?, ExitReason::Died | ExitReason::Silent) => Gravity::Died,
+            (None, exit_reason) if exit_reason? == ExitReason::Died => Gravity::Died,
+            (None, Some(ExitReason::Silent)) => Gravity::Silent,
             (None, _) => Gravity::Left,
         };
         Some(Self { rank, gravity, snapshot })
@@ -58,17 +65,15 @@ impl Loss {
             (None, exit_reason) => exit_reason.unwrap_or(ExitReason::Died).to_string(),
         };
         let rank = self.rank;
-        let StatusSnapshot { cause, exit_reason, is_dated, .. } = &self.snapshot;
-        let is_silent = cause.is_none() && *exit_reason == Some(ExitReason::Silent);
         let place = if side == Side::Device { " on a GPU" } else { "" };
-        let call = if *is_dated {
+        let call = if self.snapshot.is_dated {
             String::new()
         } else {
             format!(" (its last collective{place}: {})", self.snapshot.log(side).last_call())
         };
         Error::blaming(
             rank,
-            if is_silent { ErrorKind::Timeout } else { ErrorKind::PeerLost },
+            if self.gravity == Gravity::Silent { ErrorKind::Timeout } else { ErrorKind::PeerLost },
             format!("rank {rank} {fate}{call}"),
         )
     }
@@ -83,8 +88,15 @@ fn losses(group: &Group) -> Vec<Loss> {
     let intra_node =
         group.shm.neighbours().filter(|it| is_lost(it)).filter_map(|it| Loss::of(it.rank, StatusSnapshot::of(it)));
     let mut losses: Vec<_> =
-        intra_node.chain(group.inter_node_sketches().filter_map(|(rank, it)| Loss::of(rank, it))).collect();
+        intra_node.chain(group.inter_node_snapshots().filter_map(|(rank, it)| Loss::of(rank, it))).collect();
     losses.sort_by_key(|loss| loss.gravity);
+    // A rank that has given up on another may have had only a guess. If there is proof now, that comes first.
+    let first_cause = losses.first().and_then(|loss| loss.snapshot.cause.as_ref());
+    let blamed =
+        first_cause.filter(|it| matches!(it.kind, ErrorKind::PeerLost | ErrorKind::Timeout)).and_then(|it| it.rank);
+    if let Some(at) = losses.iter().position(|loss| Some(loss.rank) == blamed && loss.gravity == Gravity::Died) {
+        losses[..=at].rotate_right(1);
+    }
     losses
 }
 
@@ -105,13 +117,16 @@ impl<'r> Losses<'r> {
 
     /// The error for needing the rank of `fatal`. A graver loss is likely to be the cause of that one.
     fn cause(&self, fatal: &Loss, side: Side) -> Error {
-        self.all.iter().find(|loss| loss.gravity < fatal.gravity).unwrap_or(fatal).error(side)
+        let first = &self.all[0];
+        if first.gravity == fatal.gravity { fatal } else { first }.error(side)
     }
 
     /// The error for a broken link, once it is clear or nothing better will be learned.
     fn explain(&self, LinkError { peer, error, since }: &LinkError, side: Side) -> Option<Error> {
-        self.group.remote().ask(*peer, 0);
-        let is_due = error.kind() == ErrorKind::System || since.is_some_and(|since| since.elapsed() >= GRACE);
+        let remote = self.group.remote();
+        remote.ask(*peer);
+        let due = since.map_or(u64::MAX, |since| since + GRACE.as_nanos() as u64);
+        let is_due = error.kind() == ErrorKind::System || now() >= due;
         // Of a peer that has gone without a word, the reason may still be on its way.
         let explains = |loss: &&Loss| match loss.gravity {
             Gravity::Left => {
@@ -122,7 +137,17 @@ impl<'r> Losses<'r> {
         };
         let explanation = (self.all.iter().find(explains))
             .filter(|it| error.kind() == ErrorKind::PeerLost || it.gravity == Gravity::Failed);
-        explanation.map(|loss| loss.error(side)).or_else(|| is_due.then(|| error.clone()))
+        if explanation.is_some() || !is_due || error.kind() != ErrorKind::PeerLost {
+            return explanation.map(|loss| loss.error(side)).or_else(|| is_due.then(|| error.clone()));
+        }
+        // A link also ends when its peer gives up because of another rank. So it is blamed only on the peer's word.
+        let (contact, snapshot) = remote.heard(*peer);
+        let finding = if contact.answered >= due && snapshot.is_some_and(|it| !it.is_hanging_up) {
+            "is alive, so the fault lies in the network".into()
+        } else {
+            remote.has_vanished(*peer, REFUSING).then(|| ExitReason::Vanished.to_string())?
+        };
+        Some(Error::blaming(*peer, ErrorKind::PeerLost, format!("{error}; rank {peer} {finding}")))
     }
 
     /// The loss that fails the communicator, for a `wait` in which nothing has moved for `stalled`. The program's

@@ -31,7 +31,7 @@ pub fn differing_call(group: &Group, side: Side) -> Option<Error> {
     let intra_node = |it: &Member| differing(&own, group.rank, it.rank, |at| it.status_block().call_log(side).call(at));
     let inter_node =
         |(peer, snapshot): (Rank, StatusSnapshot)| differing(&own, group.rank, peer, |at| snapshot.log(side).call(at));
-    group.shm.neighbours().find_map(intra_node).or_else(|| group.inter_node_sketches().find_map(inter_node))
+    group.shm.neighbours().find_map(intra_node).or_else(|| group.inter_node_snapshots().find_map(inter_node))
 }
 
 /// The error for a message from `peer` that is not the `count` elements that this call expects. One from another host

@@ -43,7 +43,11 @@ impl<'a> WaitGraph<'a> {
             }
             let snapshot = match group.member(rank) {
                 Some(member) => Some(Some(StatusSnapshot::of(member))),
-                None => (asked < MOST_ASKED).then(|| (asked += 1, this.ask(rank)).1).flatten(),
+                None if asked < MOST_ASKED => {
+                    asked += 1;
+                    this.ask(rank)
+                }
+                None => None,
             };
             this.has_gaps |= snapshot.is_none();
             let Some(snapshot) = snapshot else { continue };
@@ -60,7 +64,7 @@ impl<'a> WaitGraph<'a> {
 
     /// What a rank on another host says, or that it does not answer; nothing if it is too early to tell.
     fn ask(&self, rank: Rank) -> Option<Option<StatusSnapshot>> {
-        self.group.remote().ask(rank, 0);
+        self.group.remote().ask(rank);
         match self.group.remote().heard(rank) {
             (_, Some(snapshot)) if snapshot.exit_reason.is_some() => Some(Some(snapshot)),
             (contact, snapshot) if contact.quiet().is_some_and(|quiet| quiet < self.fresh / 2) => Some(snapshot),
@@ -88,10 +92,13 @@ impl<'a> WaitGraph<'a> {
         [Side::Host, Side::Device].into_iter().map(|side| snapshot.log(side)).filter(move |it| it.is_waiting(fresh))
     }
 
-    /// How long ago a collective that this wait depends on last moved on another rank.
+    /// How long ago a collective that this wait depends on last moved on another rank. A rank that answers again after
+    /// an outage counts too, since TCP may take as long again to resend what was lost.
     pub fn last_move(&self) -> Option<Duration> {
         let logs = self.suspects.values().flatten().map(|snapshot| snapshot.log(self.wait.side));
-        logs.filter(|log| log.begun > log.finished).filter_map(|log| log.moved).min()
+        let inter_node = self.suspects.keys().filter(|&&rank| self.group.member(rank).is_none());
+        let returns = inter_node.filter_map(|&rank| Some(self.group.remote().heard(rank).0.returned?.elapsed()));
+        logs.filter(|log| log.begun > log.finished).filter_map(|log| log.moved).chain(returns).min()
     }
 
     /// Whether the rank is held up in some other communicator.

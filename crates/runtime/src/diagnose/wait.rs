@@ -1,8 +1,9 @@
 //! What a rank is waiting for.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tutti_plan::Rank;
+use tutti_sys::clock::now;
 use tutti_sys::error::Error;
 
 use crate::health::awaited::Awaited;
@@ -27,8 +28,8 @@ pub struct LinkError {
     pub peer: Rank,
     /// What to say if nothing better is learned.
     pub error: Error,
-    /// When the link was first missed.
-    pub since: Option<Instant>,
+    /// When the link was first missed, by [`now`].
+    pub since: Option<u64>,
 }
 
 impl LinkError {
@@ -39,7 +40,7 @@ impl LinkError {
 
     /// A copy, for a wait that needs the link.
     pub fn felt(&mut self) -> Self {
-        self.since.get_or_insert_with(Instant::now);
+        self.since.get_or_insert_with(now);
         self.clone()
     }
 }

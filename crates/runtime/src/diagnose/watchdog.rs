@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 use tutti_settings::Level;
+use tutti_sys::clock::Stopwatch;
 use tutti_sys::error::Error;
 
 use super::loss::Losses;
@@ -23,6 +24,8 @@ const ASKED_AT_ONCE: usize = 3;
 /// One stretch of time in which nothing moves.
 pub struct Watchdog {
     pub since: Instant,
+    /// When it last ran, and when it last looked at other ranks' calls.
+    ran: Instant,
     looked: Option<Instant>,
     /// How long the wait must have lasted for the next questions, and how many have been put.
     asking: Duration,
@@ -41,6 +44,7 @@ impl Watchdog {
     pub fn new(since: Instant) -> Self {
         Self {
             since,
+            ran: Instant::now(),
             looked: None,
             asking: ASKING_FROM,
             asked: 0,
@@ -54,6 +58,12 @@ impl Watchdog {
     /// Publishes the wait, and says why it must end, if it must.
     pub fn look(&mut self, group: Option<&Group>, rank: Rank, wait: &Wait, timeout: &Timeout) -> Option<Error> {
         let now = Instant::now();
+        // Time during which the process was stopped is not waiting.
+        let stopped = (now - std::mem::replace(&mut self.ran, now)).saturating_sub(Stopwatch::LONGEST_GAP);
+        if !stopped.is_zero() {
+            self.moved = now.min(self.moved + stopped);
+            self.graph_begun = None;
+        }
         // A shorter timeout belongs to a wait that has only now begun.
         if self.timeout.replace(wait.timeout).is_some_and(|before| wait.timeout < before) {
             self.moved = now;
@@ -88,7 +98,7 @@ impl Watchdog {
             .cycle()
             .skip(self.asked % inter_node.len().max(1))
             .take(ASKED_AT_ONCE)
-            .for_each(|&peer| remote.ask(peer, 0));
+            .for_each(|&peer| remote.ask(peer));
         self.asked += ASKED_AT_ONCE;
         self.asking = waited + (waited / 2).min(Duration::from_secs(5));
     }

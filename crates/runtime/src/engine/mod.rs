@@ -305,6 +305,7 @@ impl Engine {
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // Otherwise the senders of small messages may never reach the call that this rank waits in.
         self.open_p2p();
+        self.links.take_replacements();
         // Find the lost peers before the poll, so that what a peer sent before it was lost is received first.
         let doomed = self.p2p.as_mut().map_or(Vec::new(), |p2p| p2p.own.doomed(&mut self.links));
         let wait = self.wait();

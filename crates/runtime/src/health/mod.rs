@@ -4,6 +4,7 @@
 //! What follows from that is for [`diagnose`](crate::diagnose) to say.
 
 pub mod awaited;
+pub mod ballot_box;
 pub mod call_log;
 pub mod failure_detector;
 pub mod snapshot;

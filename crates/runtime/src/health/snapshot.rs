@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tutti_control::{Exit, Fate};
 use tutti_sys::error::{ErrorKind, Report};
 use tutti_transport::shm::arena::Arena;
 use tutti_transport::shm::member::Member;
@@ -12,7 +13,6 @@ use tutti_transport::shm::member::Member;
 use super::awaited::Awaited;
 use super::call_log::{CallLog, Side};
 use super::status_block::{HasStatusBlock, StatusBlock};
-use crate::agreement::AgreementState;
 use crate::signature::Signature;
 
 /// How a rank has ceased to be a member.
@@ -23,21 +23,44 @@ pub enum ExitReason {
     /// Its process ended with success.
     Exited,
     Died,
-    /// Its host has stopped answering.
+    /// A guess: its host has stopped answering.
     Silent,
-    /// Nobody listens where it did.
+    /// A guess: connections to it are refused.
     Vanished,
+}
+
+impl ExitReason {
+    /// That of a rank on this host, if it is out.
+    pub fn of(member: &Member) -> Option<Self> {
+        match member.is_out() {
+            false => None,
+            true if member.status_block().presence.has_left(member.id) => Some(Self::Left),
+            true if member.process.arena.header().is_exiting.load(Ordering::Acquire) != 0 => Some(Self::Exited),
+            true => Some(Self::Died),
+        }
+    }
+}
+
+impl From<Fate> for ExitReason {
+    fn from(fate: Fate) -> Self {
+        match fate {
+            Fate::Gone(Exit::Left) => Self::Left,
+            Fate::Gone(Exit::Died) => Self::Died,
+            Fate::Silent => Self::Silent,
+            Fate::Vanished => Self::Vanished,
+        }
+    }
 }
 
 impl fmt::Display for ExitReason {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Left => "has left the communicator, but is still needed",
-            Self::Exited => "has exited, but is still needed",
-            Self::Died => "has died",
-            Self::Silent => "is on a host that has gone silent",
-            Self::Vanished => "has left or died",
-        })
+        match self {
+            Self::Left => Fate::Gone(Exit::Left).fmt(out),
+            Self::Exited => out.write_str("has exited, but is still needed"),
+            Self::Died => Fate::Gone(Exit::Died).fmt(out),
+            Self::Silent => Fate::Silent.fmt(out),
+            Self::Vanished => Fate::Vanished.fmt(out),
+        }
     }
 }
 
@@ -93,19 +116,14 @@ pub struct StatusSnapshot {
     pub is_dated: bool,
     /// When its process last waited, in any communicator.
     pub waited: Option<Duration>,
-    pub agreement: Option<AgreementState>,
-    pub shrinking: Option<Duration>,
+    /// It is ending its links, so their end is no fault of the network.
+    pub is_hanging_up: bool,
 }
 
 impl StatusSnapshot {
     pub fn of(member: &Member) -> Self {
         // First, so that the rest is the last word of a rank that is absent.
-        let exit_reason = match member.is_out() {
-            false => None,
-            true if member.status_block().presence.has_left(member.id) => Some(ExitReason::Left),
-            true if member.process.arena.header().is_exiting.load(Ordering::Acquire) != 0 => Some(ExitReason::Exited),
-            true => Some(ExitReason::Died),
-        };
+        let exit_reason = ExitReason::of(member);
         Self { exit_reason, ..Self::read(&member.process.arena, member.status_block()) }
     }
 
@@ -121,18 +139,14 @@ impl StatusSnapshot {
                 .then(|| arena.published(status_block.cause.load(Ordering::Acquire)).unwrap_or_else(unsaid)),
             logs: [Side::Host, Side::Device].map(|side| CallLogSnapshot::of(status_block.call_log(side))),
             waited: arena.header().waited.age().filter(|_| arena.header().has_several.load(Ordering::Relaxed) == 0),
-            agreement: arena.published(status_block.agreement.load(Ordering::Acquire)),
-            shrinking: status_block.shrinking.age(),
+            is_hanging_up: status_block.is_hanging_up.load(Ordering::Acquire) != 0,
         }
     }
 
     /// The same, as it looks when `time` has passed with no further word.
     pub fn after(mut self, time: Duration) -> Self {
         let moments = self.logs.iter_mut().flat_map(|log| [&mut log.moved, &mut log.looked]);
-        moments
-            .chain([&mut self.waited, &mut self.shrinking])
-            .flatten()
-            .for_each(|age| *age = age.saturating_add(time));
+        moments.chain([&mut self.waited]).flatten().for_each(|age| *age = age.saturating_add(time));
         self
     }
 

@@ -1,10 +1,11 @@
 //! What a rank publishes about itself in one communicator.
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use tutti_control::Ballot;
 use tutti_sys::clock::Moment;
 use tutti_sys::error::Error;
-use tutti_transport::shm::arena::{Record, STATUS_BLOCK_BYTES};
+use tutti_transport::shm::arena::{Arena, Record, STATUS_BLOCK_BYTES};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::{Member, Presence};
 
@@ -17,8 +18,14 @@ pub struct StatusBlock {
     pub presence: Presence,
     /// Where the reason for its failure is, if there was room for it.
     pub cause: AtomicU32,
-    /// Where its latest word on shrinking the communicator is, if it has said any.
-    pub agreement: AtomicU32,
+    /// The rank is ending its links to other hosts, and is about to say why.
+    pub is_hanging_up: AtomicU32,
+    /// Where its latest [`Ballot`] is, if it has set out to shrink the communicator.
+    pub ballot: AtomicU32,
+    /// Its [right to vote](tutti_control::Franchise) on that.
+    pub franchise: AtomicU32,
+    /// Where the list of its status blocks in the communicators that come of those shrinks is.
+    pub successors: AtomicU32,
     /// For `tutti status`. The size is zero until the communicator has been made.
     pub rank: AtomicU32,
     pub size: AtomicU32,
@@ -40,6 +47,11 @@ impl StatusBlock {
     #[inline(always)]
     pub fn call_log(&self, side: Side) -> &CallLog {
         &self.call_logs[side as usize]
+    }
+
+    /// Its owner's latest ballot. It lies in `arena`.
+    pub fn ballot(&self, arena: &Arena) -> Ballot {
+        arena.published(self.ballot.load(Ordering::Acquire)).unwrap_or_default()
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
+use tutti_sys::clock::Stopwatch;
 use tutti_transport::net_link::{NetLink, PeerHealth};
 
 use crate::diagnose::LinkError;
@@ -21,11 +22,19 @@ pub struct Link {
     pub link_error: Option<LinkError>,
     /// Since when this rank has waited for the peer's last acknowledgement.
     lingering_since: Option<Instant>,
+    /// It runs from the first dial that has failed.
+    dialling: Option<Box<Stopwatch>>,
 }
 
 impl Link {
     pub fn open(remote: &RemoteMembers, peer: Rank, channel: usize) -> Self {
-        Self { peer, net_link: NetLink::open(&remote.peers, peer, channel), link_error: None, lingering_since: None }
+        Self {
+            peer,
+            net_link: NetLink::open(&remote.peers, peer, channel),
+            link_error: None,
+            lingering_since: None,
+            dialling: None,
+        }
     }
 
     fn health(&self, remote: &RemoteMembers) -> PeerHealth {
@@ -40,7 +49,7 @@ impl Link {
             return true;
         }
         if self.lingering_since.get_or_insert_with(Instant::now).elapsed() >= ASKING_FROM {
-            remote.ask(self.peer, 0);
+            remote.ask(self.peer);
         }
         self.health(remote).is_lost
     }
@@ -57,7 +66,10 @@ impl Link {
         }
         let outcome = match self.net_link.is_connected(&remote.peers) {
             Ok(true) => act(&mut self.net_link),
-            Ok(false) => return T::default(),
+            Ok(false) => {
+                self.consider_giving_up(remote);
+                return T::default();
+            }
             Err(error) => Err(error),
         };
         outcome.unwrap_or_else(|error| {
@@ -66,12 +78,28 @@ impl Link {
         })
     }
 
+    /// A link dials again through an outage. It gives up if its peer is lost, or shortly before the call would time out
+    /// without a cause.
+    #[cold]
+    fn consider_giving_up(&mut self, remote: &RemoteMembers) {
+        let Some(error) = self.net_link.dial_error() else {
+            self.dialling = None;
+            return;
+        };
+        let time_limit = remote.job.silence_limit / 8 * 7;
+        let is_overdue = self.dialling.get_or_insert_with(|| Box::new(Stopwatch::start())).elapsed() >= time_limit;
+        remote.ask(self.peer);
+        if is_overdue || self.health(remote).is_lost || remote.has_vanished(self.peer, time_limit) {
+            self.link_error = Some(LinkError::new(self.peer, self.net_link.describe(&remote.peers, error)));
+        }
+    }
+
     /// Ensures that a rank that sleeps on this link is woken when it can go on, or learns that it never will.
     pub fn watch_blocked(&self, group: &Group) -> io::Result<()> {
         let remote = group.remote();
         let is_in_doubt = self.net_link.watch_blocked(&group.origin.process_context.control, || self.health(remote))?;
         if is_in_doubt {
-            remote.ask(self.peer, 0);
+            remote.ask(self.peer);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod inter_node;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use tutti_plan::Rank;
 use tutti_reduce::{Destination, Source};
@@ -156,6 +157,14 @@ impl Links {
         wake_where(self.intra_node.iter().map(shm::link::Link::sleeper));
     }
 
+    /// Lets the peers go on whose connections to this rank were reset.
+    pub fn take_replacements(&mut self) {
+        let Some(remote) = self.group.as_ref().and_then(|group| group.remote.as_ref()) else { return };
+        for link in self.inter_node.iter_mut().filter(|_| remote.peers.has_replacements()) {
+            link.attempt(remote, |net_link| net_link.take_replacements(&remote.peers));
+        }
+    }
+
     /// Forgets which inter-node links would have blocked, so that the next poll finds those that still matter.
     pub fn forget_blocked(&mut self) {
         self.inter_node.iter_mut().for_each(|link| link.net_link.forget_blocked());
@@ -179,6 +188,9 @@ impl Links {
 
     /// Ends the inter-node links, so that their peers wait no longer and no provider touches a buffer again.
     pub fn hang_up(&mut self) {
+        if let Some(group) = &self.group {
+            group.status_block().is_hanging_up.store(1, Ordering::Release);
+        }
         self.inter_node.drain(..).for_each(|link| link.net_link.close());
         if let Some(peers) = self.peers() {
             peers.close();

@@ -37,6 +37,10 @@ impl CommunicatorState {
             }
             Err(_) => {}
         }
+        // If another thread is shrinking, this is dropped with the rest.
+        if let Ok(mut shrink_state) = self.shrink_state.try_lock() {
+            shrink_state.take();
+        }
         self.group.iter().for_each(|group| group.leave());
     }
 

@@ -19,6 +19,7 @@ use crate::diagnose::{self, Losses};
 use crate::engine::Engine;
 use crate::group::Group;
 use crate::policy::Policy;
+use crate::shrink::ShrinkState;
 use crate::trace::Trace;
 use crate::waiting::{Backoff, Timeout, WaitPolicy};
 
@@ -27,6 +28,8 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// What the threads that use a communicator share.
 pub struct CommunicatorState {
+    /// It is held through a shrink. It comes first, since it is dropped before the group.
+    pub shrink_state: Mutex<Option<Box<ShrinkState>>>,
     pub engine: Mutex<Engine>,
     pub group: Option<Arc<Group>>,
     pub wait_policy: WaitPolicy,
@@ -60,6 +63,7 @@ impl CommunicatorState {
         let (failure, interrupted, in_background, drivers, aborts, polled, device_trace) = Default::default();
         let generation = Generation::now();
         Self {
+            shrink_state: Mutex::default(),
             engine,
             group,
             wait_policy,

@@ -11,11 +11,11 @@ pub fn succeeds(words: &[&str]) -> bool {
     Command::new(words[0]).args(&words[1..]).output().is_ok_and(|output| output.status.success())
 }
 
-fn ip(words: &str) -> bool {
+pub fn ip(words: &str) -> bool {
     succeeds(&Vec::from_iter(["ip"].into_iter().chain(words.split(' '))))
 }
 
-fn nft(host: &str, rules: &str) -> bool {
+pub fn nft(host: &str, rules: &str) -> bool {
     succeeds(&["ip", "netns", "exec", host, "nft", rules])
 }
 

@@ -40,7 +40,7 @@ struct Run {
     hosts: Vec<usize>,
 }
 
-fn now() -> Duration {
+pub fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap()
 }
 
@@ -200,15 +200,19 @@ fn notes(folder: &Path, start: &'static str) -> impl Iterator<Item = (String, St
     notes.filter(move |(name, _)| name.starts_with(start))
 }
 
+/// The seeds in `TEST_SEEDS`, or else these.
+pub fn chosen(seeds: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let Ok(text) = std::env::var("TEST_SEEDS") else { return seeds };
+    text.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap()
+}
+
 fn campaign(seeds: std::ops::Range<u64>) {
     let variable = |name| std::env::var(name).ok();
     as_rank(&[], |settings| {
         Run::new(variable("TEST_seed").unwrap().parse().unwrap())
             .take_part(settings, variable("TEST_folder").unwrap().into());
     });
-    let parse =
-        |text: String| text.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap();
-    let (seeds, test) = (Mutex::new(variable("TEST_SEEDS").map_or(seeds, parse)), std::thread::current());
+    let (seeds, test) = (Mutex::new(chosen(seeds)), std::thread::current());
     let next = || seeds.lock().unwrap().next().map(Run::new);
     let conduct = |run: Run| {
         let (problems, latency) = run.conduct(test.name().unwrap())?;

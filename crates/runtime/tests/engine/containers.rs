@@ -145,8 +145,8 @@ fn with_few_descriptors_a_job_works_or_every_rank_gets_the_remedy_at_start_up() 
                 .inspect_err(|error| assert!(error.to_string().contains("raise `ulimit -n` from "), "{spare}: {error}"))
                 .is_ok()
         };
-        let outcomes = Vec::from_iter((2..44).map(attempt));
-        assert!(!outcomes[0] && outcomes[41]);
+        let outcomes = Vec::from_iter((2..60).map(attempt));
+        assert!(!outcomes[0] && outcomes[57]);
     });
 }
 

@@ -152,8 +152,8 @@ fn peers_and_ports_for_long_copies_are_added_only_when_needed() {
         settings.ofi_direct = is_direct.then_some(true);
         let comm = Communicator::from_env(&settings).unwrap();
         assert_eq!(allreduce(&comm, &[1; 1000]).unwrap(), [6; 1000]);
-        // The failure detector's listener and the provider's; to each neighbour, one connection of each.
-        assert!(eventually(|| (listeners(), tcp_sockets().len()) == (2, 6)), "{:?}", tcp_sockets());
+        // The failure detector's listener and the provider's, a watch with each rank, and a link to each neighbour.
+        assert!(eventually(|| (listeners(), tcp_sockets().len()) == (2, 9)), "{:?}", tcp_sockets());
         allreduce(&comm, &[1; 1000]).unwrap();
         let (text, mut room) = (vec![7; 4 << 20], vec![0; 4 << 20]);
         let requests = [send(&comm, &text, (comm.rank() + 1) % 6, 0), post(&comm, &mut room, None, None).unwrap()];

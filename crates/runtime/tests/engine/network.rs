@@ -26,8 +26,8 @@ pub fn tcp_sockets() -> Vec<(String, String)> {
 
 pub const LISTENING: &str = "0A";
 
-/// The connections by which a rank watches the next one, and is watched by the one before.
-const WATCHES: usize = 2;
+/// In a job of six, the connections by which a rank watches the others.
+const WATCHES: usize = 5;
 
 /// Where this process's only listener is.
 pub fn own_port() -> u16 {

@@ -16,12 +16,12 @@ use crate::network::{own_port, tcp_sockets};
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 /// The settings of one rank of the job that has `secret`.
-fn member(secret: &str, rank: usize, size: usize, pairs: Pairs<'_>) -> Settings {
+pub fn member(secret: &str, rank: usize, size: usize, pairs: Pairs<'_>) -> Settings {
     settings(&[&[("secret", secret), ("rank", &rank.to_string()), ("world_size", &size.to_string())], pairs].concat())
 }
 
 /// An address that nothing listens on, and that no other test or ephemeral port takes meanwhile.
-fn free_address() -> String {
+pub fn free_address() -> String {
     let random = u32::from_str_radix(&secret()[..4], 16).unwrap();
     format!("127.77.{}.{}:29400", random >> 8, random % 250 + 1)
 }

@@ -1,9 +1,10 @@
 //! Where every rank of a job listens.
 
-use crate::rank_map::WorldRank;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tutti_sys::rank::WorldRank;
 
 /// An IPv4 or IPv6 address and a port, in 18 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,7 +53,7 @@ pub struct AddressTable {
     rails: usize,
     endpoints: usize,
     addresses: Box<[Address]>,
-    hosts: Box<[u32]>,
+    hosts: Arc<[u32]>,
     /// On the fabric, if the job uses one: in the same order, for a number of rails of its own.
     fabric: RawAddresses,
     fabric_rails: usize,
@@ -83,7 +84,7 @@ impl AddressTable {
     }
 
     /// A label for each rank; ranks with equal labels share memory.
-    pub fn hosts(&self) -> &[u32] {
+    pub fn hosts(&self) -> &Arc<[u32]> {
         &self.hosts
     }
 }

@@ -3,30 +3,28 @@
 //!
 //! Whichever rank first needs a link calls the other. If the calls cross, the lower rank's is kept.
 
-use crate::rank_map::WorldRank;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
+use tutti_sys::rank::WorldRank;
 
 use socket2::Socket;
 use tutti_plan::Rank;
 use tutti_sys::thread::unpoisoned;
 
-use super::detector_queue::DetectorQueue;
-use super::handshake::{Handshake, Key, Purpose};
+use super::connection::Connection;
+use super::detector_queue::{DetectorQueue, Role};
+use super::handshake::{Credentials, Handshake, Key, Purpose};
 use super::handshake_poller::{Event, HandshakePoller, Token};
 
 /// The verdicts on a call.
-const ADMITTED: u8 = 0;
+pub const ADMITTED: u8 = 0;
 const CROSSED: u8 = 1;
-/// The rank is not, or no longer, in that communicator.
+/// The rank is not, or no longer, in that communicator or in the job.
 const ABSENT: u8 = 2;
-
-/// In place of a channel, for a call that belongs to no communicator.
-pub const FAILURE_DETECTOR: u32 = u32::MAX;
 
 /// One socket of a link.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,11 +32,13 @@ pub struct ConnectionId {
     pub peer: Rank,
     pub channel: u32,
     pub rail: u32,
+    /// How many times it has been reset.
+    pub generation: u32,
 }
 
 enum State {
     Calling(Token),
-    Ready(io::Result<Socket>),
+    Ready(io::Result<Connection>),
     Taken,
 }
 
@@ -48,6 +48,8 @@ pub struct AcceptedConnections {
     states: Mutex<Option<HashMap<ConnectionId, State>>>,
     /// Something has arrived since [`Self::callers`] was last asked.
     news: AtomicBool,
+    /// Some peer has replaced a connection that was reset.
+    has_replacements: AtomicBool,
 }
 
 /// Those who share one set of a rank's listeners.
@@ -63,35 +65,59 @@ enum Label {
     Call(Weak<AcceptedConnections>, ConnectionId),
 }
 
-pub fn purpose(context_id: u64, from: Rank, to: Rank, channel: u32, rail: u32) -> Purpose {
-    let words = [context_id as u32, (context_id >> 32) as u32, from, to, channel, rail].map(u32::to_le_bytes);
+/// For a call that is not for a link, from one rank of the job to another.
+pub fn purpose(from: WorldRank, to: WorldRank, channel: u32) -> Purpose {
+    link_purpose(0, from.0, ConnectionId { peer: to.0, channel, rail: 0, generation: 0 })
+}
+
+fn link_purpose(
+    context_id: u64,
+    from: Rank,
+    ConnectionId { peer, channel, rail, generation }: ConnectionId,
+) -> Purpose {
+    let words =
+        [context_id as u32, (context_id >> 32) as u32, from, peer, channel, rail, generation].map(u32::to_le_bytes);
     std::array::from_fn(|at| words[at / 4][at % 4])
 }
 
 impl AcceptedConnections {
     pub fn new(context_id: u64) -> Self {
-        Self { context_id, states: Mutex::new(Some(HashMap::new())), news: AtomicBool::new(false) }
+        Self {
+            context_id,
+            states: Mutex::new(Some(HashMap::new())),
+            news: AtomicBool::new(false),
+            has_replacements: AtomicBool::new(false),
+        }
     }
 
     fn states(&self) -> MutexGuard<'_, Option<HashMap<ConnectionId, State>>> {
         unpoisoned(self.states.lock())
     }
 
+    /// Whether either end has begun to make `connection`.
+    pub fn has(&self, connection: ConnectionId) -> bool {
+        self.states().as_ref().is_some_and(|states| states.contains_key(&connection))
+    }
+
     /// The socket of `connection`, or why there will be none, once that is known.
-    pub fn take(&self, connection: ConnectionId) -> Option<io::Result<Socket>> {
+    pub fn take(&self, connection: ConnectionId) -> Option<io::Result<Connection>> {
         let mut states = self.states();
         let state = states.as_mut()?.get_mut(&connection).filter(|state| matches!(state, State::Ready(_)))?;
         let State::Ready(socket) = std::mem::replace(state, State::Taken) else { return None };
-        // So that the line can be tried again.
+        // So that the connection can be tried again.
         Some(socket.inspect_err(|_| _ = states.as_mut().map(|states| states.remove(&connection))))
     }
 
     /// Notes that `peer` has opened a link that needs no socket.
     pub fn note_caller(&self, peer: Rank, channel: u32) {
         if let Some(states) = self.states().as_mut() {
-            states.insert(ConnectionId { peer, channel, rail: 0 }, State::Taken);
+            states.insert(ConnectionId { peer, channel, rail: 0, generation: 0 }, State::Taken);
             self.news.store(true, Ordering::Release);
         }
+    }
+
+    pub fn has_replacements(&self) -> bool {
+        self.has_replacements.load(Ordering::Acquire)
     }
 
     pub fn has_news(&self) -> bool {
@@ -122,11 +148,12 @@ impl AcceptedConnections {
         let socket = handshake.answer(verdict);
         if let (ADMITTED, Some(states)) = (verdict, states.as_mut()) {
             states.insert(connection, State::Ready(socket));
+            self.has_replacements.fetch_or(connection.generation > 0, Ordering::Release);
             self.news.store(true, Ordering::Release);
         }
     }
 
-    fn settle(&self, connection: ConnectionId, answer: io::Result<(u8, Socket)>) {
+    fn settle(&self, connection: ConnectionId, answer: io::Result<(u8, Connection)>) {
         let socket = match answer {
             Ok((ADMITTED, socket)) => Ok(socket),
             // The peer's own call is on its way.
@@ -176,17 +203,21 @@ impl ConnectionManager {
         &self,
         accepted: &Arc<AcceptedConnections>,
         connection: ConnectionId,
-        key: Key,
+        credentials: Credentials,
         own_rank: Rank,
         dial: impl FnOnce() -> io::Result<Socket>,
     ) {
         let mut handshake_poller = self.handshake_poller();
         if let Some(states) = accepted.states().as_mut() {
             states.entry(connection).or_insert_with(|| {
-                let purpose =
-                    purpose(accepted.context_id, own_rank, connection.peer, connection.channel, connection.rail);
+                let purpose = link_purpose(accepted.context_id, own_rank, connection);
                 let call = dial().and_then(|socket| {
-                    handshake_poller.call(socket, key, purpose, Label::Call(Arc::downgrade(accepted), connection))
+                    handshake_poller.call(
+                        socket,
+                        credentials,
+                        purpose,
+                        Label::Call(Arc::downgrade(accepted), connection),
+                    )
                 });
                 call.map_or_else(|error| State::Ready(Err(error)), State::Calling)
             });
@@ -215,18 +246,22 @@ impl ConnectionManager {
         for event in events {
             match event {
                 Event::Called(Label::Listener(endpoint), purpose, handshake) => {
-                    let [low, high, peer, own_rank, channel, rail] =
+                    let [low, high, peer, own_rank, channel, rail, generation] =
                         std::array::from_fn(|at| u32::from_le_bytes(purpose.as_chunks().0[at]));
                     let context_id = u64::from(low) | u64::from(high) << 32;
                     let Some(endpoint) = endpoint.upgrade() else { continue };
                     let accepted = unpoisoned(endpoint.communicators.lock()).get(&context_id).and_then(Weak::upgrade);
                     match accepted {
-                        _ if channel == FAILURE_DETECTOR => {
-                            _ = handshake
-                                .answer(ADMITTED)
-                                .map(|socket| endpoint.failure_detector.admit(WorldRank(peer), socket))
+                        _ if let Some(role) = Role::of_channel(channel) => {
+                            let queue = &endpoint.failure_detector;
+                            if let Ok(connection) = handshake.answer(if queue.is_closed() { ABSENT } else { ADMITTED })
+                            {
+                                queue.admit(WorldRank(peer), role, connection);
+                            }
                         }
-                        Some(accepted) => accepted.answer(ConnectionId { peer, channel, rail }, own_rank, handshake),
+                        Some(accepted) => {
+                            accepted.answer(ConnectionId { peer, channel, rail, generation }, own_rank, handshake)
+                        }
                         None => _ = handshake.answer(ABSENT),
                     }
                 }

@@ -9,22 +9,26 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 use tutti_sys::fork::keep_from_children;
+use tutti_sys::limits::descriptor_limit;
 use tutti_sys::poll::{Interest, Poller};
 use tutti_sys::unix_socket::is_same_user;
 
-use super::handshake::{Handshake, Key, Outcome, Purpose, is_wrong_key};
+use super::connection::Connection;
+use super::handshake::{Credentials, Handshake, Key, Outcome, Purpose, is_wrong_key};
 
 /// How long a caller has to prove itself.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 /// Past this many unproven callers the oldest is dropped, so that strangers cannot use up the descriptors.
-const MAX_UNPROVEN: usize = 256;
+fn most_unproven() -> usize {
+    (descriptor_limit() / 4).min(256) as usize
+}
 
 /// What has come of a listener or a call that was registered with the label `T`.
 pub enum Event<T> {
     /// A caller with the key waits for its answer.
     Called(T, Purpose, Handshake),
     /// A listener with the key has given its verdict, or the call has failed.
-    Answered(T, io::Result<(u8, Socket)>),
+    Answered(T, io::Result<(u8, Connection)>),
     /// A listener could not take a connection.
     Jammed(io::Error),
     /// A caller from this address had another key.
@@ -39,6 +43,7 @@ pub struct HandshakePoller<T> {
     poller: Poller,
     tokens: Token,
     listeners: BTreeMap<Token, (Arc<Socket>, Key, T)>,
+    most_unproven: usize,
     /// Oldest first.
     unproven: BTreeMap<Token, (Handshake, T, Instant)>,
     calls: BTreeMap<Token, (Handshake, T)>,
@@ -53,7 +58,7 @@ impl<T> AsFd for HandshakePoller<T> {
 impl<T: Clone> HandshakePoller<T> {
     pub fn new() -> io::Result<Self> {
         let (listeners, unproven, calls) = Default::default();
-        Ok(Self { poller: Poller::new()?, tokens: 0, listeners, unproven, calls })
+        Ok(Self { poller: Poller::new()?, tokens: 0, listeners, most_unproven: most_unproven(), unproven, calls })
     }
 
     fn watch(&mut self, socket: &Socket) -> io::Result<Token> {
@@ -68,16 +73,28 @@ impl<T: Clone> HandshakePoller<T> {
         Ok(token)
     }
 
-    pub fn call(&mut self, socket: Socket, key: Key, purpose: Purpose, label: T) -> io::Result<Token> {
+    pub fn call(&mut self, socket: Socket, credentials: Credentials, purpose: Purpose, label: T) -> io::Result<Token> {
         let token = self.watch(&socket)?;
-        self.calls.insert(token, (Handshake::call(socket, key, purpose)?, label));
+        self.calls.insert(token, (Handshake::call(socket, credentials, purpose)?, label));
         Ok(token)
+    }
+
+    /// Whether the host of a call that is under way has answered, though perhaps not its process.
+    pub fn has_reached_host(&self, token: Token) -> bool {
+        self.calls.get(&token).is_some_and(|(handshake, _)| handshake.socket.peer_addr().is_ok())
     }
 
     /// Forgets a listener or a call.
     pub fn cancel(&mut self, token: Token) {
         self.listeners.remove(&token).inspect(|(listener, ..)| self.poller.remove(listener));
         self.calls.remove(&token).inspect(|(handshake, _)| self.poller.remove(&handshake.socket));
+    }
+
+    /// Closes the connections whose callers have not proved themselves.
+    pub fn drop_unproven(&mut self) {
+        for (handshake, ..) in std::mem::take(&mut self.unproven).into_values() {
+            self.poller.remove(&handshake.socket);
+        }
     }
 
     /// When `pump` should run even if the descriptor stays quiet.
@@ -88,7 +105,9 @@ impl<T: Clone> HandshakePoller<T> {
     /// Does what can be done without waiting.
     pub fn pump(&mut self) -> Vec<Event<T>> {
         let events = self.poller.wait(Some(Duration::ZERO)).filter_map(|token| self.serve(token)).collect();
-        while self.unproven.len() > MAX_UNPROVEN || self.next_expiry().is_some_and(|expiry| expiry <= Instant::now()) {
+        while self.unproven.len() > self.most_unproven
+            || self.next_expiry().is_some_and(|expiry| expiry <= Instant::now())
+        {
             self.unproven.pop_first().inspect(|(_, (handshake, ..))| self.poller.remove(&handshake.socket));
         }
         events
@@ -125,7 +144,7 @@ impl<T: Clone> HandshakePoller<T> {
         let (handshake, label) = self.calls.remove(&token)?;
         self.poller.remove(&handshake.socket);
         match outcome {
-            Ok(Outcome::Answered(verdict)) => Some(Event::Answered(label, Ok((verdict, handshake.socket)))),
+            Ok(Outcome::Answered(verdict)) => Some(Event::Answered(label, handshake.finish().map(|it| (verdict, it)))),
             Ok(Outcome::Called(_)) => None,
             Err(error) => Some(Event::Answered(label, Err(error))),
         }

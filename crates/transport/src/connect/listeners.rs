@@ -9,14 +9,14 @@ use tutti_sys::error::{Context, Result};
 use super::address::Address;
 use super::connection_manager::{ConnectionManager, Endpoint};
 use super::detector_queue::DetectorQueue;
-use super::handshake::Key;
+use super::handshake::Credentials;
 use super::handshake_poller::Token;
 use super::rail::{self, Rail};
 
 /// A listener on each rail for each endpoint.
 pub struct Listeners {
     pub connection_manager: Arc<ConnectionManager>,
-    pub key: Key,
+    pub credentials: Credentials,
     pub rails: Vec<Rail>,
     pub endpoints: Vec<Arc<Endpoint>>,
     pub(crate) sockets: Vec<(Token, Arc<Socket>)>,
@@ -27,7 +27,7 @@ pub struct Listeners {
 impl Listeners {
     pub fn open(
         connection_manager: Arc<ConnectionManager>,
-        key: Key,
+        credentials: Credentials,
         rails: Vec<Rail>,
         endpoints: usize,
     ) -> Result<Self> {
@@ -35,14 +35,17 @@ impl Listeners {
         let endpoint =
             |_| Arc::new(Endpoint { communicators: Mutex::default(), failure_detector: detector_queue.clone() });
         let endpoints = (0..endpoints).map(endpoint).collect();
-        let mut this = Self { connection_manager, key, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
+        let mut this =
+            Self { connection_manager, credentials, rails, endpoints, sockets: Vec::new(), addresses: Vec::new() };
         for (endpoint, rail) in
             this.endpoints.iter().flat_map(|endpoint| this.rails.iter().map(move |rail| (endpoint, rail)))
         {
             let (socket, address) = rail::listen(SocketAddr::new(rail.ip, 0)).to(&format!("listen on {}", rail.ip))?;
             let socket = Arc::new(socket);
-            this.sockets
-                .push((this.connection_manager.listen(socket.clone(), key, endpoint).to("watch a socket")?, socket));
+            this.sockets.push((
+                this.connection_manager.listen(socket.clone(), credentials.key, endpoint).to("watch a socket")?,
+                socket,
+            ));
             this.addresses.push(address.into());
         }
         Ok(this)

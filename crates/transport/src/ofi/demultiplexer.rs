@@ -1,10 +1,10 @@
 //! The state behind a worker's lock. It polls the provider, and hands each received packet to its connection.
 
-use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tutti_sys::rank::WorldRank;
 
 use tutti_ofi::{Endpoint, local};
 use tutti_plan::Rank;

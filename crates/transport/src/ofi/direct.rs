@@ -8,10 +8,10 @@
 //! Only closing an endpoint stops a transfer that has begun. These endpoints therefore belong to one communicator, and
 //! close when it fails.
 
-use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
+use tutti_sys::rank::WorldRank;
 
 use tutti_ofi::{Buffer, Completion, Endpoint, Peer};
 use tutti_sys::random;

@@ -3,9 +3,9 @@
 //! - To send, call `has_room` and `begin`. Then call `room` and `commit`, or `lend`, until the message is complete.
 //! - To receive, call `header`. Then call `stage`, `staged` and `consume`, or `borrow`.
 
-use crate::rank_map::WorldRank;
 use std::io;
 use std::sync::Arc;
+use tutti_sys::rank::WorldRank;
 
 use tutti_ofi::LOCAL;
 use tutti_plan::Rank;

@@ -23,10 +23,10 @@ mod pool;
 mod stall;
 mod worker;
 
-use crate::rank_map::WorldRank;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tutti_sys::rank::WorldRank;
 
 use demultiplexer::Demultiplexer;
 use packet_io::PacketIo;

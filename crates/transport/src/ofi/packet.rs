@@ -1,6 +1,6 @@
 //! What travels between workers: a head of one cache line, and perhaps a body.
 
-use crate::rank_map::WorldRank;
+use tutti_sys::rank::WorldRank;
 
 use super::pool::{HEAD_BYTES, Slot};
 

@@ -1,11 +1,11 @@
 //! Gets packets from one worker to another, in no particular order.
 
-use crate::rank_map::WorldRank;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tutti_sys::rank::WorldRank;
 
 use tutti_ofi::{Completion, Endpoint, Peer};
 

@@ -4,7 +4,7 @@
 //! it [adds the members](Directory::with_members). Nothing changes after that. Dropping the directory leaves the
 //! communicator.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tutti_plan::Rank;
@@ -155,11 +155,8 @@ impl Directory {
 
     /// Copies `value` into the arena, and stores its offset in the word `at` of this rank's status block.
     pub fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<()> {
-        let record = self.memory.publish(value)?;
+        let record = self.memory.publish(at, value)?;
         unpoisoned(self.records.lock()).push(record);
-        // With the fence, of two ranks that publish and then read each other's word, one sees the other's.
-        at.store(record.offset, Ordering::Release);
-        fence(Ordering::SeqCst);
         Ok(())
     }
 
@@ -177,11 +174,7 @@ impl Directory {
     }
 
     pub fn wake_all(&self) {
-        wake_where(
-            self.members
-                .iter()
-                .map(|member| (&member.presence().sleeping_flag, &member.process.arena.header().notifier)),
-        );
+        wake_where(self.members.iter().map(Member::sleeper));
     }
 }
 

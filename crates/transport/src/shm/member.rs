@@ -7,7 +7,7 @@ use tutti_plan::Rank;
 
 use super::arena::Record;
 use super::lending::Lending;
-use super::notifier::SleepingFlag;
+use super::notifier::{Notifier, SleepingFlag};
 use super::process::Process;
 
 /// The start of a rank's status block, which is all that links need of it. The runtime lays out the rest.
@@ -57,6 +57,11 @@ pub struct Member {
 impl Member {
     pub fn presence(&self) -> &Presence {
         self.process.arena.record(self.status_block)
+    }
+
+    /// Its flag and its notifier, for [`wake_where`](super::notifier::wake_where).
+    pub fn sleeper(&self) -> (&SleepingFlag, &Notifier) {
+        (&self.presence().sleeping_flag, &self.process.arena.header().notifier)
     }
 
     /// Whether it will never touch the communicator's memory again.

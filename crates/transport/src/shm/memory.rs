@@ -1,7 +1,7 @@
 //! This process's own shared memory, which all its communicators use.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
 use tutti_sys::error::Result;
@@ -65,9 +65,13 @@ impl LocalMemory {
         unpoisoned(self.state.lock()).allocator.allocate(&self.own.arena, Purpose::Other { bytes: bytes as u32, node })
     }
 
-    /// A record in the arena that holds `value`.
-    pub(super) fn publish(&self, value: &impl serde::Serialize) -> Result<Allocation> {
-        unpoisoned(self.state.lock()).allocator.publish(&self.own.arena, value)
+    /// A record in the arena that holds `value`. Its offset is stored in `at`.
+    pub(super) fn publish(&self, at: &AtomicU32, value: &impl serde::Serialize) -> Result<Allocation> {
+        let record = unpoisoned(self.state.lock()).allocator.publish(&self.own.arena, value)?;
+        // With the fence, of two ranks that publish and then read each other's word, one sees the other's.
+        at.store(record.offset, Ordering::Release);
+        fence(Ordering::SeqCst);
+        Ok(record)
     }
 
     /// A fresh status block and its id.

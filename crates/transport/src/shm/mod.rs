@@ -12,6 +12,7 @@ pub mod memory;
 pub mod notifier;
 pub mod numa;
 pub mod process;
+pub mod publisher;
 pub mod ring;
 pub mod slot;
 mod sync;

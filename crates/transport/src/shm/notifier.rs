@@ -19,6 +19,19 @@ pub struct Notifier(Futex);
 #[repr(transparent)]
 pub struct SleepingFlag(AtomicU32);
 
+/// A thread that has set its flags.
+pub struct Sleeper<'a> {
+    notifier: &'a Notifier,
+    seen: u32,
+}
+
+impl Sleeper<'_> {
+    /// Sleeps for up to `limit`, unless there has been a notification since.
+    pub fn sleep(self, limit: Duration) {
+        self.notifier.0.wait(self.seen, limit);
+    }
+}
+
 impl Notifier {
     /// Sleeps for up to `limit`, unless `last_look` finds something to do.
     pub fn sleep<'a>(
@@ -27,14 +40,20 @@ impl Notifier {
         limit: Duration,
         last_look: impl FnOnce() -> bool,
     ) {
+        let sleeper = self.prepare(flags);
+        if !last_look() {
+            sleeper.sleep(limit);
+        }
+    }
+
+    /// The first half of [`Self::sleep`], before the last look.
+    pub fn prepare<'a>(&self, flags: impl IntoIterator<Item = &'a SleepingFlag>) -> Sleeper<'_> {
         // Pairs with the increment in `notify`: a notification that we have seen shows us what it announced.
         let seen = self.0.word.load(Ordering::Acquire);
         // Pairs with the swap in `wake_where`: whoever clears a flag notifies after the load above.
-        flags.for_each(|flag| _ = flag.0.swap(1, Ordering::AcqRel));
+        flags.into_iter().for_each(|flag| _ = flag.0.swap(1, Ordering::AcqRel));
         fence(Ordering::SeqCst);
-        if !last_look() {
-            self.0.wait(seen, limit);
-        }
+        Sleeper { notifier: self, seen }
     }
 
     /// Wakes every thread that sleeps here.

@@ -11,6 +11,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind};
@@ -19,7 +20,7 @@ use tutti_sys::limits::descriptor_remedy;
 use super::stream::Stream;
 use crate::channel::PINNED_CHANNEL;
 use crate::connect::connection_manager::ConnectionId;
-use crate::connect::handshake::{REDIALS, was_dropped};
+use crate::connect::handshake::{is_outage, was_dropped, was_refused};
 use crate::message::{Header, LatestCall, Stretch, ZERO_COPY_BYTES, ZeroCopy};
 use crate::peers::Peers;
 
@@ -40,6 +41,9 @@ const REDUCING_CALL_BYTES: usize = 256 << 10;
 /// that measured up to twice as fast at 128 KiB on loopback, level at 512 KiB, and a third slower at 1 MiB.
 const SHORT_BYTES: usize = 512 << 10;
 const PACKET_BYTES: usize = (64 << 10) - 512;
+
+/// The pause after a dial has failed.
+const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 
 /// How much of `stretch` to move in one system call.
 fn call_bytes(stretch: Stretch) -> usize {
@@ -87,8 +91,8 @@ pub struct Link {
     peer: Rank,
     channel: u32,
     pub stream: Stream,
-    connected: bool,
-    redials: u8,
+    /// Why the last dial has failed, and when to dial again.
+    redial: Option<Box<(io::Error, Instant)>>,
     inbound: Stage,
     /// The message being read, with the bytes that are left of it.
     front: Option<Header>,
@@ -101,18 +105,16 @@ impl Link {
     /// Asks for the link's sockets, which arrive later.
     pub fn open(peers: &Peers, peer: Rank, channel: usize) -> Self {
         let channel = channel as u32;
-        (0..peers.rails() as u32).for_each(|rail| peers.connect(ConnectionId { peer, channel, rail }));
-        Self::over(Stream::new(), peer, channel)
+        (0..peers.rails() as u32).for_each(|rail| peers.connect(ConnectionId { peer, channel, rail, generation: 0 }));
+        Self::over(Stream::new(peers.rails()), peer, channel)
     }
 
     fn over(stream: Stream, peer: Rank, channel: u32) -> Self {
-        let connected = !stream.sockets.is_empty();
         Self {
             peer,
             channel,
             stream,
-            connected,
-            redials: 0,
+            redial: None,
             inbound: Stage::default(),
             front: None,
             call: LatestCall::NONE,
@@ -125,7 +127,8 @@ impl Link {
     pub fn lost(&self, peers: &Peers, error: &io::Error) -> Error {
         let rank = peers.rank;
         let peer = self.peer;
-        let (rail, verb) = if self.connected { (0, "lost") } else { (self.stream.sockets.len(), "cannot connect to") };
+        let rail = self.stream.missing().map_or(0, |(rail, _)| rail);
+        let verb = if self.stream.was_connected() { "lost its connection to" } else { "cannot connect to" };
         if error.raw_os_error() == Some(libc::EMFILE) {
             return Error::new(
                 ErrorKind::System,
@@ -142,20 +145,51 @@ impl Link {
     /// Whether the sockets are there. Nothing else may be called until they are.
     #[inline]
     pub fn is_connected(&mut self, peers: &Peers) -> io::Result<bool> {
-        while !self.connected {
-            let connection =
-                ConnectionId { peer: self.peer, channel: self.channel, rail: self.stream.sockets.len() as u32 };
-            match peers.accepted.take(connection) {
-                None => break,
-                Some(Err(error)) if was_dropped(&error) && self.redials < REDIALS => {
-                    self.redials += 1;
-                    peers.connect(connection);
-                }
-                Some(socket) => self.stream.sockets.push(socket?),
+        if self.stream.missing().is_none() { Ok(true) } else { self.connect(peers) }
+    }
+
+    /// Takes the connections that have come. After an error that may pass, it dials again.
+    #[cold]
+    fn connect(&mut self, peers: &Peers) -> io::Result<bool> {
+        while let Some((rail, generation)) = self.stream.missing() {
+            let id = ConnectionId { peer: self.peer, channel: self.channel, rail: rail as u32, generation };
+            if self.redial.as_ref().is_none_or(|redial| redial.1 <= Instant::now()) && !peers.accepted.has(id) {
+                peers.connect(id);
             }
-            self.connected = self.stream.sockets.len() == peers.rails();
+            match peers.accepted.take(id) {
+                None => return Ok(false),
+                Some(Err(error)) if was_dropped(&error) || was_refused(&error) || is_outage(&error) => {
+                    self.redial = Some(Box::new((error, Instant::now() + REDIAL_PAUSE)));
+                    return Ok(false);
+                }
+                Some(connection) => {
+                    let connection = connection?;
+                    connection.keep_alive(peers.network.keepalive);
+                    self.redial = None;
+                    self.stream.connect(connection)?;
+                }
+            }
         }
-        Ok(self.connected)
+        Ok(true)
+    }
+
+    /// Changes to the connections that the peer has made in place of ones that were reset. The peer may be waiting for
+    /// that, while this rank has no use for the link.
+    pub fn take_replacements(&mut self, peers: &Peers) -> io::Result<()> {
+        for rail in 0..peers.rails() {
+            let generation = self.stream.generation(rail) + 1;
+            let id = ConnectionId { peer: self.peer, channel: self.channel, rail: rail as u32, generation };
+            if self.stream.missing().is_none() && peers.accepted.has(id) {
+                self.stream.lose(rail)?;
+                self.connect(peers)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Why the last dial has failed, while the link dials again.
+    pub fn dial_error(&self) -> Option<&io::Error> {
+        self.redial.as_ref().map(|redial| &redial.0)
     }
 
     /// Hands the kernel what is staged, and says whether that was all. Sending needs this first.
@@ -166,7 +200,7 @@ impl Link {
                 written => self.outbound.advance(written),
             }
         }
-        Ok(true)
+        self.stream.flush()
     }
 
     /// Stages the start of a message.
@@ -300,18 +334,18 @@ impl Link {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use socket2::{Domain, Socket, Type};
 
     use super::*;
+    use crate::connect::handshake::tests::connected;
 
-    fn pair(rails: usize) -> [Link; 2] {
-        let mut streams = [Stream::new(), Stream::new()];
+    fn pair(rails: usize, encrypts: bool) -> [Link; 2] {
+        let mut streams = [Stream::new(rails), Stream::new(rails)];
         for _ in 0..rails {
-            let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+            let [near, far] = connected(encrypts);
             // An odd size, so that the kernel cuts elements.
-            near.set_send_buffer_size(10_007).unwrap();
-            streams[0].sockets.push(near);
-            streams[1].sockets.push(far);
+            near.socket.set_send_buffer_size(10_007).unwrap();
+            streams[0].connect(near).unwrap();
+            streams[1].connect(far).unwrap();
         }
         streams.map(|stream| Link::over(stream, 0, 0))
     }
@@ -322,9 +356,10 @@ mod tests {
         #[test]
         fn messages_survive_any_cut_and_any_number_of_rails(
             rails in 1..4usize,
+            encrypts in any::<bool>(),
             messages in prop::collection::vec((prop_oneof![0..9usize, 0..20_000usize], 0..5u32, any::<bool>()), 1..5),
         ) {
-            let [mut sender, mut receiver] = pair(rails);
+            let [mut sender, mut receiver] = pair(rails, encrypts);
             for (fingerprint, (count, shift, zero_copy)) in (0..).zip(messages) {
                 let data: Vec<u8> = (0..count << shift).map(|at| (at % 251) as u8).collect();
                 let mut sent = 0;
@@ -352,7 +387,7 @@ mod tests {
 
         #[test]
         fn no_length_from_the_wire_makes_a_link_allocate(junk in prop::collection::vec(any::<u8>(), 16..4000), whole in any::<bool>()) {
-            let [mut sender, mut receiver] = pair(1);
+            let [mut sender, mut receiver] = pair(1, false);
             sender.write(&junk, 1).unwrap();
             while receiver.header().unwrap().is_some() && receiver.stage(whole).unwrap() {
                 receiver.consume(receiver.staged().len());

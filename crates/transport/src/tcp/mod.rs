@@ -1,4 +1,5 @@
 //! Links over TCP.
 
 pub mod link;
+mod resumption;
 mod stream;

@@ -1,312 +1,283 @@
-//! What a rank knows of those on other hosts, and what it says in return. It has no socket.
+//! A rank's [`Node`], and what it knows of its communicators besides. It has no socket.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use tutti_transport::rank_map::WorldRank;
+use std::time::Duration;
 
-use tutti_sys::clock::now;
-use tutti_transport::rank_map::RankMap;
+use tutti_control::{Action, Ballot, Communicators, Decision, Event, Hosts, Node, Request, SharedMemory};
+use tutti_plan::Rank;
+use tutti_sys::clock::{Stopwatch, now};
+use tutti_sys::error::{Error, Report};
+use tutti_sys::rank::{RankMap, WorldRank};
 use tutti_transport::shm::member::Member;
 
-use super::message::{DeathNotice, Message, RevokeNotice, StatusReport};
-use super::wires::PeerEvent;
+use super::contact::Contact;
+use super::message::{Message, StatusReport};
+use crate::health::ballot_box::BallotBox;
 use crate::health::snapshot::{ExitReason, StatusSnapshot};
 
 /// How many communicators a rank still answers for after it has left them.
 const REMEMBERED: usize = 64;
-/// The least time between two questions to one rank, if it has answered and if it has not.
-const ASKING_PAUSES: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
 
-/// The dealings with one rank about one communicator.
-#[derive(Clone, Default)]
-pub struct Contact {
-    /// Its latest status report: when that was taken and when it came, and what it said.
-    latest: Option<(u64, Instant, StatusSnapshot)>,
-    /// When the last question that it answered was put, by [`now`].
-    pub answered: u64,
-    /// The same for the last question of all, and how long ago that was.
-    asked: Option<(u64, Instant)>,
-    /// Since when it has owed an answer.
-    pub owing: Option<Instant>,
-}
-
-impl Contact {
-    /// How long ago it last spoke.
-    pub fn quiet(&self) -> Option<Duration> {
-        self.latest.as_ref().map(|(_, came, _)| came.elapsed())
-    }
-}
+/// For how many a rank that is leaving says why it gave them up. A watch must take all that at once.
+const LAST_WORDS: usize = 4;
 
 /// A communicator of which this rank is a member.
 struct CommunicatorHealth {
     own: Member,
-    /// It is empty until a split is complete.
-    rank_map: RankMap,
-    revoke_notice: Option<RevokeNotice>,
+    /// Absent until a split is complete.
+    members: Option<(RankMap, BallotBox)>,
     contacts: HashMap<WorldRank, Contact>,
+    /// How the program's call to shrink has ended, until the program takes that.
+    shrunk: Option<Result<Decision, Report>>,
+}
+
+struct Memberships {
+    by_context_id: HashMap<u64, CommunicatorHealth>,
+    /// A label for the host of each rank of the job.
+    hosts: Arc<[u32]>,
+}
+
+impl Memberships {
+    fn members(&self, context_id: u64) -> &(RankMap, BallotBox) {
+        self.by_context_id[&context_id].members.as_ref().expect("the node has been told the members")
+    }
+}
+
+impl Communicators for Memberships {
+    fn memory(&self, context_id: u64) -> impl SharedMemory {
+        &self.members(context_id).1
+    }
+
+    fn hosts(&self, context_id: u64) -> Arc<Hosts> {
+        let (rank_map, _) = self.members(context_id);
+        Arc::new(Hosts::new((0..rank_map.size).map(|rank| self.hosts[rank_map.world_rank(rank).index()])))
+    }
 }
 
 pub struct DetectorState {
-    world_rank: WorldRank,
-    job: RankMap,
-    communicators: HashMap<u64, CommunicatorHealth>,
+    node: Node,
+    stopwatch: Stopwatch,
+    memberships: Memberships,
     /// This rank's last word in the communicators that it has left.
-    left: VecDeque<(u64, RankMap, StatusSnapshot)>,
-    exit_reasons: HashMap<WorldRank, ExitReason>,
-    /// In the order heard.
-    death_notices: Vec<DeathNotice>,
-    /// Ranks that a shrink has left out. That they cannot hear others says nothing against those.
-    pub excluded: HashSet<WorldRank>,
-    /// What is to be sent, and to whom.
-    pub outbox: Vec<(WorldRank, Message)>,
+    left: VecDeque<(u64, StatusSnapshot)>,
+    /// The questions and answers that are to be sent, and to whom.
+    pub(super) outbox: Vec<(WorldRank, Message)>,
+    /// Whether the thread has ended. The rank must not vote after that, since its watchers would not hear of it.
+    pub(super) is_closed: bool,
 }
 
+/// For the program's threads.
 impl DetectorState {
-    pub fn new(world_rank: WorldRank, size: u32) -> Self {
-        let (communicators, left, exit_reasons, death_notices, excluded, outbox) = Default::default();
-        Self {
-            world_rank,
-            job: RankMap { size, world_ranks: Arc::default() },
-            communicators,
-            left,
-            exit_reasons,
-            death_notices,
-            excluded,
-            outbox,
+    /// Joins a communicator whose members are not known yet. `epoch` counts the shrinks among its ancestors.
+    pub fn enter(&mut self, context_id: u64, epoch: u32, own: Member) {
+        let health = CommunicatorHealth { own, members: None, contacts: HashMap::new(), shrunk: None };
+        self.memberships.by_context_id.insert(context_id, health);
+        self.node.enter(context_id, epoch);
+    }
+
+    pub fn set_members(&mut self, context_id: u64, rank: Rank, rank_map: RankMap, ballot_box: BallotBox) {
+        if let Some(health) = self.memberships.by_context_id.get_mut(&context_id) {
+            health.members = Some((rank_map.clone(), ballot_box));
+            self.node.set_members(context_id, rank, rank_map, self.stopwatch.elapsed());
         }
-    }
-
-    pub fn enter(&mut self, context_id: u64, own: Member) {
-        self.communicators.insert(
-            context_id,
-            CommunicatorHealth { own, rank_map: RankMap::default(), revoke_notice: None, contacts: HashMap::new() },
-        );
-    }
-
-    pub fn set_members(&mut self, context_id: u64, rank_map: RankMap) {
-        self.communicators.entry(context_id).and_modify(|communicator| communicator.rank_map = rank_map);
     }
 
     /// The status block must still be this rank's.
     pub fn leave(&mut self, context_id: u64) {
-        let Some(communicator) = self.communicators.remove(&context_id) else { return };
+        let Some(health) = self.memberships.by_context_id.remove(&context_id) else { return };
+        self.node.leave(context_id);
         if self.left.len() == REMEMBERED {
             self.left.pop_front();
         }
-        self.left.push_back((
-            context_id,
-            communicator.rank_map,
-            StatusSnapshot::of(&communicator.own).ending_in(ExitReason::Left),
-        ));
+        self.left.push_back((context_id, StatusSnapshot::of(&health.own).ending_in(ExitReason::Left)));
     }
 
     /// Whether this rank is in no communicator.
     pub fn is_retired(&self) -> bool {
-        self.communicators.is_empty()
+        self.memberships.by_context_id.is_empty()
     }
 
-    pub fn is_absent(&self, world_rank: WorldRank) -> bool {
-        self.exit_reasons.contains_key(&world_rank)
+    /// Whether a new communicator of `epoch` can share the job. A rank that has been a suspect would be one there too.
+    pub fn can_be_shared(&self, epoch: u32) -> bool {
+        !self.is_closed && !self.node.has_suspects(epoch)
     }
 
-    fn rank_map(&self, context_id: u64) -> RankMap {
-        let former = || self.former(context_id).map(|(_, rank_map, _)| rank_map);
-        self.communicators
-            .get(&context_id)
-            .map(|communicator| &communicator.rank_map)
-            .or_else(former)
-            .cloned()
-            .unwrap_or_default()
-    }
-
-    fn former(&self, context_id: u64) -> Option<&(u64, RankMap, StatusSnapshot)> {
-        self.left.iter().find(|(left, ..)| *left == context_id)
-    }
-
-    pub fn status_report(&self, context_id: u64) -> StatusReport {
-        let taken = now();
-        let last_word = || self.former(context_id).map(|(.., it)| it.clone());
-        let snapshot = self
-            .communicators
-            .get(&context_id)
-            .map(|communicator| StatusSnapshot::of(&communicator.own))
-            .or_else(last_word);
-        StatusReport { context_id, taken, snapshot: snapshot.map(Box::new) }
-    }
-
-    /// Asks the rank at `world_rank` for a status report, unless it has been asked lately, and since `changed`.
-    pub fn ask(&mut self, context_id: u64, world_rank: WorldRank, changed: u64) {
-        let Some(contact) = self.contact_mut(context_id, world_rank).cloned() else { return };
-        let pause = ASKING_PAUSES[usize::from(contact.owing.is_some())];
-        if self.is_absent(world_rank) || contact.asked.is_some_and(|(put, at)| put >= changed && at.elapsed() < pause) {
-            return;
+    /// Asks the rank at `world_rank` for a status report, unless it has been asked lately.
+    pub fn ask(&mut self, context_id: u64, world_rank: WorldRank) {
+        self.node.inquire(world_rank, self.stopwatch.elapsed());
+        let can_answer = self.node.exit(world_rank).is_none() && !self.is_closed;
+        // The contact is made in any case, since it puts the rank among those that are known.
+        if self.contact_mut(context_id, world_rank).is_some_and(|contact| can_answer && contact.may_ask()) {
+            self.outbox.push((world_rank, Message::Ask(self.status_report(context_id))));
         }
-        let status_report = self.status_report(context_id);
-        let Some(contact) = self.contact_mut(context_id, world_rank) else { return };
-        contact.asked = Some((status_report.taken, Instant::now()));
-        contact.owing.get_or_insert_with(Instant::now);
-        self.outbox.push((world_rank, Message::Ask(status_report)));
+    }
+
+    /// How long the rank at `world_rank` has refused connections, if it does.
+    pub fn refusing_for(&mut self, world_rank: WorldRank) -> Option<Duration> {
+        self.node.refusing_for(world_rank, self.stopwatch.elapsed())
+    }
+
+    /// Whether any rank of `rank_map` is known to have left the job.
+    pub fn knows_of_leaver(&self, rank_map: &RankMap) -> bool {
+        self.node.leavers().any(|world_rank| rank_map.rank(world_rank).is_some())
     }
 
     pub fn contact(&self, context_id: u64, world_rank: WorldRank) -> Contact {
-        self.communicators
-            .get(&context_id)
-            .and_then(|communicator| communicator.contacts.get(&world_rank))
-            .cloned()
-            .unwrap_or_default()
-    }
-
-    fn contact_mut(&mut self, context_id: u64, world_rank: WorldRank) -> Option<&mut Contact> {
-        Some(self.communicators.get_mut(&context_id)?.contacts.entry(world_rank).or_default())
+        let health = self.memberships.by_context_id.get(&context_id);
+        health.and_then(|health| health.contacts.get(&world_rank)).cloned().unwrap_or_default()
     }
 
     /// All that is known of the rank at `world_rank`, as of now.
-    pub fn snapshot(&self, context_id: u64, world_rank: WorldRank) -> Option<StatusSnapshot> {
-        let communicator = self.communicators.get(&context_id)?;
-        let latest = communicator.contacts.get(&world_rank).and_then(|contact| contact.latest.as_ref());
-        let mut snapshot = latest.map(|(_, came, snapshot)| snapshot.clone().after(came.elapsed()));
-        if let Some(revoke_notice) =
-            communicator.revoke_notice.as_ref().filter(|revoke_notice| revoke_notice.world_rank == world_rank)
+    pub fn snapshot(&mut self, context_id: u64, world_rank: WorldRank) -> Option<StatusSnapshot> {
+        let health = self.memberships.by_context_id.get(&context_id)?;
+        let mut snapshot = health.contacts.get(&world_rank).and_then(Contact::snapshot);
+        if let Some((_, notice)) = self.node.revocation(context_id).filter(|&(rank, _)| rank == world_rank)
             && snapshot.as_ref().is_none_or(|snapshot| snapshot.cause.is_none())
         {
-            snapshot = Some((*revoke_notice.snapshot).clone());
+            snapshot = postcard::from_bytes(notice).ok();
         }
-        let is_void = |death_notice: &DeathNotice| {
-            (death_notice.world_rank, death_notice.exit_reason) == (world_rank, ExitReason::Silent)
-                && self.excluded.contains(&death_notice.witness)
-        };
-        match self.exit_reasons.get(&world_rank).filter(|_| !self.death_notices.iter().any(is_void)) {
-            Some(&exit_reason)
-                if snapshot.as_ref().is_none_or(|it| it.exit_reason.is_none_or(|it| it == ExitReason::Vanished)) =>
-            {
-                Some(snapshot.unwrap_or_default().overtaken_by(exit_reason))
+        match self.node.fate(context_id, world_rank, self.stopwatch.elapsed()) {
+            Some(fate) if snapshot.as_ref().is_none_or(|snapshot| snapshot.exit_reason.is_none()) => {
+                Some(snapshot.unwrap_or_default().overtaken_by(fate.into()))
             }
             _ => snapshot,
         }
     }
 
     /// The world ranks of which anything is known about the communicator: first those of which the worst is.
-    pub fn known(&self, context_id: u64) -> Vec<WorldRank> {
-        let Some(communicator) = self.communicators.get(&context_id) else { return Vec::new() };
-        let lost = communicator
-            .revoke_notice
-            .iter()
-            .map(|revoke_notice| revoke_notice.world_rank)
-            .chain(self.death_notices.iter().map(|death_notice| death_notice.world_rank));
+    pub fn known(&mut self, context_id: u64) -> Vec<WorldRank> {
+        let Some(health) = self.memberships.by_context_id.get(&context_id) else { return Vec::new() };
+        let revoker = self.node.revocation(context_id).map(|(world_rank, _)| world_rank);
+        let lost = revoker.into_iter().chain(self.node.losses(context_id, self.stopwatch.elapsed()));
         let mut seen = HashSet::new();
-        lost.chain(communicator.contacts.keys().copied()).filter(|&world_rank| seen.insert(world_rank)).collect()
+        lost.chain(health.contacts.keys().copied()).filter(|&world_rank| seen.insert(world_rank)).collect()
     }
 
     /// Tells the communicator's other ranks that this one has given up, unless they are being told of another.
-    pub fn raise(&mut self, context_id: u64) {
+    pub fn revoke(&mut self, context_id: u64) {
         if let Some(snapshot) = self.status_report(context_id).snapshot {
-            self.sound(RevokeNotice { context_id, world_rank: self.world_rank, snapshot });
+            self.node.revoke(context_id, postcard::to_stdvec(&snapshot).expect("plain values encode"));
+            // At once, since the rank may leave the communicator before the thread runs.
+            self.tick();
         }
     }
 
-    /// Says whether this rank could pass it on, had it been news.
-    fn sound(&mut self, revoke_notice: RevokeNotice) -> bool {
-        let Some(communicator) = self.communicators.get_mut(&revoke_notice.context_id) else { return false };
-        let rank_map = communicator.rank_map.clone();
-        if communicator.revoke_notice.is_none() {
-            communicator.revoke_notice = Some(revoke_notice.clone());
-            self.spread(&rank_map, &Message::RevokeNotice(revoke_notice));
+    /// Starts the program's call to shrink.
+    pub fn shrink(&mut self, context_id: u64, request: Request) {
+        self.node.shrink(context_id, request, self.stopwatch.elapsed(), &self.memberships);
+    }
+
+    /// Makes that call end with `cause`.
+    pub fn give_up(&mut self, context_id: u64, cause: Report) {
+        self.node.give_up(context_id, cause, &self.memberships);
+    }
+
+    /// The ranks for which that call waits, if this rank leads.
+    pub fn awaited(&self, context_id: u64) -> Vec<Rank> {
+        self.node.awaited(context_id)
+    }
+
+    /// How that call has ended, once it has.
+    pub fn take_shrunk(&mut self, context_id: u64) -> Option<Result<Decision, Report>> {
+        match self.memberships.by_context_id.get_mut(&context_id) {
+            Some(health) if health.shrunk.is_some() || !self.is_closed => health.shrunk.take(),
+            _ => Some(Err(Error::closed().report())),
         }
-        rank_map.size > 0
     }
 
-    /// Sends to the ranks 1, 2, 4 and so on ranks ahead, so that all hear within a logarithmic number of steps and by
-    /// as many ways, and to the one behind, in case the next is stopped.
-    fn spread(&mut self, rank_map: &RankMap, message: &Message) {
-        let Some(own) = rank_map.rank(self.world_rank) else { return };
-        let steps = (0..32).map(|power| 1 << power).take_while(|&step| step < rank_map.size).chain([rank_map.size - 1]);
-        let targets: HashSet<_> = steps.filter_map(|step| self.present_from(rank_map, own + step)).collect();
-        self.outbox.extend(targets.into_iter().map(|world_rank| (world_rank, message.clone())));
+    /// A rank that this one should watch and does not yet.
+    pub fn unwatched(&self) -> Option<WorldRank> {
+        self.node.unwatched()
+    }
+}
+
+/// For the detector's thread.
+impl DetectorState {
+    pub(super) fn new(world_rank: WorldRank, hosts: Arc<[u32]>, timeout: Duration) -> Self {
+        Self {
+            node: Node::new(world_rank, hosts.clone(), timeout, Duration::ZERO),
+            stopwatch: Stopwatch::start(),
+            memberships: Memberships { by_context_id: HashMap::new(), hosts },
+            left: VecDeque::new(),
+            outbox: Vec::new(),
+            is_closed: false,
+        }
     }
 
-    /// The first rank from that one on, and before this rank's own, that may still be there.
-    fn present_from(&self, rank_map: &RankMap, first: tutti_plan::Rank) -> Option<WorldRank> {
-        let world_ranks = (first..first + rank_map.size).map(|rank| rank_map.world_rank(rank % rank_map.size));
-        world_ranks
-            .take_while(|&world_rank| world_rank != self.world_rank)
-            .find(|&world_rank| !self.is_absent(world_rank))
+    /// Whether the thread has anything to send.
+    pub(super) fn has_work(&self) -> bool {
+        !self.outbox.is_empty() || self.node.has_actions()
     }
 
-    /// Gives news that the rank at `world_rank` will not pass on to the one after it.
-    fn redirect(&mut self, world_rank: WorldRank, message: Message) {
-        let rank_map = match &message {
-            Message::DeathNotice(_) => self.job.clone(),
-            Message::RevokeNotice(revoke_notice) => self.rank_map(revoke_notice.context_id),
-            _ => return,
+    pub(super) fn handle(&mut self, event: Event) {
+        self.node.handle(event, self.stopwatch.elapsed(), &self.memberships);
+    }
+
+    pub(super) fn receive(&mut self, peer: WorldRank, message: Message) {
+        let (status_report, question) = match message {
+            Message::Control(message) => return self.handle(Event::Received(peer, message)),
+            Message::Ask(theirs) => {
+                self.outbox.push((peer, Message::Tell(self.status_report(theirs.context_id), Some(theirs.taken))));
+                (theirs, None)
+            }
+            Message::Tell(theirs, question) => (theirs, question),
         };
-        let next = rank_map.rank(world_rank).and_then(|rank| self.present_from(&rank_map, rank + 1));
-        self.outbox.extend(next.map(|next| (next, message)));
-    }
-
-    fn hear(&mut self, death_notice: DeathNotice) {
-        let is_news = matches!(self.exit_reasons.get(&death_notice.world_rank), None | Some(ExitReason::Vanished));
-        // A rank that was cut off has lost everybody, and says so if it comes back.
-        let is_credible = self.exit_reasons.get(&death_notice.witness) != Some(&ExitReason::Silent)
-            && !(death_notice.exit_reason == ExitReason::Silent && self.excluded.contains(&death_notice.witness));
-        if is_news
-            && is_credible
-            && death_notice.world_rank != self.world_rank
-            && death_notice.world_rank.0 < self.job.size
-        {
-            self.exit_reasons.insert(death_notice.world_rank, death_notice.exit_reason);
-            self.death_notices.push(death_notice);
-            self.spread(&self.job.clone(), &Message::DeathNotice(death_notice));
+        self.handle(Event::Reached(peer));
+        if let Some(contact) = self.contact_mut(status_report.context_id, peer) {
+            contact.file(status_report);
+            if let Some(question) = question {
+                contact.note_answer(question);
+            }
         }
     }
 
-    fn file(
-        &mut self,
-        world_rank: WorldRank,
-        StatusReport { context_id, taken, snapshot }: StatusReport,
-        answers: u64,
-    ) {
-        let Some(contact) = self.contact_mut(context_id, world_rank) else { return };
-        contact.answered = contact.answered.max(answers);
-        contact.owing = contact.owing.filter(|_| answers == 0);
-        // Two connections may deliver out of order.
-        if contact.latest.as_ref().is_none_or(|&(known, ..)| known < taken) {
-            let earlier = contact.latest.take().map(|(.., snapshot)| snapshot).unwrap_or_default();
-            let snapshot = snapshot.map_or_else(|| earlier.overtaken_by(ExitReason::Vanished), |snapshot| *snapshot);
-            contact.latest = Some((taken, Instant::now(), snapshot));
+    /// Returns how long the thread may sleep, if there is a limit.
+    pub(super) fn tick(&mut self) -> Option<Duration> {
+        let now = self.stopwatch.elapsed();
+        self.node.tick(now, &self.memberships).map(|wake| wake.saturating_sub(now).min(Stopwatch::LONGEST_SLEEP))
+    }
+
+    pub(super) fn poll(&mut self) -> Option<Action> {
+        self.node.poll()
+    }
+
+    pub(super) fn publish(&mut self, context_id: u64, ballot: &Ballot) {
+        let members = self.memberships.by_context_id.get_mut(&context_id).and_then(|health| health.members.as_mut());
+        if let Some(Err(error)) = members.map(|(_, ballot_box)| ballot_box.publish(ballot)) {
+            self.give_up(context_id, error.report());
         }
     }
 
-    pub fn learn(&mut self, world_rank: WorldRank, peer_event: PeerEvent) {
-        match peer_event {
-            PeerEvent::Severed(exit_reason) => {
-                self.hear(DeathNotice { world_rank, exit_reason, witness: self.world_rank })
-            }
-            PeerEvent::Undelivered { messages, is_vacant } => {
-                if is_vacant {
-                    self.exit_reasons.entry(world_rank).or_insert(ExitReason::Vanished);
-                }
-                messages.into_iter().for_each(|message| self.redirect(world_rank, message));
-            }
-            PeerEvent::Received(Message::Watch) => {}
-            PeerEvent::Received(Message::Goodbye) => _ = self.exit_reasons.insert(world_rank, ExitReason::Left),
-            PeerEvent::Received(Message::DeathNotice(death_notice)) => self.hear(death_notice),
-            PeerEvent::Received(Message::RevokeNotice(revoke_notice)) => {
-                if !self.sound(revoke_notice.clone()) {
-                    self.outbox.push((world_rank, Message::Bounce(revoke_notice)));
-                }
-            }
-            PeerEvent::Received(Message::Bounce(revoke_notice)) => {
-                self.redirect(world_rank, Message::RevokeNotice(revoke_notice))
-            }
-            PeerEvent::Received(Message::Ask(status_report)) => {
-                self.outbox.push((
-                    world_rank,
-                    Message::Tell(self.status_report(status_report.context_id), status_report.taken),
-                ));
-                self.file(world_rank, status_report, 0);
-            }
-            PeerEvent::Received(Message::Tell(status_report, answers)) => self.file(world_rank, status_report, answers),
+    pub(super) fn finish(&mut self, context_id: u64, outcome: Result<Decision, Report>) {
+        if let Some(health) = self.memberships.by_context_id.get_mut(&context_id) {
+            health.shrunk = Some(outcome);
         }
+    }
+
+    pub(super) fn has_passed_on_news(&self) -> bool {
+        self.node.has_passed_on_news()
+    }
+
+    /// This rank's reports on the last few communicators that it has given up.
+    pub(super) fn last_words(&self) -> Vec<StatusReport> {
+        let context_ids = self.memberships.by_context_id.keys().chain(self.left.iter().rev().map(|(left, _)| left));
+        let has_failed = |report: &StatusReport| report.snapshot.as_ref().is_some_and(|it| it.cause.is_some());
+        context_ids.map(|&context_id| self.status_report(context_id)).filter(has_failed).take(LAST_WORDS).collect()
+    }
+
+    pub(super) fn say_goodbye(&mut self) {
+        self.node.say_goodbye();
+    }
+
+    fn contact_mut(&mut self, context_id: u64, world_rank: WorldRank) -> Option<&mut Contact> {
+        Some(self.memberships.by_context_id.get_mut(&context_id)?.contacts.entry(world_rank).or_default())
+    }
+
+    fn status_report(&self, context_id: u64) -> StatusReport {
+        let taken = now();
+        let current = self.memberships.by_context_id.get(&context_id).map(|health| StatusSnapshot::of(&health.own));
+        let last_word = || self.left.iter().find(|(left, _)| *left == context_id).map(|(_, it)| it.clone());
+        StatusReport { context_id, taken, snapshot: current.or_else(last_word).map(Box::new) }
     }
 }

@@ -1,28 +1,11 @@
-//! What ranks on different hosts say to each other about a job's health. Ranks are named by their world rank.
+//! What the failure detectors of two ranks say to each other.
 
 use serde::{Deserialize, Serialize};
-use tutti_transport::rank_map::WorldRank;
 
-use crate::health::snapshot::{ExitReason, StatusSnapshot};
-
-/// A rank has been lost by one that was watching it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct DeathNotice {
-    pub world_rank: WorldRank,
-    pub exit_reason: ExitReason,
-    pub witness: WorldRank,
-}
-
-/// The first rank that is known to have given up on a communicator.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RevokeNotice {
-    pub context_id: u64,
-    pub world_rank: WorldRank,
-    pub snapshot: Box<StatusSnapshot>,
-}
+use crate::health::snapshot::StatusSnapshot;
 
 /// The sender's state in a communicator.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct StatusReport {
     pub context_id: u64,
     /// When it was taken, by the sender's clock.
@@ -31,25 +14,21 @@ pub struct StatusReport {
     pub snapshot: Option<Box<StatusSnapshot>>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Message {
-    /// From here on, the end of this connection without a `Goodbye` means that the sender has died.
-    Watch,
-    Goodbye,
-    /// These two are passed on by whoever has not heard them before.
-    DeathNotice(DeathNotice),
-    RevokeNotice(RevokeNotice),
-    /// The sender is in no position to pass this on.
-    Bounce(RevokeNotice),
-    /// Asks for a status report in return.
-    Ask(StatusReport),
-    /// With the `taken` of the question that it answers, or zero.
-    Tell(StatusReport, u64),
+/// What is written on a watch.
+#[derive(Serialize, Deserialize)]
+pub enum OnWatch {
+    Control(tutti_control::WatchMessage),
+    /// Why a rank that is leaving gave a communicator up. A stopped rank finds that when it goes on.
+    LastWord(StatusReport),
 }
 
-impl Message {
-    /// Whether a rank that is leaving should stay a moment to deliver it.
-    pub fn is_news(&self) -> bool {
-        matches!(self, Self::DeathNotice(_) | Self::RevokeNotice(_))
-    }
+/// What is written on the other connections.
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    /// From one [node](tutti_control::Node) to another.
+    Control(tutti_control::Message),
+    /// Asks for a status report in return.
+    Ask(StatusReport),
+    /// With the `taken` of the question, if it answers one.
+    Tell(StatusReport, Option<u64>),
 }

@@ -1,49 +1,40 @@
-//! How ranks on different hosts learn of each other's faults, whatever their programs are doing.
+//! How ranks on different hosts learn of each other's faults and agree on a shrink, whatever their programs are doing.
 //!
-//! Each rank keeps one connection to its *monitored peer*, a rank on the next host, and takes another monitored peer
-//! when that one goes. Either end that sees such a connection close without a goodbye spreads a death notice of the
-//! death. A rank that gives up on a communicator spreads a revoke notice among its members, and any rank can ask any
-//! other for its status block. A thread of the failure detector's own does the talking, and sleeps while all is well.
+//! The rules are those of [`tutti_control::Node`]. This module is its driver: a thread that gives it sockets and a
+//! clock, and that sleeps while all is well. Besides, any rank can ask any other for its status block.
 
+mod connections;
+mod contact;
 mod detector_state;
 mod message;
-mod wires;
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
-use tutti_transport::rank_map::WorldRank;
 
-pub use detector_state::Contact;
+pub use connections::Dialer;
+use connections::{Connections, Input};
+pub use contact::Contact;
 use detector_state::DetectorState;
-use message::Message;
+use message::{Message, OnWatch};
+use tutti_control::Action;
 use tutti_sys::error::{Context, Result};
 use tutti_sys::thread::{spawn, unpoisoned};
-use tutti_transport::connect::address::AddressTable;
-use tutti_transport::connect::detector_queue::DetectorQueue;
+use tutti_transport::connect::detector_queue::{DetectorQueue, Role};
 use tutti_transport::shm::process::Process;
-pub use wires::Dialer;
-use wires::Wires;
 
 /// How long a rank that leaves tries to deliver its news.
-const LAST_WORDS: Duration = Duration::from_millis(300);
-/// The least time between two tries to get a monitored peer that is there but cannot be had.
-const RETRY: Duration = Duration::from_millis(100);
+const LINGERING: Duration = Duration::from_millis(300);
 
 struct State {
     detector_state: DetectorState,
-    /// The communicators whose status reports are to go to all connected ranks.
-    notices: Vec<u64>,
-    /// Whether this rank's death would be noticed, or nobody is left to notice it.
-    is_watched: bool,
     /// When the thread must end at the latest, and whether it then says goodbye.
     closing: Option<(Instant, bool)>,
 }
 
 struct Shared {
     state: Mutex<State>,
-    watched: Condvar,
     detector_queue: Arc<DetectorQueue>,
 }
 
@@ -55,44 +46,29 @@ pub struct FailureDetector {
 
 impl FailureDetector {
     /// News wakes the sleepers of `own`.
-    pub fn start(
-        dialer: Dialer,
-        monitored_peer: WorldRank,
-        detector_queue: Arc<DetectorQueue>,
-        own: Arc<Process>,
-    ) -> Result<Self> {
-        let world_rank = dialer.world_rank;
-        let table = dialer.table.clone();
-        let detector_state = DetectorState::new(world_rank, table.hosts().len() as u32);
-        let wires = Wires::new(dialer).to("create an event queue")?;
-        let state = State { detector_state, notices: Vec::new(), is_watched: false, closing: None };
-        let shared = Arc::new(Shared { state: Mutex::new(state), watched: Condvar::new(), detector_queue });
+    pub fn start(dialer: Dialer, detector_queue: Arc<DetectorQueue>, own: Arc<Process>) -> Result<Self> {
+        let detector_state = DetectorState::new(dialer.world_rank, dialer.table.hosts().clone(), dialer.timeout);
+        let connections = Connections::new(dialer).to("create an event queue")?;
+        let shared = Arc::new(Shared { state: Mutex::new(State { detector_state, closing: None }), detector_queue });
         let served = shared.clone();
-        let monitor = Monitor { world_rank, table, monitored_peer, tried: None };
-        let thread = spawn("tutti-detector", move || served.serve(wires, monitor, &own))?;
+        let thread = spawn("tutti-detector", move || served.serve(connections, &own))?;
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })
-    }
-
-    /// Waits until another host would notice this rank's death. Says whether that was in time.
-    pub fn await_watch(&self, deadline: Instant) -> bool {
-        let left = deadline.saturating_duration_since(Instant::now());
-        unpoisoned(self.shared.watched.wait_timeout_while(self.shared.lock(), left, |it| !it.is_watched)).0.is_watched
     }
 
     /// Reads or changes what is known, and has whatever that calls for sent.
     pub fn with<T>(&self, act: impl FnOnce(&mut DetectorState) -> T) -> T {
         let mut state = self.shared.lock();
         let value = act(&mut state.detector_state);
-        if !state.detector_state.outbox.is_empty() {
-            self.shared.detector_queue.notify();
+        let has_work = state.detector_state.has_work();
+        drop(state);
+        if has_work {
+            self.wake();
         }
         value
     }
 
-    /// Sends this rank's status report to the ranks that need no calling. One that is stopped finds it there
-    /// when it wakes, even if this rank has gone by then.
-    pub fn tell_connected(&self, context_id: u64) {
-        self.shared.lock().notices.push(context_id);
+    /// Has the thread look at everything again.
+    pub fn wake(&self) {
         self.shared.detector_queue.notify();
     }
 
@@ -101,8 +77,8 @@ impl FailureDetector {
         // Held throughout, so that a second caller waits too.
         let mut running = unpoisoned(self.thread.lock());
         let Some(thread) = running.take() else { return };
-        self.shared.lock().closing = Some((Instant::now() + LAST_WORDS, says_goodbye));
-        self.shared.detector_queue.notify();
+        self.shared.lock().closing = Some((Instant::now() + LINGERING, says_goodbye));
+        self.wake();
         let _ = thread.join();
     }
 }
@@ -113,80 +89,70 @@ impl Drop for FailureDetector {
     }
 }
 
-/// Sees to it that the rank has a monitored peer.
-struct Monitor {
-    world_rank: WorldRank,
-    table: Arc<AddressTable>,
-    monitored_peer: WorldRank,
-    /// When the monitored peer was last asked to be one.
-    tried: Option<Instant>,
-}
-
-impl Monitor {
-    /// Returns when to be called again at the latest.
-    fn keep(&mut self, state: &mut State, wires: &mut Wires) -> Option<Instant> {
-        let is_gone = state.detector_state.is_absent(self.monitored_peer);
-        if let Some(is_watched) = wires.watch(self.monitored_peer).filter(|_| !is_gone) {
-            state.is_watched = is_watched;
-            return None;
-        }
-        if let Some(again) = self.tried.map(|tried| tried + RETRY).filter(|&again| !is_gone && again > Instant::now()) {
-            return Some(again);
-        }
-        let hosts = self.table.hosts();
-        let first = self.monitored_peer.0 + u32::from(self.tried.is_some());
-        let mut world_ranks = (first..first + hosts.len() as u32).map(|number| WorldRank(number % hosts.len() as u32));
-        let is_inter_node = |world_rank: WorldRank| hosts[world_rank.index()] != hosts[self.world_rank.index()];
-        let next =
-            world_ranks.find(|&world_rank| is_inter_node(world_rank) && !state.detector_state.is_absent(world_rank));
-        state.is_watched = next.is_none();
-        self.monitored_peer = next?;
-        self.tried = Some(Instant::now());
-        wires.send(self.monitored_peer, Message::Watch);
-        None
-    }
-}
-
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
         unpoisoned(self.state.lock())
     }
 
-    fn serve(&self, mut wires: Wires, mut monitor: Monitor, own: &Process) {
-        let size = monitor.table.hosts().len() as u32;
+    fn serve(&self, mut connections: Connections, own: &Process) {
+        let mut wake = Some(Instant::now());
         loop {
-            let callers = self.detector_queue.answer().into_iter().filter(|&(peer, _)| peer.0 < size);
-            callers.for_each(|(peer, socket)| wires.adopt(peer, socket));
-            let peer_events = wires.pump();
-            let has_news = !peer_events.is_empty();
+            let inputs = connections.wait(self.detector_queue.event.as_fd(), wake);
+            for (peer, role, connection) in self.detector_queue.take() {
+                connections.adopt(peer, role, connection);
+            }
+            let mut has_news = !inputs.is_empty();
 
             let mut state = self.lock();
-            let State { detector_state, notices, .. } = &mut *state;
-            peer_events.into_iter().for_each(|(world_rank, peer_event)| detector_state.learn(world_rank, peer_event));
-            for context_id in notices.drain(..) {
-                wires.send_connected(&Message::Tell(detector_state.status_report(context_id), 0));
+            let State { detector_state, closing } = &mut *state;
+            for input in inputs {
+                match input {
+                    Input::Event(event) => detector_state.handle(event),
+                    Input::Message(peer, message) => detector_state.receive(peer, message),
+                }
             }
-            let outbox = std::mem::take(&mut detector_state.outbox);
-            let closing = state.closing;
-            let retry = closing.is_none().then(|| monitor.keep(&mut state, &mut wires)).flatten();
-            if state.is_watched {
-                self.watched.notify_all();
+            wake = detector_state.tick().map(|sleep| Instant::now() + sleep);
+            has_news |= act(detector_state, &mut connections);
+            if let Some((deadline, says_goodbye)) = *closing {
+                if (detector_state.has_passed_on_news() && !connections.holds_news()) || deadline <= Instant::now() {
+                    for report in detector_state.last_words() {
+                        connections.send_on_all_watches(&OnWatch::LastWord(report));
+                    }
+                    if says_goodbye {
+                        detector_state.say_goodbye();
+                        act(detector_state, &mut connections);
+                    }
+                    detector_state.is_closed = true;
+                    self.detector_queue.close();
+                    return connections.close();
+                }
+                wake = Some(wake.map_or(deadline, |wake| wake.min(deadline)));
             }
             drop(state);
-
-            outbox.into_iter().for_each(|(world_rank, message)| wires.send(world_rank, message));
             if has_news {
                 own.arena.header().notifier.notify();
             }
-            match closing {
-                Some((deadline, says_goodbye)) if !wires.holds_news() || deadline <= Instant::now() => {
-                    if says_goodbye {
-                        wires.send_connected(&Message::Goodbye);
-                    }
-                    return wires.close();
-                }
-                _ => wires.sleep(self.detector_queue.event.as_fd(), retry.or(closing.map(|(deadline, _)| deadline))),
+        }
+    }
+}
+
+/// Does all that `detector_state` asks for. Says whether a shrink has ended.
+fn act(detector_state: &mut DetectorState, connections: &mut Connections) -> bool {
+    let mut has_finished = false;
+    while let Some(action) = detector_state.poll() {
+        match action {
+            Action::Send(peer, message) => connections.send(peer, Message::Control(message)),
+            Action::OpenWatch(peer) => connections.dial(peer, Role::Watch),
+            Action::SendOnWatch(id, message) => connections.send_on_watch(id, &OnWatch::Control(message)),
+            Action::Publish(context_id, ballot) => detector_state.publish(context_id, &ballot),
+            Action::Finish(context_id, outcome) => {
+                detector_state.finish(context_id, outcome);
+                has_finished = true;
             }
         }
     }
+    for (peer, message) in std::mem::take(&mut detector_state.outbox) {
+        connections.send(peer, message);
+    }
+    has_finished
 }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tutti_plan::Rank;
+
+/// A process or thread's number in one communicator, from zero.
+pub type Rank = u32;
 
 /// A rank's number in the job's first communicator. Addresses and deaths are known by it. A [`Rank`] is a number in one
 /// communicator, which a [`RankMap`] turns into this.
@@ -44,6 +46,9 @@ impl RankMap {
         if self.world_ranks.is_empty() {
             return (world_rank.0 < self.size).then_some(world_rank.0);
         }
-        self.world_ranks.iter().position(|&member| member == world_rank).map(|rank| rank as Rank)
+        // The members are mostly in the job's order.
+        let in_order =
+            self.world_ranks.binary_search(&world_rank).ok().filter(|&at| self.world_ranks[at] == world_rank);
+        in_order.or_else(|| self.world_ranks.iter().position(|&member| member == world_rank)).map(|rank| rank as Rank)
     }
 }
