@@ -4,12 +4,13 @@ import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from jobs import fork
-from torch_jobs import start
+from torch_jobs import group_of, start
 from tutti_ccl import _native
 
 
@@ -101,3 +102,19 @@ def test_a_job_across_hosts_without_a_secret_is_warned_once(capfd, hosts, has_se
 
     fork(3, body, hosts)
     assert capfd.readouterr().err.count("has no TUTTI_SECRET") == warnings
+
+
+def listeners():
+    rows = map(str.split, Path("/proc/self/net/tcp").read_text().splitlines())
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    return sum(os.path.realpath(path).rpartition("/")[2] in sockets for path in Path("/proc/self/fd").iterdir())
+
+
+@group_of(4, hosts=2)
+def test_subgroups_share_the_listeners_of_the_job(rank):
+    for ranks in [0, 3], [1, 2, 3], [0, 1], [0, 1, 2, 3]:
+        group = dist.new_group(ranks)
+        if rank in ranks:
+            dist.all_reduce(total := torch.tensor(rank), group=group)
+            assert total == sum(ranks)
+    assert listeners() == 1

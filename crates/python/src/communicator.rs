@@ -39,12 +39,23 @@ impl Communicator {
     }
 
     #[staticmethod]
-    fn join(py: Python<'_>, id: &[u8], rank: i64, size: i64, overrides: Overrides) -> PyResult<Self> {
+    #[pyo3(signature = (id, rank, size, overrides, relatives=Vec::new()))]
+    fn join(
+        py: Python<'_>,
+        id: &[u8],
+        rank: i64,
+        size: i64,
+        overrides: Overrides,
+        relatives: Vec<Py<Self>>,
+    ) -> PyResult<Self> {
+        // The largest is the likeliest to have all the new communicator's ranks.
+        let open = relatives.iter().filter_map(|relative| relative.get().inner().ok());
+        let relative = open.filter(tutti_core::Communicator::spans_hosts).max_by_key(tutti_core::Communicator::size);
         let id = ids::parse(id)?;
         let settings = settings::load(&overrides)?;
         let rank = natural("rank", rank)?;
         let size = natural("size", size)?;
-        Self::start_up(py, move || tutti_core::Communicator::join(&id, rank, size, &settings))
+        Self::start_up(py, move || tutti_core::Communicator::join_beside(relative.as_ref(), &id, rank, size, &settings))
     }
 
     fn split(&self, py: Python<'_>, color: Option<i64>, key: i64) -> PyResult<Option<Self>> {

@@ -9,6 +9,7 @@ The first answer serves only rank 0's own host. A rank elsewhere draws again, an
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -36,6 +37,8 @@ EXCUSING_SECONDS = 5.0
 PAUSES = 0.0005, 0.05
 
 _has_met = False
+_groups: "weakref.WeakSet[_native.Communicator]" = weakref.WeakSet()
+"""A new group shares the addresses and the failure detector of these, if all its ranks are in one job with them."""
 
 
 def _seconds(timeout: timedelta) -> float:
@@ -67,7 +70,8 @@ def _meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_nati
     if rank == 0:
         core = _lead(store, size, settings)
     else:
-        core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings)
+        core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings, list(_groups))
+    _groups.add(core)
     core.set_timeout(limit)
     # A process's first group is the job's own, so one rank warns.
     if rank == 0 and not _has_met and core.spans_hosts():
@@ -81,7 +85,7 @@ def _lead(store: Store, size: int, settings: dict[str, str]) -> _native.Communic
     try:
         id = _native.generate_local_id(settings)
         answers.start(lambda: _native.site() + id, cache(lambda: _widened(id, settings)))
-        return _native.Communicator.join(id, 0, size, settings)
+        return _native.Communicator.join(id, 0, size, settings, list(_groups))
     except Error as error:
         if not isinstance(error, TimedOutError | PeerLostError):
             excuse = EXCUSE + str(error).encode()
