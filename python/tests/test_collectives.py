@@ -3,6 +3,7 @@
 import array
 import ctypes
 import gc
+import os
 import weakref
 from functools import reduce
 
@@ -339,3 +340,24 @@ def test_a_communicator_grows_by_ranks_that_join(comm):
     else:
         grown = tutti_ccl.Communicator.join(id, 2, 3)
     assert grown.pickled.allgather(comm.rank) == [0, 1, 2]
+
+
+@ranks(3, hosts=3)
+def test_a_new_rank_takes_the_place_of_one_that_has_died(comm, place):
+    id = comm.pickled.broadcast(tutti_ccl.generate_id() if comm.rank == 0 else None)
+    place.meet("has id")
+    if comm.rank == 1:
+        # The child stands for a process that a scheduler starts on another host.
+        if os.fork():
+            place.die()
+        with tutti_ccl.Communicator.join(id, 2, 3, host_id="new") as whole:
+            assert whole.pickled.broadcast(None) == "state"
+            whole.barrier()
+        os._exit(0)
+    with pytest.raises(tutti_ccl.PeerLostError, match="rank 1 has died"):
+        while True:
+            comm.barrier()
+    rest, _ = comm.recover()
+    whole = rest.grow(3, id)
+    assert whole.pickled.broadcast("state") == "state"
+    whole.barrier()

@@ -210,4 +210,14 @@ fn the_example_that_loses_a_rank_gets_the_right_answer() {
         let end = format!("; ranks {rest} go on\nthere are 78498 primes below a million\n");
         assert!(out.starts_with(&format!("rank {doomed} has died")) && out.ends_with(&end), "{out}{errors}");
     }
+    for transports in ["shm", "tcp"] {
+        let mut job = tutti("run -n 4 --keep-going");
+        let (_, out, errors) =
+            finish(job.arg(target.join("debug/examples/replacement")).env("TUTTI_TRANSPORTS", transports));
+        let sum = (0..20_000_u64).map(|number| number * number).sum::<u64>();
+        assert!(
+            out.contains("3 ranks go on, and grow to 4") && out.contains(&format!("sum to {sum}\n")),
+            "{out}{errors}"
+        );
+    }
 }
