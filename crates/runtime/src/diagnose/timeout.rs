@@ -96,9 +96,14 @@ impl<'a> WaitGraph<'a> {
     /// an outage counts too, since TCP may take as long again to resend what was lost.
     pub fn last_move(&self) -> Option<Duration> {
         let logs = self.suspects.values().flatten().map(|snapshot| snapshot.log(self.wait.side));
+        let moves = logs.flat_map(|log| [log.moved.filter(|_| log.begun > log.finished), log.peer_returned]);
+        moves.chain([self.last_return()]).flatten().min()
+    }
+
+    /// How long ago one of the ranks answered this one again after an outage.
+    pub fn last_return(&self) -> Option<Duration> {
         let inter_node = self.suspects.keys().filter(|&&rank| self.group.member(rank).is_none());
-        let returns = inter_node.filter_map(|&rank| Some(self.group.remote().heard(rank).0.returned?.elapsed()));
-        logs.filter(|log| log.begun > log.finished).filter_map(|log| log.moved).chain(returns).min()
+        inter_node.filter_map(|&rank| Some(self.group.remote().heard(rank).0.returned?.elapsed())).min()
     }
 
     /// Whether the rank is held up in some other communicator.

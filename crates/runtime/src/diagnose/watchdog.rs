@@ -130,6 +130,10 @@ impl Watchdog {
             return None;
         }
         let wait_graph = WaitGraph::take(group, wait, lead.max(Duration::from_millis(300)));
+        // Ranks that wait for this one may have asked too late to notice the outage themselves.
+        if let Some(age) = wait_graph.last_return() {
+            group.status_block().call_log(wait.side).peer_returned.mark_past(age);
+        }
         if let Some(moved) = wait_graph.last_move().and_then(|age| now.checked_sub(age)) {
             self.moved = self.moved.max(moved);
         }

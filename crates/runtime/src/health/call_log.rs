@@ -30,7 +30,9 @@ pub struct CallLog {
     pub looked: Moment,
     /// When that wait began.
     pub stalled: Moment,
-    awaited: [AtomicU64; 11],
+    /// When a rank that it waits for last answered again after an outage.
+    pub peer_returned: Moment,
+    awaited: [AtomicU64; 10],
     calls: [[AtomicU64; 2]; HISTORY as usize],
 }
 

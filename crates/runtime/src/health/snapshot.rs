@@ -72,6 +72,7 @@ pub struct CallLogSnapshot {
     pub calls: Vec<(u64, Signature)>,
     pub moved: Option<Duration>,
     pub looked: Option<Duration>,
+    pub peer_returned: Option<Duration>,
     pub awaited: Vec<Awaited>,
 }
 
@@ -86,6 +87,7 @@ impl CallLogSnapshot {
             calls,
             moved: call_log.moved.age(),
             looked: call_log.looked.age(),
+            peer_returned: call_log.peer_returned.age(),
             awaited,
         }
     }
@@ -145,7 +147,7 @@ impl StatusSnapshot {
 
     /// The same, as it looks when `time` has passed with no further word.
     pub fn after(mut self, time: Duration) -> Self {
-        let moments = self.logs.iter_mut().flat_map(|log| [&mut log.moved, &mut log.looked]);
+        let moments = self.logs.iter_mut().flat_map(|log| [&mut log.moved, &mut log.looked, &mut log.peer_returned]);
         moments.chain([&mut self.waited]).flatten().for_each(|age| *age = age.saturating_add(time));
         self
     }
