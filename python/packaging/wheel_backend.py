@@ -1,4 +1,4 @@
-"""Maturin's build backend, after building the `tutti` command and the C library for the wheel to carry."""
+"""Maturin's build backend, after building the `tutti` command and the C libraries for the wheel to carry."""
 
 import json
 import os
@@ -16,6 +16,7 @@ DATA = Path("target/wheel-data")
 PLACES = {
     "tutti": "scripts/tutti",
     "libtutti_nccl.so": "data/lib/tutti/libnccl.so.2",
+    "libtutti_mpi.so": "data/lib/tutti/libtutti_mpi.so",
     "nccl.h": "data/include/tutti/nccl.h",
     "tutti.pc": "data/lib/pkgconfig/tutti.pc",
 }
@@ -23,7 +24,8 @@ FOLDERS = "includedir=${pcfiledir}/../../include/tutti\nlibdir=${pcfiledir}/../t
 
 
 def _build_data() -> None:
-    command = "cargo build --release --locked -p tutti-cli -p tutti-nccl --message-format json-render-diagnostics"
+    command = "cargo build --release --locked -p tutti-cli -p tutti-mpi -p tutti-nccl"
+    command += " --message-format json-render-diagnostics"
     try:
         report = subprocess.run(command.split(), check=True, stdout=subprocess.PIPE, text=True).stdout
     except FileNotFoundError:

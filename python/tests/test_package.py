@@ -26,6 +26,7 @@ def test_the_command_and_the_c_library():
     assert library.ncclGetVersion(ctypes.byref(version)) == 0 and version.value > 20000
     assert "ncclAllReduce" in Path(sys.prefix, "include/tutti/nccl.h").read_text()
     assert "lib/tutti/libnccl.so.2" in run(BIN / "tutti", "run", "-n", 1, "--as-nccl", "printenv", "LD_PRELOAD")
+    assert "lib/tutti/libtutti_mpi.so" in run(BIN / "tutti", "run", "--as-mpi", "printenv", "LD_PRELOAD")
 
 
 def test_the_stub_matches_the_native_module():

@@ -19,7 +19,7 @@ const STAGED_SEGMENTS_IN_FLIGHT: usize = 4;
 const LEAST_STAGED_BYTES: usize = 64 << 10;
 
 /// Where each rank's block lies, in elements. A side that holds only one block is left empty.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocks {
     /// For `reduce_scatterv`, `scatterv` and `alltoallv`.
     pub input: Vec<Range<usize>>,

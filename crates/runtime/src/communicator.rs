@@ -1,5 +1,6 @@
 //! The handle through which front ends use a communicator.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -82,7 +83,9 @@ impl Communicator {
             id.discard();
             return Self::alone(settings);
         }
-        let relative = relative.filter(|it| it.state.is_ours()).and_then(|it| it.state.group.as_deref());
+        // A failure detector keeps the timeout that its job started with, which must not cut a longer one short.
+        let fits = |it: &&Self| it.state.is_ours() && it.settings.silence_limit() >= settings.silence_limit();
+        let relative = relative.filter(fits).and_then(|it| it.state.group.as_deref());
         let joined = bootstrap::join(id, rank as Rank, size as u32, settings, relative);
         Self::joined(joined.map_err(own_fault(rank))?, settings)
     }
@@ -234,6 +237,16 @@ impl Communicator {
         }
         self.state.timeout.set(timeout);
         Ok(())
+    }
+
+    /// Sets how long [`Self::begin`] waits for a peer before it returns a request.
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        self.state.lock().map(|mut engine| engine.patience = patience)
+    }
+
+    /// Where other hosts reach `rank`, if the communicator spans hosts.
+    pub fn address_of(&self, rank: usize) -> Option<IpAddr> {
+        Some(self.state.group.as_ref()?.remote.as_ref()?.peers.address(rank as Rank, 0).ip())
     }
 
     /// The timeout that has failed the communicator, if one has on this rank. It may be that of one call.

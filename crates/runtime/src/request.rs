@@ -11,7 +11,7 @@ use crate::completion::{Completion, Waiter};
 use crate::engine::Engine;
 use crate::progress::handle::Handle;
 use crate::progress::state::drive;
-use crate::waiting::WaitPolicy;
+use crate::waiting::{Backoff, WaitPolicy};
 
 /// Who moves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +63,26 @@ impl Request {
             match self.outcome() {
                 Some(outcome) => return outcome,
                 None => attend(&[&*self.state], None, || self.outcome().is_some()),
+            }
+        }
+    }
+
+    /// Waits for the outcome without ever sleeping, and calls `progress` whenever nothing moves. That is for another
+    /// library, whose messages move only while this thread is inside it.
+    pub fn wait_polling(&self, mut progress: impl FnMut()) -> Result<Status> {
+        let mut backoff = Backoff::new(self.state.wait_policy);
+        loop {
+            if let Some(outcome) = self.outcome() {
+                return outcome;
+            }
+            if self.state.step(Engine::poll) {
+                backoff.renew();
+                continue;
+            }
+            progress();
+            if !backoff.pause(|| ()) {
+                self.test();
+                backoff.renew();
             }
         }
     }

@@ -10,7 +10,7 @@ const SPINS: u32 = 64;
 /// Past this a peer is probably not running, perhaps because it wants this core.
 const SPINNING: Duration = Duration::from_micros(100);
 /// Waking takes tens of microseconds, which is nothing beside a wait of this length.
-const AWAKE: Duration = Duration::from_millis(2);
+pub const AWAKE: Duration = Duration::from_millis(2);
 /// The progress thread shares its core with the program's own work, so it gives up sooner.
 const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(100);
 
@@ -78,17 +78,23 @@ pub struct Backoff {
     wait_policy: WaitPolicy,
     spins: u32,
     since: Option<Instant>,
+    /// How long the thread stays awake.
+    patience: Duration,
 }
 
 impl Backoff {
     pub fn new(wait_policy: WaitPolicy) -> Self {
-        Self { wait_policy, spins: 0, since: None }
+        Self::within(wait_policy, if wait_policy == WaitPolicy::Background { AWAKE_IN_BACKGROUND } else { AWAKE })
+    }
+
+    pub fn within(wait_policy: WaitPolicy, patience: Duration) -> Self {
+        Self { wait_policy, spins: 0, since: None, patience }
     }
 
     /// Starts over, after progress.
     #[inline(always)]
     pub fn renew(&mut self) {
-        *self = Self::new(self.wait_policy);
+        *self = Self::within(self.wait_policy, self.patience);
     }
 
     /// Lets a moment pass, or returns false if the thread should sleep. Calls `not_short` once the wait is not.
@@ -105,7 +111,7 @@ impl Backoff {
                 not_short();
                 now
             });
-        if waited > if self.wait_policy == WaitPolicy::Background { AWAKE_IN_BACKGROUND } else { AWAKE } {
+        if waited > self.patience {
             return false;
         }
         if self.wait_policy == WaitPolicy::Spin && waited < SPINNING {

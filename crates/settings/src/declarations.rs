@@ -131,8 +131,11 @@ declare! {
     as_gloo: bool as Flag = false;
 
     /// How long a call or start-up may go without progress before it fails. A value of `1e9` or more stands for no
-    /// timeout, and is the default behind [NCCL's API](nccl.md#errors).
+    /// timeout, and is the default behind [NCCL's API](nccl.md#errors), [MPI's](mpi.md#errors-and-long-waits) and JAX.
     timeout: Duration as Seconds = Duration::from_secs(600);
+
+    /// Takes the place of `timeout` while a communicator starts. In front of an MPI it is 20 s unless it is set.
+    start_timeout: Option<Duration> as Optional<Seconds> = None;
 
     /// Where there is no timeout: how long a call or start-up waits before a warning names the ranks that hold it up.
     /// The warning is repeated each time that the wait has doubled.
@@ -144,6 +147,13 @@ declare! {
     /// A file to which every rank adds its calls, as a [trace](faults.md#a-trace) that Perfetto opens. It is made if it
     /// does not exist.
     trace: Option<String> as Optional<Text> = None;
+
+    /// How many collectives a communicator leaves to the [MPI](mpi.md) before Tutti sets it up and takes them.
+    /// `MPI_COMM_WORLD` leaves none. All ranks must agree.
+    mpi_warmup: u32 as Number<0> = 15;
+
+    /// A file in which rank 0 [reports](mpi.md#the-report), at `MPI_Finalize`, which of its collectives Tutti took.
+    mpi_report: Option<String> as Optional<Text> = None;
 
     /// Forces algorithms in place of the cost model's choice. A bare name, such as `ring`, holds for every collective
     /// that the algorithm supports. Pairs, such as `allreduce:ring,broadcast:chain`, hold for one collective each and

@@ -130,6 +130,11 @@ impl Settings {
         if self.timeout < Self::NO_TIMEOUT { self.timeout } else { Self::default().timeout }
     }
 
+    /// How long the start-up of a communicator may go without progress.
+    pub fn start_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(self.timeout)
+    }
+
     /// When a wait without a timeout first gets a warning, unless warnings are not wanted.
     pub fn first_warning(&self) -> Option<Duration> {
         Some(self.stall_warning).filter(|_| self.log >= Level::Warn)

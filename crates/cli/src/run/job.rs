@@ -26,7 +26,7 @@ pub struct Launch {
     /// The CPUs of each rank; empty leaves ranks unbound.
     pub cpus: Vec<IdSet>,
     /// Added to each rank's environment.
-    pub variables: Vec<(&'static str, OsString)>,
+    pub variables: Vec<(OsString, OsString)>,
 }
 
 impl Launch {

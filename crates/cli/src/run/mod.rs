@@ -27,14 +27,18 @@ Examples:
   tutti run -n 2 sh -c 'echo I am $TUTTI_RANK of $TUTTI_WORLD_SIZE'
   tutti run -n 8 --bind numa --report-bindings ./solver
   tutti run -n 8 --keep-going ./survivor
-  tutti run --as-nccl torchrun --nproc-per-node 2 train.py")]
+  tutti run --as-nccl torchrun --nproc-per-node 2 train.py
+  tutti run --as-mpi mpirun -n 4 ./solver")]
 pub struct Arguments {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = parsers::local_ranks, required_unless_present = "as_nccl")]
+    #[arg(short = 'n', long, value_parser = parsers::local_ranks, required_unless_present_any = ["as_nccl", "as_mpi"])]
     ranks: Option<u32>,
     /// Put Tutti in NCCL's place. Without -n, this command becomes the program, which starts its own ranks
     #[arg(long)]
     as_nccl: bool,
+    /// Have Tutti take the collectives of an MPI program. This command becomes the MPI's launcher
+    #[arg(long, conflicts_with_all = ["ranks", "as_nccl"])]
+    as_mpi: bool,
     /// Bind each rank to some of the CPUs that this command may use
     #[arg(long, value_name = "TO", ignore_case = true, num_args = 0..=1, default_missing_value = "auto")]
     #[arg(alias = "bind-to", requires = "ranks")]
@@ -54,8 +58,12 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { ranks, as_nccl, bind, report_bindings, keep_going, grace, command } = arguments;
-    let variables = if as_nccl { preload::variables()? } else { Vec::new() };
+    let Arguments { ranks, as_nccl, as_mpi, bind, report_bindings, keep_going, grace, command } = arguments;
+    let variables = match (as_nccl, as_mpi) {
+        (true, _) => preload::as_nccl()?,
+        (_, true) => preload::as_mpi()?,
+        _ => Vec::new(),
+    };
     let Some(ranks) = ranks else {
         let cause = Command::new(&command[0]).args(&command[1..]).envs(variables).exec();
         tell(format_args!("cannot start {:?}: {cause}", command[0]));

@@ -5,6 +5,7 @@
 mod derive;
 mod gpu;
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -84,6 +85,16 @@ impl Communicator {
     /// Sets how long this rank's calls may go without progress, those under way too.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         self.host().set_timeout(timeout)
+    }
+
+    /// Sets how long [`Self::begin`] waits for a peer before it returns a request.
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        self.host().set_patience(patience)
+    }
+
+    /// Where other hosts reach `rank`, if the communicator spans hosts.
+    pub fn address_of(&self, rank: usize) -> Option<IpAddr> {
+        self.host().address_of(rank)
     }
 
     /// The timeout that has failed the communicator, if one has on this rank.
@@ -178,6 +189,11 @@ impl Communicator {
     /// Like [`Self::abort`], when the program has not asked for it. Streams with failed calls therefore stay held.
     pub fn cancel(&self) {
         self.host().cancel();
+    }
+
+    /// Like [`Self::cancel`], with `error` as the cause unless there is one already. Returns the cause.
+    pub fn fail(&self, error: Error) -> Error {
+        self.host().fail(error)
     }
 
     /// Cancels the open receives, and waits until the work in host memory has been delivered or has failed. If `limit`

@@ -53,7 +53,9 @@ fn warn_of_indexed_job(settings: &Settings) {
 /// A scheduler may start a rank before the name of rank 0's host is known.
 fn await_name(address: &str, settings: &Settings) {
     let mut stopwatch = Stopwatch::start();
-    while address.to_socket_addrs().is_err() && stopwatch.elapsed() < settings.timeout.min(Duration::from_secs(60)) {
+    while address.to_socket_addrs().is_err()
+        && stopwatch.elapsed() < settings.start_limit().min(Duration::from_secs(60))
+    {
         std::thread::sleep(Duration::from_millis(250));
     }
 }
@@ -230,7 +232,7 @@ impl Membership {
     /// Has the launcher carry rank 0's id to all ranks, or else the reason why it has none.
     fn exchange(&self, job: &Job, is_on_one_host: bool, settings: &Settings) -> Result<Launched> {
         let share = |ticket: Option<&[u8]>| {
-            job.share(ticket, settings.timeout, settings.pmix_library.as_deref().map(Path::new))
+            job.share(ticket, settings.start_limit(), settings.pmix_library.as_deref().map(Path::new))
         };
         if self.rank != 0 {
             let ticket = share(None)?;

@@ -69,7 +69,13 @@ pub struct Joined {
 pub fn join(id: &UniqueId, rank: Rank, size: u32, settings: &Settings, relative: Option<&Group>) -> Result<Joined> {
     id.check_secret(rank, settings)?;
     let rendezvous_point = id.rendezvous_point(settings);
-    let session = rendezvous_point.enter(rank, size, settings, settings.silence_limit(), || Ok(()))?;
+    let session = rendezvous_point.enter(
+        rank,
+        size,
+        settings,
+        settings.silence_limit().min(settings.start_limit()),
+        || Ok(()),
+    )?;
     let joined = session.attend(&rendezvous_point, Ok(()), relative);
     // If the root is here, this process must not end before it has answered everybody.
     let host = id::roots().remove(&id.token);
@@ -89,9 +95,9 @@ fn meet(
     // place taken, enters like any other, and is told that it is one too many.
     let mut root = None;
     let mut listening = Ok(());
-    let session = rendezvous_point.enter(rank, size, settings, settings.timeout, || {
+    let session = rendezvous_point.enter(rank, size, settings, settings.start_limit(), || {
         if let (Some(listen), None) = (&mut listen, &root) {
-            root = rendezvous_point.open(settings.timeout, || {
+            root = rendezvous_point.open(settings.start_limit(), || {
                 listen().unwrap_or_else(|error| {
                     listening = Err(error);
                     None
@@ -329,7 +335,7 @@ impl Session<'_> {
 
     fn attach(&self, process_context: &ProcessContext, intra_node: &[(Rank, ShmHandle)]) -> Result<Vec<Member>> {
         let own = self.rank;
-        let deadline = Instant::now() + self.settings.timeout;
+        let deadline = Instant::now() + self.settings.start_limit();
         let member = |&(rank, shm_handle): &(Rank, ShmHandle)| match process_context.process(
             shm_handle.process_context,
             &shm_handle.password,

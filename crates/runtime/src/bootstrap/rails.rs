@@ -104,7 +104,7 @@ impl Session<'_> {
             let pairs = ours.iter().cycle().zip(theirs.iter().cycle()).take(ours.len().max(theirs.len()));
             calls.extend(pairs.map(|(nic, offered)| (*nic, offered.1, Rail::at(nic.ip).dial(offered.1))));
         }
-        let deadline = Instant::now() + TIME_LIMIT.min(self.settings.timeout / 2);
+        let deadline = Instant::now() + TIME_LIMIT.min(self.settings.start_limit() / 2);
         let mut verdicts = BTreeMap::new();
         for (Nic { name, subnet, .. }, to, call) in calls {
             let outcome = call.and_then(|socket| answered(&socket, deadline));

@@ -51,7 +51,7 @@ impl Election {
         driver.listen(Arc::new(listener))?;
         driver.accept(served);
         let uplink = driver.add(uplink);
-        let timeout = settings.timeout;
+        let timeout = settings.start_limit();
         let mut relay = Relay::new(rank, uplink, is_tcp, door, timeout, Duration::ZERO);
         let thread = spawn("tutti-relay", move || {
             let mut wake = None;

@@ -53,7 +53,7 @@ impl<'s> Session<'s> {
 
     /// Within half the timeout, so that the root hears why a probe has failed before it gives up on this rank.
     pub fn probing_limit(&self, time_limit: Duration) -> Duration {
-        time_limit.min(self.settings.timeout / 2)
+        time_limit.min(self.settings.start_limit() / 2)
     }
 
     /// Whether the start-up has failed elsewhere. Nothing else comes between a rank's rounds.
@@ -71,8 +71,8 @@ impl<'s> Session<'s> {
             size: self.size,
             terms,
             is_faulty: hello.peer_info.is_err(),
-            timeout: settings.timeout,
-            first_warning: settings.first_warning().filter(|_| settings.timeout >= Settings::NO_TIMEOUT),
+            timeout: settings.start_limit(),
+            first_warning: settings.first_warning().filter(|_| settings.start_limit() >= Settings::NO_TIMEOUT),
             part: encode(&hello),
             via: None,
         }]))
@@ -115,7 +115,7 @@ impl<'s> Session<'s> {
                 Some(Message::Failed(cause)) => return Err(cause.into()),
                 Some(_) => return Err(garbled()),
                 None => {
-                    let wake = stopwatch.next_wake(self.settings.timeout + GRACE);
+                    let wake = stopwatch.next_wake(self.settings.start_limit() + GRACE);
                     let wake = wake.ok_or_else(|| self.parent.get().lost(self.rank, None))?;
                     sleep(&mut [framed.poll_fd()], Some(wake)).map_err(lost)?;
                 }

@@ -56,6 +56,7 @@ impl Route {
 
 /// A call to a parent.
 struct Dial {
+    began: Instant,
     door: Door,
     is_root: bool,
     /// Absent during a pause.
@@ -177,7 +178,7 @@ impl Driver {
                 Action::Dial(door) => {
                     let is_root = door.is_none();
                     let door = door.or(self.root_door.clone()).expect("a relay knows where the root is");
-                    self.dial = Some(Dial { door, is_root, token: None, due: Instant::now() });
+                    self.dial = Some(Dial { began: Instant::now(), door, is_root, token: None, due: Instant::now() });
                 }
                 Action::StopListening => self.stop_listening(),
             }
@@ -255,8 +256,10 @@ impl Driver {
     fn continue_dial(&mut self) {
         let Some(dial) = self.dial.as_mut().filter(|dial| dial.due <= Instant::now()) else { return };
         dial.due = Instant::now() + DIALLING;
+        // The kernel answers for a relay that is stopped. The root takes its place, so that this rank is not missed.
+        let is_worth_waiting = dial.is_root || dial.began.elapsed() < 2 * DIALLING;
         let outcome = match dial.token {
-            Some(token) if self.handshake_poller.has_reached_host(token) => Ok(token),
+            Some(token) if is_worth_waiting && self.handshake_poller.has_reached_host(token) => Ok(token),
             Some(token) => {
                 self.handshake_poller.cancel(token);
                 Err(io::ErrorKind::TimedOut.into())

@@ -41,7 +41,7 @@ use crate::links::Links;
 use crate::p2p::MatchingContexts;
 use crate::policy::Policy;
 use crate::trace::Trace;
-use crate::waiting::{Backoff, Timeout, WaitPolicy};
+use crate::waiting::{AWAKE, Backoff, Timeout, WaitPolicy};
 use tutti_plan::Choice;
 
 /// After this many moves, a running call publishes its progress for the ranks that wait for it. A short call thus reads
@@ -58,6 +58,8 @@ pub struct Engine {
     /// Present from the first `watch` of a long wait until something moves.
     watchdog: Option<Box<Watchdog>>,
     timeout: Arc<Timeout>,
+    /// How long [`Self::run`] waits for a peer before it returns a completion.
+    pub patience: Duration,
     links: Links,
     /// While tracing, all work goes through the queue. The path that skips the queue therefore never records anything.
     trace: Option<Box<Trace>>,
@@ -82,6 +84,7 @@ impl Engine {
             p2p: None,
             watchdog: None,
             timeout,
+            patience: AWAKE,
             links,
             trace: trace.map(Box::new),
             is_closed: false,
@@ -166,7 +169,7 @@ impl Engine {
 
     #[inline(never)]
     fn run_on(&mut self, wait_policy: WaitPolicy, interrupted: &AtomicBool) -> Result<Option<Completion>> {
-        let mut backoff = Backoff::new(wait_policy);
+        let mut backoff = Backoff::within(wait_policy, self.patience);
         let mut moves = 0u32;
         let finished = loop {
             // SAFETY: promised to `run`.

@@ -1,5 +1,7 @@
 //! Turns a call into a plan, and caches plans by signature. [`Plans::find`] is the entry point.
 
+use std::sync::Arc;
+
 use tutti_plan::{Collective, Strategy};
 use tutti_settings::CopyChoice;
 use tutti_sys::error::{Error, Result};
@@ -17,7 +19,7 @@ use crate::policy::Policy;
 use crate::signature::Signature;
 use crate::transfer::context::{CallContext, Format};
 use tutti_plan::Choice;
-use tutti_plan::segments::{Segmentation, Sizes};
+use tutti_plan::segments::{Blocks, Segmentation, Sizes};
 
 const MAX_PLANS: usize = 32;
 const MAX_PROGRAMS: usize = 64;
@@ -31,7 +33,10 @@ pub struct Plan {
     pub fingerprint: u64,
     pub footprint: Footprint,
     pub context: CallContext,
+    blocks: Option<Arc<Blocks>>,
     pub fast_path: Option<FastPath>,
+    /// Whether a fast path has been looked for.
+    is_compiled: bool,
     pub segmentation: Segmentation,
     pub program: usize,
     pub trial: Option<usize>,
@@ -45,7 +50,7 @@ pub struct Plan {
 /// A communicator's plans, and the programs and trials that they index.
 #[derive(Default)]
 pub struct Plans {
-    /// The signature of each plan, or one that no call has.
+    /// The signature of each plan. Calls with a count for each rank share one, so only the latest has a plan.
     keys: Vec<Signature>,
     pub plans: Vec<Plan>,
     pub programs: Vec<Program>,
@@ -55,9 +60,6 @@ pub struct Plans {
     hints: [u8; MAX_PLANS],
 }
 
-/// The key of a plan for a call with per-rank counts. No look-up finds it, since it depends on more than a signature.
-const UNLISTED: Signature = Signature::NONE;
-
 impl Plans {
     /// The index of the plan for `call`, which is good until the next look-up.
     #[inline(always)]
@@ -65,15 +67,25 @@ impl Plans {
         let wanted = Signature::of(call);
         let hint = (wanted.hash() >> (u64::BITS - MAX_PLANS.ilog2())) as usize;
         let at = usize::from(self.hints[hint]);
-        if self.keys.get(at) == Some(&wanted) && call.blocks.is_none() {
+        if self.keys.get(at) == Some(&wanted) && call.blocks.is_none() && !call.collective.has_counts() {
             return Ok(at);
         }
         let at = match self.keys.iter().position(|&key| key == wanted) {
-            Some(found) if call.blocks.is_none() => found,
+            Some(found) if call.blocks == self.plans[found].blocks => self.reuse(found),
             _ => self.make(call, policy, links)?,
         };
         self.hints[hint] = at as u8;
         Ok(at)
+    }
+
+    /// Counts may differ in every call, so a plan with counts gets its fast path only when it is used again.
+    #[inline]
+    fn reuse(&mut self, at: usize) -> usize {
+        let plan = &mut self.plans[at];
+        if !std::mem::replace(&mut plan.is_compiled, true) {
+            plan.fast_path = FastPath::compile(&self.programs[plan.program], &plan.segmentation, &plan.context);
+        }
+        at
     }
 
     #[inline(never)]
@@ -84,7 +96,6 @@ impl Plans {
         let collective = call.collective;
         let ranks = policy.rank_info.ranks;
 
-        let key = if call.blocks.is_some() { UNLISTED } else { Signature::of(call) };
         let (signature, fingerprint) = Signature::with_fingerprint(call);
         let mut bytes = checked.elements * checked.element_size;
 
@@ -120,21 +131,24 @@ impl Plans {
         let segmentation = Segmentation::new(&self.programs[program].dimensions, sizes);
         policy.log_choice(call, &checked, signature, &self.programs[program].strategy, segmentation.segments);
         context.scratch_stride = segmentation.scratch_stride;
+        let is_compiled = call.blocks.is_none();
         let fast_path =
-            (key != UNLISTED).then(|| FastPath::compile(&self.programs[program], &segmentation, &context)).flatten();
+            is_compiled.then(|| FastPath::compile(&self.programs[program], &segmentation, &context)).flatten();
         let plan = Plan {
             signature,
             fingerprint,
             footprint: checked.footprint,
             context,
+            blocks: call.blocks.clone(),
             fast_path,
+            is_compiled,
             segmentation,
             program,
             trial,
             may_try_direct,
             waits_for_all,
         };
-        Ok(self.store(key, plan))
+        Ok(self.store(Signature::of(call), plan))
     }
 
     fn program(
@@ -179,7 +193,7 @@ impl Plans {
 
     fn store(&mut self, key: Signature, plan: Plan) -> usize {
         let at = match self.keys.iter().position(|&known| known == key) {
-            Some(unlisted) => unlisted,
+            Some(replaced) => replaced,
             None if self.keys.len() < MAX_PLANS => {
                 self.keys.push(key);
                 return append(&mut self.plans, plan);

@@ -78,7 +78,8 @@ pub fn is_wrong_key(error: &io::Error) -> bool {
 
 /// The error of a caller that a listener took for a silent stranger, and that should call again.
 pub fn was_dropped(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
 }
 
 /// The error of a caller that finds nobody of its job at an address. A firewall may say so too.

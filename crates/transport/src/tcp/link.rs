@@ -44,6 +44,8 @@ const PACKET_BYTES: usize = (64 << 10) - 512;
 
 /// The pause after a dial has failed.
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
+/// The failure detector judges outages, not TCP. This limit also ends a connection whose receiver reads nothing.
+const LONGEST_STALL: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// How much of `stretch` to move in one system call.
 fn call_bytes(stretch: Stretch) -> usize {
@@ -165,6 +167,8 @@ impl Link {
                 Some(connection) => {
                     let connection = connection?;
                     connection.keep_alive(peers.network.keepalive);
+                    connection.give_up_after(LONGEST_STALL);
+                    connection.retransmit_every_second();
                     self.redial = None;
                     self.stream.connect(connection)?;
                 }

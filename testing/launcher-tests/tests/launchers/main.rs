@@ -4,6 +4,7 @@ mod bed;
 mod flux;
 mod mpich;
 mod open_mpi;
+mod preload;
 mod slurm;
 mod torchrun;
 mod variables;

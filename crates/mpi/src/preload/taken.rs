@@ -1,0 +1,143 @@
+//! A communicator whose collectives Tutti takes, and the ways in which a call on it can end.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use tutti_core::{Call, Communicator, Error, ErrorKind, Work};
+use tutti_settings::Level;
+
+use super::report::Reason;
+use crate::native::abi::Word;
+use crate::native::{Code, Datatype, Elements, Mpi, Progress};
+
+/// Why Tutti does not complete a call.
+pub enum Stop {
+    Pass(Reason),
+    Fail(Error),
+    Mpi(Code),
+}
+
+pub type Outcome<T = ()> = Result<T, Stop>;
+
+impl From<Reason> for Stop {
+    fn from(reason: Reason) -> Self {
+        Self::Pass(reason)
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fail(error)
+    }
+}
+
+impl From<Code> for Stop {
+    fn from(code: Code) -> Self {
+        Self::Mpi(code)
+    }
+}
+
+/// Whether a function's counts and displacements are `int`, or have 64 bits as in the forms whose names end in `_c`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Width {
+    Int,
+    Large,
+}
+
+impl Width {
+    #[inline]
+    pub fn value(self, argument: Word) -> isize {
+        if self == Self::Int { argument as c_int as isize } else { argument as isize }
+    }
+
+    /// # Safety
+    /// `array` must be null, or have more than `index` entries.
+    #[inline]
+    pub unsafe fn entry(self, array: Word, index: usize) -> Outcome<isize> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self {
+                _ if array == 0 => Err(Reason::BadArgument.into()),
+                Self::Int => Ok(*(array as *const c_int).add(index) as isize),
+                Self::Large => Ok(*(array as *const isize).add(index)),
+            }
+        }
+    }
+}
+
+#[inline]
+pub fn count(value: isize) -> Outcome<usize> {
+    value.try_into().map_err(|_| Reason::BadArgument.into())
+}
+
+pub struct Taken {
+    pub mpi: &'static Mpi,
+    handle: Word,
+    pub comm: Communicator,
+    pub rank: usize,
+    pub size: usize,
+    /// The MPI's code for the error that has failed the communicator.
+    error_code: OnceLock<c_int>,
+}
+
+impl Taken {
+    pub fn new(mpi: &'static Mpi, handle: Word, comm: Communicator) -> Self {
+        Self { mpi, handle, rank: comm.rank(), size: comm.size(), comm, error_code: OnceLock::new() }
+    }
+
+    #[inline]
+    pub fn root(&self, argument: Word) -> Outcome<usize> {
+        Some(argument as c_int as usize).filter(|&root| root < self.size).ok_or(Reason::BadArgument.into())
+    }
+
+    #[inline]
+    pub fn is_in_place(&self, buffer: Word) -> bool {
+        buffer == self.mpi.abi.in_place()
+    }
+
+    #[inline]
+    pub fn datatype(&self, argument: Word) -> Outcome<Datatype> {
+        self.mpi.datatype(argument)?.ok_or(Reason::BadArgument.into())
+    }
+
+    /// The `count` elements at `buffer`.
+    #[inline]
+    pub fn elements(&self, buffer: Word, count: usize, datatype: Datatype) -> Outcome<Elements> {
+        let elements = Elements { start: buffer as *mut u8, count, datatype };
+        // A null buffer is `MPI_BOTTOM` if the datatype holds addresses.
+        let is_missing = (buffer == 0 && datatype.true_lower_bound == 0) || self.is_in_place(buffer);
+        if is_missing && elements.bytes() > 0 { Err(Reason::BadArgument.into()) } else { Ok(elements) }
+    }
+
+    /// # Safety
+    /// The buffers that this rank uses must be valid for the call.
+    #[inline]
+    pub unsafe fn run(&self, call: Call) -> Outcome {
+        // SAFETY: passed on from the caller. After any error, `fail` or the engine has let go of the buffers.
+        let Some(request) = unsafe { self.comm.begin(&Work::Collective(call)) }? else { return Ok(()) };
+        let mut progress = Progress::new(self.mpi).inspect_err(|_| self.comm.cancel())?;
+        request.wait_polling(|| progress.make())?;
+        Ok(())
+    }
+
+    /// Reports `error` through the communicator's error handler, and returns the code for it.
+    #[cold]
+    pub fn fail(&self, function: &str, error: Error) -> c_int {
+        // The other ranks must not wait for this one.
+        let error = self.comm.fail(error);
+        let code = self.error_code.get_or_init(|| {
+            // An MPI cuts the text short, and its fatal handler may not show it.
+            Level::Error.write(format_args!("MPI_{function} failed on rank {}: {error}", self.rank));
+            self.mpi.new_error_code(&format!("Tutti: {error}"))
+        });
+        self.mpi.raise(self.handle, *code)
+    }
+
+    /// The error for a rank whose block has another length than the call needs.
+    #[cold]
+    pub fn wrong_length(&self, given: usize, expected: usize) -> Stop {
+        let rank = self.rank;
+        let text = format!("rank {rank} has a block of {given} bytes, but the counts for it say {expected}");
+        Error::blaming(rank, ErrorKind::Mismatch, text).into()
+    }
+}
