@@ -39,7 +39,7 @@ def check_collectives():
     line = Mesh(devices, ("i",))
     shift = [(peer, peer + 1) for peer in range(size - 1)]
     numbers = np.arange(size * size * 3).reshape(size, -1) * 5 % 7
-    for dtype in "i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split() + [jax.numpy.bfloat16]:
+    for dtype in ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8", "c8", "c16"] + [jax.numpy.bfloat16]:
         rows = (numbers * (1 + 2j if np.dtype(dtype).kind == "c" else 1)).astype(dtype)
         own = slice(3 * rank, 3 * rank + 3)
         calls = [

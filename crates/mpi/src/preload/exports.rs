@@ -38,6 +38,7 @@ unsafe fn intercept(function: &'static str, comm: Word, take: impl FnOnce(&Taken
 macro_rules! collective {
     ($name:ident($($argument:ident: $role:ident),*) => $handler:path[$($group:expr),*]) => {
         const _: () = {
+            #[allow(clippy::too_many_arguments, reason = "they are the MPI function's")]
             unsafe fn take(width: Width, $($argument: Word,)* comm: Word) -> Option<c_int> {
                 // SAFETY: these are the arguments of the function that the handler is named after.
                 unsafe { intercept(stringify!($name), comm, |taken| $handler(taken, width, $($group),*)) }

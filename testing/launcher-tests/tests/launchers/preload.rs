@@ -26,7 +26,7 @@ fn run(bed: &Bed, mpi: &str, script: &str) -> Outcome {
         "gfortran=$TUTTI_TEST_LAUNCHERS/fortran/bin/gfortran
          export MPICH_CC=cc MPICH_FC=$gfortran OMPI_CC=cc OMPI_FC=$gfortran UCX_TLS=self,sm TUTTI_MPI_REPORT=$PWD/report
          export LD_RUN_PATH=$TUTTI_TEST_LAUNCHERS/{mpi}/lib
-         SOURCES={SOURCES} CC='mpicc -Wall -Werror -pthread' FC='mpifort -w -fallow-argument-mismatch'
+         SOURCES={SOURCES} CC='mpicc -Wall -Werror -pthread' FC=\"mpifort -w -fallow-argument-mismatch -Wl,-rpath,$LD_RUN_PATH\"
          MPIRUN='{} run --as-mpi mpirun {flags}'",
         TUTTI.display()
     );
