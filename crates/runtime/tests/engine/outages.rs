@@ -14,7 +14,8 @@ fn pause(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
-/// This process's TCP connections. Only those of the failure detector have a time limit.
+/// This process's TCP connections. `is_wanted` is told whether one is a link: only the failure detector's have a short
+/// time limit.
 fn connections(is_wanted: impl Fn(bool) -> bool) -> Vec<RawFd> {
     let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
     let descriptors = descriptors.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
@@ -22,7 +23,8 @@ fn connections(is_wanted: impl Fn(bool) -> bool) -> Vec<RawFd> {
         // SAFETY: it is only asked about, which is an error if it has been closed.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
         let socket = SockRef::from(&descriptor);
-        socket.peer_addr().is_ok() && socket.tcp_user_timeout().is_ok_and(|limit| is_wanted(limit.is_none()))
+        let is_long = |limit: Option<Duration>| limit.is_none_or(|limit| limit > Duration::from_hours(24));
+        socket.peer_addr().is_ok() && socket.tcp_user_timeout().is_ok_and(|limit| is_wanted(is_long(limit)))
     };
     descriptors.filter(is_connection).collect()
 }
