@@ -8,8 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import mpi4py
 import numpy as np
 import tutti_ccl
+
+# By default mpi4py asks for MPI_THREAD_MULTIPLE, which turns MPICH's fast collectives off.
+mpi4py.rc.thread_level = "funneled"
 from mpi4py import MPI
 
 ROUNDS = 15

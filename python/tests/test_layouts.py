@@ -97,3 +97,35 @@ def test_a_freed_storage_is_refused(rank):
             with pytest.raises(InvalidArgumentError, match="resized to 8 bytes"):
                 call(x)
     dist.barrier()
+
+
+@ranks(3)
+def test_alltoall_counted_returns_the_rows_and_their_counts(comm):
+    def block(source, target):
+        return np.full(((source + 2 * target) % 4, 5), 10 * source + target, "f4")
+
+    blocks = [block(comm.rank, peer) for peer in range(3)]
+    for counts in [9, 9, 9], [0, 0], [-1, 1, 1], [0.5, 0, 0]:
+        with pytest.raises(InvalidArgumentError):
+            comm.alltoall_counted(np.concatenate(blocks), counts)
+    output, counts = comm.alltoall_counted(np.asfortranarray(np.concatenate(blocks)), np.array([*map(len, blocks)]))
+    wanted = [block(peer, comm.rank) for peer in range(3)]
+    assert counts == [*map(len, wanted)] and output.dtype == "f4" and np.array_equal(output, np.concatenate(wanted))
+
+
+@group_of(3)
+def test_the_tensors_of_a_list_may_lie_anywhere(rank):
+    for count in 2, 30_000:
+        # One rank's tensors are out of order and have the input between them, and another's need a copy.
+        memory = torch.zeros(4, count, 2 if rank == 2 else 1)[:, :, 0]
+        own, parts = memory[1], [memory[at] for at in ([3, 0, 2] if rank else [0, 2, 3])]
+        dist.all_gather(parts, own.fill_(rank + 1))
+        assert [part.unique().tolist() for part in (*parts, own)] == [[1], [2], [3], [rank + 1]]
+        dist.reduce_scatter(own, parts)
+        assert own.unique().tolist() == [3 * (rank + 1)]
+        dist.gather(own, parts if rank == 1 else None, 1)
+        dist.scatter(own, parts[::-1] if rank == 1 else None, 1)
+        assert own.unique().tolist() == [3 * (3 - rank)]
+        outputs = [torch.zeros(count) for _ in parts]
+        dist.all_to_all(outputs, [part.fill_(10 * rank + peer) for peer, part in enumerate(parts)])
+        assert [output.unique().tolist() for output in outputs] == [[10 * peer + rank] for peer in range(3)]

@@ -1,7 +1,11 @@
 """A rank's way into a job."""
 
+import operator
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
+
+import numpy as np
 
 from tutti_ccl import _leaving, _native, _scalars
 from tutti_ccl._calls import Array, Blocks, Calls, Op
@@ -74,6 +78,22 @@ class Communicator(Calls[Any, Status | None]):
             raise id
         assert id is not None
         return cls.join(id, comm.rank, comm.size, **settings)
+
+    def alltoall_counted(self, input: Array, counts: Iterable[int]) -> tuple[Any, list[int]]:
+        """An `alltoallv` in which only the senders know the counts, as when tokens go to their experts.
+
+        `counts` says how many rows of `input` go to each rank. It returns the rows that have come, as a new NumPy
+        array, and how many are from each rank.
+        """
+        rows = np.atleast_1d(input)
+        try:
+            sent = [operator.index(count) for count in counts]
+        except TypeError as error:
+            raise InvalidArgumentError(f"counts must be whole numbers: {error}") from None
+        if not all(0 <= count <= len(rows) for count in sent):
+            raise InvalidArgumentError(f"counts are {sent}, but input has {len(rows)} rows")
+        output, received = self._core.alltoall_counted(rows, len(rows), sent, partial(np.empty, dtype=rows.dtype))
+        return output.reshape(sum(received), *rows.shape[1:]), received
 
     def split(self, color: int | None, key: int = 0) -> Self | None:
         """A communicator of the ranks that give the same `color`, ordered by `key` and then by their rank here.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tutti_core::{Drive, Work};
+use tutti_core::{Counts, Work};
 
 use crate::call::Kind;
 use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
@@ -174,6 +174,34 @@ impl Communicator {
         self.run(Call::receive(data, from, tag))
     }
 
+    /// An [`alltoallv`](Self::alltoallv) in which only the senders know the counts, as when tokens go to their experts.
+    ///
+    /// `input` has a block for each rank, with these `counts`. It returns the blocks that have come, and their counts.
+    ///
+    /// ```
+    /// tutti_ccl::threads(2, &tutti_ccl::Settings::load()?, |comm| {
+    ///     let counts = [[1, 2], [0, 3]][comm.rank()];
+    ///     let (output, received) = comm.alltoall_counted(&[comm.rank() as i32; 3], &counts)?;
+    ///     assert_eq!(received, [[1, 0], [2, 3]][comm.rank()]);
+    ///     assert_eq!(output, [&[0][..], &[0, 0, 1, 1, 1]][comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn alltoall_counted<T: Element>(&self, input: &[T], counts: &[usize]) -> Result<(Vec<T>, Vec<usize>)> {
+        let mut exchanged = Counts::new(&self.0, counts, input.len())?;
+        // SAFETY: the call's buffers are in `exchanged`.
+        unsafe { self.0.run(&exchanged.exchange()) }?;
+        let (mut output, received) = exchanged.into_output(&self.0, |total| {
+            let mut output = Vec::new();
+            output.try_reserve_exact(total).ok()?;
+            // SAFETY: all zeros is a value of every element type.
+            output.resize(total, unsafe { std::mem::zeroed::<T>() });
+            Some(output)
+        })?;
+        self.alltoallv(input, counts, &mut output[..], &received).map(|()| (output, received))
+    }
+
     /// Makes a call and waits until it is complete. The status says something only about a receive.
     #[inline]
     pub fn run(&self, call: Call<'_>) -> Result<Status> {
@@ -184,7 +212,7 @@ impl Communicator {
                 unsafe { self.0.run(&call) }.map(|()| Status::default())
             }
             // SAFETY: the buffer is borrowed until this function returns, which is after the wait.
-            Kind::Message(work) => unsafe { self.0.start(work, Drive::Caller) }?.wait(),
+            Kind::Message(work) => unsafe { self.0.run_message(&work) },
         }
     }
 

@@ -50,9 +50,9 @@ pub struct Arguments {
     pub output: Buffer,
     /// Input and output are one buffer, which holds all blocks.
     pub is_one_buffer: bool,
-    /// For `reduce_scatterv`, `scatterv` and `alltoallv`.
+    /// For `reduce_scatterv`, `scatterv` and `alltoallv`. It may also place the equal blocks of their plain forms.
     pub input_layout: Option<Box<Layout>>,
-    /// For `allgatherv`, `gatherv` and `alltoallv`.
+    /// The same for `allgatherv`, `gatherv` and `alltoallv`.
     pub output_layout: Option<Box<Layout>>,
 }
 
@@ -63,13 +63,14 @@ impl Arguments {
         let Self { collective, data_type, meaning, operation, scale, root, .. } = self;
         // Which buffers count depends on the root, so a wrong one must not be reported as a wrong length.
         let task = task(collective, root, rank, ranks)?;
-        let (count, own_start, blocks) = if collective.has_counts() {
-            let (own_start, blocks) = self.blocks(task)?;
-            (0, own_start, Some(blocks))
-        } else {
-            let count = self.count(task)?;
-            (count * self.lanes, rank * count, None)
-        };
+        let (count, own_start, blocks) =
+            if collective.has_counts() || self.input_layout.is_some() || self.output_layout.is_some() {
+                let (own_start, blocks) = self.blocks(task)?;
+                (if collective.has_counts() { 0 } else { blocks.longest() }, own_start, Some(blocks))
+            } else {
+                let count = self.count(task)?;
+                (count * self.lanes, rank * count, None)
+            };
         let pointer = |buffer: Buffer, extent| match extent {
             BufferExtent::Nothing => std::ptr::null_mut(),
             BufferExtent::Own if self.is_one_buffer => buffer.start.wrapping_add(own_start * self.element_bytes),
@@ -77,7 +78,19 @@ impl Arguments {
         };
         let input = pointer(self.input, task.input()).cast_const();
         let output = pointer(self.output, task.output());
-        Ok(Call { collective, data_type, meaning, operation, scale, root, count, input, output, blocks })
+        Ok(Call {
+            collective,
+            data_type,
+            meaning,
+            operation,
+            scale,
+            root,
+            count,
+            input,
+            output,
+            blocks,
+            has_private_counts: false,
+        })
     }
 
     /// The elements in the vector, or in one rank's block.

@@ -17,7 +17,7 @@ mod layout;
 mod requests;
 
 pub use arguments::{Arguments, Buffer, task};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, Counts};
 pub use layout::Layout;
 pub use requests::{Grouped, Requests};
 pub use tutti_gpu::{Queued, cuda_error, free_when_idle};

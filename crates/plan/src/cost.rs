@@ -7,6 +7,12 @@ use std::ops::{Add, Mul};
 
 use crate::{ALGORITHMS, Algorithm, Collective};
 
+/// The longest input that a rank can post on its host's board. With its stamp, that is ten cache lines.
+pub const BOARD_BYTES: usize = 632;
+/// What reading a post costs, as a share of receiving a message. A reader's cache misses overlap, and it acknowledges
+/// nothing. Like the other constants, this is an estimate.
+const POST_SHARE: f64 = 0.5;
+
 /// A call to be priced. It holds only what all ranks know alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Query {
@@ -48,6 +54,8 @@ pub struct Machine {
     pub wire_rate: f64,
     /// The messages that a rank can have under way at once. Beyond that, its work slows down in proportion.
     pub concurrency: f64,
+    /// Whether short calls can [use the board](Algorithm::uses_board).
+    pub has_board: bool,
 }
 
 impl Machine {
@@ -66,7 +74,13 @@ impl Machine {
             switch_ns: 1500.0,
             wire_rate: f64::INFINITY,
             concurrency: f64::INFINITY,
+            has_board: false,
         }
+    }
+
+    /// The same for all ranks of a communicator, and not for one stage of a hierarchy.
+    pub fn one_host(ranks: u32, cpus: u32) -> Self {
+        Self { has_board: true, ..Self::shared_memory(ranks, cpus) }
     }
 
     /// TCP between hosts, on each of which `speakers` ranks use `rails` rails at once and share `cpus` CPUs. The
@@ -188,6 +202,18 @@ impl Load {
     pub fn repeated_rounding(self) -> Work {
         let beyond = self.bytes - self.share(self.ranks).bytes;
         Work { rounded: beyond * (self.widening - 1.0), ..Work::NONE }
+    }
+
+    /// The bytes of one rank's input.
+    pub fn input_bytes(self) -> f64 {
+        if self.collective == Collective::Allgather { self.share(self.ranks).bytes } else { self.bytes }
+    }
+
+    /// What the call takes if each rank posts its input once, and reads what it needs of the others' posts.
+    pub fn through_board(self) -> Counts {
+        let read = if self.collective.has_blocks() { self.share(self.ranks).bytes } else { self.bytes };
+        let reading = Work { received: POST_SHARE, ..Work::receive(read) } * self.others();
+        Counts::alike(self.ranks, 1.0, Work::send(self.input_bytes()) + reading + Work::local(self.bytes))
     }
 
     /// The bytes in the first slice.

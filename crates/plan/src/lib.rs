@@ -39,7 +39,7 @@ mod verify;
 
 pub use algorithms::{ALGORITHMS, Algorithm};
 pub use collective::{BufferExtent, Collective, Rank, Task};
-pub use cost::{Machine, Query, cheapest_algorithm};
+pub use cost::{BOARD_BYTES, Machine, Query, cheapest_algorithm};
 pub use hierarchy::{AlgorithmSpec, Cluster, Constraints, Hierarchy, Shape, Stage, Strategy};
 pub use layout::{BadLayout, Layout};
 pub use placement::Placement;

@@ -130,14 +130,14 @@ impl CostModel for Placement {
         match (strategy, self.across_hosts()) {
             (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).cost(strategy, query),
             (_, Some(cluster)) => cluster.cost(strategy, query),
-            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::shared_memory(self.ranks, self.cpus)),
+            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::one_host(self.ranks, self.cpus)),
         }
     }
 
     fn cheapest(&self, query: &Query, constraints: &Constraints) -> Strategy {
         match self.across_hosts() {
             Some(cluster) => cluster.choose(query, constraints),
-            None => Strategy::Flat(cheapest_algorithm(query, &Machine::shared_memory(self.ranks, self.cpus)).clone()),
+            None => Strategy::Flat(cheapest_algorithm(query, &Machine::one_host(self.ranks, self.cpus)).clone()),
         }
     }
 

@@ -1,6 +1,7 @@
 //! A rank's communicator, which makes calls and keeps their arrays until the runtime is done with them.
 
 use std::mem::ManuallyDrop;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use crate::flights::{Flight, Flights, Received, last_received, received};
 use crate::lock::locked;
 use crate::settings::{self, Overrides};
 use crate::waiting::{self, Until};
-use crate::{exit, ids, objects};
+use crate::{counted, exit, ids, objects};
 
 #[pyclass(frozen, weakref, module = "tutti_ccl._native")]
 pub struct Communicator {
@@ -216,11 +217,11 @@ impl Communicator {
     /// Makes a call and waits for it.
     fn run(&self, py: Python<'_>, call: Py<Call>) -> PyResult<Received> {
         let described = call.get();
-        if !matches!(described.work, Work::Collective(_)) || described.touches(true) || !described.copies.is_empty() {
+        if described.touches(true) || !described.copies.is_empty() {
             return self.run_all(py, vec![call], None);
         }
         // SAFETY: `call` keeps the arrays.
-        unsafe { self.run_work(py, &described.work) }.map(|_| None)
+        unsafe { self.run_work(py, &described.work) }.map(|status| received(&call, &status))
     }
 
     /// Makes calls together and waits for them all. A `timeout` in seconds replaces the communicator's.
@@ -266,6 +267,20 @@ impl Communicator {
         objects::collective(py, task, data, lengths, |work| unsafe { self.run_work(py, &work) })
     }
 
+    /// An alltoallv of `rows` rows, which first exchanges the `counts`. `allocate` makes an output of that many
+    /// elements. It must not run Python code, so that no signal handler comes between the two calls.
+    fn alltoall_counted<'py>(
+        &self,
+        input: &Bound<'py, PyAny>,
+        rows: usize,
+        counts: Vec<usize>,
+        allocate: &Bound<'py, PyAny>,
+    ) -> PyResult<(Bound<'py, PyAny>, Vec<usize>)> {
+        // SAFETY: that function runs only work whose buffers outlive the call.
+        let run = |work| unsafe { self.run_work(input.py(), &work) };
+        counted::alltoall(&self.inner()?, (input, rows), &counts, allocate, |call| self.run(input.py(), call), run)
+    }
+
     /// Receives a length, and then that many bytes.
     fn receive_bytes<'py>(
         &self,
@@ -294,6 +309,20 @@ impl Communicator {
         inner.ok_or_else(|| exception(Error::closed()))
     }
 
+    /// Makes a send of a plain array in host memory, if it can be completed without waiting. Otherwise it does nothing.
+    pub fn try_send(&self, py: Python<'_>, call: &Call) -> PyResult<bool> {
+        let inner = self.inner()?;
+        // SAFETY: `call` keeps the array. An error comes again when the send is started, and its request reports it.
+        let is_sent = matches!(py.detach(|| unsafe { inner.try_message(&{ call }.work) }), Ok(Some(_)));
+        self.calls.fetch_add(is_sent.into(), Ordering::Relaxed);
+        Ok(is_sent)
+    }
+
+    /// Whether the communicator is open, and would not refuse the arguments of `work`.
+    pub fn accepts(&self, work: &Work) -> bool {
+        self.inner().is_ok_and(|inner| inner.check(work).is_ok())
+    }
+
     /// The communicator, if it is open and has a GPU.
     fn with_gpu(&self) -> Option<tutti_core::Communicator> {
         self.inner().ok().filter(tutti_core::Communicator::has_gpu)
@@ -305,6 +334,10 @@ impl Communicator {
         // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
         let requests = unsafe { self.launch(py, &inner, &calls, Drive::Background, Batch::Joint, timeout) }?;
         let flight = Arc::new(Flight { requests, calls });
+        if flight.has_ended() {
+            self.sweep();
+            return Ok(flight);
+        }
         locked(&self.flights).kept.push_back(flight.clone());
         self.sweep();
         if let Err(closed) = self.inner() {
@@ -351,7 +384,7 @@ impl Communicator {
     /// # Safety
     /// Its buffers must be valid until this returns.
     #[inline]
-    unsafe fn run_work(&self, py: Python<'_>, work: &Work) -> PyResult<Status> {
+    pub unsafe fn run_work(&self, py: Python<'_>, work: &Work) -> PyResult<Status> {
         /// The work's pointers are as good on any thread.
         struct Shared<'w>(&'w Work);
         // SAFETY: as said.
@@ -361,13 +394,18 @@ impl Communicator {
         let work = &Shared(work);
         self.calls.fetch_add(1, Ordering::Relaxed);
         // SAFETY: passed on from the caller; the wait ends with an outcome or an abort.
-        let unfinished = py.detach(|| unsafe {
-            let &Shared(work) = { work };
-            inner.begin(work)
+        let begun = py.detach(|| unsafe {
+            match *{ work } {
+                Shared(Work::Collective(call)) => Ok(inner.begin(call)?.map_or(Break(Status::default()), Continue)),
+                Shared(message) => match inner.try_message(message)? {
+                    Some(status) => Ok(Break(status)),
+                    None => inner.start(message.clone(), Drive::Caller).map(Continue),
+                },
+            }
         });
-        match unfinished.map_err(exception)? {
-            Some(request) => Ok(wait(py, &inner, &request.into())?[0]),
-            None => Ok(Status::default()),
+        match begun.map_err(exception)? {
+            Continue(request) => Ok(wait(py, &inner, &request.into())?[0]),
+            Break(status) => Ok(status),
         }
     }
 

@@ -49,9 +49,13 @@ impl Flights {
             let ended = self.kept.iter().take_while(|flight| flight.has_ended()).count();
             return self.kept.drain(..ended).collect();
         }
-        let (ended, running): (_, VecDeque<_>) = self.kept.drain(..).partition(|flight| flight.has_ended());
-        self.survivors = running.len();
-        self.kept = running;
+        let mut ended = VecDeque::new();
+        self.kept.retain(|flight| {
+            let has_ended = flight.has_ended();
+            ended.extend(has_ended.then(|| flight.clone()));
+            !has_ended
+        });
+        self.survivors = self.kept.len();
         ended
     }
 }

@@ -6,6 +6,7 @@
 mod array;
 mod call;
 mod communicator;
+mod counted;
 mod ctrl_c;
 mod element;
 mod error;
@@ -19,6 +20,7 @@ mod request;
 mod settings;
 mod shared;
 mod signals;
+mod tensor;
 mod topology;
 mod waiting;
 
@@ -36,6 +38,7 @@ mod _native {
         settings::setting,
         shared::SharedBuffer,
         signals::with_signals_deferred,
+        tensor::TensorCalls,
         topology::{Detector, NodeMemory},
         waiting::uninterrupted,
     };

@@ -17,6 +17,7 @@ pub fn resolve(op: &Bound<'_, PyAny>, element: Element) -> PyResult<(Operation, 
         invalid(format!("op is {op:?}, but must be a PremulSum or one of {}", names.join(", ")))
     };
     let (asked, factor) = match op.cast::<PyString>() {
+        Ok(name) if name.is(intern!(op.py(), "sum")) => (Sum, None),
         Ok(name) => (Operation::named(name.to_str()?).filter(|&it| it != PremulSum).ok_or_else(unknown)?, None),
         Err(_) => (PremulSum, Some(op.getattr(intern!(op.py(), "factor")).map_err(|_| unknown())?)),
     };

@@ -53,7 +53,7 @@ impl Request {
     /// Starts calls in the background. A `timeout` in seconds replaces the communicator's.
     #[new]
     #[pyo3(signature = (owner, calls, timeout=None))]
-    fn new(py: Python<'_>, owner: Py<Communicator>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, owner: Py<Communicator>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Self> {
         let flight = owner.get().start(py, calls, timeout.map(waiting::duration).transpose()?)?;
         Ok(Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() })
     }
@@ -65,6 +65,12 @@ impl Request {
         let limit = timeout.map(waiting::duration).transpose()?;
         let until = if is_interruptible { Until::CtrlC } else { Until::SecondCtrlC };
         self.wait_within(py, limit, until, limit != Some(Duration::ZERO))
+    }
+
+    /// Waits without a limit, and says whether the work has succeeded.
+    fn finish(&self, py: Python<'_>) -> PyResult<bool> {
+        self.wait_within(py, None, Until::SecondCtrlC, true)?;
+        Ok(self.outcome.get().is_some_and(Result::is_ok))
     }
 
     /// Waits until the work has ended, for a thread of the library's. That starts no timeout.

@@ -58,14 +58,18 @@ pub struct Call {
     pub scale: u64,
     /// The root; zero where there is none.
     pub root: usize,
-    /// The elements in the vector, or in one block where the collective has blocks; zero with `blocks`.
+    /// The elements in the vector, or in one block where the collective has blocks; zero for the forms with counts.
     pub count: usize,
     /// What is read.
     pub input: *const u8,
     /// What is written.
     pub output: *mut u8,
-    /// For the forms with a count for each rank.
+    /// Where the blocks lie. The forms with a count for each rank need it. In host memory a rank may also give it to
+    /// the other forms, with blocks of `count` elements, whatever the other ranks do.
     pub blocks: Option<Arc<Blocks>>,
+    /// A gatherv or scatterv in which only the root gives all blocks, and each other rank just its own. All ranks must
+    /// say so.
+    pub has_private_counts: bool,
 }
 
 impl Call {
@@ -84,7 +88,13 @@ impl Call {
             input,
             output,
             blocks: None,
+            has_private_counts: false,
         }
+    }
+
+    /// Whether only the two ends of each message know its length.
+    pub(crate) fn has_pairwise_counts(&self) -> bool {
+        self.collective == Collective::Alltoallv || self.has_private_counts
     }
 
     /// The same on these buffers.
@@ -156,6 +166,13 @@ impl Incoming {
     pub fn exactly<T>(data: *mut T, count: usize, data_type: DataType, from: usize, tag: u32) -> Self {
         Self { exact: true, ..Self::new(data, count, data_type, Some(from), Some(tag)) }
     }
+
+    /// Whether it can take a message of `count` such elements.
+    #[inline]
+    pub(crate) fn fits(&self, data_type: DataType, meaning: Meaning, count: usize) -> bool {
+        let has_room = if self.exact { count == self.count } else { count <= self.count };
+        has_room && (data_type, meaning) == (self.data_type, self.meaning)
+    }
 }
 
 /// Anything that can be started.
@@ -167,6 +184,19 @@ pub enum Work {
     Send(Outgoing),
     /// A receive.
     Receive(Incoming),
+}
+
+impl Work {
+    /// The bytes of its vector or message, or of its longest block.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Collective(call) => {
+                call.blocks.as_ref().map_or(call.count, |it| it.longest()) * call.data_type.size()
+            }
+            Self::Send(message) => message.bytes(),
+            Self::Receive(room) => room.count * room.data_type.size(),
+        }
+    }
 }
 
 /// What a receive got.

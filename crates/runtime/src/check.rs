@@ -24,7 +24,7 @@ pub struct CheckedCall {
     /// Present if the collective reduces.
     pub kernel: Option<Kernel>,
     pub element_size: usize,
-    /// The elements of the larger buffer, as every rank would count them; zero for alltoallv.
+    /// The elements of the larger buffer, as every rank would count them; zero if only pairs of ranks know the counts.
     pub elements: usize,
     pub footprint: Footprint,
 }
@@ -45,6 +45,7 @@ pub struct Footprint {
     output: Range<usize>,
     /// `output - input` for a call in place, if its blocks allow that.
     in_place: Option<usize>,
+    element_size: usize,
 }
 
 impl Footprint {
@@ -62,9 +63,31 @@ impl Footprint {
             && output.wrapping_add(self.output.start) < input.wrapping_add(self.input.end);
         let is_in_place = reads && writes && overlap;
         if is_in_place && self.in_place != Some(output.wrapping_sub(input)) {
+            if call.blocks.as_ref().is_some_and(|blocks| self.are_apart(call, blocks)) {
+                return Ok(false);
+            }
             return Err(refuse(call, format_args!("input and output overlap, but not as a call in place has them")));
         }
         Ok(is_in_place)
+    }
+
+    /// Whether no block of the input overlaps one of the output. Each side may lie in the gaps of the other.
+    #[cold]
+    fn are_apart(&self, call: &Call, blocks: &Blocks) -> bool {
+        let mut spans = Vec::new();
+        let sides =
+            [(call.input.addr(), &blocks.input, &self.input), (call.output.addr(), &blocks.output, &self.output)];
+        for (side, (base, blocks, whole)) in sides.into_iter().enumerate() {
+            let in_bytes = blocks.iter().map(|block| block.start * self.element_size..block.end * self.element_size);
+            let filled = in_bytes.chain(blocks.is_empty().then(|| whole.clone())).filter(|span| !span.is_empty());
+            spans.extend(filled.map(|span| (base.wrapping_add(span.start), base.wrapping_add(span.end), side)));
+        }
+        spans.sort_unstable();
+        let mut ends = [0; 2];
+        spans.into_iter().all(|(start, end, side)| {
+            ends[side] = end.max(ends[side]);
+            ends[1 - side] <= start
+        })
     }
 }
 
@@ -111,13 +134,13 @@ impl RankInfo {
         // Each side's extent if it holds all blocks, and this rank's block in it.
         let rank = self.rank as usize;
         let (elements, sides, symmetric) = match &call.blocks {
-            Some(blocks) if collective.has_counts() => {
+            Some(blocks) if collective.has_blocks() => {
                 self.check_blocks(call, blocks)?;
                 let total = blocks.of_input().iter().try_fold(0usize, |sum, block| sum.checked_add(block.len()));
                 let sides = [blocks.of_input(), blocks.of_output()].map(|side| (extent(side), side[rank].clone()));
                 let same = |(a, b): (&Range<usize>, &Range<usize>)| a == b || a.len() + b.len() == 0;
                 let symmetric = blocks.of_input().iter().zip(blocks.of_output()).all(same);
-                (if collective == Collective::Alltoallv { 0 } else { total.ok_or_else(too_large)? }, sides, symmetric)
+                (if call.has_pairwise_counts() { 0 } else { total.ok_or_else(too_large)? }, sides, symmetric)
             }
             None if !collective.has_counts() => {
                 let (parts, own) = if collective.has_blocks() { (ranks, rank) } else { (1, 0) };
@@ -146,7 +169,7 @@ impl RankInfo {
             kernel,
             element_size: size,
             elements,
-            footprint: Footprint { input: input.0, output: output.0, in_place },
+            footprint: Footprint { input: input.0, output: output.0, in_place, element_size: size },
         })
     }
 
@@ -161,6 +184,12 @@ impl RankInfo {
             let wanted = if wanted { ranks } else { 0 };
             if side.len() != wanted {
                 return Err(refuse(call, format_args!("{name} counts has {} entries, but needs {wanted}", side.len())));
+            }
+            if !call.collective.has_counts() && side.iter().any(|block| block.len() != call.count) {
+                return Err(refuse(
+                    call,
+                    format_args!("counts go with the forms whose names end in v, and only those"),
+                ));
             }
             if let Some(at) = side.iter().position(|block| block.start > block.end) {
                 return Err(refuse(call, format_args!("the {name} block of rank {at} ends before it starts")));

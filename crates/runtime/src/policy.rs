@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Strategy};
+use tutti_plan::{Algorithm, Collective, Strategy};
 use tutti_reduce::Factors;
 use tutti_settings::{CopyChoice, Level, Settings};
 use tutti_transport::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
@@ -36,6 +36,8 @@ impl Policy {
 
     pub fn choose(&self, call: &Call, checked: &CheckedCall) -> Choice {
         match self.imposed.as_deref() {
+            // A rank that knows only its own count can forward no other block, and cannot count the segments.
+            _ if call.has_private_counts => Choice { strategy: Strategy::Flat(Algorithm::direct()), segment: None },
             Some((collective, choice)) if *collective == call.collective => choice.clone(),
             _ => {
                 let (query, order_matters) = checked.query(call);
@@ -72,6 +74,7 @@ impl Policy {
             is_large: bytes > CORE_CACHE_BYTES,
             depth: 1 << (SLOTS_A_RANK / self.rank_info.ranks as usize).clamp(2, most).ilog2(),
             is_in_place: false,
+            skips_empty: false,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Work that has been started.
 
+use crate::progress::thread::Urgency;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -44,7 +45,7 @@ impl Request {
             // A program may do nothing but test, so this must find faults too.
             if !self.state.step(Engine::poll) && self.state.step(Engine::watch) {
                 // It may have copied a send, which must now move without the program.
-                self.state.hand_over();
+                self.state.hand_over(Urgency::Now);
             }
             self.outcome()
         })
@@ -80,7 +81,7 @@ impl Request {
                 continue;
             }
             progress();
-            if !backoff.pause(|| ()) {
+            if !backoff.pause(|| self.state.shares_cpu()) {
                 self.test();
                 backoff.renew();
             }
@@ -126,7 +127,7 @@ fn attend(states: &[&Handle], deadline: Option<Instant>, done: impl Fn() -> bool
     }
     for state in states {
         if state.drivers.fetch_sub(1, Ordering::AcqRel) == 1 {
-            state.hand_over();
+            state.hand_over(Urgency::Now);
         }
     }
 }

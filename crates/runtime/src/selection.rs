@@ -3,11 +3,17 @@
 //! All that goes in is the same on every rank.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use tutti_plan::{Choice, Collective, CostModel, Placement, Preferences, Query, Reason, Tuned, follow_rule, select};
+use tutti_plan::{
+    Choice, Collective, CostModel, Placement, Preferences, Query, Reason, Strategy, Tuned, follow_rule, select,
+};
 use tutti_reduce::{DataType, Operation};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
+
+/// The sizes that an alltoallv's envelopes may have, and the most for all of one rank's together.
+const ENVELOPE_BYTES: [usize; 7] = [4096, 2048, 1024, 512, 256, 128, 64];
+const ALL_ENVELOPES_BYTES: u64 = 8 << 20;
 
 /// A communicator's placement, settings and tuning table.
 #[derive(Debug)]
@@ -19,6 +25,7 @@ pub struct Selection {
     table: Option<Arc<Table>>,
     /// The table's rules that cover these ranks, by falling precedence.
     rules: Box<[u32]>,
+    envelope_bytes: OnceLock<Option<usize>>,
 }
 
 /// Whether the order of a reduction can change its bits. Integers wrap, and a least or greatest value is exact.
@@ -33,7 +40,8 @@ impl Selection {
             1 => Links::of("shm"),
             _ => Links { rails: placement.rails(), ..network },
         };
-        let mut this = Self { placement, settings, links, table, rules: Box::default() };
+        let mut this =
+            Self { placement, settings, links, table, rules: Box::default(), envelope_bytes: OnceLock::new() };
         let actual = this.key(Collective::Barrier);
         let all = this.table.as_ref().map_or(&[][..], |it| it.rules());
         this.rules = (0..).zip(all).filter(|(_, rule)| rule.key.covers(&actual)).map(|(at, _)| at).collect();
@@ -86,6 +94,26 @@ impl Selection {
         select(&self.placement, query, &preferences, self.rule(query, order_matters).map(tuned))
     }
 
+    /// If an alltoallv begins with a hierarchical alltoall of envelopes, their size. It is the largest for which that
+    /// takes at most half as long as an empty message between each pair of ranks.
+    pub fn envelope_bytes(&self) -> Option<usize> {
+        *self.envelope_bytes.get_or_init(|| {
+            let ranks = self.placement.ranks();
+            let query = |collective, block| Query { collective, ranks, bytes: u64::from(ranks) * block, widening: 1 };
+            let pairwise = query(Collective::Alltoallv, 0);
+            let (flat, reason) = self.choose(&pairwise, false);
+            let pays = |&bytes: &usize| {
+                let envelopes = query(Collective::Alltoall, bytes as u64);
+                let strategy = self.choose(&envelopes, false).0.strategy;
+                matches!(strategy, Strategy::Layered(_))
+                    && envelopes.bytes <= ALL_ENVELOPES_BYTES
+                    && 2.0 * self.placement.cost(&strategy, &envelopes)
+                        <= self.placement.cost(&flat.strategy, &pairwise)
+            };
+            ENVELOPE_BYTES.into_iter().filter(|_| self.placement.hosts() > 1 && reason != Reason::Forced).find(pays)
+        })
+    }
+
     /// The reason for [`Self::choose`]'s strategy in words, with why the table had no say if it had none.
     pub fn why(&self, query: &Query, order_matters: bool) -> String {
         let (Choice { strategy, .. }, reason) = self.choose(query, order_matters);
@@ -111,6 +139,9 @@ impl Selection {
 
     fn why_untuned(&self, query: &Query, order_matters: bool) -> String {
         match (&self.table, self.rule(query, order_matters)) {
+            _ if let (Collective::Alltoallv, Some(bytes)) = (query.collective, self.envelope_bytes()) => {
+                format!("only blocks that do not fit an envelope of {bytes} bytes need it, after an alltoall of those")
+            }
             _ if query.ranks == 1 || query.collective == Collective::Alltoallv => "there is nothing to tune".into(),
             (_, Some(rule)) => {
                 let preferences = self.preferences(query.collective, order_matters);

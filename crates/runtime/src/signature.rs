@@ -43,7 +43,8 @@ impl Signature {
     /// cover the counts for each rank, where all ranks know them.
     pub fn with_fingerprint(call: &Call) -> (Self, u64) {
         let signature = Self::of(call);
-        let Some(blocks) = call.blocks.as_ref().filter(|_| call.collective != Collective::Alltoallv) else {
+        let Some(blocks) = call.blocks.as_ref().filter(|_| call.collective.has_counts() && !call.has_pairwise_counts())
+        else {
             return (signature, signature.hash());
         };
         let counts = blocks.of_input().iter().map(|block| block.len() as u64);

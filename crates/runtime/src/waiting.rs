@@ -80,6 +80,8 @@ pub struct Backoff {
     since: Option<Instant>,
     /// How long the thread stays awake.
     patience: Duration,
+    /// A peer wants this thread's CPU, so the thread yields without spinning first.
+    pub shares_cpu: bool,
 }
 
 impl Backoff {
@@ -88,19 +90,27 @@ impl Backoff {
     }
 
     pub fn within(wait_policy: WaitPolicy, patience: Duration) -> Self {
-        Self { wait_policy, spins: 0, since: None, patience }
+        Self { wait_policy, spins: 0, since: None, patience, shares_cpu: false }
+    }
+
+    #[inline(always)]
+    fn may_spin(&self) -> bool {
+        self.wait_policy == WaitPolicy::Spin && !self.shares_cpu
     }
 
     /// Starts over, after progress.
     #[inline(always)]
     pub fn renew(&mut self) {
-        *self = Self::within(self.wait_policy, self.patience);
+        self.spins = 0;
+        self.since = None;
     }
 
-    /// Lets a moment pass, or returns false if the thread should sleep. Calls `not_short` once the wait is not.
+    /// Lets a moment pass, or returns false if the thread should sleep.
+    ///
+    /// It calls `not_short` once the wait is not short. That says whether a peer wants this thread's CPU.
     #[inline(always)]
-    pub fn pause(&mut self, not_short: impl FnOnce()) -> bool {
-        if self.wait_policy == WaitPolicy::Spin && self.spins < SPINS {
+    pub fn pause(&mut self, not_short: impl FnOnce() -> bool) -> bool {
+        if self.may_spin() && self.spins < SPINS {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
@@ -108,13 +118,13 @@ impl Backoff {
         let now = Instant::now();
         let waited = now
             - *self.since.get_or_insert_with(|| {
-                not_short();
+                self.shares_cpu = not_short();
                 now
             });
         if waited > self.patience {
             return false;
         }
-        if self.wait_policy == WaitPolicy::Spin && waited < SPINNING {
+        if self.may_spin() && waited < SPINNING {
             self.spins = 0;
         } else {
             std::thread::yield_now();

@@ -11,7 +11,7 @@ from tutti_ccl import _collectives as c
 from tutti_ccl import _native
 from tutti_ccl._calls import Op, PremulSum
 from tutti_ccl._errors import InvalidArgumentError
-from tutti_ccl.torch._tensors import Operand, Staging, memory
+from tutti_ccl.torch._tensors import Operand, Staging, memory, placed
 
 _Kind: Any = dist.ReduceOp.RedOpType
 _SUM: Any = _Kind.SUM
@@ -47,11 +47,11 @@ def reduction(op: Any) -> Op:
 class Batch(Staging):
     """Calls that make up one piece of work. Building it checks the arguments and sends nothing."""
 
-    __slots__ = ("calls", "core", "on_device")
+    __slots__ = ("calls", "core", "is_coalesced", "on_device")
 
-    def __init__(self, core: _native.Communicator) -> None:
+    def __init__(self, core: _native.Communicator, is_coalesced: bool = False) -> None:
         self.copies_in, self.copies_out = [], []
-        self.core = core
+        self.core, self.is_coalesced = core, is_coalesced
         self.calls: list[_native.Call] = []
         self.on_device: list[Tensor] = []
         """The CUDA tensors that the calls use."""
@@ -63,7 +63,7 @@ class Batch(Staging):
         output: Operand | None,
         op: Op | None = None,
         root: int = 0,
-        *blocks: Sequence[int] | None,
+        *blocks: Sequence[int | range] | None,
     ) -> None:
         """Adds a collective."""
         source = None if input is None else self._memory(input)
@@ -87,8 +87,11 @@ class Batch(Staging):
 
     def allgather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
         counts = self._counts("output", outputs)
+        is_even = min(counts) == max(counts)
+        if apart := self._placed(outputs, [input]):
+            return self.add(c.ALLGATHER if is_even else c.ALLGATHERV, input, apart[0], None, 0, None, apart[1])
         source, target = self.read(input), self.write_all(outputs)
-        if min(counts) == max(counts):
+        if is_even:
             return self._add_apart(c.ALLGATHER, source, target, self.core.rank)
         self._add_apart(c.ALLGATHERV, source, target, None, None, 0, None, counts)
 
@@ -97,8 +100,11 @@ class Batch(Staging):
 
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
         counts = self._counts("input", inputs)
+        is_even = min(counts) == max(counts)
+        if apart := self._placed(inputs, [output]):
+            return self.add(c.REDUCE_SCATTER if is_even else c.REDUCE_SCATTERV, apart[0], output, op, 0, apart[1])
         source, target = self.read_all(inputs), self.write(output)
-        if min(counts) == max(counts):
+        if is_even:
             return self._add_apart(c.REDUCE_SCATTER, source, target, self.core.rank, op)
         self._add_apart(c.REDUCE_SCATTERV, source, target, None, op, 0, counts)
 
@@ -110,12 +116,16 @@ class Batch(Staging):
     def gather_list(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
         if root != self.core.rank:
             return self.gather(None, input, root)
-        self._add_apart(c.GATHER, self.read(input), self.write_all(self._even("output", outputs)), root, None, root)
+        if apart := self._placed(self._even("output", outputs), [input]):
+            return self.add(c.GATHER, input, apart[0], None, root, None, apart[1])
+        self._add_apart(c.GATHER, self.read(input), self.write_all(outputs), root, None, root)
 
     def scatter_list(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
         if root != self.core.rank:
             return self.add(c.SCATTER, None, self.write(output), None, root)
-        self._add_apart(c.SCATTER, self.read_all(self._even("input", inputs)), self.write(output), root, None, root)
+        if apart := self._placed(self._even("input", inputs), [output]):
+            return self.add(c.SCATTER, apart[0], output, None, root, apart[1])
+        self._add_apart(c.SCATTER, self.read_all(inputs), self.write(output), root, None, root)
 
     def alltoall(self, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]) -> None:
         blocks = self._blocks("input", input, input_rows), self._blocks("output", output, output_rows)
@@ -127,7 +137,13 @@ class Batch(Staging):
     def alltoall_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         # No rank can tell that all ranks' tensors are equally long, so this is always the form with counts.
         blocks = self._counts("input", inputs), self._counts("output", outputs)
+        if (source := self._placed(inputs, outputs)) and (target := self._placed(outputs, [])):
+            return self.add(c.ALLTOALLV, source[0], target[0], None, 0, source[1], target[1])
         self._add_apart(c.ALLTOALLV, self.read_all(inputs), self.write_all(outputs), None, None, 0, *blocks)
+
+    def _placed(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[_native.Memory, list[range]] | None:
+        # One of several calls may write what another reads. Only copies then keep their inputs from before the first.
+        return None if self.is_coalesced else placed(tensors, others)
 
     def _add_apart(self, collective: int, input: Operand, output: Operand, block: int | None, *rest: Any) -> None:
         """`add`, for operands that may overlap. The call is in place if the smaller is that `block` of the larger."""

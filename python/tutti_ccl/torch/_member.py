@@ -2,20 +2,29 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
+from types import SimpleNamespace
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from tutti_ccl import _leaving, _native
-from tutti_ccl._errors import Error, InvalidArgumentError, TimedOutError
+from tutti_ccl._errors import InvalidArgumentError, TimedOutError
 from tutti_ccl.torch import _backward, _futures
-from tutti_ccl.torch._batch import Batch
+from tutti_ccl.torch._batch import Batch, reduction
 from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
-from tutti_ccl.torch._tensors import Staging, as_memory, is_plain, resolved
-from tutti_ccl.torch._work import HostWork, JointWork, Work
+from tutti_ccl.torch._tensors import ELEMENTS, Staging, as_memory, is_plain, resolved
+from tutti_ccl.torch._work import COMPLETE, HostWork, JointWork, Work, WorkContext
 
 _ZERO = timedelta(0)
+_TORCH = SimpleNamespace(
+    types=[Tensor, torch.nn.Parameter],
+    elements=ELEMENTS,
+    sum=torch.distributed.ReduceOp.RedOpType.SUM,
+    reduction=reduction,
+    no_timeout=_ZERO,
+)
 
 
 class Member:
@@ -23,8 +32,11 @@ class Member:
 
     def __init__(self, core: _native.Communicator, timeout: float) -> None:
         self.core = core
-        self.set_timeout(timeout)
         self.completers = Completers()
+        self._plain = _native.TensorCalls(core, _TORCH)
+        self._collectives = WorkContext(core, self.completers.in_order)
+        self._messages = WorkContext(core, self.completers.alone)
+        self.set_timeout(timeout)
         self._streams: Streams | None = None
         self._coalesced: list[Work] | None = None
         _leaving.watch_exit()
@@ -32,7 +44,7 @@ class Member:
 
     def set_timeout(self, seconds: float) -> None:
         self.core.set_timeout(seconds)
-        self.timeout = seconds
+        self.timeout = self._collectives.timeout = self._messages.timeout = seconds
 
     def run(self, batch: Batch, outputs: Sequence[Tensor], is_async: bool, timeout: timedelta) -> Work | None:
         """Makes collectives. A `timeout` above zero replaces the group's."""
@@ -45,36 +57,53 @@ class Member:
                 return self._keep(self._streams.start(batch, outputs))
             self._streams.run(batch)
         elif is_async:
-            request = _native.Request(self.core, calls, own_timeout)
-            return self._keep(HostWork(outputs, request, self._result, self.completers.in_order))
+            return self._keep(HostWork(outputs, _native.Request(self.core, calls, own_timeout), self._collectives))
         else:
             try:
-                self.core.run(calls[0]) if len(calls) == 1 and not own_timeout else self.core.run_all(
-                    calls, own_timeout
-                )
+                if own_timeout or len(calls) != 1:
+                    self.core.run_all(calls, own_timeout)
+                else:
+                    self.core.run(calls[0])
             except TimedOutError as error:
-                raise self._timed_out(error) from None
+                raise self._collectives.reworded(error) from None
         return None
 
+    def run_plain(self, collective: int, input: Tensor, output: Tensor, opts: Any) -> Work | Literal[False] | None:
+        """Makes a collective whose tensors need no copy and whose options are the usual ones. Otherwise returns False."""
+        if _futures.overtaking:
+            _futures.await_earlier_callbacks()
+        try:
+            request = self._plain.collective(collective, input, output, opts)
+        except TimedOutError as error:
+            raise self._collectives.reworded(error) from None
+        return request and self._keep(HostWork((output,), request, self._collectives))
+
     def send(self, tensor: Tensor, to: int, tag: int) -> Work:
+        request = self._plain.send(tensor, to, _tag(tag))
+        if request is None:
+            return COMPLETE
+        request = request or _native.Request(self.core, [_native.Call.send(self._to_send(tensor), to, tag)])
+        return self._keep(HostWork((), request, self._messages))
+
+    def _to_send(self, tensor: Tensor) -> _native.Memory:
         """Messages pass through the host. On a stream they would have no tags, and wait for each other."""
-        data = tensor
         if tensor.is_cuda:
             is_plain(tensor)
             if self._streams:
                 self._streams.join()
-            data = resolved(tensor).detach().cpu()
-        request = _native.Request(self.core, [_native.Call.send(as_memory(Staging().read(data)), to, _tag(tag))])
-        return self._keep(HostWork([tensor], request, self._result, self.completers.alone))
+            tensor = resolved(tensor).detach().cpu()
+        return as_memory(Staging().read(tensor))
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         """As with Gloo, a shorter message fills the start of the tensor."""
+        if request := self._plain.receive(tensor, source, _tag(tag)):
+            return self._keep(HostWork((tensor,), request, self._messages))
         through_host = HostReceive(tensor) if tensor.is_cuda else None
         room = as_memory(through_host.room if through_host else Staging().write(tensor))
-        request = _native.Request(self.core, [_native.Call.receive(room, source, _tag(tag), False)])
-        finish = partial(self._deliver, through_host) if through_host else self._result
-        work = HostWork([tensor], request, finish, self.completers.alone)
+        request = _native.Request(self.core, [_native.Call.receive(room, source, tag, False)])
+        work = HostWork((tensor,), request, self._messages)
         if through_host:
+            work.deliver = through_host.deliver
             # The future's thread copies the message to the GPU, even if the program never waits.
             work.get_future()
         return self._keep(work)
@@ -100,21 +129,6 @@ class Member:
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
-
-    def _result(self, request: _native.Request) -> tuple[int, int, int] | None:
-        try:
-            return request.result()
-        except TimedOutError as error:
-            raise self._timed_out(error) from None
-
-    def _deliver(self, through_host: HostReceive, request: _native.Request) -> None:
-        received = self._result(request)
-        through_host.deliver(received[2] if received else 0)
-
-    def _timed_out(self, error: Error) -> TimedOutError:
-        seconds = self.core.expired_timeout() or self.timeout
-        # Programs look for these words, which are Gloo's.
-        return TimedOutError(f"Tutti: Timed out waiting {seconds * 1000:.0f}ms ({error})", error.rank)
 
 
 def _tag(tag: int) -> int:

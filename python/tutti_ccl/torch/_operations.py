@@ -42,12 +42,16 @@ class Operations:
 
     def __init__(self, core: _native.Communicator, timeout: float) -> None:
         self._core, self._member = core, Member(core, timeout)
+        self._plain = self._member.run_plain
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor, op, batch = _only(tensors), reduction(opts.reduceOp), Batch(self._core)
+        tensor = _only(tensors)
+        if (work := self._plain(c.ALLREDUCE, tensor, tensor, opts)) is not False:
+            return work
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        batch.allreduce(tensor, op)
+        batch = Batch(self._core)
+        batch.allreduce(tensor, reduction(opts.reduceOp))
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
@@ -63,13 +67,19 @@ class Operations:
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        tensor = _only(tensors)
+        if (work := self._plain(c.REDUCE, tensor, tensor, opts)) is not False:
+            return work
         batch = Batch(self._core)
-        batch.reduce(_only(tensors), reduction(opts.reduceOp), opts.rootRank)
+        batch.reduce(tensor, reduction(opts.reduceOp), opts.rootRank)
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
+        tensor = _only(tensors)
+        if (work := self._plain(c.BROADCAST, tensor, tensor, opts)) is not False:
+            return work
         batch = Batch(self._core)
-        batch.broadcast(_only(tensors), opts.rootRank)
+        batch.broadcast(tensor, opts.rootRank)
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
@@ -81,13 +91,15 @@ class Operations:
         # Here the outer list is over the ranks.
         if not outputs or any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise InvalidArgumentError(f"there must be a list of {len(inputs)} outputs for each rank")
-        batch = Batch(self._core)
+        batch = Batch(self._core, is_coalesced=True)
         for index, input in enumerate(inputs):
             batch.allgather_list([of_rank[index] for of_rank in outputs], input)
         flat = [output for of_rank in outputs for output in of_rank]
         return self._member.run(batch, flat, opts.asyncOp, opts.timeout)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+        if (work := self._plain(c.ALLGATHER, input, output, opts)) is not False:
+            return work
         batch = Batch(self._core)
         batch.allgather(output, input)
         return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)
@@ -104,6 +116,8 @@ class Operations:
         return self._member.run(batch, outputs, opts.asyncOp, opts.timeout)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+        if (work := self._plain(c.REDUCE_SCATTER, input, output, opts)) is not False:
+            return work
         batch = Batch(self._core)
         batch.reduce_scatter(output, input, reduction(opts.reduceOp))
         return self._member.run(batch, (output,), opts.asyncOp, opts.timeout)

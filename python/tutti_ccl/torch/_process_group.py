@@ -18,9 +18,7 @@ from tutti_ccl import _native
 from tutti_ccl._errors import UsageError
 from tutti_ccl.torch import _meeting
 from tutti_ccl.torch._operations import Operations
-from tutti_ccl.torch._work import Work
-
-_COMPLETE = Work([])
+from tutti_ccl.torch._work import COMPLETE, Work
 
 
 def _overloaded(method: Callable[..., Work | None], options: Any, depths: tuple[int, ...], *fields: str) -> Any:
@@ -33,12 +31,12 @@ def _overloaded(method: Callable[..., Work | None], options: Any, depths: tuple[
 
     def call(self: Operations, *arguments: Any, **named: Any) -> Work:
         if len(arguments) == count + 1 and isinstance(arguments[-1], options):
-            return method(self, *arguments) or _COMPLETE
+            return method(self, *arguments) or COMPLETE
         opts = named.pop("opts", None) or options()
         for name, value in [*zip((*fields, "timeout"), arguments[count:], strict=False), *named.items()]:
             if value is not None:
                 setattr(opts, keywords.get(name, name), value)
-        return method(self, *map(_nested, arguments, depths), opts) or _COMPLETE
+        return method(self, *map(_nested, arguments, depths), opts) or COMPLETE
 
     return call
 

@@ -22,7 +22,7 @@ class _Elements(dict[torch.dtype, Element]):
         return self.setdefault(dtype, Element(str(dtype).removeprefix("torch."), dtype.itemsize))
 
 
-_ELEMENTS = _Elements()
+ELEMENTS = _Elements()
 _STRIDED = torch.strided
 
 
@@ -32,7 +32,7 @@ def memory(tensor: Tensor, is_cuda: bool) -> Memory:
     storage, count, dtype = tensor.untyped_storage(), tensor.numel(), tensor.dtype
     if storage.nbytes() < (tensor.storage_offset() + count) * dtype.itemsize and count:
         raise _freed(tensor)
-    return Memory(storage, tensor.data_ptr(), count, _ELEMENTS[dtype], is_cuda)
+    return Memory(storage, tensor.data_ptr(), count, ELEMENTS[dtype], is_cuda)
 
 
 def as_memory(operand: Operand) -> Memory:
@@ -88,6 +88,24 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor | None:
     return resolved(first).detach().as_strided((count,), (1,)) if all(plain) else None
 
 
+def placed(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Memory, list[range]] | None:
+    """Memory that spans `tensors`, and where each lies in it, if a call can use them where they are.
+
+    They must be plain, in host memory, and share no memory with each other or with the call's `others`.
+    """
+    first = tensors[0]
+    if not all(is_plain(it) and it.is_cpu and it.dtype == first.dtype for it in (*tensors, *others)):
+        return None
+    filled = [it.data_ptr() for it in tensors if resolved(it).numel()]
+    base, size = min(filled, default=0), first.itemsize
+    if not base or any((address - base) % size for address in filled) or overlap([*tensors, *others]):
+        return None
+    starts = [(it.data_ptr() - base) // size if it.numel() else 0 for it in tensors]
+    blocks = [range(start, start + it.numel()) for start, it in zip(starts, tensors, strict=True)]
+    storages = [it.untyped_storage() for it in tensors]
+    return Memory(storages, base, max(block.stop for block in blocks), ELEMENTS[first.dtype], False), blocks
+
+
 def overlap(tensors: Sequence[Tensor]) -> bool:
     """Whether any of the plain ones among `tensors` share memory."""
     spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors if is_plain(tensor) and tensor.numel())
@@ -106,7 +124,7 @@ def _staged_on_host(tensors: Sequence[Tensor]) -> Memory:
     if any(it.is_neg() and not (it.is_floating_point() or it.is_complex()) for it in tensors):
         raise InvalidArgumentError("an integer tensor is a negated view; resolve_neg makes a plain one")
     described = [(it.data_ptr(), it.shape, it.stride(), it.is_conj(), it.is_neg()) for it in tensors]
-    return Memory.staged([it.untyped_storage() for it in tensors], described, _ELEMENTS[tensors[0].dtype])
+    return Memory.staged([it.untyped_storage() for it in tensors], described, ELEMENTS[tensors[0].dtype])
 
 
 class Staging:

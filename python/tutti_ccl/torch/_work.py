@@ -13,13 +13,15 @@ from tutti_ccl import _native
 from tutti_ccl._errors import TimedOutError, UsageError
 from tutti_ccl.torch import _futures
 
+_init_work = dist.Work.__init__
+
 
 class Work(dist.Work):
     """Work that is complete already, and the base of the other kinds."""
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._outputs = list(outputs)
+        _init_work(self)
+        self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -35,11 +37,11 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return list(self._outputs)
 
     def get_future(self) -> Any:
         future: Any = torch.futures.Future(devices=_devices(self._outputs))
-        future.set_result(self._outputs)
+        future.set_result(list(self._outputs))
         return future
 
     def source_rank(self) -> int:
@@ -47,6 +49,9 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return self.source_rank()
+
+
+COMPLETE = Work(())
 
 
 def still_running(timeout: timedelta) -> TimedOutError:
@@ -58,28 +63,44 @@ def _devices(tensors: Sequence[Tensor]) -> list[Any]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
 
+class WorkContext:
+    """What a group's collectives in host memory share, or its messages."""
+
+    def __init__(
+        self, core: _native.Communicator, schedule: Callable[[Callable[[], None], Callable[[], None]], None]
+    ) -> None:
+        """`schedule` is a way to complete a future."""
+        self._core, self.schedule = core, schedule
+        self.timeout = 0.0
+        # A signal's handler may come here while its own thread holds this.
+        self.lock = threading.RLock()
+
+    def reworded(self, error: TimedOutError) -> TimedOutError:
+        """Programs look for these words, which are Gloo's."""
+        seconds = self._core.expired_timeout() or self.timeout
+        return TimedOutError(f"Tutti: Timed out waiting {seconds * 1000:.0f}ms ({error})", error.rank)
+
+
 class HostWork(Work):
     """Calls that the progress thread moves."""
 
-    def __init__(
-        self,
-        outputs: Sequence[Tensor],
-        request: _native.Request,
-        finish: Callable[[_native.Request], object],
-        schedule: Callable[[Callable[[], None], Callable[[], None]], None],
-    ) -> None:
-        """`finish` takes the result of the request once that has ended, and `schedule` is a way to complete a future."""
-        super().__init__(outputs)
-        self._request, self._finish, self._schedule = request, finish, schedule
-        # A signal's handler may come here while its own thread holds this.
-        self._lock = threading.RLock()
-        self._has_succeeded = self._has_ended = False
-        self._future: Any = None
-        self._uncompleted: Any = None
-        """The future to complete, until a thread takes that on."""
-        self._completed: threading.Event | None = None
+    _has_succeeded = _has_ended = False
+    _future: Any = None
+    _uncompleted: Any = None
+    """The future to complete, until a thread takes that on."""
+    _completed: threading.Event | None = None
+
+    deliver: Callable[[int], None] | None = None
+    """For a receive whose tensor is elsewhere: copies that many elements there."""
+
+    def __init__(self, outputs: Sequence[Tensor], request: _native.Request, context: WorkContext) -> None:
+        _init_work(self)
+        self._outputs, self._request, self._context = outputs, request, context
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if not timeout and self._request.finish() and self._future is None:
+            self._has_ended = True
+            return True
         if timeout and timeout > timedelta(0):
             if not self._request.wait(timeout.total_seconds()):
                 raise still_running(timeout)
@@ -114,7 +135,7 @@ class HostWork(Work):
         return super().source_rank() if received is None else received[0]
 
     def get_future(self) -> Any:
-        with self._lock:
+        with self._context.lock:
             if self._future is None:
                 uncompleted, future = _futures.pending(_devices(self._outputs))
                 # A handler's exception may come at any call, so the future is kept only once it is sure to end.
@@ -122,21 +143,26 @@ class HostWork(Work):
                     self._settle(uncompleted)
                 else:
                     completed = threading.Event()
-                    self._schedule(self._request.follow, self._complete)
+                    self._context.schedule(self._request.follow, self._complete)
                     self._uncompleted, self._completed = uncompleted, completed
                 self._future = future
             return self._future
 
     def _take_result(self) -> None:
-        with self._lock:
+        with self._context.lock:
             self._has_ended = True
             if not self._has_succeeded:
-                self._finish(self._request)
+                try:
+                    received = self._request.result()
+                except TimedOutError as error:
+                    raise self._context.reworded(error) from None
+                if self.deliver:
+                    self.deliver(received[2] if received else 0)
                 self._has_succeeded = True
 
     def _complete(self) -> None:
         """Completes the future of work that has ended, and so runs its callbacks, unless another thread has."""
-        with self._lock:
+        with self._context.lock:
             future, self._uncompleted = self._uncompleted, None
         if future is None or self._completed is None:
             return
@@ -151,7 +177,7 @@ class HostWork(Work):
         except Exception as error:  # noqa: BLE001
             future.set_exception(error)
         else:
-            future.set_result(self._outputs)
+            future.set_result(list(self._outputs))
 
 
 class JointWork(Work):

@@ -156,6 +156,39 @@ static void mismatch(void) {
     CHECK(MPI_Allreduce(MPI_IN_PLACE, values, rank == 1 ? 2 : 1, MPI_FLOAT, MPI_SUM, WORLD) != MPI_SUCCESS);
 }
 
+// Each call is like an earlier one, but for its buffers, the contents of its arrays, or what a handle stands for.
+static void repeats(void) {
+    enum { LONG = 1000 };
+    static int memory[2][(MOST_RANKS + 1) * LONG];
+    EACH(round, 200) {
+        int *input = memory[round % 2], *output = memory[1 - round % 2] + round % 7;
+        input[0] = output[0] = round;
+        MPI_Allreduce(round % 3 ? input : MPI_IN_PLACE, output, 1, MPI_INT, MPI_SUM, WORLD);
+        CHECK(output[0] == round * size);
+
+        int counts[MOST_RANKS], starts[MOST_RANKS], root = round / 10 % size, most = round % 50 < 45 ? 2 : LONG;
+        EACH(peer, size) counts[peer] = most - (peer + round / 2) % 2, starts[peer] = (peer + round / 4) % size * most;
+        EACH(at, most) input[at] = rank + round + at;
+        MPI_Allgatherv(input, counts[rank], MPI_INT, output, counts, starts, MPI_INT, WORLD);
+        EACH(peer, size) EACH(at, counts[peer]) CHECK(output[starts[peer] + at] == peer + round + at);
+        int *root_counts = rank == root ? counts : (int *)8, *root_starts = rank == root ? starts : (int *)8;
+        EACH(at, most) input[at] = -1;
+        MPI_Scatterv(output, root_counts, root_starts, MPI_INT, input, counts[rank], MPI_INT, root, WORLD);
+        EACH(at, most) CHECK(input[at] == (at < counts[rank] ? rank + round + at : -1));
+        EACH(at, most) input[at] = rank - at;
+        MPI_Gatherv(input, counts[rank], MPI_INT, output, root_counts, root_starts, MPI_INT, root, WORLD);
+        EACH(peer, size) EACH(at, counts[peer]) CHECK(rank != root || output[starts[peer] + at] == peer - at);
+
+        MPI_Datatype run;
+        MPI_Type_contiguous(1 + round % 3, MPI_INT, &run);
+        MPI_Type_commit(&run);
+        EACH(at, 4) input[at] = rank;
+        MPI_Bcast(input, 1, run, 0, WORLD);
+        EACH(at, 4) CHECK(input[at] == (at <= round % 3 ? 0 : rank));
+        MPI_Type_free(&run);
+    }
+}
+
 // Rank 1 comes once the file `go` exists.
 static void late(void) {
     while (rank == 1 && access("go", F_OK)) usleep(10000);
@@ -166,7 +199,8 @@ int main(int argc, char **argv) {
     struct named_case cases[] = {
         {"progress", progress}, {"addresses", addresses}, {"communicators", communicators},
         {"threads", threads},   {"others", others},       {"callback", callback},
-        {"mismatch", mismatch}, {"late", late},           {0},
+        {"mismatch", mismatch}, {"late", late},           {"repeats", repeats},
+        {0},
     };
     return run_cases(argc, argv, cases);
 }

@@ -173,6 +173,7 @@ impl<'a> Bench<'a> {
         });
         let count = if blocks.is_some() { 0 } else { count };
         Bound::Collective(Call {
+            has_private_counts: false,
             collective,
             data_type,
             meaning: Meaning::NUMBER,

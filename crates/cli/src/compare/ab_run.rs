@@ -1,15 +1,18 @@
 //! One rank of a comparison. Both libraries run in the same process, on the same core and buffers, and take turns.
 
+use std::ffi::c_int;
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::time::{ClockId, clock_gettime};
 use tutti_plan::Collective;
+use tutti_plan::segments::Blocks;
 use tutti_reduce::{DataType, Operation};
-use tutti_runtime::{Call, Communicator, Settings, UniqueId};
+use tutti_runtime::{Call, Communicator, Incoming, Outgoing, Settings, UniqueId, Work};
 use tutti_topology::{IdSet, affinity};
 
 use super::mpi::{Function, Mpi};
-use super::report::{Cell, Outcome, median};
+use super::report::{Cell, Outcome, median, name};
 use crate::Result;
 use crate::bench::case::{Case, Pattern};
 use crate::bench::memory::Memory;
@@ -23,6 +26,44 @@ const CALLS: std::ops::RangeInclusive<usize> = 7..=1000;
 enum Side {
     Tutti,
     Mpi(Function),
+}
+
+/// One case's arguments on this rank, for both libraries.
+struct Timed {
+    /// The input and the output.
+    ends: [*mut u8; 2],
+    count: c_int,
+    counts: Vec<c_int>,
+    starts: Vec<c_int>,
+    /// Tutti's calls, in order.
+    work: Vec<Work>,
+}
+
+impl Timed {
+    fn new(case: &Case, rank: usize, [input, output]: [*mut u8; 2]) -> Self {
+        let &Case { data_type, operation, ranks, count, .. } = case;
+        let blocks = case.blocks(rank);
+        let work = match case.pattern {
+            Pattern::Collective(collective) if collective.has_counts() => {
+                let unless = |is_one_block| if is_one_block { Vec::new() } else { blocks.clone() };
+                let blocks = Some(Arc::new(Blocks { input: unless(case.gathers()), output: unless(case.scatters()) }));
+                vec![Work::Collective(Call {
+                    blocks,
+                    ..Call::new(collective, data_type, operation, 0).between(input, output)
+                })]
+            }
+            Pattern::Collective(collective) => {
+                vec![Work::Collective(Call::new(collective, data_type, operation, count).between(input, output))]
+            }
+            Pattern::SendRecv => {
+                let send = Work::Send(Outgoing::new(input, count, data_type, (rank + 1) % ranks, 0));
+                let receive = Work::Receive(Incoming::exactly(output, count, data_type, (rank + ranks - 1) % ranks, 0));
+                if rank == 0 { vec![send, receive] } else { vec![receive, send] }
+            }
+        };
+        let (counts, starts) = blocks.iter().map(|block| (block.len() as c_int, block.start as c_int)).unzip();
+        Self { ends: [input, output], count: count as c_int, counts, starts, work }
+    }
 }
 
 struct AbRun {
@@ -48,7 +89,7 @@ pub fn take_part(library: &Path, ranks: u32, cpus: &[u32], cases: &[Case], round
     mpi.share(&mut id)?;
     let comm = Communicator::join(&UniqueId::from_bytes(id)?, mpi.rank, mpi.size, &settings)?;
 
-    let bytes = cases.iter().map(Case::bytes).max().unwrap_or(0);
+    let bytes = cases.iter().map(|case| case.extent(mpi.rank) * case.element_size()).fold(size_of::<f32>(), usize::max);
     let buffers = [Memory::new(bytes, false)?, Memory::new(bytes, false)?];
     let mut ab_run = AbRun { mpi, comm, buffers, is_crowded: cpus.is_empty(), checks: 0 };
     let cells = cases.iter().map(|case| ab_run.cell(case, rounds)).collect::<Result<_>>()?;
@@ -65,12 +106,11 @@ fn now() -> f64 {
 
 impl AbRun {
     fn cell(&mut self, case: &Case, rounds: u32) -> Result<Cell> {
-        let Pattern::Collective(collective) = case.pattern else { unreachable!("only collectives are compared") };
-        let sides = [Side::Tutti, Side::Mpi(self.mpi.function(collective)?)];
+        let sides = [Side::Tutti, Side::Mpi(self.mpi.function(name(case.pattern))?)];
         // MPI's broadcast has one buffer, so Tutti's gets the same.
-        let output = usize::from(collective != Collective::Broadcast);
+        let output = usize::from(case.pattern != Pattern::Collective(Collective::Broadcast));
         let ends = [0, output].map(|at| self.buffers[at].bytes().as_mut_ptr());
-        let call = Call::new(collective, case.data_type, case.operation, case.count).between(ends[0], ends[1]);
+        let call = Timed::new(case, self.mpi.rank, ends);
         let mut times = [Vec::new(), Vec::new()];
         // Round 0 warms up.
         for round in 0..=rounds {
@@ -81,15 +121,17 @@ impl AbRun {
         }
         sides.into_iter().try_for_each(|side| self.check(side, case, &call, output))?;
         let [tutti, mpi] = times;
-        Ok(Cell::new(collective, case.bytes(), &tutti, &mpi))
+        Ok(Cell::new(case.pattern, case.bytes(), &tutti, &mpi))
     }
 
-    fn run(&self, side: Side, call: &Call) -> Result<()> {
+    fn run(&self, side: Side, timed: &Timed) -> Result<()> {
+        let Timed { ends: [input, output], count, counts, starts, work } = timed;
         // SAFETY: the buffers have room for every case, and the size limit keeps counts within an int.
         unsafe {
-            match side {
-                Side::Tutti => self.comm.run(call)?,
-                Side::Mpi(function) => function(call.input.cast_mut(), call.output, call.count as _),
+            match (side, &work[..]) {
+                (Side::Mpi(function), _) => function(*input, *output, *count, counts.as_ptr(), starts.as_ptr()),
+                (Side::Tutti, [Work::Collective(call)]) => self.comm.run(call)?,
+                (Side::Tutti, messages) => messages.iter().try_for_each(|it| self.comm.run_message(it).map(drop))?,
             }
         }
         Ok(())
@@ -100,13 +142,14 @@ impl AbRun {
         if let Side::Mpi(_) = side {
             self.mpi.largest(&mut values);
         } else {
-            self.run(side, &Call::allreduce(DataType::F64, Operation::Max, &mut values))?;
+            // SAFETY: the buffer has the call's size.
+            unsafe { self.comm.run(&Call::allreduce(DataType::F64, Operation::Max, &mut values)) }?;
         }
         Ok(values)
     }
 
     /// The slowest rank's median time of a call.
-    fn turn(&mut self, side: Side, case: &Case, call: &Call) -> Result<f64> {
+    fn turn(&mut self, side: Side, case: &Case, call: &Timed) -> Result<f64> {
         // A barrier may let one rank go first. So ranks agree on an instant instead, which all must learn of in time.
         let mut meetings = Vec::new();
         for _ in 0..9 {
@@ -141,7 +184,7 @@ impl AbRun {
         }
     }
 
-    fn check(&mut self, side: Side, case: &Case, call: &Call, output: usize) -> Result<()> {
+    fn check(&mut self, side: Side, case: &Case, call: &Timed, output: usize) -> Result<()> {
         self.checks += 1;
         let rank = self.mpi.rank;
         let values = Values { case: *case, seed: self.checks, spans_hosts: true };
@@ -151,7 +194,7 @@ impl AbRun {
         let wrong: usize = case.output(rank).iter().map(|piece| values.count_wrong(output, piece)).sum();
         if self.largest(side, [wrong as f64, 0.0])?[0] > 0.0 {
             let who = if let Side::Mpi(_) = side { &self.mpi.version } else { "Tutti" };
-            return Err(format!("{who} got a wrong {} of {} bytes", case.pattern.name(), case.bytes()).into());
+            return Err(format!("{who} got a wrong {} of {} bytes", name(case.pattern), case.bytes()).into());
         }
         Ok(())
     }

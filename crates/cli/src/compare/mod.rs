@@ -16,9 +16,10 @@ use tutti_runtime::Settings;
 use crate::bench::case::{Case, Pattern};
 use crate::{Result, output, parsers, run};
 use mpi::Installation;
-use report::Outcome;
+use report::{Outcome, PINGPONG};
 
-const COLLECTIVES: [Collective; 6] = [Allreduce, Allgather, ReduceScatter, Alltoall, Broadcast, Reduce];
+/// What is timed unless others are named.
+const USUAL: [Collective; 6] = [Allreduce, Allgather, ReduceScatter, Alltoall, Broadcast, Reduce];
 /// MPI counts elements in an int.
 const MOST_BYTES: usize = 4 << 30;
 
@@ -33,9 +34,9 @@ Examples:
   tutti compare allreduce -n 8 --mpi /opt/mpich --mpi /opt/openmpi
   tutti compare --json -- --oversubscribe")]
 pub struct Arguments {
-    /// Out of allreduce, allgather, reduce_scatter, alltoall, broadcast and reduce [default: all]
-    #[arg(value_name = "COLLECTIVE", value_parser = collective)]
-    collectives: Vec<Collective>,
+    /// Any collectives, pingpong, or all [default: allreduce allgather reduce_scatter alltoall broadcast reduce]
+    #[arg(value_name = "CALL", value_parser = named)]
+    calls: Vec<Named>,
     /// Start this many ranks, each on its own CPU if there are enough
     #[arg(short = 'n', long, value_parser = parsers::local_ranks, default_value_t = 2)]
     ranks: u32,
@@ -61,9 +62,18 @@ pub struct Arguments {
     launched_on: Vec<u32>,
 }
 
-fn collective(text: &str) -> Result<Collective, String> {
-    let known = Collective::named(text).filter(|collective| COLLECTIVES.contains(collective));
-    known.ok_or_else(|| parsers::unknown(text, COLLECTIVES.map(Collective::name)))
+/// The calls that one word names.
+#[derive(Clone)]
+struct Named(Vec<Pattern>);
+
+fn named(text: &str) -> Result<Named, String> {
+    let all = Collective::ALL.map(Pattern::Collective).into_iter().chain([Pattern::SendRecv]);
+    match (Collective::named(text), text.replace(['-', '_'], "").to_lowercase().as_str()) {
+        (Some(collective), _) => Ok(Named(vec![Pattern::Collective(collective)])),
+        (_, PINGPONG) => Ok(Named(vec![Pattern::SendRecv])),
+        (_, "all") => Ok(Named(all.collect())),
+        _ => Err(parsers::unknown(text, all.map(report::name).chain(["all"]))),
+    }
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
@@ -99,8 +109,11 @@ impl Arguments {
             return Err("MPI's counts limit a comparison to 4 GiB; lower -e".into());
         }
         let mut cases = Vec::new();
-        for &collective in if self.collectives.is_empty() { &COLLECTIVES } else { &self.collectives[..] } {
-            let pattern = Pattern::Collective(collective);
+        let usual = USUAL.map(Pattern::Collective).into_iter().filter(|_| self.calls.is_empty());
+        for pattern in usual.chain(self.calls.iter().flat_map(|named| named.0.clone())) {
+            if pattern == Pattern::SendRecv && self.ranks == 1 {
+                return Err(format!("{PINGPONG} needs two ranks or more").into());
+            }
             let ranks = self.ranks as usize;
             let empty = Case { pattern, data_type: DataType::F32, operation: Operation::Sum, root: 0, ranks, count: 0 };
             cases.extend(sizes.iter().map(|&bytes| empty.sized(bytes)));

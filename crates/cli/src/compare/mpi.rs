@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-use tutti_plan::Collective;
 
 use crate::Result;
 
@@ -49,8 +48,8 @@ impl Installation<'_> {
     }
 }
 
-/// Takes the input, the output, and the elements in the vector or in one block.
-pub type Function = unsafe extern "C" fn(*mut u8, *mut u8, c_int);
+/// Takes the input, the output, the elements in the vector or in one block, and all blocks' counts and starts.
+pub type Function = unsafe extern "C" fn(*mut u8, *mut u8, c_int, *const c_int, *const c_int);
 
 /// This process as one of MPI's ranks.
 pub struct Mpi {
@@ -81,9 +80,9 @@ impl Mpi {
         }
     }
 
-    pub fn function(&self, collective: Collective) -> Result<Function> {
-        // SAFETY: all collectives of `mpi.c` have this type.
-        Ok(*unsafe { self.library.get(format!("peer_{}", collective.name())) }?)
+    pub fn function(&self, name: &str) -> Result<Function> {
+        // SAFETY: all timed calls of `mpi.c` have this type.
+        Ok(*unsafe { self.library.get(format!("peer_{name}")) }?)
     }
 
     /// Gives all ranks the bytes of rank 0.

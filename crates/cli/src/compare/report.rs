@@ -2,7 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tutti_plan::Collective;
+
+use crate::bench::case::Pattern;
+
+/// A message that goes from rank 0 round all ranks and back. With two ranks, that is a round trip.
+pub const PINGPONG: &str = "pingpong";
+
+pub fn name(pattern: Pattern) -> &'static str {
+    if pattern == Pattern::SendRecv { PINGPONG } else { pattern.name() }
+}
 
 /// Tutti beside one MPI.
 #[derive(Serialize, Deserialize)]
@@ -27,11 +35,11 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 
 impl Cell {
     /// From each round's times. Ratios are taken within rounds, since a virtual machine's cores move between them.
-    pub fn new(collective: Collective, bytes: usize, tutti: &[f64], mpi: &[f64]) -> Self {
+    pub fn new(pattern: Pattern, bytes: usize, tutti: &[f64], mpi: &[f64]) -> Self {
         let speedup = median(mpi.iter().zip(tutti).map(|(mpi, tutti)| mpi / tutti).collect());
         let time_us = median(tutti.to_vec());
         let mpi_time_us = median(mpi.to_vec());
-        Self { collective: collective.name().into(), bytes, time_us, mpi_time_us, speedup }
+        Self { collective: name(pattern).into(), bytes, time_us, mpi_time_us, speedup }
     }
 }
 
@@ -74,7 +82,7 @@ mod tests {
     fn each_size_counts_against_its_own_fastest_mpi() {
         let outcome = |mpi: &str, times: [f64; 2]| {
             // In the second round the machine is ten times slower for both.
-            let cell = |time: f64| Cell::new(Collective::Reduce, 8, &[1.0, 10.0, 1.0], &[time, 10.0 * time, 99.0]);
+            let cell = |time: f64| Cell::new(Pattern::SendRecv, 8, &[1.0, 10.0, 1.0], &[time, 10.0 * time, 99.0]);
             Outcome { mpi: mpi.into(), cells: times.map(cell).into() }
         };
         let outcomes = [outcome("a", [2.0, 9.0]), outcome("b", [3.0, 8.0])];

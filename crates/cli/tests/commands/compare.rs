@@ -10,7 +10,7 @@ fn both_libraries_are_timed_at_each_size_under_each_mpi() {
     let Some(launchers) = std::env::var_os("TUTTI_TEST_LAUNCHERS").map(PathBuf::from) else {
         return writeln!(std::io::stderr().lock(), "skipped a comparison: TUTTI_TEST_LAUNCHERS is not set").unwrap();
     };
-    let mut command = tutti("compare -b 64 -e 64k -f 1024 --rounds 1 --json");
+    let mut command = tutti("compare all -b 64 -e 64k -f 1024 --rounds 1 --json");
     command.arg("--mpi").arg(launchers.join("mpich")).arg("--mpi").arg(launchers.join("openmpi"));
     command.envs([
         ("FI_PROVIDER", "tcp"),
@@ -30,7 +30,9 @@ fn both_libraries_are_timed_at_each_size_under_each_mpi() {
         let mpi = &report["mpis"][at];
         assert!(mpi["name"].as_str().unwrap().starts_with(name), "{mpi}");
         let results = mpi["results"].as_array().unwrap();
-        assert_eq!(Vec::from_iter(results.iter().map(|cell| cell["bytes"].as_u64().unwrap())), [64, 65536].repeat(6));
+        let sizes = Vec::from_iter(results.iter().map(|cell| cell["bytes"].as_u64().unwrap()));
+        // The barrier comes after the other collectives, and before the ping-pong.
+        assert_eq!(sizes, [[64, 65536].repeat(15), vec![0, 64, 65536]].concat());
         for cell in results {
             let [ours, theirs, ratio] = ["time_us", "mpi_time_us", "speedup"].map(|key| cell[key].as_f64().unwrap());
             assert!(ours > 0.0 && (theirs / ours / ratio - 1.0).abs() < 1e-9, "{cell}");
@@ -41,6 +43,6 @@ fn both_libraries_are_timed_at_each_size_under_each_mpi() {
 #[test]
 fn mistakes_are_refused_before_anything_is_timed() {
     refused(&mut tutti("compare --mpi /nowhere"), "cannot start /nowhere/bin/mpicc");
-    refused(&mut tutti("compare scan"), "The choices are allreduce");
+    refused(&mut tutti("compare scatterw"), "The choices are allreduce");
     refused(&mut tutti("compare -b 8G"), "4 GiB");
 }

@@ -68,6 +68,7 @@ fn pair(settings: &Settings) -> [Communicator; 2] {
 fn barrier() -> Call {
     let (collective, data_type, operation) = (Collective::Barrier, DataType::U8, Operation::Sum);
     Call {
+        has_private_counts: false,
         collective,
         data_type,
         meaning: Meaning::NUMBER,

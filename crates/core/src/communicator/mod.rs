@@ -2,6 +2,7 @@
 //!
 //! This file has its life cycle and the calls in host memory.
 
+mod counts;
 mod derive;
 mod gpu;
 
@@ -9,12 +10,13 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use counts::Counts;
 use tutti_plan::{Machine, Query, cheapest_algorithm};
 use tutti_runtime as runtime;
 
 use crate::{
     Call, Collective, DataType, Drive, Error, Incoming, Operation, Options, Outgoing, Request, Result, Settings,
-    UniqueId, Work,
+    Status, UniqueId, Work,
 };
 
 /// One rank's handle on a group of ranks. A clone is another handle to the same rank.
@@ -117,20 +119,35 @@ impl Communicator {
         unsafe { self.host().run(call) }
     }
 
-    /// Runs work for as long as it flows, and returns a request if it is not complete by then. Only a thread that waits
-    /// for the request moves it on.
+    /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. Only a thread
+    /// that waits for the request moves it on.
     ///
     /// # Safety
     /// As for [`Self::start`].
     #[inline]
-    pub unsafe fn begin(&self, work: &Work) -> Result<Option<Request>> {
+    pub unsafe fn begin(&self, call: &Call) -> Result<Option<Request>> {
         // SAFETY: passed on from the caller.
-        unsafe {
-            match work {
-                Work::Collective(call) => self.host().begin(call),
-                message => self.start(message.clone(), Drive::Caller).map(Some),
-            }
-        }
+        unsafe { self.host().begin(call) }
+    }
+
+    /// Makes a send or a receive in host memory, and waits for it.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline]
+    pub unsafe fn run_message(&self, work: &Work) -> Result<Status> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.host().run_message(work) }
+    }
+
+    /// Makes a send or a receive if it can be completed within microseconds. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline]
+    pub unsafe fn try_message(&self, work: &Work) -> Result<Option<Status>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.host().try_message(work) }
     }
 
     /// Starts work in host memory.

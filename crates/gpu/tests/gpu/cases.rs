@@ -134,6 +134,7 @@ impl Case {
         let input = input + if matches!(collective.uniform(), Allgather | Gather) { own } else { 0 };
         let output = output + if matches!(collective.uniform(), ReduceScatter | Scatter) { own } else { 0 };
         Call {
+            has_private_counts: false,
             collective,
             data_type: self.data_type,
             meaning: Meaning::NUMBER,
@@ -193,6 +194,7 @@ pub fn check_with(rank: &Rank, mut cases: &[Case], queue: impl Fn(&[Queued])) {
 pub fn plain(rank: &Rank, collective: Collective, count: usize) -> Call {
     let (data_type, operation, output) = (DataType::U32, Operation::Sum, rank.desk.at(0));
     Call {
+        has_private_counts: false,
         collective,
         data_type,
         meaning: Meaning::NUMBER,

@@ -72,7 +72,7 @@ fn enter(mpi: &Mpi, comm: Word) -> Result<Arc<Entry>, Code> {
 ///
 /// # Safety
 /// The program must not free `comm` while the result is in use.
-#[inline]
+#[inline(always)]
 pub unsafe fn find<'a>(mpi: &'static Mpi, comm: Word) -> Result<&'a Taken, Stop> {
     let removals = REMOVALS.load(Ordering::Acquire);
     let entry = match LATEST.get() {

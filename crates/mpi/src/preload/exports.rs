@@ -4,9 +4,11 @@
 //! converted handles and `MPI_IN_PLACE`, so Fortran needs no functions of its own.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicU16;
 
 use super::forward::{Next, Role, is_forwarding};
 use super::taken::{Outcome, Stop, Taken, Width};
+use super::translations::Arguments;
 use super::{communicators, moving, reducing, report};
 use crate::native::Mpi;
 use crate::native::abi::Word;
@@ -14,16 +16,25 @@ use crate::native::abi::Word;
 /// Has `take` run a collective on `comm`. Returns its error code, or nothing if the call is for the MPI.
 ///
 /// # Safety
-/// `comm` must be the communicator of a call that the program is making.
+/// `arguments` and `comm` must be those of a call that the program is making.
 #[inline(always)]
-unsafe fn intercept(function: &'static str, comm: Word, take: impl FnOnce(&Taken) -> Outcome) -> Option<c_int> {
+unsafe fn intercept<const N: usize>(
+    function: &'static str,
+    arguments: Arguments<N>,
+    comm: Word,
+    take: impl FnOnce(&Taken) -> Outcome,
+) -> Option<c_int> {
     let mpi = Mpi::get()?;
     // SAFETY: a program may not free a communicator that is in a blocking call.
-    let outcome = unsafe { communicators::find(mpi, mpi.abi.handle(comm)) }.and_then(|taken| match take(taken) {
-        Ok(()) => Ok(0),
-        Err(Stop::Fail(error)) => Ok(taken.fail(function, error)),
+    let outcome = match unsafe { communicators::find(mpi, mpi.abi.handle(comm)) } {
+        // SAFETY: passed on from the caller.
+        Ok(taken) => match unsafe { taken.repeat_or(arguments, take) } {
+            Ok(()) => Ok(0),
+            Err(Stop::Fail(error)) => Ok(taken.fail(function, error)),
+            Err(stop) => Err(stop),
+        },
         Err(stop) => Err(stop),
-    });
+    };
     let (code, reason) = match outcome {
         Ok(code) => (Some(code), None),
         Err(Stop::Pass(reason)) => (None, Some(reason)),
@@ -40,8 +51,12 @@ macro_rules! collective {
         const _: () = {
             #[allow(clippy::too_many_arguments, reason = "they are the MPI function's")]
             unsafe fn take(width: Width, $($argument: Word,)* comm: Word) -> Option<c_int> {
+                // Its address names the function. It has two bytes, since the width is added to that.
+                static FUNCTION: AtomicU16 = AtomicU16::new(0);
+                let function = (&raw const FUNCTION).addr();
+                let arguments = Arguments { function, width, values: [$($argument),*], roles: [$(Role::$role),*] };
                 // SAFETY: these are the arguments of the function that the handler is named after.
-                unsafe { intercept(stringify!($name), comm, |taken| $handler(taken, width, $($group),*)) }
+                unsafe { intercept(stringify!($name), arguments, comm, |taken| $handler(taken, width, $($group),*)) }
             }
             collective!(@forms "MPI_", true, $name($($argument: $role),*));
             collective!(@forms "PMPI_", !is_forwarding(), $name($($argument: $role),*));
@@ -66,7 +81,7 @@ macro_rules! collective {
                 // SAFETY: as above.
                 unsafe {
                     let taken = $may_take.then(|| take(Width::Large, $($argument,)* comm)).flatten();
-                    let roles = [$(Role::$role,)* Role::Other];
+                    let roles = [$(Role::$role,)* Role::Handle];
                     taken.unwrap_or_else(|| LARGE.call_large(&PLAIN, &[$($argument,)* comm], &roles))
                 }
             }
@@ -75,47 +90,47 @@ macro_rules! collective {
 }
 
 collective!(Barrier() => moving::barrier[]);
-collective!(Bcast(buffer: Other, count: Count, datatype: Other, root: Root)
+collective!(Bcast(buffer: Receive, count: Count, datatype: Handle, root: Root)
     => moving::bcast[[buffer, count, datatype], root]);
-collective!(Allgather(send: Send, sent: Count, send_type: Other, receive: Other, count: Count, datatype: Other)
+collective!(Allgather(send: Send, sent: Count, send_type: Handle, receive: Receive, count: Count, datatype: Handle)
     => moving::allgather[[send, sent, send_type], [receive, count, datatype]]);
-collective!(Alltoall(send: Send, sent: Count, send_type: Other, receive: Other, count: Count, datatype: Other)
+collective!(Alltoall(send: Send, sent: Count, send_type: Handle, receive: Receive, count: Count, datatype: Handle)
     => moving::alltoall[[send, sent, send_type], [receive, count, datatype]]);
-collective!(Gather(send: Send, sent: Count, send_type: Other, receive: Other, count: Count, datatype: Other, root: Root)
+collective!(Gather(send: Send, sent: Count, send_type: Handle, receive: Receive, count: Count, datatype: Handle, root: Root)
     => moving::gather[[send, sent, send_type], [receive, count, datatype], root]);
 collective!(Scatter(
-    send: Send, sent: Count, send_type: Other, receive: Other, count: Count, datatype: Other, root: Root
+    send: Send, sent: Count, send_type: Handle, receive: Receive, count: Count, datatype: Handle, root: Root
 ) => moving::scatter[[send, sent, send_type], [receive, count, datatype], root]);
 collective!(Allgatherv(
-    send: Send, sent: Count, send_type: Other, receive: Other, counts: Array, starts: Array, datatype: Other
+    send: Send, sent: Count, send_type: Handle, receive: Receive, counts: Array, starts: Array, datatype: Handle
 ) => moving::allgatherv[[send, sent, send_type], [receive, counts, starts, datatype]]);
 collective!(Gatherv(
-    send: Send, sent: Count, send_type: Other,
-    receive: Other, counts: RootArray, starts: RootArray, datatype: Other, root: Root
+    send: Send, sent: Count, send_type: Handle,
+    receive: Receive, counts: RootArray, starts: RootArray, datatype: Handle, root: Root
 ) => moving::gatherv[[send, sent, send_type], [receive, counts, starts, datatype], root]);
 collective!(Scatterv(
-    send: Send, counts: RootArray, starts: RootArray, send_type: Other,
-    receive: Other, count: Count, datatype: Other, root: Root
+    send: Send, counts: RootArray, starts: RootArray, send_type: Handle,
+    receive: Receive, count: Count, datatype: Handle, root: Root
 ) => moving::scatterv[[send, counts, starts, send_type], [receive, count, datatype], root]);
 collective!(Alltoallv(
-    send: Send, sent: SendArray, send_starts: SendArray, send_type: Other,
-    receive: Other, counts: Array, starts: Array, datatype: Other
+    send: Send, sent: SendArray, send_starts: SendArray, send_type: Handle,
+    receive: Receive, counts: Array, starts: Array, datatype: Handle
 ) => moving::alltoallv[[send, sent, send_starts, send_type], [receive, counts, starts, datatype]]);
 collective!(Alltoallw(
-    send: Send, sent: SendArray, send_starts: SendArray, send_types: Other,
-    receive: Other, counts: Array, starts: Array, datatypes: Other
+    send: Send, sent: SendArray, send_starts: SendArray, send_types: Handles,
+    receive: Receive, counts: Array, starts: Array, datatypes: Handles
 ) => moving::alltoallw[[send, sent, send_starts, send_types], [receive, counts, starts, datatypes]]);
-collective!(Allreduce(send: Send, receive: Other, count: Count, datatype: Other, op: Other)
+collective!(Allreduce(send: Send, receive: Receive, count: Count, datatype: Handle, op: Handle)
     => reducing::allreduce[[send, receive], count, [datatype, op]]);
-collective!(Reduce(send: Send, receive: Other, count: Count, datatype: Other, op: Other, root: Root)
+collective!(Reduce(send: Send, receive: Receive, count: Count, datatype: Handle, op: Handle, root: Root)
     => reducing::reduce[[send, receive], count, [datatype, op], root]);
-collective!(Scan(send: Send, receive: Other, count: Count, datatype: Other, op: Other)
+collective!(Scan(send: Send, receive: Receive, count: Count, datatype: Handle, op: Handle)
     => reducing::scan[[send, receive], count, [datatype, op]]);
-collective!(Exscan(send: Send, receive: Other, count: Count, datatype: Other, op: Other)
+collective!(Exscan(send: Send, receive: Receive, count: Count, datatype: Handle, op: Handle)
     => reducing::exscan[[send, receive], count, [datatype, op]]);
-collective!(Reduce_scatter_block(send: Send, receive: Other, count: Count, datatype: Other, op: Other)
+collective!(Reduce_scatter_block(send: Send, receive: Receive, count: Count, datatype: Handle, op: Handle)
     => reducing::reduce_scatter_block[[send, receive], count, [datatype, op]]);
-collective!(Reduce_scatter(send: Send, receive: Other, counts: LocalArray, datatype: Other, op: Other)
+collective!(Reduce_scatter(send: Send, receive: Receive, counts: LocalArray, datatype: Handle, op: Handle)
     => reducing::reduce_scatter[[send, receive], counts, [datatype, op]]);
 
 /// Declares a function that the MPI runs. If that succeeds, `$afterwards` gets the MPI.

@@ -23,10 +23,15 @@ pub fn is_forwarding() -> bool {
     IS_FORWARDING.get()
 }
 
-/// What an argument is, as far as the form with large counts differs from the plain one.
+/// What an argument is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    Other,
+    /// A datatype, an operation or a communicator.
+    Handle,
+    /// An array of datatypes.
+    Handles,
+    /// The receive buffer, or the only one.
+    Receive,
     Root,
     /// The send buffer, which may be `MPI_IN_PLACE`.
     Send,

@@ -4,7 +4,8 @@
 //!
 //! 1. [`exports`] has the functions that the program calls.
 //! 2. [`communicators`] finds Tutti's communicator for the handle, which [`start`] makes.
-//! 3. [`moving`] or [`reducing`] turns the arguments into a call, on buffers from [`staging`].
+//! 3. [`moving`] or [`reducing`] turns the arguments into a call, on buffers from [`staging`]. A call that the
+//!    communicator has had before comes from [`translations`] instead.
 //! 4. [`taken`] runs it. A call that is not taken goes through [`forward`], and [`report`] counts both kinds.
 //!
 //! All ranks of a correct program must decide alike whether a call is taken. So the decision depends only on the
@@ -20,3 +21,4 @@ mod report;
 mod staging;
 mod start;
 mod taken;
+mod translations;

@@ -19,6 +19,9 @@ type Buffer = [Word; 3];
 /// The arguments for a buffer with a block for each rank: its address, counts, displacements and a datatype.
 type BlockBuffer = [Word; 4];
 
+const SHORT_BLOCK_BYTES: usize = 2 << 10;
+const PRIVATE_CALLS: u32 = 31;
+
 #[inline]
 fn call(collective: Collective, root: usize, bytes: usize) -> Call {
     Call { root, ..Call::new(collective, DataType::U8, Operation::Sum, bytes) }
@@ -95,13 +98,22 @@ unsafe fn typed_blocks(
     (0..taken.size).map(of_rank).collect()
 }
 
-/// Only the root has the counts of `MPI_Gatherv` and `MPI_Scatterv`, but Tutti's schedules need them on every rank.
+/// Only the root has the counts of `MPI_Gatherv` and `MPI_Scatterv`. Ranks need them all to form a hierarchy, and to
+/// find the fastest way to copy long blocks. Short blocks within a host need neither, so after a call with only those,
+/// the next [`PRIVATE_CALLS`] do without.
 fn share_lengths(taken: &Taken, root: usize, blocks: &[Elements], own: &Elements) -> Outcome<Vec<usize>> {
     let mut lengths = Vec::from_iter((0..taken.size).map(|rank| blocks.get(rank).map_or(0, Elements::bytes)));
+    if taken.has_private_counts.get() {
+        lengths[taken.rank] = own.bytes();
+        return Ok(lengths);
+    }
     let share = Call { root, ..Call::new(Collective::Broadcast, DataType::U64, Operation::Sum, taken.size) };
     let data = lengths.as_mut_ptr();
     // SAFETY: the vector has the call's size.
-    unsafe { taken.run(share.between(data, data)) }?;
+    unsafe { taken.run(&share.between(data, data)) }?;
+    if !taken.comm.spans_hosts() && lengths.iter().all(|&bytes| bytes < SHORT_BLOCK_BYTES) {
+        taken.private_calls_left.set(PRIVATE_CALLS);
+    }
     if lengths[taken.rank] == own.bytes() {
         Ok(lengths)
     } else {
@@ -112,7 +124,7 @@ fn share_lengths(taken: &Taken, root: usize, blocks: &[Elements], own: &Elements
 #[inline]
 pub unsafe fn barrier(taken: &Taken, _: Width) -> Outcome {
     // SAFETY: it has no buffers.
-    unsafe { taken.run(call(Collective::Barrier, 0, 0)) }
+    unsafe { taken.run(&call(Collective::Barrier, 0, 0)) }
 }
 
 #[inline]
@@ -191,7 +203,10 @@ pub unsafe fn gatherv(taken: &Taken, width: Width, send: Buffer, receive: BlockB
     let lengths = share_lengths(taken, root, &all, &own)?;
     let describe = |_: Placed, output: Placed| {
         let ranges = if root == taken.rank { output.ranges() } else { packed(lengths.iter().copied()) };
-        call_with(Collective::Gatherv, root, Vec::new(), ranges)
+        Call {
+            has_private_counts: taken.has_private_counts.get(),
+            ..call_with(Collective::Gatherv, root, Vec::new(), ranges)
+        }
     };
     // SAFETY: see the module.
     unsafe { staging::run(taken, Side::new(&[own]), Side::new(&all), describe) }
@@ -205,7 +220,10 @@ pub unsafe fn scatterv(taken: &Taken, width: Width, send: BlockBuffer, receive: 
     let lengths = share_lengths(taken, root, &all, &own)?;
     let describe = |input: Placed, _: Placed| {
         let ranges = if root == taken.rank { input.ranges() } else { packed(lengths.iter().copied()) };
-        call_with(Collective::Scatterv, root, ranges, Vec::new())
+        Call {
+            has_private_counts: taken.has_private_counts.get(),
+            ..call_with(Collective::Scatterv, root, ranges, Vec::new())
+        }
     };
     let output = Side { blocks: &[own], is_discarded: taken.is_in_place(receive[0]) };
     // SAFETY: see the module.

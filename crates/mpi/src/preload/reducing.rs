@@ -71,7 +71,7 @@ impl<'a> Reducing<'a> {
             }
         };
         // SAFETY: the vectors have the call's sizes.
-        unsafe { taken.run(call.between(from.as_ptr(), to.as_mut_ptr())) }?;
+        unsafe { taken.run(&call.between(from.as_ptr(), to.as_mut_ptr())) }?;
         if let Conversion::ToLocated(index_type) = conversion {
             to = pairs::from_located(&to, data_type, index_type);
         }

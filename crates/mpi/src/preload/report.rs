@@ -45,8 +45,12 @@ pub fn begin(settings: &Settings) {
 
 #[inline]
 pub fn count(function: &'static str, passed_for: Option<Reason>) {
+    #[cold]
+    fn add(key: (&'static str, Option<Reason>)) {
+        *unpoisoned(COUNTS.lock()).entry(key).or_default() += 1;
+    }
     if IS_COUNTING.load(Ordering::Relaxed) {
-        *unpoisoned(COUNTS.lock()).entry((function, passed_for)).or_default() += 1;
+        add((function, passed_for));
     }
 }
 

@@ -108,8 +108,14 @@ pub unsafe fn run(taken: &Taken, input: Side, output: Side, describe: impl Fn(Pl
     if let (Some(from), Some(to)) = (input.plain_start(), output.plain_start()) {
         let from = Placed { start: from, blocks: input.blocks, is_packed: false };
         let to = Placed { start: to, blocks: output.blocks, is_packed: false };
+        let call = describe(from, to).between(from.start, to.start);
         // SAFETY: passed on from the caller.
-        match unsafe { taken.run(describe(from, to).between(from.start, to.start)) } {
+        match unsafe { taken.run(&call) } {
+            Ok(()) => {
+                let is_predefined = input.blocks.iter().chain(output.blocks).all(|it| it.datatype.element.is_some());
+                taken.translated.set(is_predefined.then_some(call));
+                return Ok(());
+            }
             // The two sides overlap, but not as a call in place has them. Nothing has been sent.
             Err(Stop::Fail(error)) if error.kind() == ErrorKind::InvalidArgument => {}
             outcome => return outcome,
@@ -148,7 +154,7 @@ unsafe fn run_on_copies(
         if from.is_packed {
             input.copy(taken, Direction::Pack, from.start)?;
         }
-        taken.run(describe(from, to).between(from.start, to.start))?;
+        taken.run(&describe(from, to).between(from.start, to.start))?;
         if to.is_packed {
             output.copy(taken, Direction::Unpack, to.start)?;
         }

@@ -1,14 +1,18 @@
 //! A communicator whose collectives Tutti takes, and the ways in which a call on it can end.
 
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use tutti_core::{Call, Communicator, Error, ErrorKind, Work};
+use tutti_core::{Call, Communicator, Error, ErrorKind, Request};
 use tutti_settings::Level;
 
+use super::forward::Role;
 use super::report::Reason;
+use super::translations::{Arguments, Caller, Translations};
 use crate::native::abi::Word;
 use crate::native::{Code, Datatype, Elements, Mpi, Progress};
+use tutti_cuda::MemoryKind;
 
 /// Why Tutti does not complete a call.
 pub enum Stop {
@@ -70,6 +74,14 @@ pub fn count(value: isize) -> Outcome<usize> {
     value.try_into().map_err(|_| Reason::BadArgument.into())
 }
 
+/// Whether a buffer of the call may be in a GPU's memory. One that the rank does not use may be any address.
+#[inline(always)]
+fn is_on_gpu(call: &Call) -> bool {
+    [call.input, call.output]
+        .into_iter()
+        .any(|at| !matches!(MemoryKind::of(at), Ok(MemoryKind::Pageable | MemoryKind::Pinned)))
+}
+
 pub struct Taken {
     pub mpi: &'static Mpi,
     handle: Word,
@@ -78,11 +90,80 @@ pub struct Taken {
     pub size: usize,
     /// The MPI's code for the error that has failed the communicator.
     error_code: OnceLock<c_int>,
+    /// The MPI standard lets only one thread at a time make a collective on a communicator.
+    translations: UnsafeCell<Translations>,
+    /// What the current call was translated to, if that can be kept.
+    pub translated: Cell<Option<Call>>,
+    /// How many more calls of `MPI_Gatherv` and `MPI_Scatterv` leave their counts with the root, and whether the
+    /// current one does. Both are the same on all ranks.
+    pub private_calls_left: Cell<u32>,
+    pub has_private_counts: Cell<bool>,
 }
+
+// SAFETY: only the one thread that is in a collective of the communicator uses its cells. The calls in them are
+// only descriptions.
+unsafe impl Sync for Taken {}
+// SAFETY: as above.
+unsafe impl Send for Taken {}
 
 impl Taken {
     pub fn new(mpi: &'static Mpi, handle: Word, comm: Communicator) -> Self {
-        Self { mpi, handle, rank: comm.rank(), size: comm.size(), comm, error_code: OnceLock::new() }
+        let (error_code, translations, translated, private_calls_left, has_private_counts) = Default::default();
+        Self {
+            mpi,
+            handle,
+            rank: comm.rank(),
+            size: comm.size(),
+            comm,
+            error_code,
+            translations,
+            translated,
+            private_calls_left,
+            has_private_counts,
+        }
+    }
+
+    /// Runs the call by an earlier translation of such `arguments`, or else has `take` translate and run it.
+    ///
+    /// # Safety
+    /// These must be the arguments of a collective that this thread is making on the communicator.
+    #[inline(always)]
+    pub unsafe fn repeat_or<const N: usize>(
+        &self,
+        arguments: Arguments<N>,
+        take: impl FnOnce(&Self) -> Outcome,
+    ) -> Outcome {
+        let caller = Caller { rank: self.rank, size: self.size, in_place: self.mpi.abi.in_place() };
+        let handle = |argument| self.mpi.abi.handle(argument);
+        if arguments.given(Role::RootArray).is_some() {
+            self.has_private_counts.set(self.private_calls_left.get() > 0);
+            self.private_calls_left.update(|left| left.saturating_sub(1));
+            if !self.has_private_counts.get() {
+                return self.translate(take).inspect(|()| self.translated.set(None));
+            }
+        }
+        // SAFETY: passed on from the caller.
+        if let Some(call) = unsafe { (*self.translations.get()).find(arguments, caller, handle) }
+            && !is_on_gpu(call)
+        {
+            // SAFETY: the call has the program's buffers.
+            match unsafe { self.run(call) } {
+                // These buffers overlap, and need a copy. Nothing has been sent.
+                Err(Stop::Fail(error)) if error.kind() == ErrorKind::InvalidArgument => {}
+                outcome => return outcome,
+            }
+        }
+        self.translate(take)?;
+        if let Some(call) = self.translated.take().filter(|_| arguments.given(Role::Handles).is_none()) {
+            // SAFETY: passed on from the caller.
+            unsafe { (*self.translations.get()).keep(arguments, caller, handle, call) };
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn translate(&self, take: impl FnOnce(&Self) -> Outcome) -> Outcome {
+        take(self)
     }
 
     #[inline]
@@ -111,10 +192,17 @@ impl Taken {
 
     /// # Safety
     /// The buffers that this rank uses must be valid for the call.
-    #[inline]
-    pub unsafe fn run(&self, call: Call) -> Outcome {
+    #[inline(always)]
+    pub unsafe fn run(&self, call: &Call) -> Outcome {
         // SAFETY: passed on from the caller. After any error, `fail` or the engine has let go of the buffers.
-        let Some(request) = unsafe { self.comm.begin(&Work::Collective(call)) }? else { return Ok(()) };
+        match unsafe { self.comm.begin(call) }? {
+            Some(request) => self.wait(request),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn wait(&self, request: Request) -> Outcome {
         let mut progress = Progress::new(self.mpi).inspect_err(|_| self.comm.cancel())?;
         request.wait_polling(|| progress.make())?;
         Ok(())

@@ -7,6 +7,7 @@
 
 mod bruck;
 mod chain;
+mod circulant;
 mod dissemination;
 mod double_binary_tree;
 mod knomial_tree;
@@ -22,7 +23,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::collective::same_name;
-use crate::cost::{Counts, Load, Work};
+use crate::cost::{BOARD_BYTES, Counts, Load, Work};
 use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
 
 /// Every algorithm. Among equally cheap ones the earlier is chosen. With two ranks the host nearly always takes the
@@ -39,6 +40,7 @@ pub static ALGORITHMS: &[Algorithm] = &[
     Algorithm::built_in(&bruck::ALGORITHM),
     Algorithm::built_in(&pairwise::ALGORITHM),
     Algorithm::built_in(&dissemination::ALGORITHM),
+    Algorithm::built_in(&circulant::ALGORITHM),
     Algorithm::built_in(&ordered_chain::ALGORITHM),
 ];
 
@@ -81,6 +83,8 @@ pub(crate) struct Traits {
     pub is_star: bool,
     /// A rank has all others as peers, in one step or in turn.
     pub meets_all: bool,
+    /// It has one round, in which every send comes straight from the input.
+    is_direct: bool,
     /// All peers get a rank's whole input, which its cost takes to be written once.
     pub repeats_input: bool,
     /// It gains by sending many chunks as one message.
@@ -96,6 +100,7 @@ impl Traits {
         is_neighbourly: false,
         is_star: false,
         meets_all: false,
+        is_direct: false,
         repeats_input: false,
         joins_chunks: false,
         relays_pairs: false,
@@ -113,6 +118,11 @@ impl Algorithm {
     /// The algorithm that runs these schedules. No cost model picks it, and it is no stage of a hierarchy.
     pub fn from_proved(name: &str, proved: Proved) -> Self {
         Self(Origin::Given(Arc::new(Given { name: name.into(), proved })))
+    }
+
+    /// The one that sends all data straight from the rank that has it to the ranks that need it.
+    pub fn direct() -> Self {
+        Self::built_in(&one_shot::ALGORITHM)
     }
 
     pub(crate) fn is_built_in(&self) -> bool {
@@ -151,6 +161,14 @@ impl Algorithm {
     /// must get an algorithm which suits long blocks too.
     pub(crate) fn is_candidate(&self, collective: Collective) -> bool {
         self.supports(collective) && (collective != Collective::Alltoallv || !self.traits().is_star)
+    }
+
+    /// Whether a call on one host runs through the board, where each rank writes its input of up to `input_bytes` once
+    /// for all to read. Every rank must then need every other's input.
+    pub fn uses_board(&self, collective: Collective, input_bytes: u64) -> bool {
+        use Collective::{Allgather, Allreduce, Alltoall, Alltoallv, Barrier, ReduceScatter};
+        let is_mutual = matches!(collective.uniform(), Allreduce | Allgather | ReduceScatter | Alltoall | Barrier);
+        self.traits().is_direct && is_mutual && collective != Alltoallv && input_bytes <= BOARD_BYTES as u64
     }
 
     /// Whether it has a schedule for `task`.
@@ -196,7 +214,9 @@ impl Algorithm {
         } else if query.ranks <= 1 {
             machine.time(Work::local(query.bytes as f64))
         } else {
-            machine.price((built_in.counts)(Load::new(query, machine)), query.ranks)
+            let load = Load::new(query, machine);
+            let is_posted = machine.has_board && self.uses_board(query.collective, load.input_bytes() as u64);
+            machine.price(if is_posted { load.through_board() } else { (built_in.counts)(load) }, query.ranks)
         }
     }
 }

@@ -20,8 +20,14 @@ use crate::patterns::{WHOLE, collect_blocks, direct_reduce_scatter, inputs_below
 use crate::{Rank, Round, Schedule, Span, Step, Task};
 
 pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "one_shot", supports, schedule, counts, traits: TRAITS };
-const TRAITS: Traits =
-    Traits { folds_in_rank_order: |_| true, is_star: true, meets_all: true, repeats_input: true, ..Traits::NONE };
+const TRAITS: Traits = Traits {
+    folds_in_rank_order: |_| true,
+    is_star: true,
+    meets_all: true,
+    repeats_input: true,
+    is_direct: true,
+    ..Traits::NONE
+};
 
 fn supports(_: Collective) -> bool {
     true

@@ -36,7 +36,9 @@ pub struct Array {
 
 #[expect(dead_code, reason = "held only to be dropped")]
 enum Keeper {
-    Memory(Py<Memory>),
+    Owner(Py<PyAny>),
+    /// Another array of the same call keeps the memory.
+    Alias,
     Buffer(buffer::Export),
     Dlpack(dlpark::AllocationDeleter),
 }
@@ -93,7 +95,7 @@ impl Array {
             Ok(Self {
                 span: memory.get().span,
                 staged: memory.get().staged.clone(),
-                _keeper: Keeper::Memory(memory.clone().unbind()),
+                _keeper: Keeper::Owner(memory.clone().into_any().unbind()),
             })
         } else {
             let as_bytes = |refusal| buffer::borrow_as_bytes(object).ok_or(refusal);
@@ -103,6 +105,17 @@ impl Array {
             Ok(array) if is_written && !array.span.is_writable => Err(invalid(format!("{name} is read-only"))),
             other => other.map_err(|cause| invalid(format!("{name} {cause}"))),
         }
+    }
+
+    /// Contiguous elements in host memory, which `owner` keeps valid.
+    pub fn owned_by(owner: Py<PyAny>, address: usize, count: usize, element: Element) -> Self {
+        let span = Span { address, count, element, shape: None, is_writable: true, is_on_device: false };
+        Self { span, staged: None, _keeper: Keeper::Owner(owner) }
+    }
+
+    /// The same array, as the other side of a call in place. That call must keep both.
+    pub fn alias(&self) -> Self {
+        Self { span: self.span, staged: self.staged.clone(), _keeper: Keeper::Alias }
     }
 
     /// The array that `span` describes. It is contiguous, unless the lengths and strides of its `axes` are given.

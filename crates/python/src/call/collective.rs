@@ -23,12 +23,17 @@ pub struct Arguments<'a, 'py> {
 impl Arguments<'_, '_> {
     /// The call. An array that this rank does not use is not looked at.
     pub fn bind(self) -> PyResult<Call> {
-        let Self { task, input, output, op, input_blocks, output_blocks } = self;
-        let collective = task.collective;
+        let Self { task, input, output, .. } = self;
         let borrow = |name, object, holding, is_written| {
             (holding != BufferExtent::Nothing).then(|| Array::borrow(name, object, is_written)).transpose()
         };
-        let mut arrays = [borrow("input", input, task.input(), false)?, borrow("output", output, task.output(), true)?];
+        self.bind_arrays([borrow("input", input, task.input(), false)?, borrow("output", output, task.output(), true)?])
+    }
+
+    /// The same for an input and an output that have been borrowed.
+    pub fn bind_arrays(self, mut arrays: [Option<Array>; 2]) -> PyResult<Call> {
+        let Self { task, input, output, op, input_blocks, output_blocks } = self;
+        let collective = task.collective;
         let is_in_place = input.is(output);
         if let [Some(input), Some(output)] = &mut arrays
             && is_in_place
@@ -73,6 +78,9 @@ impl Arguments<'_, '_> {
 
 /// The staged ones among a call's input and output. If the output `has_gaps`, the call leaves those as they are.
 fn copies(task: Task, [input, output]: &[Option<Array>; 2], is_in_place: bool, has_gaps: bool) -> PyResult<Copies> {
+    if [input, output].into_iter().flatten().all(|array| array.staged.is_none()) {
+        return Ok(Copies::default());
+    }
     let is_unchanged = is_in_place && task.collective == Collective::Broadcast && task.rank == task.root;
     let written = output.as_ref().filter(|_| !is_unchanged).map(|it| it.written_copy("output")).transpose()?.flatten();
     let read = input.iter().filter_map(|it| it.staged.clone()).chain(written.clone().filter(|_| has_gaps));

@@ -14,7 +14,7 @@ pub use overlap::find_race;
 pub use staging::Batch;
 use staging::Copies;
 
-use crate::array::Array;
+use crate::array::{Array, Span};
 use crate::error::{invalid, natural};
 
 /// A call that has not been made yet.
@@ -35,9 +35,24 @@ unsafe impl Sync for Call {}
 impl Call {
     #[staticmethod]
     fn send(data: &Bound<'_, PyAny>, to: i64, tag: i64) -> PyResult<Self> {
+        Self::of_send(Array::borrow("data", data, false)?, to, tag)
+    }
+
+    #[staticmethod]
+    fn receive(data: &Bound<'_, PyAny>, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
+        Self::of_receive(Array::borrow("data", data, true)?, source, tag, exact)
+    }
+
+    /// Refuses a send and a receive that share memory.
+    fn require_apart(&self, other: &Self) -> PyResult<()> {
+        find_race([self, other].into_iter()).map_or(Ok(()), |_| Err(invalid("sendrecv: input and output overlap")))
+    }
+}
+
+impl Call {
+    pub fn of_send(array: Array, to: i64, tag: i64) -> PyResult<Self> {
         let to = natural("to", to)?;
         let tag = natural("tag", tag)?;
-        let array = Array::borrow("data", data, false)?;
         let data = pointer(array.span.address);
         let element = array.span.element;
         let count = array.span.count * element.lanes();
@@ -47,11 +62,9 @@ impl Call {
         Ok(Self { work, arrays: [Some(array), None], copies })
     }
 
-    #[staticmethod]
-    fn receive(data: &Bound<'_, PyAny>, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
+    pub fn of_receive(array: Array, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
         let from = source.map(|source| natural("source", source)).transpose()?;
         let tag = tag.map(|tag| natural("tag", tag)).transpose()?;
-        let array = Array::borrow("data", data, true)?;
         let data = pointer(array.span.address);
         let element = array.span.element;
         let count = array.span.count * element.lanes();
@@ -62,13 +75,15 @@ impl Call {
         Ok(Self { work, arrays: [Some(array), None], copies: Copies { read: Vec::new(), written, received_lanes } })
     }
 
-    /// Refuses a send and a receive that share memory.
-    fn require_apart(&self, other: &Self) -> PyResult<()> {
-        find_race([self, other].into_iter()).map_or(Ok(()), |_| Err(invalid("sendrecv: input and output overlap")))
+    /// Whether its input and output share no memory.
+    pub fn is_apart(&self) -> bool {
+        let [Some(input), Some(output)] = self.arrays.each_ref().map(|it| it.as_ref().map(|it| it.span)) else {
+            return true;
+        };
+        let end = |span: Span| span.address + span.count * span.element.size;
+        end(input) <= output.address || end(output) <= input.address
     }
-}
 
-impl Call {
     /// Whether any of its arrays is on a GPU, or else on the host.
     pub fn touches(&self, device: bool) -> bool {
         self.arrays.iter().flatten().any(|array| array.span.is_on_device == device)

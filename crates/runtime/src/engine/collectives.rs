@@ -5,20 +5,23 @@
 
 use std::sync::Arc;
 
-use tutti_plan::Rank;
+use tutti_plan::{Collective, Rank};
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
 
+use super::envelopes::Envelopes;
 use super::plans::Plans;
 use super::program::Pass;
 use super::verdicts::Verdicts;
 use crate::call::Call;
+use crate::diagnose;
 use crate::group::Group;
 use crate::health::call_log::Side;
 use crate::health::status_block::HasStatusBlock;
-use crate::links::Links;
+use crate::links::{Links, present};
 use crate::policy::Policy;
 use crate::scratch::Scratch;
+use crate::signature::Signature;
 use crate::transfer::context::CopyMethod;
 
 /// The collective under way, and what is kept from earlier ones.
@@ -36,6 +39,8 @@ pub struct Collectives {
     has_moved_all: bool,
     verdicts: Verdicts,
     scratch: Scratch,
+    /// Present while an alltoallv exchanges them.
+    envelopes: Option<Box<Envelopes>>,
 }
 
 impl Collectives {
@@ -49,6 +54,7 @@ impl Collectives {
             has_moved_all: false,
             verdicts: Verdicts::default(),
             scratch: Scratch::default(),
+            envelopes: None,
         }
     }
 
@@ -63,13 +69,33 @@ impl Collectives {
     /// The call's buffers must stay valid until it has finished or the engine has stopped.
     #[inline(always)]
     pub unsafe fn begin(&mut self, call: &Call, links: &mut Links, spins: u32) -> Result<Pass> {
+        if call.collective == Collective::Alltoallv
+            && let Some(envelope_bytes) = self.policy.selection.envelope_bytes()
+        {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.begin_with_envelopes(call, envelope_bytes, links) };
+        }
         let at = self.bind(call, links)?;
         let plan = &mut self.plans.plans[at];
         self.sequence += 1;
         self.history = mix(self.history, plan.fingerprint);
         plan.context.fingerprint = self.history;
-        if let Some(group) = &links.group {
-            group.status_block().call_log(Side::Host).begin(self.sequence, plan.signature);
+        if let Links { group: Some(group), board, sources, .. } = links {
+            let call_log = group.status_block().call_log(Side::Host);
+            call_log.begin(self.sequence, plan.signature);
+            if let (Some(posted), Some(board)) = (&plan.posted, board) {
+                // SAFETY: passed on from the caller.
+                let has_finished = unsafe {
+                    posted.post(&plan.context, board);
+                    posted.finish(&plan.context, board, &group.shm, sources, spins)
+                };
+                if has_finished {
+                    call_log.finish(self.sequence);
+                    return Ok(Pass::Finished);
+                }
+                self.running = Some(at);
+                return Ok(Pass::Moved);
+            }
             if plan.waits_for_all {
                 group.shm.wake_all();
             }
@@ -97,6 +123,31 @@ impl Collectives {
         } else {
             self.launch(at, links);
         }
+        self.running = Some(at);
+        Ok(Pass::Moved)
+    }
+
+    /// # Safety
+    /// As for [`Self::begin`].
+    #[inline(never)]
+    unsafe fn begin_with_envelopes(&mut self, call: &Call, envelope_bytes: usize, links: &mut Links) -> Result<Pass> {
+        self.policy.rank_info.checked(call)?.footprint.admit(call)?;
+        let (signature, fingerprint) = Signature::with_fingerprint(call);
+        self.sequence += 1;
+        self.history = mix(self.history, fingerprint);
+        present(&links.group).status_block().call_log(Side::Host).begin(self.sequence, signature);
+        let blocks = call.blocks.clone().expect("a checked alltoallv has blocks");
+        // SAFETY: passed on from the caller.
+        let exchange =
+            self.envelopes.insert(Box::new(unsafe { Envelopes::pack(call, blocks, envelope_bytes) })).exchange();
+        self.begin_part(&exchange, links)
+    }
+
+    /// Starts one of the calls that make up the running collective.
+    fn begin_part(&mut self, call: &Call, links: &mut Links) -> Result<Pass> {
+        let at = self.bind(call, links)?;
+        self.plans.plans[at].context.fingerprint = self.history;
+        self.launch(at, links);
         self.running = Some(at);
         Ok(Pass::Moved)
     }
@@ -130,14 +181,28 @@ impl Collectives {
     /// As promised to `begin`.
     pub unsafe fn advance(&mut self, links: &mut Links) -> Result<Pass> {
         let Some(at) = self.running else { return Ok(Pass::Finished) };
-        if !self.has_moved_all {
-            let plan = &self.plans.plans[at];
+        let plan = &self.plans.plans[at];
+        if let (Some(posted), Links { group: Some(group), board: Some(board), sources, .. }) =
+            (&plan.posted, &mut *links)
+        {
+            // SAFETY: passed on from the caller.
+            if !unsafe { posted.finish(&plan.context, board, &group.shm, sources, 0) } {
+                return board.dissenter().map_or(Ok(Pass::Stalled), |peer| {
+                    Err(diagnose::stray_message(group, peer, plan.signature.count as usize, None))
+                });
+            }
+        } else if !self.has_moved_all {
             // SAFETY: passed on from the caller; scratch is held until the plan ends.
             let pass = unsafe { self.plans.programs[plan.program].advance(&plan.context, &plan.segmentation, links) }?;
             if pass != Pass::Finished {
                 return Ok(pass);
             }
             self.scratch.release(links.group.as_ref().map(|group| &*group.scratch));
+            // SAFETY: passed on from the caller.
+            let rest = self.envelopes.take().map(|envelopes| unsafe { envelopes.unpack(self.policy.rank_info.rank) });
+            if let Some(rest) = rest.transpose()?.flatten() {
+                return self.begin_part(&rest, links);
+            }
         }
         if self.plans.plans[at].waits_for_all && self.latecomers(links).next().is_some() {
             let had_moved_all = std::mem::replace(&mut self.has_moved_all, true);
@@ -171,6 +236,11 @@ impl Collectives {
         if self.has_moved_all {
             return self.latecomers(links).collect();
         }
+        if let Some(board) =
+            links.board.as_ref().filter(|_| self.running.is_some_and(|at| self.plans.plans[at].posted.is_some()))
+        {
+            return board.missing().collect();
+        }
         let program = self.running.map(|at| &self.plans.programs[self.plans.plans[at].program]);
         program.into_iter().flat_map(|program| program.awaited()).map(|link| links.peer(link)).collect()
     }
@@ -180,5 +250,6 @@ impl Collectives {
         self.running = None;
         self.has_moved_all = false;
         self.scratch = Scratch::default();
+        self.envelopes = None;
     }
 }

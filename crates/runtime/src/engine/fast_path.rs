@@ -135,10 +135,14 @@ impl FastPath {
                 _ => Some(0),
             },
             Self::Actions(actions) => {
-                // SAFETY: as above.
-                actions
-                    .iter()
-                    .position(|it| unsafe { it.run(context, intra_node, sources, directory, spins) }.is_none())
+                // A closure here would not be inlined.
+                for (at, action) in actions.iter().enumerate() {
+                    // SAFETY: as above.
+                    if unsafe { action.run(context, intra_node, sources, directory, spins) }.is_none() {
+                        return Some(at);
+                    }
+                }
+                None
             }
         }
     }
@@ -235,6 +239,18 @@ impl PairwiseExchange {
     }
 }
 
+impl FastOperand {
+    /// Where its data is. That of a link comes from `receive`.
+    #[inline(always)]
+    fn locate(self, context: &CallContext, receive: impl FnOnce(LinkId) -> Option<*const u8>) -> Option<*const u8> {
+        match self {
+            Self::Input(offset) => Some(context.input.wrapping_add(offset)),
+            Self::Output(offset) => Some(context.output.cast_const().wrapping_add(offset)),
+            Self::Link(link) => receive(link),
+        }
+    }
+}
+
 impl Action {
     /// Does all of the move, or nothing.
     ///
@@ -251,14 +267,10 @@ impl Action {
     ) -> Option<()> {
         let fingerprint = mix(context.fingerprint, self.count as u64);
         let bytes = self.bytes;
-        let mut locate = |operand: FastOperand| match operand {
-            FastOperand::Input(offset) => Some(context.input.wrapping_add(offset)),
-            FastOperand::Output(offset) => Some(context.output.cast_const().wrapping_add(offset)),
-            FastOperand::Link(link) => intra_node.get_mut(link)?.await_whole(directory?, fingerprint, bytes, spins),
-        };
+        let mut receive = |link: LinkId| intra_node.get_mut(link)?.await_whole(directory?, fingerprint, bytes, spins);
         let used = match &self.kind {
             Kind::Send { from, links, kept } => {
-                let from = locate(*from)?;
+                let from = from.locate(context, &mut receive)?;
                 // SAFETY: passed on from the caller.
                 unsafe { send(from, bytes, fingerprint, context, links, intra_node, directory?) }?;
                 if let Some(to) = kept.map(|to| context.output.wrapping_add(to)).filter(|&to| from != to) {
@@ -268,7 +280,7 @@ impl Action {
                 return Some(());
             }
             Kind::Copy { from: operand, to } => {
-                let from = locate(*operand)?;
+                let from = operand.locate(context, &mut receive)?;
                 let to = context.output.wrapping_add(*to);
                 // SAFETY: both have these bytes, and operands are either the same memory or apart.
                 unsafe {
@@ -281,8 +293,8 @@ impl Action {
                 std::slice::from_ref(operand)
             }
             Kind::Pair { from, to, fold } => {
-                let a = locate(from[0])?;
-                let b = locate(from[1])?;
+                let a = from[0].locate(context, &mut receive)?;
+                let b = from[1].locate(context, &mut receive)?;
                 // SAFETY: every operand has `count` elements.
                 unsafe { fold(context.output.wrapping_add(*to), a, b, self.count) };
                 from
@@ -290,7 +302,7 @@ impl Action {
             Kind::Fold { from, to } => {
                 sources.clear();
                 for &operand in from {
-                    sources.push(Source { data: locate(operand)?, wide: false });
+                    sources.push(Source { data: operand.locate(context, &mut receive)?, wide: false });
                 }
                 if let (Some(kernel), 1..) = (&context.format.kernel, self.count) {
                     let out = Destination { data: context.output.wrapping_add(*to), wide: false };

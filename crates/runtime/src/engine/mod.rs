@@ -12,11 +12,12 @@
 
 mod closing;
 mod collectives;
+mod envelopes;
 mod fast_path;
 mod plans;
+mod posted;
 mod program;
 mod readings;
-mod trials;
 mod verdicts;
 
 use std::collections::VecDeque;
@@ -48,6 +49,9 @@ use tutti_plan::Choice;
 /// no clock.
 const MOVES_A_MARK: u32 = 64;
 
+/// A rank that never waits still says now and then on which CPU it runs.
+const CALLS_A_CPU_UPDATE: u64 = 64;
+
 pub struct Engine {
     collectives: Collectives,
     /// Collectives that have not begun, in order.
@@ -60,6 +64,8 @@ pub struct Engine {
     timeout: Arc<Timeout>,
     /// How long [`Self::run`] waits for a peer before it returns a completion.
     pub patience: Duration,
+    /// In its last wait, a peer had run on this thread's CPU.
+    shares_cpu: bool,
     links: Links,
     /// While tracing, all work goes through the queue. The path that skips the queue therefore never records anything.
     trace: Option<Box<Trace>>,
@@ -85,6 +91,7 @@ impl Engine {
             watchdog: None,
             timeout,
             patience: AWAKE,
+            shares_cpu: false,
             links,
             trace: trace.map(Box::new),
             is_closed: false,
@@ -108,6 +115,7 @@ impl Engine {
         &self.collectives.policy
     }
 
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         !self.collectives.is_running() && self.queue.is_empty() && self.p2p.as_ref().is_none_or(|p2p| p2p.is_idle())
     }
@@ -159,17 +167,54 @@ impl Engine {
         wait_policy: WaitPolicy,
         interrupted: &AtomicBool,
     ) -> Result<Option<Completion>> {
+        let spins = self.first_spins(wait_policy);
         // SAFETY: passed on from the caller.
-        if unsafe { self.collectives.begin(call, &mut self.links, wait_policy.first_spins()) }? == Pass::Finished {
+        if unsafe { self.collectives.begin(call, &mut self.links, spins) }? == Pass::Finished {
             self.links.wake_peers();
+            if self.collectives.sequence.is_multiple_of(CALLS_A_CPU_UPDATE) {
+                self.links.group.iter().for_each(|group| _ = group.shm.publish_cpu());
+            }
             return Ok(None);
         }
         self.run_on(wait_policy, interrupted)
     }
 
+    /// How often a short call polls for a peer before it takes the general path.
+    #[inline(always)]
+    fn first_spins(&self, wait_policy: WaitPolicy) -> u32 {
+        if self.shares_cpu { 0 } else { wait_policy.first_spins() }
+    }
+
+    /// Looks whether a peer has run on this thread's CPU. It could then not run while this thread spins.
+    pub fn look_at_cpus(&mut self) -> bool {
+        self.shares_cpu = self.links.group.as_ref().is_some_and(|group| group.shm.shares_cpu());
+        self.shares_cpu
+    }
+
+    /// Makes a short send or receive on an idle engine, if that needs no request.
+    ///
+    /// # Safety
+    /// The work must have been checked, and its buffer must be valid.
+    #[inline]
+    pub unsafe fn run_message(&mut self, work: &Work, wait_policy: WaitPolicy) -> Option<Status> {
+        let spins = self.first_spins(wait_policy);
+        let is_free = self.can_run() && !self.is_closed;
+        let messages = &mut self.p2p.as_mut().filter(|_| is_free)?.own;
+        // SAFETY: passed on from the caller.
+        let status = unsafe {
+            match work {
+                Work::Send(message) => messages.send_at_once(message, &mut self.links),
+                Work::Receive(room) => messages.receive_at_once(room, &mut self.links, spins),
+                Work::Collective(_) => None,
+            }
+        };
+        status.inspect(|_| self.links.wake_peers())
+    }
+
     #[inline(never)]
     fn run_on(&mut self, wait_policy: WaitPolicy, interrupted: &AtomicBool) -> Result<Option<Completion>> {
         let mut backoff = Backoff::within(wait_policy, self.patience);
+        backoff.shares_cpu = self.shares_cpu;
         let mut moves = 0u32;
         let finished = loop {
             // SAFETY: promised to `run`.
@@ -184,7 +229,11 @@ impl Engine {
                     }
                 }
                 // The fence in waking would hold up a short wait, so peers are woken only once it is not short.
-                Pass::Stalled if backoff.pause(|| self.links.wake_peers()) => {}
+                Pass::Stalled
+                    if backoff.pause(|| {
+                        self.links.wake_peers();
+                        self.look_at_cpus()
+                    }) => {}
                 Pass::Stalled => break false,
             }
         };

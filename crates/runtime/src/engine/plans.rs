@@ -1,23 +1,24 @@
 //! Turns a call into a plan, and caches plans by signature. [`Plans::find`] is the entry point.
 
+use crate::transfer::trials::Trial;
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Strategy};
+use tutti_plan::{Collective, Form, Strategy};
 use tutti_settings::CopyChoice;
 use tutti_sys::error::{Error, Result};
 use tutti_transport::shm::arena::SLOT_BYTES;
 use tutti_transport::shm::link::CELLS;
 
 use super::fast_path::FastPath;
+use super::posted::Posted;
 use super::program::Program;
-use super::trials::Trial;
 use crate::call::Call;
 use crate::check::{CheckedCall, Footprint};
 use crate::explain::Explanation;
 use crate::links::{Links, append};
 use crate::policy::Policy;
 use crate::signature::Signature;
-use crate::transfer::context::{CallContext, Format};
+use crate::transfer::context::{BoundOperand, CallContext, Format};
 use tutti_plan::Choice;
 use tutti_plan::segments::{Blocks, Segmentation, Sizes};
 
@@ -34,6 +35,9 @@ pub struct Plan {
     pub footprint: Footprint,
     pub context: CallContext,
     blocks: Option<Arc<Blocks>>,
+    has_private_counts: bool,
+    /// Present if the call runs through the board, and not over links.
+    pub posted: Option<Posted>,
     pub fast_path: Option<FastPath>,
     /// Whether a fast path has been looked for.
     is_compiled: bool,
@@ -45,6 +49,13 @@ pub struct Plan {
     pub may_try_direct: bool,
     /// The call does not end before all ranks have begun it, although its data would let it.
     pub waits_for_all: bool,
+}
+
+impl Plan {
+    #[inline]
+    fn has_blocks_of(&self, call: &Call) -> bool {
+        self.blocks == call.blocks && self.has_private_counts == call.has_private_counts
+    }
 }
 
 /// A communicator's plans, and the programs and trials that they index.
@@ -67,11 +78,11 @@ impl Plans {
         let wanted = Signature::of(call);
         let hint = (wanted.hash() >> (u64::BITS - MAX_PLANS.ilog2())) as usize;
         let at = usize::from(self.hints[hint]);
-        if self.keys.get(at) == Some(&wanted) && call.blocks.is_none() && !call.collective.has_counts() {
+        if self.keys.get(at) == Some(&wanted) && call.blocks.is_none() && self.plans[at].blocks.is_none() {
             return Ok(at);
         }
         let at = match self.keys.iter().position(|&key| key == wanted) {
-            Some(found) if call.blocks == self.plans[found].blocks => self.reuse(found),
+            Some(found) if self.plans[found].has_blocks_of(call) => self.reuse(found),
             _ => self.make(call, policy, links)?,
         };
         self.hints[hint] = at as u8;
@@ -92,14 +103,18 @@ impl Plans {
     fn make(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<usize> {
         let checked = policy.rank_info.checked(call)?;
         let Choice { strategy, segment } = policy.choose(call, &checked);
-        let program = self.program(strategy, policy, &checked, links)?;
+        let format =
+            checked.kernel.map_or(Format::moving(checked.element_size), |it| Format::reducing(it, call.operation));
+        let is_posted = segment.is_none() && uses_board(&strategy, call, &checked, &format, policy);
+        let program = self.program(strategy, is_posted, policy, &checked, links)?;
         let collective = call.collective;
         let ranks = policy.rank_info.ranks;
 
         let (signature, fingerprint) = Signature::with_fingerprint(call);
         let mut bytes = checked.elements * checked.element_size;
 
-        let tried = policy.settings.copy == CopyChoice::Auto && policy.selection.placement.most_on_a_host() > 1;
+        let tried =
+            !is_posted && policy.settings.copy == CopyChoice::Auto && policy.selection.placement.most_on_a_host() > 1;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
             known.unwrap_or_else(|| {
@@ -112,14 +127,12 @@ impl Plans {
         let is_on_one_host = policy.selection.placement.most_on_a_host() == ranks;
         let waits_for_all = trial.is_some() && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
         let may_try_direct = waits_for_all || needs_all(call);
-        if let (Collective::Alltoallv, Some(blocks)) = (collective, &call.blocks) {
-            bytes = blocks.input.iter().map(|block| block.len() * checked.element_size).max().unwrap_or(0);
+        if let Some(blocks) = call.blocks.as_ref().filter(|_| call.has_pairwise_counts()) {
+            bytes = blocks.of_input().iter().map(|block| block.len() * checked.element_size).max().unwrap_or(0);
         }
 
-        let mut context = policy.context(checked.element_size, bytes);
-        if let Some(kernel) = checked.kernel {
-            context.format = Format::reducing(kernel, call.operation);
-        }
+        let mut context = CallContext { format, ..policy.context(checked.element_size, bytes) };
+        context.skips_empty = collective == Collective::Alltoallv && policy.selection.envelope_bytes().is_some();
         context.factors.divisor = checked.task.divisor();
         let sizes = Sizes {
             elements: checked.elements,
@@ -131,15 +144,19 @@ impl Plans {
         let segmentation = Segmentation::new(&self.programs[program].dimensions, sizes);
         policy.log_choice(call, &checked, signature, &self.programs[program].strategy, segmentation.segments);
         context.scratch_stride = segmentation.scratch_stride;
-        let is_compiled = call.blocks.is_none();
+        let lowered = &self.programs[program];
+        let posted = is_posted.then(|| Posted::compile(lowered, &segmentation, &checked, call.blocks.as_deref()));
+        let is_compiled = is_posted || call.blocks.is_none();
         let fast_path =
-            is_compiled.then(|| FastPath::compile(&self.programs[program], &segmentation, &context)).flatten();
+            (is_compiled && !is_posted).then(|| FastPath::compile(lowered, &segmentation, &context)).flatten();
         let plan = Plan {
             signature,
             fingerprint,
             footprint: checked.footprint,
             context,
             blocks: call.blocks.clone(),
+            has_private_counts: call.has_private_counts,
+            posted,
             fast_path,
             is_compiled,
             segmentation,
@@ -154,12 +171,15 @@ impl Plans {
     fn program(
         &mut self,
         strategy: Strategy,
+        is_posted: bool,
         policy: &Policy,
         checked: &CheckedCall,
         links: &mut Links,
     ) -> Result<usize> {
-        if let Some(known) =
-            self.programs.iter().position(|it| it.dimensions.task == checked.task && it.strategy == strategy)
+        if let Some(known) = self
+            .programs
+            .iter()
+            .position(|it| it.dimensions.task == checked.task && it.strategy == strategy && it.is_posted == is_posted)
         {
             return Ok(known);
         }
@@ -168,7 +188,10 @@ impl Plans {
         }
         let layout = policy.selection.placement.layout(&strategy);
         let unrolled = strategy.unroll(checked.task, layout).map_err(Error::argument)?;
-        Ok(append(&mut self.programs, Program::lower(strategy, &unrolled, links)?))
+        if is_posted {
+            links.open_board()?;
+        }
+        Ok(append(&mut self.programs, Program::lower(strategy, &unrolled, is_posted, links)?))
     }
 
     pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {
@@ -176,8 +199,8 @@ impl Plans {
         let at = self.find(call, policy, links)?;
         let plan = &self.plans[at];
         let moves = self.programs[plan.program].lanes.iter().flat_map(|lane| &lane.moves);
-        let mut peers: Vec<_> =
-            moves.flat_map(|it| it.transfer.links()).map(|link| links.peer(link) as usize).collect();
+        let peer = |link| if plan.posted.is_some() { link } else { links.peer(link) as usize };
+        let mut peers: Vec<_> = moves.flat_map(|it| it.transfer.links()).map(peer).collect();
         peers.sort_unstable();
         peers.dedup();
         let trial_calls = plan.trial.map_or(0, |trial| self.trials[trial].calls());
@@ -195,7 +218,7 @@ impl Plans {
         let at = match self.keys.iter().position(|&known| known == key) {
             Some(replaced) => replaced,
             None if self.keys.len() < MAX_PLANS => {
-                self.keys.push(key);
+                append(&mut self.keys, key);
                 return append(&mut self.plans, plan);
             }
             None => {
@@ -207,6 +230,21 @@ impl Plans {
         self.plans[at] = plan;
         at
     }
+}
+
+/// Whether the call runs through the board. All ranks decide alike.
+fn uses_board(strategy: &Strategy, call: &Call, checked: &CheckedCall, format: &Format, policy: &Policy) -> bool {
+    let Strategy::Flat(algorithm) = strategy else { return false };
+    let ranks = policy.rank_info.ranks;
+    let longest_input = match &call.blocks {
+        _ if call.collective.uniform() != Collective::Allgather => checked.elements,
+        Some(blocks) => blocks.longest(),
+        None => call.count,
+    };
+    // Some operations have a rank convert its input before it sends that.
+    let sends_raw = format.is_copy(BoundOperand::INPUT.class, BoundOperand::class_of(Form::Raw));
+    let is_on_one_host = ranks > 1 && policy.selection.placement.hosts() == 1;
+    is_on_one_host && sends_raw && algorithm.uses_board(call.collective, (longest_input * checked.element_size) as u64)
 }
 
 /// Whether every rank's output needs the input of every rank.

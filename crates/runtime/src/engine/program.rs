@@ -17,6 +17,8 @@ use crate::transfer::context::{BoundOperand, CallContext, Place};
 pub struct Program {
     pub strategy: Strategy,
     pub dimensions: Dimensions,
+    /// It is for the board. It then has ranks in place of links, and no sends, and this module cannot run it.
+    pub is_posted: bool,
     pub lanes: Box<[Lane]>,
 }
 
@@ -59,7 +61,7 @@ pub enum Pass {
 
 impl Program {
     /// `unrolled` is the schedule of `strategy`.
-    pub fn lower(strategy: Strategy, unrolled: &Unrolled, links: &mut Links) -> Result<Self> {
+    pub fn lower(strategy: Strategy, unrolled: &Unrolled, is_posted: bool, links: &mut Links) -> Result<Self> {
         let mut lanes = Vec::new();
         for (channel, turns) in unrolled.lanes().iter().enumerate() {
             let mut rounds = Vec::with_capacity(turns.len());
@@ -70,15 +72,19 @@ impl Program {
                 let mut steps = Vec::new();
                 for action in unrolled.actions(turn) {
                     let start = moves.len();
-                    lower_step(&action, &steps, |peer| links.with(peer, channel), &mut moves)?;
+                    let link = |peer| if is_posted { Ok(peer as LinkId) } else { links.with(peer, channel) };
+                    lower_step(&action, &steps, link, &mut moves)?;
                     steps.push(start..moves.len());
+                }
+                if is_posted {
+                    moves.retain(|it| it.transfer.sends.is_empty());
                 }
                 rounds.push(Round { moves: first..moves.len(), after: turn.after });
             }
             lanes.push(Lane { rounds: rounds.into(), moves: moves.into(), segment: 0, round: 0, open: 0 });
         }
         let dimensions = Dimensions::new(&strategy, unrolled.task(), unrolled.schedule());
-        Ok(Self { strategy, dimensions, lanes: lanes.into() })
+        Ok(Self { strategy, dimensions, is_posted, lanes: lanes.into() })
     }
 
     /// Makes ready for a call.
@@ -160,10 +166,10 @@ impl Lane {
     fn start_round(&mut self, context: &CallContext, segmentation: &Segmentation) {
         self.open = 0;
         for it in &mut self.moves[self.rounds[self.round].moves.clone()] {
-            if it.mirrors && context.is_in_place {
+            segmentation.cut(&it.read, &it.written, self.segment, &mut it.transfer.pieces);
+            if (it.mirrors && context.is_in_place) || (context.skips_empty && it.transfer.pieces.is_empty()) {
                 it.transfer.skip();
             } else {
-                segmentation.cut(&it.read, &it.written, self.segment, &mut it.transfer.pieces);
                 it.transfer.start(context, !it.overwritten.holds(context.is_in_place));
                 self.open += 1;
             }

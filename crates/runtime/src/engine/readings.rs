@@ -1,11 +1,11 @@
-//! The clock readings of a rank's latest [trials](crate::engine), which the ranks on its host read when they can.
+//! The clock readings of a rank's latest [trials](crate::transfer::trials), which the ranks on its host read when they can.
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use tutti_transport::shm::arena::Record;
 
-/// The most readings of one trial.
-pub const MOST_READINGS: usize = 120;
+use crate::transfer::trials::MOST_READINGS;
+
 /// As many as the calls by which a sender can be ahead of its receiver.
 const KEPT: usize = tutti_transport::shm::link::CELLS;
 

@@ -1,14 +1,15 @@
-//! Ends [trials](super::trials) without making any rank wait.
+//! Ends [trials](crate::transfer::trials) without making any rank wait.
 //!
 //! Each rank publishes its readings. At its later calls it looks for those of the other ranks on its host, and takes
 //! the verdict once it has them all. Ranks need not change methods at the same call, since a method changes no
 //! protocol.
 
+use crate::transfer::trials::Trial;
 use tutti_settings::Level;
 use tutti_sys::error::Result;
+use tutti_transport::shm::directory::SharedRecord;
 
 use super::readings::{Published, Readings};
-use super::trials::Trial;
 use crate::group::Group;
 use crate::policy::Policy;
 
@@ -33,7 +34,7 @@ impl Verdicts {
     #[cold]
     pub fn publish(&mut self, trial: usize, readings: Vec<u64>, group: &Group) -> Result<()> {
         self.ended += 1;
-        group.shm.own_shared_record::<Readings>()?.publish(self.ended, &readings);
+        group.shm.own_shared_record::<Readings>(SharedRecord::Readings)?.publish(self.ended, &readings);
         self.awaited.retain(|awaited| awaited.trial != trial);
         self.awaited.push(Awaited { trial, number: self.ended, readings, heard: 0 });
         Ok(())
@@ -51,7 +52,7 @@ impl Verdicts {
             for member in &group.shm.members[awaited.heard..] {
                 match group
                     .shm
-                    .shared_record::<Readings>(member.rank)
+                    .shared_record::<Readings>(member.rank, SharedRecord::Readings)
                     .map_or(Published::NotYet, |it| it.read(awaited.number))
                 {
                     Published::NotYet => return true,
@@ -71,7 +72,10 @@ impl Verdicts {
 fn conclude(trial: &mut Trial, readings: &[u64], policy: &Policy) {
     let scores = trial.conclude(readings);
     if policy.settings.log >= Level::Debug && policy.rank_info.rank == 0 {
-        let scores = scores.map(|(method, time)| format!("{method:?} {:.2} us", time as f64 / 1e3)).join(", ");
+        let scores = Vec::from_iter(scores.iter().map(|&((method, streams), time)| {
+            format!("{method:?}{} {:.2} us", if streams { " streaming" } else { "" }, time as f64 / 1e3)
+        }))
+        .join(", ");
         let collective = trial.collective;
         let bytes = 1u64 << trial.class;
         let method = trial.best.0;

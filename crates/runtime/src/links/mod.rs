@@ -5,6 +5,7 @@ mod inter_node;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use tutti_transport::shm::board::Board;
 
 use tutti_plan::Rank;
 use tutti_reduce::{Destination, Source};
@@ -30,6 +31,8 @@ pub fn is_inter_node(link: LinkId) -> bool {
 pub struct Links {
     pub intra_node: Vec<shm::link::Link>,
     inter_node: Vec<inter_node::Link>,
+    /// Present once a call has used it.
+    pub board: Option<Box<Board>>,
     /// By peer and channel, sorted. A map's first node would add a twentieth to a small communicator.
     ids: Vec<((Rank, u8), u32)>,
     pub sources: Vec<Source>,
@@ -43,7 +46,7 @@ pub struct Links {
 impl Links {
     pub fn new(group: Option<Arc<Group>>) -> Self {
         let (intra_node, inter_node, ids, sources, destinations) = Default::default();
-        Self { intra_node, inter_node, ids, sources, destinations, has_lent_private: false, group }
+        Self { intra_node, inter_node, board: None, ids, sources, destinations, has_lent_private: false, group }
     }
 
     /// The link with `peer` on `channel`.
@@ -60,6 +63,13 @@ impl Links {
         };
         self.ids.insert(at, (key, id as u32));
         Ok(id)
+    }
+
+    pub fn open_board(&mut self) -> Result<()> {
+        if self.board.is_none() {
+            self.board = Some(Box::new(Board::open(&present(&self.group).shm)?));
+        }
+        Ok(())
     }
 
     pub fn peer(&self, link: LinkId) -> Rank {
@@ -154,7 +164,10 @@ impl Links {
     /// Wakes the peers that sleep. It must follow any movement before this rank stops driving or waits for long.
     #[inline(always)]
     pub fn wake_peers(&self) {
-        wake_where(self.intra_node.iter().map(shm::link::Link::sleeper));
+        match &self.board {
+            Some(board) => wake_where(board.sleepers()),
+            None => wake_where(self.intra_node.iter().map(shm::link::Link::sleeper)),
+        }
     }
 
     /// Lets the peers go on whose connections to this rank were reset.

@@ -11,6 +11,8 @@ use tutti_transport::shm::ring::PAYLOAD;
 
 use crate::call::{Meaning, Outgoing};
 use crate::links::{LinkId, Links, present};
+use crate::transfer::context::CopyMethod;
+use crate::transfer::trials::METHODS;
 
 pub const MAX_CONTROL_MESSAGE_BYTES: usize = SHORT_SLOT_BYTES;
 
@@ -48,6 +50,11 @@ impl ControlWord {
         (kind as u64) << KIND_SHIFT
     }
 
+    /// That of an accept. In place of a tag it has the way in which the sender is to copy.
+    pub fn accepting(method: CopyMethod) -> u64 {
+        Self::bare(Kind::Accept) | METHODS.iter().position(|&known| known == method).unwrap_or(0) as u64
+    }
+
     pub fn of(kind: Kind, message: &Outgoing) -> u64 {
         let types = (message.data_type as u64) << TYPE_SHIFT | u64::from(message.meaning.0) << MEANING_SHIFT;
         Self::bare(kind) | u64::from(message.tag) | types
@@ -62,6 +69,11 @@ impl ControlWord {
             meaning: Meaning((word >> MEANING_SHIFT) as u32),
         })
     }
+}
+
+/// The way to copy that an accept has as its `tag`.
+pub fn accepted_method(tag: u32) -> CopyMethod {
+    METHODS[tag as usize % METHODS.len()]
 }
 
 /// A copy of a message.

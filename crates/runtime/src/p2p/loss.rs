@@ -26,7 +26,7 @@ impl MatchingContext {
         if losses.is_empty() && !links.has_link_error() {
             return doomed;
         }
-        let is_posted = |from: Option<usize>| self.posted.iter().any(|(room, _)| room.from == from);
+        let is_posted = |from: Option<usize>| self.posted.has_source(from);
         for peer in &mut self.peers {
             let needs_control_link = peer.needs_control_link() || is_posted(Some(peer.peer as usize));
             if !(needs_control_link || peer.has_streams()) {
@@ -56,13 +56,7 @@ impl MatchingContext {
             }
             peer.lose(&error);
         }
-        self.posted.retain(|(room, done)| {
-            let is_doomed = room.from == peer.map(|peer| peer as usize);
-            if is_doomed {
-                done.fail(&error);
-            }
-            !is_doomed
-        });
+        self.posted.extract(|from| from == peer.map(|peer| peer as usize)).for_each(|done| done.fail(&error));
         self.first_loss.get_or_insert(error);
         Ok(())
     }

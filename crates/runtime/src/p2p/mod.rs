@@ -10,14 +10,17 @@
 mod contexts;
 mod control;
 mod credit;
+mod immediate;
 mod loss;
 mod peer_state;
+mod queues;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 pub use contexts::MatchingContexts;
 use peer_state::PeerState;
+use queues::PostedReceives;
 use tutti_plan::Rank;
 use tutti_reduce::DataType;
 use tutti_sys::error::{Error, ErrorKind, Result};
@@ -61,12 +64,6 @@ enum Contents<Bytes> {
 struct UnexpectedMessage {
     envelope: Envelope,
     contents: Contents<Box<[u8]>>,
-    /// Orders unexpected messages from different senders.
-    arrival: u64,
-}
-
-fn wants(room: &Incoming, envelope: &Envelope) -> bool {
-    room.from.is_none_or(|from| from == envelope.from as usize) && room.tag.is_none_or(|tag| tag == envelope.tag)
 }
 
 /// One rank's sends and receives in one communicator.
@@ -77,8 +74,7 @@ pub struct MatchingContext {
     /// The ranks with which it has exchanged or posted any message.
     peers: Vec<PeerState>,
     places: BTreeMap<Rank, usize>,
-    /// Receives that nothing has matched yet, in order.
-    posted: VecDeque<(Incoming, Completion)>,
+    posted: PostedReceives,
     arrivals: u64,
     /// Since when a rank has been known to be lost while nothing came, for the receives from any rank.
     missed_since: Option<Instant>,
@@ -112,7 +108,7 @@ impl MatchingContext {
     }
 
     fn unneeded_links(&self) -> impl Iterator<Item = LinkId> {
-        let is_awaited = |peer: Rank| self.posted.iter().any(|(room, _)| room.from == Some(peer as usize));
+        let is_awaited = |peer: Rank| self.posted.has_source(Some(peer as usize));
         self.peers
             .iter()
             .filter(move |it| !(it.needs_control_link() || is_awaited(it.peer)))
@@ -158,7 +154,7 @@ impl MatchingContext {
     /// Ends the receives that nothing has matched with `error`, and turns down all offers from now on.
     pub fn close(&mut self, error: &Error) {
         self.is_closed = true;
-        self.posted.drain(..).for_each(|(_, done)| done.fail(error));
+        self.posted.extract(|_| true).for_each(|done| done.fail(error));
         self.peers.iter_mut().for_each(PeerState::decline_offers);
     }
 
@@ -205,15 +201,11 @@ impl MatchingContext {
     ) -> Result<()> {
         let from = room.from.map(|from| self.place(from as Rank, policy, links)).transpose()?;
         let senders = from.map_or(0..self.peers.len(), |from| from..from + 1);
-        let firsts = senders.filter_map(|from| {
-            let (at, message) =
-                self.peers[from].unexpected.iter().enumerate().find(|(_, it)| wants(&room, &it.envelope))?;
-            Some((message.arrival, from, at))
-        });
-        let Some(message) = firsts.min().and_then(|(_, from, at)| self.peers[from].unexpected.remove(at)) else {
+        let oldest = senders.filter_map(|from| Some((self.peers[from].unexpected.oldest(room.tag)?, from))).min();
+        let Some(message) = oldest.and_then(|(arrival, from)| self.peers[from].unexpected.remove(arrival)) else {
             match from.and_then(|from| self.peers[from].loss.as_ref()) {
                 Some(loss) => done.fail(loss),
-                None => self.posted.push_back((room, done)),
+                None => self.posted.push(room, done),
             }
             return Ok(());
         };
@@ -236,9 +228,7 @@ impl MatchingContext {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        if let Some(receive) =
-            self.posted.iter().position(|(room, _)| wants(room, &envelope)).and_then(|at| self.posted.remove(at))
-        {
+        if let Some(receive) = self.posted.take(&envelope) {
             // SAFETY: the caller vouches for the contents, and `receive` was promised the room.
             return unsafe { self.deliver(envelope, contents, receive, policy, links) };
         }
@@ -249,7 +239,7 @@ impl MatchingContext {
         };
         self.arrivals += 1;
         let sender = &mut self.peers[self.places[&envelope.from]];
-        sender.unexpected.push_back(UnexpectedMessage { envelope, contents, arrival: self.arrivals });
+        sender.unexpected.insert(self.arrivals, UnexpectedMessage { envelope, contents });
         if self.is_closed {
             sender.decline_offers();
         }
@@ -268,8 +258,7 @@ impl MatchingContext {
     ) -> Result<()> {
         let Envelope { from, tag, data_type, meaning, count } = envelope;
         let rank = policy.rank_info.rank;
-        let fits = if room.exact { count == room.count } else { count <= room.count };
-        if (data_type, meaning) != (room.data_type, room.meaning) || !fits {
+        if !room.fits(data_type, meaning, count) {
             let sent = meaning.describe(data_type);
             let wanted = room.meaning.describe(room.data_type);
             let message = format!(

@@ -4,22 +4,25 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 use tutti_plan::segments::Piece;
 
-use tutti_plan::Rank;
+use tutti_plan::{Collective, Rank};
 use tutti_reduce::DataType;
+use tutti_settings::CopyChoice;
 use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_transport::message::Header;
 use tutti_transport::shm::link::CELLS;
 
 use super::control::{self, ControlWord, Kind};
 use super::credit::Credit;
-use super::{Contents, Envelope, UnexpectedMessage};
+use super::queues::UnexpectedMessages;
+use super::{Contents, Envelope};
 use crate::call::{Outgoing, Status};
 use crate::completion::{Completion, Progress};
 use crate::health::awaited::Awaited;
-use crate::links::{LinkId, Links, is_inter_node};
+use crate::links::{LinkId, Links, append, is_inter_node};
 use crate::policy::Policy;
 use crate::transfer::Transfer;
-use crate::transfer::context::{BoundOperand, CallContext, Place};
+use crate::transfer::context::{BoundOperand, CallContext, CopyMethod, Place};
+use crate::transfer::trials::Trial;
 
 /// A received control message: an eager message or an offer, or `None` for an accept, decline or refund.
 pub type ControlMessage = Option<(Envelope, Contents<*const u8>)>;
@@ -30,6 +33,8 @@ struct Stream {
     context: CallContext,
     status: Status,
     done: Completion,
+    /// The trial that is timing it.
+    trial: Option<usize>,
 }
 
 /// All that is under way with one peer.
@@ -45,12 +50,14 @@ pub struct PeerState {
     control_message_bytes: usize,
     /// The send whose control message the kernel has yet to take whole.
     flushing: Option<(u32, Completion)>,
-    pub unexpected: VecDeque<UnexpectedMessage>,
+    pub unexpected: UnexpectedMessages,
     unsent: VecDeque<(Outgoing, Completion)>,
     offered: BTreeMap<u64, (Outgoing, Completion)>,
     offers_made: u64,
-    /// Answers to the peer's offers, with their numbers.
-    unsent_answers: VecDeque<(Kind, u64)>,
+    /// Answers to the peer's offers: each one's control word, and the offer's number.
+    unsent_answers: VecDeque<(u64, u64)>,
+    /// Find the fastest way to copy the peer's long messages, one for each size class.
+    trials: Vec<Trial>,
     /// Both ends list these in the order accepted.
     sending: VecDeque<Stream>,
     receiving: VecDeque<Stream>,
@@ -96,7 +103,8 @@ impl PeerState {
     /// Fails all that is under way, and all that comes later. Messages that have come whole can still be received.
     pub fn lose(&mut self, error: &Error) {
         self.pending().for_each(|(_, done)| done.fail(error));
-        self.unexpected.retain(|message| matches!(message.contents, Contents::Eager(_)));
+        let whole = self.unexpected.drain().filter(|(_, message)| matches!(message.contents, Contents::Eager(_)));
+        whole.for_each(|(arrival, message)| self.unexpected.insert(arrival, message));
         let peer = self.peer;
         let control_link = self.control_link;
         let bulk = self.bulk;
@@ -182,20 +190,37 @@ impl PeerState {
         policy: &Policy,
         links: &mut Links,
     ) -> Result<()> {
-        let source = BoundOperand { place: Place::Link(self.bulk_link(links)?), ..BoundOperand::OUTPUT };
+        let link = self.bulk_link(links)?;
+        let source = BoundOperand { place: Place::Link(link), ..BoundOperand::OUTPUT };
         let transfer = Transfer::new([source].into(), [BoundOperand::OUTPUT].into(), [].into(), 0);
-        let context = CallContext { output: room, fingerprint: offer, ..policy.context(1, envelope.bytes()) };
-        self.receiving.push_back(Stream::start(transfer, context, envelope.bytes(), envelope.status(), done));
-        self.unsent_answers.push_back((Kind::Accept, offer));
+        let mut context = CallContext { output: room, fingerprint: offer, ..policy.context(1, envelope.bytes()) };
+        let is_tried = policy.settings.copy == CopyChoice::Auto && !is_inter_node(link);
+        let mut trial = Trial::class_of(envelope.bytes()).filter(|_| is_tried).map(|class| self.trial_of(class));
+        if let Some(at) = trial {
+            // A message that waits behind another cannot be timed.
+            trial = trial.filter(|_| self.receiving.is_empty());
+            (context.method, context.streams_output) =
+                if trial.is_some() { self.trials[at].enter() } else { self.trials[at].best };
+        }
+        self.unsent_answers.push_back((ControlWord::accepting(context.method), offer));
+        self.receiving
+            .push_back(Stream { trial, ..Stream::start(transfer, context, envelope.bytes(), envelope.status(), done) });
         Ok(())
+    }
+
+    fn trial_of(&mut self, class: u32) -> usize {
+        let known = self.trials.iter().position(|trial| trial.class == class);
+        known.unwrap_or_else(|| append(&mut self.trials, Trial::new(Collective::Broadcast, class)))
     }
 
     /// Turns down the offers that have come, for a rank that posts no more receives. Otherwise two ranks that leave
     /// could each wait for the other to receive.
     pub fn decline_offers(&mut self) {
-        for message in std::mem::take(&mut self.unexpected) {
+        for (_, message) in self.unexpected.drain() {
             match (message.contents, self.control_link) {
-                (Contents::Rendezvous(offer), Some(_)) => self.unsent_answers.push_back((Kind::Decline, offer)),
+                (Contents::Rendezvous(offer), Some(_)) => {
+                    self.unsent_answers.push_back((ControlWord::bare(Kind::Decline), offer))
+                }
                 (Contents::Rendezvous(offer), None) => _ = self.heed_decline(offer),
                 (Contents::Eager(_), _) => {}
             }
@@ -211,10 +236,11 @@ impl PeerState {
         Ok(())
     }
 
-    fn start_sending(&mut self, offer: u64, policy: &Policy, links: &mut Links) -> Result<()> {
+    fn start_sending(&mut self, offer: u64, method: CopyMethod, policy: &Policy, links: &mut Links) -> Result<()> {
         let (message, done) = self.withdraw(offer)?;
         let transfer = Transfer::new([BoundOperand::INPUT].into(), [].into(), [self.bulk_link(links)?].into(), 0);
-        let context = CallContext { input: message.data, fingerprint: offer, ..policy.context(1, message.bytes()) };
+        let context =
+            CallContext { input: message.data, fingerprint: offer, method, ..policy.context(1, message.bytes()) };
         let status = Status { tag: message.tag, ..Status::default() };
         self.sending.push_back(Stream::start(transfer, context, message.bytes(), status, done));
         Ok(())
@@ -240,7 +266,7 @@ impl PeerState {
         let [offer, word] = unsafe { data.cast::<[[u8; 8]; 2]>().read() }.map(u64::from_le_bytes);
         match kind {
             Kind::Offer => return Ok(Some(Some((envelope(word as usize), Contents::Rendezvous(offer))))),
-            Kind::Accept => self.start_sending(offer, policy, links)?,
+            Kind::Accept => self.start_sending(offer, control::accepted_method(tag), policy, links)?,
             Kind::Decline => self.heed_decline(offer)?,
             Kind::Refund | Kind::Eager => {}
         }
@@ -268,6 +294,11 @@ impl PeerState {
             self.end_send(&stream.done, Ok(()));
         }
         if let Some(stream) = self.receiving.pop_front_if(|stream| stream.transfer.is_done()) {
+            if let Some(trial) = stream.trial.map(|at| &mut self.trials[at])
+                && let Some(readings) = trial.exit()
+            {
+                trial.conclude(&readings);
+            }
             stream.done.succeed(stream.status);
         }
         Ok(moved)
@@ -278,8 +309,8 @@ impl PeerState {
         while (self.needs_control_link() || !self.receiving.is_empty()) && links.has_room(link, CELLS) {
             if let Some((_, done)) = self.flushing.take() {
                 self.end_send(&done, Ok(()));
-            } else if let Some((kind, offer)) = self.unsent_answers.pop_front() {
-                control::write_words(link, ControlWord::bare(kind), [offer, self.credit.refunded().into()], links);
+            } else if let Some((word, offer)) = self.unsent_answers.pop_front() {
+                control::write_words(link, word, [offer, self.credit.refunded().into()], links);
             } else if let Some(bytes) = self.unsent.front().map(|(message, _)| message.bytes()) {
                 if !self.credit.covers(bytes) {
                     self.credit.refresh(self.control_link, links);
@@ -337,6 +368,6 @@ impl Stream {
     fn start(mut transfer: Transfer, context: CallContext, bytes: usize, status: Status, done: Completion) -> Self {
         transfer.pieces.push(Piece { len: bytes, ..Piece::default() });
         transfer.start(&context, true);
-        Self { transfer, context, status, done }
+        Self { transfer, context, status, done, trial: None }
     }
 }

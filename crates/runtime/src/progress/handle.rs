@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use super::exit;
 use super::state::CommunicatorState;
-use super::thread::ProgressThread;
+use super::thread::{ProgressThread, Urgency};
 
 /// What the program's communicators and requests hold. The progress thread holds only the state, so the rank leaves at
 /// the moment when the program lets go.
@@ -24,10 +24,10 @@ impl Handle {
     }
 
     /// Gives the background work, if there is any, to the progress thread.
-    pub fn hand_over(&self) {
+    pub fn hand_over(&self, urgency: Urgency) {
         if let Some(group) = &self.group
             && self.in_background.load(Ordering::Relaxed)
-            && let Err(error) = self.progress.adopt(self, group.shm.memory.notifier())
+            && let Err(error) = self.progress.adopt(self, group.shm.memory.notifier(), urgency)
         {
             self.step(|_| Err(error));
         }

@@ -7,4 +7,4 @@ pub mod exit;
 pub mod handle;
 mod leaving;
 pub mod state;
-mod thread;
+pub mod thread;

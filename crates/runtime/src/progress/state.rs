@@ -192,6 +192,11 @@ impl CommunicatorState {
         moved
     }
 
+    /// Whether a peer has run on this thread's CPU.
+    pub fn shares_cpu(&self) -> bool {
+        self.lock().is_ok_and(|mut engine| engine.look_at_cpus())
+    }
+
     /// Wakes this rank's other threads, whose work may just have been completed for them.
     pub fn wake_own(&self) {
         wake_where(
@@ -234,7 +239,7 @@ pub fn drive(
     while !done() && !left().is_zero() {
         if all(Engine::poll) {
             backoff.renew();
-        } else if !backoff.pause(|| ()) {
+        } else if !backoff.pause(|| wait_policy == WaitPolicy::Spin && states.iter().any(|state| state.shares_cpu())) {
             let last_look = || all(Engine::watch) || done();
             match groups().next() {
                 Some(first) if groups().count() == states.len() => {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use tutti_sys::error::Result;
 use tutti_sys::fork::Singleton;
@@ -28,9 +29,31 @@ struct Shared {
 struct Queue {
     states: Vec<Weak<CommunicatorState>>,
     thread: Option<JoinHandle<()>>,
-    parked: bool,
+    rest: Rest,
     stopped: bool,
 }
+
+/// What the thread is doing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Rest {
+    #[default]
+    Working,
+    /// It wakes by itself within [`DOZE`].
+    Dozing,
+    Parked,
+}
+
+/// When the thread is to take work over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Now,
+    /// Within [`DOZE`]. A program often waits for short work sooner than that, and waking the thread would cost more
+    /// than the work.
+    Soon,
+}
+
+/// How long the thread waits for more work before it needs waking.
+const DOZE: Duration = Duration::from_millis(1);
 
 fn is_unattended(state: &CommunicatorState) -> bool {
     state.in_background.load(Ordering::Relaxed) && state.drivers.load(Ordering::Relaxed) == 0
@@ -44,7 +67,7 @@ impl ProgressThread {
     }
 
     /// Has the thread drive `state` for as long as it has background work and no other driver.
-    pub fn adopt(&self, state: &Arc<CommunicatorState>, notifier: &Notifier) -> Result<()> {
+    pub fn adopt(&self, state: &Arc<CommunicatorState>, notifier: &Notifier, urgency: Urgency) -> Result<()> {
         let mut queue = unpoisoned(self.0.queue.lock());
         if queue.thread.is_none() {
             let shared = self.0.clone();
@@ -54,12 +77,12 @@ impl ProgressThread {
             queue.states.push(Arc::downgrade(state));
         }
         self.0.version.fetch_add(1, Ordering::Relaxed);
-        let parked = queue.parked;
+        let rest = queue.rest;
         drop(queue);
-        if parked {
-            self.0.changed.notify_one()
-        } else {
-            notifier.notify()
+        match rest {
+            Rest::Working => notifier.notify(),
+            Rest::Dozing if urgency == Urgency::Soon => {}
+            Rest::Dozing | Rest::Parked => self.0.changed.notify_one(),
         }
         Ok(())
     }
@@ -101,9 +124,12 @@ impl Shared {
     /// Waits for states to be adopted.
     fn take(&self) -> Option<(Vec<Weak<CommunicatorState>>, u64)> {
         let mut queue = unpoisoned(self.queue.lock());
-        queue.parked = true;
-        let mut queue = unpoisoned(self.changed.wait_while(queue, |queue| queue.states.is_empty() && !queue.stopped));
-        queue.parked = false;
+        let is_idle = |queue: &mut Queue| queue.states.is_empty() && !queue.stopped;
+        queue.rest = Rest::Dozing;
+        let (mut queue, _) = unpoisoned(self.changed.wait_timeout_while(queue, DOZE, is_idle));
+        queue.rest = Rest::Parked;
+        let mut queue = unpoisoned(self.changed.wait_while(queue, is_idle));
+        queue.rest = Rest::Working;
         (!queue.stopped).then(|| (std::mem::take(&mut queue.states), self.version.load(Ordering::Relaxed)))
     }
 }

@@ -120,6 +120,8 @@ pub struct CallContext {
     pub depth: usize,
     /// Whether the call is in place.
     pub is_in_place: bool,
+    /// Whether a transfer of nothing is left out, since both its ends are known to agree on that.
+    pub skips_empty: bool,
 }
 
 impl CallContext {

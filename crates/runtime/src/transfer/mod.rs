@@ -7,6 +7,7 @@ mod across;
 pub mod context;
 mod fold;
 mod returning;
+pub mod trials;
 
 use context::{BoundOperand, CallContext, CopyMethod, Place};
 use fold::Stores;
@@ -212,7 +213,9 @@ impl Transfer {
             count = folded;
             must_mark = false;
         } else if self.sends.is_empty() {
-            count = count.min(DIRECT_BYTES >> context.format.shifts[BoundOperand::OUTPUT.class]);
+            // A rank's own copy goes a slot's length at a time, so that its links keep moving meanwhile.
+            let most = if borrowed || context.method == CopyMethod::Direct { DIRECT_BYTES } else { SLOT_BYTES };
+            count = count.min(most >> context.format.shifts[BoundOperand::OUTPUT.class]);
             // SAFETY: as above.
             if !unsafe { self.fold_guarded(count, None, borrowed, context, links) }? {
                 return Ok(None);

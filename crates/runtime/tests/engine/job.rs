@@ -207,6 +207,7 @@ pub fn call(collective: Collective, count: usize, input: &[u32], output: &mut [u
     let (input, output) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
     let (data_type, operation) = (DataType::U32, Operation::Sum);
     Call {
+        has_private_counts: false,
         collective,
         data_type,
         meaning: Meaning::NUMBER,

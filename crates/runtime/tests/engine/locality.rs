@@ -39,7 +39,8 @@ fn rings_and_slots_are_on_their_readers_node() {
         let node = [real, 900][settings.rank.unwrap() as usize];
         let _tree = confine(&mut settings, node, false);
         let comm = Communicator::from_env(&settings).unwrap().split(Some(0), -i64::from(node)).unwrap().unwrap();
-        barrier(&comm).unwrap();
+        // A barrier would use the board, and open no ring.
+        run(&comm, &call(Collective::Scan, 1, &[1], &mut [0])).unwrap();
         let rings = placed_pages(real);
         assert_eq!(allreduce(&comm, &vec![3; 1 << 18]).unwrap(), vec![6; 1 << 18]);
         let all: usize = placed_pages(real).iter().sum();

@@ -1,6 +1,7 @@
 //! The real engine, with ranks as threads and as processes.
 
 mod bed;
+mod blocks;
 mod campaign;
 mod collectives;
 mod containers;
@@ -22,6 +23,7 @@ mod recovery;
 mod reference;
 mod resources;
 mod scale;
+mod short_calls;
 mod start_up;
 mod timeouts;
 mod tuning;

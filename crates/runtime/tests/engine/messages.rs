@@ -225,3 +225,52 @@ fn credit_is_counted_right_past_two_to_the_thirty_two() {
         assert_eq!(page[8191], at);
     }
 }
+
+#[test]
+fn a_message_goes_to_the_oldest_receive_that_wants_it_whatever_the_wildcards() {
+    near_and_far(2, |comm| {
+        let patterns = [(Some(0), Some(9)), (None, Some(5)), (Some(0), Some(5)), (None, None), (Some(0), None)];
+        let mut rooms = [[0]; 5];
+        let posts = rooms.iter_mut().zip(patterns).filter(|_| comm.rank() == 1);
+        let requests = Vec::from_iter(posts.map(|(room, (from, tag))| post(&comm, room, from, tag).unwrap()));
+        barrier(&comm).unwrap();
+        if comm.rank() == 0 {
+            (1..).zip([5, 7, 5, 9, 9]).for_each(|(number, tag)| _ = send(&comm, &[number], 1, tag).wait().unwrap());
+        } else {
+            wait_all(&requests).unwrap();
+            assert_eq!(rooms, [[4], [1], [3], [2], [5]]);
+        }
+    });
+}
+
+#[test]
+fn blocking_messages_keep_their_order_at_every_length() {
+    near_and_far(2, |comm| {
+        let peer = 1 - comm.rank();
+        // Enough rounds for the longest to be tried with every way to copy.
+        for (round, length) in (0..500).zip([0, 1, 28, 29, 8192, 8193, 70_000].into_iter().cycle()) {
+            let data = vec![round; length];
+            let give =
+                |data: &[u32], tag| Work::Send(Outgoing::new(data.as_ptr(), data.len(), DataType::U32, peer, tag));
+            let take = |room: &mut [u32], tag| {
+                Work::Receive(Incoming::new(room.as_mut_ptr(), room.len(), DataType::U32, Some(peer), tag))
+            };
+            // SAFETY: the buffers outlive the calls.
+            let run = |work| unsafe { comm.run_message(&work) }.unwrap();
+            if round as usize % 2 == comm.rank() {
+                run(give(&[round], 1));
+                run(give(&data, 2));
+                continue;
+            }
+            let (mut short, mut long) = ([0], vec![0; length + 1]);
+            let counts = match round % 3 {
+                0 => [run(take(&mut short, None)).count, run(take(&mut long, None)).count],
+                _ => {
+                    let later = run(take(&mut long, Some(2))).count;
+                    [run(take(&mut short, Some(1))).count, later]
+                }
+            };
+            assert!(counts == [1, length] && short == [round] && long[..length] == data);
+        }
+    });
+}

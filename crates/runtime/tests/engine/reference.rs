@@ -185,6 +185,7 @@ impl Case {
         let listed = |only_own: bool, blocks: &[Range<usize>]| if only_own { Vec::new() } else { blocks.to_vec() };
         let blocks = Blocks { input: listed(own_input, &inputs), output: listed(own_output, &outputs) };
         let call = Call {
+            has_private_counts: false,
             collective: self.collective,
             data_type: self.data_type,
             meaning: Meaning::NUMBER,

@@ -143,6 +143,7 @@ fn strays(comm: &Communicator, data_type: DataType, operation: Operation, count:
         run(
             comm,
             &Call {
+                has_private_counts: false,
                 collective,
                 data_type,
                 meaning: Meaning::NUMBER,

@@ -32,7 +32,7 @@ const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 
 /// The layout version of the header and the status blocks, which tools outside the job read.
-pub const LAYOUT: u32 = 4;
+pub const LAYOUT: u32 = 5;
 /// The size of a status block.
 pub const STATUS_BLOCK_BYTES: usize = 1024;
 

@@ -18,6 +18,13 @@ use super::notifier::wake_where;
 use super::numa::NumaPlacement;
 use crate::channel::CHANNELS;
 
+/// The kinds of record that a rank shows to all members.
+#[derive(Clone, Copy)]
+pub enum SharedRecord {
+    Readings,
+    Board,
+}
+
 /// One rank's part of a communicator's shared memory.
 pub struct Directory {
     pub memory: Arc<LocalMemory>,
@@ -128,7 +135,7 @@ impl Directory {
             rings
                 .store(self.allocate(self.members.len() * CHANNELS * size_of::<AtomicU32>(), None)?, Ordering::Release);
         }
-        let ring = self.allocate(bytes, self.numa_placement(peer))?;
+        let ring = self.allocate(bytes, self.numa_placement(peer).filter(|_| peer != self.own.rank))?;
         self.entry(self.own.rank, peer, channel).expect("the table of rings exists").store(ring, Ordering::Release);
         Ok(ring)
     }
@@ -138,19 +145,37 @@ impl Directory {
         self.find(peer, self.own.rank, channel)
     }
 
-    /// One record that this rank shows to all members. It is made at the first call, and is listed in place of a ring
+    /// A record that this rank shows to all members. It is made at the first call, and is listed in place of a ring
     /// from the rank to itself.
-    pub fn own_shared_record<T: Record>(&self) -> Result<&T> {
-        let offset = match self.find_ring(self.own.rank, 0) {
+    pub fn own_shared_record<T: Record>(&self, kind: SharedRecord) -> Result<&T> {
+        let offset = match self.find_ring(self.own.rank, kind as usize) {
             Some(offset) => offset,
-            None => self.open_ring(self.own.rank, 0, size_of::<T>())?,
+            None => self.open_ring(self.own.rank, kind as usize, size_of::<T>())?,
         };
         Ok(self.memory.own.arena.record(offset))
     }
 
     /// That record of the member `rank`, once it has made it.
-    pub fn shared_record<T: Record>(&self, rank: Rank) -> Option<&T> {
-        Some(self.member(rank)?.process.arena.record(self.find(rank, rank, 0)?))
+    pub fn shared_record<T: Record>(&self, rank: Rank, kind: SharedRecord) -> Option<&T> {
+        Some(self.member(rank)?.process.arena.record(self.find(rank, rank, kind as usize)?))
+    }
+
+    /// Says on which CPU this rank runs.
+    #[inline]
+    pub fn publish_cpu(&self) -> u32 {
+        let cpu = rustix::thread::sched_getcpu() as u32 + 1;
+        let published = &self.own.presence().cpu;
+        // Peers read this cache line in every call.
+        if published.load(Ordering::Relaxed) != cpu {
+            published.store(cpu, Ordering::Relaxed);
+        }
+        cpu
+    }
+
+    /// Whether another member last ran on this thread's CPU, and so may be unable to run while this thread spins.
+    pub fn shares_cpu(&self) -> bool {
+        let cpu = self.publish_cpu();
+        self.neighbours().any(|member| member.presence().cpu.load(Ordering::Relaxed) == cpu)
     }
 
     /// Copies `value` into the arena, and stores its offset in the word `at` of this rank's status block.

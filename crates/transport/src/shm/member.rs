@@ -21,6 +21,8 @@ pub struct Presence {
     pub(super) rings: AtomicU32,
     /// The rank will never touch the communicator's memory again.
     left: AtomicU32,
+    /// One more than the CPU on which it ran recently, or zero.
+    pub(super) cpu: AtomicU32,
 }
 
 // SAFETY: atomic integers only.

@@ -1,6 +1,7 @@
 //! What lives in shared memory, and the protocols by which ranks use it.
 
 pub mod arena;
+pub mod board;
 pub mod directory;
 mod fork;
 pub mod heap;
@@ -11,6 +12,7 @@ pub mod member;
 pub mod memory;
 pub mod notifier;
 pub mod numa;
+mod post;
 pub mod process;
 pub mod publisher;
 pub mod ring;

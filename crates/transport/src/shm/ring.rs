@@ -118,6 +118,13 @@ impl Cursor {
         Some(flag as u32 >> 8)
     }
 
+    /// Where [`Self::pop`] writes.
+    #[inline(always)]
+    #[allow(dead_code, reason = "the model checks have no caches")]
+    pub fn counter<const CELLS: usize>(inbound: &Ring<CELLS>) -> *const AtomicU32 {
+        &raw const inbound.consumed
+    }
+
     /// Gives the front cell back.
     #[inline(always)]
     pub fn pop<const CELLS: usize>(&mut self, inbound: &Ring<CELLS>) {

@@ -5,6 +5,8 @@ mod lending;
 #[allow(dead_code)]
 #[path = "../../src/shm/notifier.rs"]
 mod notifier;
+#[path = "../../src/shm/post.rs"]
+mod post;
 #[allow(dead_code)]
 #[path = "../../src/shm/ring.rs"]
 mod ring;
@@ -245,5 +247,27 @@ fn a_waker_that_finds_the_flag_lowered_can_rely_on_the_one_who_lowered_it() {
         });
         shared.1.until(|| shared.0.iter().all(|ring| Cursor::default().peek(ring).is_some()));
         senders.into_iter().for_each(|sender| sender.join().unwrap());
+    });
+}
+
+#[test]
+fn two_posts_used_in_turn_are_never_overwritten_while_they_are_read() {
+    model(|| {
+        let board = Rc::new(<[[post::Post<1>; 2]; 2]>::default());
+        let take_turns = |board: &[[post::Post<1>; 2]; 2], side: usize| {
+            for turn in 1..=3 {
+                let [own, other] = [side, 1 - side].map(|rank| &board[rank][turn % 2]);
+                // SAFETY: as in `try_send`.
+                own.data.with_mut(|data| unsafe { *data = [turn as u8] });
+                own.publish(turn as u64);
+                spin(|| (other.stamp() == turn as u64).then_some(()));
+                // SAFETY: as above.
+                assert_eq!(other.data.with(|data| unsafe { *data }), [turn as u8]);
+            }
+        };
+        let theirs = board.clone();
+        let peer = spawn(move || take_turns(&theirs, 1));
+        take_turns(&board, 0);
+        peer.join().unwrap();
     });
 }

@@ -57,7 +57,7 @@ fn the_standard_abi_is_served() {
 fn a_correct_program_stays_correct() {
     let bed = bed!();
     for mpi in MPIS {
-        let script = "$MPIRUN -n 3 ./traps progress addresses communicators threads others callback";
+        let script = "$MPIRUN -n 3 ./traps progress addresses repeats communicators threads others callback";
         let reasons =
             r#""bad_argument":1,"intercommunicator":20,"one_rank":141,"operation_or_datatype":1,"warmup":240"#;
         run_c(&bed, mpi, "traps", script).completes(3, 1).says(reasons, 1);

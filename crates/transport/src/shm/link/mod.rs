@@ -273,6 +273,22 @@ impl Link {
         Ok(self.front.as_ref())
     }
 
+    /// Like [`Self::front`], but looks `spins` more times if need be. An error is left for `front` to report.
+    #[inline(always)]
+    pub fn await_front(&mut self, directory: &Directory, spins: u32) -> Option<Fragment> {
+        let inbound = self.inbound.filter(|_| self.front.is_none())?;
+        prefetch_to_write(Cursor::counter(&inbound));
+        for spun in 0..spins {
+            prefetch_to_read(std::ptr::from_ref(self.cursor.front(&inbound)).wrapping_byte_add(LINE));
+            match self.cursor.peek(&inbound) {
+                Some(_) => break,
+                None if spun >= EAGER_SPINS => std::hint::spin_loop(),
+                None => {}
+            }
+        }
+        self.front(directory).ok()?.copied()
+    }
+
     /// Spins for the next fragment, and returns its data if it is the expected whole message in a cell or a slot.
     /// It changes nothing until `pop_whole`, and is not for use once `front` has returned a fragment.
     #[inline(always)]
@@ -285,6 +301,7 @@ impl Link {
     ) -> Option<*const u8> {
         let inbound = self.inbound?;
         let cell = self.cursor.front(&inbound);
+        prefetch_to_write(Cursor::counter(&inbound));
         let mut spun = 0;
         let label = loop {
             if bytes > ring::PAYLOAD - LINE && bytes <= ring::PAYLOAD {

@@ -54,7 +54,8 @@ impl Permit<'_> {
         unsafe { (*cursor.back(outbound).body.get()).fingerprint = fingerprint };
         cursor.push(outbound, kind | (bytes as u32) << KIND_BITS);
         // With the next cell already in this core's cache, that message crosses between cores once instead of twice.
-        if cursor.in_flight() < CELLS as u32 {
+        // If that needs the receiver's counter, it is read now, when no message waits for it.
+        if cursor.has_room(outbound, CELLS as u32) {
             let next = std::ptr::from_ref(cursor.back(outbound));
             prefetch_to_write(next);
             prefetch_to_write(next.wrapping_byte_add(LINE));

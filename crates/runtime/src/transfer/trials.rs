@@ -2,9 +2,11 @@
 //!
 //! No one method wins on every machine, and a virtual machine's cores may move apart at any time. So for each
 //! collective and size class the ranks now and then run a few calls with each method. A call's time is from the last
-//! rank's entry to the last rank's exit, which leaves out the wait for late ranks. The ranks of a host [share their
-//! clock readings](super::verdicts), and so make the same choice. When a trial runs depends only on what calls were
+//! rank's entry to the last rank's exit, which leaves out the wait for late ranks. The ranks of a host share their
+//! clock readings, and so make the same choice. When a trial runs depends only on what calls were
 //! made, which is the same everywhere.
+//!
+//! A long message is timed by its receiver alone, which tells the sender the method when it accepts the message.
 
 use rustix::time::ClockId;
 use tutti_plan::Collective;
@@ -12,18 +14,21 @@ use tutti_sys::clock::nanoseconds;
 use tutti_transport::shm::arena::SLOT_BYTES;
 use tutti_transport::shm::link::CELLS;
 
-use super::readings::MOST_READINGS;
-use crate::transfer::context::CopyMethod;
+use super::context::CopyMethod;
 
+/// The most readings of one trial.
+pub const MOST_READINGS: usize = 120;
 /// Smaller calls always use `Cached`.
 const LEAST_BYTES: usize = 4 << 10;
 /// In this order, so that a class that is called only once or twice gets the method that is never far from the best.
-const METHODS: [CopyMethod; 4] = [CopyMethod::Cached, CopyMethod::Returned, CopyMethod::Direct, CopyMethod::Streamed];
+pub const METHODS: [CopyMethod; 4] =
+    [CopyMethod::Cached, CopyMethod::Returned, CopyMethod::Direct, CopyMethod::Streamed];
 /// The least and the most timed calls of each method.
 const COUNTED: std::ops::RangeInclusive<usize> = 2..=7;
 /// Small calls get more of them, about this many bytes' worth, since their times scatter more.
 const COUNTED_BYTES: usize = 4 << 20;
-/// From here on an output may not fit the cache, so each method's last sample streams it.
+/// From here on an output may not fit the cache, so each method is tried a second time and streams it. Such calls are
+/// long enough that one timed call of each will do.
 const STREAMED_OUTPUT_BYTES: usize = 4 << 20;
 /// The calls between trials, in lengths of a trial. It doubles after each.
 const REST: std::ops::RangeInclusive<usize> = 16..=256;
@@ -59,7 +64,8 @@ impl Trial {
 
     pub fn new(collective: Collective, class: u32) -> Self {
         let warming = ((CELLS * SLOT_BYTES) >> class).clamp(1, CELLS);
-        let samples = warming + (COUNTED_BYTES >> class).clamp(*COUNTED.start(), *COUNTED.end());
+        let counted = (COUNTED_BYTES >> class).clamp(*COUNTED.start(), *COUNTED.end());
+        let samples = warming + if Self::tries_streaming(class) { 1 } else { counted };
         let best = (METHODS[0], false);
         Self { collective, class, best, samples, warming, rest: 0, resting: 0, readings: Vec::new() }
     }
@@ -73,12 +79,17 @@ impl Trial {
         }
         let call = self.readings.len() / 2;
         self.readings.push(now());
-        (METHODS[call / self.samples], self.tries_streaming() && (call + 1).is_multiple_of(self.samples))
+        Self::variant(call / self.samples)
+    }
+
+    /// All calls that stream come last. Streaming pays only once the output has left the cache.
+    fn variant(number: usize) -> (CopyMethod, bool) {
+        (METHODS[number % METHODS.len()], number >= METHODS.len())
     }
 
     /// How many calls a trial takes.
     pub fn calls(&self) -> usize {
-        self.samples * METHODS.len()
+        self.samples * METHODS.len() * if Self::tries_streaming(self.class) { 2 } else { 1 }
     }
 
     /// If `is_held`, suspends trials and keeps the current method. Otherwise the next call starts a trial.
@@ -87,8 +98,8 @@ impl Trial {
         self.readings.clear();
     }
 
-    fn tries_streaming(&self) -> bool {
-        1 << self.class >= STREAMED_OUTPUT_BYTES
+    fn tries_streaming(class: u32) -> bool {
+        1 << class >= STREAMED_OUTPUT_BYTES
     }
 
     /// Ends the call. After a trial's last, returns the readings.
@@ -106,19 +117,17 @@ impl Trial {
         Some(std::mem::take(&mut self.readings))
     }
 
-    /// Picks the fastest method. Each of `readings` is the latest among the host's ranks. Returns each method's time in
-    /// nanoseconds.
-    pub fn conclude(&mut self, readings: &[u64]) -> [(CopyMethod, u64); METHODS.len()] {
-        let mut times: Vec<u64> =
-            readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry)).collect();
-        let gains =
-            times.chunks(self.samples).filter(|times| times[self.samples - 1] < times[self.samples - 2]).count();
-        let streams = self.tries_streaming() && 2 * gains > METHODS.len();
-        let scores = std::array::from_fn(|at| {
-            let counted = &mut times[at * self.samples + self.warming..(at + 1) * self.samples];
-            (METHODS[at], *counted.select_nth_unstable((counted.len() - 1) / 2).1)
-        });
-        self.best = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(method, _)| (method, streams));
+    /// Picks the fastest method. Each of `readings` is the latest among the host's ranks. Returns each variant's time
+    /// in nanoseconds.
+    pub fn conclude(&mut self, readings: &[u64]) -> Vec<((CopyMethod, bool), u64)> {
+        let times = readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry));
+        let mut times = Vec::from_iter(times);
+        let score = |(number, times): (usize, &mut [u64])| {
+            let counted = &mut times[self.warming..];
+            (Self::variant(number), *counted.select_nth_unstable((counted.len() - 1) / 2).1)
+        };
+        let scores = Vec::from_iter(times.chunks_mut(self.samples).enumerate().map(score));
+        self.best = scores.iter().min_by_key(|(_, time)| time).map_or(self.best, |&(variant, _)| variant);
         scores
     }
 }
@@ -149,7 +158,7 @@ mod tests {
         let streaming_wins =
             |(method, streams)| u64::from(streams) + if method == CopyMethod::Streamed { 5 } else { 9 };
         let calls = [(); 3].map(|()| run_until_verdict(&mut trial, streaming_wins));
-        assert_eq!((trial.best, calls), ((CopyMethod::Streamed, false), [12, 17 * 12, 33 * 12]));
+        assert_eq!((trial.best, calls), ((CopyMethod::Streamed, false), [16, 17 * 16, 33 * 16]));
         run_until_verdict(&mut trial, |(method, streams)| {
             u64::from(!streams) + if method == CopyMethod::Direct { 5 } else { 9 }
         });

@@ -1,5 +1,7 @@
 //! The handle through which front ends use a communicator.
 
+mod calls;
+
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,18 +17,15 @@ use tutti_transport::shm::heap::View;
 use tutti_transport::shm::lease::LeaseWatch;
 
 use crate::bootstrap::{self, Joined, MAX_RANKS, Membership, Oversubscription, UniqueId, check_encryption};
-use crate::call::{Call, Incoming, Work};
+use crate::call::{Call, Work};
 use crate::check::RankInfo;
-use crate::completion::{Options, Progress};
 use crate::device_call_log::DeviceCallLog;
-use crate::engine::Engine;
 use crate::explain::{self, Explanation};
 use crate::group::Group;
 use crate::health::call_log::Side;
 use crate::policy::Policy;
 use crate::progress::handle::Handle;
-use crate::progress::state::{CommunicatorState, guarded};
-use crate::request::{Drive, Request};
+use crate::progress::state::CommunicatorState;
 use crate::selection::Selection;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
@@ -461,115 +460,5 @@ impl Communicator {
     /// Ways to copy are not tried meanwhile, and are tried afresh afterwards. All ranks must do the same, while idle.
     pub fn impose(&self, imposed: Option<(Collective, Choice)>) -> Result<()> {
         self.state.lock()?.impose(imposed)
-    }
-
-    /// Runs a collective, after those already started.
-    ///
-    /// # Safety
-    /// The buffers that this rank uses must be valid for the call's sizes, and left alone by other threads.
-    // The whole path of a short call is inlined into this function. It is itself not inlined, so that it is compiled
-    // with this crate's optimisation and not the caller's.
-    #[inline(never)]
-    pub unsafe fn run(&self, call: &Call) -> Result<()> {
-        // SAFETY: passed on from the caller; the wait outlasts the work.
-        unsafe { self.begin_inline(call) }?.map_or(Ok(()), |request| request.wait().map(drop))
-    }
-
-    /// Runs a collective for as long as it flows, and returns a request if it is not complete by then. Only a thread
-    /// that waits for the request, or tests it, moves it on.
-    ///
-    /// # Safety
-    /// As for [`Self::start`].
-    #[inline(never)]
-    pub unsafe fn begin(&self, call: &Call) -> Result<Option<Request>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.begin_inline(call) }
-    }
-
-    /// # Safety
-    /// As for [`Self::start`].
-    #[inline(always)]
-    unsafe fn begin_inline(&self, call: &Call) -> Result<Option<Request>> {
-        let mut engine = self.state.lock()?;
-        if !engine.can_run() {
-            drop(engine);
-            // SAFETY: passed on from the caller.
-            return unsafe { self.begin_in_turn(call) };
-        }
-        // SAFETY: as above.
-        let unfinished = unsafe { self.state.run(&mut engine, call) }?;
-        Ok(unfinished.map(|completion| Request { state: self.state.clone(), completion, drive: Drive::Caller }))
-    }
-
-    /// # Safety
-    /// As for [`Self::start`].
-    #[inline(never)]
-    unsafe fn begin_in_turn(&self, call: &Call) -> Result<Option<Request>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.start(Work::Collective(call.clone()), Drive::Caller) }.map(Some)
-    }
-
-    /// Starts work.
-    ///
-    /// # Safety
-    /// As for [`Self::run`], until the request has an outcome or [`Self::abort`] has returned.
-    pub unsafe fn start(&self, work: Work, drive: Drive) -> Result<Request> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.start_with(work, drive, Options::default()) }
-    }
-
-    /// The same with options.
-    ///
-    /// # Safety
-    /// As for [`Self::start`], which includes the memory that the staging copies.
-    pub unsafe fn start_with(&self, work: Work, drive: Drive, options: Options) -> Result<Request> {
-        self.check(&work)?;
-        // SAFETY: passed on from the caller.
-        unsafe { self.submit(work, drive, options, false) }
-    }
-
-    /// Starts a send or receive of a device engine's data. It matches only others of its kind, never times out, and
-    /// moves when a thread drives this communicator.
-    ///
-    /// # Safety
-    /// As for [`Self::start`].
-    pub unsafe fn start_for_proxy(&self, work: Work) -> Result<Request> {
-        self.check(&work)?;
-        if matches!(work, Work::Collective(_) | Work::Receive(Incoming { from: None, .. })) {
-            return Err(Error::argument("a proxy takes only a send, or a receive from a given rank".into()));
-        }
-        // SAFETY: passed on from the caller.
-        unsafe { self.submit(work, Drive::Caller, Options::default(), true) }
-    }
-
-    /// # Safety
-    /// As for [`Self::start_with`].
-    unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_proxied: bool) -> Result<Request> {
-        let state = &self.state;
-        let completion = Progress::new(options, drive == Drive::Caller);
-        let loss = if let (Work::Send(message), false) = (&work, is_proxied) {
-            state.poll_for_faults(message.to)
-        } else {
-            None
-        };
-        let mut engine = state.lock()?;
-        match loss {
-            Some(loss) => completion.fail(&loss),
-            // SAFETY: passed on from the caller.
-            None => guarded(|| unsafe { engine.submit(work, completion.clone(), is_proxied) })
-                .map_err(|error| state.fail(&mut engine, error))?,
-        }
-        // A message to oneself may have completed the last background work.
-        if drive == Drive::Background || engine.is_idle() {
-            state.in_background.store(!engine.is_idle(), Ordering::Relaxed);
-        }
-        drop(engine);
-        state.wake_own();
-        if drive == Drive::Background {
-            // Small work may be done with this one turn. A single rank has no progress thread, and nobody to wait for.
-            while state.step(Engine::poll) && state.group.is_none() {}
-            state.hand_over();
-        }
-        Ok(Request { state: state.clone(), completion, drive })
     }
 }
