@@ -218,7 +218,11 @@ impl Node {
             Event::Reached(peer) => self.watcher.reached(peer, now),
             Event::Undelivered(peer, DialError::Refused) => self.refused(peer, now),
             Event::Undelivered(..) => {}
-            Event::WatchOpened(id, peer) => self.watcher.opened(id, peer, now, &mut self.actions),
+            Event::WatchOpened(id, peer) => {
+                self.watcher.opened(id, peer, now, &mut self.actions);
+                // The peer may have been cut off, and the rank that was to tell it may have left meanwhile.
+                self.send_news(peer);
+            }
             Event::WatchFailed(peer, error) => self.watcher.failed(peer, error, now),
             Event::WatchReceived(id, message) => self.watcher.received(id, message, &mut self.facts),
             Event::WatchEnded(id, ending) => self.watcher.ended(id, ending, now, &mut self.facts),
@@ -248,6 +252,14 @@ impl Node {
 
     fn send(&mut self, peer: WorldRank, body: Body) {
         self.actions.push_back(Action::Send(peer, Message(body)));
+    }
+
+    /// Sends `peer` the news that it is not known to have, if there is any.
+    fn send_news(&mut self, peer: WorldRank) {
+        let items = self.facts.news[self.gossip.known_to(peer)..].to_vec();
+        if !items.is_empty() {
+            self.send(peer, Body::News { items, end: self.facts.news.len() });
+        }
     }
 
     fn receive(&mut self, peer: WorldRank, body: Body, now: Time, communicators: &impl Communicators) {
@@ -314,13 +326,9 @@ impl Node {
     /// Acts on all that has happened. Returns when to be called again if nothing else does.
     pub fn tick(&mut self, now: Time, communicators: &impl Communicators) -> Option<Time> {
         let wake = self.watcher.tick(now, &mut self.facts, &mut self.actions);
-        let end = self.facts.news.len();
-        let (told, gossips_wake) = self.gossip.tick(end, now, &self.facts);
+        let (told, gossips_wake) = self.gossip.tick(self.facts.news.len(), now, &self.facts);
         let mut wake = earlier(wake, gossips_wake);
-        for peer in told {
-            let items = self.facts.news[self.gossip.known_to(peer)..].to_vec();
-            self.send(peer, Body::News { items, end });
-        }
+        told.into_iter().for_each(|peer| self.send_news(peer));
         for at in 0..self.busy.len() {
             let context_id = self.busy[at];
             wake = earlier(wake, self.spread_revocation(context_id, now));

@@ -3,9 +3,12 @@
 use clap::ValueEnum;
 use tutti_control_sim::{Bug, Scenario, run, start_up};
 
+/// Later seeds with rare events: news that a cut hides, a commit whose messenger goes, and a root that ends early.
+const RARE: [u64; 5] = [322_929, 673_706, 561_279, 821_053, 431_788];
+
 #[test]
 fn the_first_seeds_keep_every_promise() {
-    for seed in 0..2000 {
+    for seed in (0..2000).chain(RARE) {
         if let Err(violation) = run(&Scenario::of_seed(seed), false, false) {
             panic!("seed {seed} {violation}");
         }
@@ -14,7 +17,7 @@ fn the_first_seeds_keep_every_promise() {
 
 #[test]
 fn the_first_start_ups_keep_every_promise() {
-    for seed in 0..2000 {
+    for seed in (0..2000).chain(RARE) {
         if let Err(violation) = start_up::run(&start_up::Scenario::of_seed(seed), false) {
             panic!("seed {seed} {violation}");
         }

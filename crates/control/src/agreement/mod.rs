@@ -159,7 +159,13 @@ impl Agreement {
 
     pub(crate) fn receive(&mut self, from: Rank, message: Message, now: Time) {
         match (message, &mut self.service) {
-            (Message::Hail, _) => self.outputs.push_back(Output::Send(from, Message::Here)),
+            (Message::Hail, _) => {
+                if !self.ballot.held.is_empty() {
+                    self.outputs.push_back(Output::Send(from, Message::Held(self.ballot.held.clone())));
+                }
+                self.outputs.push_back(Output::Send(from, Message::Here));
+            }
+            (Message::Held(decisions), _) => decisions.into_iter().for_each(|decision| self.learn(decision)),
             (Message::Poll(order, hosts), _) => self.obey(from, *order, hosts, now),
             (Message::Gone(votes), _) => {
                 if self.former_members.iter().all(|(known, _)| *known != from) {

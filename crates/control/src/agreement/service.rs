@@ -27,6 +27,8 @@ pub struct Service {
     pub phase_began: Time,
     /// When the order last came, or the leader last sent it.
     renewed: Time,
+    /// When it last asked why the order has stopped coming.
+    asked: Time,
     tally: Tally,
     /// When the parent was last told; absent while it is owed an answer.
     reported: Option<Time>,
@@ -40,6 +42,7 @@ impl Service {
             tree: Tree::new(order, hosts, own_host, now),
             phase_began: now,
             renewed: now,
+            asked: now,
             tally: Tally::default(),
             reported: None,
             has_news: false,
@@ -105,6 +108,14 @@ impl Service {
     ) -> (Tally, bool) {
         if self.parent.is_none() && now - self.renewed >= HEARTBEAT {
             self.renew(None, self.tree.order.clone(), now, outputs);
+        }
+        // The commit is lost if a rank above this one dies or leaves the communicator before it has passed that on.
+        if let Some(parent) =
+            self.parent.filter(|_| !self.is_final() && now - self.renewed.max(self.asked) >= 2 * HEARTBEAT)
+        {
+            self.asked = now;
+            let above = if knowledge.departures.contains_key(&parent) { self.term().leader } else { parent };
+            outputs.push_back(Output::Send(above, Message::Hail));
         }
         self.tree.tick(hosts, knowledge, now, outputs);
 

@@ -15,7 +15,7 @@ use super::Output;
 use super::ballot::{Order, Term};
 use super::tally::{Knowledge, Tally};
 use crate::Time;
-use crate::decision::Vote;
+use crate::decision::{Decision, Vote};
 
 /// The most branches on each side of a rank's own host.
 const BRANCHES: u32 = 8;
@@ -72,9 +72,11 @@ impl Hosts {
 /// What ranks on different hosts say about a shrink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// Asks whether the rank can be a delegate.
+    /// Asks whether the rank can be a delegate. A delegate that hears no more orders also sends it, to learn why.
     Hail,
     Here,
+    /// Comes before that if the rank knows of decisions that hold.
+    Held(Vec<Decision>),
     /// The answer of a rank that has left the communicator, with its votes there.
     Gone(Vec<Vote>),
     /// Has the rank serve these hosts. It is repeated while the leader lives.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tutti_sys::error::Report;
+use tutti_sys::error::{ErrorKind, Report};
 use tutti_sys::rank::Rank;
 
 use super::message::{Action, Arrival, Door, Event, LinkId, Message};
@@ -142,6 +142,14 @@ impl Machine for Relay {
             Event::Dialled(Ok(link)) => {
                 self.uplink = Some(link);
                 self.send_up(Message::Relay { rank: self.own, is_tcp: self.is_tcp, door: None, insists: true });
+            }
+            // The root also ends when another rank has failed the start-up, so this blames nobody.
+            Event::Dialled(Err(cause)) if self.parent == Parent::Root => {
+                let message = format!(
+                    "start-up ended before rank {} had joined it; another rank has failed, or rank 0 is out of reach: {cause}",
+                    self.own
+                );
+                self.subtree.fail(&Report { kind: ErrorKind::PeerLost, rank: None, message });
             }
             Event::Dialled(Err(cause)) => self.lose_parent(&cause),
             Event::Received(link, message) if Some(link) == self.uplink => self.receive_from_parent(link, message, now),
