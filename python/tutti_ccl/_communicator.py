@@ -90,7 +90,7 @@ class Communicator(Calls[Any, Status | None]):
             sent = [operator.index(count) for count in counts]
         except TypeError as error:
             raise InvalidArgumentError(f"counts must be whole numbers: {error}") from None
-        if not all(0 <= count <= len(rows) for count in sent):
+        if min(sent, default=0) < 0 or sum(sent) != len(rows):
             raise InvalidArgumentError(f"counts are {sent}, but input has {len(rows)} rows")
         output, received = self._core.alltoall_counted(rows, len(rows), sent, partial(np.empty, dtype=rows.dtype))
         return output.reshape(sum(received), *rows.shape[1:]), received

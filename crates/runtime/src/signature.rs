@@ -71,7 +71,8 @@ impl fmt::Display for Signature {
         let data_type = Meaning((self.kind >> MEANING_SHIFT) as u32 % (1 << Meaning::BITS)).describe(data_type);
         match collective {
             Collective::Barrier => return out.write_str("barrier"),
-            Collective::Alltoallv => write!(out, "{collective}({data_type}")?,
+            // Only pairs of ranks know the counts, or there are none.
+            _ if collective.has_counts() && self.count == 0 => write!(out, "{collective}({data_type}")?,
             _ if collective.has_counts() => write!(out, "{collective}({} {data_type} in all", self.count)?,
             _ => write!(out, "{collective}({} {data_type}", self.count)?,
         }

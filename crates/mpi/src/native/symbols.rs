@@ -52,6 +52,19 @@ pub fn function(name: &str) -> Option<usize> {
     find(libc::RTLD_NEXT, name)
 }
 
+/// Whether two addresses lie in the same shared object.
+pub fn are_in_one_object(addresses: [usize; 2]) -> bool {
+    let [first, second] = addresses.map(|address| {
+        let mut found = std::mem::MaybeUninit::<libc::Dl_info>::zeroed();
+        // SAFETY: it only looks the address up, and all zeros is a valid record.
+        unsafe {
+            libc::dladdr(address as *const c_void, found.as_mut_ptr());
+            found.assume_init().dli_fbase
+        }
+    });
+    first == second
+}
+
 /// A variable of the MPI. The program may hold a copy of it, which is then the one in use.
 pub fn variable(name: &str) -> Option<usize> {
     find(libc::RTLD_DEFAULT, name)

@@ -71,7 +71,7 @@ macro_rules! collective {
             unsafe extern "C" fn plain($($argument: Word,)* comm: Word) -> c_int {
                 // SAFETY: the program has called this function with its arguments.
                 unsafe {
-                    let taken = $may_take.then(|| take(Width::Int, $($argument,)* comm)).flatten();
+                    let taken = ($may_take && !PLAIN.is_profiler()).then(|| take(Width::Int, $($argument,)* comm)).flatten();
                     taken.unwrap_or_else(|| PLAIN.call(&[$($argument,)* comm]))
                 }
             }
@@ -80,7 +80,7 @@ macro_rules! collective {
             unsafe extern "C" fn large($($argument: Word,)* comm: Word) -> c_int {
                 // SAFETY: as above.
                 unsafe {
-                    let taken = $may_take.then(|| take(Width::Large, $($argument,)* comm)).flatten();
+                    let taken = ($may_take && !LARGE.is_profiler()).then(|| take(Width::Large, $($argument,)* comm)).flatten();
                     let roles = [$(Role::$role,)* Role::Handle];
                     taken.unwrap_or_else(|| LARGE.call_large(&PLAIN, &[$($argument,)* comm], &roles))
                 }
@@ -146,7 +146,7 @@ macro_rules! followed {
                 static NEXT: Next = Next::new(concat!($prefix, stringify!($name)));
                 // SAFETY: the program has called this function with its arguments.
                 let code = unsafe { NEXT.call(&[$($argument),*]) };
-                if code == 0 && !is_forwarding() {
+                if code == 0 && !is_forwarding() && !NEXT.is_profiler() {
                     Mpi::get().map($afterwards);
                 }
                 code

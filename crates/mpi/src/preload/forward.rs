@@ -17,7 +17,7 @@ thread_local! {
     static IS_FORWARDING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is in a call that was passed on. The MPI or a profiler may then call the `PMPI_` form.
+/// Whether this thread is in a call that was passed on. The MPI may then call the `PMPI_` form.
 #[inline]
 pub fn is_forwarding() -> bool {
     IS_FORWARDING.get()
@@ -50,15 +50,26 @@ pub enum Role {
 pub struct Next {
     name: &'static str,
     address: OnceLock<Option<usize>>,
+    is_profiler: OnceLock<bool>,
 }
 
 impl Next {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, address: OnceLock::new() }
+        Self { name, address: OnceLock::new(), is_profiler: OnceLock::new() }
     }
 
     fn address(&self) -> Option<usize> {
         *self.address.get_or_init(|| symbols::function(self.name))
+    }
+
+    /// Whether it is the wrapper of a profiler that the program has linked. That must see the call first, and Tutti then
+    /// takes the wrapper's call of the `PMPI_` form.
+    #[inline(always)]
+    pub fn is_profiler(&self) -> bool {
+        *self.is_profiler.get_or_init(|| {
+            let wrapper = self.address().zip(symbols::function(&format!("P{}", self.name)));
+            wrapper.is_some_and(|addresses| !symbols::are_in_one_object(addresses.into()))
+        })
     }
 
     /// # Safety
@@ -71,7 +82,7 @@ impl Next {
         };
         let [a, b, c, d, e, f, g, h, i]: [Word; MOST_ARGUMENTS] =
             std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
-        let was_forwarding = IS_FORWARDING.replace(true);
+        let was_forwarding = IS_FORWARDING.replace(is_forwarding() || !self.is_profiler());
         // SAFETY: passed on from the caller.
         let code = unsafe { std::mem::transmute::<usize, Function>(address)(a, b, c, d, e, f, g, h, i) };
         IS_FORWARDING.set(was_forwarding);

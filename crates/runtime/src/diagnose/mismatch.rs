@@ -34,10 +34,10 @@ pub fn differing_call(group: &Group, side: Side) -> Option<Error> {
     group.shm.neighbours().find_map(intra_node).or_else(|| group.inter_node_snapshots().find_map(inter_node))
 }
 
-/// The error for a message from `peer` that is not the `count` elements that this call expects. One from another host
+/// The error for a message from `peer` that is not what this call expects, which may be `count` elements. One from another host
 /// says in which call it was `sent`.
 #[cold]
-pub fn stray_message(group: &Group, peer: Rank, count: usize, sent: Option<(u64, Signature)>) -> Error {
+pub fn stray_message(group: &Group, peer: Rank, count: Option<usize>, sent: Option<(u64, Signature)>) -> Error {
     let rank = group.rank;
     let own = CallLogSnapshot::of(group.status_block().call_log(Side::Host));
     let by_message =
@@ -46,8 +46,9 @@ pub fn stray_message(group: &Group, peer: Rank, count: usize, sent: Option<(u64,
         let call = own.last_call();
         let theirs = sent.filter(|&(sequence, _)| sequence != own.begun);
         let got = theirs.map_or("another message".into(), |(at, call)| format!("a message of {call}, number {at}"));
+        let expected = count.map_or("data".into(), |count| format!("{count} elements"));
         let message = format!(
-            "rank {rank} expected {count} elements from rank {peer} in {call}, but got {got}: \
+            "rank {rank} expected {expected} from rank {peer} in {call}, but got {got}: \
              their calls or counts differ, here or earlier"
         );
         Error::blaming(peer, ErrorKind::Mismatch, message)

@@ -187,9 +187,9 @@ impl Collectives {
         {
             // SAFETY: passed on from the caller.
             if !unsafe { posted.finish(&plan.context, board, &group.shm, sources, 0) } {
-                return board.dissenter().map_or(Ok(Pass::Stalled), |peer| {
-                    Err(diagnose::stray_message(group, peer, plan.signature.count as usize, None))
-                });
+                return board
+                    .dissenter()
+                    .map_or(Ok(Pass::Stalled), |peer| Err(diagnose::stray_message(group, peer, None, None)));
             }
         } else if !self.has_moved_all {
             // SAFETY: passed on from the caller; scratch is held until the plan ends.

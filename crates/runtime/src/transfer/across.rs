@@ -31,7 +31,7 @@ impl Transfer {
         let peer = links.peer(link);
         let LatestCall { number, kind, count } = links.inter_node(link).call();
         let call = (number, Signature { kind, count });
-        let error = diagnose::stray_message(present(&links.group), peer, self.total, Some(call));
+        let error = diagnose::stray_message(present(&links.group), peer, Some(self.total), Some(call));
         links.mark_broken(link, LinkError::new(peer, error));
         None
     }

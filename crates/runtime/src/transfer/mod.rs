@@ -197,7 +197,12 @@ impl Transfer {
             let bytes = match links.intra_node.get_mut(link) {
                 Some(intra_node) => match intra_node.front(&present(&links.group).shm)? {
                     Some(fragment) if fragment.fingerprint != fingerprint => {
-                        return Err(diagnose::stray_message(present(&links.group), intra_node.peer, self.total, None));
+                        return Err(diagnose::stray_message(
+                            present(&links.group),
+                            intra_node.peer,
+                            Some(self.total),
+                            None,
+                        ));
                     }
                     fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
                 },

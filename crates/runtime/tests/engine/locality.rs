@@ -7,7 +7,7 @@ use tutti_topology::affinity;
 use tutti_topology::memory::node_at;
 
 use crate::collectives::cases;
-use crate::job::{allreduce, barrier, call, each, processes, run, settings, skip};
+use crate::job::{allreduce, call, each, processes, run, settings, skip};
 
 /// Makes this thread seem to be confined to `node`, whichever CPUs it has, and perhaps to the one cache there.
 fn confine(settings: &mut Settings, node: u32, has_cache: bool) -> Tree {

@@ -65,6 +65,17 @@ fn a_correct_program_stays_correct() {
 }
 
 #[test]
+fn a_linked_profiler_sees_the_calls_that_tutti_takes() {
+    let bed = bed!();
+    for mpi in MPIS {
+        let script =
+            "$CC -shared -fPIC $SOURCES/profiler.c -o profiler.so; $CC $SOURCES/traps.c $PWD/profiler.so -o traps
+            touch go; $MPIRUN -n 2 ./traps late";
+        run(&bed, mpi, script).completes(2, 1).says("the profiler saw 1 barrier", 2).says(r#""taken":1,"version""#, 1);
+    }
+}
+
+#[test]
 fn each_of_fortrans_bindings_is_served() {
     let bed = bed!();
     for (mpi, binding) in MPIS.into_iter().flat_map(|mpi| [1, 2, 3].map(|binding| (mpi, binding))) {
