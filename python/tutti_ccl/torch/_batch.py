@@ -14,7 +14,7 @@ from tutti_ccl._errors import InvalidArgumentError
 from tutti_ccl.torch._tensors import Operand, Staging, memory, placed
 
 _Kind: Any = dist.ReduceOp.RedOpType
-_SUM: Any = _Kind.SUM
+SUM: Any = _Kind.SUM
 # By number, since hashing and comparing PyTorch's enum costs a short call 4 % of its time.
 _OPS: dict[int, Op] = {
     _Kind.SUM.value: "sum",
@@ -31,7 +31,7 @@ _OPS: dict[int, Op] = {
 def reduction(op: Any) -> Op:
     """Tutti's name for PyTorch's `ReduceOp`."""
     # Comparing takes a third of the time that reading the kind does.
-    if op == _SUM:
+    if op == SUM:
         return "sum"
     known = _OPS.get(op.op.value)
     if known is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tutti_ccl import _leaving, _native
 from tutti_ccl._errors import InvalidArgumentError, TimedOutError
 from tutti_ccl.torch import _backward, _futures
-from tutti_ccl.torch._batch import Batch, reduction
+from tutti_ccl.torch._batch import SUM, Batch, reduction
 from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
 from tutti_ccl.torch._tensors import ELEMENTS, Staging, as_memory, is_plain, resolved
@@ -21,7 +21,7 @@ _ZERO = timedelta(0)
 _TORCH = SimpleNamespace(
     types=[Tensor, torch.nn.Parameter],
     elements=ELEMENTS,
-    sum=torch.distributed.ReduceOp.RedOpType.SUM,
+    sum=SUM,
     reduction=reduction,
     no_timeout=_ZERO,
 )

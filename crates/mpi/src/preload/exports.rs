@@ -6,8 +6,9 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU16;
 
-use super::forward::{Next, Role, is_forwarding};
-use super::taken::{Outcome, Stop, Taken, Width};
+use super::arguments::{Role, Width};
+use super::forward::{Next, is_forwarding};
+use super::taken::{Outcome, Stop, Taken};
 use super::translations::Arguments;
 use super::{communicators, moving, reducing, report};
 use crate::native::Mpi;

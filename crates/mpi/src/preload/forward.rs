@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use tutti_settings::Level;
 
-use super::taken::Width;
+use super::arguments::{Role, Width};
 use crate::native::abi::Word;
 use crate::native::{Mpi, Place, symbols};
 
@@ -21,29 +21,6 @@ thread_local! {
 #[inline]
 pub fn is_forwarding() -> bool {
     IS_FORWARDING.get()
-}
-
-/// What an argument is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// A datatype, an operation or a communicator.
-    Handle,
-    /// An array of datatypes.
-    Handles,
-    /// The receive buffer, or the only one.
-    Receive,
-    Root,
-    /// The send buffer, which may be `MPI_IN_PLACE`.
-    Send,
-    Count,
-    /// An array that every rank gives, with an entry for each rank of the other group if there is one.
-    Array,
-    /// The same, unless the call is in place.
-    SendArray,
-    /// The same on the root alone.
-    RootArray,
-    /// An array with an entry for each rank of the caller's group.
-    LocalArray,
 }
 
 /// One of the MPI's functions that this library exports too.

@@ -11,6 +11,7 @@
 //! All ranks of a correct program must decide alike whether a call is taken. So the decision depends only on the
 //! communicator, on how many collectives it has had, and on a reduction's datatype and operation.
 
+mod arguments;
 mod communicators;
 mod exports;
 mod forward;

@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use tutti_core::{Blocks, Call, Collective, DataType, Operation};
 
+use super::arguments::Width;
 use super::staging::{self, Placed, Side, packed};
-use super::taken::{Outcome, Taken, Width, count};
+use super::taken::{Outcome, Taken, count};
 use crate::native::Elements;
 use crate::native::abi::Word;
 

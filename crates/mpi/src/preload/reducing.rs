@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use tutti_core::{Blocks, Call, Collective};
 
+use super::arguments::Width;
 use super::pairs::{self, LOCATED_BYTES};
 use super::report::Reason;
 use super::staging::{self, Side, packed};
-use super::taken::{Outcome, Taken, Width, count};
+use super::taken::{Outcome, Taken, count};
 use crate::element::{Conversion, Reduction};
 use crate::native::abi::Word;
 use crate::native::{Datatype, Direction, Elements};

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use tutti_core::{Call, Communicator, Error, ErrorKind, Request};
 use tutti_settings::Level;
 
-use super::forward::Role;
+use super::arguments::Role;
 use super::report::Reason;
 use super::translations::{Arguments, Caller, Translations};
 use crate::native::abi::Word;
@@ -38,34 +38,6 @@ impl From<Error> for Stop {
 impl From<Code> for Stop {
     fn from(code: Code) -> Self {
         Self::Mpi(code)
-    }
-}
-
-/// Whether a function's counts and displacements are `int`, or have 64 bits as in the forms whose names end in `_c`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Width {
-    Int,
-    Large,
-}
-
-impl Width {
-    #[inline]
-    pub fn value(self, argument: Word) -> isize {
-        if self == Self::Int { argument as c_int as isize } else { argument as isize }
-    }
-
-    /// # Safety
-    /// `array` must be null, or have more than `index` entries.
-    #[inline]
-    pub unsafe fn entry(self, array: Word, index: usize) -> Outcome<isize> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match self {
-                _ if array == 0 => Err(Reason::BadArgument.into()),
-                Self::Int => Ok(*(array as *const c_int).add(index) as isize),
-                Self::Large => Ok(*(array as *const isize).add(index)),
-            }
-        }
     }
 }
 

@@ -7,8 +7,7 @@ use std::ffi::c_int;
 
 use tutti_core::Call;
 
-use super::forward::Role;
-use super::taken::Width;
+use super::arguments::{Role, Width};
 use crate::native::abi::Word;
 
 const ENTRIES: usize = 16;
