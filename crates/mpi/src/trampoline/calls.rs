@@ -13,6 +13,7 @@ use tutti_core::{
 use super::communicators::communicator;
 use super::constants::{self, IN_PLACE};
 use super::errors::code_of;
+use super::pages::prepare_output;
 use crate::element::{Element, Op, Reduction};
 
 fn refuse(cause: &str) -> Error {
@@ -48,6 +49,7 @@ unsafe fn reduce(
     let element = element(datatype)?;
     let op = constants::op(op);
     let send = input(send)?;
+    prepare_output(receive, bytes(count as c_int, datatype)?);
     // SAFETY: see the module.
     unsafe {
         match (op.and_then(|op| Reduction::of(element, op)), element, op) {
@@ -141,7 +143,10 @@ unsafe extern "C" fn MPIABI_Allgather(
         }
         let call = Call::new(Collective::Allgather, DataType::U8, Operation::Sum, block);
         // SAFETY: see the module.
-        unsafe { communicator(comm)?.run(&call.between(send, receive)) }
+        let comm = unsafe { communicator(comm) }?;
+        prepare_output(receive, block * comm.size());
+        // SAFETY: as above.
+        unsafe { comm.run(&call.between(send, receive)) }
     })
 }
 
@@ -153,7 +158,9 @@ fn send_of(buffer: *const u8, count: c_int, datatype: usize, to: c_int, tag: c_i
 /// XLA always knows a message's length, so any other is a mismatch.
 fn receive_of(buffer: *mut u8, count: c_int, datatype: usize, from: c_int, tag: c_int) -> Result<Work> {
     let (from, tag) = (natural("source", from)?, natural("tag", tag)? as u32);
-    Ok(Work::Receive(Incoming::exactly(buffer, bytes(count, datatype)?, DataType::U8, from, tag)))
+    let bytes = bytes(count, datatype)?;
+    prepare_output(buffer, bytes);
+    Ok(Work::Receive(Incoming::exactly(buffer, bytes, DataType::U8, from, tag)))
 }
 
 /// XLA frees its buffers after an error, so no other message may then be left under way.

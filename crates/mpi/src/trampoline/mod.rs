@@ -7,4 +7,5 @@ mod calls;
 mod communicators;
 mod constants;
 mod errors;
+mod pages;
 mod unsupported;

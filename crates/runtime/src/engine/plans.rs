@@ -119,6 +119,7 @@ impl Plans {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
             known.unwrap_or_else(|| {
                 let mut trial = Trial::new(collective, class);
+                trial.is_crowded = policy.selection.placement.most_on_a_host() > policy.selection.placement.cpus();
                 trial.hold(policy.imposed.is_some());
                 append(&mut self.trials, trial)
             })

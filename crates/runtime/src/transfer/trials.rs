@@ -39,6 +39,9 @@ const _: () = assert!(2 * METHODS.len() * (CELLS + *COUNTED.end()) <= MOST_READI
 pub struct Trial {
     pub collective: Collective,
     pub class: u32,
+    /// Ranks share CPUs. What an early rank does then keeps the late ones from running, so a call's time is from the
+    /// first rank's entry.
+    pub is_crowded: bool,
     /// The method, and whether to stream the output.
     pub best: (CopyMethod, bool),
     /// The calls of each method, of which the first `warming` are not timed. What a slot costs depends on the method
@@ -67,7 +70,7 @@ impl Trial {
         let counted = (COUNTED_BYTES >> class).clamp(*COUNTED.start(), *COUNTED.end());
         let samples = warming + if Self::tries_streaming(class) { 1 } else { counted };
         let best = (METHODS[0], false);
-        Self { collective, class, best, samples, warming, rest: 0, resting: 0, readings: Vec::new() }
+        Self { collective, class, is_crowded: false, best, samples, warming, rest: 0, resting: 0, readings: Vec::new() }
     }
 
     /// The method for the call that starts now, and whether it streams its output.
@@ -78,8 +81,13 @@ impl Trial {
             return self.best;
         }
         let call = self.readings.len() / 2;
-        self.readings.push(now());
+        self.readings.push(self.coded_entry(now()));
         Self::variant(call / self.samples)
+    }
+
+    /// Ranks keep the greatest of each reading. Of complemented times, that is the earliest.
+    fn coded_entry(&self, time: u64) -> u64 {
+        if self.is_crowded { !time } else { time }
     }
 
     /// All calls that stream come last. Streaming pays only once the output has left the cache.
@@ -117,10 +125,10 @@ impl Trial {
         Some(std::mem::take(&mut self.readings))
     }
 
-    /// Picks the fastest method. Each of `readings` is the latest among the host's ranks. Returns each variant's time
+    /// Picks the fastest method. Each of `readings` is the greatest among the host's ranks. Returns each variant's time
     /// in nanoseconds.
     pub fn conclude(&mut self, readings: &[u64]) -> Vec<((CopyMethod, bool), u64)> {
-        let times = readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(*entry));
+        let times = readings.as_chunks().0.iter().map(|[entry, exit]| exit.saturating_sub(self.coded_entry(*entry)));
         let mut times = Vec::from_iter(times);
         let score = |(number, times): (usize, &mut [u64])| {
             let counted = &mut times[self.warming..];

@@ -77,6 +77,18 @@ fn share_id(comm: &Communicator) -> UniqueId {
 }
 
 #[test]
+fn a_communicator_with_a_longer_timeout_gets_a_failure_detector_of_its_own() {
+    processes_on_any_hosts(&[DONE; 2], &[], |mut settings| {
+        let world = Communicator::from_env(&settings).unwrap();
+        settings.set("timeout", "120").unwrap();
+        let patient = Communicator::join_beside(Some(&world), &share_id(&world), world.rank(), 2, &settings).unwrap();
+        let listeners = tcp_sockets().iter().filter(|(_, state)| state == LISTENING).count();
+        assert_eq!(listeners, 2 * usize::from(world.spans_hosts()));
+        barrier(&patient).unwrap();
+    });
+}
+
+#[test]
 fn some_ranks_of_a_job_make_a_communicator_that_shares_it_and_outlives_the_first() {
     processes_on_any_hosts(&[DONE, DONE, DONE, KILLED], &[], |settings| {
         let world = Communicator::from_env(&settings).unwrap();
