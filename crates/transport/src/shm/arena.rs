@@ -88,7 +88,10 @@ impl Arena {
     #[inline(always)]
     pub fn slot(&self, index: u16) -> (&Claim, *mut u8) {
         let index = usize::from(index) % MAX_SLOTS;
-        (&self.header().claims[index], self.0.start().wrapping_add(SLOTS_START + index * SLOT_BYTES))
+        // Slots that are used in turn have claims that are far apart, out of a hardware prefetcher's reach.
+        let within = index.reverse_bits() >> (usize::BITS - SLOTS_A_RANK.ilog2());
+        let claim = &self.header().claims[index - index % SLOTS_A_RANK + within];
+        (claim, self.0.start().wrapping_add(SLOTS_START + index * SLOT_BYTES))
     }
 
     fn checked<T: Record>(&self, offset: u32, count: usize) -> Option<&[T]> {
@@ -172,7 +175,7 @@ impl SlotPool {
 
     /// Frees the slots that a finished communicator left unread.
     pub fn reclaim(&self, arena: &Arena, context_id: u64) {
-        arena.header().claims[..self.limit.load(Ordering::Relaxed)].iter().for_each(|claim| claim.reclaim(context_id));
+        (0..self.limit.load(Ordering::Relaxed) as u16).for_each(|index| arena.slot(index).0.reclaim(context_id));
     }
 }
 

@@ -57,6 +57,15 @@ impl<const CELLS: usize> Default for Ring<CELLS> {
     }
 }
 
+impl<const CELLS: usize> Ring<CELLS> {
+    /// The cell of message `number`. Consecutive messages have cells that are far apart. Otherwise the receiver's
+    /// hardware prefetcher would take the next cell out of the sender's cache.
+    #[inline(always)]
+    fn cell(&self, number: u32) -> &Cell {
+        &self.cells[(!number).reverse_bits() as usize >> (u32::BITS - CELLS.ilog2())]
+    }
+}
+
 /// One rank's place in the two rings that join it to a peer. All counters wrap.
 #[derive(Default)]
 pub struct Cursor {
@@ -85,7 +94,7 @@ impl Cursor {
     /// The cell that `push` publishes next.
     #[inline(always)]
     pub fn back<'r, const CELLS: usize>(&self, outbound: &'r Ring<CELLS>) -> &'r Cell {
-        &outbound.cells[self.sent as usize % CELLS]
+        outbound.cell(self.sent)
     }
 
     /// Publishes the back cell. `has_room` must have returned true.
@@ -101,7 +110,7 @@ impl Cursor {
     /// The cell in which the next message arrives.
     #[inline(always)]
     pub fn front<'r, const CELLS: usize>(&self, inbound: &'r Ring<CELLS>) -> &'r Cell {
-        &inbound.cells[self.received as usize % CELLS]
+        inbound.cell(self.received)
     }
 
     /// The next message's label, once it is there; the front cell may then be read.
