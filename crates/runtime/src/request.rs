@@ -81,7 +81,7 @@ impl Request {
                 continue;
             }
             progress();
-            if !backoff.pause(|| self.state.shares_cpu()) {
+            if !backoff.pause(|| self.state.wait_policy == WaitPolicy::Spin && self.state.shares_cpu()) {
                 self.test();
                 backoff.renew();
             }

@@ -225,7 +225,11 @@ impl Collectives {
         if let Some(trial) = self.plans.plans[at].trial
             && let Some(readings) = self.plans.trials[trial].exit()
         {
-            self.verdicts.publish(trial, readings, group)?;
+            match &mut self.plans.trials[trial] {
+                // Ranks may be in different size classes, so each goes by its own readings.
+                own if own.collective == Collective::Alltoallv => _ = own.conclude(&readings),
+                _ => self.verdicts.publish(trial, readings, group)?,
+            }
         }
         group.status_block().call_log(Side::Host).finish(self.sequence);
         Ok(Pass::Finished)

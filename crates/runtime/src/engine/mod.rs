@@ -232,7 +232,7 @@ impl Engine {
                 Pass::Stalled
                     if backoff.pause(|| {
                         self.links.wake_peers();
-                        self.look_at_cpus()
+                        wait_policy == WaitPolicy::Spin && self.look_at_cpus()
                     }) => {}
                 Pass::Stalled => break false,
             }

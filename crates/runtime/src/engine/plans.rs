@@ -112,9 +112,15 @@ impl Plans {
 
         let (signature, fingerprint) = Signature::with_fingerprint(call);
         let mut bytes = checked.elements * checked.element_size;
+        if let Some(blocks) = call.blocks.as_ref().filter(|_| call.has_pairwise_counts()) {
+            bytes = blocks.of_input().iter().map(|block| block.len() * checked.element_size).max().unwrap_or(0);
+        }
 
+        // An alltoallv without envelopes waits for every rank, whichever way it copies.
+        let is_flat_alltoallv = collective == Collective::Alltoallv && policy.selection.envelope_bytes().is_none();
+        let is_timed = !is_posted && (is_flat_alltoallv || !call.has_pairwise_counts());
         let tried =
-            !is_posted && policy.settings.copy == CopyChoice::Auto && policy.selection.placement.most_on_a_host() > 1;
+            is_timed && policy.settings.copy == CopyChoice::Auto && policy.selection.placement.most_on_a_host() > 1;
         let trial = Trial::class_of(bytes).filter(|_| tried).map(|class| {
             let known = self.trials.iter().position(|trial| (trial.collective, trial.class) == (collective, class));
             known.unwrap_or_else(|| {
@@ -126,14 +132,12 @@ impl Plans {
         });
         let block_bytes = if collective.has_blocks() { bytes / ranks as usize } else { bytes };
         let is_on_one_host = policy.selection.placement.most_on_a_host() == ranks;
-        let waits_for_all = trial.is_some() && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
-        let may_try_direct = waits_for_all || needs_all(call);
-        if let Some(blocks) = call.blocks.as_ref().filter(|_| call.has_pairwise_counts()) {
-            bytes = blocks.of_input().iter().map(|block| block.len() * checked.element_size).max().unwrap_or(0);
-        }
+        let waits_for_all =
+            trial.is_some() && !is_flat_alltoallv && !needs_all(call) && is_on_one_host && block_bytes > BUFFERED_BYTES;
+        let may_try_direct = waits_for_all || is_flat_alltoallv || needs_all(call);
 
         let mut context = CallContext { format, ..policy.context(checked.element_size, bytes) };
-        context.skips_empty = collective == Collective::Alltoallv && policy.selection.envelope_bytes().is_some();
+        context.skips_empty = collective == Collective::Alltoallv && !is_flat_alltoallv;
         context.factors.divisor = checked.task.divisor();
         let sizes = Sizes {
             elements: checked.elements,
