@@ -28,6 +28,7 @@ from tutti_ccl._errors import (
 from tutti_ccl._gpu import Gpu
 from tutti_ccl._native import NodeMemory
 from tutti_ccl._requests import Group, Request, Status
+from tutti_ccl._stragglers import Straggler
 from tutti_ccl._topology import GpuSite, Topology
 
 __version__: str = _native.VERSION
@@ -48,6 +49,7 @@ __all__ = [
     "Request",
     "SettingError",
     "Status",
+    "Straggler",
     "TimedOutError",
     "Topology",
     "UsageError",

@@ -13,6 +13,7 @@ from tutti_ccl._errors import Error, InvalidArgumentError
 from tutti_ccl._gpu import Gpu
 from tutti_ccl._pickled import Pickled
 from tutti_ccl._requests import Background, Group, Status
+from tutti_ccl._stragglers import Straggler, ranking
 
 
 def generate_id(**settings: object) -> bytes:
@@ -128,6 +129,18 @@ class Communicator(Calls[Any, Status | None]):
         self._core.attach(ordinal)
         _leaving.with_gpus.add(self._core)
         return Gpu(self._core)
+
+    def set_name(self, name: str) -> None:
+        """Gives the communicator a name, which this rank's errors, its metrics and `tutti status` use."""
+        self._core.set_name(name)
+
+    def stragglers(self) -> list[Straggler]:
+        """The ranks, by how long each has kept others waiting in any communicator of the job. Slow ranks come first.
+
+        It is not a collective. It asks one rank on each host, so in a large job call it on one rank only. The ranks of
+        a host that does not answer are left out.
+        """
+        return ranking(self._core)
 
     def abort(self) -> None:
         """Fails this communicator's calls, present and future, and those of other ranks that need this one."""

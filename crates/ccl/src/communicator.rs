@@ -5,7 +5,7 @@ use std::fmt;
 use tutti_core::{Counts, Work};
 
 use crate::call::Kind;
-use crate::{Call, Element, Error, Result, Settings, Status, UniqueId};
+use crate::{Call, Element, Error, Result, Settings, Status, Straggler, UniqueId};
 
 /// One rank's membership in a set of ranks that communicate.
 ///
@@ -129,6 +129,30 @@ impl Communicator {
     /// ```
     pub fn grow(&self, size: usize, id: Option<&UniqueId>) -> Result<Self> {
         self.0.grow(size, id.map(|id| id.0)).map(Self)
+    }
+
+    /// Gives the communicator a name of at most 1,000 bytes, which this rank's errors, its metrics and `tutti status` use.
+    pub fn set_name(&self, name: &str) -> Result<()> {
+        self.0.set_name(name)
+    }
+
+    /// The ranks, by how long each has kept others waiting in any communicator of the job. Slow ranks come first.
+    ///
+    /// It is not a collective. It asks one rank on each host, so in a large job call it on one rank only. The ranks of
+    /// a host that does not answer are left out.
+    ///
+    /// ```
+    /// tutti_ccl::threads(2, &tutti_ccl::Settings::load()?, |comm| {
+    ///     comm.barrier()?;
+    ///     for straggler in comm.stragglers()?.iter().filter(|it| it.is_slow) {
+    ///         println!("rank {} has cost {:?}", straggler.rank, straggler.delayed_others);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    pub fn stragglers(&self) -> Result<Vec<Straggler>> {
+        self.0.stragglers()
     }
 
     /// Fails this communicator's calls, present and future, and those of other ranks that need this one. Any thread may

@@ -57,7 +57,7 @@ pub use layout::Block;
 pub use settings::Settings;
 pub use threads::threads;
 pub use topology::{GpuSite, NodeMemory, Topology};
-pub use tutti_core::{Error, ErrorKind, Status};
+pub use tutti_core::{Error, ErrorKind, Status, Straggler};
 pub use tutti_reduce::{F8E4M3, F8E5M2, Located, bf16, f16};
 pub use tutti_topology::GpuName;
 

@@ -12,7 +12,9 @@ mod run;
 mod settings;
 mod sim;
 mod status;
+mod stragglers;
 mod topo;
+mod trace;
 mod tune;
 
 use std::process::ExitCode;
@@ -40,7 +42,8 @@ Examples:
   tutti tune                     measure this machine, so that later jobs choose well
   tutti explain allreduce -n 4   say which algorithm a call gets, and why
   tutti sim --help               predict a collective or a training step on any cluster
-  tutti status                   see whom each rank of a running job waits for
+  tutti status                   see which rank of a running job is slow or stuck
+  tutti trace job.json           see the same afterwards, from a trace
   tutti doctor                   check this host, and say what to change
   tutti settings                 list every setting and where its value came from";
 
@@ -56,6 +59,7 @@ enum Command {
     Settings(settings::Arguments),
     Sim(Box<sim::Arguments>),
     Status(status::Arguments),
+    Trace(trace::Arguments),
     Doctor(doctor::Arguments),
     /// Print the script that completes this command in a shell
     #[command(after_help = "\
@@ -87,6 +91,7 @@ fn main() -> ExitCode {
         Command::Settings(arguments) => settings::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Sim(arguments) => sim::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => status::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Trace(arguments) => trace::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments),
         Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
     };

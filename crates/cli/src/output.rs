@@ -20,11 +20,16 @@ pub fn print(text: &str) -> Result<bool> {
 
 /// Writes one JSON object to standard output.
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
+    print(&json_text(value)).map(drop)
+}
+
+/// One JSON object, with its version.
+pub fn json_text(value: &serde_json::Value) -> String {
     let mut object = value.clone();
     if object.get("version").is_none() {
         object["version"] = JSON_VERSION.into();
     }
-    print(&format!("{object:#}\n")).map(drop)
+    format!("{object:#}\n")
 }
 
 /// Writes a line to standard error, in one piece so that the lines of several ranks stay apart.

@@ -17,7 +17,7 @@ use crate::flights::{Flight, Flights, Received, last_received, received};
 use crate::lock::locked;
 use crate::settings::{self, Overrides};
 use crate::waiting::{self, Until};
-use crate::{counted, exit, ids, objects};
+use crate::{counted, exit, ids, objects, stacks};
 
 #[pyclass(frozen, weakref, module = "tutti_ccl._native")]
 pub struct Communicator {
@@ -51,7 +51,7 @@ impl Communicator {
     ) -> PyResult<Self> {
         // The largest is the likeliest to have all the new communicator's ranks.
         let open = relatives.iter().filter_map(|relative| relative.get().inner().ok());
-        let relative = open.filter(tutti_core::Communicator::spans_hosts).max_by_key(tutti_core::Communicator::size);
+        let relative = open.filter(|it| !it.has_failed()).max_by_key(tutti_core::Communicator::size);
         let id = ids::parse(id)?;
         let settings = settings::load(&overrides)?;
         let rank = natural("rank", rank)?;
@@ -88,6 +88,17 @@ impl Communicator {
     /// The timeout in seconds that has run out on this rank, if one has.
     fn expired_timeout(&self) -> Option<f64> {
         Some(locked(&self.inner).as_ref()?.expired_timeout()?.as_secs_f64())
+    }
+
+    fn set_name(&self, name: &str) -> PyResult<()> {
+        self.inner()?.set_name(name).map_err(exception)
+    }
+
+    /// Each rank, its seconds of delay, its recent cost and whether it is slow.
+    fn stragglers(&self, py: Python<'_>) -> PyResult<Vec<(usize, f64, f64, bool)>> {
+        let inner = self.inner()?;
+        let ranking = py.detach(move || inner.stragglers()).map_err(exception)?;
+        Ok(ranking.iter().map(|it| (it.rank, it.delayed_others.as_secs_f64(), it.recent_cost, it.is_slow)).collect())
     }
 
     fn spans_hosts(&self) -> PyResult<bool> {
@@ -358,6 +369,7 @@ impl Communicator {
         py: Python<'_>,
         join: impl FnOnce() -> tutti_core::Result<tutti_core::Communicator> + Send + 'static,
     ) -> PyResult<Self> {
+        stacks::provide(py);
         let joined = waiting::aside(py, Until::Exception, join)?.expect("only an exception ends this wait early");
         joined.map(Self::new).map_err(exception)
     }

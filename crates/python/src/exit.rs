@@ -9,7 +9,8 @@ static EXITING_THREAD: OnceLock<ThreadId> = OnceLock::new();
 
 /// Says that all exit hooks have run. From now on a communicator that is dropped keeps its arrays and stays open.
 #[pyfunction]
-pub fn begin_exit() {
+pub fn begin_exit(py: Python<'_>) {
+    crate::stacks::stop(py);
     EXITING_THREAD.get_or_init(|| thread::current().id());
 }
 

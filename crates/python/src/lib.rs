@@ -20,6 +20,7 @@ mod request;
 mod settings;
 mod shared;
 mod signals;
+mod stacks;
 mod tensor;
 mod topology;
 mod waiting;

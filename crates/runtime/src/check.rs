@@ -30,6 +30,17 @@ pub struct CheckedCall {
 }
 
 impl CheckedCall {
+    /// The bytes of the larger of this rank's input and output, without the gaps between blocks.
+    pub fn bytes(&self, call: &Call) -> usize {
+        let side = |whole: &Range<usize>, blocks: Option<&[Range<usize>]>| {
+            let filled = blocks.map(|blocks| blocks.iter().map(Range::len).sum::<usize>() * self.element_size);
+            filled.map_or(whole.len(), |filled| filled.min(whole.len()))
+        };
+        let blocks = call.blocks.as_deref().filter(|_| call.collective.has_blocks());
+        side(&self.footprint.input, blocks.map(Blocks::of_input))
+            .max(side(&self.footprint.output, blocks.map(Blocks::of_output)))
+    }
+
     /// What a choice depends on: the call as the cost model sees it, and whether its order of reduction matters.
     pub fn query(&self, call: &Call) -> (Query, bool) {
         let Task { collective, ranks, .. } = self.task;

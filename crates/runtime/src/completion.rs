@@ -7,6 +7,7 @@ use std::time::Duration;
 use tutti_sys::error::{Error, Result};
 
 use crate::call::Status;
+use crate::meter::Measurement;
 
 /// Copies between the caller's data and the contiguous buffers that the work was given.
 ///
@@ -34,6 +35,7 @@ pub type Completion = Arc<Progress>;
 pub struct Progress {
     outcome: OnceLock<Result<Status>>,
     options: Options,
+    measurement: Option<Measurement>,
     /// How many threads wait for it.
     waiters: AtomicU32,
     /// The longest limit that one of them has, in nanoseconds. The work does not time out sooner.
@@ -44,8 +46,8 @@ pub struct Progress {
 
 impl Progress {
     /// If it `is_awaited`, it counts as waited for from start to end.
-    pub fn new(options: Options, is_awaited: bool) -> Completion {
-        Arc::new(Self { options, waiters: u32::from(is_awaited).into(), ..Self::default() })
+    pub fn new(options: Options, is_awaited: bool, measurement: Option<Measurement>) -> Completion {
+        Arc::new(Self { options, measurement, waiters: u32::from(is_awaited).into(), ..Self::default() })
     }
 
     /// For a send that the library finishes from its own `copy`.
@@ -62,6 +64,7 @@ impl Progress {
     }
 
     pub fn begin(&self) {
+        self.measurement.iter().for_each(Measurement::begin);
         if let Some(staging) = &self.options.staging {
             staging.copy_in();
         }
@@ -71,7 +74,10 @@ impl Progress {
         if let Some(staging) = &self.options.staging {
             staging.copy_out(status);
         }
-        self.outcome.get_or_init(|| Ok(status));
+        self.outcome.get_or_init(|| {
+            self.measurement.iter().for_each(|measurement| measurement.end(status));
+            Ok(status)
+        });
     }
 
     /// Ends this work alone. The engine must have let go of its buffers.

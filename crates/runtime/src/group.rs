@@ -6,26 +6,44 @@ use tutti_sys::rank::WorldRank;
 
 use tutti_plan::Rank;
 use tutti_settings::Settings;
-use tutti_sys::error::Error;
+use tutti_sys::clock::now;
+use tutti_sys::error::{Error, Result};
 use tutti_sys::mapping::Pinned;
 use tutti_transport::context::ProcessContext;
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::Member;
 
+use crate::health::call_kind::CallKind;
+use crate::health::ledger::Ledger;
+use crate::health::process_block::LEDGERS;
 use crate::health::snapshot::StatusSnapshot;
-use crate::health::status_block::{HasStatusBlock, StatusBlock, publish_failure};
+use crate::health::status_block::{DelaysByKind, HasStatusBlock, StatusBlock, publish_failure};
 use crate::locality::Localities;
 use crate::remote::RemoteMembers;
 use crate::scratch::ScratchPool;
+
+/// A rank's place in its job as an operator sees it. It also passes to communicators that join [beside] another.
+///
+/// [beside]: crate::Communicator::join_beside
+#[derive(Clone, Copy, Default)]
+pub struct Lineage {
+    /// The context id of the first communicator.
+    pub job: u64,
+    /// The rank's number there.
+    pub rank: u32,
+    /// Which of its process's ledgers it has.
+    ledger: u32,
+}
 
 /// What a communicator keeps from the one that it was made from.
 #[derive(Clone)]
 pub struct Origin {
     pub process_context: Arc<ProcessContext>,
-    /// The context id of the job's first communicator.
+    /// The context id of the communicator that opened the listeners, or that would have.
     pub job_id: u64,
     /// This rank's number there.
     pub world_rank: WorldRank,
+    pub lineage: Lineage,
     /// How many shrinks lie between that communicator and this one.
     pub epoch: u32,
     /// Why the members on this host may not read each other through the kernel, unless they may.
@@ -60,7 +78,7 @@ impl Group {
         localities: Localities,
         endpoint: usize,
     ) -> Self {
-        let this = Self {
+        let mut this = Self {
             rank: shm.own().rank,
             size: remote.as_ref().map_or(shm.members.len() as u32, |remote| remote.peers.rank_map.size),
             // SAFETY: the directory keeps its arena mapped.
@@ -78,25 +96,66 @@ impl Group {
     }
 
     /// Writes on the status block whose it is.
-    fn publish_identity(&self) {
+    fn publish_identity(&mut self) {
         let context_id = self.shm.context_id;
         self.status_block.rank.store(self.rank, Ordering::Relaxed);
         self.status_block.context_id.store(context_id, Ordering::Relaxed);
-        self.status_block.job.store(self.origin.job_id, Ordering::Relaxed);
-        self.status_block.size.store(self.size, Ordering::Release);
+        let mut lineage = self.origin.lineage;
         if context_id == self.origin.job_id {
             // Of two threads that do this at once, one sees the other.
             fence(Ordering::SeqCst);
             let arena = &self.shm.memory.own.arena;
-            if arena
-                .status_blocks::<StatusBlock>()
-                .filter(|status_block| status_block.context_id.load(Ordering::Relaxed) == context_id)
-                .count()
-                > 1
-            {
+            let is_sibling = |block: &&StatusBlock| block.context_id.load(Ordering::Relaxed) == context_id;
+            let has_several = arena.status_blocks().filter(is_sibling).count() > 1;
+            if has_several {
                 arena.header().has_several.store(1, Ordering::Relaxed);
             }
+            let ledger = if has_several { 1 + self.rank % (LEDGERS as u32 - 1) } else { 0 };
+            lineage = Lineage { job: context_id, rank: self.rank, ledger };
         }
+        self.set_lineage(lineage);
+        self.ledger().open(now());
+        self.status_block.size.store(self.size, Ordering::Release);
+    }
+
+    /// Makes the communicator a part of that job.
+    pub fn set_lineage(&mut self, lineage: Lineage) {
+        self.origin.lineage = lineage;
+        self.status_block.job.store(lineage.job, Ordering::Relaxed);
+        self.status_block.job_rank.store(lineage.rank, Ordering::Relaxed);
+        self.status_block.ledger.store(lineage.ledger, Ordering::Relaxed);
+    }
+
+    /// What the program calls the communicator.
+    pub fn name(&self) -> Option<String> {
+        self.status_block.name(&self.shm.memory.own.arena)
+    }
+
+    pub fn set_name(&self, name: &str) -> Result<()> {
+        if self.name().as_deref() == Some(name) { Ok(()) } else { self.shm.publish(&self.status_block.name, &name) }
+    }
+
+    /// Its name, or else one that is the same on all ranks.
+    pub fn label(&self) -> String {
+        let is_first = self.shm.context_id == self.origin.lineage.job;
+        self.name()
+            .unwrap_or_else(|| if is_first { "world".into() } else { format!("{:08x}", self.shm.context_id >> 32) })
+    }
+
+    /// This rank's.
+    pub fn ledger(&self) -> &Ledger {
+        self.status_block.ledger(&self.shm.memory.own.arena)
+    }
+
+    /// Has the other ranks say in which kinds of call this one keeps them waiting.
+    pub fn count_delays_by_kind(&self) -> Result<()> {
+        self.shm.add_record::<DelaysByKind>(&self.status_block.delays_by_kind)
+    }
+
+    /// The nanoseconds for which it has since kept them waiting in that `kind`.
+    pub fn delay_of_kind(&self, kind: CallKind) -> u64 {
+        let delays = self.status_block.delays_by_kind(&self.shm.memory.own.arena);
+        delays.map_or(0, |delays| delays.0[kind.index()].load(Ordering::Relaxed))
     }
 
     /// This rank's status block.

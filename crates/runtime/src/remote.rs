@@ -1,5 +1,6 @@
 //! How a communicator reaches its members on other hosts, and hears of their health.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +16,10 @@ use tutti_transport::shm::notifier::Notifier;
 use tutti_transport::shm::process::Process;
 
 use crate::health::ballot_box::BallotBox;
-use crate::health::failure_detector::{Contact, Dialer, FailureDetector};
+use crate::health::call_kind::CallKind;
+use crate::health::failure_detector::{Contact, DetectorState, Dialer, FailureDetector};
 use crate::health::snapshot::StatusSnapshot;
+use crate::health::whereabouts::Whereabouts;
 
 /// What all communicators of a job that spans hosts share.
 pub struct Job {
@@ -110,12 +113,32 @@ impl RemoteMembers {
     /// Sends `peer` this rank's status and asks for its own, unless that has been tried lately. The answer wakes this
     /// rank.
     pub fn ask(&self, peer: Rank) {
-        self.job.failure_detector.with(|known| known.ask(self.context_id(), self.peers.world_rank(peer)));
+        self.with_detector(|known| known.ask(self.context_id(), self.peers.world_rank(peer)));
+    }
+
+    /// Says that this rank was waiting for `peer` during `span`.
+    pub fn charge(&self, peer: Rank, kind: CallKind, span: Range<u64>) {
+        self.with_detector(|known| known.charge(self.context_id(), self.peers.world_rank(peer), kind, span));
+    }
+
+    /// As [`Whereabouts::ask`] does on one host.
+    pub fn ask_whereabouts(&self, peer: Rank, is_logged: bool) -> Option<Whereabouts> {
+        self.with_detector(|known| known.ask_whereabouts(self.context_id(), self.peers.world_rank(peer), is_logged))
+    }
+
+    /// Asks `peer` for the reports of its host. The answer wakes this rank.
+    pub fn ask_for_reports(&self, peer: Rank, survey: u64, with_stacks: bool) {
+        let peer = self.peers.world_rank(peer);
+        self.with_detector(|known| known.ask_for_reports(self.context_id(), peer, survey, with_stacks));
+    }
+
+    pub fn with_detector<T>(&self, act: impl FnOnce(&mut DetectorState) -> T) -> T {
+        self.job.failure_detector.with(act)
     }
 
     /// Whether `peer` has refused connections for `time_limit`, or so that no word of it is to be expected.
     pub fn has_vanished(&self, peer: Rank, time_limit: Duration) -> bool {
-        self.job.failure_detector.with(|known| {
+        self.with_detector(|known| {
             let Some(refusing) = known.refusing_for(self.peers.world_rank(peer)) else { return false };
             refusing >= time_limit || (refusing >= REFUSING_AT_THE_END && known.knows_of_leaver(&self.peers.rank_map))
         })
@@ -124,14 +147,14 @@ impl RemoteMembers {
     /// The dealings with `peer`, and then what is known of it.
     pub fn heard(&self, peer: Rank) -> (Contact, Option<StatusSnapshot>) {
         let world_rank = self.peers.world_rank(peer);
-        self.job
-            .failure_detector
-            .with(|known| (known.contact(self.context_id(), world_rank), known.snapshot(self.context_id(), world_rank)))
+        self.with_detector(|known| {
+            (known.contact(self.context_id(), world_rank), known.snapshot(self.context_id(), world_rank))
+        })
     }
 
     /// The members of which anything has been heard, those with bad news first.
     pub fn all_heard(&self) -> Vec<(Rank, StatusSnapshot)> {
-        self.job.failure_detector.with(|known| {
+        self.with_detector(|known| {
             let world_ranks = known.known(self.context_id());
             let snapshot = |world_rank| {
                 Some((self.peers.rank_map.rank(world_rank)?, known.snapshot(self.context_id(), world_rank)?))
@@ -143,13 +166,13 @@ impl RemoteMembers {
     /// Tells all members that this rank has given up, as its status block says.
     pub fn revoke(&self) {
         self.peers.expect_losses();
-        self.job.failure_detector.with(|known| known.revoke(self.context_id()));
+        self.with_detector(|known| known.revoke(self.context_id()));
     }
 
     /// Stops answering for this rank's status block, and says goodbye if it is in no other communicator. That must be
     /// done when the program lets go, since its process may end before the progress thread does too.
     pub fn leave(&self) {
-        let was_last = self.job.failure_detector.with(|known| {
+        let was_last = self.with_detector(|known| {
             known.leave(self.context_id());
             known.is_retired()
         });

@@ -12,7 +12,7 @@ use crate::completion::{Completion, Waiter};
 use crate::engine::Engine;
 use crate::progress::handle::Handle;
 use crate::progress::state::drive;
-use crate::waiting::{Backoff, WaitPolicy};
+use crate::waiting::{Backoff, Pause, WaitPolicy};
 
 /// Who moves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,9 +81,16 @@ impl Request {
                 continue;
             }
             progress();
-            if !backoff.pause(|| self.state.wait_policy == WaitPolicy::Spin && self.state.shares_cpu()) {
-                self.test();
-                backoff.renew();
+            match backoff.pause(|| self.state.wait_policy == WaitPolicy::Spin && self.state.shares_cpu()) {
+                Pause::Over => {}
+                Pause::Yield(waited) => {
+                    self.state.note_stall(waited);
+                    std::thread::yield_now();
+                }
+                Pause::Sleep => {
+                    self.test();
+                    backoff.renew();
+                }
             }
         }
     }

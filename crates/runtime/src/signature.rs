@@ -51,6 +51,10 @@ impl Signature {
         (Self { count: counts.clone().sum(), ..signature }, counts.fold(signature.hash(), mix))
     }
 
+    pub(crate) fn collective(self) -> Option<Collective> {
+        Collective::ALL.into_iter().find(|&known| known as u8 == self.kind as u8 % 32)
+    }
+
     /// A fingerprint, which differs if one of the fields does.
     pub fn hash(self) -> u64 {
         mix(mix(1, self.kind), self.count)
@@ -59,10 +63,9 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [collective, data_type, operation] =
-            [0, TYPE_SHIFT, OPERATION_SHIFT].map(|at| (self.kind >> at) as u8 % 32);
+        let [data_type, operation] = [TYPE_SHIFT, OPERATION_SHIFT].map(|at| (self.kind >> at) as u8 % 32);
         let (Some(collective), Some(data_type), Some(operation)) = (
-            Collective::ALL.into_iter().find(|&known| known as u8 == collective),
+            self.collective(),
             DataType::ALL.into_iter().find(|&known| known as u8 == data_type),
             Operation::ALL.into_iter().find(|&known| known as u8 == operation),
         ) else {

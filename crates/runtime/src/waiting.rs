@@ -1,9 +1,11 @@
 //! How a thread waits: it spins, then yields, and then says that it is time to sleep.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tutti_settings::Settings;
+use tutti_sys::clock::now;
 
 /// Spins between readings of the clock, so that a short wait reads none.
 const SPINS: u32 = 64;
@@ -29,7 +31,12 @@ impl Timeout {
         this
     }
 
-    /// When a wait with this `timeout` first gets a warning. Only one that has none does.
+    /// When a call with this `timeout` gets a warning after that many `earlier` ones, if it does.
+    pub fn next_warning(&self, timeout: Duration, earlier: u32) -> Option<Duration> {
+        Some(self.first_warning?.saturating_mul(1 << earlier.min(31))).filter(|&waited| waited <= timeout / 2)
+    }
+
+    /// When a shrink with this `timeout` first gets a warning. Only one that has none does.
     pub fn first_warning(&self, timeout: Duration) -> Option<Duration> {
         self.first_warning.filter(|_| timeout >= Settings::NO_TIMEOUT)
     }
@@ -73,11 +80,20 @@ impl WaitPolicy {
     }
 }
 
+/// What a waiting thread is to do next.
+pub enum Pause {
+    /// Poll again.
+    Over,
+    /// Yield its CPU, after having waited for this span of the monotonic clock.
+    Yield(Range<u64>),
+    Sleep,
+}
+
 /// One wait.
 pub struct Backoff {
     wait_policy: WaitPolicy,
     spins: u32,
-    since: Option<Instant>,
+    since: Option<u64>,
     /// How long the thread stays awake.
     patience: Duration,
     /// A peer wants this thread's CPU, so the thread yields without spinning first.
@@ -105,30 +121,29 @@ impl Backoff {
         self.since = None;
     }
 
-    /// Lets a moment pass, or returns false if the thread should sleep.
+    /// Spins for a moment, or says what else the thread should do.
     ///
     /// It calls `not_short` once the wait is not short. That says whether a peer wants this thread's CPU.
     #[inline(always)]
-    pub fn pause(&mut self, not_short: impl FnOnce() -> bool) -> bool {
+    pub fn pause(&mut self, not_short: impl FnOnce() -> bool) -> Pause {
         if self.may_spin() && self.spins < SPINS {
             self.spins += 1;
             std::hint::spin_loop();
-            return true;
+            return Pause::Over;
         }
-        let now = Instant::now();
-        let waited = now
-            - *self.since.get_or_insert_with(|| {
-                self.shares_cpu = not_short();
-                now
-            });
+        let now = now();
+        let since = *self.since.get_or_insert_with(|| {
+            self.shares_cpu = not_short();
+            now
+        });
+        let waited = Duration::from_nanos(now - since);
         if waited > self.patience {
-            return false;
+            return Pause::Sleep;
         }
         if self.may_spin() && waited < SPINNING {
             self.spins = 0;
-        } else {
-            std::thread::yield_now();
+            return Pause::Over;
         }
-        true
+        Pause::Yield(since..now)
     }
 }

@@ -137,16 +137,21 @@ declare! {
     /// Takes the place of `timeout` while a communicator starts. In front of an MPI it is 20 s unless it is set.
     start_timeout: Option<Duration> as Optional<Seconds> = None;
 
-    /// Where there is no timeout: how long a call or start-up waits before a warning names the ranks that hold it up.
-    /// The warning is repeated each time that the wait has doubled.
+    /// How long a call waits before a warning names the ranks that hold it up, and [where they are](operating.md#a-stuck-rank).
+    /// The warning is repeated each time that the wait has doubled, up to half the timeout. A start-up gets one only
+    /// where there is no timeout.
     stall_warning: Duration as Seconds = Duration::from_secs(60);
 
     /// How much is written to standard error. From `info` on, the library says what it chose and why.
     log: Level as Choice<Level> = Level::Warn;
 
-    /// A file to which every rank adds its calls, as a [trace](faults.md#a-trace) that Perfetto opens. It is made if it
+    /// A file to which every rank adds its calls, as a [trace](operating.md#a-trace) that Perfetto opens. It is made if it
     /// does not exist.
     trace: Option<String> as Optional<Text> = None;
+
+    /// A file name such as `tutti.prom`. Rank 3 then keeps its [metrics](operating.md#metrics) in `tutti.3.prom`, in
+    /// Prometheus's text format.
+    metrics: Option<String> as Optional<Text> = None;
 
     /// How many collectives a communicator leaves to the [MPI](mpi.md) before Tutti sets it up and takes them.
     /// `MPI_COMM_WORLD` leaves none. All ranks must agree.

@@ -42,6 +42,11 @@ fn decode(path: &Path, limit: u64) -> io::Result<(String, bool)> {
     Ok((text.into_owned(), is_damaged))
 }
 
+/// Another process's text, with nothing in it that a terminal would obey.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
+}
+
 /// Lines of `rows` under `headings`, in columns. A heading that starts with `<` is of a column of words, which keeps to
 /// the left. The others keep to the right.
 pub fn table<Row: AsRef<[String]>>(headings: &[impl AsRef<str>], rows: impl IntoIterator<Item = Row>) -> String {

@@ -81,7 +81,9 @@ impl Communicator {
     /// The buffers must be valid for the calls' sizes, and left alone, until the streams have passed the launch.
     pub unsafe fn enqueue(&self, work: &[Queued], streams: &[Stream]) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.required_gpu()?.enqueue(work, streams) }
+        unsafe { self.required_gpu()?.enqueue(work, streams) }?;
+        work.iter().for_each(|queued| self.host().count_on_device(&queued.work));
+        Ok(())
     }
 
     /// The nanoseconds that the cost model expects work on the GPU to take.

@@ -16,7 +16,7 @@ use tutti_runtime as runtime;
 
 use crate::{
     Call, Collective, DataType, Drive, Error, Incoming, Operation, Options, Outgoing, Request, Result, Settings,
-    Status, UniqueId, Work,
+    Status, Straggler, UniqueId, Work,
 };
 
 /// One rank's handle on a group of ranks. A clone is another handle to the same rank.
@@ -82,6 +82,16 @@ impl Communicator {
     /// Whether any rank is reached over the network.
     pub fn spans_hosts(&self) -> bool {
         self.host().spans_hosts()
+    }
+
+    /// Names the communicator in errors, metrics and `tutti status`.
+    pub fn set_name(&self, name: &str) -> Result<()> {
+        self.host().set_name(name)
+    }
+
+    /// The ranks that answer, by how long they have kept others waiting. No other rank has to call it.
+    pub fn stragglers(&self) -> Result<Vec<Straggler>> {
+        self.host().stragglers()
     }
 
     /// Sets how long this rank's calls may go without progress, those under way too.
@@ -192,6 +202,11 @@ impl Communicator {
             Some(gpu) => gpu.error(),
             None => self.host().error(),
         }
+    }
+
+    /// Whether it already refuses calls in host memory. Unlike [`Self::error`], this does not look at other ranks.
+    pub fn has_failed(&self) -> bool {
+        self.host().has_failed()
     }
 
     /// Fails all work, here and on the other ranks, at the program's wish. On return nothing touches any caller's

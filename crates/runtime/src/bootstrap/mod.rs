@@ -41,9 +41,9 @@ use tutti_transport::ofi::{Fabric, choice};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::Member;
 
-use crate::group::{Group, Origin};
+use crate::group::{Group, Lineage, Origin};
 use crate::remote::{Job, RemoteMembers};
-use crate::{locality, tables, trace};
+use crate::{export, locality, tables, trace};
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -180,6 +180,7 @@ impl Session<'_> {
                 process_context,
                 job_id: table.context_id,
                 world_rank: WorldRank(rank),
+                lineage: Lineage::default(),
                 epoch: 0,
                 single_copy_obstacle: None,
             },
@@ -216,6 +217,7 @@ impl Session<'_> {
         // Here, so that all ranks hear if it fails.
         let reserved = ready.and_then(|()| {
             trace::prepare(&mut settings.clone())?;
+            export::prepare(&mut settings.clone())?;
             Rail::named(&settings.interfaces, false)?;
             let process_context = ProcessContext::get()?;
             let shm = Directory::reserve(process_context.memory.clone())?;

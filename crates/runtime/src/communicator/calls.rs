@@ -108,6 +108,13 @@ impl Communicator {
         unsafe { self.submit(work, drive, options, false) }
     }
 
+    /// Counts work that a device engine has queued, if there are metrics.
+    pub fn count_on_device(&self, work: &Work) {
+        if let Some(meter) = self.state.meter() {
+            meter.count_on_device(work, &self.rank_info);
+        }
+    }
+
     /// Starts a send or receive of a device engine's data. It matches only others of its kind, never times out, and
     /// moves when a thread drives this communicator.
     ///
@@ -126,7 +133,8 @@ impl Communicator {
     /// As for [`Self::start_with`].
     unsafe fn submit(&self, work: Work, drive: Drive, options: Options, is_proxied: bool) -> Result<Request> {
         let state = &self.state;
-        let completion = Progress::new(options, drive == Drive::Caller);
+        let measurement = state.meter().filter(|_| !is_proxied).map(|meter| meter.measure(&work, &self.rank_info));
+        let completion = Progress::new(options, drive == Drive::Caller, measurement);
         let loss = if let (Work::Send(message), false) = (&work, is_proxied) {
             state.poll_for_faults(message.to)
         } else {

@@ -1,6 +1,7 @@
 //! The handle through which front ends use a communicator.
 
 mod calls;
+mod insight;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -21,10 +22,11 @@ use crate::call::{Call, Work};
 use crate::check::RankInfo;
 use crate::device_call_log::DeviceCallLog;
 use crate::explain::{self, Explanation};
+use crate::export;
 use crate::group::Group;
 use crate::health::call_log::Side;
 use crate::policy::Policy;
-use crate::progress::handle::Handle;
+use crate::progress::handle::{Handle, Observers};
 use crate::progress::state::CommunicatorState;
 use crate::selection::Selection;
 use crate::shrink::Shrink;
@@ -68,7 +70,8 @@ impl Communicator {
     }
 
     /// The same for ranks that may belong to one running job. If each gives a `relative` from that job, the new
-    /// communicator shares its listeners, address table and failure detector, as one made by a split does.
+    /// communicator shares its listeners, address table and failure detector, as one made by a split does. It is also
+    /// shown as a part of that job.
     pub fn join_beside(
         relative: Option<&Self>,
         id: &UniqueId,
@@ -78,15 +81,21 @@ impl Communicator {
     ) -> Result<Self> {
         check_place(rank, size)?;
         check_encryption(settings)?;
+        let relative = relative.filter(|it| it.state.is_ours());
+        let lineage = relative.and_then(|it| Some(it.state.group.as_ref()?.origin.lineage));
         if size == 1 {
             id.discard();
-            return Self::alone(settings);
+            let mut settings = settings.clone();
+            // It would take the file of the job's rank 0.
+            settings.metrics.take_if(|_| lineage.is_some());
+            return Self::alone(&settings);
         }
         // A failure detector keeps the timeout that its job started with, which must not cut a longer one short.
-        let fits = |it: &&Self| it.state.is_ours() && it.settings.silence_limit() >= settings.silence_limit();
+        let fits = |it: &&Self| it.settings.silence_limit() >= settings.silence_limit();
         let relative = relative.filter(fits).and_then(|it| it.state.group.as_deref());
-        let joined = bootstrap::join(id, rank as Rank, size as u32, settings, relative);
-        Self::joined(joined.map_err(own_fault(rank))?, settings)
+        let mut joined = bootstrap::join(id, rank as Rank, size as u32, settings, relative).map_err(own_fault(rank))?;
+        lineage.into_iter().for_each(|lineage| joined.group.set_lineage(lineage));
+        Self::joined(joined, settings)
     }
 
     /// Joins the `size` ranks that meet at `address`, a `host:port` of rank 0's that comes from `variable`. Without a
@@ -147,9 +156,10 @@ impl Communicator {
     ) -> Result<Self> {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
+        export::prepare(&mut settings)?;
         let settings = Arc::new(settings);
         let selection = Arc::new(Self::selection_for(&settings, group.as_ref(), oversubscription, table));
-        Ok(Self::new(settings, group, oversubscription, selection))
+        Self::new(settings, group, oversubscription, selection, true)
     }
 
     fn selection_for(
@@ -174,7 +184,12 @@ impl Communicator {
         group: Option<Group>,
         oversubscription: Oversubscription,
         selection: Arc<Selection>,
-    ) -> Self {
+        is_first: bool,
+    ) -> Result<Self> {
+        let group = group.map(Arc::new);
+        let observers = Observers::start(&settings, group.as_ref(), is_first);
+        // The other ranks have their communicators, and must hear why this one has none.
+        let observers = observers.inspect_err(|error| group.iter().for_each(|group| group.announce(error)))?;
         let rank = group.as_ref().map_or(0, |group| group.rank);
         let rank_info =
             RankInfo { rank, ranks: selection.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
@@ -184,14 +199,14 @@ impl Communicator {
             _ => WaitPolicy::Yield,
         };
         let policy = Policy::new(rank_info, settings.clone(), selection.clone());
-        let trace = Trace::new(&settings, group.as_ref(), Side::Host);
-        Self {
+        let trace = Trace::new(&settings, group.as_deref(), Side::Host);
+        Ok(Self {
             rank_info,
             oversubscription,
             settings,
             selection,
-            state: Handle::new(CommunicatorState::new(policy, group, wait_policy, trace)),
-        }
+            state: Handle::new(CommunicatorState::new(policy, group, wait_policy, trace), observers),
+        })
     }
 
     /// This rank's place, from zero.
@@ -298,14 +313,14 @@ impl Communicator {
     }
 
     /// A communicator of some of this one's ranks; of this rank alone without a group.
-    fn child(&self, group: Option<Group>) -> Self {
+    fn child(&self, group: Option<Group>) -> Result<Self> {
         let own =
             Self::selection_for(&self.settings, group.as_ref(), self.oversubscription, self.selection.table().cloned());
         // A child's network is its parent's, so where its ranks lie alike it chooses alike.
         let selection = if own.placement == self.selection.placement { self.selection.clone() } else { Arc::new(own) };
-        let child = Self::new(self.settings.clone(), group, self.oversubscription, selection);
+        let child = Self::new(self.settings.clone(), group, self.oversubscription, selection, false)?;
         child.state.timeout.set(self.timeout());
-        child
+        Ok(child)
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
@@ -314,7 +329,7 @@ impl Communicator {
         if let Some(error) = self.state.failure() {
             return Err(error);
         }
-        let Some(parent) = &self.state.group else { return Ok(color.map(|_| self.child(None))) };
+        let Some(parent) = &self.state.group else { return color.map(|_| self.child(None)).transpose() };
         let mut turn = unpoisoned(parent.splits.lock());
         *turn += 1;
         // A rank that cannot go on must fail the parent, or the others would wait for it.
@@ -336,7 +351,7 @@ impl Communicator {
             split.abandon(&error);
             return Err(error);
         }
-        Ok(color.map(|_| self.child(split.finish_by_color(parent, &infos))))
+        color.map(|_| self.child(split.finish_by_color(parent, &infos))).transpose()
     }
 
     /// Makes a communicator of all ranks but the `excluded`, in the same order. All those ranks call it with the same
@@ -362,7 +377,7 @@ impl Communicator {
         if let Some(forked) = failure.as_ref().filter(|_| !state.is_ours()) {
             return Err(forked.clone());
         }
-        let Some(parent) = &state.group else { return Ok((self.child(None), vec![0])) };
+        let Some(parent) = &state.group else { return Ok((self.child(None)?, vec![0])) };
         let aborts = state.aborts.load(Ordering::Relaxed);
         let laggard = failure.filter(|it| it.kind() == ErrorKind::Timeout).and_then(|it| it.report().rank);
         let shrink = Shrink {
@@ -377,7 +392,7 @@ impl Communicator {
         let outcome = shrink.run(unpoisoned(state.shrink_state.lock()).get_or_insert_default());
         self.acknowledge_failure();
         let (group, survivors) = outcome?;
-        Ok((self.child(group), survivors.into_iter().map(|rank| rank as usize).collect()))
+        Ok((self.child(group)?, survivors.into_iter().map(|rank| rank as usize).collect()))
     }
 
     /// Fails all work, here and on the other ranks, at the program's wish. On return nothing touches any caller's

@@ -2,6 +2,7 @@
 //!
 //! The evidence is what ranks publish: their status blocks on this host, and what the others say when they are asked.
 
+mod locate;
 mod loss;
 mod mismatch;
 mod timeout;

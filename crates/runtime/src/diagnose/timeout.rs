@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tutti_plan::Rank;
 use tutti_sys::error::{Error, ErrorKind, list};
+use tutti_sys::text::plain;
 
+use super::locate;
 use super::wait::Wait;
 use crate::group::Group;
 use crate::health::awaited::Awaited;
@@ -151,13 +153,27 @@ impl<'a> WaitGraph<'a> {
     /// The error for a wait in which nothing has moved for `timeout`.
     pub fn verdict(&self, timeout: Duration) -> Error {
         let Some((first, awaited)) = self.awaited() else { return unattended(self.group.rank, self.wait, timeout) };
-        Error::blaming(first, ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {awaited}"))
+        let places = locate::describe(self.group, &self.culprits());
+        Error::blaming(first, ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {awaited}{places}"))
     }
 
-    /// The warning for a wait that has no timeout.
+    /// The warning for a long wait.
     pub fn warning(&self, waited: Duration) -> String {
         let awaited = self.awaited().map_or_else(|| own_part(self.wait), |(_, awaited)| awaited);
-        format!("rank {} has waited {waited:?} for {awaited}; it goes on waiting", self.group.rank)
+        let places = locate::describe(self.group, &self.culprits());
+        format!("rank {} has waited {waited:?} for {awaited}; it goes on waiting{places}", self.group.rank)
+    }
+
+    /// Asks the ranks to blame where they are, so that their answers are in when time is up.
+    pub fn ask_whereabouts(&self) {
+        locate::ask(self.group, &self.culprits());
+    }
+
+    /// Whether a lower rank waits in the same collective, and so will say all that this one could.
+    pub fn has_lower_waiter(&self) -> bool {
+        let waits_too =
+            |snapshot: &StatusSnapshot| self.has_arrived(snapshot) && self.waiting(snapshot).next().is_some();
+        self.suspects.range(..self.group.rank).any(|(_, snapshot)| snapshot.as_ref().is_some_and(waits_too))
     }
 
     /// The first rank to blame, and the words for all of them and what they are to do.
@@ -182,7 +198,8 @@ impl<'a> WaitGraph<'a> {
                 }
             }
         };
-        Some((first, format!("{names}{what}")))
+        let name = group.name().map_or(String::new(), |name| format!(", in the group \"{}\"", plain(&name)));
+        Some((first, format!("{names}{what}{name}")))
     }
 }
 

@@ -12,6 +12,7 @@ use super::mismatch::differing_call;
 use super::timeout::{WaitGraph, unattended};
 use super::wait::Wait;
 use crate::group::Group;
+use crate::health::status_block::HasStatusBlock;
 use crate::waiting::Timeout;
 
 /// The least time between two looks at other ranks' calls, for programs that do nothing but test.
@@ -20,6 +21,15 @@ const REST: Duration = Duration::from_millis(20);
 /// How long a rank waits before it asks ranks on other hosts what they have called, and how many at a time.
 const ASKING_FROM: Duration = Duration::from_millis(100);
 const ASKED_AT_ONCE: usize = 3;
+
+/// Whether a lower rank on this host is waiting in the same collective. This one then need not ask other hosts.
+fn has_lower_neighbour_waiting(group: &Group, wait: &Wait) -> bool {
+    let lower = group.shm.members.iter().take_while(|member| member.rank < group.rank);
+    lower.map(|member| member.status_block().call_log(wait.side)).any(|call_log| {
+        Some(call_log.begun()) == wait.collective
+            && call_log.looked.age().is_some_and(|age| age < Stopwatch::LONGEST_GAP)
+    })
+}
 
 /// One stretch of time in which nothing moves.
 pub struct Watchdog {
@@ -104,14 +114,20 @@ impl Watchdog {
     }
 
     fn time(&mut self, group: &Group, wait: &Wait, now: Instant, timeout: &Timeout) -> Option<Error> {
-        let Some(first) = timeout.first_warning(wait.timeout) else {
+        let Some(waited) = timeout.next_warning(wait.timeout, self.warnings) else {
             let wait_graph = self.wait_graph_after(wait.timeout, group, wait, now)?;
             return Some(wait_graph.verdict(timeout.expire(wait.timeout)));
         };
-        let waited = first.saturating_mul(1 << self.warnings.min(31));
+        // A long wait may be the program's intent, so of the ranks in one collective only the lowest warns.
+        if now - self.moved >= waited / 2 && has_lower_neighbour_waiting(group, wait) {
+            self.warnings += u32::from(now - self.moved >= waited);
+            return None;
+        }
         let wait_graph = self.wait_graph_after(waited, group, wait, now)?;
         self.warnings += 1;
-        Level::Warn.write(format_args!("{}", wait_graph.warning(waited)));
+        if !wait_graph.has_lower_waiter() {
+            Level::Warn.write(format_args!("{}", wait_graph.warning(waited)));
+        }
         None
     }
 
@@ -130,6 +146,7 @@ impl Watchdog {
             return None;
         }
         let wait_graph = WaitGraph::take(group, wait, lead.max(Duration::from_millis(300)));
+        wait_graph.ask_whereabouts();
         // Ranks that wait for this one may have asked too late to notice the outage themselves.
         if let Some(age) = wait_graph.last_return() {
             group.status_block().call_log(wait.side).peer_returned.mark_past(age);

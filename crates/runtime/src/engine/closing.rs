@@ -64,6 +64,7 @@ impl Engine {
 
     /// Ends an idle engine.
     pub fn leave(&mut self) {
+        self.end_stall();
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         self.flush_trace();
         self.links.hang_up();

@@ -16,12 +16,15 @@ use super::verdicts::Verdicts;
 use crate::call::Call;
 use crate::diagnose;
 use crate::group::Group;
+use crate::health::call_kind::CallKind;
 use crate::health::call_log::Side;
 use crate::health::status_block::HasStatusBlock;
 use crate::links::{Links, present};
 use crate::policy::Policy;
 use crate::scratch::Scratch;
 use crate::signature::Signature;
+use crate::stall::Blockers;
+use crate::transfer::Transfer;
 use crate::transfer::context::CopyMethod;
 
 /// The collective under way, and what is kept from earlier ones.
@@ -246,7 +249,32 @@ impl Collectives {
             return board.missing().collect();
         }
         let program = self.running.map(|at| &self.plans.programs[self.plans.plans[at].program]);
-        program.into_iter().flat_map(|program| program.awaited()).map(|link| links.peer(link)).collect()
+        program
+            .into_iter()
+            .flat_map(|program| program.open_transfers())
+            .flat_map(Transfer::links)
+            .map(|link| links.peer(link))
+            .collect()
+    }
+
+    /// Those among them that have not done their part, if a collective is running.
+    pub fn blockers(&self, links: &mut Links) -> Option<Blockers> {
+        let plan = &self.plans.plans[self.running?];
+        let kind = match self.envelopes {
+            Some(_) => CallKind::from(Collective::Alltoallv),
+            None => CallKind::from(plan.signature.collective()?),
+        };
+        let mut blockers = Blockers::new();
+        if self.has_moved_all {
+            blockers.extend(self.latecomers(links).map(|rank| (rank, kind)));
+        } else if let Some(board) = links.board.as_ref().filter(|_| plan.posted.is_some()) {
+            blockers.extend(board.missing().map(|rank| (rank, kind)));
+        } else {
+            for transfer in self.plans.programs[plan.program].open_transfers() {
+                transfer.blockers(plan.context.depth, links, |rank| blockers.push((rank, kind)));
+            }
+        }
+        Some(blockers)
     }
 
     /// Forgets the running collective and its buffers.

@@ -18,6 +18,7 @@ mod plans;
 mod posted;
 mod program;
 mod readings;
+mod stalls;
 mod verdicts;
 
 use std::collections::VecDeque;
@@ -41,8 +42,9 @@ use crate::health::call_log::{CallLog, Side};
 use crate::links::Links;
 use crate::p2p::MatchingContexts;
 use crate::policy::Policy;
+use crate::stall::Stall;
 use crate::trace::Trace;
-use crate::waiting::{AWAKE, Backoff, Timeout, WaitPolicy};
+use crate::waiting::{AWAKE, Backoff, Pause, Timeout, WaitPolicy};
 use tutti_plan::Choice;
 
 /// After this many moves, a running call publishes its progress for the ranks that wait for it. A short call thus reads
@@ -61,14 +63,18 @@ pub struct Engine {
     p2p: Option<Box<MatchingContexts>>,
     /// Present from the first `watch` of a long wait until something moves.
     watchdog: Option<Box<Watchdog>>,
+    /// Present from the first yield of a wait until something moves.
+    stall: Option<Box<Stall>>,
     timeout: Arc<Timeout>,
     /// How long [`Self::run`] waits for a peer before it returns a completion.
     pub patience: Duration,
     /// In its last wait, a peer had run on this thread's CPU.
     shares_cpu: bool,
     links: Links,
-    /// While tracing, all work goes through the queue. The path that skips the queue therefore never records anything.
     trace: Option<Box<Trace>>,
+    /// There is a trace or there are metrics. All work then goes through the queue, so the path that skips the queue
+    /// never records anything.
+    is_recorded: bool,
     /// The rank is leaving, and takes no more work.
     is_closed: bool,
     /// Since when it has waited only for other hosts to acknowledge its last bytes.
@@ -81,6 +87,7 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub fn new(policy: Policy, group: Option<Arc<Group>>, timeout: Arc<Timeout>, trace: Option<Trace>) -> Self {
+        let is_recorded = trace.is_some() || policy.settings.metrics.is_some();
         let collectives = Collectives::new(policy, group.as_ref().map_or(0, |group| group.shm.context_id));
         let links = Links::new(group);
         Self {
@@ -89,11 +96,13 @@ impl Engine {
             completion: None,
             p2p: None,
             watchdog: None,
+            stall: None,
             timeout,
             patience: AWAKE,
             shares_cpu: false,
             links,
             trace: trace.map(Box::new),
+            is_recorded,
             is_closed: false,
             lingering_since: Moment::default(),
         }
@@ -105,6 +114,7 @@ impl Engine {
 
     /// Ends the wait that was published, if there is one.
     fn end_watchdog(&mut self) {
+        self.end_stall();
         if let (Some(_), Some(group)) = (self.watchdog.take(), &self.links.group) {
             group.status_block().call_log(Side::Host).looked.clear();
             group.shm.memory.own.arena.header().waited.clear();
@@ -152,7 +162,7 @@ impl Engine {
     /// Whether a collective may skip the queue.
     #[inline(always)]
     pub fn can_run(&self) -> bool {
-        self.is_idle() && self.trace.is_none()
+        self.is_idle() && !self.is_recorded
     }
 
     /// Runs a collective on an idle engine. If it has to wait for long, or `interrupted` is set, returns a completion
@@ -222,6 +232,7 @@ impl Engine {
                 Pass::Finished => break true,
                 _ if interrupted.load(Ordering::Relaxed) => break false,
                 Pass::Moved => {
+                    self.end_stall();
                     backoff.renew();
                     moves = moves.wrapping_add(1);
                     if moves.is_multiple_of(MOVES_A_MARK) {
@@ -229,15 +240,23 @@ impl Engine {
                     }
                 }
                 // The fence in waking would hold up a short wait, so peers are woken only once it is not short.
-                Pass::Stalled
-                    if backoff.pause(|| {
-                        self.links.wake_peers();
-                        wait_policy == WaitPolicy::Spin && self.look_at_cpus()
-                    }) => {}
-                Pass::Stalled => break false,
+                Pass::Stalled => match backoff.pause(|| {
+                    self.links.wake_peers();
+                    wait_policy == WaitPolicy::Spin && self.look_at_cpus()
+                }) {
+                    Pause::Over => {}
+                    Pause::Yield(waited) => {
+                        self.note_stall(waited);
+                        std::thread::yield_now();
+                    }
+                    Pause::Sleep => break false,
+                },
             }
         };
         self.links.wake_peers();
+        if finished {
+            self.end_stall();
+        }
         Ok((!finished).then(|| self.postpone()))
     }
 
@@ -286,7 +305,7 @@ impl Engine {
         }
         self.trace.iter_mut().for_each(|trace| trace.settle(0));
         // A message to oneself may have ended the wait.
-        if self.watchdog.is_some() && self.is_idle() {
+        if (self.watchdog.is_some() || self.stall.is_some()) && self.is_idle() {
             self.end_watchdog();
         }
         Ok(())
@@ -361,6 +380,7 @@ impl Engine {
         // Find the lost peers before the poll, so that what a peer sent before it was lost is received first.
         let doomed = self.p2p.as_mut().map_or(Vec::new(), |p2p| p2p.own.doomed(&mut self.links));
         let wait = self.wait();
+        self.note_long_stall();
         let rank = self.policy().rank_info.rank;
         let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(Instant::now())));
         let fault = watchdog.look(self.links.group.as_deref(), rank, &wait, &self.timeout);
@@ -390,7 +410,8 @@ impl Engine {
     /// Forgets all work, so that no caller's buffer is touched again.
     pub fn stop(&mut self, error: &Error) {
         self.trace.iter_mut().for_each(|trace| trace.fail(error));
-        // First, since a provider may be writing to scratch memory.
+        self.end_stall();
+        // Before the rest, since a provider may be writing to scratch memory.
         self.links.hang_up();
         self.collectives.stop();
         self.queue.clear();

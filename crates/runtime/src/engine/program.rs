@@ -153,11 +153,11 @@ impl Program {
             && self.lanes.iter().all(|other| lane.segment < other.segment + segmentation.in_flight)
     }
 
-    /// The links of the transfers that are under way.
-    pub fn awaited(&self) -> impl Iterator<Item = LinkId> {
+    /// The transfers that are under way.
+    pub fn open_transfers(&self) -> impl Iterator<Item = &Transfer> {
         let started = self.lanes.iter().filter(|lane| lane.open > 0);
         let moves = started.flat_map(|lane| &lane.moves[lane.rounds[lane.round].moves.clone()]);
-        moves.filter(|it| !it.transfer.is_done()).flat_map(|it| it.transfer.links())
+        moves.map(|it| &it.transfer).filter(|transfer| !transfer.is_done())
     }
 }
 

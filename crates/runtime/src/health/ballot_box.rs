@@ -25,6 +25,11 @@ impl BallotBox {
         Self { own: directory.own().clone(), publisher: Publisher::new(directory) }
     }
 
+    /// The members on this host.
+    pub fn members(&self) -> &[Member] {
+        &self.publisher.members
+    }
+
     /// Shows this rank's ballot to the others, and wakes them.
     pub fn publish(&mut self, ballot: &Ballot) -> Result<()> {
         self.publisher.publish(&self.own.status_block().ballot, ballot)?;

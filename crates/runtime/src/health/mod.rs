@@ -5,7 +5,12 @@
 
 pub mod awaited;
 pub mod ballot_box;
+pub mod call_kind;
 pub mod call_log;
 pub mod failure_detector;
+pub mod ledger;
+pub mod process_block;
+pub mod report;
 pub mod snapshot;
 pub mod status_block;
+pub mod whereabouts;

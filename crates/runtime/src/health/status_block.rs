@@ -1,6 +1,8 @@
 //! What a rank publishes about itself in one communicator.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
 
 use tutti_control::Ballot;
 use tutti_sys::clock::Moment;
@@ -9,7 +11,10 @@ use tutti_transport::shm::arena::{Arena, Record, STATUS_BLOCK_BYTES};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::{Member, Presence};
 
+use super::call_kind::CallKind;
 use super::call_log::{CallLog, Side};
+use super::ledger::Ledger;
+use super::process_block::{LEDGERS, ProcessBlock};
 
 /// A rank's public state, in its arena.
 #[repr(C, align(128))]
@@ -30,8 +35,18 @@ pub struct StatusBlock {
     pub rank: AtomicU32,
     pub size: AtomicU32,
     pub context_id: AtomicU64,
-    /// The context id of the communicator from which this one descends by splitting and shrinking, or its own.
+    /// The context id of the job's first communicator.
     pub job: AtomicU64,
+    /// The rank's number in that one.
+    pub job_rank: AtomicU32,
+    /// Which of its process's ledgers is the rank's.
+    pub ledger: AtomicU32,
+    /// Where the communicator's name is, if the program has given it one.
+    pub name: AtomicU32,
+    /// Where its [`DelaysByKind`] are, if it keeps metrics.
+    pub delays_by_kind: AtomicU32,
+    /// The nanoseconds for which it has kept others waiting in this communicator. They add to it.
+    delayed_others: AtomicU64,
     /// Renewed while the rank takes part in shrinking the communicator.
     pub shrinking: Moment,
     /// These change on every call, so they lie apart from what peers read on every call.
@@ -43,13 +58,50 @@ const _: () = assert!(size_of::<StatusBlock>() == STATUS_BLOCK_BYTES);
 // SAFETY: atomic integers only.
 unsafe impl Record for StatusBlock {}
 
+/// The nanoseconds for which a rank has kept others waiting in each kind of call.
+#[repr(C)]
+pub struct DelaysByKind(pub [AtomicU64; CallKind::COUNT]);
+
+// SAFETY: atomic integers only.
+unsafe impl Record for DelaysByKind {}
+
+/// The methods that take an arena need the one in which the block lies.
 impl StatusBlock {
     #[inline(always)]
     pub fn call_log(&self, side: Side) -> &CallLog {
         &self.call_logs[side as usize]
     }
 
-    /// Its owner's latest ballot. It lies in `arena`.
+    pub fn name(&self, arena: &Arena) -> Option<String> {
+        arena.published(self.name.load(Ordering::Acquire))
+    }
+
+    pub fn ledger<'a>(&self, arena: &'a Arena) -> &'a Ledger {
+        &ProcessBlock::of(arena).ledgers[self.ledger.load(Ordering::Relaxed) as usize % LEDGERS]
+    }
+
+    pub fn delays_by_kind<'a>(&self, arena: &'a Arena) -> Option<&'a DelaysByKind> {
+        Some(self.delays_by_kind.load(Ordering::Acquire))
+            .filter(|&offset| offset != 0)
+            .map(|offset| arena.record(offset))
+    }
+
+    pub fn delayed_others(&self) -> Duration {
+        Duration::from_nanos(self.delayed_others.load(Ordering::Relaxed))
+    }
+
+    /// Says that another rank was waiting for the owner during `span`, in a call of that `kind`.
+    pub fn charge(&self, arena: &Arena, kind: CallKind, span: Range<u64>, now: u64) {
+        let charged = self.ledger(arena).charge(span, now);
+        if charged > 0 {
+            self.delayed_others.fetch_add(charged, Ordering::Relaxed);
+            if let Some(delays) = self.delays_by_kind(arena) {
+                delays.0[kind.index()].fetch_add(charged, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// Its owner's latest ballot.
     pub fn ballot(&self, arena: &Arena) -> Ballot {
         arena.published(self.ballot.load(Ordering::Acquire)).unwrap_or_default()
     }

@@ -144,6 +144,14 @@ impl Links {
         }
     }
 
+    /// Whether a message has begun to come on a link.
+    pub fn has_message(&mut self, link: LinkId) -> bool {
+        match self.intra_node.get_mut(link) {
+            Some(link) => !matches!(link.front(&present(&self.group).shm), Ok(None)),
+            None => self.across(link, NetLink::header).is_some(),
+        }
+    }
+
     /// Where the unread bytes that have come on a link start.
     #[inline(always)]
     pub fn data(&self, link: LinkId) -> *const u8 {

@@ -147,6 +147,11 @@ impl MatchingContext {
         self.pending().filter(move |(_, done)| done.is_awaited() || is_due(done))
     }
 
+    /// Those among the first `count` of them for which a thread waits.
+    pub fn awaited_among(&self, count: usize) -> impl Iterator<Item = Awaited> {
+        self.pending().take(count).filter(|(_, done)| done.is_awaited()).map(|(message, _)| message)
+    }
+
     pub fn time_copies(&mut self) {
         self.are_copies_timed = true;
     }

@@ -8,6 +8,7 @@ use tutti_sys::error::Error;
 
 use super::state::{CommunicatorState, drive};
 use crate::engine::Engine;
+use crate::export;
 use crate::trace::Trace;
 use crate::waiting::WaitPolicy;
 
@@ -45,7 +46,7 @@ impl CommunicatorState {
     }
 
     /// Runs at process exit. On success it delivers the pending work of `states`. On failure it waits at most
-    /// [`LINGER`] for sent bytes to be acknowledged. It then flushes the traces and tells the peers.
+    /// [`LINGER`] for sent bytes to be acknowledged. It then flushes the traces and metrics, and tells the peers.
     pub fn exit(states: &[Arc<Self>], has_succeeded: bool) {
         let usable = Vec::from_iter(states.iter().map(Arc::as_ref).filter(|state| state.can_be_locked()));
         let closes = |state: &Self| state.closes_at_exit.load(Ordering::Relaxed);
@@ -66,6 +67,7 @@ impl CommunicatorState {
         }
         usable.iter().filter_map(|state| state.lock().ok()).for_each(|mut engine| engine.flush_trace());
         states.iter().for_each(|state| state.device_trace(Trace::flush));
+        export::flush();
         for group in states.iter().flat_map(|state| &state.group) {
             group.shm.memory.own.arena.header().is_exiting.store(has_succeeded.into(), Ordering::Release);
             group.remote.iter().for_each(|remote| remote.job.close(has_succeeded));

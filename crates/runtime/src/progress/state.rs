@@ -1,5 +1,6 @@
 //! An engine behind its lock, and the loop by which threads drive engines until something is done.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -21,7 +22,7 @@ use crate::group::Group;
 use crate::policy::Policy;
 use crate::shrink::ShrinkState;
 use crate::trace::Trace;
-use crate::waiting::{Backoff, Timeout, WaitPolicy};
+use crate::waiting::{Backoff, Pause, Timeout, WaitPolicy};
 
 /// How often a sleeper looks for faults that wake nobody: a peer's differing call, and the timeout.
 const TICK: Duration = Duration::from_millis(100);
@@ -56,8 +57,7 @@ pub struct CommunicatorState {
 }
 
 impl CommunicatorState {
-    pub fn new(policy: Policy, group: Option<Group>, wait_policy: WaitPolicy, trace: Option<Trace>) -> Self {
-        let group = group.map(Arc::new);
+    pub fn new(policy: Policy, group: Option<Arc<Group>>, wait_policy: WaitPolicy, trace: Option<Trace>) -> Self {
         let timeout = Arc::new(Timeout::new(&policy.settings));
         let engine = Mutex::new(Engine::new(policy, group.clone(), timeout.clone(), trace));
         let (failure, interrupted, in_background, drivers, aborts, polled, device_trace) = Default::default();
@@ -84,6 +84,12 @@ impl CommunicatorState {
     #[inline(always)]
     pub fn is_ours(&self) -> bool {
         self.generation.is_current()
+    }
+
+    /// Refuses a forked child.
+    #[inline(always)]
+    pub fn check_ours(&self) -> Result<()> {
+        if self.is_ours() { Ok(()) } else { Err(forked()) }
     }
 
     pub fn device_trace(&self, record: impl FnOnce(&mut Trace)) {
@@ -120,9 +126,7 @@ impl CommunicatorState {
     /// The engine, if it is still running.
     #[inline(always)]
     pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
-        if !self.is_ours() {
-            return Err(forked());
-        }
+        self.check_ours()?;
         let engine = unpoisoned(self.engine.lock());
         self.failure.get().map_or(Ok(engine), |failure| Err(failure.clone()))
     }
@@ -197,6 +201,13 @@ impl CommunicatorState {
         self.lock().is_ok_and(|mut engine| engine.look_at_cpus())
     }
 
+    /// Says that a thread has `waited` that long for the engine's work.
+    pub fn note_stall(&self, waited: Range<u64>) {
+        if let Ok(mut engine) = self.lock() {
+            engine.note_stall(waited);
+        }
+    }
+
     /// Wakes this rank's other threads, whose work may just have been completed for them.
     pub fn wake_own(&self) {
         wake_where(
@@ -239,7 +250,13 @@ pub fn drive(
     while !done() && !left().is_zero() {
         if all(Engine::poll) {
             backoff.renew();
-        } else if !backoff.pause(|| wait_policy == WaitPolicy::Spin && states.iter().any(|state| state.shares_cpu())) {
+            continue;
+        }
+        let pause = backoff.pause(|| wait_policy == WaitPolicy::Spin && states.iter().any(|state| state.shares_cpu()));
+        if let Pause::Yield(waited) = pause {
+            states.iter().for_each(|state| state.note_stall(waited.clone()));
+            std::thread::yield_now();
+        } else if let Pause::Sleep = pause {
             let last_look = || all(Engine::watch) || done();
             match groups().next() {
                 Some(first) if groups().count() == states.len() => {

@@ -10,7 +10,7 @@ use tutti_settings::Settings;
 use tutti_sys::error::{Error, ErrorKind, Result};
 
 /// The first line, with the version of what follows. Every other line is one event and a comma.
-const HEAD: &str = "[{\"ph\":\"M\",\"name\":\"tutti_trace\",\"pid\":0,\"args\":{\"version\":1}},\n";
+pub const HEAD: &str = "[{\"ph\":\"M\",\"name\":\"tutti_trace\",\"pid\":0,\"args\":{\"version\":1}},\n";
 /// How long to wait for another writer, which may have been stopped.
 const TIME_LIMIT: Duration = Duration::from_millis(100);
 

@@ -1,17 +1,18 @@
 //! Records a rank's calls for a timeline. In it a rank is a process, and each of its communicators a thread.
 
 mod file;
+pub mod summary;
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use file::prepare;
 use rustix::time::ClockId;
 use serde_json::{Value, json};
 use tutti_settings::{Level, Settings};
-use tutti_sys::clock::{Moment, nanoseconds};
+use tutti_sys::clock::{self, Moment, nanoseconds};
 use tutti_sys::error::Error;
 use tutti_sys::hash::mix;
 
@@ -19,18 +20,41 @@ use crate::call::Work;
 use crate::completion::Completion;
 use crate::group::Group;
 use crate::health::call_log::Side;
+use crate::health::process_block::Identity;
 use crate::signature::Signature;
 
 /// Events are written when there are this many bytes of them, or when the last were written this long ago.
 const BATCH_BYTES: usize = 64 << 10;
 const BATCH_TIME: Duration = Duration::from_millis(100);
 
-/// Microseconds by the wall clock, which is all that hosts share. They count from the last multiple of 2^23 seconds,
-/// so that a double holds them to a nanosecond.
+/// Microseconds of Unix time, as in logs. A double holds them to a quarter of one.
 fn now() -> f64 {
-    const PERIOD: u64 = 1_000_000_000 << 23;
-    static ORIGIN: LazyLock<u64> = LazyLock::new(|| nanoseconds(ClockId::Realtime) / PERIOD * PERIOD);
-    nanoseconds(ClockId::Realtime).saturating_sub(*ORIGIN) as f64 / 1e3
+    nanoseconds(ClockId::Realtime) as f64 / 1e3
+}
+
+/// Adds a sample of how long this rank has kept others waiting in `group`. Perfetto draws these as a counter.
+pub fn add_delay(path: &Path, group: &Group, identity: &Identity) {
+    let status_block = group.status_block();
+    let name = group.name();
+    let is_first = group.shm.context_id == group.origin.lineage.job;
+    if status_block.delayed_others().is_zero() && name.is_none() && !is_first {
+        return;
+    }
+    let event = json!({
+        "ph": "C",
+        "name": summary::DELAY,
+        "id": format!("{:08x}", group.shm.context_id >> 32),
+        "ts": now(),
+        "pid": group.origin.lineage.rank + 1,
+        "args": { "seconds": status_block.delayed_others().as_secs_f64() },
+        "job": format!("{:08x}", group.origin.lineage.job >> 32),
+        "group": name,
+        "host": identity.host,
+        "process": identity.pid,
+        "recent": group.ledger().recent_shares(clock::now()),
+    });
+    // The rank's own trace warns if the file cannot be written.
+    let _ = file::append(path, &format!("{event},\n"));
 }
 
 /// The events of one call log of one rank.
@@ -55,7 +79,7 @@ impl Trace {
     pub fn new(settings: &Arc<Settings>, group: Option<&Group>, side: Side) -> Option<Self> {
         let path = settings.trace.as_ref()?.into();
         let settings = settings.clone();
-        let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.job_id, group.origin.world_rank.0));
+        let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.lineage.job, group.origin.lineage.rank));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
         let (context_id, rank, size) = group.map_or_else(alone, |group| (group.shm.context_id, group.rank, group.size));
         // Zero means the kernel to Perfetto.
@@ -66,7 +90,8 @@ impl Trace {
         let memory = if side == Side::Device { ", device" } else { "" };
         let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", context_id >> 32);
         this.record("M", "process_name", json!({ "args": { "name": format!("rank {job_rank}") } }));
-        this.record("M", "thread_name", json!({ "args": { "name": thread } }));
+        let [job, communicator] = [job, context_id].map(|id| format!("{:08x}", id >> 32));
+        this.record("M", "thread_name", json!({ "args": { "name": thread }, "job": job, "id": communicator }));
         Some(this)
     }
 

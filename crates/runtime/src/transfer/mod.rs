@@ -11,6 +11,7 @@ pub mod trials;
 
 use context::{BoundOperand, CallContext, CopyMethod, Place};
 use fold::Stores;
+use tutti_plan::Rank;
 use tutti_plan::segments::Piece;
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
@@ -125,6 +126,25 @@ impl Transfer {
     /// The links on which it may be waiting.
     pub fn links(&self) -> impl Iterator<Item = LinkId> {
         self.sources.iter().filter_map(BoundOperand::link).chain(self.sends.iter().copied())
+    }
+
+    /// Tells `found` the peers that keep it from moving: those that have no room, or else those that have sent nothing.
+    pub fn blockers(&self, depth: usize, links: &mut Links, mut found: impl FnMut(Rank)) {
+        let mut is_blocked = self.phase == Phase::Settling;
+        for &link in &self.sends {
+            if !(if self.phase == Phase::Settling { links.is_settled(link) } else { links.has_room(link, depth) }) {
+                is_blocked = true;
+                found(links.peer(link));
+            }
+        }
+        let sources = || self.sources.iter().filter_map(BoundOperand::link);
+        // With one source there is no doubt, and looking might cost a system call.
+        let is_only = sources().count() == 1;
+        for link in sources().filter(|_| !is_blocked) {
+            if (is_only && is_inter_node(link)) || !links.has_message(link) {
+                found(links.peer(link));
+            }
+        }
     }
 
     /// Moves one fragment, up to element `limit`, if all its links allow. Says whether anything happened.

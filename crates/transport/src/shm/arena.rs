@@ -30,9 +30,12 @@ const SLOTS_A_SPAN: usize = SPAN / SLOT_BYTES;
 const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
+/// The first record is the process block, which the runtime lays out.
+const PROCESS_BLOCK_BYTES: usize = 17 * SPAN;
+const ALLOCATIONS_START: usize = RECORDS_START + PROCESS_BLOCK_BYTES;
 
 /// The layout version of the header and the status blocks, which tools outside the job read.
-pub const LAYOUT: u32 = 5;
+pub const LAYOUT: u32 = 6;
 /// The size of a status block.
 pub const STATUS_BLOCK_BYTES: usize = 1024;
 
@@ -73,11 +76,6 @@ impl Arena {
         Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ | ProtFlags::WRITE).map(Self)
     }
 
-    /// Maps an arena read-only, for a tool outside the job.
-    pub fn map_to_read(file: impl AsFd) -> Result<Self> {
-        Mapping::new(file, 0, ARENA_BYTES, ProtFlags::READ).map(Self)
-    }
-
     #[inline(always)]
     pub fn header(&self) -> &Header {
         // SAFETY: the mapping starts on a page and is longer than a header, which holds only atomics.
@@ -109,6 +107,12 @@ impl Arena {
 
     pub fn record<T: Record>(&self, offset: u32) -> &T {
         &self.records(offset, 1)[0]
+    }
+
+    /// What the process publishes about itself, whatever its communicators.
+    pub fn process_block<T: Record>(&self) -> &T {
+        const { assert!(size_of::<T>() <= PROCESS_BLOCK_BYTES) };
+        self.record(RECORDS_START as u32)
     }
 
     /// The value that [`Allocator::publish`] put at `offset`.
@@ -230,9 +234,9 @@ impl Allocator {
 
     /// Where the next record would start, if it ends before the status blocks.
     fn room(&self, bytes: usize, alignment: usize) -> Result<usize> {
-        let offset = (RECORDS_START + self.used).next_multiple_of(alignment);
+        let offset = (ALLOCATIONS_START + self.used).next_multiple_of(alignment);
         if offset + bytes > ARENA_BYTES - self.status_blocks * STATUS_BLOCK_BYTES {
-            let limit = (ARENA_BYTES - RECORDS_START) >> 20;
+            let limit = (ARENA_BYTES - ALLOCATIONS_START) >> 20;
             let message = format!("this process's links fill their limit of {limit} MiB; destroy unused communicators");
             return Err(Error::new(ErrorKind::System, message));
         }
@@ -240,7 +244,7 @@ impl Allocator {
     }
 
     fn extend(&mut self, bytes: usize, alignment: usize) -> Result<usize> {
-        self.room(bytes, alignment).inspect(|offset| self.used = offset + bytes - RECORDS_START)
+        self.room(bytes, alignment).inspect(|offset| self.used = offset + bytes - ALLOCATIONS_START)
     }
 
     fn extend_on(&mut self, arena: &Arena, node: u32, bytes: usize) -> Result<usize> {

@@ -113,6 +113,11 @@ impl Directory {
         Ok(record.offset)
     }
 
+    /// Makes a zeroed record that lasts as long as the communicator, and stores its offset in the word `at`.
+    pub fn add_record<T: Record>(&self, at: &AtomicU32) -> Result<()> {
+        self.allocate(size_of::<T>(), None).map(|offset| at.store(offset, Ordering::Release))
+    }
+
     /// The word in which `from` says where its ring to `to` is, once `from` has any ring.
     fn entry(&self, from: Rank, to: Rank, channel: usize) -> Option<&AtomicU32> {
         let from = self.member(from)?;

@@ -74,6 +74,11 @@ impl LocalMemory {
         Ok(record)
     }
 
+    /// Lets a record be reused. Whoever may still read it must be able to tell.
+    pub(super) fn free(&self, record: Allocation) {
+        unpoisoned(self.state.lock()).allocator.free(record);
+    }
+
     /// A fresh status block and its id.
     pub(super) fn new_status_block(&self) -> Result<(Allocation, u32)> {
         let mut state = unpoisoned(self.state.lock());

@@ -8,6 +8,7 @@ pub mod heap;
 pub mod lease;
 mod lending;
 pub mod link;
+pub mod mailbox;
 pub mod member;
 pub mod memory;
 pub mod notifier;

@@ -47,6 +47,11 @@ impl Process {
         self.remote.is_none()
     }
 
+    /// Its id, which is zero if it is outside this process's PID namespace.
+    pub fn pid(&self) -> u32 {
+        self.remote.as_ref().map_or(std::process::id(), |remote| remote.pid as u32)
+    }
+
     pub fn is_gone(&self) -> bool {
         self.remote.as_ref().is_some_and(|remote| remote.gone.load(Ordering::Acquire))
     }

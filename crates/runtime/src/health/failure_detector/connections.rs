@@ -20,7 +20,7 @@ use tutti_transport::connect::handshake::{Credentials, is_outage, was_refused};
 use tutti_transport::connect::handshake_poller::{self, HandshakePoller, Token};
 use tutti_transport::connect::rail::Rail;
 
-use super::message::{Message, OnWatch};
+use super::message::{Insight, Message, OnWatch};
 
 /// How long a dial waits for the other host. A new dial soon finds that an outage is over, where TCP would not.
 const DIALLING: Duration = Duration::from_secs(1);
@@ -37,6 +37,13 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 pub enum Input {
     Event(Event),
     Message(WorldRank, Message),
+}
+
+impl Input {
+    /// Those are of no concern to the program's threads.
+    pub fn is_charges(&self) -> bool {
+        matches!(self, Self::Message(_, Message::Insight(Insight::Charges { .. })))
+    }
 }
 
 /// How this rank calls others: on the first rail, at the first endpoint.
@@ -70,6 +77,13 @@ struct Dial {
     expiry: Instant,
     has_reached_host: bool,
     queue: Vec<Message>,
+}
+
+impl Dial {
+    /// Whether the node is not to hear of its failure.
+    fn is_for_insight(&self) -> bool {
+        !self.queue.is_empty() && self.queue.iter().all(|message| matches!(message, Message::Insight(_)))
+    }
 }
 
 pub struct Connections {
@@ -133,20 +147,22 @@ impl Connections {
 
     /// Calls `peer`, unless a call for that role is under way.
     pub fn dial(&mut self, peer: WorldRank, role: Role) {
+        if let Err(error) = self.try_dial(peer, role) {
+            self.report_failure(peer, role, dial_error(&error));
+        }
+    }
+
+    fn try_dial(&mut self, peer: WorldRank, role: Role) -> io::Result<()> {
         if self.dials.contains_key(&(peer, role)) {
-            return;
+            return Ok(());
         }
         let Dialer { world_rank, credentials, rail, table, .. } = &self.dialer;
         let purpose = purpose(*world_rank, peer, role as u32);
-        let socket = rail.dial(table.address(peer, 0, 0));
-        match socket.and_then(|socket| self.handshake_poller.call(socket, *credentials, purpose, (peer, role))) {
-            Ok(token) => {
-                let dial =
-                    Dial { token, expiry: Instant::now() + DIALLING, has_reached_host: false, queue: Vec::new() };
-                self.dials.insert((peer, role), dial);
-            }
-            Err(error) => self.report_failure(peer, role, dial_error(&error)),
-        }
+        let socket = rail.dial(table.address(peer, 0, 0))?;
+        let token = self.handshake_poller.call(socket, *credentials, purpose, (peer, role))?;
+        let dial = Dial { token, expiry: Instant::now() + DIALLING, has_reached_host: false, queue: Vec::new() };
+        self.dials.insert((peer, role), dial);
+        Ok(())
     }
 
     fn report_failure(&mut self, peer: WorldRank, role: Role, error: DialError) {
@@ -158,14 +174,20 @@ impl Connections {
     }
 
     /// Sends a message, if it can.
-    pub fn send(&mut self, peer: WorldRank, message: Message) {
+    pub fn send(&mut self, peer: WorldRank, mut message: Message) {
         let Some(at) = self.messengers.iter().rposition(|it| it.peer == peer && !it.is_closing) else {
-            self.dial(peer, Role::Messages);
+            match message {
+                Message::Insight(_) => _ = self.try_dial(peer, Role::Messages),
+                _ => self.dial(peer, Role::Messages),
+            }
             if let Some(dial) = self.dials.get_mut(&(peer, Role::Messages)) {
                 dial.queue.push(message);
             }
             return;
         };
+        if let Message::Insight(Insight::Charges { sent, .. }) = &mut message {
+            *sent = tutti_sys::clock::now();
+        }
         let messenger = &mut self.messengers[at];
         messenger.used = Instant::now();
         messenger.framed.queue(&message);
@@ -268,7 +290,13 @@ impl Connections {
                 let _ = messenger.framed.flush();
                 while let Some(received) = messenger.framed.receive(MAX_MESSAGE_BYTES).transpose() {
                     let Ok(message) = received else { return false };
+                    // A survey asks every host once, so its connections must not pile up.
+                    let is_spent = matches!(message, Message::Insight(Insight::Reports { .. }));
                     messenger.used = now;
+                    if is_spent && !messenger.framed.has_unsent() {
+                        messenger.is_closing = true;
+                        let _ = messenger.framed.connection.socket.shutdown(Shutdown::Write);
+                    }
                     self.inputs.push(Input::Message(messenger.peer, message));
                 }
             }
@@ -281,14 +309,15 @@ impl Connections {
     fn complete_dials(&mut self) {
         for event in self.handshake_poller.pump() {
             let handshake_poller::Event::Answered((peer, role), answer) = event else { continue };
-            let Some(Dial { queue, .. }) = self.dials.remove(&(peer, role)) else { continue };
+            let Some(dial) = self.dials.remove(&(peer, role)) else { continue };
             match answer {
                 Ok((ADMITTED, connection)) => {
                     self.adopt(peer, role, connection);
-                    for message in queue {
+                    for message in dial.queue {
                         self.send(peer, message);
                     }
                 }
+                _ if dial.is_for_insight() => {}
                 Ok(_) => self.report_failure(peer, role, DialError::Refused),
                 Err(error) => self.report_failure(peer, role, dial_error(&error)),
             }
@@ -306,8 +335,10 @@ impl Connections {
                 continue;
             }
             self.handshake_poller.cancel(dial.token);
-            let error = if dial.has_reached_host { DialError::Inconclusive } else { DialError::Unanswered };
-            self.report_failure(peer, role, error);
+            if !dial.is_for_insight() {
+                let error = if dial.has_reached_host { DialError::Inconclusive } else { DialError::Unanswered };
+                self.report_failure(peer, role, error);
+            }
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::message::StatusReport;
 use crate::health::snapshot::{ExitReason, StatusSnapshot};
+use crate::health::whereabouts::Whereabouts;
 
 /// The least time between two questions to one rank, if it has answered and if it has not.
 const ASKING_PAUSES: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
@@ -23,6 +24,9 @@ pub struct Contact {
     pub owing: Option<Instant>,
     /// When it last answered after an absence.
     pub returned: Option<Instant>,
+    /// What it last said of that, and when it was last asked.
+    pub whereabouts: Option<Box<Whereabouts>>,
+    asked_whereabouts: Option<Instant>,
 }
 
 impl Contact {
@@ -44,6 +48,17 @@ impl Contact {
         }
         self.asked = Some(Instant::now());
         self.owing = self.owing.or(self.asked);
+        true
+    }
+
+    /// The same for a question about its whereabouts. An answer from an earlier wait is forgotten.
+    pub(super) fn may_ask_whereabouts(&mut self) -> bool {
+        let since = self.asked_whereabouts.map_or(Duration::MAX, |asked| asked.elapsed());
+        if since < ASKING_PAUSES[usize::from(self.owing.is_some())] * 2 {
+            return false;
+        }
+        self.whereabouts.take_if(|_| since > 2 * ABSENCE);
+        self.asked_whereabouts = Some(Instant::now());
         true
     }
 

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::charges::Charge;
+use crate::health::report::ProcessReport;
 use crate::health::snapshot::StatusSnapshot;
+use crate::health::whereabouts::Whereabouts;
 
 /// The sender's state in a communicator.
 #[derive(Serialize, Deserialize)]
@@ -31,4 +34,34 @@ pub enum Message {
     Ask(StatusReport),
     /// With the `taken` of the question, if it answers one.
     Tell(StatusReport, Option<u64>),
+    Insight(Insight),
+}
+
+/// What serves only to explain a job. If it cannot be delivered, nothing follows from that.
+#[derive(Serialize, Deserialize)]
+pub enum Insight {
+    /// The sender has waited for the receiver. `sent` is filled in at the last moment.
+    Charges {
+        sent: u64,
+        charges: Vec<Charge>,
+    },
+    /// Asks for [`Self::Whereabouts`].
+    AskWhereabouts {
+        context_id: u64,
+        is_logged: bool,
+    },
+    Whereabouts {
+        context_id: u64,
+        whereabouts: Whereabouts,
+    },
+    /// Asks for the [`Self::Reports`] of the communicator's members on the receiver's host.
+    AskReports {
+        context_id: u64,
+        survey: u64,
+        with_stacks: bool,
+    },
+    Reports {
+        survey: u64,
+        reports: Vec<ProcessReport>,
+    },
 }

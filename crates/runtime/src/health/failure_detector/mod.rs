@@ -1,8 +1,10 @@
 //! How ranks on different hosts learn of each other's faults and agree on a shrink, whatever their programs are doing.
 //!
 //! The rules are those of [`tutti_control::Node`]. This module is its driver: a thread that gives it sockets and a
-//! clock, and that sleeps while all is well. Besides, any rank can ask any other for its status block.
+//! clock, and that sleeps while all is well. Besides, any rank can ask any other for its status block,
+//! its stacks and the reports of its host, and can say how long it has waited for it.
 
+mod charges;
 mod connections;
 mod contact;
 mod detector_state;
@@ -16,7 +18,7 @@ use std::time::{Duration, Instant};
 pub use connections::Dialer;
 use connections::{Connections, Input};
 pub use contact::Contact;
-use detector_state::DetectorState;
+pub use detector_state::DetectorState;
 use message::{Message, OnWatch};
 use tutti_control::Action;
 use tutti_sys::error::{Context, Result};
@@ -101,7 +103,7 @@ impl Shared {
             for (peer, role, connection) in self.detector_queue.take() {
                 connections.adopt(peer, role, connection);
             }
-            let mut has_news = !inputs.is_empty();
+            let mut has_news = inputs.iter().any(|input| !input.is_charges());
 
             let mut state = self.lock();
             let State { detector_state, closing } = &mut *state;

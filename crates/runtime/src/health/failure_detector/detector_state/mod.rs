@@ -1,5 +1,7 @@
 //! A rank's [`Node`], and what it knows of its communicators besides. It has no socket.
 
+mod insight;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +13,11 @@ use tutti_sys::error::{Error, Report};
 use tutti_sys::rank::{RankMap, WorldRank};
 use tutti_transport::shm::member::Member;
 
+use super::charges::Charges;
 use super::contact::Contact;
-use super::message::{Message, StatusReport};
+use super::message::{Insight, Message, StatusReport};
 use crate::health::ballot_box::BallotBox;
+use crate::health::report::ProcessReport;
 use crate::health::snapshot::{ExitReason, StatusSnapshot};
 
 /// How many communicators a rank still answers for after it has left them.
@@ -63,6 +67,10 @@ pub struct DetectorState {
     left: VecDeque<(u64, StatusSnapshot)>,
     /// The questions and answers that are to be sent, and to whom.
     pub(super) outbox: Vec<(WorldRank, Message)>,
+    charges: Charges,
+    /// The surveys under way, by number, each with the answers that it has not taken yet.
+    surveys: HashMap<u64, Vec<(WorldRank, Vec<ProcessReport>)>>,
+    surveys_opened: u64,
     /// Whether the thread has ended. The rank must not vote after that, since its watchers would not hear of it.
     pub(super) is_closed: bool,
 }
@@ -201,13 +209,16 @@ impl DetectorState {
             memberships: Memberships { by_context_id: HashMap::new(), hosts },
             left: VecDeque::new(),
             outbox: Vec::new(),
+            charges: Charges::default(),
+            surveys: HashMap::new(),
+            surveys_opened: 0,
             is_closed: false,
         }
     }
 
     /// Whether the thread has anything to send.
     pub(super) fn has_work(&self) -> bool {
-        !self.outbox.is_empty() || self.node.has_actions()
+        !self.outbox.is_empty() || self.node.has_actions() || self.charges.need_timer()
     }
 
     pub(super) fn handle(&mut self, event: Event) {
@@ -217,6 +228,7 @@ impl DetectorState {
     pub(super) fn receive(&mut self, peer: WorldRank, message: Message) {
         let (status_report, question) = match message {
             Message::Control(message) => return self.handle(Event::Received(peer, message)),
+            Message::Insight(insight) => return self.receive_insight(peer, insight),
             Message::Ask(theirs) => {
                 self.outbox.push((peer, Message::Tell(self.status_report(theirs.context_id), Some(theirs.taken))));
                 (theirs, None)
@@ -234,8 +246,13 @@ impl DetectorState {
 
     /// Returns how long the thread may sleep, if there is a limit.
     pub(super) fn tick(&mut self) -> Option<Duration> {
+        for (peer, charges) in self.charges.take_due(now()) {
+            self.send_insight(peer, Insight::Charges { sent: 0, charges });
+        }
+        let for_charges = self.charges.due().map(|due| Duration::from_nanos(due.saturating_sub(now())));
         let now = self.stopwatch.elapsed();
-        self.node.tick(now, &self.memberships).map(|wake| wake.saturating_sub(now).min(Stopwatch::LONGEST_SLEEP))
+        let for_node = self.node.tick(now, &self.memberships).map(|wake| wake.saturating_sub(now));
+        for_node.into_iter().chain(for_charges).min().map(|sleep| sleep.min(Stopwatch::LONGEST_SLEEP))
     }
 
     pub(super) fn poll(&mut self) -> Option<Action> {
