@@ -5,6 +5,7 @@ This runs inside every `import torch`, so it is a package of its own that loads 
 
 import os
 import warnings
+from functools import partial
 from typing import Any
 
 OLDEST_TORCH = (2, 11)
@@ -25,14 +26,11 @@ def register() -> None:
 
     if not dist.is_available():
         return
-    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=DEVICES)
+    dist.Backend.register_backend("tutti", partial(_create, "tutti"), extended_api=True, devices=DEVICES)
     if _replaces_gloo():
         if hasattr(dist.Backend, "_ensure_backend_registered"):
-            dist.Backend.register_backend("gloo", _create, extended_api=True, devices=DEVICES)
-        else:
-            from tutti_ccl.torch import _process_group
-
-            _process_group.replace_gloo()
+            dist.Backend.register_backend("gloo", partial(_create, "gloo"), extended_api=True, devices=DEVICES)
+        _replace_gloo_class()
 
 
 def require_supported_torch() -> None:
@@ -56,7 +54,31 @@ def _replaces_gloo() -> bool:
         return bool(os.environ.get("TUTTI_AS_GLOO"))
 
 
-def _create(options: Any, _: object) -> Any:
+def _create(backend_name: str, options: Any, _: object) -> Any:
     from tutti_ccl.torch import _create
 
-    return _create(options.store, options.group_rank, options.group_size, options.timeout)
+    return _create(options, backend_name)
+
+
+def _replace_gloo_class() -> None:
+    """Puts a class in the place of `ProcessGroupGloo` that makes Tutti's backends, and has Gloo's other attributes."""
+    import torch
+    import torch.distributed as dist
+
+    original = getattr(dist, "ProcessGroupGloo", type("ProcessGroupGloo", (), {}))
+
+    class StandIn(type):
+        def __call__(cls, *arguments: Any, **named: Any) -> Any:
+            from tutti_ccl.torch import _gloo
+
+            return _gloo.create(*arguments, **named)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+        def __instancecheck__(cls, backend: object) -> bool:
+            return isinstance(backend, original) or getattr(backend, "_backend_name", None) == "gloo"
+
+    stand_in = StandIn("ProcessGroupGloo", (), {})
+    for module in dist, dist.distributed_c10d, torch._C._distributed_c10d:
+        vars(module)["ProcessGroupGloo"] = stand_in

@@ -320,13 +320,29 @@ impl Communicator {
         inner.ok_or_else(|| exception(Error::closed()))
     }
 
-    /// Makes a send of a plain array in host memory, if it can be completed without waiting. Otherwise it does nothing.
-    pub fn try_send(&self, py: Python<'_>, call: &Call) -> PyResult<bool> {
+    /// Makes a send or a receive of a plain array in host memory, if it can be completed within microseconds. Otherwise
+    /// it does nothing.
+    pub fn try_message(&self, py: Python<'_>, call: &Call) -> PyResult<Option<Status>> {
         let inner = self.inner()?;
-        // SAFETY: `call` keeps the array. An error comes again when the send is started, and its request reports it.
-        let is_sent = matches!(py.detach(|| unsafe { inner.try_message(&{ call }.work) }), Ok(Some(_)));
-        self.calls.fetch_add(is_sent.into(), Ordering::Relaxed);
-        Ok(is_sent)
+        // SAFETY: `call` keeps the array. An error comes again when the work is started, and its request reports it.
+        let status = py.detach(|| unsafe { inner.try_message(&{ call }.work) }).ok().flatten();
+        self.calls.fetch_add(status.is_some().into(), Ordering::Relaxed);
+        Ok(status)
+    }
+
+    /// Starts a collective of plain arrays in host memory. Returns nothing if it has ended within microseconds.
+    pub fn start_eagerly(&self, py: Python<'_>, call: Call) -> PyResult<Option<Arc<Flight>>> {
+        let inner = self.inner()?;
+        let call = Py::new(py, call)?;
+        let described = call.get();
+        let start = || match &{ described }.work {
+            // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
+            Work::Collective(collective) => unsafe { inner.start_eagerly(collective) },
+            _ => unreachable!("only collectives come here"),
+        };
+        let request = py.detach(start).map_err(exception)?;
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        request.map(|request| self.keep(py, &inner, Flight { requests: request.into(), calls: vec![call] })).transpose()
     }
 
     /// Whether the communicator is open, and would not refuse the arguments of `work`.
@@ -344,7 +360,11 @@ impl Communicator {
         let inner = self.inner()?;
         // SAFETY: the flight stays in `flights` until it has ended, or the communicator has been aborted.
         let requests = unsafe { self.launch(py, &inner, &calls, Drive::Background, Batch::Joint, timeout) }?;
-        let flight = Arc::new(Flight { requests, calls });
+        self.keep(py, &inner, Flight { requests, calls })
+    }
+
+    fn keep(&self, py: Python<'_>, inner: &tutti_core::Communicator, flight: Flight) -> PyResult<Arc<Flight>> {
+        let flight = Arc::new(flight);
         if flight.has_ended() {
             self.sweep();
             return Ok(flight);

@@ -22,6 +22,15 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn of_flight(owner: Py<Communicator>, flight: Arc<Flight>) -> Self {
+        Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() }
+    }
+
+    /// For work that has succeeded already.
+    pub fn ended(owner: Py<Communicator>, received: Received) -> Self {
+        Self { owner, flight: Mutex::new(None), outcome: Ok(received).into() }
+    }
+
     /// If the wait `is_timed`, the timeout of messages runs meanwhile.
     fn wait_within(&self, py: Python<'_>, limit: Option<Duration>, until: Until, is_timed: bool) -> PyResult<bool> {
         let Some(flight) = locked(&self.flight).clone() else { return Ok(true) };
@@ -55,7 +64,7 @@ impl Request {
     #[pyo3(signature = (owner, calls, timeout=None))]
     pub fn new(py: Python<'_>, owner: Py<Communicator>, calls: Vec<Py<Call>>, timeout: Option<f64>) -> PyResult<Self> {
         let flight = owner.get().start(py, calls, timeout.map(waiting::duration).transpose()?)?;
-        Ok(Self { owner, flight: Mutex::new(Some(flight)), outcome: OnceLock::new() })
+        Ok(Self::of_flight(owner, flight))
     }
 
     /// Waits for up to `timeout` seconds, and says whether the work has ended, well or badly. If it `is_interruptible`,
@@ -65,6 +74,14 @@ impl Request {
         let limit = timeout.map(waiting::duration).transpose()?;
         let until = if is_interruptible { Until::CtrlC } else { Until::SecondCtrlC };
         self.wait_within(py, limit, until, limit != Some(Duration::ZERO))
+    }
+
+    /// Whether the work is known to have succeeded. It moves nothing.
+    fn has_succeeded(&self) -> bool {
+        match &*locked(&self.flight) {
+            Some(flight) => flight.requests.outcome().is_some_and(|outcome| outcome.is_ok()),
+            None => self.outcome.get().is_some_and(Result::is_ok),
+        }
     }
 
     /// Waits without a limit, and says whether the work has succeeded.

@@ -3,16 +3,20 @@
 //! It reads tensors through their Python methods, so the module does not link libtorch. For any other tensor it makes no
 //! call, and the backend stages that tensor or says what is wrong with it.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyType};
+use pyo3::types::{PyBool, PyDict, PyList, PyTuple, PyType};
 use tutti_core::Collective;
 
 use crate::array::Array;
 use crate::call::{Arguments, Call};
 use crate::communicator::Communicator;
-use crate::element::{Element, Kind};
+use crate::element::{self, Element};
 use crate::error::{exception, natural};
+use crate::flights::received;
 use crate::request::Request;
 
 /// What the backend tells this module about PyTorch.
@@ -27,19 +31,71 @@ struct Torch {
     reduction: Py<PyAny>,
     /// A timeout above this one replaces the group's.
     no_timeout: Py<PyAny>,
+    /// The module that knows whether the profiler is on, and the set of callbacks that collectives must wait for.
+    profiler: Py<PyAny>,
+    overtaking: Py<PyAny>,
+    /// What a synchronous call returns.
+    ended: Py<PyAny>,
 }
 
-/// Each method returns false if it has made no call, nothing if the call is complete, and otherwise its request.
+/// Decides whether work in the background first gets some microseconds to end on the calling thread. If it does end,
+/// that saves more than it costs. So each failure doubles the number of calls until the next try.
+#[derive(Default)]
+struct Eagerness {
+    failures: AtomicU32,
+    skipped: AtomicU32,
+}
+
+impl Eagerness {
+    const MOST_FAILURES: u32 = 8;
+
+    fn is_due(&self) -> bool {
+        self.skipped.fetch_add(1, Relaxed) + 1 >= (1 << self.failures.load(Relaxed)) / 2
+    }
+
+    fn note(&self, has_ended: bool) {
+        self.skipped.store(0, Relaxed);
+        self.failures
+            .store(if has_ended { 0 } else { Self::MOST_FAILURES.min(self.failures.load(Relaxed) + 1) }, Relaxed);
+    }
+}
+
+/// Each method returns false if it has made no call, and otherwise PyTorch's work.
 #[pyclass(frozen, module = "tutti_ccl._native")]
 pub struct TensorCalls {
     owner: Py<Communicator>,
     torch: Torch,
+    collectives: Kind,
+    messages: Kind,
 }
 
-type Made<'py> = PyResult<Option<Bound<'py, PyAny>>>;
+struct Kind {
+    /// The backend's `WorkContext`, which makes work of a request and rewords errors.
+    context: Py<PyAny>,
+    eagerness: Eagerness,
+}
+
+type Made<'py> = PyResult<Bound<'py, PyAny>>;
 
 fn not_made(py: Python<'_>) -> Made<'_> {
-    Ok(Some(PyBool::new(py, false).to_owned().into_any()))
+    Ok(PyBool::new(py, false).to_owned().into_any())
+}
+
+/// A tensor, or the only one of a list.
+fn only<'py>(tensors: &Bound<'py, PyAny>) -> Bound<'py, PyAny> {
+    let list = tensors.cast_exact::<PyList>().ok().filter(|list| list.len() == 1);
+    list.and_then(|list| list.get_item(0).ok()).unwrap_or_else(|| tensors.clone())
+}
+
+impl Kind {
+    fn work<'py>(&self, outputs: &[&Bound<'py, PyAny>], request: Request, py: Python<'py>) -> Made<'py> {
+        self.context.bind(py).call_method1(intern!(py, "work"), (PyTuple::new(py, outputs)?, request))
+    }
+
+    #[cold]
+    fn reworded(&self, py: Python<'_>, error: PyErr) -> PyErr {
+        self.context.bind(py).call_method1("reworded", (error,)).map_or_else(|failure| failure, PyErr::from_value)
+    }
 }
 
 impl TensorCalls {
@@ -53,7 +109,7 @@ impl TensorCalls {
         let element = *self.torch.elements.bind(py).get_item(dtype).ok()??.cast_exact::<Element>().ok()?.get();
         let is_plain = tensor.getattr(intern!(py, "is_cpu")).ok()?.is_truthy().ok()?
             && holds(intern!(py, "is_contiguous"))?
-            && !(element.kind == Kind::Complex && holds(intern!(py, "is_conj"))?)
+            && !(element.kind == element::Kind::Complex && holds(intern!(py, "is_conj"))?)
             && !holds(intern!(py, "is_neg"))?;
         let count = number(tensor, intern!(py, "numel")).filter(|_| is_plain)?;
         let address = number(tensor, intern!(py, "data_ptr")).filter(|&address| address != 0)?;
@@ -64,20 +120,45 @@ impl TensorCalls {
             .then(|| Array::owned_by(storage.unbind(), address, count, element))
     }
 
-    fn start<'py>(&self, py: Python<'py>, call: Call) -> Made<'py> {
-        let request = Request::new(py, self.owner.clone_ref(py), vec![Py::new(py, call)?], None)?;
-        Ok(Some(Bound::new(py, request)?.into_any()))
+    /// The backend then takes its general path, which records the call.
+    fn is_profiled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.torch.profiler.getattr(py, intern!(py, "_is_profiler_enabled"))?.is_truthy(py)
+    }
+
+    /// PyTorch's tags have a sign, and the backend refuses any other.
+    fn message(&self, tensor: &Bound<'_, PyAny>, tag: i64) -> PyResult<Option<Array>> {
+        let is_usual = (0..1 << 31).contains(&tag) && !self.is_profiled(tensor.py())?;
+        Ok(is_usual.then(|| self.array(tensor)).flatten())
+    }
+
+    fn start(&self, py: Python<'_>, call: Py<Call>) -> PyResult<Request> {
+        Request::new(py, self.owner.clone_ref(py), vec![call], None)
+    }
+
+    fn start_collective(&self, py: Python<'_>, call: Call) -> PyResult<Request> {
+        if !self.collectives.eagerness.is_due() {
+            return self.start(py, Py::new(py, call)?);
+        }
+        let flight = self.owner.get().start_eagerly(py, call)?;
+        self.collectives.eagerness.note(flight.is_none());
+        let owner = self.owner.clone_ref(py);
+        Ok(match flight {
+            Some(flight) => Request::of_flight(owner, flight),
+            None => Request::ended(owner, None),
+        })
     }
 }
 
 #[pymethods]
 impl TensorCalls {
     #[new]
-    fn new(owner: Py<Communicator>, torch: Torch) -> Self {
-        Self { owner, torch }
+    fn new(owner: Py<Communicator>, torch: Torch, collectives: Py<PyAny>, messages: Py<PyAny>) -> Self {
+        let [collectives, messages] =
+            [collectives, messages].map(|context| Kind { context, eagerness: Eagerness::default() });
+        Self { owner, torch, collectives, messages }
     }
 
-    /// A collective with one tensor on each side, and PyTorch's `options` for it. In place, both are the same object.
+    /// A collective with one tensor on each side, bare or in a list, and PyTorch's `options` for it. In place, both are the same object.
     fn collective<'py>(
         &self,
         collective: usize,
@@ -87,7 +168,11 @@ impl TensorCalls {
     ) -> Made<'py> {
         let py = input.py();
         let owner = self.owner.get();
+        if self.is_profiled(py)? || self.torch.overtaking.is_truthy(py)? {
+            return not_made(py);
+        }
         let is_in_place = output.is(input);
+        let (input, output) = (&only(input), &only(output));
         let (Some(source), Some(&collective)) = (self.array(input), Collective::ALL.get(collective)) else {
             return not_made(py);
         };
@@ -112,21 +197,38 @@ impl TensorCalls {
             return not_made(py);
         }
         if options.getattr(intern!(py, "asyncOp"))?.is_truthy()? {
-            return self.start(py, call);
+            return self.collectives.work(&[output], self.start_collective(py, call)?, py);
         }
         // SAFETY: `call` keeps the arrays.
-        unsafe { owner.run_work(py, &call.work) }.map(|_| None)
+        unsafe { owner.run_work(py, &call.work) }.map_err(|error| self.collectives.reworded(py, error))?;
+        Ok(self.torch.ended.bind(py).clone())
     }
 
-    fn send<'py>(&self, tensor: &Bound<'py, PyAny>, to: i64, tag: i64) -> Made<'py> {
-        let py = tensor.py();
-        let Some(array) = self.array(tensor) else { return not_made(py) };
+    /// It returns true if the send is complete.
+    fn send<'py>(&self, tensors: &Bound<'py, PyAny>, to: i64, tag: i64) -> Made<'py> {
+        let py = tensors.py();
+        let Some(array) = self.message(&only(tensors), tag)? else { return not_made(py) };
         let call = Call::of_send(array, to, tag)?;
-        if self.owner.get().try_send(py, &call)? { Ok(None) } else { self.start(py, call) }
+        match self.owner.get().try_message(py, &call)? {
+            Some(_) => Ok(PyBool::new(py, true).to_owned().into_any()),
+            None => self.messages.work(&[], self.start(py, Py::new(py, call)?)?, py),
+        }
     }
 
-    fn receive<'py>(&self, tensor: &Bound<'py, PyAny>, source: Option<i64>, tag: i64) -> Made<'py> {
-        let Some(array) = self.array(tensor) else { return not_made(tensor.py()) };
-        self.start(tensor.py(), Call::of_receive(array, source, Some(tag), false)?)
+    fn receive<'py>(&self, tensors: &Bound<'py, PyAny>, source: Option<i64>, tag: i64) -> Made<'py> {
+        let py = tensors.py();
+        let tensor = only(tensors);
+        let Some(array) = self.message(&tensor, tag)? else { return not_made(py) };
+        let call = Py::new(py, Call::of_receive(array, source, Some(tag), false)?)?;
+        let mut status = None;
+        if self.messages.eagerness.is_due() {
+            status = self.owner.get().try_message(py, call.get())?;
+            self.messages.eagerness.note(status.is_some());
+        }
+        let request = match status {
+            Some(status) => Request::ended(self.owner.clone_ref(py), received(&call, &status)),
+            None => self.start(py, call)?,
+        };
+        self.messages.work(&[&tensor], request, py)
     }
 }

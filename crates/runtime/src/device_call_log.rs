@@ -72,10 +72,10 @@ impl DeviceCallLog {
         let Some(group) = &self.state.group else { return };
         let call = in_collective.and_then(|sequence| group.status_block().call_log(Side::Device).call(sequence));
         let kind = call.and_then(Signature::collective).map_or(CallKind::RECEIVE, CallKind::from);
-        let blockers = waits_for.iter().map(|&peer| (peer as Rank, kind)).collect();
+        let blockers = waits_for.iter().map(|&peer| (peer as Rank, kind.into())).collect();
         let now = now();
         match &mut *unpoisoned(self.stall.lock()) {
-            Some(stall) => stall.renew(group, now, blockers),
+            Some(stall) => stall.renew(group, now..now, blockers),
             none => {
                 *none = Some(Stall::begin(group, now.saturating_sub(since.elapsed().as_nanos() as u64)..now, blockers))
             }

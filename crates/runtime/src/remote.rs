@@ -16,7 +16,7 @@ use tutti_transport::shm::notifier::Notifier;
 use tutti_transport::shm::process::Process;
 
 use crate::health::ballot_box::BallotBox;
-use crate::health::call_kind::CallKind;
+use crate::health::call_kind::WaitingCall;
 use crate::health::failure_detector::{Contact, DetectorState, Dialer, FailureDetector};
 use crate::health::snapshot::StatusSnapshot;
 use crate::health::whereabouts::Whereabouts;
@@ -117,8 +117,8 @@ impl RemoteMembers {
     }
 
     /// Says that this rank was waiting for `peer` during `span`.
-    pub fn charge(&self, peer: Rank, kind: CallKind, span: Range<u64>) {
-        self.with_detector(|known| known.charge(self.context_id(), self.peers.world_rank(peer), kind, span));
+    pub fn charge(&self, peer: Rank, call: WaitingCall, span: Range<u64>) {
+        self.with_detector(|known| known.charge(self.context_id(), self.peers.world_rank(peer), call, span));
     }
 
     /// As [`Whereabouts::ask`] does on one host.

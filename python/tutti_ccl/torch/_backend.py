@@ -29,9 +29,9 @@ class TuttiBackend(Operations, Backend):
 
     supports_splitting = True
 
-    def __init__(self, core: _native.Communicator, timeout: float) -> None:
+    def __init__(self, core: _native.Communicator, timeout: float, backend_name: str) -> None:
         Backend.__init__(self, core.rank, core.size)
-        Operations.__init__(self, core, timeout)
+        Operations.__init__(self, core, timeout, backend_name)
         self._options = Backend.Options("tutti", timedelta(seconds=timeout))
 
     @property
@@ -39,7 +39,7 @@ class TuttiBackend(Operations, Backend):
         return self._options
 
     def getBackendName(self) -> str:
-        return "tutti"
+        return self._backend_name
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         self._monitored_barrier(opts.timeout, wait_all_ranks)
@@ -48,7 +48,10 @@ class TuttiBackend(Operations, Backend):
         # PyTorch may ask a rank that is left out more than once, so the parent's ranks cannot do this together.
         if self._core.rank not in ranks:
             return None
-        return type(self)(*_meeting.meet(store, ranks.index(self._core.rank), len(ranks), options._timeout))
+        joined = _meeting.meet(store, ranks.index(self._core.rank), len(ranks), options._timeout)
+        backend = type(self)(*joined, self._backend_name)
+        backend._set_name(options.group_name)
+        return backend
 
     def get_error(self) -> ErrorType:
         error = self._core.error()

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from tutti_ccl import _native
-from tutti_ccl._errors import Error, PeerLostError, SettingError, TimedOutError
+from tutti_ccl._errors import Error, InvalidArgumentError, PeerLostError, SettingError, TimedOutError
 
 NEAR, FAR = "tutti/near", "tutti/far"
 COLLECTED = "tutti/collected"
@@ -38,7 +38,8 @@ PAUSES = 0.0005, 0.05
 
 _has_met = False
 _groups: "weakref.WeakSet[_native.Communicator]" = weakref.WeakSet()
-"""A new group shares the addresses and the failure detector of these, if all its ranks are in one job with them."""
+"""A new group shares the addresses and the failure detector of these, if all its ranks are in one job with them.
+It is shown as a part of that job."""
 
 
 def _seconds(timeout: timedelta) -> float:
@@ -47,15 +48,19 @@ def _seconds(timeout: timedelta) -> float:
     return float(own) if own else max(timeout.total_seconds(), SHORTEST)
 
 
-def meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Communicator, float]:
-    """The communicator of a new group, and its timeout."""
+def meet(
+    store: Store, rank: int, size: int, timeout: timedelta, is_alone: bool = False
+) -> tuple[_native.Communicator, float]:
+    """The communicator of a new group, and its timeout. A group that `is_alone` is not a part of PyTorch's job."""
+    if not 0 <= rank < size:
+        raise InvalidArgumentError(f"rank is {rank}, but there are {size} ranks")
     if _has_met:
         # The job is running, and a handler's exception would leave the other ranks here.
-        return _native.uninterrupted(lambda: _meet(store, rank, size, timeout))
-    return _meet(store, rank, size, timeout)
+        return _native.uninterrupted(lambda: _meet(store, rank, size, timeout, is_alone))
+    return _meet(store, rank, size, timeout, is_alone)
 
 
-def _meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Communicator, float]:
+def _meet(store: Store, rank: int, size: int, timeout: timedelta, is_alone: bool) -> tuple[_native.Communicator, float]:
     global _has_met
     limit = _seconds(timeout)
     patience = max(limit, LEAST_PATIENCE)
@@ -67,11 +72,13 @@ def _meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_nati
     ):
         settings["interfaces"] = os.environ["GLOO_SOCKET_IFNAME"]
 
+    relatives = [] if is_alone else list(_groups)
     if rank == 0:
-        core = _lead(store, size, settings)
+        core = _lead(store, size, settings, relatives)
     else:
-        core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings, list(_groups))
-    _groups.add(core)
+        core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings, relatives)
+    if not is_alone:
+        _groups.add(core)
     core.set_timeout(limit)
     # A process's first group is the job's own, so one rank warns.
     if rank == 0 and not _has_met and core.spans_hosts():
@@ -80,12 +87,14 @@ def _meet(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_nati
     return core, limit
 
 
-def _lead(store: Store, size: int, settings: dict[str, str]) -> _native.Communicator:
+def _lead(
+    store: Store, size: int, settings: dict[str, str], relatives: list[_native.Communicator]
+) -> _native.Communicator:
     answers = _Answers(store, size)
     try:
         id = _native.generate_local_id(settings)
         answers.start(lambda: _native.site() + id, cache(lambda: _widened(id, settings)))
-        return _native.Communicator.join(id, 0, size, settings, list(_groups))
+        return _native.Communicator.join(id, 0, size, settings, relatives)
     except Error as error:
         if not isinstance(error, TimedOutError | PeerLostError):
             excuse = EXCUSE + str(error).encode()

@@ -3,27 +3,33 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tutti_ccl import _leaving, _native
-from tutti_ccl._errors import InvalidArgumentError, TimedOutError
-from tutti_ccl.torch import _backward, _futures
+from tutti_ccl._errors import InvalidArgumentError, PeerLostError, TimedOutError
+from tutti_ccl.torch import _backward, _futures, _results
 from tutti_ccl.torch._batch import SUM, Batch, reduction
 from tutti_ccl.torch._cuda import HostReceive, Streams
 from tutti_ccl.torch._futures import Completers
 from tutti_ccl.torch._tensors import ELEMENTS, Staging, as_memory, is_plain, resolved
-from tutti_ccl.torch._work import COMPLETE, HostWork, JointWork, Work, WorkContext
+from tutti_ccl.torch._work import JointWork, Work, WorkContext
 
 _ZERO = timedelta(0)
+# What synchronous calls return in host memory and on a GPU.
+_ENDED: Work | None = _results.ENDED
+_QUEUED = _ENDED and Work(())
 _TORCH = SimpleNamespace(
     types=[Tensor, torch.nn.Parameter],
     elements=ELEMENTS,
     sum=SUM,
     reduction=reduction,
     no_timeout=_ZERO,
+    profiler=torch.autograd.profiler,
+    overtaking=_futures.overtaking,
+    ended=_ENDED,
 )
 
 
@@ -33,12 +39,12 @@ class Member:
     def __init__(self, core: _native.Communicator, timeout: float) -> None:
         self.core = core
         self.completers = Completers()
-        self._plain = _native.TensorCalls(core, _TORCH)
         self._collectives = WorkContext(core, self.completers.in_order)
         self._messages = WorkContext(core, self.completers.alone)
+        self.plain = _native.TensorCalls(core, _TORCH, self._collectives, self._messages)
+        """The short way, for tensors that need no copy and options that are the usual ones."""
         self.set_timeout(timeout)
         self._streams: Streams | None = None
-        self._coalesced: list[Work] | None = None
         _leaving.watch_exit()
         _backward.defer_signals()
 
@@ -54,36 +60,26 @@ class Member:
         if batch.on_device:
             self._streams = self._streams or Streams(self.core, batch.on_device[0].device)
             if is_async:
-                return self._keep(self._streams.start(batch, outputs))
+                work = self._streams.start(batch, outputs)
+                if self._collectives.coalesced is not None:
+                    self._collectives.coalesced.append(work)
+                return work
             self._streams.run(batch)
-        elif is_async:
-            return self._keep(HostWork(outputs, _native.Request(self.core, calls, own_timeout), self._collectives))
-        else:
-            try:
-                if own_timeout or len(calls) != 1:
-                    self.core.run_all(calls, own_timeout)
-                else:
-                    self.core.run(calls[0])
-            except TimedOutError as error:
-                raise self._collectives.reworded(error) from None
-        return None
-
-    def run_plain(self, collective: int, input: Tensor, output: Tensor, opts: Any) -> Work | Literal[False] | None:
-        """Makes a collective whose tensors need no copy and whose options are the usual ones. Otherwise returns False."""
-        if _futures.overtaking:
-            _futures.await_earlier_callbacks()
+            return _QUEUED
+        if is_async:
+            return self._collectives.work(outputs, _native.Request(self.core, calls, own_timeout))
         try:
-            request = self._plain.collective(collective, input, output, opts)
-        except TimedOutError as error:
+            if own_timeout or len(calls) != 1:
+                self.core.run_all(calls, own_timeout)
+            else:
+                self.core.run(calls[0])
+        except (TimedOutError, PeerLostError) as error:
             raise self._collectives.reworded(error) from None
-        return request and self._keep(HostWork((output,), request, self._collectives))
+        return _ENDED
 
     def send(self, tensor: Tensor, to: int, tag: int) -> Work:
-        request = self._plain.send(tensor, to, _tag(tag))
-        if request is None:
-            return COMPLETE
-        request = request or _native.Request(self.core, [_native.Call.send(self._to_send(tensor), to, tag)])
-        return self._keep(HostWork((), request, self._messages))
+        call = _native.Call.send(self._to_send(tensor), to, _tag(tag))
+        return self._messages.work((), _native.Request(self.core, [call]))
 
     def _to_send(self, tensor: Tensor) -> _native.Memory:
         """Messages pass through the host. On a stream they would have no tags, and wait for each other."""
@@ -96,23 +92,22 @@ class Member:
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         """As with Gloo, a shorter message fills the start of the tensor."""
-        if request := self._plain.receive(tensor, source, _tag(tag)):
-            return self._keep(HostWork((tensor,), request, self._messages))
         through_host = HostReceive(tensor) if tensor.is_cuda else None
         room = as_memory(through_host.room if through_host else Staging().write(tensor))
-        request = _native.Request(self.core, [_native.Call.receive(room, source, tag, False)])
-        work = HostWork((tensor,), request, self._messages)
+        request = _native.Request(self.core, [_native.Call.receive(room, source, _tag(tag), False)])
+        work = self._messages.work((tensor,), request)
         if through_host:
             work.deliver = through_host.deliver
             # The future's thread copies the message to the GPU, even if the program never waits.
             work.get_future()
-        return self._keep(work)
+        return work
 
     def start_coalescing(self) -> None:
-        self._coalesced = []
+        self._collectives.coalesced = self._messages.coalesced = []
 
     def end_coalescing(self) -> Work:
-        parts, self._coalesced = self._coalesced, None
+        parts = self._collectives.coalesced
+        self._collectives.coalesced = self._messages.coalesced = None
         return JointWork(parts or [])
 
     def close(self) -> None:
@@ -124,11 +119,6 @@ class Member:
 
     def abort(self) -> None:
         self.core.abort()
-
-    def _keep(self, work: Work) -> Work:
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
 
 
 def _tag(tag: int) -> int:

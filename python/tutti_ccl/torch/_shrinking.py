@@ -23,6 +23,7 @@ def intercept() -> None:
         group = backend._tutti_group(module.PrefixStore(f"{name}/", metadata["store"]))
         group._set_group_name(name)
         group._set_group_desc("default:shrunken" if is_default else f"{metadata['original_group_name']}:shrunk")
+        backend._set_name(name, group.group_desc)
         return group
 
     module._create_shrunk_process_group = create

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tutti_ccl import _native
-from tutti_ccl._errors import TimedOutError, UsageError
-from tutti_ccl.torch import _futures
+from tutti_ccl._errors import PeerLostError, TimedOutError, UsageError
+from tutti_ccl.torch import _futures, _results
 
 _init_work = dist.Work.__init__
 
@@ -51,7 +51,14 @@ class Work(dist.Work):
         return self.source_rank()
 
 
-COMPLETE = Work(())
+class Ended(Work):
+    """Calls in host memory that have succeeded already."""
+
+    def get_future_result(self) -> Any:
+        return _results.SUCCEEDED
+
+
+COMPLETE = Ended(())
 
 
 def still_running(timeout: timedelta) -> TimedOutError:
@@ -72,11 +79,23 @@ class WorkContext:
         """`schedule` is a way to complete a future."""
         self._core, self.schedule = core, schedule
         self.timeout = 0.0
+        self.coalesced: list[Work] | None = None
+        """While calls are being coalesced, their work."""
         # A signal's handler may come here while its own thread holds this.
         self.lock = threading.RLock()
 
-    def reworded(self, error: TimedOutError) -> TimedOutError:
+    def work(self, outputs: Sequence[Tensor], request: _native.Request) -> "HostWork":
+        work = HostWork(outputs, request, self)
+        if self.coalesced is not None:
+            self.coalesced.append(work)
+        return work
+
+    def reworded(self, error: BaseException) -> BaseException:
         """Programs look for these words, which are Gloo's."""
+        if isinstance(error, PeerLostError):
+            return PeerLostError(f"{error} [Connection closed by peer]", error.rank)
+        if not isinstance(error, TimedOutError):
+            return error
         seconds = self._core.expired_timeout() or self.timeout
         return TimedOutError(f"Tutti: Timed out waiting {seconds * 1000:.0f}ms ({error})", error.rank)
 
@@ -89,6 +108,7 @@ class HostWork(Work):
     _uncompleted: Any = None
     """The future to complete, until a thread takes that on."""
     _completed: threading.Event | None = None
+    _result_future: Any = None
 
     deliver: Callable[[int], None] | None = None
     """For a receive whose tensor is elsewhere: copies that many elements there."""
@@ -100,6 +120,8 @@ class HostWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not timeout and self._request.finish() and self._future is None:
             self._has_ended = True
+            if self._result_future is not None:
+                _results.complete(self._result_future, None)
             return True
         if timeout and timeout > timedelta(0):
             if not self._request.wait(timeout.total_seconds()):
@@ -148,13 +170,33 @@ class HostWork(Work):
                 self._future = future
             return self._future
 
+    def get_future_result(self) -> Any:
+        if self._result_future is not None:
+            return self._result_future
+        if self._request.has_succeeded() and not self.deliver:
+            return _results.SUCCEEDED
+        future = _results.new_future([])
+        _results.unfinished[future] = self.exception
+        self._result_future = future
+        if _results.looker is None:
+            _results.start_looking()
+        return future
+
     def _take_result(self) -> None:
+        try:
+            self._check_and_deliver()
+        except Exception as error:
+            _results.complete(self._result_future, error)
+            raise
+        _results.complete(self._result_future, None)
+
+    def _check_and_deliver(self) -> None:
         with self._context.lock:
             self._has_ended = True
             if not self._has_succeeded:
                 try:
                     received = self._request.result()
-                except TimedOutError as error:
+                except (TimedOutError, PeerLostError) as error:
                     raise self._context.reworded(error) from None
                 if self.deliver:
                     self.deliver(received[2] if received else 0)

@@ -140,6 +140,16 @@ impl Communicator {
         unsafe { self.host().begin(call) }
     }
 
+    /// Starts a collective in the background, but first gives a short one some microseconds to end on this thread.
+    /// Returns nothing if it has.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    pub unsafe fn start_eagerly(&self, call: &Call) -> Result<Option<Request>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.host().start_eagerly(call) }
+    }
+
     /// Makes a send or a receive in host memory, and waits for it.
     ///
     /// # Safety

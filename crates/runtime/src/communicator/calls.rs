@@ -6,11 +6,12 @@ use tutti_sys::error::{Error, Result};
 
 use super::Communicator;
 use crate::call::{Call, Incoming, Status, Work};
-use crate::completion::{Options, Progress};
+use crate::completion::{Completion, Options, Progress};
 use crate::engine::Engine;
 use crate::progress::state::guarded;
 use crate::progress::thread::Urgency;
 use crate::request::{Drive, Request};
+use crate::waiting::WaitPolicy;
 
 /// Work up to this size sends its data when it starts, so peers seldom depend on this rank's progress thread for it.
 const SHORT_BYTES: usize = 32 << 10;
@@ -39,6 +40,36 @@ impl Communicator {
     pub unsafe fn begin(&self, call: &Call) -> Result<Option<Request>> {
         // SAFETY: passed on from the caller.
         unsafe { self.begin_inline(call) }
+    }
+
+    /// Starts a collective in the background, but first gives a short one some microseconds to end on this thread.
+    /// Returns nothing if it has.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    pub unsafe fn start_eagerly(&self, call: &Call) -> Result<Option<Request>> {
+        let work = Work::Collective(call.clone());
+        let mut engine = self.state.lock()?;
+        if !engine.can_run() || work.bytes() > SHORT_BYTES || self.state.wait_policy != WaitPolicy::Spin {
+            drop(engine);
+            // SAFETY: passed on from the caller.
+            return unsafe { self.start(work, Drive::Background) }.map(Some);
+        }
+        let patience = std::mem::take(&mut engine.patience);
+        // SAFETY: as above.
+        let unfinished = unsafe { self.state.run(&mut engine, call) };
+        engine.patience = patience;
+        let completion = match unfinished {
+            Ok(None) => return Ok(None),
+            Ok(Some(completion)) => completion,
+            // As for any work in the background, the request reports the communicator's failure.
+            Err(_) if self.has_failed() => Completion::default(),
+            Err(refusal) => return Err(refusal),
+        };
+        self.state.in_background.store(!engine.is_idle(), Ordering::Relaxed);
+        drop(engine);
+        self.state.hand_over(Urgency::Soon);
+        Ok(Some(Request { state: self.state.clone(), completion, drive: Drive::Background }))
     }
 
     /// # Safety

@@ -16,7 +16,7 @@ use super::verdicts::Verdicts;
 use crate::call::Call;
 use crate::diagnose;
 use crate::group::Group;
-use crate::health::call_kind::CallKind;
+use crate::health::call_kind::WaitingCall;
 use crate::health::call_log::Side;
 use crate::health::status_block::HasStatusBlock;
 use crate::links::{Links, present};
@@ -44,6 +44,12 @@ pub struct Collectives {
     scratch: Scratch,
     /// Present while an alltoallv exchanges them.
     envelopes: Option<Box<Envelopes>>,
+}
+
+/// Whether no rank can end the collective before all have begun it.
+fn needs_every_rank(collective: Collective) -> bool {
+    use Collective::{Allgather, Allreduce, Alltoall, Barrier, ReduceScatter};
+    matches!(collective, Allreduce | Allgather | ReduceScatter | Alltoall | Barrier)
 }
 
 impl Collectives {
@@ -257,22 +263,21 @@ impl Collectives {
             .collect()
     }
 
-    /// Those among them that have not done their part, if a collective is running.
+    /// The ranks that hold up the running collective, if there is one.
     pub fn blockers(&self, links: &mut Links) -> Option<Blockers> {
         let plan = &self.plans.plans[self.running?];
-        let kind = match self.envelopes {
-            Some(_) => CallKind::from(Collective::Alltoallv),
-            None => CallKind::from(plan.signature.collective()?),
-        };
+        let collective = if self.envelopes.is_some() { Collective::Alltoallv } else { plan.signature.collective()? };
+        let call = WaitingCall { kind: collective.into(), sequence: Some(self.sequence) };
+        if let Some(board) = links.board.as_ref().filter(|_| plan.posted.is_some()) {
+            return Some(board.missing().map(|rank| (rank, call)).collect());
+        }
         let mut blockers = Blockers::new();
-        if self.has_moved_all {
-            blockers.extend(self.latecomers(links).map(|rank| (rank, kind)));
-        } else if let Some(board) = links.board.as_ref().filter(|_| plan.posted.is_some()) {
-            blockers.extend(board.missing().map(|rank| (rank, kind)));
-        } else {
-            for transfer in self.plans.programs[plan.program].open_transfers() {
-                transfer.blockers(plan.context.depth, links, |rank| blockers.push((rank, kind)));
-            }
+        // Otherwise a late rank would go unnoticed for as long as the rank that reads its data is late too.
+        if plan.waits_for_all || needs_every_rank(collective) {
+            blockers.extend(self.latecomers(links).map(|rank| (rank, call)));
+        }
+        for transfer in self.plans.programs[plan.program].open_transfers() {
+            transfer.blockers(plan.context.depth, links, |rank| blockers.push((rank, call)));
         }
         Some(blockers)
     }

@@ -63,7 +63,7 @@ pub struct Engine {
     p2p: Option<Box<MatchingContexts>>,
     /// Present from the first `watch` of a long wait until something moves.
     watchdog: Option<Box<Watchdog>>,
-    /// Present from the first yield of a wait until something moves.
+    /// Present from the first yield of a wait until the collective has ended, or a message moves.
     stall: Option<Box<Stall>>,
     timeout: Arc<Timeout>,
     /// How long [`Self::run`] waits for a peer before it returns a completion.
@@ -114,7 +114,7 @@ impl Engine {
 
     /// Ends the wait that was published, if there is one.
     fn end_watchdog(&mut self) {
-        self.end_stall();
+        self.note_movement(true);
         if let (Some(_), Some(group)) = (self.watchdog.take(), &self.links.group) {
             group.status_block().call_log(Side::Host).looked.clear();
             group.shm.memory.own.arena.header().waited.clear();
@@ -232,9 +232,9 @@ impl Engine {
                 Pass::Finished => break true,
                 _ if interrupted.load(Ordering::Relaxed) => break false,
                 Pass::Moved => {
-                    self.end_stall();
                     backoff.renew();
                     moves = moves.wrapping_add(1);
+                    self.note_movement(moves.is_multiple_of(MOVES_A_MARK));
                     if moves.is_multiple_of(MOVES_A_MARK) {
                         self.mark_progress();
                     }

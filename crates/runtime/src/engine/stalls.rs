@@ -31,6 +31,19 @@ impl Engine {
         }
     }
 
+    /// Says that something has moved. It reads the clock only if the rank was blocked, or if it `renews` its excuse.
+    #[inline(always)]
+    pub(super) fn note_movement(&mut self, renews: bool) {
+        match &self.stall {
+            Some(_) if !self.collectives.is_running() => self.end_stall(),
+            Some(stall) if renews || stall.is_blocked() => {
+                let now = now();
+                self.update_stall(now..now, Blockers::new());
+            }
+            _ => {}
+        }
+    }
+
     #[inline(always)]
     pub(super) fn end_stall(&mut self) {
         if let (Some(stall), Some(group)) = (self.stall.take(), &self.links.group) {
@@ -41,7 +54,7 @@ impl Engine {
     fn update_stall(&mut self, waited: Range<u64>, blockers: Blockers) {
         let Some(group) = &self.links.group else { return };
         match &mut self.stall {
-            Some(stall) => stall.renew(group, waited.end, blockers),
+            Some(stall) => stall.renew(group, waited, blockers),
             None => self.stall = Some(Box::new(Stall::begin(group, waited, blockers))),
         }
     }
@@ -51,9 +64,8 @@ impl Engine {
         let mut blockers = self.collectives.blockers(&mut self.links);
         for message in self.p2p.iter().flat_map(|p2p| p2p.own.awaited_among(most_messages)) {
             let kind = if matches!(message, Awaited::Send { .. }) { CallKind::SEND } else { CallKind::RECEIVE };
-            blockers.get_or_insert_default().extend(message.peer().map(|peer| (peer, kind)));
+            blockers.get_or_insert_default().extend(message.peer().map(|peer| (peer, kind.into())));
         }
-        blockers.iter_mut().for_each(Vec::dedup);
         blockers
     }
 }

@@ -32,3 +32,17 @@ impl From<Collective> for CallKind {
         Self(collective as u8)
     }
 }
+
+/// The call in which a rank waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WaitingCall {
+    pub kind: CallKind,
+    /// The number of a collective in host memory.
+    pub sequence: Option<u64>,
+}
+
+impl From<CallKind> for WaitingCall {
+    fn from(kind: CallKind) -> Self {
+        Self { kind, sequence: None }
+    }
+}

@@ -19,6 +19,9 @@ const REACH: u64 = (WORDS * TICKS_A_WORD) << TICK_SHIFT;
 /// A wait that has not been renewed for this many nanoseconds is that of a stopped process, and excuses nothing.
 const WAIT_EXPIRY: u64 = 300_000_000;
 
+/// An ending's word has this many bits for its tick.
+const ENDING_BITS: u32 = 44;
+
 /// Over how many periods a rank is judged.
 pub const PERIODS: usize = 8;
 /// A period's word has its number above its nanoseconds.
@@ -32,6 +35,8 @@ pub struct Ledger {
     opened: AtomicU64,
     /// What was charged in each of the latest periods.
     periods: [AtomicU64; 2 * PERIODS],
+    /// The ticks at which collectives have ended, each below a part of its key.
+    endings: [AtomicU64; 512],
     /// The ticks that are excused or charged. The upper half of a word says for which lap of the ring it stands.
     settled: [AtomicU64; WORDS as usize],
 }
@@ -70,6 +75,22 @@ impl Ledger {
     /// For the owner: says that it was waiting during `span`.
     pub fn excuse(&self, span: Range<u64>) {
         self.settle(span);
+    }
+
+    /// For the owner: says that it has ended the collective with that `key`.
+    pub fn note_ending(&self, key: u64, now: u64) {
+        self.ending(key).store(key >> ENDING_BITS << ENDING_BITS | now >> TICK_SHIFT, Ordering::Relaxed);
+    }
+
+    /// When the owner ended that collective, if it waited there and still remembers. A rank that waits for it beyond
+    /// then lacks a CPU or is behind a slow link, which is not the owner's doing.
+    pub fn ended(&self, key: u64) -> Option<u64> {
+        let tick = self.ending(key).load(Ordering::Relaxed) ^ (key >> ENDING_BITS << ENDING_BITS);
+        (tick >> ENDING_BITS == 0 && tick != 0).then_some(tick << TICK_SHIFT)
+    }
+
+    fn ending(&self, key: u64) -> &AtomicU64 {
+        &self.endings[(key >> 32) as usize % self.endings.len()]
     }
 
     /// Says that another rank was waiting for the owner during `span`. Returns the nanoseconds that count.
@@ -116,9 +137,9 @@ impl Ledger {
             let bits = ((1u64 << (next - tick)) - 1) << (tick % TICKS_A_WORD);
             let lap = (word / WORDS) << TICKS_A_WORD;
             let of_this_lap = |old: u64| if old >> TICKS_A_WORD == lap >> TICKS_A_WORD { old } else { lap };
-            let set = |old| Some(of_this_lap(old) | bits);
+            let set = |old| Some(of_this_lap(old) | bits).filter(|&new| new != old);
             let old = self.settled[(word % WORDS) as usize].fetch_update(Ordering::Relaxed, Ordering::Relaxed, set);
-            fresh += u64::from((bits & !of_this_lap(old.unwrap_or_default())).count_ones());
+            fresh += u64::from((bits & !of_this_lap(old.unwrap_or_else(|same| same))).count_ones());
             tick = next;
         }
         fresh << TICK_SHIFT

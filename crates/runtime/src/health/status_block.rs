@@ -7,11 +7,12 @@ use std::time::Duration;
 use tutti_control::Ballot;
 use tutti_sys::clock::Moment;
 use tutti_sys::error::Error;
+use tutti_sys::hash::mix;
 use tutti_transport::shm::arena::{Arena, Record, STATUS_BLOCK_BYTES};
 use tutti_transport::shm::directory::Directory;
 use tutti_transport::shm::member::{Member, Presence};
 
-use super::call_kind::CallKind;
+use super::call_kind::{CallKind, WaitingCall};
 use super::call_log::{CallLog, Side};
 use super::ledger::Ledger;
 use super::process_block::{LEDGERS, ProcessBlock};
@@ -90,13 +91,20 @@ impl StatusBlock {
         Duration::from_nanos(self.delayed_others.load(Ordering::Relaxed))
     }
 
-    /// Says that another rank was waiting for the owner during `span`, in a call of that `kind`.
-    pub fn charge(&self, arena: &Arena, kind: CallKind, span: Range<u64>, now: u64) {
-        let charged = self.ledger(arena).charge(span, now);
+    /// What the ledger knows collective number `sequence` by.
+    pub fn key_of(&self, sequence: u64) -> u64 {
+        mix(self.context_id.load(Ordering::Relaxed), sequence)
+    }
+
+    /// Says that another rank was waiting for the owner during `span`, in that `call`.
+    pub fn charge(&self, arena: &Arena, call: WaitingCall, span: Range<u64>, now: u64) {
+        let ledger = self.ledger(arena);
+        let ended = call.sequence.and_then(|sequence| ledger.ended(self.key_of(sequence)));
+        let charged = ledger.charge(span.start..span.end.min(ended.unwrap_or(u64::MAX)), now);
         if charged > 0 {
             self.delayed_others.fetch_add(charged, Ordering::Relaxed);
             if let Some(delays) = self.delays_by_kind(arena) {
-                delays.0[kind.index()].fetch_add(charged, Ordering::Relaxed);
+                delays.0[call.kind.index()].fetch_add(charged, Ordering::Relaxed);
             }
         }
     }

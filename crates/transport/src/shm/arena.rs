@@ -31,7 +31,7 @@ const SLOTS_START: usize = size_of::<Header>().next_multiple_of(SPAN);
 const RECORDS_START: usize = SLOTS_START + MAX_SLOTS * SLOT_BYTES;
 const RECORD_ALIGN: usize = 128;
 /// The first record is the process block, which the runtime lays out.
-const PROCESS_BLOCK_BYTES: usize = 17 * SPAN;
+const PROCESS_BLOCK_BYTES: usize = 21 * SPAN;
 const ALLOCATIONS_START: usize = RECORDS_START + PROCESS_BLOCK_BYTES;
 
 /// The layout version of the header and the status blocks, which tools outside the job read.

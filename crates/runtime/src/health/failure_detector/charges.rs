@@ -9,7 +9,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tutti_sys::rank::WorldRank;
 
-use crate::health::call_kind::CallKind;
+use crate::health::call_kind::WaitingCall;
 
 /// How many nanoseconds of charges make a batch.
 const BATCH_TIME: u64 = 200_000_000;
@@ -24,7 +24,7 @@ const DRIFT: u64 = 10_000;
 #[derive(Serialize, Deserialize)]
 pub struct Charge {
     pub context_id: u64,
-    pub kind: CallKind,
+    pub call: WaitingCall,
     pub span: Range<u64>,
 }
 

@@ -6,7 +6,7 @@ use tutti_sys::clock::now;
 use tutti_sys::rank::WorldRank;
 
 use super::{CommunicatorHealth, DetectorState};
-use crate::health::call_kind::CallKind;
+use crate::health::call_kind::WaitingCall;
 use crate::health::failure_detector::charges::Charge;
 use crate::health::failure_detector::message::{Insight, Message};
 use crate::health::report::ProcessReport;
@@ -15,9 +15,9 @@ use crate::health::whereabouts::Whereabouts;
 
 impl DetectorState {
     /// Says that this rank was waiting for `peer` during `span`.
-    pub fn charge(&mut self, context_id: u64, peer: WorldRank, kind: CallKind, span: Range<u64>) {
+    pub fn charge(&mut self, context_id: u64, peer: WorldRank, call: WaitingCall, span: Range<u64>) {
         if !self.is_closed {
-            self.charges.add(peer, Charge { context_id, kind, span });
+            self.charges.add(peer, Charge { context_id, call, span });
         }
     }
 
@@ -60,9 +60,9 @@ impl DetectorState {
             Insight::Charges { sent, charges } => {
                 let now = now();
                 let to_own = self.charges.clock_of(peer, sent, now);
-                for Charge { context_id, kind, span } in charges {
+                for Charge { context_id, call, span } in charges {
                     if let Some(CommunicatorHealth { own, .. }) = health(context_id) {
-                        own.status_block().charge(&own.process.arena, kind, to_own(span.start)..to_own(span.end), now);
+                        own.status_block().charge(&own.process.arena, call, to_own(span.start)..to_own(span.end), now);
                     }
                 }
             }
