@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from datetime import timedelta
 
 import _tutti_ccl_torch_hook as hook
 import pytest
@@ -158,3 +159,32 @@ def test_an_older_pytorch_gets_a_clear_message():
             start(place)
 
     fork(1, body)
+
+
+@pytest.mark.parametrize("module", [dist, dist.distributed_c10d])
+def test_a_group_that_is_built_directly_as_gloos_is_tuttis(module):
+    def body(place):
+        os.environ["TUTTI_AS_GLOO"] = "yes"
+        hook.register()
+        store = dist.FileStore(str(place.folder / "store"))
+        backend = module.ProcessGroupGloo(store, place.rank, 2, timeout=timedelta(minutes=1))
+        backend.allreduce([x := data(place.rank)]).wait()
+        same(x, data(0) + data(1))
+
+        group = dist.ProcessGroup(store, place.rank, 2)
+        group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        backend._set_sequence_number_for_group()
+        backend.options.global_ranks_in_group = [0, 1]
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+        group._set_group_name("by hand")
+        dist.all_reduce(x := data(place.rank), group=group)
+        same(x, data(0) + data(1))
+        assert (calls(group), group.group_name) == (2, "by hand") and isinstance(backend, module.ProcessGroupGloo)
+        if _backend.is_available():
+            start(place, store=dist.PrefixStore("job", store))
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1), process_group=group)
+            model(data(place.rank)).backward()
+            same(model.module.weight.grad[0], (data(0) + data(1)) / 2)
+        group.shutdown()
+
+    fork(2, body)

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch
 from torch._C._distributed_c10d import ProcessGroup, Store
-from torchft.process_group import ProcessGroupWrapper  # type: ignore[import-not-found]
+from torchft.process_group import ProcessGroupWrapper
 
 from tutti_ccl.torch import create_group
 

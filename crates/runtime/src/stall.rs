@@ -38,7 +38,8 @@ impl Stall {
     /// For a rank that has `waited` that long because of these `blockers`.
     pub fn begin(group: &Group, waited: Range<u64>, blockers: Blockers) -> Self {
         let place = group.ledger().begin_wait(waited.start);
-        let mut this = Self { excused: waited.start, place, blockers: Vec::new(), collective: None, looked: waited.start };
+        let mut this =
+            Self { excused: waited.start, place, blockers: Vec::new(), collective: None, looked: waited.start };
         this.renew(group, waited, blockers);
         this
     }

@@ -11,6 +11,8 @@ const LEAST_EXCESS: f32 = 0.02;
 /// period to the next. The latter is about four standard errors.
 const LEAST_RELATIVE_EXCESS: f32 = 0.2;
 const LEAST_SPREADS: f32 = 1.5;
+/// And it is at least this part of the greatest excess. A lesser delay hides behind that one, and costs nothing.
+const LEAST_PART_OF_GREATEST: f32 = 2.0 / 3.0;
 
 /// How long one rank has kept others waiting.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,6 +70,8 @@ impl Delays {
             standard_deviation(&Vec::from_iter(shares.iter().zip(&in_periods).map(|(own, usual)| own - usual)))
         }));
         let least = LEAST_EXCESS.max(LEAST_RELATIVE_EXCESS * usual).max(LEAST_SPREADS * spread);
+        let greatest = all_shares().map(|shares| typical(shares) - usual).fold(0.0, f32::max);
+        let least = least.max(LEAST_PART_OF_GREATEST * greatest);
         let judge = |(&rank, (total, shares)): (&usize, &(Duration, Vec<f32>))| {
             let excess = typical(shares) - usual;
             let is_slow = shares.len() == PERIODS && excess >= least;

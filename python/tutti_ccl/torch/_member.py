@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 //! Seeing inside a job and a host: `status`, the trace and `doctor`.
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -11,16 +11,8 @@ use tutti_runtime::{
     Signature, UniqueId, Work,
 };
 
+use crate::operating::Job;
 use crate::{TUTTI, finish, json, printed, refused, tutti};
-
-/// Ends its ranks however the test does.
-struct Job(Vec<Child>);
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.0.iter_mut().for_each(|rank| _ = rank.kill().and_then(|()| rank.wait()));
-    }
-}
 
 /// What `status` says of the communicator that has a rank in process `pid`, once that `is_ready`.
 fn status_when(pid: u32, is_ready: impl Fn(&Value) -> bool) -> Value {

@@ -7,6 +7,7 @@ mod fabric;
 mod insight;
 mod inspect;
 mod namespaces;
+mod operating;
 mod run;
 mod sim;
 mod topo;

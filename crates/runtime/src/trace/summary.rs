@@ -107,7 +107,7 @@ impl Reader {
         for number in 1.. {
             line.clear();
             let length = (&mut file).take(MOST_LINE_BYTES).read_until(b'\n', &mut line)?;
-            let text = line.trim_ascii();
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
             let is_head = text == HEAD.trim_end().as_bytes();
             if number == 1 && !is_head {
                 return Err(io::Error::other("it is not a trace that this version of Tutti can read"));

@@ -25,6 +25,7 @@ mod resources;
 mod scale;
 mod short_calls;
 mod start_up;
+mod stragglers;
 mod timeouts;
 mod tuning;
 mod waiting;

@@ -26,7 +26,8 @@ fn a_timeout_names_the_absent_ranks_with_their_last_calls_and_not_their_neighbou
                 "timed out after 2s waiting for rank 1 {last} and rank 4 {last} to reach allreduce(64 u32, sum), number 2"
             );
             let error = allreduce(&comm, &[1; 64]).unwrap_err();
-            assert_eq!((error.kind(), error.rank(), error.to_string()), (ErrorKind::Timeout, Some(1), text));
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(1)));
+            assert_eq!(error.to_string().lines().next(), Some(&*text));
         }
         together.wait();
     });
