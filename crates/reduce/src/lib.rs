@@ -1,4 +1,4 @@
-//! Tutti's element types, and the loops that reduce them.
+//! Tutti's element types, and the loops that reduce and compress them.
 //!
 //! A [`Kernel`] is chosen once for a [`DataType`], an [`Operation`] and an [`Isa`]. It folds any number of sources
 //! into any number of destinations in one pass over memory.
@@ -32,6 +32,7 @@
 //! [`DefaultFloatMode`] makes sure of it.
 
 mod block;
+mod codec;
 mod environment;
 mod float;
 mod format;
@@ -48,6 +49,7 @@ mod target;
 mod types;
 mod vector;
 
+pub use codec::{Codec, Malformed};
 pub use environment::DefaultFloatMode;
 pub use fp8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};

@@ -90,9 +90,20 @@ impl DataType {
         if self.is_float() && self.size() < 4 { (4 / self.size()) as u32 } else { 1 }
     }
 
+    /// The bits in a float's exponent. An integer has none.
+    pub const fn exponent_bits(self) -> u32 {
+        match self {
+            Self::F8E4M3 => 4,
+            Self::F16 | Self::F8E5M2 => 5,
+            Self::Bf16 | Self::F32 => 8,
+            Self::F64 => 11,
+            _ => 0,
+        }
+    }
+
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2)
+        self.exponent_bits() > 0
     }
 }
 
