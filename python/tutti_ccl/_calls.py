@@ -28,6 +28,10 @@ Blocks: TypeAlias = Iterable[int] | Iterable[range]
 """A block for each rank, in elements: counts that fill the array in rank order, or ranges anywhere in it."""
 
 
+Compression: TypeAlias = Literal["lossless", "int8"] | None
+"""How floats travel between hosts. None follows the `compression` setting. All ranks must ask for the same."""
+
+
 class Wildcard(enum.Enum):
     """The type of `ANY`."""
 
@@ -66,34 +70,50 @@ class Calls(ABC, Generic[Result, Receipt]):
         root: int,
         input_blocks: Blocks | None = None,
         output_blocks: Blocks | None = None,
+        compression: Compression = None,
+        residual: Array = None,
     ) -> Result: ...
 
     @abstractmethod
     def _messages(self, calls: list[_native.Call]) -> Receipt: ...
 
-    def allreduce(self, input: Array, output: Array = None, op: Op = "sum") -> Result:
-        """Gives every rank the reduction of all inputs, element by element."""
-        return self._collective(c.ALLREDUCE, input, output, op, 0)
+    def allreduce(
+        self,
+        input: Array,
+        output: Array = None,
+        op: Op = "sum",
+        *,
+        compression: Compression = None,
+        residual: Array = None,
+    ) -> Result:
+        """Gives every rank the reduction of all inputs, element by element.
+
+        For error feedback in int8, give each call the same float32 `residual`. It is as long as `input`, and starts as
+        zeros.
+        """
+        return self._collective(c.ALLREDUCE, input, output, op, 0, None, None, compression, residual)
 
     def reduce(self, input: Array, output: Array = None, op: Op = "sum", root: int = 0) -> Result:
         """Gives `root` the reduction of all inputs. Only the root uses `output`."""
         return self._collective(c.REDUCE, input, output, op, root)
 
-    def broadcast(self, input: Array, output: Array = None, root: int = 0) -> Result:
+    def broadcast(
+        self, input: Array, output: Array = None, root: int = 0, *, compression: Compression = None
+    ) -> Result:
         """Gives every rank the input of `root`. Only the root uses `input`."""
-        return self._collective(c.BROADCAST, input, output, None, root)
+        return self._collective(c.BROADCAST, input, output, None, root, None, None, compression)
 
-    def allgather(self, input: Array, output: Array = None) -> Result:
+    def allgather(self, input: Array, output: Array = None, *, compression: Compression = None) -> Result:
         """Gives every rank all inputs in rank order."""
-        return self._collective(c.ALLGATHER, input, output, None, 0)
+        return self._collective(c.ALLGATHER, input, output, None, 0, None, None, compression)
 
-    def reduce_scatter(self, input: Array, output: Array, op: Op = "sum") -> Result:
+    def reduce_scatter(self, input: Array, output: Array, op: Op = "sum", *, compression: Compression = None) -> Result:
         """Reduces the inputs, and gives rank r block r of the result."""
-        return self._collective(c.REDUCE_SCATTER, input, output, op, 0)
+        return self._collective(c.REDUCE_SCATTER, input, output, op, 0, None, None, compression)
 
-    def alltoall(self, input: Array, output: Array) -> Result:
+    def alltoall(self, input: Array, output: Array, *, compression: Compression = None) -> Result:
         """Block j of rank i's input becomes block i of rank j's output."""
-        return self._collective(c.ALLTOALL, input, output, None, 0)
+        return self._collective(c.ALLTOALL, input, output, None, 0, None, None, compression)
 
     def gather(self, input: Array, output: Array = None, root: int = 0) -> Result:
         """Gives `root` all inputs in rank order. Only the root uses `output`."""
@@ -103,13 +123,15 @@ class Calls(ABC, Generic[Result, Receipt]):
         """Gives rank r block r of the input of `root`. Only the root uses `input`."""
         return self._collective(c.SCATTER, input, output, None, root)
 
-    def allgatherv(self, input: Array, output: Array, blocks: Blocks) -> Result:
+    def allgatherv(self, input: Array, output: Array, blocks: Blocks, *, compression: Compression = None) -> Result:
         """`allgather` with `output` laid out by `blocks`, whose lengths are the same on all ranks."""
-        return self._collective(c.ALLGATHERV, input, output, None, 0, None, blocks)
+        return self._collective(c.ALLGATHERV, input, output, None, 0, None, blocks, compression)
 
-    def reduce_scatterv(self, input: Array, output: Array, blocks: Blocks, op: Op = "sum") -> Result:
+    def reduce_scatterv(
+        self, input: Array, output: Array, blocks: Blocks, op: Op = "sum", *, compression: Compression = None
+    ) -> Result:
         """`reduce_scatter` with `input` laid out by `blocks`, whose lengths are the same on all ranks."""
-        return self._collective(c.REDUCE_SCATTERV, input, output, op, 0, blocks)
+        return self._collective(c.REDUCE_SCATTERV, input, output, op, 0, blocks, None, compression)
 
     def alltoallv(self, input: Array, input_blocks: Blocks, output: Array, output_blocks: Blocks) -> Result:
         """`alltoall` with a layout for each array. Only the two ranks of a pair need know their blocks' lengths."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tutti_ccl import _leaving, _native, _scalars
-from tutti_ccl._calls import Array, Blocks, Calls, Op
+from tutti_ccl._calls import Array, Blocks, Calls, Compression, Op
 from tutti_ccl._errors import Error, InvalidArgumentError
 from tutti_ccl._gpu import Gpu
 from tutti_ccl._pickled import Pickled
@@ -179,11 +179,17 @@ class Communicator(Calls[Any, Status | None]):
         root: int,
         input_blocks: Blocks | None = None,
         output_blocks: Blocks | None = None,
+        compression: Compression = None,
+        residual: Array = None,
     ) -> Any:
         core = self._core
         if output is None and isinstance(input, _scalars.TYPES) and collective in _scalars.COLLECTIVES:
+            if compression is not None or residual is not None:
+                raise InvalidArgumentError("compression is for arrays, but the input is a single number")
             return _scalars.run(core, collective, input, op, root)
-        return core.run(core.collective(collective, input, output, op, root, input_blocks, output_blocks))
+        return core.run(
+            core.collective(collective, input, output, op, root, input_blocks, output_blocks, compression, residual)
+        )
 
     def _messages(self, calls: list[_native.Call]) -> Status | None:
         received = self._core.run_all(calls)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tutti_ccl import _native
-from tutti_ccl._calls import Array, Blocks, Calls, Op, Wildcard, outside_group
+from tutti_ccl._calls import Array, Blocks, Calls, Compression, Op, Wildcard, outside_group
 from tutti_ccl._errors import InvalidArgumentError
 
 # How DLPack and the CUDA array interface spell the default stream, which CUDA also accepts.
@@ -68,9 +68,17 @@ class Queue(Calls[None, None]):
         root: int,
         input_blocks: Blocks | None = None,
         output_blocks: Blocks | None = None,
+        compression: Compression = None,
+        residual: Array = None,
     ) -> None:
         input, output = self._borrow(input), self._borrow(output)
-        self._messages([self._core.collective(collective, input, output, op, root, input_blocks, output_blocks)])
+        self._messages(
+            [
+                self._core.collective(
+                    collective, input, output, op, root, input_blocks, output_blocks, compression, residual
+                )
+            ]
+        )
 
     def _send(self, data: Array, to: int | None, tag: int) -> list[_native.Call]:
         return super()._send(None if to is None else self._borrow(data), to, tag)

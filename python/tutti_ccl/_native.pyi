@@ -131,6 +131,8 @@ class Communicator:
         root: int,
         input_blocks: object = None,
         output_blocks: object = None,
+        compression: object = None,
+        residual: object = None,
     ) -> Call: ...
     def run(self, call: Call) -> _Received: ...
     def alltoall_counted(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tutti_ccl import _native
-from tutti_ccl._calls import Array, Blocks, Calls, Op, outside_group
+from tutti_ccl._calls import Array, Blocks, Calls, Compression, Op, outside_group
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +54,16 @@ class Background(Calls[Request, Request]):
         root: int,
         input_blocks: Blocks | None = None,
         output_blocks: Blocks | None = None,
+        compression: Compression = None,
+        residual: Array = None,
     ) -> Request:
-        return self._messages([self._core.collective(collective, input, output, op, root, input_blocks, output_blocks)])
+        return self._messages(
+            [
+                self._core.collective(
+                    collective, input, output, op, root, input_blocks, output_blocks, compression, residual
+                )
+            ]
+        )
 
     def _messages(self, calls: list[_native.Call]) -> Request:
         return Request(_native.Request(self._core, calls))
@@ -90,8 +98,16 @@ class Group(Calls[None, None]):
         root: int,
         input_blocks: Blocks | None = None,
         output_blocks: Blocks | None = None,
+        compression: Compression = None,
+        residual: Array = None,
     ) -> None:
-        self._messages([self._core.collective(collective, input, output, op, root, input_blocks, output_blocks)])
+        self._messages(
+            [
+                self._core.collective(
+                    collective, input, output, op, root, input_blocks, output_blocks, compression, residual
+                )
+            ]
+        )
 
     def _messages(self, calls: list[_native.Call]) -> None:
         if self._calls is None:

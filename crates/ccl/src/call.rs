@@ -3,10 +3,10 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use tutti_core::{Arguments, Buffer, Collective, Incoming, Layout, Meaning, Outgoing, Work};
+use tutti_core::{Arguments, Buffer, Collective, Incoming, Layout, Meaning, Outgoing, WireFormat, Work};
 
 use crate::element::Arithmetic;
-use crate::{Element, Op, Reducible, Result};
+use crate::{Element, Error, ErrorKind, Op, Reducible, Result};
 
 /// A collective, send or receive that has not been made yet. It borrows its buffers for `'a`.
 ///
@@ -20,6 +20,19 @@ pub struct Call<'a> {
 
 // SAFETY: the pointers stand for borrowed slices of elements, which are `Send` and `Sync`.
 unsafe impl Send for Call<'_> {}
+
+/// How a collective's floats travel between hosts. See [`Call::compressed`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Compression<'a> {
+    /// In fewer bytes, with the result of the plain call.
+    Lossless,
+    /// As a byte each, with a scale for each 32. Each value is quantised at most twice.
+    Int8,
+    /// The same for an allreduce, with error feedback. The residual has an element for each of the call's, and starts
+    /// as zeros. It keeps what this rank's quantisations have lost, and the next call with it makes up for that.
+    Int8WithResidual(&'a mut [f32]),
+}
 
 pub(crate) enum Kind {
     Collective(Shape),
@@ -56,6 +69,41 @@ impl<'a> Call<'a> {
         let message = Incoming::new(data.as_mut_ptr(), data.len(), T::DATA_TYPE, from.into(), tag.into());
         Self { kind: Kind::Message(Work::Receive(message)), buffers: PhantomData }
     }
+
+    /// The same collective, compressed between hosts. All ranks must ask for the same.
+    ///
+    /// ```
+    /// use tutti_ccl::{Call, Compression, Op, Settings};
+    ///
+    /// tutti_ccl::threads(2, &Settings::load()?, |comm| {
+    ///     let mut gradients = vec![0.5_f32; 4096];
+    ///     comm.run(Call::allreduce_in_place(&mut gradients, Op::Sum).compressed(Compression::Int8)?)?;
+    ///     assert!(gradients.iter().all(|sum| (sum - 1.0).abs() < 0.01));
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti_ccl::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If it is a send or a receive.
+    pub fn compressed(mut self, compression: Compression<'a>) -> Result<Self> {
+        let Kind::Collective(shape) = &mut self.kind else {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format!("{}: only collectives can be compressed", self.kind.name()),
+            ));
+        };
+        (shape.compression, shape.residual) = match compression {
+            Compression::Lossless => (WireFormat::Lossless, None),
+            Compression::Int8 => (WireFormat::Int8, None),
+            Compression::Int8WithResidual(residual) => (
+                WireFormat::Int8,
+                Some(Buffer { name: "residual", start: residual.as_mut_ptr().cast(), len: residual.len() }),
+            ),
+        };
+        Ok(self)
+    }
 }
 
 impl fmt::Debug for Call<'_> {
@@ -91,6 +139,8 @@ impl<'a, T: Reducible> Builder<'a, T> {
             is_one_buffer: input.is_none(),
             input_layout: None,
             output_layout: None,
+            compression: WireFormat::Plain,
+            residual: None,
         };
         Self(shape, PhantomData)
     }
@@ -142,13 +192,15 @@ pub(crate) struct Shape {
     is_one_buffer: bool,
     input_layout: Option<Box<Layout>>,
     output_layout: Option<Box<Layout>>,
+    compression: WireFormat,
+    residual: Option<Buffer>,
 }
 
 impl Shape {
     /// Checks the lengths of the buffers that this rank uses.
     #[inline]
     pub fn bind(self, comm: &tutti_core::Communicator) -> Result<tutti_core::Call> {
-        let Self { collective, arithmetic, root, input, output, is_one_buffer, input_layout, output_layout } = self;
+        let Self { collective, arithmetic, root, input, output, is_one_buffer, input_layout, output_layout, .. } = self;
         let arguments = Arguments {
             collective,
             data_type: arithmetic.data_type,
@@ -163,6 +215,8 @@ impl Shape {
             is_one_buffer,
             input_layout,
             output_layout,
+            compression: self.compression,
+            residual: self.residual,
         };
         arguments.bind(comm.rank(), comm.size())
     }

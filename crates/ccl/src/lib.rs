@@ -47,7 +47,7 @@ mod threads;
 mod topology;
 
 pub use buffer::Buffer;
-pub use call::Call;
+pub use call::{Call, Compression};
 pub use communicator::Communicator;
 pub use element::{Element, Op, Reducible};
 pub use flight::{Pending, Request, Scope, group, scope};

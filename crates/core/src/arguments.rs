@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tutti_plan::{BufferExtent, Task};
 
-use crate::{Blocks, Call, Collective, DataType, Error, Layout, Meaning, Operation, Result, invalid};
+use crate::{Blocks, Call, Collective, DataType, Error, Layout, Meaning, Operation, Result, WireFormat, invalid};
 
 /// One rank's part in a collective, which says which buffers it uses.
 #[inline]
@@ -54,6 +54,10 @@ pub struct Arguments {
     pub input_layout: Option<Box<Layout>>,
     /// The same for `allgatherv`, `gatherv` and `alltoallv`.
     pub output_layout: Option<Box<Layout>>,
+    /// The format that the call asks for between hosts.
+    pub compression: WireFormat,
+    /// The f32s of [`Call::residual`].
+    pub residual: Option<Buffer>,
 }
 
 impl Arguments {
@@ -78,6 +82,15 @@ impl Arguments {
         };
         let input = pointer(self.input, task.input()).cast_const();
         let output = pointer(self.output, task.output());
+        let residual = match self.residual {
+            Some(Buffer { name, len, .. }) if collective == Collective::Allreduce && len != count => {
+                return Err(invalid(format_args!("{name} has {len} elements, but the allreduce has {count}")));
+            }
+            // An empty buffer may have any address, but all ranks must agree that there is a residual.
+            Some(Buffer { len: 0, .. }) => std::ptr::dangling_mut(),
+            Some(buffer) => buffer.start.cast(),
+            None => std::ptr::null_mut(),
+        };
         Ok(Call {
             collective,
             data_type,
@@ -90,6 +103,8 @@ impl Arguments {
             output,
             blocks,
             has_private_counts: false,
+            compression: self.compression,
+            residual,
         })
     }
 

@@ -24,8 +24,8 @@ pub use tutti_gpu::{Queued, cuda_error, free_when_idle};
 pub use tutti_runtime::locality::detect as detect_topology;
 pub use tutti_runtime::{
     Blocks, Call, Collective, DataType, Drive, Error, ErrorKind, Incoming, Meaning, Operation, Options, Outgoing,
-    Request, Result, Settings, SharedBuffer, Stacks, Staging, Status, Straggler, UniqueId, Waiter, Work, announce_exit,
-    provide_stacks, random, site, spawn, warn_of_open_store,
+    Request, Result, Settings, SharedBuffer, Stacks, Staging, Status, Straggler, UniqueId, Waiter, WireFormat, Work,
+    announce_exit, provide_stacks, random, site, spawn, warn_of_open_store,
 };
 
 #[cold]

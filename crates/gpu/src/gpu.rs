@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tutti_cuda::{Device, MemoryKind, Stream};
-use tutti_runtime::{Call, Collective, Communicator, Error, ErrorKind, Operation, Result, Work, spawn};
+use tutti_runtime::{Call, Collective, Communicator, Error, ErrorKind, Operation, Result, WireFormat, Work, spawn};
 use tutti_settings::Level;
 
 use crate::counts::MOST_RANKS_IN_PLACE;
@@ -112,6 +112,9 @@ impl Gpu {
         };
         let what = call.collective.name();
         let cause = match call.operation {
+            _ if call.compression != WireFormat::Plain => {
+                &format!("{} compression, which is for host memory", call.compression)
+            }
             _ if call.collective == Collective::Alltoallv
                 && self.communicator.size() > MOST_RANKS_IN_PLACE
                 && self.engine().planner().is_in_place(call) =>

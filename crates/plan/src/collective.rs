@@ -129,6 +129,11 @@ impl Collective {
         }
     }
 
+    /// Whether all ranks end with the same output.
+    pub(crate) fn gives_all_the_same(self) -> bool {
+        matches!(self.uniform(), Self::Allreduce | Self::Allgather | Self::Broadcast)
+    }
+
     /// Whether it takes a count for each rank.
     pub const fn has_counts(self) -> bool {
         self.uniform() as u8 != self as u8

@@ -5,7 +5,7 @@
 
 use std::ops::{Add, Mul};
 
-use crate::{ALGORITHMS, Algorithm, Collective};
+use crate::{ALGORITHMS, Algorithm, Coding, Collective, WireFormat};
 
 /// The longest input that a rank can post on its host's board. With its stamp, that is ten cache lines.
 pub const BOARD_BYTES: usize = 632;
@@ -98,6 +98,21 @@ impl Machine {
             // Many flows into one port overrun the switch's buffer, and each costs a socket.
             concurrency: 8.0,
             ..Self::shared_memory(1, 1)
+        }
+    }
+
+    /// The same network, when what crosses it is coded.
+    #[must_use]
+    pub fn compressing(self, coding: Coding) -> Self {
+        if coding.format == WireFormat::Plain {
+            return self;
+        }
+        let with_codec = |rate: f64| 1.0 / (coding.share() / rate + 1.0 / coding.codec_rate());
+        Self {
+            write_rate: with_codec(self.write_rate),
+            read_rate: with_codec(self.read_rate),
+            wire_rate: self.wire_rate / coding.share(),
+            ..self
         }
     }
 

@@ -24,6 +24,7 @@
 
 mod algorithms;
 mod collective;
+mod compress;
 mod cost;
 pub mod gpu;
 mod hierarchy;
@@ -36,6 +37,7 @@ pub mod segments;
 mod select;
 mod unroll;
 mod verify;
+mod wire;
 
 pub use algorithms::{ALGORITHMS, Algorithm};
 pub use collective::{BufferExtent, Collective, Rank, Task};
@@ -47,3 +49,4 @@ pub use schedule::{Form, Lane, MAX_LANES, Operand, RepeatStride, Round, RoundId,
 pub use select::{Choice, CostModel, Preferences, Reason, Tuned, follow_rule, select, untuned};
 pub use unroll::{Action, Turn, TurnId, Unrolled, When};
 pub use verify::{Flaw, FlawKind, Proof, Proved, Site, verify, verify_schedules, wire_switches};
+pub use wire::{Coding, MOST_QUANTISATIONS, WireFormat};

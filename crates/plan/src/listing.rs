@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Form, Operand, RepeatStride, Schedule, Span, Step};
+use crate::{Form, Operand, RepeatStride, Schedule, Span, Step, WireFormat};
 
 /// A span of more runs than this is cut short; by then its pattern is plain.
 const RUNS_SHOWN: usize = 6;
@@ -48,6 +48,9 @@ fn write_step(out: &mut Formatter<'_>, step: &Step, chunks: u32) -> fmt::Result 
     write!(out, "{}: {sources} -> {destinations}", chunk_list(step.span, chunks))?;
     if let Some(onto) = step.onto {
         write!(out, " as {}", chunk_list(onto, chunks))?;
+    }
+    if step.wire != WireFormat::Plain {
+        write!(out, " [{}]", step.wire)?;
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use crate::{
-    ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Collective, Constraints, CostModel, Hierarchy, Layout,
-    Machine, Query, Rank, Shape, Stage, Strategy, cheapest_algorithm,
+    ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Coding, Collective, Constraints, CostModel, Hierarchy,
+    Layout, Machine, Query, Rank, Shape, Stage, Strategy, cheapest_algorithm,
 };
 
 /// All that ranks know alike about where they are.
@@ -115,6 +115,20 @@ impl Placement {
         algorithm.cost(&query, &machine)
     }
 
+    /// The nanoseconds that a call should take when what crosses hosts is coded.
+    pub fn compressed_cost(&self, strategy: &Strategy, query: &Query, coding: Coding) -> f64 {
+        match (strategy, self.across_hosts()) {
+            (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).compressed_cost(strategy, query, coding),
+            (_, Some(cluster)) => cluster.compressed_cost(strategy, query, coding),
+            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::one_host(self.ranks, self.cpus)),
+        }
+    }
+
+    /// [`Cluster::choose_for_int8`], if there are several hosts.
+    pub fn choose_for_int8(&self, query: &Query, coding: Coding) -> Option<Strategy> {
+        Some(self.across_hosts()?.choose_for_int8(query, coding))
+    }
+
     /// A number for the team in which `rank` runs a stage when rank 0 is the root, if it runs it.
     pub fn team(&self, hierarchy: &Hierarchy, stage: &Stage, rank: Rank) -> Option<u32> {
         hierarchy.team(stage, rank, &self.cluster_of(hierarchy).layout)
@@ -127,11 +141,7 @@ impl CostModel for Placement {
     }
 
     fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
-        match (strategy, self.across_hosts()) {
-            (Strategy::Layered(hierarchy), _) => self.cluster_of(hierarchy).cost(strategy, query),
-            (_, Some(cluster)) => cluster.cost(strategy, query),
-            (Strategy::Flat(algorithm), None) => algorithm.cost(query, &Machine::one_host(self.ranks, self.cpus)),
-        }
+        self.compressed_cost(strategy, query, Coding::PLAIN)
     }
 
     fn cheapest(&self, query: &Query, constraints: &Constraints) -> Strategy {

@@ -15,10 +15,11 @@
 //!    no wait orders is an error, with input and output taken to be the same memory as well as apart.
 //! 4. All links that a step sends on carry the same [`Form`], so it writes its result once for all to read.
 //! 5. A step over no chunks still sends and awaits a header.
+//! 6. Both ends of a link name the same [`WireFormat`]. All destinations of a step that sends in int8 have one form.
 
 use std::sync::Arc;
 
-use crate::Rank;
+use crate::{Rank, WireFormat};
 
 /// The most lanes in a schedule.
 pub const MAX_LANES: usize = 8;
@@ -79,6 +80,8 @@ pub struct Step {
     pub destinations: Vec<Operand>,
     /// How the step changes from one repeat of its round to the next.
     pub repeat_stride: RepeatStride,
+    /// How its links carry elements between hosts.
+    pub wire: WireFormat,
 }
 
 /// What each repeat adds to a step's chunk numbers and peers, modulo their number.
@@ -259,7 +262,14 @@ impl Step {
     ) -> Self {
         let sources = sources.into_iter().collect();
         let destinations = destinations.into_iter().collect();
-        Self { span, onto: None, sources, destinations, repeat_stride: RepeatStride::default() }
+        Self {
+            span,
+            onto: None,
+            sources,
+            destinations,
+            repeat_stride: RepeatStride::default(),
+            wire: WireFormat::Plain,
+        }
     }
 
     /// A step with one source and one destination: a send, a receive or a local copy.
@@ -270,6 +280,20 @@ impl Step {
     /// The same step, moving on by `chunks` and `peers` with each repeat.
     pub fn striding(self, chunks: i32, peers: i32) -> Self {
         Self { repeat_stride: RepeatStride { chunks, peers }, ..self }
+    }
+
+    /// Whether it sends in int8 what its only source, a link, has brought in int8.
+    pub fn relays_blocks(&self) -> bool {
+        self.sends_int8() && matches!(*self.sources, [only] if only.peer().is_some())
+    }
+
+    /// Whether it quantises its result.
+    pub fn quantises(&self) -> bool {
+        self.sends_int8() && !self.relays_blocks()
+    }
+
+    pub(crate) fn sends_int8(&self) -> bool {
+        self.wire == WireFormat::Int8 && self.destinations.iter().any(|destination| destination.peer().is_some())
     }
 
     /// The chunks read, and the chunks written, in repeat number `turn`.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{BufferExtent, Operand, Rank, Schedule, Span, Strategy, Task};
+use crate::{BufferExtent, Operand, Rank, Schedule, Span, Strategy, Task, WireFormat};
 
 /// The most scratch memory that a call uses, as long as that leaves a segment one element of each chunk.
 pub const SCRATCH_BYTES: usize = 2 << 20;
@@ -63,6 +63,8 @@ pub struct Dimensions {
     scratch_chunks: u32,
     least_in_flight: usize,
     is_layered: bool,
+    /// The format of the call's transfers between hosts.
+    pub wire: WireFormat,
 }
 
 impl Dimensions {
@@ -76,6 +78,7 @@ impl Dimensions {
             scratch_chunks: schedule.scratch_chunks,
             least_in_flight: schedule.segments_in_flight(),
             is_layered: matches!(strategy, Strategy::Layered(_)),
+            wire: WireFormat::Plain,
         }
     }
 
@@ -165,6 +168,9 @@ pub struct Segmentation {
     /// The buffer holds only this rank's own chunk.
     is_input_own: bool,
     is_output_own: bool,
+    /// Whether neighbouring chunks may be one piece. In int8 they may not, since both ends of a link cut the same
+    /// blocks from a piece, and their chunks may lie differently.
+    joins_chunks: bool,
     /// The elements of each chunk in one segment.
     pub segment: usize,
     /// How many segments there are; at least one.
@@ -197,7 +203,10 @@ impl Segmentation {
         // Segments gain nothing if the schedule keeps nothing between rounds. For alltoallv this also means that ranks
         // need not agree on the longest block.
         let is_uncut = scratch_buffers == 0 && in_flight == 1 && (chunks == 1 || task.collective.has_blocks());
-        let wanted = asked.unwrap_or(if is_uncut { longest } else { CHUNK_SEGMENT_BYTES / wide_bytes });
+        // Int8 gets as many bytes on the wire in each round as plain data does.
+        let is_quantised = dimensions.wire == WireFormat::Int8;
+        let usual = if is_quantised { CHUNK_SEGMENT_BYTES } else { CHUNK_SEGMENT_BYTES / wide_bytes };
+        let wanted = asked.unwrap_or(if is_uncut { longest } else { usual });
         let segment = longest.min(wanted).min(affordable(in_flight) / wide_bytes).max(1);
         let segments = longest.div_ceil(segment).max(1);
         let in_flight = if segments == 1 { 1 } else { in_flight };
@@ -210,6 +219,7 @@ impl Segmentation {
             blocks,
             is_input_own: task.input() == BufferExtent::Own,
             is_output_own: task.output() == BufferExtent::Own,
+            joins_chunks: !is_quantised,
             segment,
             segments,
             in_flight,
@@ -256,7 +266,7 @@ impl Segmentation {
             };
             match pieces.last_mut() {
                 _ if len == 0 => {}
-                Some(last) if follows(last) => last.len += len,
+                Some(last) if self.joins_chunks && follows(last) => last.len += len,
                 _ => pieces.push(Piece { len, read, written }),
             }
         };

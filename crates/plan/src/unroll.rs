@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use crate::Operand::{Input, Output, Peer, Scratch};
-use crate::{Operand, RoundId, Schedule, Span, Step, Task};
+use crate::{Operand, RoundId, Schedule, Span, Step, Task, WireFormat};
 
 /// One rank's schedule, written out.
 ///
@@ -182,6 +182,16 @@ impl<'a> Action<'a> {
         })
     }
 
+    /// How its links carry elements between hosts.
+    pub fn wire(&self) -> WireFormat {
+        self.step.wire
+    }
+
+    /// See [`Step::relays_blocks`].
+    pub fn relays_blocks(&self) -> bool {
+        self.step.relays_blocks()
+    }
+
     /// The earlier steps of its turn that must have read a slice before it may write that slice.
     pub fn trails(&self) -> impl Iterator<Item = (usize, When)> + use<'a> {
         let index = self.index;
@@ -207,6 +217,7 @@ impl<'a> Action<'a> {
     pub fn copies_input_to_output(&self) -> bool {
         // A reduction may scale or divide even a single input.
         !self.unrolled.task.collective.reduces()
+            && !self.step.quantises()
             && self.step.sources == [Input]
             && self.step.destinations.iter().filter(|destination| destination.peer().is_none()).eq(&[Output])
             && self.read == self.written

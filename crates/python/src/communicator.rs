@@ -11,7 +11,7 @@ use pyo3::types::PyByteArray;
 use tutti_core::{Collective, Drive, Error, ErrorKind, Grouped, Options, Queued, Requests, Status, Work};
 use tutti_cuda::{Device, Stream};
 
-use crate::call::{Arguments, Batch, Call, parse_layout};
+use crate::call::{Arguments, Batch, Call, Compression, parse_layout};
 use crate::error::{exception, invalid, natural};
 use crate::flights::{Flight, Flights, Received, last_received, received};
 use crate::lock::locked;
@@ -202,7 +202,7 @@ impl Communicator {
     }
 
     /// Describes a collective.
-    #[pyo3(signature = (collective, input, output, op, root, input_blocks=None, output_blocks=None))]
+    #[pyo3(signature = (collective, input, output, op, root, input_blocks=None, output_blocks=None, compression=None, residual=None))]
     #[expect(clippy::too_many_arguments, reason = "one form for all collectives")]
     fn collective<'py>(
         &self,
@@ -213,6 +213,8 @@ impl Communicator {
         root: i64,
         input_blocks: Option<&Bound<'py, PyAny>>,
         output_blocks: Option<&Bound<'py, PyAny>>,
+        compression: Option<&Bound<'py, PyAny>>,
+        residual: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Call> {
         let collective = *Collective::ALL.get(collective).ok_or_else(no_such_collective)?;
         let task = tutti_core::task(collective, natural("root", root)?, self.rank, self.size).map_err(exception)?;
@@ -222,7 +224,8 @@ impl Communicator {
         };
         let input_blocks = layout("input_blocks", input_blocks)?;
         let output_blocks = layout("output_blocks", output_blocks)?;
-        Arguments { task, input, output, op, input_blocks, output_blocks }.bind()
+        let compression = Compression::parse(compression, residual)?;
+        Arguments { task, input, output, op, input_blocks, output_blocks, compression }.bind()
     }
 
     /// Makes a call and waits for it.

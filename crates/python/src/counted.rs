@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use tutti_core::{Collective, Communicator, Counts, Layout, Status, Work};
 
 use crate::array::Array;
-use crate::call::{Arguments, Call};
+use crate::call::{Arguments, Call, Compression};
 use crate::error::exception;
 use crate::flights::Received;
 
@@ -28,6 +28,7 @@ pub fn alltoall<'py>(
     let layout =
         |name, rows: &[usize]| Some(Layout::of_counts(name, &Vec::from_iter(rows.iter().map(|rows| rows * row))));
     let arguments = Arguments {
+        compression: Compression::default(),
         task: tutti_core::task(Collective::Alltoallv, 0, comm.rank(), comm.size()).map_err(exception)?,
         input,
         output: &output,

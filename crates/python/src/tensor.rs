@@ -12,7 +12,7 @@ use pyo3::types::{PyBool, PyDict, PyList, PyTuple, PyType};
 use tutti_core::Collective;
 
 use crate::array::Array;
-use crate::call::{Arguments, Call};
+use crate::call::{Arguments, Call, Compression};
 use crate::communicator::Communicator;
 use crate::element::{self, Element};
 use crate::error::{exception, natural};
@@ -191,7 +191,15 @@ impl TensorCalls {
         }
         let root = if collective.has_root() { options.getattr(intern!(py, "rootRank"))?.extract()? } else { 0 };
         let task = tutti_core::task(collective, natural("root", root)?, owner.rank, owner.size).map_err(exception)?;
-        let arguments = Arguments { task, input, output, op: &op, input_blocks: None, output_blocks: None };
+        let arguments = Arguments {
+            task,
+            input,
+            output,
+            op: &op,
+            input_blocks: None,
+            output_blocks: None,
+            compression: Compression::default(),
+        };
         let call = arguments.bind_arrays([Some(source), Some(target)])?;
         if collective.has_blocks() && !call.is_apart() && !owner.accepts(&call.work) {
             return not_made(py);

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tutti_plan::Collective;
 use tutti_plan::segments::Blocks;
+use tutti_plan::{Collective, WireFormat};
 use tutti_reduce::{DataType, Operation};
 
 /// What the numbers of a [`DataType`] stand for, where a front end has more types than the runtime. Ranks must agree.
@@ -70,6 +70,11 @@ pub struct Call {
     /// A gatherv or scatterv in which only the root gives all blocks, and each other rank just its own. All ranks must
     /// say so.
     pub has_private_counts: bool,
+    /// The format that the call asks for between hosts. A plain call follows the `compression` setting.
+    pub compression: WireFormat,
+    /// Null, or an f32 for each element of an allreduce in int8. Each is added to its element before this rank
+    /// quantises that, and is then replaced by what the quantisation has lost.
+    pub residual: *mut f32,
 }
 
 impl Call {
@@ -89,6 +94,8 @@ impl Call {
             output,
             blocks: None,
             has_private_counts: false,
+            compression: WireFormat::Plain,
+            residual: std::ptr::null_mut(),
         }
     }
 

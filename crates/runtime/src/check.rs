@@ -8,6 +8,7 @@ use tutti_reduce::{Isa, Kernel};
 use tutti_sys::error::{Error, Result};
 
 use crate::call::{Call, Work};
+use crate::compression;
 use crate::selection::depends_on_order;
 
 /// The caller's place in its communicator.
@@ -16,6 +17,8 @@ pub struct RankInfo {
     pub rank: Rank,
     pub ranks: u32,
     pub isa: Isa,
+    /// The `reproducible` setting.
+    pub is_reproducible: bool,
 }
 
 /// All about a call that does not depend on its pointers, checked.
@@ -70,6 +73,9 @@ impl Footprint {
         if (reads && input == 0) || (writes && output == 0) {
             return Err(refuse(call, format_args!("{} is null", if reads && input == 0 { "input" } else { "output" })));
         }
+        if !call.residual.is_null() {
+            self.admit_residual(call)?;
+        }
         let overlap = input.wrapping_add(self.input.start) < output.wrapping_add(self.output.end)
             && output.wrapping_add(self.output.start) < input.wrapping_add(self.input.end);
         let is_in_place = reads && writes && overlap;
@@ -80,6 +86,20 @@ impl Footprint {
             return Err(refuse(call, format_args!("input and output overlap, but not as a call in place has them")));
         }
         Ok(is_in_place)
+    }
+
+    #[cold]
+    fn admit_residual(&self, call: &Call) -> Result<()> {
+        let start = call.residual.addr();
+        let end = start.saturating_add(call.count.saturating_mul(size_of::<f32>()));
+        let overlaps = |buffer: usize| buffer < end && start < buffer.saturating_add(self.output.end);
+        if overlaps(call.input.addr()) || overlaps(call.output.addr()) {
+            return Err(refuse(call, format_args!("the residual overlaps the input or the output")));
+        }
+        if !call.residual.is_aligned() {
+            return Err(refuse(call, format_args!("the residual's address is not a multiple of 4")));
+        }
+        Ok(())
     }
 
     /// Whether no block of the input overlaps one of the output. Each side may lie in the gaps of the other.
@@ -140,6 +160,9 @@ impl RankInfo {
         let kernel = collective.reduces().then(|| Kernel::new(call.data_type, call.operation, self.isa));
         let kernel = kernel.transpose().map_err(|cause| refuse(call, format_args!("operation: {cause}")))?;
         let size = kernel.map_or(call.data_type.size(), |kernel| kernel.element_size());
+        if let Some(cause) = compression::refusal(call, self.is_reproducible) {
+            return Err(refuse(call, format_args!("{cause}")));
+        }
         let too_large = || refuse(call, format_args!("count is more than memory can hold"));
 
         // Each side's extent if it holds all blocks, and this rank's block in it.

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use tutti_plan::{Algorithm, Collective, Strategy};
+use tutti_plan::{Algorithm, Collective, Strategy, WireFormat};
 use tutti_reduce::Factors;
-use tutti_settings::{CopyChoice, Level, Settings};
+use tutti_settings::{CompressionChoice, CopyChoice, Level, Settings};
 use tutti_transport::shm::arena::{SLOT_BYTES, SLOTS_A_RANK};
 use tutti_transport::shm::link::CELLS;
 
 use crate::call::Call;
 use crate::check::{CheckedCall, RankInfo};
+use crate::compression::{self, LEAST_LOSSLESS_BYTES};
 use crate::selection::Selection;
 use crate::signature::Signature;
 use crate::transfer::context::{CallContext, CopyMethod, Format};
@@ -35,14 +36,31 @@ impl Policy {
     }
 
     pub fn choose(&self, call: &Call, checked: &CheckedCall) -> Choice {
+        let (query, order_matters) = checked.query(call);
+        if let Some(choice) =
+            self.selection.choose_for_int8(&query, compression::coding(call.compression, call.data_type))
+        {
+            return choice;
+        }
         match self.imposed.as_deref() {
             // A rank that knows only its own count can forward no other block, and cannot count the segments.
             _ if call.has_private_counts => Choice { strategy: Strategy::Flat(Algorithm::direct()), segment: None },
             Some((collective, choice)) if *collective == call.collective => choice.clone(),
-            _ => {
-                let (query, order_matters) = checked.query(call);
-                self.selection.choose(&query, order_matters).0
-            }
+            _ => self.selection.choose(&query, order_matters).0,
+        }
+    }
+
+    /// The format of the call's transfers between hosts.
+    pub fn wire_format(&self, call: &Call, checked: &CheckedCall) -> WireFormat {
+        let is_wanted_by_setting = self.settings.compression == CompressionChoice::Lossless
+            && compression::obstacle(WireFormat::Lossless, call).is_none();
+        let is_long = call.has_pairwise_counts() || checked.elements * checked.element_size >= LEAST_LOSSLESS_BYTES;
+        match call.compression {
+            _ if self.selection.placement.hosts() == 1 => WireFormat::Plain,
+            WireFormat::Int8 => WireFormat::Int8,
+            WireFormat::Lossless if is_long => WireFormat::Lossless,
+            WireFormat::Plain if is_long && is_wanted_by_setting => WireFormat::Lossless,
+            _ => WireFormat::Plain,
         }
     }
 
@@ -75,6 +93,8 @@ impl Policy {
             depth: 1 << (SLOTS_A_RANK / self.rank_info.ranks as usize).clamp(2, most).ilog2(),
             is_in_place: false,
             skips_empty: false,
+            codecs: None,
+            residual: None,
         }
     }
 
@@ -89,7 +109,11 @@ impl Policy {
         if self.settings.log >= Level::Debug && self.rank_info.rank == 0 && self.imposed.is_none() {
             let (query, order_matters) = checked.query(call);
             let ranks = query.ranks;
-            let why = self.selection.why(&query, order_matters);
+            let why = match self.wire_format(call, checked) {
+                WireFormat::Plain => self.selection.why(&query, order_matters),
+                WireFormat::Lossless => self.selection.why(&query, order_matters) + "; lossless between hosts",
+                WireFormat::Int8 => "it is the cost model's choice among those that quantise at most twice".into(),
+            };
             let cut = format!("{segments} segment{}", if segments == 1 { "" } else { "s" });
             self.settings
                 .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {cut}"));

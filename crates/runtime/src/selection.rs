@@ -6,7 +6,8 @@ use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 
 use tutti_plan::{
-    Choice, Collective, CostModel, Placement, Preferences, Query, Reason, Strategy, Tuned, follow_rule, select,
+    Choice, Coding, Collective, CostModel, Placement, Preferences, Query, Reason, Strategy, Tuned, WireFormat,
+    follow_rule, select,
 };
 use tutti_reduce::{DataType, Operation};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
@@ -92,6 +93,16 @@ impl Selection {
     pub fn choose(&self, query: &Query, order_matters: bool) -> (Choice, Reason) {
         let preferences = self.preferences(query.collective, order_matters);
         select(&self.placement, query, &preferences, self.rule(query, order_matters).map(tuned))
+    }
+
+    /// How a call in int8 runs across hosts. Most algorithms would quantise a value too often, so neither the settings
+    /// nor the table pick one. There is no such choice for another format, or on one host.
+    pub fn choose_for_int8(&self, query: &Query, coding: Coding) -> Option<Choice> {
+        if coding.format != WireFormat::Int8 {
+            return None;
+        }
+        let strategy = self.placement.choose_for_int8(query, coding)?;
+        Some(Choice { strategy, segment: self.settings.segment.bytes(query.collective) })
     }
 
     /// If an alltoallv begins with a hierarchical alltoall of envelopes, their size. It is the largest for which that

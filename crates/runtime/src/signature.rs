@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use tutti_plan::Collective;
+use tutti_plan::{Collective, WireFormat};
 use tutti_reduce::{DataType, Operation};
 use tutti_sys::hash::mix;
 
@@ -13,9 +13,11 @@ use crate::call::{Call, Meaning};
 const TYPE_SHIFT: u32 = 5;
 const OPERATION_SHIFT: u32 = 10;
 const MEANING_SHIFT: u32 = 15;
-const ROOT_SHIFT: u32 = MEANING_SHIFT + Meaning::BITS;
+const COMPRESSION_SHIFT: u32 = MEANING_SHIFT + Meaning::BITS;
+const RESIDUAL_SHIFT: u32 = COMPRESSION_SHIFT + 2;
+const ROOT_SHIFT: u32 = RESIDUAL_SHIFT + 1;
 
-/// A call's collective, type, operation, root and count.
+/// A call's collective, type, operation, compression, root and count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     /// All but the count.
@@ -35,6 +37,8 @@ impl Signature {
             | (call.data_type as u64) << TYPE_SHIFT
             | (call.operation as u64) << OPERATION_SHIFT
             | u64::from(call.meaning.0) << MEANING_SHIFT
+            | (call.compression as u64) << COMPRESSION_SHIFT
+            | u64::from(!call.residual.is_null()) << RESIDUAL_SHIFT
             | root << ROOT_SHIFT;
         Self { kind, count: call.count as u64 }
     }
@@ -84,6 +88,13 @@ impl fmt::Display for Signature {
         }
         if collective.has_root() {
             write!(out, ", root {}", self.kind >> ROOT_SHIFT)?;
+        }
+        match WireFormat::ALL.get((self.kind >> COMPRESSION_SHIFT) as usize % 4) {
+            None | Some(WireFormat::Plain) => {}
+            Some(format) => write!(out, ", {format} compression")?,
+        }
+        if (self.kind >> RESIDUAL_SHIFT) % 2 == 1 {
+            out.write_str(" with a residual")?;
         }
         out.write_str(")")
     }

@@ -7,8 +7,8 @@ use tutti_reduce::Isa;
 
 use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
 use crate::{
-    Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin, PeerDistance,
-    Protocols, Secret, Segments, TableChoice, Transports, WaitChoice,
+    Algorithms, CompressionChoice, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin,
+    PeerDistance, Protocols, Secret, Segments, TableChoice, Transports, WaitChoice,
 };
 
 /// A setting with its type erased.
@@ -198,6 +198,10 @@ declare! {
     /// ranks give the same bits whatever the size, placement, transport or table, in host and GPU memory alike. It
     /// outranks every setting and rule that asks for another order. All ranks must agree.
     reproducible: bool as Flag = false;
+
+    /// `lossless` [compresses](compression.md) the floats that collectives in host memory send between hosts. No result
+    /// changes. Int8 changes results, so only a call can ask for it. All ranks must agree.
+    compression: CompressionChoice as Choice<CompressionChoice> = CompressionChoice::Off;
 
     /// How large messages cross between ranks: `cached` through shared slots with ordinary stores, `returned` the same
     /// with the reader writing to each cache line that it has read, `streamed` through shared slots with non-temporal

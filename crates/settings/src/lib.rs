@@ -24,4 +24,6 @@ pub use reference::reference;
 pub use segments::{Segments, short_size, size};
 pub use sources::{Entry, Origin};
 pub use table::{Key, Links, Rule, Table, TableChoice};
-pub use values::{CopyChoice, GpuWait, Level, LevelChoice, PeerDistance, Secret, Transports, WaitChoice};
+pub use values::{
+    CompressionChoice, CopyChoice, GpuWait, Level, LevelChoice, PeerDistance, Secret, Transports, WaitChoice,
+};

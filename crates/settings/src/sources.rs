@@ -119,6 +119,7 @@ impl Settings {
             "host_algorithm",
             "segment",
             "reproducible",
+            "compression",
             "copy",
         ];
         let shared = DECLARATIONS.iter().filter(|declaration| SHARED.contains(&declaration.name));

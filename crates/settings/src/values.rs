@@ -90,6 +90,16 @@ choices! {
 }
 
 choices! {
+    /// How floats travel between hosts, in the calls that do not say.
+    CompressionChoice {
+        /// As they are.
+        Off = "off",
+        /// In fewer bytes that stand for the same bits.
+        Lossless = "lossless",
+    }
+}
+
+choices! {
     /// How a GPU waits for other ranks.
     GpuWait {
         /// At gates if two processes share a GPU, and otherwise by spinning.

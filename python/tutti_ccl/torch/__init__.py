@@ -38,6 +38,10 @@ def create_group(
 
 def stragglers(group: "ProcessGroup | None" = None) -> list[Straggler]:
     """As `Communicator.stragglers`, for the ranks of `group`, or else of the default group."""
+    return ranking(_backend_of(group)._core)
+
+
+def _backend_of(group: "ProcessGroup | None") -> Any:
     import torch.distributed as dist
 
     group = dist.distributed_c10d._get_default_group() if group is None else group
@@ -47,8 +51,9 @@ def stragglers(group: "ProcessGroup | None" = None) -> list[Straggler]:
         else [group]
     )
     for backend in backends:
-        if core := getattr(getattr(backend, "wrapped_pg", backend), "_core", None):
-            return ranking(core)
+        unwrapped = getattr(backend, "wrapped_pg", backend)
+        if hasattr(unwrapped, "_core"):
+            return unwrapped
     raise InvalidArgumentError("group is not one of Tutti's, or this rank is not in it")
 
 

@@ -74,6 +74,11 @@ class Batch(Staging):
         data = self.update(tensor, is_shared)
         self.add(c.ALLREDUCE, data, data, op)
 
+    def average_in_int8(self, tensor: Tensor, residual: Tensor | None) -> None:
+        data = self._memory(self.update(tensor))
+        lost = None if residual is None else self._memory(residual)
+        self.calls.append(self.core.collective(c.ALLREDUCE, data, data, "average", 0, None, None, "int8", lost))
+
     def reduce(self, tensor: Tensor, op: Op, root: int) -> None:
         data = self.update(tensor) if root == self.core.rank else self.read(tensor)
         self.add(c.REDUCE, data, data, op, root)

@@ -63,6 +63,12 @@ class Operations:
         batch.allreduce(tensor, reduction(opts.reduceOp))
         return self._member.run(batch, tensors, opts.asyncOp, opts.timeout)
 
+    @profiled("all_reduce", 0)
+    def _average_in_int8(self, tensors: Tensors, residual: Tensor | None) -> Work | None:
+        batch = Batch(self._core)
+        batch.average_in_int8(_only(tensors), residual)
+        return self._member.run(batch, tensors, True, timedelta(0))
+
     @profiled("sparse_all_reduce", 0)
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
         _futures.await_earlier_callbacks()

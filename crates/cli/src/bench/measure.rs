@@ -174,6 +174,8 @@ impl<'a> Bench<'a> {
         let count = if blocks.is_some() { 0 } else { count };
         Bound::Collective(Call {
             has_private_counts: false,
+            compression: tutti_runtime::WireFormat::Plain,
+            residual: std::ptr::null_mut(),
             collective,
             data_type,
             meaning: Meaning::NUMBER,

@@ -61,6 +61,8 @@ fn barrier() -> Call {
     let (collective, data_type, operation) = (Collective::Barrier, DataType::U8, Operation::Sum);
     Call {
         has_private_counts: false,
+        compression: tutti_runtime::WireFormat::Plain,
+        residual: std::ptr::null_mut(),
         collective,
         data_type,
         meaning: Meaning::NUMBER,

@@ -135,6 +135,8 @@ impl Case {
         let output = output + if matches!(collective.uniform(), ReduceScatter | Scatter) { own } else { 0 };
         Call {
             has_private_counts: false,
+            compression: tutti_runtime::WireFormat::Plain,
+            residual: std::ptr::null_mut(),
             collective,
             data_type: self.data_type,
             meaning: Meaning::NUMBER,
@@ -195,6 +197,8 @@ pub fn plain(rank: &Rank, collective: Collective, count: usize) -> Call {
     let (data_type, operation, output) = (DataType::U32, Operation::Sum, rank.desk.at(0));
     Call {
         has_private_counts: false,
+        compression: tutti_runtime::WireFormat::Plain,
+        residual: std::ptr::null_mut(),
         collective,
         data_type,
         meaning: Meaning::NUMBER,

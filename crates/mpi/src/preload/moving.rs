@@ -206,6 +206,8 @@ pub unsafe fn gatherv(taken: &Taken, width: Width, send: Buffer, receive: BlockB
         let ranges = if root == taken.rank { output.ranges() } else { packed(lengths.iter().copied()) };
         Call {
             has_private_counts: taken.has_private_counts.get(),
+            compression: tutti_core::WireFormat::Plain,
+            residual: std::ptr::null_mut(),
             ..call_with(Collective::Gatherv, root, Vec::new(), ranges)
         }
     };
@@ -223,6 +225,8 @@ pub unsafe fn scatterv(taken: &Taken, width: Width, send: BlockBuffer, receive: 
         let ranges = if root == taken.rank { input.ranges() } else { packed(lengths.iter().copied()) };
         Call {
             has_private_counts: taken.has_private_counts.get(),
+            compression: tutti_core::WireFormat::Plain,
+            residual: std::ptr::null_mut(),
             ..call_with(Collective::Scatterv, root, ranges, Vec::new())
         }
     };

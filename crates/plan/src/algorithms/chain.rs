@@ -20,8 +20,12 @@ use crate::patterns::{WHOLE, shift_inputs};
 use crate::{Operand, Rank, Round, Schedule, Step, Task};
 
 pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "chain", supports, schedule, counts, traits: TRAITS };
-const TRAITS: Traits =
-    Traits { folds_in_rank_order: |it| it != Collective::Reduce, is_neighbourly: true, ..Traits::NONE };
+const TRAITS: Traits = Traits {
+    folds_in_rank_order: |it| it != Collective::Reduce,
+    suits_int8: |_| true,
+    is_neighbourly: true,
+    ..Traits::NONE
+};
 
 fn supports(collective: Collective) -> bool {
     matches!(collective, Broadcast | Reduce | Scan | ExclusiveScan)

@@ -21,8 +21,8 @@ use crate::patterns::tree::{Child, Node, Shape};
 use crate::patterns::{PARKED, WHOLE};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
-pub(super) const ALGORITHM: BuiltIn =
-    BuiltIn { name: "knomial_tree", supports, schedule, counts, traits: Traits::NONE };
+pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "knomial_tree", supports, schedule, counts, traits: TRAITS };
+const TRAITS: Traits = Traits { suits_int8: |collective| collective == Broadcast, ..Traits::NONE };
 
 /// A hop takes about as long as handling four messages, so a wider or narrower tree would be slower. It must
 /// be a power of two.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use crate::collective::same_name;
 use crate::cost::{BOARD_BYTES, Counts, Load, Work};
-use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
+use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task, WireFormat};
 
 /// Every algorithm. Among equally cheap ones the earlier is chosen. With two ranks the host nearly always takes the
 /// first candidate, without comparing costs.
@@ -74,6 +74,9 @@ struct Given {
 pub(crate) struct Traits {
     /// The reductions that it folds as `((x0 + x1) + x2) + ...`, which the tests have the verifier confirm.
     folds_in_rank_order: fn(Collective) -> bool,
+    /// The collectives in which its links could all be in int8, with no value quantised more than twice, and with the
+    /// same bits for all ranks. The tests have the verifier confirm that.
+    suits_int8: fn(Collective) -> bool,
     /// Its only advantage is that order. It is never a stage of a hierarchy, and the GPU cost model picks it only if
     /// the order is required.
     pub is_only_for_order: bool,
@@ -96,6 +99,7 @@ pub(crate) struct Traits {
 impl Traits {
     const NONE: Self = Self {
         folds_in_rank_order: |_| false,
+        suits_int8: |_| false,
         is_only_for_order: false,
         is_neighbourly: false,
         is_star: false,
@@ -184,6 +188,11 @@ impl Algorithm {
     /// every number of ranks and root. All such algorithms give the same bits.
     pub fn keeps_rank_order(&self, collective: Collective) -> bool {
         self.supports(collective) && (!collective.reduces() || (self.traits().folds_in_rank_order)(collective))
+    }
+
+    /// Whether it can compute `collective` with all its links in [int8](WireFormat::Int8).
+    pub fn suits_int8(&self, collective: Collective) -> bool {
+        self.supports(collective) && WireFormat::Int8.serves(collective) && (self.traits().suits_int8)(collective)
     }
 
     /// One rank's schedule. A lane may have no rounds, as in a barrier of one rank.

@@ -22,6 +22,8 @@ use crate::{Rank, Round, Schedule, Span, Step, Task};
 pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "one_shot", supports, schedule, counts, traits: TRAITS };
 const TRAITS: Traits = Traits {
     folds_in_rank_order: |_| true,
+    // In an allreduce each rank would fold its own input exact, and so get other bits.
+    suits_int8: |collective| collective != Allreduce,
     is_star: true,
     meets_all: true,
     repeats_input: true,

@@ -19,7 +19,7 @@ use crate::patterns::{Stretch, stretches};
 use crate::{Lane, Round, Schedule, Span, Step, Task};
 
 pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "pairwise", supports, schedule, counts, traits: TRAITS };
-const TRAITS: Traits = Traits { meets_all: true, ..Traits::NONE };
+const TRAITS: Traits = Traits { suits_int8: |_| true, meets_all: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective.uniform(), Alltoall | ReduceScatter)

@@ -19,7 +19,8 @@ use crate::patterns::{collect_blocks, direct_reduce_scatter, inputs_below, outpu
 use crate::{Round, Schedule, Span, Step, Task};
 
 pub(super) const ALGORITHM: BuiltIn = BuiltIn { name: "two_shot", supports, schedule, counts, traits: TRAITS };
-const TRAITS: Traits = Traits { folds_in_rank_order: |_| true, is_star: true, meets_all: true, ..Traits::NONE };
+const TRAITS: Traits =
+    Traits { folds_in_rank_order: |_| true, suits_int8: |_| true, is_star: true, meets_all: true, ..Traits::NONE };
 
 fn supports(collective: Collective) -> bool {
     matches!(collective, Allreduce | Reduce | Broadcast)

@@ -2,7 +2,7 @@
 
 use super::{Hierarchy, Shape, Stage, Strategy};
 use crate::cost::{cheapest, cheapest_by};
-use crate::{ALGORITHMS, Algorithm, Layout, Machine, Query};
+use crate::{ALGORITHMS, Algorithm, Coding, Layout, Machine, Query};
 
 /// Ranks on several hosts, which are the outermost groups of the layout.
 #[derive(Debug, PartialEq)]
@@ -40,7 +40,8 @@ impl Cluster {
                 constrained.filter(|(stage, ..)| stage.tier > 0).map(|(_, constraint, used)| constraint != used);
             (inner.clone().all(|denied| denied) && inner.clone().next().is_some(), inner.filter(|&it| it).count())
         };
-        let candidates = self.hierarchies(query, constraints).map(|it| ((denied(&it), self.price(&it, query)), it));
+        let candidates =
+            self.hierarchies(query, constraints).map(|it| ((denied(&it), self.price(&it, query, Coding::PLAIN)), it));
         if let Some((_, best)) = candidates.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
             return Strategy::Layered(best);
         }
@@ -49,9 +50,32 @@ impl Cluster {
         let able = ALGORITHMS.iter().filter(|algorithm| algorithm.supports(query.collective));
         Strategy::Flat(
             constrained
-                .unwrap_or_else(|| cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query)))
+                .unwrap_or_else(|| {
+                    cheapest_by(able, query, |algorithm| self.price_flat(algorithm, query, Coding::PLAIN))
+                })
                 .clone(),
         )
+    }
+
+    /// The strategy that should be fastest among those that [suit int8](Strategy::suits_int8). The collective must be
+    /// one that the format [serves](crate::WireFormat::serves).
+    pub fn choose_for_int8(&self, query: &Query, coding: Coding) -> Strategy {
+        let suited = || ALGORITHMS.iter().filter(|algorithm| algorithm.suits_int8(query.collective));
+        let in_shape = |&shape: &Shape| {
+            Hierarchy::new(query.collective, &self.layout, shape, |stage| {
+                if stage.level > 0 {
+                    return self.pick(stage, shape, query).clone();
+                }
+                let (query, machine) = self.load(stage, shape, query);
+                cheapest(suited(), &query, &machine.compressing(coding)).clone()
+            })
+        };
+        let priced =
+            Shape::of(query.collective).iter().filter_map(in_shape).map(|it| (self.price(&it, query, coding), it));
+        match priced.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
+            Some((_, best)) => Strategy::Layered(best),
+            None => Strategy::Flat(cheapest_by(suited(), query, |it| self.price_flat(it, query, coding)).clone()),
+        }
     }
 
     /// The best hierarchy of each shape that the collective can take here.
@@ -72,17 +96,22 @@ impl Cluster {
 
     /// The nanoseconds that a call should take.
     pub fn cost(&self, strategy: &Strategy, query: &Query) -> f64 {
+        self.compressed_cost(strategy, query, Coding::PLAIN)
+    }
+
+    /// The same when what crosses hosts is coded.
+    pub fn compressed_cost(&self, strategy: &Strategy, query: &Query, coding: Coding) -> f64 {
         match strategy {
-            Strategy::Flat(algorithm) => self.price_flat(algorithm, query),
-            Strategy::Layered(hierarchy) => self.price(hierarchy, query),
+            Strategy::Flat(algorithm) => self.price_flat(algorithm, query, coding),
+            Strategy::Layered(hierarchy) => self.price(hierarchy, query, coding),
         }
     }
 
     /// One thread drives all stages of a rank, so their times add up even though they overlap.
-    fn price(&self, hierarchy: &Hierarchy, query: &Query) -> f64 {
+    fn price(&self, hierarchy: &Hierarchy, query: &Query, coding: Coding) -> f64 {
         let price = |(stage, algorithm): &(Stage, Algorithm)| {
             let (query, machine) = self.load(stage, hierarchy.shape, query);
-            algorithm.cost(&query, &machine)
+            algorithm.cost(&query, &if stage.level == 0 { machine.compressing(coding) } else { machine })
         };
         hierarchy.stages.iter().map(price).sum()
     }
@@ -97,14 +126,17 @@ impl Cluster {
         self.layout.tree(query.collective).tiers.first().map_or(1, |tier| tier.level)
     }
 
-    fn price_flat(&self, algorithm: &Algorithm, query: &Query) -> f64 {
+    fn price_flat(&self, algorithm: &Algorithm, query: &Query, coding: Coding) -> f64 {
         let level = self.flat_level(query);
-        if !algorithm.traits().is_neighbourly || level > 0 {
+        if level > 0 {
             return algorithm.cost(query, &self.machine(level, self.layout.most_on_a_host()));
+        }
+        if !algorithm.traits().is_neighbourly {
+            return algorithm.cost(query, &self.machine(0, self.layout.most_on_a_host()).compressing(coding));
         }
         // Only the link at the end of each run of consecutive ranks crosses the network.
         let [hosts, runs] = self.layout.groups_and_runs();
-        let far = self.machine(0, runs.div_ceil(hosts));
+        let far = self.machine(0, runs.div_ceil(hosts)).compressing(coding);
         let near = self.machine(1, 1);
         let crossing = f64::from(runs) / f64::from(query.ranks);
         algorithm.cost(query, &Machine { hop_ns: far.hop_ns * crossing + near.hop_ns * (1.0 - crossing), ..far })

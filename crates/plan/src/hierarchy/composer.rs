@@ -155,7 +155,7 @@ impl Composer {
             };
             let repeat_stride =
                 RepeatStride { chunks: step.repeat_stride.chunks * scale.unwrap_or(0) as i32, peers: 0 };
-            works.then_some(Step { span, onto: None, sources, destinations, repeat_stride })
+            works.then(|| Step { repeat_stride, ..Step::new(span, sources, destinations) })
         };
         self.add(slot, &flat, |round| {
             if scale.is_some() && round.steps.iter().all(|step| step.repeat_stride.peers == 0) {

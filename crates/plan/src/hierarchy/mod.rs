@@ -148,13 +148,18 @@ impl Strategy {
     ///
     /// If it is an algorithm that does not [cover](Algorithm::covers) the task.
     pub fn unroll(&self, task: Task, layout: Option<&Layout>) -> Result<Unrolled, String> {
+        self.check_covers(&task)?;
+        Ok(Unrolled::new(self.schedule(&task, layout), task))
+    }
+
+    pub(crate) fn check_covers(&self, task: &Task) -> Result<(), String> {
         if let Self::Flat(algorithm) = self
-            && !algorithm.covers(&task)
+            && !algorithm.covers(task)
         {
             let Task { collective, ranks, root, .. } = task;
             return Err(format!("{algorithm} has no schedule for {collective} on {ranks} ranks with root {root}"));
         }
-        Ok(Unrolled::new(self.schedule(&task, layout), task))
+        Ok(())
     }
 }
 

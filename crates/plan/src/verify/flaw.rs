@@ -31,7 +31,7 @@ pub enum FlawKind {
     Unmatched,
     /// The ends of a link, or of a step, could differ in length.
     Length,
-    /// Forms disagree or move backwards, or a final result is folded.
+    /// Forms or wire formats disagree, forms move backwards, or a final result is folded.
     Form,
     /// Steps of one round touch the same memory, other than by a trailing write.
     Overlap,
@@ -53,6 +53,8 @@ pub enum FlawKind {
     Misplaced,
     /// Ranks fold in different orders, so their floats could differ.
     Divergent,
+    /// An output has a value that was quantised more than twice.
+    Requantised,
     /// A rank can leave a barrier before another has entered.
     Unsynchronised,
 }

@@ -139,6 +139,9 @@ impl<'a> Graph<'a> {
             (Length, chunk_list(sent, chunks), chunk_list(expected, chunks))
         } else if send.form != receive.form {
             (FlawKind::Form, format!("{} data", send.form), format!("{} data", receive.form))
+        } else if self.step(send.node).wire != self.step(receive.node).wire {
+            let [sent, expected] = [send, receive].map(|end| format!("{} data", self.step(end.node).wire));
+            (FlawKind::Form, sent, expected)
         } else {
             return Ok(());
         };

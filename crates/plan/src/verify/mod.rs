@@ -28,6 +28,7 @@ pub use switches::wire_switches;
 use crate::listing::counted;
 use crate::{Algorithm, Collective, Rank, Schedule, Task, Unrolled};
 use graph::Graph;
+use terms::Losses;
 
 /// Evidence that schedules are right, with some counts of one segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +40,8 @@ pub struct Proof {
     pub hops: u32,
     /// The most roundings between any input and any result: one in a flat reduction, and none where data only moves.
     pub roundings: u32,
+    /// The most quantisations to [int8](crate::WireFormat::Int8) between any input and any result.
+    pub quantisations: u32,
     /// The most scratch buffers that any rank touches.
     pub scratch: u8,
     /// Whether every result is `((x0 + x1) + x2) + ...`, rounded only at the end.
@@ -54,7 +57,11 @@ impl fmt::Display for Proof {
             counted(self.hops.into(), "hop"),
             counted(self.roundings.into(), "rounding"),
             counted(self.scratch.into(), "scratch buffer"),
-        )
+        )?;
+        if self.quantisations > 0 {
+            write!(out, ", {}", counted(self.quantisations.into(), "quantisation"))?;
+        }
+        Ok(())
     }
 }
 
@@ -144,9 +151,9 @@ fn run(job: Job, scratch: u8) -> Result<Proof, Flaw> {
     unrolled.iter().try_for_each(memory::check_lanes)?;
     let graph = Graph::build(job, &unrolled)?;
     let events = progress::order(&graph)?;
-    let (roundings, is_in_rank_order) = values::check(&graph, &events)?;
+    let (Losses { roundings, quantisations }, is_in_rank_order) = values::check(&graph, &events)?;
     let hops = causality::trace(&graph, &events)?;
-    Ok(Proof { transfers: graph.transfers, hops, roundings, scratch, is_in_rank_order })
+    Ok(Proof { transfers: graph.transfers, hops, roundings, quantisations, scratch, is_in_rank_order })
 }
 
 fn check_root(ranks: u32, root: Rank) -> Result<(), Flaw> {

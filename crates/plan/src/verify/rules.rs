@@ -210,6 +210,13 @@ pub(super) fn forms(collective: Collective, step: &Step) -> Result<(), String> {
     {
         return Err(format!("sends to both {first} and {other}, but its result is written once for all links"));
     }
+    let relayed = step.sources.iter().filter(|_| step.relays_blocks());
+    let mut quantised = relayed.chain(&step.destinations).filter(|_| step.sends_int8());
+    if let Some(first) = quantised.next()
+        && let Some(other) = quantised.find(|operand| operand.form() != first.form())
+    {
+        return Err(format!("has the same int8 blocks for {first} and {other}, whose forms differ"));
+    }
     if !collective.reduces() || step.span.len == 0 {
         return Ok(());
     }

@@ -11,13 +11,34 @@ pub(super) struct Term(usize);
 pub(super) struct Terms {
     chunks: usize,
     leaves: usize,
-    /// The inner nodes, each with the most roundings between it and a leaf.
-    nodes: Vec<(Node, u32)>,
+    /// The inner nodes.
+    nodes: Vec<(Node, Losses)>,
     known: HashMap<Node, Term>,
 }
 
-/// The fold of two trees, or the rounding of one.
-type Node = (Term, Option<Term>);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Node {
+    Fold(Term, Term),
+    Round(Term),
+    /// The number is that of the step which quantises. Two steps may cut different blocks, or add different residuals.
+    Quantise(Term, usize),
+}
+
+/// The most times that precision is lost between a tree's top and any leaf.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Losses {
+    pub roundings: u32,
+    pub quantisations: u32,
+}
+
+impl Losses {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            roundings: self.roundings.max(other.roundings),
+            quantisations: self.quantisations.max(other.quantisations),
+        }
+    }
+}
 
 impl Terms {
     pub fn new(ranks: u32, chunks: u32) -> Self {
@@ -32,42 +53,58 @@ impl Terms {
 
     /// Order matters even for operations that commute: it decides which NaN or which zero comes out.
     pub fn fold(&mut self, left: Term, right: Term) -> Term {
-        self.intern((left, Some(right)), self.roundings(left).max(self.roundings(right)))
+        self.intern(Node::Fold(left, right), self.losses(left).max(self.losses(right)))
     }
 
     /// Rounding what has just been rounded changes nothing.
     pub fn round(&mut self, term: Term) -> Term {
+        if self.is_rounded(term) {
+            return term;
+        }
+        let losses = self.losses(term);
+        self.intern(Node::Round(term), Losses { roundings: losses.roundings + 1, ..losses })
+    }
+
+    fn is_rounded(&self, term: Term) -> bool {
         match self.node(term) {
-            Some(((_, None), _)) => term,
-            _ => self.intern((term, None), self.roundings(term) + 1),
+            Some(Node::Round(_)) => true,
+            Some(Node::Quantise(exact, _)) => self.is_rounded(exact),
+            _ => false,
         }
     }
 
-    pub fn roundings(&self, term: Term) -> u32 {
-        self.node(term).map_or(0, |(_, roundings)| roundings)
+    /// What the step with this number sends of `term` in int8.
+    pub fn quantise(&mut self, term: Term, step: usize) -> Term {
+        let losses = self.losses(term);
+        self.intern(Node::Quantise(term, step), Losses { quantisations: losses.quantisations + 1, ..losses })
     }
 
-    fn node(&self, term: Term) -> Option<(Node, u32)> {
-        Some(self.nodes[term.0.checked_sub(self.leaves)?])
+    pub fn losses(&self, term: Term) -> Losses {
+        term.0.checked_sub(self.leaves).map_or_else(Losses::default, |inner| self.nodes[inner].1)
     }
 
-    fn intern(&mut self, node: Node, roundings: u32) -> Term {
+    fn node(&self, term: Term) -> Option<Node> {
+        Some(self.nodes[term.0.checked_sub(self.leaves)?].0)
+    }
+
+    fn intern(&mut self, node: Node, losses: Losses) -> Term {
         *self.known.entry(node).or_insert_with(|| {
-            self.nodes.push((node, roundings));
+            self.nodes.push((node, losses));
             Term(self.leaves + self.nodes.len() - 1)
         })
     }
 
     /// Whether it adds one input at a time, of rising ranks, and is rounded only at the end.
     pub fn is_in_rank_order(&self, mut term: Term) -> bool {
-        if let Some(((unrounded, None), _)) = self.node(term) {
+        if let Some(Node::Round(unrounded)) = self.node(term) {
             term = unrounded;
         }
         let mut above = self.leaves;
-        while let Some(((left, right), _)) = self.node(term) {
-            let Some(Term(input)) = right.filter(|right| right.0 < above) else { return false };
-            term = left;
-            above = input;
+        while let Some(node) = self.node(term) {
+            match node {
+                Node::Fold(left, Term(input)) if input < above => (term, above) = (left, input),
+                _ => return false,
+            }
         }
         term.0 < above
     }
@@ -78,9 +115,14 @@ impl Terms {
         let mut rights = Vec::new();
         std::iter::from_fn(move || {
             let mut term = next.take().or_else(|| rights.pop())?;
-            while let Some(((left, right), _)) = self.node(term) {
-                rights.extend(right);
-                term = left;
+            while let Some(node) = self.node(term) {
+                term = match node {
+                    Node::Fold(left, right) => {
+                        rights.push(right);
+                        left
+                    }
+                    Node::Round(only) | Node::Quantise(only, _) => only,
+                };
             }
             Some(((term.0 / self.chunks) as Rank, (term.0 % self.chunks) as u32))
         })

@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::Flaw;
-use super::FlawKind::{self, Clobbered, CountedTwice, Divergent, Lost, Misplaced, Unwritten};
+use super::FlawKind::{self, Clobbered, CountedTwice, Divergent, Lost, Misplaced, Requantised, Unwritten};
 use super::graph::Graph;
 use super::progress::Event;
-use super::terms::{Term, Terms};
+use super::terms::{Losses, Term, Terms};
 use crate::Operand::{Input, Output, Peer, Scratch};
-use crate::{Collective, Form, Operand, Rank, Step, Task};
+use crate::{Collective, Form, MOST_QUANTISATIONS, Operand, Rank, Step, Task};
 
-/// Returns the most roundings between an input and a result, and whether all results are folded in rank order.
-pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<(u32, bool), Flaw> {
+/// Returns the most losses between an input and a result, and whether all results are folded in rank order.
+pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<(Losses, bool), Flaw> {
     let job = graph.job;
     let mut state = State {
         graph,
@@ -88,6 +88,10 @@ impl State<'_> {
                 };
                 result = Some(result.map_or(term, |sum| self.terms.fold(sum, term)));
             }
+            if let Some(exact) = result.filter(|_| step.quantises()) {
+                let sent = self.stored(exact, step, step.destinations[0]);
+                result = Some(self.terms.quantise(sent, node));
+            }
             self.results.extend(result);
         }
         for &destination in step.destinations.iter().filter(|destination| !matches!(destination, Peer(..))) {
@@ -123,9 +127,9 @@ impl State<'_> {
         }
     }
 
-    fn check_outputs(&self) -> Result<(u32, bool), Flaw> {
+    fn check_outputs(&self) -> Result<(Losses, bool), Flaw> {
         let job = self.graph.job;
-        let mut roundings = 0;
+        let mut losses = Losses::default();
         let mut is_in_rank_order = true;
         let block = |chunk| job.schedules[0].block(chunk);
         for task in job.tasks() {
@@ -133,27 +137,31 @@ impl State<'_> {
                 let Some(Cell { term, writer }) = self.cell(task.rank, Output, chunk) else {
                     return Err(Lost.anywhere(format!("rank {} never writes chunk {chunk} of its output", task.rank)));
                 };
-                roundings = roundings.max(self.terms.roundings(term));
+                losses = losses.max(self.terms.losses(term));
                 let blame = |kind: FlawKind, fault| {
                     kind.at(self.graph.site(writer), format!("leaves chunk {chunk} of the output {fault}"))
                 };
+                if losses.quantisations > MOST_QUANTISATIONS {
+                    return Err(blame(Requantised, format!("quantised {} times", losses.quantisations)));
+                }
                 // Rank 0's result has been checked by now, so another rank's need only equal it.
                 let model =
-                    self.cell(0, Output, chunk).filter(|_| job.collective == Collective::Allreduce && task.rank > 0);
+                    self.cell(0, Output, chunk).filter(|_| job.collective.gives_all_the_same() && task.rank > 0);
                 if model.is_some_and(|model| model.term == term) {
                     continue;
                 }
                 is_in_rank_order &= self.terms.is_in_rank_order(term);
                 self.check_term(term, promise(&task, block(chunk))).map_err(|(kind, fault)| blame(kind, fault))?;
                 if model.is_some() {
-                    return Err(blame(
-                        Divergent,
-                        "folded in another order than on rank 0, or rounded elsewhere".into(),
-                    ));
+                    let fault = match losses.quantisations {
+                        0 => "folded in another order than on rank 0, or rounded elsewhere",
+                        _ => "not quantised as on rank 0",
+                    };
+                    return Err(blame(Divergent, fault.into()));
                 }
             }
         }
-        Ok((roundings, is_in_rank_order))
+        Ok((losses, is_in_rank_order))
     }
 
     fn check_term(&self, term: Term, (ranks, chunk): (Range<Rank>, u32)) -> Result<(), (FlawKind, String)> {

@@ -1,10 +1,10 @@
 //! Borrows a collective's arrays, checks their types and shapes, and has their lengths checked.
 
 use pyo3::prelude::*;
-use tutti_core::{Buffer, Layout, Meaning, Operation, Work};
+use tutti_core::{Buffer, Layout, Meaning, Operation, WireFormat, Work};
 use tutti_plan::{BufferExtent, Collective, Task};
 
-use super::{Call, Copies, pointer};
+use super::{Call, Compression, Copies, pointer};
 use crate::array::{Array, Span};
 use crate::element::{Element, Kind};
 use crate::error::{exception, invalid};
@@ -18,6 +18,7 @@ pub struct Arguments<'a, 'py> {
     pub op: &'a Bound<'py, PyAny>,
     pub input_blocks: Option<Layout>,
     pub output_blocks: Option<Layout>,
+    pub compression: Compression,
 }
 
 impl Arguments<'_, '_> {
@@ -32,7 +33,7 @@ impl Arguments<'_, '_> {
 
     /// The same for an input and an output that have been borrowed.
     pub fn bind_arrays(self, mut arrays: [Option<Array>; 2]) -> PyResult<Call> {
-        let Self { task, input, output, op, input_blocks, output_blocks } = self;
+        let Self { task, input, output, op, input_blocks, output_blocks, compression } = self;
         let collective = task.collective;
         let is_in_place = input.is(output);
         if let [Some(input), Some(output)] = &mut arrays
@@ -40,7 +41,10 @@ impl Arguments<'_, '_> {
         {
             output.share_copy(input);
         }
-        let copies = copies(task, &arrays, is_in_place, output_blocks.as_ref().is_some_and(Layout::may_have_gaps))?;
+        // In int8 the root of a broadcast keeps what the others get.
+        let is_root = collective == Collective::Broadcast && task.rank == task.root;
+        let is_unchanged = is_in_place && is_root && compression.format != WireFormat::Int8;
+        let copies = copies(&arrays, is_unchanged, output_blocks.as_ref().is_some_and(Layout::may_have_gaps))?;
         let [input, output] = arrays.each_ref().map(|array| array.as_ref().map(|array| array.span));
         if let (Some(input), Some(output)) = (input, output) {
             compare(collective, input, output)?;
@@ -70,18 +74,19 @@ impl Arguments<'_, '_> {
             is_one_buffer: false,
             input_layout: input_blocks.map(Box::new),
             output_layout: output_blocks.map(Box::new),
+            compression: compression.format,
+            residual: compression.residual.as_ref().map(|array| buffer("residual", Some(array.span))),
         };
         let call = arguments.bind(task.rank as usize, task.ranks as usize).map_err(exception)?;
-        Ok(Call { work: Work::Collective(call), arrays, copies })
+        Ok(Call { work: Work::Collective(call), arrays, residual: compression.residual, copies })
     }
 }
 
 /// The staged ones among a call's input and output. If the output `has_gaps`, the call leaves those as they are.
-fn copies(task: Task, [input, output]: &[Option<Array>; 2], is_in_place: bool, has_gaps: bool) -> PyResult<Copies> {
+fn copies([input, output]: &[Option<Array>; 2], is_unchanged: bool, has_gaps: bool) -> PyResult<Copies> {
     if [input, output].into_iter().flatten().all(|array| array.staged.is_none()) {
         return Ok(Copies::default());
     }
-    let is_unchanged = is_in_place && task.collective == Collective::Broadcast && task.rank == task.root;
     let written = output.as_ref().filter(|_| !is_unchanged).map(|it| it.written_copy("output")).transpose()?.flatten();
     let read = input.iter().filter_map(|it| it.staged.clone()).chain(written.clone().filter(|_| has_gaps));
     Ok(Copies { read: read.collect(), written: written.into_iter().collect(), received_lanes: None })

@@ -1,6 +1,7 @@
 //! Descriptions of work that hold their arrays, and whose lengths and types have been checked.
 
 mod collective;
+mod compression;
 mod layout;
 mod overlap;
 mod staging;
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use tutti_core::{Incoming, Outgoing, Work};
 
 pub use collective::Arguments;
+pub use compression::Compression;
 pub use layout::parse_layout;
 pub use overlap::find_race;
 pub use staging::Batch;
@@ -20,9 +22,10 @@ use crate::error::{invalid, natural};
 /// A call that has not been made yet.
 #[pyclass(frozen, module = "tutti_ccl._native")]
 pub struct Call {
-    /// Its pointers are valid for its counts while `arrays` lives.
+    /// Its pointers are valid for its counts while `arrays` and `residual` live.
     pub work: Work,
     arrays: [Option<Array>; 2],
+    residual: Option<Array>,
     pub copies: Copies,
 }
 
@@ -59,7 +62,7 @@ impl Call {
         let data_type = element.data_type;
         let work = Work::Send(Outgoing { data, count, data_type, meaning: element.meaning(), to, tag });
         let copies = Copies { read: array.staged.iter().cloned().collect(), ..Copies::default() };
-        Ok(Self { work, arrays: [Some(array), None], copies })
+        Ok(Self { work, arrays: [Some(array), None], residual: None, copies })
     }
 
     pub fn of_receive(array: Array, source: Option<i64>, tag: Option<i64>, exact: bool) -> PyResult<Self> {
@@ -72,7 +75,12 @@ impl Call {
         let work = Work::Receive(Incoming { data, count, data_type, meaning: element.meaning(), from, tag, exact });
         let written = Vec::from_iter(array.written_copy("data")?);
         let received_lanes = Some(element.lanes().max(1));
-        Ok(Self { work, arrays: [Some(array), None], copies: Copies { read: Vec::new(), written, received_lanes } })
+        Ok(Self {
+            work,
+            arrays: [Some(array), None],
+            residual: None,
+            copies: Copies { read: Vec::new(), written, received_lanes },
+        })
     }
 
     /// Whether its input and output share no memory.

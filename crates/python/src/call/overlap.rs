@@ -29,7 +29,7 @@ pub fn find_race<'a>(calls: impl Iterator<Item = &'a Call>) -> Option<(usize, us
     for (place, call) in calls.enumerate() {
         let is_message = !matches!(call.work, Work::Collective(_));
         let first_is_written = matches!(call.work, Work::Receive(_));
-        for (array, is_write) in call.arrays.iter().zip([first_is_written, true]) {
+        for (array, is_write) in call.arrays.iter().chain([&call.residual]).zip([first_is_written, true, true]) {
             let ranges = array.iter().flat_map(|array| array.occupied_bytes()).filter(|bytes| !bytes.is_empty());
             accesses.extend(ranges.map(|bytes| Access { bytes, call: place, is_message, is_write }));
         }

@@ -191,8 +191,12 @@ impl Communicator {
         // The other ranks have their communicators, and must hear why this one has none.
         let observers = observers.inspect_err(|error| group.iter().for_each(|group| group.announce(error)))?;
         let rank = group.as_ref().map_or(0, |group| group.rank);
-        let rank_info =
-            RankInfo { rank, ranks: selection.placement.ranks(), isa: settings.kernels.unwrap_or_else(Isa::best) };
+        let rank_info = RankInfo {
+            rank,
+            ranks: selection.placement.ranks(),
+            isa: settings.kernels.unwrap_or_else(Isa::best),
+            is_reproducible: settings.reproducible,
+        };
         let wait_policy = match settings.wait {
             WaitChoice::Auto if oversubscription.ranks <= oversubscription.cpus => WaitPolicy::Spin,
             WaitChoice::Spin => WaitPolicy::Spin,

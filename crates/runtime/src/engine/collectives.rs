@@ -3,6 +3,7 @@
 //! The engine calls [`Collectives::begin`], and then [`Collectives::advance`] until one of them returns
 //! [`Pass::Finished`]. After a failure it calls [`Collectives::stop`].
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tutti_plan::{Collective, Rank};
@@ -170,6 +171,7 @@ impl Collectives {
         plan.context.input = call.input;
         plan.context.output = call.output;
         plan.context.factors.scale = call.scale;
+        plan.context.residual = NonNull::new(call.residual);
         Ok(at)
     }
 

@@ -65,6 +65,9 @@ impl FastPath {
         let ([lane], 1, 0) = (&*program.lanes, segmentation.segments, program.dimensions.scratch_buffers()) else {
             return None;
         };
+        if context.codecs.is_some() {
+            return None;
+        }
         let format = &context.format;
         let mut pieces = Vec::new();
         let shift = format.shifts[BoundOperand::INPUT.class];

@@ -3,7 +3,7 @@
 use crate::transfer::trials::Trial;
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Form, Strategy};
+use tutti_plan::{Collective, Form, Strategy, WireFormat};
 use tutti_settings::CopyChoice;
 use tutti_sys::error::{Error, Result};
 use tutti_transport::shm::arena::SLOT_BYTES;
@@ -14,6 +14,7 @@ use super::posted::Posted;
 use super::program::Program;
 use crate::call::Call;
 use crate::check::{CheckedCall, Footprint};
+use crate::compression::Codecs;
 use crate::explain::Explanation;
 use crate::links::{Links, append};
 use crate::policy::Policy;
@@ -106,7 +107,8 @@ impl Plans {
         let format =
             checked.kernel.map_or(Format::moving(checked.element_size), |it| Format::reducing(it, call.operation));
         let is_posted = segment.is_none() && uses_board(&strategy, call, &checked, &format, policy);
-        let program = self.program(strategy, is_posted, policy, &checked, links)?;
+        let wire = policy.wire_format(call, &checked);
+        let program = self.program((strategy, wire), is_posted, policy, &checked, links)?;
         let collective = call.collective;
         let ranks = policy.rank_info.ranks;
 
@@ -138,6 +140,7 @@ impl Plans {
 
         let mut context = CallContext { format, ..policy.context(checked.element_size, bytes) };
         context.skips_empty = collective == Collective::Alltoallv && !is_flat_alltoallv;
+        context.codecs = Codecs::new(wire, call.data_type, policy.rank_info.isa);
         context.factors.divisor = checked.task.divisor();
         let sizes = Sizes {
             elements: checked.elements,
@@ -175,28 +178,30 @@ impl Plans {
 
     fn program(
         &mut self,
-        strategy: Strategy,
+        (strategy, wire): (Strategy, WireFormat),
         is_posted: bool,
         policy: &Policy,
         checked: &CheckedCall,
         links: &mut Links,
     ) -> Result<usize> {
-        if let Some(known) = self
-            .programs
-            .iter()
-            .position(|it| it.dimensions.task == checked.task && it.strategy == strategy && it.is_posted == is_posted)
-        {
+        let is_same = |it: &Program| {
+            (it.dimensions.task, it.dimensions.wire, it.is_posted) == (checked.task, wire, is_posted)
+                && it.strategy == strategy
+        };
+        if let Some(known) = self.programs.iter().position(is_same) {
             return Ok(known);
         }
         if self.programs.len() == MAX_PROGRAMS {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
         let layout = policy.selection.placement.layout(&strategy);
-        let unrolled = strategy.unroll(checked.task, layout).map_err(Error::argument)?;
+        let unrolled = strategy.unroll_compressed(checked.task, layout, wire).map_err(Error::argument)?;
         if is_posted {
             links.open_board()?;
         }
-        Ok(append(&mut self.programs, Program::lower(strategy, &unrolled, is_posted, links)?))
+        let mut program = Program::lower(strategy, &unrolled, is_posted, links)?;
+        program.dimensions.wire = wire;
+        Ok(append(&mut self.programs, program))
     }
 
     pub fn explain(&mut self, call: &Call, policy: &Policy, links: &mut Links) -> Result<Explanation> {

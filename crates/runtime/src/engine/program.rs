@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use tutti_plan::segments::{Access, Dimensions, Segmentation};
-use tutti_plan::{Action, Operand, Strategy, TurnId, Unrolled, When};
+use tutti_plan::{Action, Operand, Strategy, TurnId, Unrolled, When, WireFormat};
 use tutti_sys::error::Result;
 
 use crate::links::{LinkId, Links};
@@ -223,7 +223,8 @@ fn lower_step(
         let sent_class = sends.first().map_or(0, |operand| operand.class);
         let sends = sends.iter().filter_map(BoundOperand::link).collect();
         Ok(Move {
-            transfer: Transfer::new(bound_sources, bind(kept, &mut link)?, sends, sent_class),
+            transfer: Transfer::new(bound_sources, bind(kept, &mut link)?, sends, sent_class)
+                .in_format(action.wire(), action.relays_blocks()),
             read: Access::new(action.read, &sources),
             written: Access::new(action.written, kept),
             trails: Box::default(),
@@ -235,7 +236,8 @@ fn lower_step(
 
     // A copy from memory goes to the peers first, and to this rank's own memory while they read.
     let is_copy_from_memory = matches!(*sources, [source] if source.peer().is_none());
-    if is_copy_from_memory && !sent.is_empty() && !kept.is_empty() {
+    // In int8 it keeps what the peers decode, so the two cannot be apart.
+    if is_copy_from_memory && action.wire() != WireFormat::Int8 && !sent.is_empty() && !kept.is_empty() {
         let leader = moves.len();
         let overwritten = action.is_overwritten().max(action.overwrites_own_source());
         moves.push(Move { overwritten, ..make(&[], &sent)? });

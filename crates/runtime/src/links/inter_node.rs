@@ -7,6 +7,7 @@ use tutti_plan::Rank;
 use tutti_sys::clock::Stopwatch;
 use tutti_transport::net_link::{NetLink, PeerHealth};
 
+use super::frames::Decoded;
 use crate::diagnose::LinkError;
 use crate::group::Group;
 use crate::remote::RemoteMembers;
@@ -18,6 +19,8 @@ const ASKING_FROM: Duration = Duration::from_millis(100);
 pub struct Link {
     pub peer: Rank,
     pub net_link: NetLink,
+    /// Present once a compressed frame has come.
+    pub decoded: Option<Box<Decoded>>,
     /// Why nothing more can come or go. Whose fault that is may take a moment to learn.
     pub link_error: Option<LinkError>,
     /// Since when this rank has waited for the peer's last acknowledgement.
@@ -31,9 +34,31 @@ impl Link {
         Self {
             peer,
             net_link: NetLink::open(&remote.peers, peer, channel),
+            decoded: None,
             link_error: None,
             lingering_since: None,
             dialling: None,
+        }
+    }
+
+    /// The decoded bytes that have not been read.
+    #[inline]
+    pub fn decoded(&self) -> &[u8] {
+        self.decoded.as_ref().map_or(&[], |decoded| decoded.unread())
+    }
+
+    /// The bytes that have come and not been read: those of a decoded frame, or else the staged ones.
+    #[inline]
+    pub fn unread(&self) -> &[u8] {
+        if self.decoded().is_empty() { self.net_link.staged() } else { self.decoded() }
+    }
+
+    /// Marks the first `bytes` of those as read.
+    #[inline]
+    pub fn consume(&mut self, bytes: usize) {
+        match &mut self.decoded {
+            Some(decoded) if !decoded.unread().is_empty() => decoded.consume(bytes),
+            _ => self.net_link.consume(bytes),
         }
     }
 

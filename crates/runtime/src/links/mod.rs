@@ -1,5 +1,6 @@
 //! A communicator's links, through shared memory or over the network, each opened when first needed.
 
+pub mod frames;
 mod inter_node;
 
 use std::io;
@@ -8,7 +9,7 @@ use std::sync::atomic::Ordering;
 use tutti_transport::shm::board::Board;
 
 use tutti_plan::Rank;
-use tutti_reduce::{Destination, Source};
+use tutti_reduce::{Codec, Destination, Source};
 use tutti_sys::error::{Context, Result};
 use tutti_transport::net_link::NetLink;
 use tutti_transport::peers::Peers;
@@ -17,6 +18,7 @@ use tutti_transport::shm::notifier::wake_where;
 
 use crate::diagnose::LinkError;
 use crate::group::Group;
+use frames::{Decoded, Frame, Plain};
 
 /// An index into [`Links::intra_node`], or [`INTER_NODE`] more than an index into [`Links::inter_node`].
 pub type LinkId = usize;
@@ -37,16 +39,34 @@ pub struct Links {
     ids: Vec<((Rank, u8), u32)>,
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
+    /// Present once a call has compressed.
+    encoder: Option<Box<Encoder>>,
     /// Whether any peer has been asked to read this process's private memory.
     pub has_lent_private: bool,
     /// Absent for a single rank, which has no links.
     pub group: Option<Arc<Group>>,
 }
 
+/// The room in which a frame is made.
+struct Encoder {
+    plain: Box<Plain>,
+    frame: Frame,
+}
+
 impl Links {
     pub fn new(group: Option<Arc<Group>>) -> Self {
         let (intra_node, inter_node, ids, sources, destinations) = Default::default();
-        Self { intra_node, inter_node, board: None, ids, sources, destinations, has_lent_private: false, group }
+        Self {
+            intra_node,
+            inter_node,
+            board: None,
+            ids,
+            sources,
+            destinations,
+            encoder: None,
+            has_lent_private: false,
+            group,
+        }
     }
 
     /// The link with `peer` on `channel`.
@@ -85,6 +105,36 @@ impl Links {
     /// Does something on an inter-node link, or gives the default while it is still connecting and once it is broken.
     pub fn across<T: Default>(&mut self, link: LinkId, act: impl FnOnce(&mut NetLink) -> io::Result<T>) -> T {
         self.inter_node[link - INTER_NODE].attempt(present(&self.group).remote(), act)
+    }
+
+    /// The unread bytes of the last frame that was decoded from an inter-node link.
+    pub fn decoded(&self, link: LinkId) -> &[u8] {
+        self.inter_node[link - INTER_NODE].decoded()
+    }
+
+    /// Decodes the frame that an inter-node link has staged. One of more than `most` elements breaks the link.
+    pub fn decode(&mut self, link: LinkId, codec: Codec, element_size: usize, most: usize) {
+        let mut decoded = self.inter_node[link - INTER_NODE].decoded.take().unwrap_or_else(|| Box::new(Decoded::new()));
+        self.across(link, |link| decoded.take(link, codec, element_size, most));
+        self.inter_node[link - INTER_NODE].decoded = Some(decoded);
+    }
+
+    fn encoder(&mut self) -> &mut Encoder {
+        self.encoder.get_or_insert_with(|| Box::new(Encoder { plain: Plain::boxed(), frame: Frame::default() }))
+    }
+
+    /// Where to put the elements of a frame before they are coded.
+    pub fn room_to_encode(&mut self) -> *mut u8 {
+        self.encoder().plain.0.as_mut_ptr()
+    }
+
+    /// A frame to fill. [`Self::keep_frame`] saves its memory for the next.
+    pub fn take_frame(&mut self) -> Frame {
+        std::mem::take(&mut self.encoder().frame)
+    }
+
+    pub fn keep_frame(&mut self, frame: Frame) {
+        self.encoder().frame = frame;
     }
 
     /// Uses an inter-node link no more.
@@ -148,7 +198,7 @@ impl Links {
     pub fn has_message(&mut self, link: LinkId) -> bool {
         match self.intra_node.get_mut(link) {
             Some(link) => !matches!(link.front(&present(&self.group).shm), Ok(None)),
-            None => self.across(link, NetLink::header).is_some(),
+            None => !self.decoded(link).is_empty() || self.across(link, NetLink::header).is_some(),
         }
     }
 
@@ -157,7 +207,7 @@ impl Links {
     pub fn data(&self, link: LinkId) -> *const u8 {
         self.intra_node
             .get(link)
-            .map_or_else(|| self.inter_node[link - INTER_NODE].net_link.staged().as_ptr(), |link| link.fragment().data)
+            .map_or_else(|| self.inter_node[link - INTER_NODE].unread().as_ptr(), |link| link.fragment().data)
     }
 
     /// Marks the first `bytes` of those as read.
@@ -165,7 +215,7 @@ impl Links {
     pub fn consume(&mut self, link: LinkId, bytes: usize) {
         match self.intra_node.get_mut(link) {
             Some(link) => link.consume(bytes),
-            None => self.inter_node(link).consume(bytes),
+            None => self.inter_node[link - INTER_NODE].consume(bytes),
         }
     }
 

@@ -12,6 +12,14 @@ use crate::health::call_log::Side;
 use crate::links::{LinkId, Links, is_inter_node, present};
 use crate::signature::Signature;
 
+/// This rank's latest collective, as a message's header names it.
+pub(super) fn latest_call(links: &Links) -> LatestCall {
+    match present(&links.group).status_block().call_log(Side::Host).latest() {
+        Some((number, Signature { kind, count })) => LatestCall { number, kind, count },
+        None => LatestCall::NONE,
+    }
+}
+
 impl Transfer {
     /// The bytes left of this transfer's message on an inter-node link, once its header has come and is the expected
     /// one.
@@ -24,9 +32,21 @@ impl Transfer {
         links: &mut Links,
     ) -> Option<usize> {
         let left = (self.total - self.done) << context.format.shifts[class];
+        self.expected_header(link, |header| (header.fingerprint, header.bytes) == (fingerprint, left), links)
+            .map(|_| left)
+    }
+
+    /// The header of the oldest message on an inter-node link, once it has come. One that is not expected breaks the
+    /// link.
+    pub(super) fn expected_header(
+        &self,
+        link: LinkId,
+        is_expected: impl Fn(Header) -> bool,
+        links: &mut Links,
+    ) -> Option<Header> {
         let header = links.across(link, NetLink::header)?;
-        if (header.fingerprint, header.bytes) == (fingerprint, left) {
-            return Some(left);
+        if is_expected(header) {
+            return Some(header);
         }
         let peer = links.peer(link);
         let LatestCall { number, kind, count } = links.inter_node(link).call();
@@ -52,10 +72,7 @@ impl Transfer {
     fn begin_inter_node(&mut self, fingerprint: u64, context: &CallContext, links: &mut Links) {
         if !std::mem::replace(&mut self.has_begun, true) {
             let header = Header { fingerprint, bytes: self.total << context.format.shifts[self.sent_class] };
-            let call = match present(&links.group).status_block().call_log(Side::Host).latest() {
-                Some((number, Signature { kind, count })) => LatestCall { number, kind, count },
-                None => LatestCall::NONE,
-            };
+            let call = latest_call(links);
             self.sends
                 .iter()
                 .filter(|&&link| is_inter_node(link))

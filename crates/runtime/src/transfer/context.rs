@@ -1,10 +1,13 @@
 //! What a schedule is bound to at call time: buffers, element widths and the way to copy.
 
+use std::ptr::NonNull;
+
 use tutti_plan::Form;
 use tutti_plan::segments::Offsets;
-use tutti_reduce::{Factors, Kernel, Operation};
+use tutti_reduce::{Codec, Factors, Kernel, Operation};
 use tutti_transport::copy::resting_slots;
 
+use crate::compression::Codecs;
 use crate::links::LinkId;
 
 /// How large fragments get across. It changes neither the protocol nor the result.
@@ -122,6 +125,10 @@ pub struct CallContext {
     pub is_in_place: bool,
     /// Whether a transfer of nothing is left out, since both its ends are known to agree on that.
     pub skips_empty: bool,
+    /// Present if the call compresses between hosts.
+    pub codecs: Option<Codecs>,
+    /// See [`Call::residual`](crate::Call::residual).
+    pub residual: Option<NonNull<f32>>,
 }
 
 impl CallContext {
@@ -131,6 +138,12 @@ impl CallContext {
     pub fn resting_slots(&self, bytes: usize) -> Option<usize> {
         let resting = if self.is_large { 0 } else { resting_slots(bytes).min(self.depth - 1) };
         (self.method != CopyMethod::Streamed).then_some(resting)
+    }
+
+    /// The codec for operands of `class`, in a call that compresses.
+    pub fn codec(&self, class: usize) -> Codec {
+        let codecs = self.codecs.expect("only a call with codecs has compressed transfers");
+        if self.format.is_wide(class) { codecs.wide } else { codecs.narrow }
     }
 
     /// The address of element `within` of a piece, in an operand that is in memory.

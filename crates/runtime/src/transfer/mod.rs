@@ -4,15 +4,17 @@
 //! [`Transfer::advance`] until [`Transfer::is_done`].
 
 mod across;
+mod compressed;
 pub mod context;
 mod fold;
 mod returning;
 pub mod trials;
 
+use compressed::Wire;
 use context::{BoundOperand, CallContext, CopyMethod, Place};
 use fold::Stores;
-use tutti_plan::Rank;
 use tutti_plan::segments::Piece;
+use tutti_plan::{Rank, WireFormat};
 use tutti_sys::error::Result;
 use tutti_sys::hash::mix;
 use tutti_transport::copy::copy;
@@ -21,6 +23,7 @@ use tutti_transport::shm::link::{DIRECT_BYTES, Link, Slot};
 use tutti_transport::shm::ring::PAYLOAD;
 
 use crate::diagnose;
+use crate::links::frames::PLAIN_BYTES;
 use crate::links::{LinkId, Links, is_inter_node, present};
 
 /// Below this a direct read's acknowledgement costs more than the copy that it saves.
@@ -59,6 +62,9 @@ pub struct Transfer {
     /// Whether any of its links is inter-node. `has_begun` says whether the message's header has been sent on those.
     crosses: bool,
     has_begun: bool,
+    wire: Wire,
+    /// Whether the current segment crosses hosts in frames.
+    is_framed: bool,
 }
 
 impl Transfer {
@@ -91,7 +97,16 @@ impl Transfer {
             intra_node_sends,
             crosses,
             has_begun: false,
+            wire: Wire::default(),
+            is_framed: false,
         }
+    }
+
+    /// The same, crossing hosts in `format`. If it `relays`, it passes int8 blocks on as they come.
+    pub fn in_format(mut self, format: WireFormat, relays: bool) -> Self {
+        let sends_int8 = format == WireFormat::Int8 && !self.sends.is_empty();
+        let quantised = if sends_int8 { std::mem::take(&mut self.destinations) } else { Box::default() };
+        Self { wire: Wire { format, relays, quantised }, ..self }
     }
 
     /// Starts on `pieces`. If `stable`, nothing overwrites the source before the transfer is done.
@@ -104,6 +119,7 @@ impl Transfer {
         self.phase = Phase::Moving;
         self.has_lent = false;
         self.has_begun = false;
+        self.is_framed = self.crosses && self.needs_frames(context);
         self.is_stable = stable;
         self.may_lend = context.method == CopyMethod::Direct
             && !self.crosses
@@ -168,12 +184,16 @@ impl Transfer {
         // The length is part of the fingerprint, since in alltoallv only the two ends know it.
         let fingerprint = mix(context.fingerprint, self.total as u64);
         let mut zero_copy = None;
-        if self.crosses {
+        if self.crosses && !self.is_framed {
             // SAFETY: passed on from the caller.
             zero_copy = unsafe { self.try_zero_copy(count, fingerprint, context, links) };
         }
         let moved = match zero_copy {
             Some(moved) => Some(moved).filter(|&moved| moved > 0),
+            // SAFETY: as above.
+            None if self.is_framed && self.wire.relays => unsafe {
+                self.relay_frame(count, fingerprint, context, links)
+            },
             // SAFETY: as above.
             None => unsafe { self.pass_fragment(count, fingerprint, context, links) }?,
         };
@@ -226,6 +246,7 @@ impl Transfer {
                     }
                     fragment => fragment.inspect(|it| borrowed |= it.is_borrowed()).map(|it| it.bytes),
                 },
+                None if self.is_framed => self.decoded_bytes(link, operand.class, fingerprint, context, links),
                 None => self.inter_node_bytes(link, operand.class, fingerprint, context, links),
             };
             let Some(bytes) = bytes else { return Ok(None) };
@@ -313,6 +334,9 @@ impl Transfer {
     ) -> Result<Option<usize>> {
         let shift = context.format.shifts[self.sent_class];
         let readers = self.intra_node_sends;
+        let sends_frame = self.is_framed && readers < self.sends.len();
+        let frame = sends_frame.then(|| self.next_frame(count, context, links));
+        let count = frame.map_or(count, |(count, _)| count);
         let mut slot: Option<Slot> = None;
         let (room, capacity) = match links.intra_node.get_mut(self.sends[0]) {
             Some(first) if count > PAYLOAD >> shift => {
@@ -326,6 +350,7 @@ impl Transfer {
                 slot.map_or_else(|| (first.permit().payload(), PAYLOAD), |slot| (slot.data, capacity))
             }
             Some(first) => (first.permit().payload(), PAYLOAD),
+            None if sends_frame => (links.room_to_encode(), PLAIN_BYTES),
             None => self.inter_node_room(count << shift, fingerprint, context, links),
         };
         let count = count.min(capacity >> shift);
@@ -339,7 +364,10 @@ impl Transfer {
             slot.into_iter().for_each(Link::unclaim);
             return Ok(None);
         }
-        if readers < self.sends.len() {
+        if let Some((_, position)) = frame {
+            // SAFETY: it has just been filled, and no peer on this host has been told of it yet.
+            unsafe { self.send_frame(room, (count, position), fingerprint, context, links) };
+        } else if readers < self.sends.len() {
             // SAFETY: it has just been filled, and no peer on this host has been told of it yet.
             unsafe { self.send_inter_node(room, count << shift, fingerprint, context, links) };
         }

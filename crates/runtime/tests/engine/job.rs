@@ -208,6 +208,8 @@ pub fn call(collective: Collective, count: usize, input: &[u32], output: &mut [u
     let (data_type, operation) = (DataType::U32, Operation::Sum);
     Call {
         has_private_counts: false,
+        compression: tutti_runtime::WireFormat::Plain,
+        residual: std::ptr::null_mut(),
         collective,
         data_type,
         meaning: Meaning::NUMBER,

@@ -4,6 +4,7 @@ mod bed;
 mod blocks;
 mod campaign;
 mod collectives;
+mod compression;
 mod containers;
 mod defaults;
 mod device_side;

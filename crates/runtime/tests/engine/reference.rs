@@ -186,6 +186,8 @@ impl Case {
         let blocks = Blocks { input: listed(own_input, &inputs), output: listed(own_output, &outputs) };
         let call = Call {
             has_private_counts: false,
+            compression: tutti_runtime::WireFormat::Plain,
+            residual: std::ptr::null_mut(),
             collective: self.collective,
             data_type: self.data_type,
             meaning: Meaning::NUMBER,

@@ -144,6 +144,8 @@ fn strays(comm: &Communicator, data_type: DataType, operation: Operation, count:
             comm,
             &Call {
                 has_private_counts: false,
+                compression: tutti_runtime::WireFormat::Plain,
+                residual: std::ptr::null_mut(),
                 collective,
                 data_type,
                 meaning: Meaning::NUMBER,
