@@ -1,4 +1,4 @@
-# For the scripts here: runs steps side by side, and shows each one's output whole.
+# For the scripts here: runs steps side by side, and shows each one's output whole. Also builds quickly.
 
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
@@ -23,4 +23,10 @@ gather() {
     done
     running=()
     [ -z "$failed" ] || { echo "failed:$failed" >&2 && return 1; }
+}
+
+# unoptimised COMMAND...: runs a command whose release builds are quick, and apart from those that the user runs.
+# Optimising would take a third of a test run. Rust's tests are optimised in any case, and so are the kernels.
+unoptimised() {
+    CARGO_TARGET_DIR=$PWD/target/unoptimised CARGO_PROFILE_RELEASE_OPT_LEVEL=0 "$@"
 }

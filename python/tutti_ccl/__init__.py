@@ -13,7 +13,7 @@ PyTorch needs no import of this package: `torch.distributed.init_process_group("
 
 from tutti_ccl import _native
 from tutti_ccl._arrays import located, zeros
-from tutti_ccl._calls import ANY, Op, PremulSum
+from tutti_ccl._calls import ANY, Compression, Op, PremulSum
 from tutti_ccl._communicator import Communicator, generate_id
 from tutti_ccl._errors import (
     AbortedError,
@@ -36,6 +36,7 @@ __all__ = [
     "ANY",
     "AbortedError",
     "Communicator",
+    "Compression",
     "Error",
     "Gpu",
     "GpuSite",

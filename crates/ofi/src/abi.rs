@@ -327,7 +327,7 @@ mod tests {
     #[test]
     fn layouts_and_constants_are_those_of_the_headers() {
         if objection(std::iter::empty()).is_some() {
-            return writeln!(std::io::stderr().lock(), "skipped the check of layouts: it needs libfabric-dev").unwrap();
+            return tutti_test_support::skip("it needs libfabric-dev");
         }
         let fields = FIELDS.iter().map(|(structure, field, offset, size)| {
             let field = field.trim_start_matches("r#");

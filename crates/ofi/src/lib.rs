@@ -5,6 +5,7 @@
 
 mod abi;
 mod endpoint;
+mod exit;
 mod library;
 mod offer;
 mod operation;

@@ -106,6 +106,7 @@ impl Library {
             if handle.is_null() {
                 return Err(loader_error());
             }
+            crate::exit::watch();
             let version = function::<unsafe extern "C" fn() -> u32>(handle, c"fi_version", c"FABRIC_1.0")?();
             if version < API_VERSION {
                 return Err(io::Error::other(format!("{name} is version {}, but 1.17 is the least", dotted(version))));

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 
 use crate::abi::*;
+use crate::exit;
 use crate::library::{Library, setting_up, string};
 
 /// The providers that drive a fabric's own NICs, best first where several drive the same one.
@@ -40,6 +41,7 @@ impl Library {
         let provider = provider.map(CString::new).transpose()?;
         let source = source.map(|ip| CString::new(ip.to_string())).transpose()?;
         let (node, flags) = source.as_ref().map_or((null(), 0), |ip| (ip.as_ptr(), FI_SOURCE));
+        let _pass = exit::enter_or_fail()?;
         let mut list = null_mut();
         let mut offers = Vec::<Offer>::new();
         // SAFETY: the library allocates the hints with all their attributes, and frees them and the list. The name is

@@ -5,7 +5,6 @@
 pub mod sysfs;
 
 use std::ffi::{CStr, c_char};
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -37,10 +36,7 @@ pub fn take_turn() -> MutexGuard<'static, ()> {
 pub fn nvidia_file(path: &str) -> Option<PathBuf> {
     let folder = std::env::var_os("TUTTI_TEST_CUDA");
     if folder.is_none() {
-        let thread = std::thread::current();
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr().lock(), "skipped {}: TUTTI_TEST_CUDA is unset", thread.name().unwrap_or("a test"))
-            .expect("standard error is open");
+        tutti_test_support::skip("TUTTI_TEST_CUDA is not set");
     }
     Some(PathBuf::from(folder?).join(path))
 }

@@ -1,10 +1,9 @@
 //! The machine's GPUs and nodes, with the mock driver on a described machine.
 
-use std::io::Write;
-
 use tutti_ccl::{ErrorKind, GpuName, GpuSite, Result, Settings, Topology};
 use tutti_cuda::{Device, MemoryKind};
 use tutti_mock_cuda::sysfs::{GPUS, Tree};
+use tutti_test_support::skip;
 use tutti_topology::affinity::{self, Mask};
 
 /// Node 4 has the CPU `one` and GPUs 0 and 3, and node 8 has `other` and GPU 1. GPU 2 does not know its node.
@@ -19,11 +18,6 @@ fn machine([one, other]: [u32; 2]) -> Topology {
     tree.gpu("0000:01:00.0", 8);
     tree.file(&format!("proc/driver/nvidia/gpus/{}/numa_status", GPUS[3]), "Node: 250");
     Topology::from_settings(Settings::default().set("sysroot", tree.path().display()).unwrap()).unwrap()
-}
-
-/// Says so past the harness, which would hide it.
-fn skip(what: &str) {
-    writeln!(std::io::stderr().lock(), "skipped {what}").unwrap();
 }
 
 fn names(gpus: Result<Vec<GpuSite>>) -> Vec<String> {
@@ -74,7 +68,7 @@ fn a_gpu_is_found_by_any_name_and_what_is_unknown_stays_so() {
 #[test]
 fn a_thread_moves_between_gpus_but_stays_within_a_mask_from_outside() {
     let Some(&[one, other]) = Vec::from_iter(affinity::current().iter()).first_chunk() else {
-        return skip("a test of binding: it needs two CPUs");
+        return skip("it needs two CPUs");
     };
     let machine = machine([one, other]);
     let (bind, mask) = (
@@ -95,7 +89,7 @@ fn memory_on_a_node_is_registered_until_it_is_dropped() {
     let machine = Topology::from_settings(&Settings::default()).unwrap();
     assert_eq!(machine.architecture(), Some(std::env::consts::ARCH));
     let Some(node) = machine.numa_nodes().into_iter().find(|&node| !machine.cpus_on(node).unwrap().is_empty()) else {
-        return skip("a test of memory: the kernel shows no nodes");
+        return skip("the kernel shows no nodes");
     };
     let mut memory = machine.allocate(node, 10_000).unwrap();
     assert_eq!(*memory, [0; 10_000]);

@@ -1,6 +1,5 @@
 //! `tutti compare`, under the MPIs that `.ci/launchers` installs.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use super::{finish, refused, tutti};
@@ -8,7 +7,7 @@ use super::{finish, refused, tutti};
 #[test]
 fn both_libraries_are_timed_at_each_size_under_each_mpi() {
     let Some(launchers) = std::env::var_os("TUTTI_TEST_LAUNCHERS").map(PathBuf::from) else {
-        return writeln!(std::io::stderr().lock(), "skipped a comparison: TUTTI_TEST_LAUNCHERS is not set").unwrap();
+        return tutti_test_support::skip("TUTTI_TEST_LAUNCHERS is not set");
     };
     let mut command = tutti("compare all -b 64 -e 64k -f 1024 --rounds 1 --json");
     command.arg("--mpi").arg(launchers.join("mpich")).arg("--mpi").arg(launchers.join("openmpi"));

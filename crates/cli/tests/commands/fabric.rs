@@ -1,7 +1,5 @@
 //! What the commands say of libfabric.
 
-use std::io::Write;
-
 use crate::{finish, json, tutti};
 
 /// The exit code of `doctor` under these variables, and its two findings on libfabric.
@@ -34,8 +32,7 @@ fn a_missing_library_matters_only_where_it_is_asked_for_or_there_is_a_nic() {
 #[test]
 fn doctor_lists_the_providers_and_explain_names_the_one_that_a_peer_got() {
     let Ok(libraries) = std::env::var("TUTTI_TEST_LIBFABRICS") else {
-        return writeln!(std::io::stderr().lock(), "skipped a test of libfabric: it needs TUTTI_TEST_LIBFABRICS")
-            .unwrap();
+        return tutti_test_support::skip("TUTTI_TEST_LIBFABRICS is not set");
     };
     for library in libraries.split(':').map(|path| ("TUTTI_OFI_LIBRARY", path)) {
         let (code, has, takes) = doctor(&[library, ("TUTTI_OFI_PROVIDER", "tcp")]);

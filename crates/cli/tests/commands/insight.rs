@@ -193,22 +193,22 @@ fn doctor_passes_a_fit_host_and_says_what_to_change_on_another() {
 
 #[test]
 fn the_example_that_loses_a_rank_gets_the_right_answer() {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let mut cargo = Command::new(env!("CARGO"));
-    let (code, _, errors) = finish(cargo.args(["build", "--workspace", "--examples", "--target-dir"]).arg(target));
-    assert_eq!(code, Some(0), "{errors}");
     for (transports, doomed, rest) in [("shm", "0", "[1, 2, 3]"), ("tcp", "0", "[1, 2, 3]"), ("tcp", "2", "[0, 1, 3]")]
     {
         let mut job = tutti("run -n 4 --keep-going");
-        let (_, out, errors) =
-            finish(job.arg(target.join("debug/examples/survivors")).arg(doomed).env("TUTTI_TRANSPORTS", transports));
+        let (_, out, errors) = finish(
+            job.arg(tutti_test_support::built().join("examples/survivors"))
+                .arg(doomed)
+                .env("TUTTI_TRANSPORTS", transports),
+        );
         let end = format!("; ranks {rest} go on\nthere are 78498 primes below a million\n");
         assert!(out.starts_with(&format!("rank {doomed} has died")) && out.ends_with(&end), "{out}{errors}");
     }
     for transports in ["shm", "tcp"] {
         let mut job = tutti("run -n 4 --keep-going");
-        let (_, out, errors) =
-            finish(job.arg(target.join("debug/examples/replacement")).env("TUTTI_TRANSPORTS", transports));
+        let (_, out, errors) = finish(
+            job.arg(tutti_test_support::built().join("examples/replacement")).env("TUTTI_TRANSPORTS", transports),
+        );
         let sum = (0..20_000_u64).map(|number| number * number).sum::<u64>();
         assert!(
             out.contains("3 ranks go on, and grow to 4") && out.contains(&format!("sum to {sum}\n")),

@@ -1,6 +1,5 @@
 //! Jobs across hosts that are network namespaces, joined by veth pairs and to nothing else.
 
-use std::io::Write;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
@@ -18,9 +17,7 @@ impl Hosts {
     fn new(test: &str) -> Option<Self> {
         let hosts = Self([0, 1].map(|host| format!("tutti-{}-{test}-{host}", std::process::id())));
         if hosts.0.iter().any(|name| ip(&format!("netns add {name}")).is_none()) {
-            // Past the harness, which would hide it.
-            writeln!(std::io::stderr().lock(), "skipped {test}: making network namespaces needs root and iproute2")
-                .unwrap();
+            tutti_test_support::skip("making network namespaces needs root and iproute2");
             return None;
         }
         for (host, name) in hosts.0.iter().enumerate() {

@@ -60,7 +60,7 @@ fn status_shows_all_hosts_from_one_and_only_to_the_jobs_user() {
     refused(&mut tutti("status --watch=0"), "from 0.1 to");
 
     if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped the rest, which needs root");
+        return tutti_test_support::skip("its last part needs root");
     }
     // In this view of /proc, the ranks of the first host are the only processes.
     let folder = tempfile::tempdir().unwrap();
@@ -155,7 +155,7 @@ fn metrics_and_a_traces_summary_agree_with_the_program() {
     let promtool = format!("{}/prometheus/usr/bin/promtool", std::env::var("TUTTI_TEST_LAUNCHERS").unwrap_or_default());
     match Command::new(promtool).args(["check", "metrics"]).stdin(std::fs::File::open(path).unwrap()).output() {
         Ok(output) => assert!(output.status.success(), "{output:?}"),
-        Err(_) => eprintln!("skipped the check by promtool, which needs TUTTI_TEST_LAUNCHERS"),
+        Err(_) => tutti_test_support::skip("the check by promtool needs TUTTI_TEST_LAUNCHERS"),
     }
 }
 

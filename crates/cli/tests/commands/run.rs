@@ -1,7 +1,6 @@
 //! `tutti run`.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -140,12 +139,9 @@ fn a_program_that_cannot_start_is_named() {
 
 #[test]
 fn the_rust_examples_run() {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let mut cargo = Command::new(env!("CARGO"));
-    let (code, _, errors) = finish(cargo.args(["build", "--workspace", "--examples", "--target-dir"]).arg(target));
-    assert_eq!(code, Some(0), "{errors}");
-    let example =
-        |ranks, name| printed(tutti(&format!("run -n {ranks}")).arg(target.join("debug/examples").join(name)));
+    let example = |ranks, name| {
+        printed(tutti(&format!("run -n {ranks}")).arg(tutti_test_support::built().join("examples").join(name)))
+    };
     let rod: Vec<_> = (1..20).map(|cell| 100 - 5 * cell).collect();
     for (ranks, mean) in [(1, "0.000"), (4, "1.500")] {
         assert_eq!(example(ranks, "pi"), "pi is 3.141592654; rank 0 had the largest share\n");

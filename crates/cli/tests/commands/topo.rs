@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 use tutti_mock_cuda::sysfs::{GPUS, Tree};
+use tutti_test_support::skip;
 use tutti_topology::affinity;
 
 use crate::explain::keys;
@@ -24,10 +25,6 @@ fn topo(tree: &Tree, words: &str) -> Command {
     let mut command = tutti(&format!("topo {words} --sysroot"));
     command.arg(tree.path());
     command
-}
-
-fn skip(why: &str) {
-    writeln!(std::io::stderr().lock(), "skipped {}: {why}", std::thread::current().name().unwrap()).unwrap();
 }
 
 #[test]

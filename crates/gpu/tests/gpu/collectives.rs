@@ -1,7 +1,5 @@
 //! Every collective gives the host engine's result, by every algorithm and protocol, wherever the ranks are.
 
-use std::io::Write;
-
 use tutti_plan::ALGORITHMS;
 use tutti_runtime::{Collective, DataType, Operation};
 
@@ -140,8 +138,7 @@ fn slots_go_straight_to_libfabric() {
     let Some(library) =
         std::env::var("TUTTI_TEST_LIBFABRICS").ok().and_then(|all| Some(all.split(':').next_back()?.to_owned()))
     else {
-        return writeln!(std::io::stderr().lock(), "skipped GPUs over libfabric: TUTTI_TEST_LIBFABRICS is unset")
-            .unwrap();
+        return tutti_test_support::skip("TUTTI_TEST_LIBFABRICS is not set");
     };
     let fabric = [("ofi_library", &*library), ("ofi_provider", "tcp"), ("ofi_direct", "true"), ("gpu_memory", "256")];
     placed(&[(0, 0), (1, 0)], &fabric, |rank| {

@@ -1,6 +1,5 @@
 //! Starts a test's ranks, each with a GPU, a stream and a buffer.
 
-use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -23,7 +22,7 @@ pub fn has_gpus(wanted: usize) -> bool {
     device(0);
     let count = Device::count().unwrap();
     if count < wanted {
-        writeln!(std::io::stderr().lock(), "skipped a test that needs {wanted} GPUs").unwrap();
+        tutti_test_support::skip(&format!("it needs {wanted} GPUs"));
     }
     count >= wanted
 }
@@ -43,7 +42,7 @@ pub fn can_run() -> bool {
 /// Like `can_run`, for a test that needs the mock's hooks or its GPUs.
 pub fn has_mock() -> bool {
     if is_real() {
-        writeln!(std::io::stderr().lock(), "skipped a test that needs the mock driver").unwrap();
+        tutti_test_support::skip("it needs the mock driver");
     }
     !is_real() && can_run()
 }

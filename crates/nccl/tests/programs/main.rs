@@ -5,21 +5,13 @@ mod gpu;
 mod preload;
 mod variables;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
+
+use tutti_test_support::built;
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 const MANUAL: &str = include_str!("../../../../docs/nccl.md");
-
-/// The folder of the shared library and the command. Cargo builds no such library for tests, which cannot link to it.
-static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    // These targets turn on the same features as the workspace's tests do, so the dependencies are not built again.
-    let build = ["build", "--workspace", "--lib", "--examples", "--bin", "tutti", "--target-dir"];
-    succeed(Command::new(env!("CARGO")).args(build).arg(target));
-    target.join("debug")
-});
 
 /// Runs a command that must succeed, and returns what it printed.
 fn succeed(command: &mut Command) -> String {
@@ -50,8 +42,8 @@ impl Program {
         std::fs::write(&file, source).unwrap();
         let mut compiler = Command::new("cc");
         compiler.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude", "-Itests/c"]).current_dir(CRATE);
-        compiler.arg(file).arg("-o").arg(folder.path().join("test")).arg("-L").arg(&*BUILT).arg("-ltutti_nccl");
-        succeed(compiler.args(libraries).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&*BUILT));
+        compiler.arg(file).arg("-o").arg(folder.path().join("test")).arg("-L").arg(built()).arg("-ltutti_nccl");
+        succeed(compiler.args(libraries).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(built()));
         Self(folder)
     }
 

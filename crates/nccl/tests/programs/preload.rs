@@ -1,11 +1,12 @@
 //! The library in NCCL's place: its symbols, `tutti run --as-nccl`, and PyTorch.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{BUILT, CRATE, MANUAL, isolated, succeed};
+use tutti_test_support::built;
+
+use crate::{CRATE, MANUAL, isolated, succeed};
 
 const LIBRARY: &str = "libtutti_nccl.so";
 
@@ -27,16 +28,16 @@ fn the_manual_lists_every_export_and_the_header_declares_those_offered() {
         header.filter_map(|line| line.strip_prefix("ncclResult_t ").or(line.strip_prefix("const char *")));
     let declared: BTreeSet<_> = declarations.filter_map(|rest| rest.split('(').next()).map(str::to_owned).collect();
     assert_eq!(declared, listed("Functions"));
-    assert_eq!(&declared | &listed("Outside Tutti's scope"), exports(&BUILT.join(LIBRARY)));
+    assert_eq!(&declared | &listed("Outside Tutti's scope"), exports(&built().join(LIBRARY)));
 }
 
 #[test]
 fn the_command_finds_the_library_and_preloads_it() {
-    let root = tempfile::tempdir_in(&*BUILT).unwrap();
+    let root = tempfile::tempdir_in(built()).unwrap();
     let install = |file: &str, place: &str| {
         let place = root.path().join(place);
         std::fs::create_dir_all(place.parent().unwrap()).unwrap();
-        std::fs::hard_link(BUILT.join(file), &place).unwrap();
+        std::fs::hard_link(built().join(file), &place).unwrap();
         place
     };
     let script = r#"grep -qF "$VLLM_NCCL_SO_PATH" /proc/$$/maps && echo "$TUTTI_RANK|$LD_PRELOAD|$VLLM_NCCL_SO_PATH""#;
@@ -68,12 +69,11 @@ fn pytorch_binds_to_the_preloaded_library_which_has_all_of_nccls_symbols() {
     let cache = cache.or(std::env::home_dir().map(|home| home.join(".cache")));
     let python = cache.map(|cache| cache.join("tutti-python/current/bin/python"));
     let Some(python) = python.filter(|python| python.exists()) else {
-        let skipped = "skipped PyTorch with the preload: `.ci/python install` provides its CUDA build";
-        return writeln!(std::io::stderr().lock(), "{skipped}").unwrap();
+        return tutti_test_support::skip("it needs the PyTorch that `.ci/python install` provides");
     };
-    let mut command = isolated(BUILT.join("tutti"));
+    let mut command = isolated(built().join("tutti"));
     let nccl = succeed(command.args(["run", "--as-nccl"]).arg(python).arg(format!("{CRATE}/tests/python/binding.py")));
-    let (theirs, ours) = (exports(nccl.trim().as_ref()), exports(&BUILT.join(LIBRARY)));
+    let (theirs, ours) = (exports(nccl.trim().as_ref()), exports(&built().join(LIBRARY)));
     let missing: Vec<_> = theirs.difference(&ours).filter(|name| name.starts_with("nccl")).collect();
     assert!(theirs.contains("ncclAllReduce") && missing.is_empty(), "{missing:?}");
 }

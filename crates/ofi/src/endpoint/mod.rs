@@ -11,6 +11,7 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
 use crate::abi::*;
+use crate::exit;
 use crate::library::{local, setting_up};
 use crate::offer::Offer;
 use crate::strict::{self, Strict};
@@ -74,6 +75,7 @@ unsafe fn close<T>(object: *mut T) -> bool {
 impl Endpoint {
     /// Opens an endpoint. If `is_strict`, it is made as demanding as hardware can be.
     pub fn open(offer: &Offer, is_strict: bool) -> io::Result<Self> {
+        let _pass = exit::enter_or_fail()?;
         // SAFETY: the description is the library's, with all its attributes, and the copy is this endpoint's own.
         unsafe {
             let offer = offer.try_clone()?;
@@ -157,6 +159,7 @@ impl Endpoint {
 
     /// What other endpoints insert to reach this one. Zeros may be added to it.
     pub fn address(&self) -> io::Result<Vec<u8>> {
+        let _pass = exit::enter_or_fail()?;
         let mut address = vec![0; Self::ADDRESS_BYTES];
         let mut len = Self::ADDRESS_BYTES;
         // SAFETY: it writes at most `len` bytes.
@@ -178,6 +181,7 @@ impl Endpoint {
 
     /// Makes another endpoint's address usable.
     pub fn insert(&mut self, address: &[u8]) -> io::Result<Peer> {
+        let _pass = exit::enter_or_fail()?;
         // The `shm` provider of 2.6 crashes on a long reply to an endpoint that it knows to be in the same process.
         // Under another spelling of the file's name it maps that one like any other.
         let own = [SHM_SCHEME, format!("{}:", std::process::id()).as_bytes()].concat();
@@ -200,6 +204,7 @@ impl Endpoint {
     /// # Safety
     /// The memory must stay mapped until the region is released or the endpoint dropped.
     pub unsafe fn register(&mut self, data: *mut u8, len: usize, is_written: bool) -> io::Result<Region> {
+        let _pass = exit::enter_or_fail()?;
         if self.mr_mode & FI_MR_LOCAL == 0 {
             return Ok(Region::default());
         }
@@ -230,6 +235,7 @@ impl Endpoint {
     /// # Safety
     /// No operation may be using the region, or use it later.
     pub unsafe fn release(&mut self, region: Region) {
+        let Some(_pass) = exit::enter() else { return };
         if self.regions.remove(&region) {
             self.strict.iter_mut().for_each(|strict| strict.released(region));
             // SAFETY: it was open.
@@ -258,6 +264,7 @@ impl Endpoint {
         token: u64,
         operation: impl FnOnce(Opaque, Opaque) -> isize,
     ) -> io::Result<bool> {
+        let Some(_pass) = exit::enter() else { return Ok(false) };
         if self.idle.is_empty() && self.contexts.len() < OPERATIONS {
             let context = Context { scratch: Scratch { internal: [0; 8] }, token };
             self.contexts.push(Box::into_raw(Box::new(context)));
@@ -285,6 +292,7 @@ impl Endpoint {
     /// Sends a short message that has no tag and no completion. Returns false if it is to be tried again after a poll.
     #[inline]
     pub fn inject(&mut self, bytes: &[u8], to: Peer) -> io::Result<bool> {
+        let Some(_pass) = exit::enter() else { return Ok(false) };
         assert!(bytes.len() <= self.inject_bytes);
         if self.strict.as_mut().is_some_and(Strict::refuses) {
             return Ok(false);
@@ -331,6 +339,7 @@ impl Endpoint {
     /// Lets the provider work, and adds some of the operations that have ended to `completions`.
     #[inline]
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
+        let Some(_pass) = exit::enter() else { return Ok(()) };
         let mut entries = [const { MaybeUninit::<CqEntry>::uninit() }; BATCH];
         let first = completions.len();
         // SAFETY: the queue writes as many entries as it says, and their contexts are those that were lent.
@@ -380,6 +389,7 @@ impl Endpoint {
 
     /// Whether the endpoint needs no poll now, as far as the provider tells.
     pub fn may_sleep(&mut self) -> bool {
+        let Some(_pass) = exit::enter() else { return true };
         let mut queue = self.cq.cast();
         // SAFETY: it reads one pointer.
         let is_busy =
@@ -390,6 +400,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        let Some(_pass) = exit::enter() else { return };
         // SAFETY: each object is closed once, after those that use it, and contexts are freed only if the provider has
         // let go of them.
         unsafe {

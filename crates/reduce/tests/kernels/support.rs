@@ -1,6 +1,5 @@
 //! Running kernels on guarded buffers.
 
-use std::io::Write;
 use std::sync::LazyLock;
 
 use tutti_reduce::{DataType, Destination, Factors, Isa, Kernel, Operation, Source};
@@ -12,8 +11,7 @@ pub fn available() -> &'static [Isa] {
     static AVAILABLE: LazyLock<Vec<Isa>> = LazyLock::new(|| {
         let (present, absent): (Vec<_>, Vec<_>) = Isa::ALL.into_iter().partition(|isa| isa.is_available());
         for isa in absent {
-            // Written directly, because the harness hides what a passing test prints.
-            writeln!(std::io::stderr().lock(), "skipped the {isa} kernels: this processor cannot run them").unwrap();
+            tutti_test_support::skip(&format!("this processor cannot run the {isa} kernels"));
         }
         present
     });

@@ -22,12 +22,12 @@ pub fn nft(host: &str, rules: &str) -> bool {
 impl Bed {
     pub fn new() -> Option<Self> {
         if settings(&[]).ofi_provider.is_some_and(|provider| provider == "shm") {
-            skip("a test of a cut link: the shm provider does not use the link");
+            skip("the shm provider does not use the link");
             return None;
         }
         let bed = Self([0, 1].map(|host| format!("tutti-{}-{host}", &secret()[..13])));
         if !bed.0.iter().all(|host| ip(&format!("netns add {host}")) && nft(host, "add table inet cut")) {
-            skip("a test of hosts in namespaces: it needs root, iproute2 and nftables");
+            skip("it needs root, iproute2 and nftables");
             return None;
         }
         assert!(ip(&format!("-n {} link add name wire type veth peer name wire netns {}", bed.0[0], bed.0[1])));

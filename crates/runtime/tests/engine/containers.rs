@@ -29,7 +29,7 @@ fn run_contained(size: usize, flags: &str, preparation: &str) {
     let script = format!("{preparation} && exec \"$@\"");
     let wrapper = ["unshare", flags, "sh", "-c", &script, "sh"];
     if !succeeds(&[&wrapper[..], &["true"]].concat()) {
-        return skip("a test of containers: it needs root and unshare");
+        return skip("it needs root and unshare");
     }
     let launcher = Launcher::new(size);
     assert_eq!(

@@ -17,7 +17,7 @@ fn libraries() -> Vec<String> {
     let listed = std::env::var("TUTTI_TEST_LIBFABRICS").unwrap_or_default();
     let libraries = Vec::from_iter(listed.split(':').filter(|path| !path.is_empty()).map(String::from));
     if libraries.is_empty() {
-        skip("a test of libfabric: it needs TUTTI_TEST_LIBFABRICS, which .ci/libfabric prints");
+        skip("it needs TUTTI_TEST_LIBFABRICS, which .ci/libfabric prints");
     }
     libraries
 }
@@ -142,6 +142,16 @@ fn signal_handlers_stay_and_an_exit_leaves_no_file() {
         std::mem::forget(comm);
     });
     assert!(pids.into_iter().all(|pid| provider_files(pid).is_empty()));
+}
+
+#[test]
+fn an_exit_while_another_thread_polls_is_clean() {
+    over(&["tcp", "shm"], 2, |settings| {
+        let comm = Communicator::from_env(&settings).unwrap();
+        barrier(&comm).unwrap();
+        std::thread::spawn(move || while allreduce(&comm, &[1; 100]).is_ok() {});
+        std::thread::sleep(Duration::from_millis(50));
+    });
 }
 
 #[test]

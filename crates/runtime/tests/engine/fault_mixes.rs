@@ -196,7 +196,7 @@ impl Run {
             && nft(&namespace, "list tables"))
         {
             ip(&format!("netns delete {namespace}"));
-            skip("a run with several faults: it needs root, iproute2 and nftables");
+            skip("it needs root, iproute2 and nftables");
             return None;
         }
         let folder = tempfile::tempdir().unwrap();

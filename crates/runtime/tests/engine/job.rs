@@ -1,11 +1,11 @@
 //! Starts a test's ranks, and wraps the runtime's raw calls for slices.
 
-use std::io::Write;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use tutti_runtime::{Call, Collective, Communicator, DataType, Error, Meaning, Operation, Result, Settings, UniqueId};
+pub use tutti_test_support::skip;
 
 pub fn settings(pairs: &[(&str, &str)]) -> Settings {
     let mut settings = Settings::default();
@@ -78,13 +78,8 @@ pub fn own_job(pairs: &[(&str, &str)]) -> Option<Settings> {
     Some(settings)
 }
 
-/// Says so past the harness, which would hide it.
-pub fn skip(what: &str) {
-    writeln!(std::io::stderr().lock(), "skipped {what}").unwrap();
-}
-
 pub fn has_ipv6() -> bool {
-    std::net::TcpListener::bind("[::1]:0").inspect_err(|error| skip(&format!("a test of IPv6: {error}"))).is_ok()
+    std::net::TcpListener::bind("[::1]:0").inspect_err(|error| skip(&format!("IPv6 does not work: {error}"))).is_ok()
 }
 
 /// Whether `holds` comes true. Other threads close their sockets, and joined ones are unlisted, a moment late.

@@ -33,7 +33,7 @@ fn placed_pages(node: u32) -> Vec<usize> {
 
 #[test]
 fn rings_and_slots_are_on_their_readers_node() {
-    let Ok(real) = node_at(&0) else { return skip("a test of NUMA placement: this sandbox forbids its calls") };
+    let Ok(real) = node_at(&0) else { return skip("this sandbox forbids its calls") };
     processes(2, &[("copy", "streamed")], |mut settings| {
         // The kernel refuses the node that does not exist, which must do no harm.
         let node = [real, 900][settings.rank.unwrap() as usize];

@@ -49,7 +49,7 @@ fn instructions(body: impl FnOnce()) -> Option<usize> {
 #[cfg(not(target_arch = "x86_64"))]
 fn instructions(body: impl FnOnce()) -> Option<usize> {
     body();
-    crate::job::skip("counting instructions, which needs x86-64");
+    crate::job::skip("counting instructions needs x86-64");
     None
 }
 

@@ -11,7 +11,7 @@ use crate::{by_flows, h100, nccl, near, predict, refused};
 fn data(folder: &str) -> Option<PathBuf> {
     let root = std::env::var_os("TUTTI_REFERENCE_DATA");
     if root.is_none() {
-        eprintln!("skipped: TUTTI_REFERENCE_DATA is not set");
+        tutti_test_support::skip("TUTTI_REFERENCE_DATA is not set");
     }
     Some(PathBuf::from(root?).join(folder))
 }

@@ -6,7 +6,7 @@ use tutti_topology::affinity::{self, Mask};
 use tutti_topology::memory::{NodeMemory, node_at};
 use tutti_topology::{IdSet, Source, Topology};
 
-use crate::{ids, skipped};
+use crate::{ids, skip};
 
 fn here() -> Topology {
     Source::new(None::<&str>, None::<&str>).detect().unwrap()
@@ -19,7 +19,7 @@ fn this_machine_agrees_with_lstopo() {
         let output = Command::new("lstopo-no-graphics").args(words).output().ok()?;
         Some(Vec::from_iter(String::from_utf8(output.stdout).unwrap().lines().map(String::from)))
     };
-    let Some(threads) = lines("pu") else { return skipped("hwloc's lstopo is not installed") };
+    let Some(threads) = lines("pu") else { return skip("hwloc's lstopo is not installed") };
     let (machine, count) = (here(), |what| lines(what).unwrap().len());
     let cpus: IdSet = threads.iter().map(|line| line.strip_prefix("PU P#").unwrap().parse().unwrap()).collect();
     assert_eq!(machine.allowed.cpus, cpus);
@@ -37,7 +37,7 @@ fn binding_narrows_and_moves_but_never_widens_a_mask_from_outside() {
     let all = affinity::current();
     let Some([one, other]) = Vec::from_iter(all.iter()).first_chunk().map(|two| two.map(|cpu| IdSet::from(vec![cpu])))
     else {
-        return skipped("it needs two CPUs");
+        return skip("it needs two CPUs");
     };
     for cpus in [&one, &other, &all] {
         assert_eq!((affinity::narrow(cpus, "it").as_ref(), &affinity::current()), (Ok(cpus), cpus));
@@ -54,13 +54,13 @@ fn binding_narrows_and_moves_but_never_widens_a_mask_from_outside() {
 #[test]
 fn memory_is_zeroed_and_on_its_node() {
     let machine = here();
-    let Some(node) = machine.allowed.numa_nodes.iter().last() else { return skipped("the kernel shows no nodes") };
+    let Some(node) = machine.allowed.numa_nodes.iter().last() else { return skip("the kernel shows no nodes") };
     let mut memory = NodeMemory::new(&machine, node, 100_001).unwrap();
     assert!(memory.as_slice().len() == 100_001 && memory.as_slice().iter().all(|&byte| byte == 0));
     memory.as_mut_slice().fill(7);
     match node_at(&memory.as_slice()[100_000]) {
         Ok(found) => assert_eq!(found, node),
-        Err(_) => return skipped("this sandbox does not say where a page is"),
+        Err(_) => return skip("this sandbox does not say where a page is"),
     }
     let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
     assert!(maps.contains(&format!("{:x} bind:{node} ", memory.as_ptr().addr())), "{maps}");
@@ -91,7 +91,7 @@ fn forbid_mbind() -> bool {
 #[test]
 fn where_mbind_is_forbidden_pages_are_touched_from_the_nodes_cpus() {
     let mut machine = here();
-    let Some(node) = machine.nodes_of(&machine.allowed.cpus).first() else { return skipped("there are no nodes") };
+    let Some(node) = machine.nodes_of(&machine.allowed.cpus).first() else { return skip("there are no nodes") };
     machine.numa_nodes.push(tutti_topology::NumaNode { id: 900, ..Default::default() });
     machine.allowed.numa_nodes = ids(&format!("{node},900"));
     let confined = move || {
@@ -103,6 +103,6 @@ fn where_mbind_is_forbidden_pages_are_touched_from_the_nodes_cpus() {
         assert!(NodeMemory::new(&machine, 900, 1).unwrap_err().to_string().contains("mbind: Operation not permitted"));
     };
     if !std::thread::spawn(|| forbid_mbind().then(confined).is_some()).join().unwrap() {
-        skipped("this kernel has no seccomp");
+        skip("this kernel has no seccomp");
     }
 }

@@ -6,9 +6,9 @@ mod here;
 mod recorded;
 mod sysfs;
 
-use std::io::Write;
 use std::path::Path;
 
+use tutti_test_support::skip;
 use tutti_topology::{IdSet, Source, Topology};
 
 fn ids(list: &str) -> IdSet {
@@ -32,8 +32,4 @@ fn to_nics(machine: &Topology, gpu: usize) -> String {
 fn to_gpus(machine: &Topology, gpu: usize) -> String {
     let path = |other| machine.gpu_path(&machine.gpus[gpu], other).map_or("?".into(), |path| path.to_string());
     Vec::from_iter(machine.gpus.iter().map(path)).join(" ")
-}
-
-fn skipped(why: &str) {
-    writeln!(std::io::stderr().lock(), "skipped {}: {why}", std::thread::current().name().unwrap()).unwrap();
 }

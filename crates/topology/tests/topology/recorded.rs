@@ -6,11 +6,11 @@ use std::process::Command;
 use tutti_mock_cuda::sysfs::Tree;
 use tutti_topology::{Counts, Topology};
 
-use crate::{detect, ids, skipped, source, to_gpus, to_nics};
+use crate::{detect, ids, skip, source, to_gpus, to_nics};
 
 fn data(name: &str) -> Option<PathBuf> {
     let root = std::env::var_os("TUTTI_REFERENCE_DATA").map(PathBuf::from);
-    root.is_none().then(|| skipped("TUTTI_REFERENCE_DATA is not set"));
+    root.is_none().then(|| skip("TUTTI_REFERENCE_DATA is not set"));
     Some(root?.join("topologies").join(name))
 }
 

@@ -1,11 +1,10 @@
 //! Runs a shell command in namespaces of its own. Launchers listen on every interface, so it gets a network that
 //! leads nowhere; and every process that it leaves behind ends with it.
 
+use std::env;
 use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, thread};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts");
 
@@ -28,9 +27,7 @@ impl Bed {
     pub fn new() -> Option<Self> {
         let launchers = env::var_os("TUTTI_TEST_LAUNCHERS").filter(|path| !path.is_empty());
         if launchers.is_none() {
-            let test = thread::current().name().unwrap_or("a test").to_owned();
-            // The test harness would swallow `eprintln`.
-            _ = writeln!(io::stderr(), "skipped {test}: set TUTTI_TEST_LAUNCHERS to what .ci/launchers prints");
+            tutti_test_support::skip("set TUTTI_TEST_LAUNCHERS to what .ci/launchers prints");
         }
         launchers.map(|path| Self { launchers: path.into() })
     }

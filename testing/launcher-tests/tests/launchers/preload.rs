@@ -1,22 +1,9 @@
 //! Unedited MPI programs under `tutti run --as-mpi`. Their sources are in the folder `mpi`.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
-
 use crate::bed::{Bed, Outcome, bed};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/mpi");
 const MPIS: [&str; 3] = ["mpich", "openmpi", "openmpi4"];
-
-/// The command, with the library beside it. Cargo builds neither for this package's tests.
-static TUTTI: LazyLock<PathBuf> = LazyLock::new(|| {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    // These targets turn on the same features as the workspace's tests do, so the dependencies are not built again.
-    let build = ["build", "--quiet", "--workspace", "--lib", "--examples", "--bin", "tutti", "--target-dir"];
-    assert!(Command::new(env!("CARGO")).args(build).arg(target).status().unwrap().success());
-    target.join("debug/tutti")
-});
 
 /// Runs a `script`, and prints the report without spaces. `$MPIRUN` starts ranks with the preload, `$CC` and `$FC`
 /// compile, and `$SOURCES` is their folder.
@@ -28,7 +15,7 @@ fn run(bed: &Bed, mpi: &str, script: &str) -> Outcome {
          export LD_RUN_PATH=$TUTTI_TEST_LAUNCHERS/{mpi}/lib
          SOURCES={SOURCES} CC='mpicc -Wall -Werror -pthread' FC=\"mpifort -w -fallow-argument-mismatch -Wl,-rpath,$LD_RUN_PATH\"
          MPIRUN='{} run --as-mpi mpirun {flags}'",
-        TUTTI.display()
+        tutti_test_support::built().join("tutti").display()
     );
     bed.run(mpi, &format!("{prelude}\n{script}\n[ ! -e report ] || tr -d ' \\n' < report"))
 }
