@@ -1,6 +1,6 @@
 //! Collects the reports of a communicator's members from all its hosts. One member answers for each host.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use tutti_plan::Rank;
@@ -65,6 +65,9 @@ pub fn survey(group: &Group, with_stacks: bool, is_cancelled: impl Fn() -> bool)
         }
     }
     remote.with_detector(|detector| detector.close_survey(number));
+    // A process whose ranks count as several hosts answers for each of them, and each time with all its ranks.
+    let mut seen = HashSet::new();
+    reports.retain(|process| seen.insert(process.id));
     reports
 }
 

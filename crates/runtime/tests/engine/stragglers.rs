@@ -27,7 +27,7 @@ fn assert_only_rank_2_is_charged(pairs: &[(&str, &str)], body: impl Fn(&Communic
                 ranking.sort_by_key(|it| std::cmp::Reverse(it.delayed_others));
                 assert_eq!((ranking.len(), ranking[0].rank), (4, 2), "{hosts:?}: {ranking:?}");
                 // Three ranks have waited, but the time counts once.
-                assert!(ranking[0].delayed_others < LATE * 2, "{hosts:?}: {ranking:?}");
+                assert!(ranking[0].delayed_others < LATE * 7 / 4, "{hosts:?}: {ranking:?}");
                 assert!(ranking[1].delayed_others < LATE / 2, "{hosts:?}: {ranking:?}");
             }
             together.wait();
