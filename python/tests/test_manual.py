@@ -51,9 +51,8 @@ def test_every_block_runs(name, tmp_path):
     for program, text in PROGRAMS.items():
         (tmp_path / program).write_text(text)
         (tmp_path / program).chmod(0o755)
-    for folder in "crates", "python":
+    for folder in "target", "crates", "python":
         (tmp_path / folder).symlink_to(ROOT / folder)
-    (tmp_path / "target").symlink_to(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     (tmp_path / "bin/python").chmod(0o755)
