@@ -194,6 +194,12 @@ impl Task {
         }
     }
 
+    /// How many of a buffer's `chunks` make up one rank's block; one where there are no blocks. Chunk `c` is part
+    /// `c % parts` of block `c / parts`. Different parts may differ in length.
+    pub fn parts(&self, chunks: u32) -> u32 {
+        if self.collective.has_blocks() { (chunks / self.ranks).max(1) } else { 1 }
+    }
+
     /// How many inputs make up this rank's result, by which an average divides.
     pub fn divisor(&self) -> u32 {
         match self.collective {

@@ -25,6 +25,7 @@
 mod algorithms;
 mod collective;
 mod cost;
+pub mod file;
 pub mod gpu;
 mod hierarchy;
 mod layout;

@@ -13,13 +13,18 @@ pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The runs of neighbours in a list, such as `6-7` and `0`.
+pub(crate) fn runs(numbers: &[u32]) -> impl Iterator<Item = String> {
+    numbers.chunk_by(|before, after| before + 1 == *after).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    })
+}
+
 /// The chunks of a span in order, such as `chunks 6-7,0-1`.
 pub(crate) fn chunk_list(span: Span, chunks: u32) -> String {
     let numbers: Vec<u32> = span.iter(chunks).collect();
-    let mut runs = numbers.chunk_by(|before, after| before + 1 == *after).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
+    let mut runs = runs(&numbers);
     let shown = runs.by_ref().take(RUNS_SHOWN).collect::<Vec<_>>().join(",");
     match span.len {
         0 => "no chunks".into(),
@@ -30,7 +35,7 @@ pub(crate) fn chunk_list(span: Span, chunks: u32) -> String {
 }
 
 /// The operands, with links to consecutive ranks taken together.
-fn operand_list(operands: &[Operand], separator: &str) -> String {
+pub(crate) fn operand_list(operands: &[Operand], separator: &str) -> String {
     let consecutive = |before: &Operand, after: &Operand| match *before {
         Operand::Peer(peer, form) => *after == Operand::Peer(peer.wrapping_add(1), form),
         _ => false,

@@ -26,7 +26,8 @@ pub const MAX_LANES: usize = 8;
 /// One rank's part of a collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
-    /// How many chunks a buffer has: the number of ranks for collectives with blocks. The same on all ranks.
+    /// How many chunks a buffer has: the same on all ranks. A collective with blocks has one for each rank, or cuts
+    /// every block into equally many [parts](crate::Task::parts).
     pub chunks: u32,
     /// How many scratch buffers the algorithm may use. The same on all ranks, since it sizes the segment.
     pub scratch: u8,
@@ -70,7 +71,7 @@ pub struct RoundId {
 pub struct Step {
     /// The chunks worked on, which also gives the length of what links carry.
     pub span: Span,
-    /// Where destinations in memory put those chunks, if not in the same places. Needs chunks of one length, so it is
+    /// Where destinations in memory put those chunks, if not in the same places. Needs blocks of one length, so it is
     /// for alltoall alone.
     pub onto: Option<Span>,
     /// What is folded.

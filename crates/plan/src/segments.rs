@@ -75,7 +75,11 @@ impl Dimensions {
             scratch_buffers: schedule.scratch.into(),
             scratch_chunks: schedule.scratch_chunks,
             least_in_flight: schedule.segments_in_flight(),
-            is_layered: matches!(strategy, Strategy::Layered(_)),
+            is_layered: match strategy {
+                Strategy::Layered(_) => true,
+                // The lanes of given schedules may be the stages of a hierarchy.
+                Strategy::Flat(algorithm) => !algorithm.is_built_in() && schedule.lanes.len() > 1,
+            },
         }
     }
 
@@ -158,7 +162,9 @@ pub struct Segmentation {
     scratch_chunks: u32,
     /// The block that each chunk is, if not the one with its number.
     order: Option<Arc<[Rank]>>,
-    /// Without `blocks`, every chunk has `least` elements and the first `longer` have one more.
+    /// The chunks in a block.
+    parts: u32,
+    /// Without `blocks`, every block has `least` elements and the first `longer` have one more.
     least: usize,
     longer: usize,
     blocks: Option<Arc<Blocks>>,
@@ -182,7 +188,10 @@ impl Segmentation {
         let Sizes { elements, blocks, element_bytes, wide_bytes, segment_bytes } = sizes;
         let chunks = dimensions.chunks as usize;
         let scratch_chunks = dimensions.scratch_chunks as usize;
-        let longest = blocks.as_ref().map_or(elements.div_ceil(chunks), |blocks| blocks.longest());
+        let parts = task.parts(dimensions.chunks);
+        let block_count = chunks / parts as usize;
+        let longest_block = blocks.as_ref().map_or(elements.div_ceil(block_count), |blocks| blocks.longest());
+        let longest = longest_block.div_ceil(parts as usize);
         let asked = segment_bytes.map(|bytes| bytes / element_bytes / chunks);
 
         // The bytes of a chunk's share that scratch memory has room for.
@@ -205,8 +214,9 @@ impl Segmentation {
             chunks: dimensions.chunks,
             scratch_chunks: dimensions.scratch_chunks,
             order: dimensions.order.clone(),
-            least: elements / chunks,
-            longer: elements % chunks,
+            parts,
+            least: elements / block_count,
+            longer: elements % block_count,
             blocks,
             is_input_own: task.input() == BufferExtent::Own,
             is_output_own: task.output() == BufferExtent::Own,
@@ -223,6 +233,7 @@ impl Segmentation {
         let in_scratch = if chunk < self.scratch_chunks { chunk } else { chunk % self.scratch_chunks } as usize;
         // An alltoall's scratch may have chunks that are no rank's block, but are as long as any.
         let block = self.order.as_ref().map_or(chunk, |order| order.get(chunk as usize).copied().unwrap_or(0)) as usize;
+        let (block, part) = if self.parts == 1 { (block, 0) } else { self.block_and_part(chunk) };
         let (input, output, len) = match &self.blocks {
             Some(blocks) => {
                 let input = &blocks.of_input()[block];
@@ -234,13 +245,29 @@ impl Segmentation {
                 (start, start, self.least + usize::from(block < self.longer))
             }
         };
-        let skipped = segment * self.segment;
+        let within = if self.parts == 1 { 0..len } else { self.part_of(len, part) };
+        let skipped = within.start + segment * self.segment;
         let offsets = Offsets {
             input: if self.is_input_own { skipped } else { input + skipped },
             output: if self.is_output_own { skipped } else { output + skipped },
             scratch: ((segment & (self.in_flight - 1)) * self.scratch_chunks as usize + in_scratch) * self.segment,
         };
-        (offsets, len.saturating_sub(skipped).min(self.segment))
+        (offsets, within.end.saturating_sub(skipped).min(self.segment))
+    }
+
+    /// Chunks beyond the last block are in an alltoall's scratch, and count as parts of block 0.
+    #[cold]
+    fn block_and_part(&self, chunk: u32) -> (usize, usize) {
+        let block = if chunk < self.chunks { chunk / self.parts } else { 0 };
+        (block as usize, (chunk % self.parts) as usize)
+    }
+
+    /// The elements of one part in a block of `len`. The first parts may have one more than the others.
+    #[cold]
+    fn part_of(&self, len: usize, part: usize) -> Range<usize> {
+        let parts = self.parts as usize;
+        let start = |part: usize| part * (len / parts) + part.min(len % parts);
+        start(part)..start(part + 1)
     }
 
     /// Lists the contiguous stretches of one segment of a step.

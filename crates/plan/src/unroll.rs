@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use crate::Operand::{Input, Output, Peer, Scratch};
-use crate::{Operand, RoundId, Schedule, Span, Step, Task};
+use crate::{Operand, Round, RoundId, Schedule, Span, Step, Task};
 
 /// One rank's schedule, written out.
 ///
@@ -19,7 +19,7 @@ pub struct Unrolled {
     task: Task,
     schedule: Schedule,
     lanes: Vec<Vec<Turn>>,
-    /// Those of each turn lie together, in the order of their writers.
+    /// Those of each turn lie together, in the order of their writers and then of their readers.
     trails: Vec<Trail>,
 }
 
@@ -85,16 +85,28 @@ pub struct Action<'a> {
     trails: &'a [Trail],
 }
 
+/// For each round of a lane, how many turns have run when it has finished.
+fn round_ends(rounds: &[Round]) -> Vec<usize> {
+    let mut turns = 0;
+    let end = |round: &Round| {
+        turns += round.repeat as usize;
+        turns
+    };
+    rounds.iter().map(end).collect()
+}
+
 impl Unrolled {
     /// The rounds that the schedule waits for must exist.
     pub(crate) fn new(schedule: Schedule, task: Task) -> Self {
         let mut this = Self { task, schedule, lanes: Vec::new(), trails: Vec::new() };
         let mut trails = Vec::new();
+        let ends = Vec::from_iter(this.schedule.lanes.iter().map(|rounds| round_ends(rounds)));
+        let last_turn = |RoundId { lane, round }| TurnId { lane, turn: ends[lane][round] - 1 };
         for (lane, rounds) in this.schedule.lanes.iter().enumerate() {
             let mut turns = Vec::new();
             for (index, round) in rounds.iter().enumerate() {
                 for repeat in 0..round.repeat {
-                    let after = round.after.filter(|_| repeat == 0).map(|awaited| this.last_turn(awaited));
+                    let after = round.after.filter(|_| repeat == 0).map(last_turn);
                     let mut turn = Turn { round: RoundId { lane, round: index }, repeat, after, trails: 0..0 };
                     let first = trails.len();
                     this.find_trails(&turn, &mut trails);
@@ -108,18 +120,14 @@ impl Unrolled {
         this
     }
 
-    fn last_turn(&self, RoundId { lane, round }: RoundId) -> TurnId {
-        let turns: usize = self.schedule.lanes[lane][..=round].iter().map(|round| round.repeat as usize).sum();
-        TurnId { lane, turn: turns - 1 }
-    }
-
     /// Adds each pair of a step that writes and an earlier step that reads the same list of chunks in the same memory.
     /// The verifier refuses every other overlap.
     fn find_trails(&self, turn: &Turn, trails: &mut Vec<Trail>) {
         // Sorted, so that a round with a step for each rank does not take the square of the ranks.
         let mut readers: Vec<_> = self.actions(turn).filter(|action| action.read.len > 0).collect();
         readers.sort_by_key(|reader| reader.read.first());
-        for writer in self.actions(turn).filter(|action| action.written.len > 0) {
+        let writes_memory = |action: &Action| action.step.destinations.iter().any(|operand| operand.peer().is_none());
+        for writer in self.actions(turn).filter(|action| action.written.len > 0 && writes_memory(action)) {
             let first = readers.partition_point(|reader| reader.read.first() < writer.written.first());
             let same_start = readers[first..].iter().take_while(|reader| reader.read.first() == writer.written.first());
             for reader in same_start.filter(|reader| reader.index < writer.index) {
@@ -190,6 +198,12 @@ impl<'a> Action<'a> {
             .iter()
             .take_while(move |trail| trail.writer == index)
             .map(|trail| (trail.reader, trail.when))
+    }
+
+    /// When it [trails](Self::trails) the step of index `reader`.
+    pub(crate) fn when_trailing(&self, reader: usize) -> When {
+        let found = self.trails.binary_search_by_key(&(self.index, reader), |trail| (trail.writer, trail.reader));
+        found.map_or(When::Never, |at| self.trails[at].when)
     }
 
     /// When a later step of its turn overwrites one of its sources. A peer must then not read that source directly.

@@ -10,6 +10,7 @@ mod chain;
 mod circulant;
 mod dissemination;
 mod double_binary_tree;
+mod given;
 mod knomial_tree;
 mod one_shot;
 mod ordered_chain;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use crate::collective::same_name;
 use crate::cost::{BOARD_BYTES, Counts, Load, Work};
 use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
+use given::Given;
 
 /// Every algorithm. Among equally cheap ones the earlier is chosen. With two ranks the host nearly always takes the
 /// first candidate, without comparing costs.
@@ -62,12 +64,6 @@ struct BuiltIn {
     schedule: fn(&Task) -> Schedule,
     counts: fn(Load) -> Counts,
     traits: Traits,
-}
-
-/// Schedules for one collective, number of ranks and root.
-struct Given {
-    name: String,
-    proved: Proved,
 }
 
 /// What cost models need to know of an algorithm besides its cost. None of them knows its name.
@@ -117,7 +113,15 @@ impl Algorithm {
 
     /// The algorithm that runs these schedules. No cost model picks it, and it is no stage of a hierarchy.
     pub fn from_proved(name: &str, proved: Proved) -> Self {
-        Self(Origin::Given(Arc::new(Given { name: name.into(), proved })))
+        Self(Origin::Given(Arc::new(Given::new(name, proved))))
+    }
+
+    /// The schedules that it was [made from](Self::from_proved), unless it is built in.
+    pub fn proved(&self) -> Option<&Proved> {
+        match &self.0 {
+            Origin::BuiltIn(_) => None,
+            Origin::Given(given) => Some(&given.proved),
+        }
     }
 
     /// The one that sends all data straight from the rank that has it to the ranks that need it.
@@ -132,7 +136,7 @@ impl Algorithm {
     pub(crate) fn traits(&self) -> &Traits {
         match &self.0 {
             Origin::BuiltIn(built_in) => &built_in.traits,
-            Origin::Given(_) => &Traits::UNKNOWN,
+            Origin::Given(given) => &given.traits,
         }
     }
 
@@ -153,7 +157,7 @@ impl Algorithm {
     pub fn supports(&self, collective: Collective) -> bool {
         match &self.0 {
             Origin::BuiltIn(built_in) => (built_in.supports)(collective),
-            Origin::Given(given) => given.proved.collective() == collective,
+            Origin::Given(given) => given.proved.computes(collective),
         }
     }
 
@@ -205,10 +209,8 @@ impl Algorithm {
         Schedule::single(1, 0, if task.output() == BufferExtent::Nothing { Vec::new() } else { vec![copy] })
     }
 
-    /// The nanoseconds that a call should take. It is infinite if the collective is not supported, or the algorithm is
-    /// not built in.
+    /// The nanoseconds that a call should take. It is infinite if the collective is not supported.
     pub fn cost(&self, query: &Query, machine: &Machine) -> f64 {
-        let Origin::BuiltIn(built_in) = &self.0 else { return f64::INFINITY };
         if !self.supports(query.collective) {
             f64::INFINITY
         } else if query.ranks <= 1 {
@@ -216,7 +218,12 @@ impl Algorithm {
         } else {
             let load = Load::new(query, machine);
             let is_posted = machine.has_board && self.uses_board(query.collective, load.input_bytes() as u64);
-            machine.price(if is_posted { load.through_board() } else { (built_in.counts)(load) }, query.ranks)
+            let counts = match &self.0 {
+                _ if is_posted => load.through_board(),
+                Origin::BuiltIn(built_in) => (built_in.counts)(load),
+                Origin::Given(given) => given.counts(load),
+            };
+            machine.price(counts, query.ranks)
         }
     }
 }

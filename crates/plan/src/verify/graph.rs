@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::FlawKind::{self, Length, LinkMisuse, Unmatched};
-use super::{Flaw, Job, Site, memory};
+use super::{Flaw, Job, Site, memory, rules};
 use crate::listing::chunk_list;
 use crate::{Action, Collective, Form, Operand, Rank, Span, Step, Unrolled};
 
@@ -132,7 +132,7 @@ impl<'a> Graph<'a> {
         let expected = self.spans(receive.node).0;
         let chunks = self.job.chunks();
         let agree = match self.job.collective.uniform() {
-            Collective::Alltoall => sent.len == expected.len,
+            Collective::Alltoall => rules::have_same_parts(sent, expected, chunks, self.job.parts()),
             _ => sent.iter(chunks).eq(expected.iter(chunks)),
         };
         let (kind, sent, expected) = if !agree {

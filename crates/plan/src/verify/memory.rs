@@ -27,6 +27,15 @@ impl Access {
     }
 }
 
+/// The buffer of an [`Access::cell`], unless the operand is a link.
+fn buffer(operand: Operand) -> Option<Option<u8>> {
+    match operand {
+        Input | Output => Some(None),
+        Scratch(buffer, _) => Some(Some(buffer)),
+        Operand::Peer(..) | Operand::Switch(..) => None,
+    }
+}
+
 /// Adds the accesses of one turn.
 fn gather(accesses: &mut Vec<Access>, unrolled: &Unrolled, turn: &Turn) {
     let chunks = unrolled.schedule().chunks;
@@ -35,11 +44,7 @@ fn gather(accesses: &mut Vec<Access>, unrolled: &Unrolled, turn: &Turn) {
         let sides = [(&action.step.sources, action.read, false), (&action.step.destinations, action.written, true)];
         for (operands, span, writes) in sides {
             for &operand in operands {
-                let buffer = match operand {
-                    Input | Output => None,
-                    Scratch(buffer, _) => Some(buffer),
-                    Operand::Peer(..) | Operand::Switch(..) => continue,
-                };
+                let Some(buffer) = buffer(operand) else { continue };
                 accesses.extend(span.iter(chunks).map(|chunk| Access { cell: (buffer, chunk), operand, writes, site }));
             }
         }
@@ -53,6 +58,28 @@ fn conflicts(accesses: &mut [Access]) -> impl Iterator<Item = (&Access, &Access)
         let writes = cell.iter().enumerate().filter(|(_, access)| access.writes);
         writes.flat_map(|(at, write)| cell[..at].iter().chain(&cell[at + 1..]).map(move |other| (write, other)))
     })
+}
+
+/// Refuses two steps of a round whose writes start in the same place. [`check_turn`] would too, but only after
+/// unrolling, which takes the square of the number of such steps.
+pub(super) fn check_writers(rank: Rank, schedule: &Schedule) -> Result<(), Flaw> {
+    let mut starts = Vec::new();
+    for (lane, rounds) in schedule.lanes.iter().enumerate() {
+        for (index, round) in rounds.iter().enumerate() {
+            starts.clear();
+            for (at, step) in round.steps.iter().enumerate().filter(|(_, step)| step.span.len > 0) {
+                let chunk = step.onto.unwrap_or(step.span).first();
+                let in_memory = step.destinations.iter().filter_map(|&operand| Some((buffer(operand)?, operand)));
+                starts.extend(in_memory.map(|(buffer, operand)| ((buffer, chunk), at, operand)));
+            }
+            starts.sort_by_key(|&(cell, ..)| cell);
+            if let Some(&[((_, chunk), first, operand), (_, second, _)]) = starts.windows(2).find(|it| it[0].0 == it[1].0) {
+                let cause = format!("writes chunk {chunk} of {operand}, which step {second} also writes");
+                return Err(Overlap.at(Site::of_round(rank, lane, index).at_step(first), cause));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Checks, chunk by chunk, that the trails of a turn order all conflicts between its steps.
@@ -71,8 +98,8 @@ pub(super) fn check_turn(unrolled: &Unrolled, turn: &Turn) -> Result<(), Flaw> {
         let reader = action(other);
         let needed = if other.operand == Input { When::InPlace } else { When::Always };
         let is_ordered = reader.index == writer.index
-            || (needed == When::InPlace && writer.copies_input_to_output())
-            || writer.trails().any(|(trailed, when)| trailed == reader.index && when >= needed);
+            || writer.when_trailing(reader.index) >= needed
+            || (needed == When::InPlace && writer.copies_input_to_output());
         let fault = if other.writes {
             "also writes"
         } else if reader.index > writer.index {
@@ -134,14 +161,28 @@ pub(super) fn check_lanes(unrolled: &Unrolled) -> Result<(), Flaw> {
     for turn in unrolled.lanes().iter().flatten() {
         gather(&mut accesses, unrolled, turn);
     }
-    let precedes = |early: Site, late: Site| early.round < clocks[late.lane][late.round][early.lane];
-    let ordered = |one: Site, two: Site| one.lane == two.lane || precedes(one, two) || precedes(two, one);
-    match conflicts(&mut accesses).find(|(write, other)| !ordered(write.site, other.site)) {
-        Some((write, other)) => {
-            let what = write.contested(other);
-            let verb = other.verb();
-            Err(Race.at(write.site, format!("writes {what}, which {} {verb}, and no wait orders the two", other.site)))
+    let clock = |access: &Access| &clocks[access.site.lane][access.site.round];
+    // A round's clock has a greater sum than that of any round before it, so no access precedes an earlier one here.
+    accesses.sort_by_key(|access| (access.cell, clock(access).iter().sum::<usize>()));
+    for cell in accesses.chunk_by(|left, right| left.cell == right.cell) {
+        // Each lane's latest read and write. If those precede an access, so do all before them.
+        let mut latest = [[None::<&Access>; 2]; MAX_LANES];
+        for access in cell {
+            let is_unordered = |earlier: &&Access| {
+                let Site { lane, round, .. } = earlier.site;
+                (earlier.writes || access.writes) && lane != access.site.lane && round >= clock(access)[lane]
+            };
+            if let Some(earlier) = latest.iter().flatten().flatten().copied().find(is_unordered) {
+                return Err(if earlier.writes { race(earlier, access) } else { race(access, earlier) });
+            }
+            latest[access.site.lane][usize::from(access.writes)] = Some(access);
         }
-        None => Ok(()),
     }
+    Ok(())
+}
+
+fn race(write: &Access, other: &Access) -> Flaw {
+    let what = write.contested(other);
+    let verb = other.verb();
+    Race.at(write.site, format!("writes {what}, which {} {verb}, and no wait orders the two", other.site))
 }

@@ -64,6 +64,7 @@ pub struct Proved {
     collective: Collective,
     root: Rank,
     schedules: Vec<Schedule>,
+    proof: Proof,
 }
 
 impl Proved {
@@ -76,8 +77,8 @@ impl Proved {
         if has_switches(&schedules) {
             return Err(FlawKind::Request.anywhere("no engine can run a schedule that uses a switch".into()));
         }
-        verify_schedules(collective, root, &schedules)?;
-        Ok(Self { collective, root, schedules })
+        let proof = verify_schedules(collective, root, &schedules)?;
+        Ok(Self { collective, root, schedules, proof })
     }
 
     /// What they compute.
@@ -85,9 +86,30 @@ impl Proved {
         self.collective
     }
 
+    /// Whether they compute `collective`. Blocks may differ in length wherever all ranks know every length.
+    pub fn computes(&self, collective: Collective) -> bool {
+        let is_alike = collective.uniform() == self.collective.uniform();
+        collective == self.collective || (is_alike && collective.uniform() != Collective::Alltoall)
+    }
+
+    /// Rank 0's task.
+    pub fn task(&self) -> Task {
+        Task { collective: self.collective, ranks: self.schedules.len() as u32, rank: 0, root: self.root }
+    }
+
+    /// The schedules in rank order.
+    pub fn schedules(&self) -> &[Schedule] {
+        &self.schedules
+    }
+
+    /// What the verifier counted.
+    pub fn proof(&self) -> Proof {
+        self.proof
+    }
+
     /// The schedule for `task`, if it is one of those that were proved.
     pub fn schedule(&self, task: &Task) -> Option<&Schedule> {
-        let is_same = task.collective == self.collective
+        let is_same = self.computes(task.collective)
             && task.ranks as usize == self.schedules.len()
             && (task.root == self.root || !task.collective.has_root());
         self.schedules.get(task.rank as usize).filter(|_| is_same)
@@ -139,6 +161,7 @@ fn has_switches(schedules: &[Schedule]) -> bool {
 }
 
 fn run(job: Job, scratch: u8) -> Result<Proof, Flaw> {
+    (0..).zip(job.schedules).try_for_each(|(rank, schedule)| memory::check_writers(rank, schedule))?;
     let unroll = |(rank, schedule): (Rank, &Schedule)| Unrolled::new(schedule.clone(), job.task(rank));
     let unrolled: Vec<_> = (0..).zip(job.schedules).map(unroll).collect();
     unrolled.iter().try_for_each(memory::check_lanes)?;
@@ -174,6 +197,10 @@ impl Job<'_> {
 
     fn chunks(self) -> u32 {
         self.schedules[0].chunks
+    }
+
+    fn parts(self) -> u32 {
+        self.task(0).parts(self.chunks())
     }
 
     fn lanes(self) -> usize {

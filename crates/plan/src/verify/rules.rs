@@ -42,13 +42,16 @@ fn dimensions(task: &Task, schedule: &Schedule, first: &Schedule) -> Result<(), 
         sorted.sort_unstable();
         task.collective.has_blocks() && sorted.into_iter().eq(0..task.ranks)
     };
-    if schedule.chunks == 0 {
+    let may_have_parts = schedule.chunks.is_multiple_of(task.ranks)
+        && schedule.order.is_none()
+        && task.collective != Collective::Alltoallv;
+    if schedule.chunks == 0 || schedule.scratch_chunks == 0 {
         Err("has no chunks".into())
     } else if schedule.order != first.order {
         Err("and rank 0 disagree on the order of the blocks".into())
     } else if task.rank == 0 && !schedule.order.as_deref().is_none_or(is_permutation) {
         Err("has an order that does not name each rank's block once".into())
-    } else if task.collective.has_blocks() && schedule.chunks != task.ranks {
+    } else if task.collective.has_blocks() && schedule.chunks != task.ranks && !may_have_parts {
         Err(format!("must have a chunk for each of the {} ranks, not {}", task.ranks, schedule.chunks))
     } else if schedule.lanes.len() > MAX_LANES {
         Err(format!("has {} lanes, and {MAX_LANES} is the most", schedule.lanes.len()))
@@ -171,12 +174,16 @@ impl Rules<'_> {
             return Err((LinkMisuse, "links to its own rank".into()));
         }
         let (read, written) = step.spans(turn, chunks);
+        let parts = self.task.parts(chunks);
+        if !have_same_parts(read, written, chunks, parts) {
+            return Err((Length, "moves a chunk to another part of a block, whose length may differ".into()));
+        }
         for (operands, span) in [(&step.sources, read), (&step.destinations, written)] {
             for (buffer, holding) in [(Input, self.task.input()), (Output, self.task.output())] {
                 if operands.contains(&buffer)
                     && let Some(chunk) = span
                         .iter(chunks)
-                        .find(|&chunk| chunk >= chunks || !holding.has(self.schedule.block(chunk), rank))
+                        .find(|&chunk| chunk >= chunks || !holding.has(self.schedule.block(chunk) / parts, rank))
                 {
                     return Err((
                         OutOfBounds,
@@ -203,6 +210,12 @@ impl Rules<'_> {
     }
 }
 
+/// Whether two spans of an alltoall are equally long in every call.
+pub(super) fn have_same_parts(one: Span, other: Span, chunks: u32, parts: u32) -> bool {
+    let parts_of = |span: Span| span.iter(chunks).map(move |chunk| chunk % parts);
+    one.len == other.len && (parts == 1 || parts_of(one).eq(parts_of(other)))
+}
+
 pub(super) fn forms(collective: Collective, step: &Step) -> Result<(), String> {
     let mut links = step.destinations.iter().filter(|destination| matches!(destination, Peer(..) | Switch(..)));
     if let Some(first) = links.next()
@@ -212,6 +225,11 @@ pub(super) fn forms(collective: Collective, step: &Step) -> Result<(), String> {
     }
     if !collective.reduces() || step.span.len == 0 {
         return Ok(());
+    }
+    if matches!(collective, Collective::Scan | Collective::ExclusiveScan)
+        && let Some(link) = step.destinations.iter().find(|link| matches!(link, Peer(_, Form::Final)))
+    {
+        return Err(format!("sends to {link}, but in a scan each rank finishes its own result, to divide an average"));
     }
     let result = match &*step.sources {
         [only] => only.form(),

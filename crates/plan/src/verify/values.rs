@@ -29,11 +29,12 @@ pub(super) fn check(graph: &Graph, events: &[Event]) -> Result<(u32, bool), Flaw
 }
 
 /// The ranks whose inputs make up `chunk` of this rank's output, and which chunk of theirs it is.
-fn promise(task: &Task, chunk: u32) -> (Range<Rank>, u32) {
+fn promise(task: &Task, chunk: u32, parts: u32) -> (Range<Rank>, u32) {
+    let owner = chunk / parts;
     match task.collective.uniform() {
         Collective::Broadcast | Collective::Scatter => (task.root..task.root + 1, chunk),
-        Collective::Allgather | Collective::Gather => (chunk..chunk + 1, chunk),
-        Collective::Alltoall => (chunk..chunk + 1, task.rank),
+        Collective::Allgather | Collective::Gather => (owner..owner + 1, chunk),
+        Collective::Alltoall => (owner..owner + 1, task.rank * parts + chunk % parts),
         Collective::Scan => (0..task.rank + 1, chunk),
         Collective::ExclusiveScan => (0..task.rank, chunk),
         _ => (0..task.ranks, chunk),
@@ -128,8 +129,9 @@ impl State<'_> {
         let mut roundings = 0;
         let mut is_in_rank_order = true;
         let block = |chunk| job.schedules[0].block(chunk);
+        let parts = job.parts();
         for task in job.tasks() {
-            for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(block(chunk), task.rank)) {
+            for chunk in (0..job.chunks()).filter(|&chunk| task.output().has(block(chunk) / parts, task.rank)) {
                 let Some(Cell { term, writer }) = self.cell(task.rank, Output, chunk) else {
                     return Err(Lost.anywhere(format!("rank {} never writes chunk {chunk} of its output", task.rank)));
                 };
@@ -144,7 +146,7 @@ impl State<'_> {
                     continue;
                 }
                 is_in_rank_order &= self.terms.is_in_rank_order(term);
-                self.check_term(term, promise(&task, block(chunk))).map_err(|(kind, fault)| blame(kind, fault))?;
+                self.check_term(term, promise(&task, block(chunk), parts)).map_err(|(kind, fault)| blame(kind, fault))?;
                 if model.is_some() {
                     return Err(blame(
                         Divergent,
