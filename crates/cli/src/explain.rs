@@ -8,7 +8,7 @@ use tutti_sys::text::table;
 use serde_json::{Value, json};
 use tutti_plan::{Collective, Constraints, Placement, Query, Strategy};
 use tutti_reduce::{DataType, Isa, Kernel, Operation};
-use tutti_runtime::{Call, Communicator, Selection, Settings, depends_on_order, expected_network, find_table};
+use tutti_runtime::{Call, Communicator, Selection, Settings, depends_on_order, expected_network, find_tuning};
 use tutti_settings::{Links, short_size};
 
 use crate::relaunch::{check_table, cpus_here, relaunch};
@@ -97,8 +97,8 @@ pub fn estimates_table(heading: &str, estimates: &[(String, f64)], chosen: &Stra
 /// The choices of a job that would run here with these settings.
 pub fn imagine(placement: Placement, settings: Settings) -> Result<Selection> {
     let network = if placement.hosts() > 1 { expected_network(&settings) } else { Links::of("shm") };
-    let table = find_table(&settings)?;
-    Ok(Selection::new(placement, network, Arc::new(settings), table))
+    let tuning = find_tuning(&settings)?;
+    Ok(Selection::new(placement, network, Arc::new(settings), tuning))
 }
 
 /// The names and microseconds of the chosen strategy and its rivals, the cheapest first.
@@ -179,7 +179,7 @@ impl<'a> Account<'a> {
         sizes.sort_unstable();
         let choose = |bytes| {
             let query = Query { bytes, ..self.query };
-            let (choice, reason) = self.selection.choose(&query, self.order_matters);
+            let (choice, reason) = self.selection.choose(&query, 0, self.order_matters);
             (query, choice, reason)
         };
         let mut ranges: Vec<_> = sizes.into_iter().map(choose).collect();
@@ -234,15 +234,15 @@ impl<'a> Account<'a> {
 
     fn overview(&self) -> String {
         let cells = |(query, choice, _): (Query, Choice, Reason)| {
-            let why = self.selection.why(&query, self.order_matters);
+            let why = self.selection.why(&query, 0, self.order_matters);
             [short_size(query.bytes), choice.strategy.to_string(), segment(choice.segment), why]
         };
         table(&["from", "<algorithm", "<segment", "<because"], self.ranges().into_iter().map(cells))
     }
 
     fn one_call(&self) -> String {
-        let (choice, _) = self.selection.choose(&self.query, self.order_matters);
-        let why = self.selection.why(&self.query, self.order_matters);
+        let (choice, _) = self.selection.choose(&self.query, 0, self.order_matters);
+        let why = self.selection.why(&self.query, 0, self.order_matters);
         let mut text =
             format!("runs      {:#}\nbecause   {why}\nsegment   {}", choice.strategy, segment(choice.segment));
         if let Some(run) = &self.run {
@@ -262,7 +262,7 @@ impl<'a> Account<'a> {
             "segment": choice.segment,
             "chosen_by": reason.name(),
             "line": self.line(query, reason),
-            "why": self.selection.why(query, self.order_matters),
+            "why": self.selection.why(query, 0, self.order_matters),
         })
     }
 
@@ -272,7 +272,7 @@ impl<'a> Account<'a> {
                 self.ranges().into_iter().map(|(query, choice, reason)| self.describe(&query, &choice, reason));
             json!({ "ranges": ranges.collect::<Vec<_>>() })
         } else {
-            let (choice, reason) = self.selection.choose(&self.query, self.order_matters);
+            let (choice, reason) = self.selection.choose(&self.query, 0, self.order_matters);
             let mut call = self.describe(&self.query, &choice, reason);
             let candidate = |(name, time)| json!({ "algorithm": name, "time_us": time });
             call["candidates"] = self.candidates(&choice).into_iter().map(candidate).collect();

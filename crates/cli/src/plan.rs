@@ -1,10 +1,14 @@
 //! `tutti plan`.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
-use tutti_plan::{ALGORITHMS, Algorithm, Collective, Constraints, Placement, Proof, Query, Schedule, Strategy, Task};
+use tutti_plan::{
+    ALGORITHMS, Algorithm, Collective, Constraints, Placement, Proof, Query, Schedule, Strategy, Task, file,
+};
 use tutti_reduce::{DataType, Operation};
 use tutti_runtime::depends_on_order;
-use tutti_settings::Settings;
+use tutti_settings::{ScheduleFiles, Settings};
 
 use crate::explain::{estimates, imagine};
 use crate::{Result, output, parsers};
@@ -14,7 +18,8 @@ const MOST_PROVED: u32 = 256;
 
 /// Print a rank's schedule for a collective, and prove all ranks' schedules together
 ///
-/// The proof runs them on symbolic data. It is skipped, with a note, for more than 256 ranks.
+/// The proof runs them on symbolic data. It is skipped, with a note, for more than 256 ranks, unless a file is read
+/// or written.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -22,13 +27,15 @@ Examples:
   tutti plan allreduce -n 6 --algorithm ring --rank 2
   tutti plan allreduce --hosts 0,0,1,1,1 --bytes 16M
   tutti plan allgather --hosts 32x4
-  tutti plan broadcast -n 64 --bytes 16M --root 5 --json")]
+  tutti plan broadcast -n 64 --bytes 16M --root 5 --json
+  tutti plan allreduce -n 4 --algorithm ring --output ring.txt
+  tutti plan --schedule ring.txt")]
 pub struct Arguments {
     /// Such as allreduce, reduce_scatter or barrier
-    #[arg(value_parser = parsers::collective)]
-    collective: Collective,
+    #[arg(value_parser = parsers::collective, required_unless_present = "schedule")]
+    collective: Option<Collective>,
     /// How many ranks take part
-    #[arg(short = 'n', long, required_unless_present = "hosts")]
+    #[arg(short = 'n', long, required_unless_present_any = ["hosts", "schedule"])]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(parsers::MOST_RANKS)))]
     ranks: Option<u32>,
     /// Each rank's host, such as 0,0,1,1, or hosts x ranks a host, such as 32x4 [default: all on one]
@@ -40,6 +47,12 @@ pub struct Arguments {
     /// A flat algorithm [default: what a call would get]
     #[arg(long, value_parser = parsers::algorithm)]
     algorithm: Option<Algorithm>,
+    /// A schedule file, in Tutti's format or MSCCL's, which gives the collective, the ranks and the root
+    #[arg(long, value_name = "FILE", conflicts_with = "algorithm")]
+    schedule: Option<String>,
+    /// Also write all ranks' schedules to this file
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
     /// The size of the larger buffer, for the cost model
     #[arg(long, value_name = "SIZE", value_parser = parsers::size, default_value = "1M")]
     bytes: usize,
@@ -78,18 +91,37 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if arguments.json { output::print_json(&plan.to_json()) } else { output::print(&plan.to_text()).map(drop) }
 }
 
+/// Writes a file only if it can be read back and proved.
+fn save(path: &Path, task: &Task, schedule: impl FnMut(&Task) -> Schedule) -> Result<Proof> {
+    let refusal = |cause: String| format!("cannot write the schedule file {}: {cause}", path.display());
+    let text = file::write(task, schedule).map_err(|bad| refusal(bad.cause))?;
+    let proved = file::read(&text).map_err(|bad| refusal(bad.cause))?;
+    std::fs::write(path, text).map_err(|cause| refusal(cause.to_string()))?;
+    Ok(proved.proof())
+}
+
 impl Plan {
     fn new(arguments: &Arguments) -> Result<Self> {
-        let &Arguments { collective, rank, rails, .. } = arguments;
+        let &Arguments { rank, rails, .. } = arguments;
+        let file = arguments.schedule.as_ref().map(|path| ScheduleFiles::default().load(path)).transpose()?;
+        let in_file = file.as_ref().and_then(Algorithm::proved).map(|proved| proved.task());
+        let collective = arguments.collective.or(in_file.map(|task| task.collective)).expect("clap requires either");
         let labels = arguments.hosts.as_ref().map_or(&[][..], |placement| &placement.0);
-        let ranks = arguments.ranks.unwrap_or(labels.len() as u32);
+        let unplaced = in_file.filter(|_| labels.is_empty()).map(|task| task.ranks);
+        let ranks = arguments.ranks.or(unplaced).unwrap_or(labels.len() as u32);
         if !labels.is_empty() && labels.len() != ranks as usize {
             return Err(format!("--ranks is {ranks}, but --hosts places {}", labels.len()).into());
         }
         if arguments.root.is_some() && !collective.has_root() {
             return Err(format!("--root was given, but {collective} has no root").into());
         }
-        let task = Task { collective, ranks, rank, root: arguments.root.unwrap_or(0) };
+        let task =
+            Task { collective, ranks, rank, root: arguments.root.or(in_file.map(|task| task.root)).unwrap_or(0) };
+        if let Some(file) = &file
+            && let Some(why) = file.misfit(&Task { rank: 0, ..task })
+        {
+            return Err(format!("{file} {why}").into());
+        }
         for (flag, value) in [("--rank", rank), ("--root", task.root)] {
             if value >= ranks {
                 return Err(format!("{flag} is {value}, but the ranks are 0 to {}", ranks - 1).into());
@@ -116,17 +148,27 @@ impl Plan {
                 return Err(format!("{algorithm} cannot run {collective}; these can: {}", able.join(", ")).into());
             }
             Some(algorithm) => (Strategy::Flat(algorithm), "--algorithm"),
+            None if let Some(file) = file => (Strategy::Flat(file), "--schedule"),
             None => {
-                let (choice, reason) =
-                    selection.choose(&query, depends_on_order(collective, arguments.datatype, Operation::Sum));
+                let (choice, reason) = selection.choose(
+                    &query,
+                    task.root,
+                    depends_on_order(collective, arguments.datatype, Operation::Sum),
+                );
                 (choice.strategy, reason.name())
             }
         };
         let candidates = estimates(&selection.placement, &query, &constraints, &algorithm);
         let schedule = |rank| algorithm.schedule(&Task { rank, ..task }, selection.placement.layout(&algorithm));
         let prove = || tutti_plan::verify_schedules(collective, task.root, &Vec::from_iter((0..ranks).map(schedule)));
-        let proof = (ranks <= MOST_PROVED).then(prove).transpose();
-        let proof = proof.map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?;
+        let proof = match (&arguments.output, &algorithm) {
+            (Some(path), _) => Some(save(path, &task, |task| schedule(task.rank))?),
+            (None, Strategy::Flat(flat)) if let Some(proved) = flat.proved() => Some(proved.proof()),
+            _ => {
+                let proof = (ranks <= MOST_PROVED).then(prove).transpose();
+                proof.map_err(|flaw| format!("the schedules of {algorithm} are wrong: {flaw}"))?
+            }
+        };
         Ok(Self { task, query, cpus, hosts, schedule: schedule(rank), algorithm, chosen_by, candidates, proof })
     }
 

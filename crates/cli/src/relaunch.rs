@@ -18,9 +18,9 @@ pub fn relaunch(ranks: u32) -> Result<ExitCode> {
     Launch { cpus: run::bind::thread_each(ranks)?, ..Launch::new(command, ranks) }.run()
 }
 
-/// Reports a bad tuning table once, before ranks that would each do so are started.
+/// Reports a bad tuning table or schedule file once, before ranks that would each do so are started.
 pub fn check_table() -> Result<()> {
-    tutti_runtime::find_table(&Settings::load_from(std::env::vars_os())?.0)?;
+    tutti_runtime::find_tuning(&Settings::load_from(std::env::vars_os())?.0)?;
     Ok(())
 }
 

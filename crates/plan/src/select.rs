@@ -92,6 +92,8 @@ pub struct Choice {
 pub enum Reason {
     /// [`Preferences::algorithm`].
     Forced,
+    /// The same, where that algorithm is a file's.
+    File,
     /// The cost model, among the algorithms that fold in rank order.
     Reproducible,
     /// The cost model, within the settings for hierarchies.
@@ -109,6 +111,7 @@ impl Reason {
     pub fn name(self) -> &'static str {
         match self {
             Self::Forced => "algorithm_setting",
+            Self::File => "schedules_setting",
             Self::Reproducible => "reproducible_setting",
             Self::Constrained => "hierarchy_settings",
             Self::Levelled => "levels_setting",
@@ -133,7 +136,8 @@ pub fn select(
         && model.can_run(forced, collective)
         && (!needs_rank_order || forced.keeps_rank_order(collective))
     {
-        return (choice(Strategy::Flat(forced.clone()), None), Reason::Forced);
+        let reason = if forced.is_built_in() { Reason::Forced } else { Reason::File };
+        return (choice(Strategy::Flat(forced.clone()), None), reason);
     }
 
     let constraints = Constraints { flat: !preferences.allows_hierarchy, levels: &preferences.level_algorithms };

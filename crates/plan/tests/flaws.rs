@@ -170,8 +170,8 @@ fn forms_that_would_round_wrongly() {
 
 #[test]
 fn overlaps_within_a_round() {
-    one_shot().round(1, 0, |round| round.steps.swap(0, 1)).fails(Overlap, "in place, which step 1 reads");
-    one_shot().round(1, 0, |round| round.steps.push(copy(Input, Output))).fails(Overlap, "trails only earlier");
+    one_shot().round(1, 0, |round| round.steps.swap(0, 1)).fails(Overlap, "in place, which step 1 reads, and a write");
+    one_shot().round(1, 0, |round| round.steps.push(copy(Input, Output))).fails(Overlap, "step 2 also writes");
     one_shot().step((1, 0, 1), |step| step.destinations.push(Output)).fails(Overlap, "also writes");
     let rotates = Step { onto: Some(Span::range(1, 2)), ..Step::copy(Span::range(0, 2), Input, Output) };
     Case::of("bruck", Alltoall, 2).round(0, 0, |round| round.steps = vec![rotates]).fails(Overlap, "different list");

@@ -50,7 +50,7 @@ pub use request::{Drive, Request, wait_all};
 pub use selection::{Selection, depends_on_order};
 pub use signature::Signature;
 pub use stragglers::Straggler;
-pub use tables::{find_table, machine_kind};
+pub use tables::{Tuning, find_tuning, machine_kind};
 pub use tutti_plan::Collective;
 pub use tutti_plan::segments::Blocks;
 pub use tutti_reduce::{DataType, Operation};

@@ -41,7 +41,7 @@ impl Policy {
             Some((collective, choice)) if *collective == call.collective => choice.clone(),
             _ => {
                 let (query, order_matters) = checked.query(call);
-                self.selection.choose(&query, order_matters).0
+                self.selection.choose(&query, checked.task.root, order_matters).0
             }
         }
     }
@@ -86,13 +86,29 @@ impl Policy {
         strategy: &Strategy,
         segments: usize,
     ) {
+        self.warn_of_unused_file(call, checked, strategy);
         if self.settings.log >= Level::Debug && self.rank_info.rank == 0 && self.imposed.is_none() {
             let (query, order_matters) = checked.query(call);
             let ranks = query.ranks;
-            let why = self.selection.why(&query, order_matters);
+            let why = self.selection.why(&query, checked.task.root, order_matters);
             let cut = format!("{segments} segment{}", if segments == 1 { "" } else { "s" });
             self.settings
                 .log(Level::Debug, format_args!("{signature} on {ranks} ranks runs {strategy:#}: {why}; {cut}"));
+        }
+    }
+
+    /// Says so if the `schedules` setting has files for the call's collective, and the call runs none of them.
+    fn warn_of_unused_file(&self, call: &Call, checked: &CheckedCall, strategy: &Strategy) {
+        let files = || self.selection.files_for(call.collective);
+        let Some(first) = files().next() else { return };
+        let is_used = files().any(|file| matches!(strategy, Strategy::Flat(used) if used == file));
+        let is_reporter = self.rank_info.rank == 0 && self.rank_info.ranks > 1 && self.imposed.is_none();
+        if !is_used && is_reporter && self.selection.tuning.should_warn(call.collective) {
+            let (query, order_matters) = checked.query(call);
+            let why = self.selection.misfit(first, &query, checked.task.root, order_matters);
+            let why = why.unwrap_or_else(|| "needs every rank to know all counts".into());
+            let collective = call.collective;
+            self.settings.log(Level::Warn, format_args!("{collective} runs {strategy}, since {first} {why}"));
         }
     }
 }

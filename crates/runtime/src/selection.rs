@@ -6,23 +6,26 @@ use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 
 use tutti_plan::{
-    Choice, Collective, CostModel, Placement, Preferences, Query, Reason, Strategy, Tuned, follow_rule, select,
+    Algorithm, Choice, Collective, CostModel, Placement, Preferences, Query, Rank, Reason, Strategy, Task, Tuned,
+    follow_rule, select,
 };
 use tutti_reduce::{DataType, Operation};
 use tutti_settings::{Key, LevelChoice, Links, Rule, Settings, Table, TableChoice, short_size};
+
+use crate::tables::Tuning;
 
 /// The sizes that an alltoallv's envelopes may have, and the most for all of one rank's together.
 const ENVELOPE_BYTES: [usize; 7] = [4096, 2048, 1024, 512, 256, 128, 64];
 const ALL_ENVELOPES_BYTES: u64 = 8 << 20;
 
-/// A communicator's placement, settings and tuning table.
+/// A communicator's placement, settings, tuning table and schedule files.
 #[derive(Debug)]
 pub struct Selection {
     /// Where the ranks are.
     pub placement: Placement,
     settings: Arc<Settings>,
     links: Links,
-    table: Option<Arc<Table>>,
+    pub(crate) tuning: Tuning,
     /// The table's rules that cover these ranks, by falling precedence.
     rules: Box<[u32]>,
     envelope_bytes: OnceLock<Option<usize>>,
@@ -35,15 +38,15 @@ pub fn depends_on_order(collective: Collective, data_type: DataType, operation: 
 
 impl Selection {
     /// `network` is what joins the hosts, if there are several. Its rails are the placement's.
-    pub fn new(placement: Placement, network: Links, settings: Arc<Settings>, table: Option<Arc<Table>>) -> Self {
+    pub fn new(placement: Placement, network: Links, settings: Arc<Settings>, tuning: Tuning) -> Self {
         let links = match placement.hosts() {
             1 => Links::of("shm"),
             _ => Links { rails: placement.rails(), ..network },
         };
         let mut this =
-            Self { placement, settings, links, table, rules: Box::default(), envelope_bytes: OnceLock::new() };
+            Self { placement, settings, links, tuning, rules: Box::default(), envelope_bytes: OnceLock::new() };
         let actual = this.key(Collective::Barrier);
-        let all = this.table.as_ref().map_or(&[][..], |it| it.rules());
+        let all = this.tuning.table.as_ref().map_or(&[][..], |it| it.rules());
         this.rules = (0..).zip(all).filter(|(_, rule)| rule.key.covers(&actual)).map(|(at, _)| at).collect();
         this.rules.sort_by_key(|&at| Reverse(all[at as usize].precedence()));
         this
@@ -51,7 +54,7 @@ impl Selection {
 
     /// The job's table, whether or not it has rules for these ranks.
     pub fn table(&self) -> Option<&Arc<Table>> {
-        self.table.as_ref()
+        self.tuning.table.as_ref()
     }
 
     /// The key of a rule that is measured on these ranks.
@@ -67,7 +70,7 @@ impl Selection {
     /// The table's rule for a call, whether or not the call follows it.
     pub fn rule(&self, query: &Query, order_matters: bool) -> Option<&Rule> {
         let is_ordered = self.settings.reproducible && order_matters;
-        let all = self.table.as_ref().filter(|_| query.collective != Collective::Alltoallv)?.rules();
+        let all = self.table().filter(|_| query.collective != Collective::Alltoallv)?.rules();
         let has_begun = |Rule { key, from, .. }: &&Rule| {
             key.collective == query.collective.uniform() && (is_ordered || !key.is_reproducible) && *from <= query.bytes
         };
@@ -89,9 +92,27 @@ impl Selection {
     }
 
     /// How the call runs, and why. `order_matters` is from [`depends_on_order`].
-    pub fn choose(&self, query: &Query, order_matters: bool) -> (Choice, Reason) {
-        let preferences = self.preferences(query.collective, order_matters);
-        select(&self.placement, query, &preferences, self.rule(query, order_matters).map(tuned))
+    pub fn choose(&self, query: &Query, root: Rank, order_matters: bool) -> (Choice, Reason) {
+        let mut preferences = self.preferences(query.collective, order_matters);
+        let fits = |file: &&Algorithm| self.misfit(file, query, root, order_matters).is_none();
+        if let Some(file) = self.files_for(query.collective).find(fits) {
+            preferences.algorithm = Some(file.clone());
+        }
+        let rule = self.rule(query, order_matters).filter(|rule| rule.file().as_ref().is_none_or(fits));
+        select(&self.placement, query, &preferences, rule.map(tuned))
+    }
+
+    /// Those of the `schedules` setting.
+    pub(crate) fn files_for(&self, collective: Collective) -> impl Iterator<Item = &Algorithm> {
+        self.tuning.schedules.iter().filter(move |file| file.supports(collective))
+    }
+
+    /// Why a call cannot run a schedule file, as the end of a sentence about the file.
+    pub(crate) fn misfit(&self, file: &Algorithm, query: &Query, root: Rank, order_matters: bool) -> Option<String> {
+        let &Query { collective, ranks, .. } = query;
+        let breaks_order = self.settings.reproducible && order_matters && !file.keeps_rank_order(collective);
+        let order = || breaks_order.then(|| "does not fold in rank order, which `reproducible` needs".into());
+        file.misfit(&Task { collective, ranks, rank: 0, root }).or_else(order)
     }
 
     /// If an alltoallv begins with a hierarchical alltoall of envelopes, their size. It is the largest for which that
@@ -101,10 +122,10 @@ impl Selection {
             let ranks = self.placement.ranks();
             let query = |collective, block| Query { collective, ranks, bytes: u64::from(ranks) * block, widening: 1 };
             let pairwise = query(Collective::Alltoallv, 0);
-            let (flat, reason) = self.choose(&pairwise, false);
+            let (flat, reason) = self.choose(&pairwise, 0, false);
             let pays = |&bytes: &usize| {
                 let envelopes = query(Collective::Alltoall, bytes as u64);
-                let strategy = self.choose(&envelopes, false).0.strategy;
+                let strategy = self.choose(&envelopes, 0, false).0.strategy;
                 matches!(strategy, Strategy::Layered(_))
                     && envelopes.bytes <= ALL_ENVELOPES_BYTES
                     && 2.0 * self.placement.cost(&strategy, &envelopes)
@@ -115,12 +136,13 @@ impl Selection {
     }
 
     /// The reason for [`Self::choose`]'s strategy in words, with why the table had no say if it had none.
-    pub fn why(&self, query: &Query, order_matters: bool) -> String {
-        let (Choice { strategy, .. }, reason) = self.choose(query, order_matters);
+    pub fn why(&self, query: &Query, root: Rank, order_matters: bool) -> String {
+        let (Choice { strategy, .. }, reason) = self.choose(query, root, order_matters);
         let least = format!("the cost model's {:.2} us is the least", self.placement.cost(&strategy, query) / 1e3);
-        let untuned = || self.why_untuned(query, order_matters);
+        let untuned = || self.why_untuned(query, root, order_matters);
         match reason {
             Reason::Forced => "the `algorithm` setting forces it".into(),
+            Reason::File => "the `schedules` setting names it".into(),
             Reason::Constrained => format!("{least} that `hierarchy`, `network_algorithm` and `host_algorithm` allow"),
             Reason::Levelled => format!("{least} with the levels that the `levels` setting asks for"),
             Reason::Tuned => {
@@ -133,16 +155,22 @@ impl Selection {
     }
 
     fn cite(&self, rule: &Rule) -> String {
-        let path = self.table.iter().map(|table| table.path.display().to_string()).collect::<String>();
+        let path = self.table().into_iter().map(|table| table.path.display().to_string()).collect::<String>();
         format!("line {} of the tuning table {path}", rule.line)
     }
 
-    fn why_untuned(&self, query: &Query, order_matters: bool) -> String {
-        match (&self.table, self.rule(query, order_matters)) {
+    fn why_untuned(&self, query: &Query, root: Rank, order_matters: bool) -> String {
+        match (self.table(), self.rule(query, order_matters)) {
             _ if let (Collective::Alltoallv, Some(bytes)) = (query.collective, self.envelope_bytes()) => {
                 format!("only blocks that do not fit an envelope of {bytes} bytes need it, after an alltoall of those")
             }
             _ if query.ranks == 1 || query.collective == Collective::Alltoallv => "there is nothing to tune".into(),
+            (_, Some(rule))
+                if let Some(file) = rule.file()
+                    && let Some(why) = self.misfit(file, query, root, order_matters) =>
+            {
+                format!("{} names {file}, which {why}", self.cite(rule))
+            }
             (_, Some(rule)) => {
                 let preferences = self.preferences(query.collective, order_matters);
                 let why = follow_rule(&self.placement, query, &preferences, tuned(rule)).err().unwrap_or_default();

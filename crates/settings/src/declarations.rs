@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tutti_reduce::Isa;
 
-use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Refusal, Seconds, Syntax, Text};
+use crate::syntax::{Address, Choice, Flag, Kernels, Names, Number, Optional, Paths, Refusal, Seconds, Syntax, Text};
 use crate::{
     Algorithms, CopyChoice, GpuWait, HostAlgorithms, Level, LevelChoice, NetworkAlgorithms, Origin, PeerDistance,
     Protocols, Secret, Segments, TableChoice, Transports, WaitChoice,
@@ -159,6 +159,11 @@ declare! {
 
     /// A file in which rank 0 [reports](mpi.md#the-report), at `MPI_Finalize`, which of its collectives Tutti took.
     mpi_report: Option<String> as Optional<Text> = None;
+
+    /// [Schedule files](schedules.md), in Tutti's format or MSCCL's. A call in host memory runs the first that is for
+    /// its collective, number of ranks and root, whatever `algorithm` and the table say. Only rank 0's value counts,
+    /// since the others get the files from it.
+    schedules: Vec<String> as Paths = Vec::new();
 
     /// Forces algorithms in place of the cost model's choice. A bare name, such as `ring`, holds for every collective
     /// that the algorithm supports. Pairs, such as `allreduce:ring,broadcast:chain`, hold for one collective each and

@@ -207,6 +207,24 @@ impl Syntax for Names {
     }
 }
 
+pub(crate) struct Paths;
+
+impl Syntax for Paths {
+    type Value = Vec<String>;
+
+    fn allowed() -> String {
+        "a list of paths, such as `ring.txt,tree.xml`".into()
+    }
+
+    fn parse(text: &str) -> Result<Vec<String>, Refusal> {
+        Ok(items(text).map(String::from).collect())
+    }
+
+    fn show(value: &Vec<String>) -> String {
+        value.join(",")
+    }
+}
+
 /// An enumeration whose variants have names.
 pub(crate) trait Named: Copy + 'static {
     const ALL: &[Self];

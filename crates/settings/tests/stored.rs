@@ -48,3 +48,12 @@ fn a_tuning_table_of_version_1_is_read_whole() {
     ];
     assert_eq!(read, written);
 }
+
+#[test]
+fn a_tuning_table_of_version_2_is_read_with_the_file_beside_it() {
+    let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/table-2.toml"));
+    let table = Table::parse(path, include_str!("stored/table-2.toml")).unwrap();
+    let read = table.rules().iter().map(|rule| (rule.from, rule.algorithm_spec.as_ref().unwrap().to_string()));
+    assert_eq!(Vec::from_iter(read), [(0, "file:exchange-1.txt".into()), (65536, "two_shot".into())]);
+    assert_eq!(table.rules()[0].file().unwrap().proved().unwrap().proof().transfers, 2);
+}

@@ -19,6 +19,7 @@ pub struct Candidates<'a> {
     pub selection: &'a Selection,
     /// Whether reductions must fold in rank order.
     pub is_reproducible: bool,
+    pub files: &'a [Algorithm],
 }
 
 /// The strategy with the engine's own segments.
@@ -73,7 +74,7 @@ impl Candidates<'_> {
         self.selection.placement.cost(&choice.strategy, query)
     }
 
-    /// The flat strategies. The default stands for its twins.
+    /// The built-in flat strategies. The default stands for its twins.
     pub fn flat(&self, query: &Query) -> Vec<Choice> {
         let first = if let Strategy::Flat(algorithm) = self.default(query).strategy { Some(algorithm) } else { None };
         let is_able = |it: &&Algorithm| {
@@ -81,6 +82,12 @@ impl Candidates<'_> {
         };
         let able = first.iter().chain(ALGORITHMS).filter(is_able).cloned();
         distinct(able, query).into_iter().map(|algorithm| plain(Strategy::Flat(algorithm))).collect()
+    }
+
+    /// The schedule files that can run the call.
+    pub fn files(&self, query: &Query) -> Vec<Choice> {
+        let task = Task { collective: query.collective, ranks: query.ranks, rank: 0, root: 0 };
+        self.files.iter().filter(|file| file.covers(&task)).map(|file| plain(Strategy::Flat(file.clone()))).collect()
     }
 
     /// The cost model's hierarchy of each depth and shape.

@@ -110,5 +110,7 @@ fn strategies(candidates: Candidates, query: &Query) -> Vec<Strategy> {
         all
     };
     let layered = candidates.hierarchies(query).into_iter().flat_map(combinations).map(Strategy::Layered);
-    layered.chain(candidates.flat(query).into_iter().map(|choice| choice.strategy)).collect()
+    layered
+        .chain(candidates.flat(query).into_iter().chain(candidates.files(query)).map(|choice| choice.strategy))
+        .collect()
 }

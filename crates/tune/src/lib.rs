@@ -10,6 +10,7 @@
 
 mod candidates;
 mod comparison;
+mod files;
 mod finding;
 mod grid;
 mod measure;
@@ -23,10 +24,11 @@ mod tests;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 pub use comparison::{Comparison, Row};
+pub use files::{read_files, share_files};
 pub use finding::Finding;
 pub use grid::{Point, has_pretended_hosts, points};
 pub use measure::{Scope, measure};
-pub use search::Tuned;
+pub use search::{Race, Tuned};
 pub use stopwatch::greatest;
 pub use store::Store;
 

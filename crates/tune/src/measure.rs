@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tutti_plan::Collective;
+use tutti_plan::{Algorithm, Collective};
 use tutti_runtime::Communicator;
 
 use crate::Result;
@@ -23,6 +23,8 @@ pub struct Scope {
     pub points: Vec<Point>,
     /// None of them may have counts.
     pub collectives: Vec<Collective>,
+    /// The algorithms of schedule files, which compete wherever they fit.
+    pub files: Vec<Algorithm>,
     /// The bytes of the larger buffer at which a rule may start, ascending.
     pub sizes: Vec<u64>,
     /// About the most time to take.
@@ -40,7 +42,7 @@ pub fn measure(
     started: Instant,
     mut progress: impl FnMut(&[Finding]),
 ) -> Result<Vec<Finding>> {
-    let Scope { points, collectives, .. } = scope;
+    let Scope { points, collectives, files, .. } = scope;
     let weight = |point: &Point| f64::from((point.hosts * point.ranks_per_host).ilog2());
     let timeout = world.timeout();
     let mut limit = scope.seconds;
@@ -48,7 +50,7 @@ pub fn measure(
     for (at, point) in points.iter().enumerate() {
         if let Some((participants, group)) = point.communicators(world)? {
             let candidates =
-                Candidates { selection: group.selection(), is_reproducible: world.settings().reproducible };
+                Candidates { selection: group.selection(), is_reproducible: world.settings().reproducible, files };
             let mut clock = Clock::new(&participants, &group, started)?;
             let mut search = Search::new(candidates);
             limit = f64::from_bits(greatest(&participants, [limit.to_bits()])?[0]);

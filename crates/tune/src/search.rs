@@ -43,6 +43,18 @@ pub struct Tuned {
     pub timed_to: Option<u64>,
     /// The most times faster than the cost model's choice that a probe's winner was.
     pub gain: f64,
+    /// How each schedule file did at each size that was timed.
+    pub races: Vec<Race>,
+}
+
+/// A schedule file beside the fastest of the built-in choices, both with the engine's own segments.
+pub struct Race {
+    /// The size of the larger buffer.
+    pub bytes: u64,
+    /// The file, and its nanoseconds.
+    pub file: (Strategy, f64),
+    /// The built-in choice, and its nanoseconds.
+    pub rival: (Strategy, f64),
 }
 
 /// The search on one group of ranks. Collectives share the timings of their stages.
@@ -78,6 +90,15 @@ impl Probe {
         near.retain(|(choice, time)| choice.segment.is_none() && **time <= self.lead() * PROBE_DOUBT);
         near.sort_by(|a, b| a.1.total_cmp(b.1));
         near.into_iter().map(|(choice, _)| choice.clone()).collect()
+    }
+
+    fn races(&self, files: &[Choice]) -> Vec<Race> {
+        let timed = || self.choices.iter().zip(&self.times).filter(|(choice, _)| choice.segment.is_none());
+        let entry = |(choice, time): (&Choice, &f64)| (choice.strategy.clone(), *time);
+        let built_in = timed().filter(|(choice, _)| !files.contains(choice));
+        let rival = built_in.min_by(|a, b| a.1.total_cmp(b.1)).expect("the cost model's choice is built in");
+        let race = |file| Race { bytes: self.query.bytes, file: entry(file), rival: entry(rival) };
+        timed().filter(|(choice, _)| files.contains(choice)).map(race).collect()
     }
 
     /// Has the choices that beat the first do so again, and counts their worse result. One of many may win by luck, or
@@ -139,6 +160,7 @@ impl<'a> Search<'a> {
             }
             probes.push(self.probe(watch, query, probes.last())?);
         }
+        let races = probes.iter().flat_map(|probe| probe.races(&self.candidates.files(&probe.query))).collect();
         probes.iter_mut().try_for_each(|probe| probe.confirm(watch))?;
         let gain = probes.iter().map(|probe| probe.times[0] / probe.times[winner(&probe.times)]).fold(1.0, f64::max);
         let timed_to = probes.last().map(|last| last.query.bytes);
@@ -150,7 +172,7 @@ impl<'a> Search<'a> {
             let default = self.candidates.default(&self.candidates.query(collective, size));
             choices.push(predict(watch, &mut probes, &winners, size, &default)?);
         }
-        Ok(Tuned { choices, timed_to, gain })
+        Ok(Tuned { choices, timed_to, gain, races })
     }
 
     /// The nanoseconds of a call that is larger than all `probes`: on the line through the last two, or as the cost
@@ -206,7 +228,7 @@ impl<'a> Search<'a> {
 
         let mut probe = Probe { query, choices: Vec::new(), times: Vec::new() };
         let favourites = [default].into_iter().chain(last.map(|last| last.best().clone()));
-        probe.add(watch, favourites.chain(rivals))?;
+        probe.add(watch, favourites.chain(rivals).chain(candidates.files(&query)))?;
         let cuts = candidates.cuts(watch, &query, &probe.best().strategy)?;
         probe.add(watch, cuts)?;
         Ok(probe)

@@ -5,7 +5,7 @@ use tutti_plan::CostModel;
 
 use tutti_plan::Choice;
 use tutti_plan::{Collective, Hierarchy, Placement, Query, Stage, Strategy};
-use tutti_runtime::{Selection, Settings};
+use tutti_runtime::{Selection, Settings, Tuning};
 use tutti_settings::Links;
 
 use crate::Result;
@@ -99,7 +99,12 @@ impl Stopwatch for Pretence<'_> {
 
 fn selection(hosts: u32, each: u32) -> Selection {
     let labels: Vec<_> = (0..hosts * each).map(|rank| rank / each).collect();
-    Selection::new(Placement::new(&[&labels], each, 1).unwrap(), Links::of("tcp"), Arc::new(Settings::default()), None)
+    Selection::new(
+        Placement::new(&[&labels], each, 1).unwrap(),
+        Links::of("tcp"),
+        Arc::new(Settings::default()),
+        Tuning::default(),
+    )
 }
 
 fn sizes() -> Vec<u64> {
@@ -118,7 +123,7 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
         (6, 8, 5, Collective::ReduceScatter),
     ] {
         let selection = selection(hosts, each);
-        let candidates = Candidates { selection: &selection, is_reproducible: false };
+        let candidates = Candidates { selection: &selection, is_reproducible: false, files: &[] };
         let mut watch = Pretence::new(&selection, seed);
         let sizes = candidates.sizes(collective, &sizes());
         let tuned = Search::new(candidates).tune(&mut watch, collective, &sizes, f64::INFINITY).unwrap();
@@ -144,7 +149,7 @@ fn the_search_comes_close_to_the_best_in_a_fraction_of_the_time_and_never_runs_a
 #[test]
 fn with_little_time_the_larger_sizes_are_left_untuned() {
     let selection = selection(1, 8);
-    let candidates = Candidates { selection: &selection, is_reproducible: false };
+    let candidates = Candidates { selection: &selection, is_reproducible: false, files: &[] };
     let tune = |deadline| {
         let mut watch = Pretence::new(&selection, 1);
         let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), deadline).unwrap();
@@ -160,7 +165,7 @@ fn with_little_time_the_larger_sizes_are_left_untuned() {
 #[test]
 fn a_long_latency_is_not_taken_for_a_narrow_link() {
     let selection = selection(1, 8);
-    let candidates = Candidates { selection: &selection, is_reproducible: false };
+    let candidates = Candidates { selection: &selection, is_reproducible: false, files: &[] };
     let mut watch = Pretence { delay: 4e6, ..Pretence::new(&selection, 1) };
     // Eight times the latency, for the samples of one probe, would be 0.8 s.
     let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), 0.8).unwrap();
@@ -170,7 +175,7 @@ fn a_long_latency_is_not_taken_for_a_narrow_link() {
 #[test]
 fn the_reproducible_mode_is_tuned_among_its_own_algorithms() {
     let selection = selection(3, 4);
-    let candidates = Candidates { selection: &selection, is_reproducible: true };
+    let candidates = Candidates { selection: &selection, is_reproducible: true, files: &[] };
     let mut watch = Pretence::new(&selection, 1);
     let tuned = Search::new(candidates).tune(&mut watch, Collective::Allreduce, &sizes(), f64::INFINITY).unwrap();
     assert_eq!(tuned.choices.len(), sizes().len());

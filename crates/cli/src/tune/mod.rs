@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use tutti_plan::Collective;
 use tutti_runtime::{Communicator, MAX_RANKS_A_HOST, Settings};
-use tutti_settings::TableChoice;
+use tutti_settings::{ScheduleFiles, TableChoice};
 use tutti_tune::{Point, Scope, Store, digest, greatest};
 
 use crate::relaunch::{cpus_here, relaunch};
@@ -23,6 +23,7 @@ Examples:
   tutti tune
   tutti tune allreduce allgather -n 8 --ranks-per-host 4,8
   srun -N 16 --ntasks-per-node 8 tutti tune --host-counts 2,4,16 --seconds 120
+  tutti tune allreduce -n 4 --schedule mine.txt --schedule synthesised.xml
   tutti tune allreduce -n 4 --compare --dry-run")]
 pub struct Arguments {
     /// Such as allreduce or reduce_scatter [default: all]
@@ -47,6 +48,9 @@ pub struct Arguments {
     #[arg(short = 'f', long, value_name = "FACTOR", default_value_t = 2)]
     #[arg(value_parser = clap::value_parser!(u32).range(2..))]
     stepfactor: u32,
+    /// A schedule file to race beside the built-in algorithms; may be repeated
+    #[arg(long, value_name = "FILE")]
+    schedule: Vec<String>,
     /// About the most time to take; with too little, the larger sizes are left to the cost model
     #[arg(long, default_value_t = 45, value_parser = count)]
     seconds: u32,
@@ -90,6 +94,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     let mut untuned = Settings::load()?;
     untuned.table = TableChoice::Off;
+    untuned.schedules.clear();
     let world = Communicator::from_env(&untuned)?;
     if world.size() == 1 {
         return arguments.launch(cpus_here().clamp(2, MAX_RANKS_A_HOST as u32), &settings);
@@ -98,14 +103,15 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     // Only rank 0 says what is wrong, and does so before another rank's exit can make a launcher end it.
     let is_writer = world.rank() == 0;
     let is_pretence = tutti_tune::has_pretended_hosts(&world)?;
-    let prepared = arguments
-        .points(&world.hosts())
-        .and_then(|points| Ok((points, if is_writer { arguments.store(&settings, is_pretence)? } else { None })));
+    let prepared = arguments.points(&world.hosts()).and_then(|points| {
+        let files = if is_writer { arguments.files(&points, &settings)? } else { ScheduleFiles::default() };
+        Ok((points, files, if is_writer { arguments.store(&settings, is_pretence)? } else { None }))
+    });
     let own = digest(arguments);
     let [most, least] = greatest(&world, [own, !own])?;
     let prepared = if most == !least { prepared } else { Err("the ranks were given different arguments".into()) };
     prepared.as_ref().err().filter(|_| is_writer).inspect(|error| output::tell(format_args!("{error}")));
-    let ([0], Ok((points, store))) = (greatest(&world, [prepared.is_err().into()])?, prepared) else {
+    let ([0], Ok((points, files, store))) = (greatest(&world, [prepared.is_err().into()])?, prepared) else {
         return Ok(ExitCode::FAILURE);
     };
 
@@ -113,6 +119,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let scope = Scope {
         points,
         collectives: arguments.collectives(),
+        files: tutti_tune::share_files(&world, files)?,
         sizes: arguments.sizes()?,
         seconds: arguments.seconds.into(),
         compare: arguments.compare,
@@ -132,13 +139,18 @@ impl Arguments {
     /// Starts the ranks, once it is known that they would have no mistake to report.
     fn launch(&self, ranks: u32, settings: &Settings) -> Result<ExitCode> {
         // Without shared memory every rank is a host.
-        self.points(&Vec::from_iter((0..ranks).map(|rank| if settings.transports.shm { 0 } else { rank })))?;
+        let hosts = Vec::from_iter((0..ranks).map(|rank| if settings.transports.shm { 0 } else { rank }));
+        self.files(&self.points(&hosts)?, settings)?;
         self.store(settings, !settings.transports.shm)?;
         relaunch(ranks)
     }
 
     fn points(&self, hosts: &[u32]) -> Result<Vec<Point>> {
         Ok(tutti_tune::points(hosts, &self.host_counts, &self.ranks_per_host)?)
+    }
+
+    fn files(&self, points: &[Point], settings: &Settings) -> Result<ScheduleFiles> {
+        tutti_tune::read_files(&self.schedule, points, &self.collectives(), settings.reproducible)
     }
 
     fn store(&self, settings: &Settings, has_pretended_hosts: bool) -> Result<Option<Store>> {

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use tutti_plan::{AlgorithmSpec, Collective};
 use tutti_runtime::{Settings, machine_kind};
 use tutti_settings::{Key, Rule, Table, short_size};
-use tutti_tune::{Finding, Row, Store};
+use tutti_sys::text::{plain, table};
+use tutti_tune::{Finding, Race, Row, Store};
 
 use super::Arguments;
 use crate::{Result, output};
@@ -45,7 +46,9 @@ pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store
             "comparison": summary.map(|summary| summary.to_json()),
         }))?;
     } else {
-        output::print(&format!("{fresh}{}", summary.map_or(String::new(), |it| comparison_text(findings, &it))))?;
+        let races = String::from_iter(findings.iter().map(races_text));
+        let comparison = summary.map_or(String::new(), |it| comparison_text(findings, &it));
+        output::print(&format!("{fresh}{races}{comparison}"))?;
     }
     if let Some(store) = written {
         let path = store.path().display();
@@ -53,6 +56,26 @@ pub fn conclude(arguments: &Arguments, findings: &[Finding], store: Option<Store
         output::tell(format_args!("wrote {} rules to {path} after {seconds:.1} s{hint}", fresh.rules().len()));
     }
     stored.map(drop)
+}
+
+/// How the schedule files did, as comments.
+fn races_text(finding: &Finding) -> String {
+    if finding.tuned.races.is_empty() {
+        return String::new();
+    }
+    let cells = |Race { bytes, file, rival }: &Race| {
+        let [file_time, rival_time] = [file.1, rival.1].map(|time| format!("{:.2}", time / 1e3));
+        [short_size(*bytes), plain(&file.0.to_string()), file_time, rival.0.to_string(), rival_time]
+    };
+    let rows = table(&["size", "<file", "us", "<fastest built in", "us"], finding.tuned.races.iter().map(cells));
+    let comments = String::from_iter(rows.lines().map(|row| format!("# {row}\n")));
+    format!("\n# {} on {}\n{comments}", finding.key.calls(), finding.key)
+}
+
+fn race_json(Race { bytes, file, rival }: &Race) -> Value {
+    let [file, rival] =
+        [file, rival].map(|(strategy, time)| json!({ "algorithm": strategy.to_string(), "time_us": time / 1e3 }));
+    json!({ "bytes": bytes, "file": file, "built_in": rival })
 }
 
 /// Comparisons taken together.
@@ -141,6 +164,7 @@ fn finding_json(finding: &Finding) -> Value {
     all["gain"] = json!(finding.tuned.gain);
     all["timed_to"] = json!(finding.tuned.timed_to);
     all["untuned_from"] = json!(finding.untuned_from());
+    all["races"] = finding.tuned.races.iter().map(race_json).collect();
     if let Some(comparison) = &finding.comparison {
         all["comparison"] = Summary::of(std::slice::from_ref(finding)).to_json();
         all["comparison"]["sizes"] = comparison.rows.iter().map(row).collect();

@@ -9,6 +9,7 @@ mod inspect;
 mod namespaces;
 mod operating;
 mod run;
+mod schedules;
 mod sim;
 mod topo;
 mod tune;

@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 use crate::collective::same_name;
 use crate::cost::{BOARD_BYTES, Counts, Load, Work};
+use crate::listing::counted;
 use crate::{BufferExtent, Collective, Machine, Operand, Proved, Query, Round, Schedule, Span, Step, Task};
 use given::Given;
 
@@ -182,6 +183,18 @@ impl Algorithm {
             Origin::BuiltIn(_) => is_in_range && self.supports(task.collective),
             Origin::Given(given) => given.proved.schedule(task).is_some(),
         }
+    }
+
+    /// Why it does not [cover](Self::covers) a task, if it was made for another. It ends a sentence about the algorithm.
+    pub fn misfit(&self, task: &Task) -> Option<String> {
+        let own = self.proved().filter(|_| !self.covers(task))?.task();
+        Some(if !self.supports(task.collective) {
+            format!("is for {}, not {}", own.collective, task.collective)
+        } else if own.ranks != task.ranks {
+            format!("is for {}, not {}", counted(own.ranks.into(), "rank"), task.ranks)
+        } else {
+            format!("is for root {}, not {}", own.root, task.root)
+        })
     }
 
     /// Whether it can compute `collective`, and any reduction is then `((x0 + x1) + x2) + ...` with one rounding, for

@@ -27,7 +27,8 @@ pub(super) fn fit(list: &[u32], chunks: u32, limit: u32) -> Option<Span> {
     }
     // A gap that wraps is shorter by the size of the window.
     let extent = highest - lowest + 1;
-    let differences = gaps.iter().flat_map(|wide| gaps.iter().filter_map(move |narrow| (wide - narrow).try_into().ok()));
+    let differences =
+        gaps.iter().flat_map(|wide| gaps.iter().filter_map(move |narrow| (wide - narrow).try_into().ok()));
     let sizes = [extent].into_iter().chain(differences).filter(|size| (extent..=limit).contains(size));
     sizes.map(|size| Window { base: lowest.min(limit - size), size }).find_map(|window| fit_in(list, window, chunks))
 }

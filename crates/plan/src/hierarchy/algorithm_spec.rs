@@ -92,6 +92,11 @@ impl AlgorithmSpec {
         Ok(Self(Kind::Layered { shape, tiers, places }))
     }
 
+    /// Its algorithm, if that is flat and not built in.
+    pub fn given(&self) -> Option<&Algorithm> {
+        if let Kind::Flat(algorithm) = &self.0 { Some(algorithm).filter(|it| !it.is_built_in()) } else { None }
+    }
+
     /// How many levels of a layout it runs over; one if it is flat.
     pub(crate) fn depth(&self) -> usize {
         if let Kind::Layered { tiers, .. } = self.0 { tiers } else { 1 }

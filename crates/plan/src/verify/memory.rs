@@ -73,7 +73,9 @@ pub(super) fn check_writers(rank: Rank, schedule: &Schedule) -> Result<(), Flaw>
                 starts.extend(in_memory.map(|(buffer, operand)| ((buffer, chunk), at, operand)));
             }
             starts.sort_by_key(|&(cell, ..)| cell);
-            if let Some(&[((_, chunk), first, operand), (_, second, _)]) = starts.windows(2).find(|it| it[0].0 == it[1].0) {
+            if let Some(&[((_, chunk), first, operand), (_, second, _)]) =
+                starts.windows(2).find(|it| it[0].0 == it[1].0)
+            {
                 let cause = format!("writes chunk {chunk} of {operand}, which step {second} also writes");
                 return Err(Overlap.at(Site::of_round(rank, lane, index).at_step(first), cause));
             }

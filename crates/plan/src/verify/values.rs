@@ -146,7 +146,8 @@ impl State<'_> {
                     continue;
                 }
                 is_in_rank_order &= self.terms.is_in_rank_order(term);
-                self.check_term(term, promise(&task, block(chunk), parts)).map_err(|(kind, fault)| blame(kind, fault))?;
+                self.check_term(term, promise(&task, block(chunk), parts))
+                    .map_err(|(kind, fault)| blame(kind, fault))?;
                 if model.is_some() {
                     return Err(blame(
                         Divergent,

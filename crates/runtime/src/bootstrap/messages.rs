@@ -104,6 +104,6 @@ impl Table {
 pub struct Capabilities {
     /// What keeps it from single copy, if anything.
     pub obstacle: Option<String>,
-    /// From rank 0, the tuning table.
+    /// From rank 0, the tuning table and the schedule files.
     pub tuning: Option<crate::tables::Text>,
 }

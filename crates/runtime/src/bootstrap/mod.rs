@@ -61,7 +61,7 @@ pub struct Joined {
     /// Whether some ranks could reach the root only over TCP.
     pub is_spread: bool,
     /// Rank 0's.
-    pub tuning: Option<Arc<tutti_settings::Table>>,
+    pub tuning: tables::Tuning,
 }
 
 /// Joins the ranks that share `id`, of which there are several. If each gives a `relative` from one job, the new group
@@ -192,11 +192,11 @@ impl Session<'_> {
         });
         // This exchange also keeps every rank here until all have mapped its memory.
         let capabilities = job.and_then(|_| {
-            let tuning = if rank == 0 { tables::find(settings)? } else { None };
+            let tuning = (rank == 0).then(|| tables::find(settings)).transpose()?;
             Ok(Capabilities { obstacle: single_copy_obstacle(&shm, settings), tuning })
         });
         let Capabilities { obstacle, tuning } = self.ask(capabilities)?;
-        let tuning = tuning.as_ref().map(tables::Text::parse).transpose()?;
+        let tuning = tuning.map(tables::Text::parse).transpose()?.unwrap_or_default();
         origin.single_copy_obstacle = obstacle.map(Arc::from);
         let group = Group::new(origin, shm, remote, table.localities, 0);
         log::links(&group, settings);

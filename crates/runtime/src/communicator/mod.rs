@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tutti_control::Wish;
 use tutti_plan::{Choice, Collective, CostModel, Placement, Query, Rank};
 use tutti_reduce::{DataType, Isa, Operation};
-use tutti_settings::{Level, Settings, Table, WaitChoice};
+use tutti_settings::{Level, Settings, WaitChoice};
 use tutti_sys::error::{Error, ErrorKind, Result};
 use tutti_sys::thread::unpoisoned;
 use tutti_transport::shm::heap::View;
@@ -31,6 +31,7 @@ use crate::progress::state::CommunicatorState;
 use crate::selection::Selection;
 use crate::shrink::Shrink;
 use crate::split::{COLORLESS, Split};
+use crate::tables::Tuning;
 use crate::trace::{self, Trace};
 use crate::waiting::WaitPolicy;
 
@@ -144,7 +145,7 @@ impl Communicator {
     }
 
     fn alone(settings: &Settings) -> Result<Self> {
-        Self::first(settings, None, Oversubscription { cpus: 1, ranks: 1 }, None)
+        Self::first(settings, None, Oversubscription { cpus: 1, ranks: 1 }, Tuning::default())
     }
 
     /// A communicator that has no parent.
@@ -152,13 +153,13 @@ impl Communicator {
         settings: &Settings,
         group: Option<Group>,
         oversubscription: Oversubscription,
-        table: Option<Arc<Table>>,
+        tuning: Tuning,
     ) -> Result<Self> {
         let mut settings = settings.clone();
         trace::prepare(&mut settings)?;
         export::prepare(&mut settings)?;
         let settings = Arc::new(settings);
-        let selection = Arc::new(Self::selection_for(&settings, group.as_ref(), oversubscription, table));
+        let selection = Arc::new(Self::selection_for(&settings, group.as_ref(), oversubscription, tuning));
         Self::new(settings, group, oversubscription, selection, true)
     }
 
@@ -166,7 +167,7 @@ impl Communicator {
         settings: &Arc<Settings>,
         group: Option<&Group>,
         oversubscription: Oversubscription,
-        table: Option<Arc<Table>>,
+        tuning: Tuning,
     ) -> Selection {
         let levels = group.map_or(vec![vec![0]], |group| group.levels(settings));
         let mut hosts = levels[0].clone();
@@ -176,7 +177,7 @@ impl Communicator {
         let rails = group.and_then(|group| group.remote.as_ref()).map_or(1, |remote| remote.peers.rails());
         let placement = Placement::new(&levels, oversubscription.cpus_of(fullest as u32), rails as u32);
         let placement = placement.expect("levels with a label for each rank are a layout");
-        Selection::new(placement, explain::network(group), settings.clone(), table)
+        Selection::new(placement, explain::network(group), settings.clone(), tuning)
     }
 
     fn new(
@@ -315,7 +316,7 @@ impl Communicator {
     /// A communicator of some of this one's ranks; of this rank alone without a group.
     fn child(&self, group: Option<Group>) -> Result<Self> {
         let own =
-            Self::selection_for(&self.settings, group.as_ref(), self.oversubscription, self.selection.table().cloned());
+            Self::selection_for(&self.settings, group.as_ref(), self.oversubscription, self.selection.tuning.clone());
         // A child's network is its parent's, so where its ranks lie alike it chooses alike.
         let selection = if own.placement == self.selection.placement { self.selection.clone() } else { Arc::new(own) };
         let child = Self::new(self.settings.clone(), group, self.oversubscription, selection, false)?;
@@ -439,13 +440,16 @@ impl Communicator {
     /// The name of the algorithm that `call` would get; for a hierarchy, its shape and each stage's algorithm.
     pub fn algorithm(&self, call: &Call) -> Result<String> {
         let (query, order_matters) = self.query(call)?;
-        Ok(self.selection.choose(&query, order_matters).0.strategy.to_string())
+        Ok(self.selection.choose(&query, call.root as Rank, order_matters).0.strategy.to_string())
     }
 
     /// The cost model's time for `call`, in nanoseconds.
     pub fn estimate(&self, call: &Call) -> Result<f64> {
         let (query, order_matters) = self.query(call)?;
-        Ok(self.selection.placement.cost(&self.selection.choose(&query, order_matters).0.strategy, &query))
+        Ok(self
+            .selection
+            .placement
+            .cost(&self.selection.choose(&query, call.root as Rank, order_matters).0.strategy, &query))
     }
 
     fn query(&self, call: &Call) -> Result<(Query, bool)> {

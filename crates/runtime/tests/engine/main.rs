@@ -23,6 +23,7 @@ mod recovery;
 mod reference;
 mod resources;
 mod scale;
+mod schedule_files;
 mod short_calls;
 mod start_up;
 mod stragglers;

@@ -14,10 +14,12 @@ use std::path::PathBuf;
 pub use links::Links;
 pub use place::TableChoice;
 pub(crate) use place::folder;
-use tutti_plan::{AlgorithmSpec, Collective};
+use tutti_plan::{Algorithm, AlgorithmSpec, Collective};
 
 /// The newest format that this release understands.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
+/// The first format whose rules may name schedule files.
+const VERSION_WITH_FILES: u64 = 2;
 
 /// The rules for one kind of machine.
 #[derive(Clone, Debug)]
@@ -82,6 +84,11 @@ impl Rule {
     pub fn precedence(&self) -> impl Ord + use<> {
         let Key { is_reproducible, cpus, links, .. } = &self.key;
         (*is_reproducible, cpus.is_some(), links.as_ref().map(|links| links.provider.is_some()), self.from)
+    }
+
+    /// The algorithm of the schedule file that it names, if it names one.
+    pub fn file(&self) -> Option<&Algorithm> {
+        self.algorithm_spec.as_ref()?.given()
     }
 
     /// Whether it only ends the rule before it, and leaves its sizes to keys that name less.

@@ -6,16 +6,17 @@ use std::path::Path;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
-use tutti_plan::{AlgorithmSpec, Collective, Shape};
+use tutti_plan::{Algorithm, AlgorithmSpec, Collective, Shape, Task};
 
 use super::links::is_in_name;
-use super::{Key, Links, Rule, Table, VERSION};
+use super::{Key, Links, Rule, Table, VERSION, VERSION_WITH_FILES};
 use crate::algorithms::named;
 use crate::error::did_you_mean;
 use crate::file::scalar;
+use crate::schedule_files::PREFIX;
 use crate::segments::{LARGEST, has_segments};
 use crate::syntax::{Number, Refusal, Syntax, canonical, pick};
-use crate::{SettingsError, Transports, size};
+use crate::{ScheduleFiles, SettingsError, Transports, size};
 
 pub(super) const COLUMNS: [&str; 8] =
     ["collective", "hosts", "ranks per host", "CPUs", "links", "from", "segment", "algorithm"];
@@ -35,8 +36,13 @@ impl Table {
         }
     }
 
-    /// Reads `source`, which is the text of the file at `path`.
+    /// Reads `source`, which is the text of the file at `path`, and the schedule files that it names.
     pub fn parse(path: &Path, source: &str) -> Result<Self, SettingsError> {
+        Self::parse_with(path, source, &mut ScheduleFiles::default())
+    }
+
+    /// The same, with the schedule files loaded through `files`.
+    pub fn parse_with(path: &Path, source: &str, files: &mut ScheduleFiles) -> Result<Self, SettingsError> {
         let ends: Vec<_> = source.match_indices('\n').map(|(at, _)| at).collect();
         let line = |offset: usize| 1 + ends.partition_point(|&end| end < offset);
         let last = source.trim_end().len();
@@ -65,10 +71,10 @@ impl Table {
         // The version goes first: a newer file may be wrong by today's rules anywhere else.
         let version = value("version")?;
         let text = scalar(version.get_ref()).unwrap_or_default();
-        if !text.trim().parse().is_ok_and(|version| (1..=VERSION).contains(&version)) {
-            let why = format!("it has version {text:?}, but this release reads only version {VERSION}");
+        let Some(version) = text.trim().parse().ok().filter(|version| (1..=VERSION).contains(version)) else {
+            let why = format!("it has version {text:?}, but this release reads only versions 1 to {VERSION}");
             return Err(refuse(version.span().start, &why));
-        }
+        };
         if let Some((key, at, _)) = entries().find(|(key, ..)| !KEYS.contains(&key.as_str())) {
             return Err(refuse(at.start, &format!("a table has no key {key:?}{}", did_you_mean(&key, KEYS))));
         }
@@ -77,11 +83,17 @@ impl Table {
         let kind = scalar(machine.get_ref()).ok_or_else(|| refuse(machine.span().start, "`machine` must be text"))?;
         let rows = rows.get_ref().as_array().ok_or_else(|| refuse(rows.span().start, "`rules` must be a list"))?;
 
+        let mut load = |name: &str| {
+            if version < VERSION_WITH_FILES {
+                return Err(format!("a table that names a schedule file needs `version = {VERSION_WITH_FILES}`"));
+            }
+            files.load_from(path.parent().unwrap_or(path), name).map_err(|error| error.to_string())
+        };
         let mut rules = Vec::with_capacity(rows.len());
         let mut seen = HashMap::new();
         for row in rows.iter() {
             let at = row.span().start;
-            let rule = rule(row, line(at)).map_err(|why| refuse(at, &why))?;
+            let rule = rule(row, line(at), &mut load).map_err(|why| refuse(at, &why))?;
             if let Some(earlier) = seen.insert((rule.key.clone(), rule.from), rule.line) {
                 return Err(refuse(at, &format!("line {earlier} already has a rule for these ranks and this size")));
             }
@@ -106,7 +118,12 @@ impl Table {
     }
 }
 
-fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
+/// `load` gives the algorithm of a schedule file.
+fn rule(
+    row: &Spanned<DeValue<'_>>,
+    line: usize,
+    load: impl FnOnce(&str) -> Result<Algorithm, String>,
+) -> Result<Rule, String> {
     let cells = row.get_ref().as_array().and_then(|cells| cells.iter().map(|cell| scalar(cell.get_ref())).collect());
     let cells: [String; COLUMNS.len()] = cells
         .and_then(|cells: Vec<_>| cells.try_into().ok())
@@ -118,6 +135,10 @@ fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
     let ranks_per_host = cell(2).read(count)?;
     let cpus = cell(3).unless("any", count)?;
     let links = cell(4).unless("any", |text| links(text, hosts))?;
+    let algorithm_spec = match file_path(cell(7).text) {
+        Some(path) => Some(file_spec(load(path)?, collective, hosts, ranks_per_host)?),
+        None => cell(7).unless("auto", |text| algorithm_spec(text, collective))?,
+    };
     Ok(Rule {
         key: Key {
             collective,
@@ -129,7 +150,7 @@ fn rule(row: &Spanned<DeValue<'_>>, line: usize) -> Result<Rule, String> {
         },
         from: cell(5).read(size)? as u64,
         segment: cell(6).unless("auto", |text| segment(text, collective))?,
-        algorithm_spec: cell(7).unless("auto", |text| algorithm_spec(text, collective))?,
+        algorithm_spec,
         line,
     })
 }
@@ -216,6 +237,27 @@ fn segment(text: &str, collective: Collective) -> Result<usize, String> {
         _ if !has_segments(collective) => Err(format!("{collective} is never cut into segments")),
         bytes @ 1..=LARGEST => Ok(bytes),
         _ => Err("a segment has from 1 byte to 1 GiB".into()),
+    }
+}
+
+/// The path in a cell such as `file:ring.txt`.
+fn file_path(text: &str) -> Option<&str> {
+    let (prefix, path) = text.trim_start().split_at_checked(PREFIX.len())?;
+    prefix.eq_ignore_ascii_case(PREFIX).then_some(path.trim())
+}
+
+fn file_spec(
+    file: Algorithm,
+    collective: Collective,
+    hosts: u32,
+    ranks_per_host: u32,
+) -> Result<AlgorithmSpec, String> {
+    let own = file.proved().expect("a file is proved").task();
+    // All hosts but one may have fewer ranks than the rule says.
+    let ranks = own.ranks.clamp(ranks_per_host.saturating_add(hosts - 1), ranks_per_host.saturating_mul(hosts));
+    match file.misfit(&Task { collective, ranks, ..own }) {
+        Some(why) => Err(format!("{file} {why}")),
+        None => AlgorithmSpec::flat(collective, file),
     }
 }
 

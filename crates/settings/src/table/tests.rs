@@ -72,7 +72,7 @@ fn a_table_that_is_cut_anywhere_is_refused_with_its_last_line() {
 #[test]
 fn a_wrong_edit_is_named_with_its_line() {
     for (old, new, line, cause) in [
-        ("version = 1", "version = 2\ncolour = 1", 1, "version \"2\", but this release reads only version 1"),
+        ("version = 1", "version = 3\ncolour = 1", 1, "version \"3\", but this release reads only versions 1 to 2"),
         ("machine =", "machin = 1\nmachine =", 2, "did you mean `machine`"),
         ("machine =", "Machine = 1\nmachine =", 3, "`machine` is set twice"),
         ("two_shot", "too_shot", 5, "did you mean `two_shot`"),
@@ -161,4 +161,24 @@ fn the_table_is_found_by_the_environment_and_never_by_the_defaults() {
         [None, None, None]
     );
     assert_eq!(TableChoice::Auto.path(&Settings::default(), "kind"), None);
+}
+
+#[test]
+fn a_rule_may_name_a_schedule_file_for_its_collective_and_ranks() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("a \"b\".txt"), include_str!("../../tests/stored/exchange-1.txt")).unwrap();
+    let good = "version = 2\nmachine = 'any'\nrules = [['allreduce', 1, 2, 2, 'any', 0, 'auto', ' File: a \"b\".txt']]";
+    let parse = |source: &str| Table::parse(&folder.path().join("t.toml"), source).map_err(|error| error.to_string());
+    let table = parse(good).unwrap();
+    assert_eq!(parse(&table.to_string()).unwrap().rules[0].file(), Some(table.rules[0].file().unwrap()));
+    assert!(parse(CLEAN).unwrap().to_string().contains("\nversion = 1\n"));
+    for (old, new, cause) in [
+        ("version = 2", "version = 1", "line 3: a table that names a schedule file needs `version = 2`"),
+        ("allreduce", "scan", "line 3: file:a \"b\".txt is for allreduce, not scan"),
+        ("1, 2, 2", "3, 1, 1", "is for 2 ranks, not 3"),
+        (".txt", ".xml", "line 3: cannot read the schedule file"),
+    ] {
+        let error = parse(&good.replace(old, new)).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::read::COLUMNS;
-use super::{Rule, Table, VERSION};
+use super::{Rule, Table, VERSION_WITH_FILES};
 use crate::short_size;
 
 const PREFACE: &str = "\
@@ -11,7 +11,7 @@ const PREFACE: &str = "\
 # A rule holds from its size up to that of the next for the same collective and ranks.";
 
 fn cells(Rule { key, from, algorithm_spec, segment, .. }: &Rule) -> [String; COLUMNS.len()] {
-    let quoted = |text: Option<String>, open: &str| format!("\"{}\"", text.as_deref().unwrap_or(open));
+    let quoted = |text: Option<String>, open: &str| toml::Value::from(text.as_deref().unwrap_or(open)).to_string();
     [
         format!("\"{}\"", key.calls()),
         key.hosts.to_string(),
@@ -28,7 +28,9 @@ fn cells(Rule { key, from, algorithm_spec, segment, .. }: &Rule) -> [String; COL
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let machine = toml::Value::from(self.machine.as_deref().unwrap_or("any"));
-        writeln!(out, "{PREFACE}\nversion = {VERSION}\nmachine = {machine}\nrules = [")?;
+        // Earlier releases can read a table that names no file.
+        let version = if self.rules.iter().any(|rule| rule.file().is_some()) { VERSION_WITH_FILES } else { 1 };
+        writeln!(out, "{PREFACE}\nversion = {version}\nmachine = {machine}\nrules = [")?;
         let heading = COLUMNS.map(String::from);
         let rows = Vec::from_iter(self.rules.iter().map(cells));
         let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {

@@ -157,7 +157,8 @@ impl<'a> Machine<'a> {
         let expected = self.instruction(step).count;
         if message.chunks.len() != expected as usize {
             let sender = self.name(message.sender);
-            let cause = format!("expects {}, but {sender} sends {}", counted(expected.into(), "chunk"), message.chunks.len());
+            let cause =
+                format!("expects {}, but {sender} sends {}", counted(expected.into(), "chunk"), message.chunks.len());
             return Err(self.refusal(step, &cause));
         }
         for id in message.chunks.iter_mut().flatten() {

@@ -4,7 +4,7 @@ use roxmltree::{Document, Node};
 
 use crate::file::error::{BadFile, lines, quoted};
 
-/// The parser's stack grows with the depth, and its time with the square of an element's attributes.
+/// The parser compares each attribute of an element with all its others, and each namespace with all that enclose it.
 const MAX_DEPTH: usize = 16;
 const MAX_ATTRIBUTES: usize = 32;
 

@@ -119,7 +119,8 @@ impl Builder {
             share.sends.entry((memory, read.into())).or_default().push(rank);
         }
 
-        let operand = |&(owner, memory): &(Rank, Memory)| if owner == rank { memory.into() } else { self.link(owner, memory) };
+        let operand =
+            |&(owner, memory): &(Rank, Memory)| if owner == rank { memory.into() } else { self.link(owner, memory) };
         let mut step = Step::new(self.span(written), sources.iter().map(operand), [destination.into()]);
         if read != written && remote().next().is_none() {
             step.onto = Some(step.span);

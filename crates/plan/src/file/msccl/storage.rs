@@ -135,7 +135,8 @@ impl Storage {
                 forms.push(form);
             }
             let count = u8::try_from(forms.len());
-            let count = count.map_err(|_| format!("rank {} would need over {} scratch buffers", value.rank, u8::MAX))?;
+            let count =
+                count.map_err(|_| format!("rank {} would need over {} scratch buffers", value.rank, u8::MAX))?;
             busy_until.resize(busy_until.len().max(buffer + 1), Stage::default());
             busy_until[buffer] = last_read;
             self.scratch = self.scratch.max(count);

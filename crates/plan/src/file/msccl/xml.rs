@@ -121,7 +121,8 @@ fn shape(algo: Element) -> Result<Shape, BadFile> {
     // The XML has no place for a root.
     let is_known = |it: &Collective| matches!(it, Allreduce | Allgather | ReduceScatter | Alltoall);
     let collective = Collective::named(algo.text("coll")?).filter(is_known);
-    let collective = collective.ok_or_else(|| algo.bad_value("coll", "allreduce, allgather, reduce_scatter or alltoall"))?;
+    let collective =
+        collective.ok_or_else(|| algo.bad_value("coll", "allreduce, allgather, reduce_scatter or alltoall"))?;
     let ranks = algo.number("ngpus")?;
     let chunks = algo.number("nchunksperloop")?;
     let refusal = |cause| algo.position().refusal(cause);
@@ -150,7 +151,9 @@ impl<'a> Reader<'a> {
             let number = tb.number("chan")?;
             let sends_on = self.peer(tb, "send", rank)?.map(|to| Channel { from: rank, to, number });
             let receives_on = self.peer(tb, "recv", rank)?.map(|from| Channel { from, to: rank, number });
-            if let Some(Channel { from, to, .. }) = sends_on.into_iter().chain(receives_on).find(|&it| !channels.insert(it)) {
+            if let Some(Channel { from, to, .. }) =
+                sends_on.into_iter().chain(receives_on).find(|&it| !channels.insert(it))
+            {
                 return Err(tb.refusal(&format!("shares channel {number} from rank {from} to rank {to} with another")));
             }
             let mut block = ThreadBlock { rank, id, sends_on, receives_on, steps: Vec::new() };

@@ -124,7 +124,8 @@ impl Entries {
 
         let (line, chunks) = required(self.chunks, "chunks 4")?;
         if collective.has_blocks() && !chunks.is_multiple_of(ranks) {
-            let cause = format!("{collective} needs equally many chunks for each of the {ranks} ranks, not {chunks} in all");
+            let cause =
+                format!("{collective} needs equally many chunks for each of the {ranks} ranks, not {chunks} in all");
             return Err(BadFile::at(line, cause));
         }
         let (scratch_line, scratch_chunks) = self.scratch_chunks.unwrap_or((line, chunks));

@@ -54,7 +54,8 @@ fn span(list: Option<List>, header: &Header) -> Result<Span, String> {
     if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
         return Err(format!("chunk {} is listed twice", pair[0]));
     }
-    let irregular = "a step's chunks must be equally long runs at equal distances; move some to a step of another round";
+    let irregular =
+        "a step's chunks must be equally long runs at equal distances; move some to a step of another round";
     spans::fit(&numbers, header.chunks, limit).ok_or_else(|| irregular.into())
 }
 
