@@ -154,6 +154,16 @@ fn a_mistake_is_told_with_its_line() {
 }
 
 #[test]
+fn a_missing_dependency_is_named() {
+    let moves =
+        [((1, 'i', 0), (0, 's', 0), false), ((0, 's', 0), (0, 'i', 0), true), ((0, 'i', 0), (1, 'i', 0), false)];
+    let xml = allreduce(2, moves.map(|(from, to, adds)| Move { from, to, count: 1, adds }).into());
+    assert_eq!(file::read(&xml).unwrap().proof().hops, 2);
+    let racing = xml.replacen("depid='3'", "depid='-1'", 1);
+    assert!(refusal(&racing).contains("of scratch without waiting for its write by rank 0, thread block 3, step 0"));
+}
+
+#[test]
 fn markup_that_would_strain_the_parser_is_refused() {
     assert_eq!(refusal(&"<a b='/>'>".repeat(1_000_000)), "line 1: elements are nested more than 16 deep");
     let attributes = String::from_iter((0..500_000).map(|at| format!(" a{at}=''")));

@@ -239,7 +239,10 @@ impl<'a> Machine<'a> {
                 let cell = self.look_up(rank, Address { buffer: Buffer::Output, offset });
                 let (content, writer) = cell.ok_or_else(|| untouched(""))?;
                 let id = content.map_err(|(step, garbage)| {
-                    self.refusal(step, &format!("{}, and that ends in rank {rank}'s output", garbage.describe()))
+                    self.refusal(
+                        step,
+                        &format!("{}, and that ends in rank {rank}'s output", self.describe(step, garbage)),
+                    )
                 })?;
                 if let Some(fault) = self.fault(&self.values.all[id], chunk) {
                     return Err(match writer {
@@ -251,6 +254,29 @@ impl<'a> Machine<'a> {
             }
         }
         Ok(outputs)
+    }
+
+    /// What `step` did wrong, once the program has ended.
+    fn describe(&self, step: StepId, garbage: Garbage) -> String {
+        match garbage {
+            Garbage::Unwritten(address) => {
+                let buffer = match address.buffer {
+                    Buffer::Input => "the input",
+                    Buffer::Output => "the output",
+                    Buffer::Scratch => "scratch",
+                };
+                let rank = self.program.blocks[step.0].rank;
+                let writer = self.memory.get(&(rank, self.resolve(rank, address))).and_then(|&(_, writer)| writer);
+                let when = match writer.filter(|writer| writer.0 != step.0) {
+                    Some(writer) => format!("without waiting for its write by {}", self.name(writer)),
+                    None => "before anything has written it".into(),
+                };
+                format!("reads chunk {} of {buffer} {when}", address.offset)
+            }
+            Garbage::Clash(Clash::Chunks(one, other)) => format!("adds chunk {one} of the inputs to chunk {other}"),
+            Garbage::Clash(Clash::CountedTwice(rank)) => format!("counts rank {rank}'s input twice"),
+            Garbage::Folded => "reduces in a collective that has no operation".into(),
+        }
     }
 
     /// What is wrong with `value` as `chunk` of its rank's output.
@@ -271,22 +297,4 @@ impl<'a> Machine<'a> {
 
 fn addresses(first: Address, count: u32) -> impl Iterator<Item = Address> {
     (0..count).map(move |at| Address { offset: first.offset + u64::from(at), ..first })
-}
-
-impl Garbage {
-    fn describe(self) -> String {
-        match self {
-            Self::Unwritten(Address { buffer, offset }) => {
-                let buffer = match buffer {
-                    Buffer::Input => "the input",
-                    Buffer::Output => "the output",
-                    Buffer::Scratch => "scratch",
-                };
-                format!("reads chunk {offset} of {buffer} before anything has written it")
-            }
-            Self::Clash(Clash::Chunks(one, other)) => format!("adds chunk {one} of the inputs to chunk {other}"),
-            Self::Clash(Clash::CountedTwice(rank)) => format!("counts rank {rank}'s input twice"),
-            Self::Folded => "reduces in a collective that has no operation".into(),
-        }
-    }
 }
