@@ -1,4 +1,4 @@
-//! Gives both readers random programs and damaged files. `TUTTI_FUZZ_CASES` makes the run longer.
+//! Gives both readers random programs and damaged files. `TUTTI_TEST_FUZZ_CASES` makes the run longer.
 
 use fastrand::Rng;
 use tutti_plan::Collective::{Allgather, Allreduce, Alltoall, Barrier, Scan};
@@ -8,7 +8,7 @@ use crate::programs::Program;
 use crate::{msccl, text};
 
 fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("TUTTI_FUZZ_CASES").map_or(usual, |cases| cases.parse().unwrap())
+    0..std::env::var("TUTTI_TEST_FUZZ_CASES").map_or(usual, |cases| cases.parse().unwrap())
 }
 
 /// What has been read must survive being written and read again.
