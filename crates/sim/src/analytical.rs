@@ -6,10 +6,11 @@ use std::hash::Hasher;
 
 use rustc_hash::{FxHashSet, FxHasher};
 
-use crate::Result;
+use crate::cluster::MEDIA;
 use crate::pace::{Call, Hops, Pace};
 use crate::placed::Placed;
 use crate::sharing::Sharing;
+use crate::{Constants, Result};
 
 /// Levels in a row that are alike.
 #[derive(PartialEq)]
@@ -17,7 +18,7 @@ struct Level {
     /// The lowest lane at work, which names the stage.
     lane: u8,
     /// By medium, the microseconds that the busiest link takes for each byte of the buffer.
-    loads: [f32; 3],
+    loads: [f32; MEDIA],
     /// How many turns cross between hosts.
     turns: f32,
     /// The largest message's share of the buffer.
@@ -29,7 +30,7 @@ struct Level {
 struct Stage {
     lane: u8,
     time_us: f64,
-    loads: [f64; 3],
+    loads: [f64; MEDIA],
     share: f64,
 }
 
@@ -38,7 +39,7 @@ pub(crate) struct Profile {
     /// The bytes on each link that is used, for each byte of the buffer.
     pub shares: Vec<(u32, f32)>,
     /// As a level's loads, over the whole call.
-    pub loads: [f64; 3],
+    pub loads: [f64; MEDIA],
     chain: Hops,
 }
 
@@ -70,7 +71,7 @@ impl Tally {
 impl Profile {
     pub fn new(placed: &Placed, [tally, totals]: &mut [Tally; 2]) -> Result<Self> {
         let Placed { router, graph, instances, share, .. } = *placed;
-        let busiest = |loads: &mut [f64; 3], link: u32, bytes: f64| {
+        let busiest = |loads: &mut [f64; MEDIA], link: u32, bytes: f64| {
             let load = &mut loads[router.medium(link) as usize];
             *load = load.max(bytes / router.rates[link as usize]);
         };
@@ -80,7 +81,7 @@ impl Profile {
         let mut marks = vec![FxHasher::default(); instances.len()];
         for level in 0..graph.levels.len() {
             let mut lane = u8::MAX;
-            let mut loads = [0.0; 3];
+            let mut loads = [0.0; MEDIA];
             let mut turns = 0.0_f32;
             let mut largest = f32::MIN_POSITIVE;
             for (instance, mark) in instances.iter().zip(&mut marks) {
@@ -106,7 +107,7 @@ impl Profile {
                 None => levels.push((level, 1.0)),
             }
         }
-        let mut loads = [0.0; 3];
+        let mut loads = [0.0; MEDIA];
         let shares = totals.drain().inspect(|&(link, bytes)| busiest(&mut loads, link, bytes));
         let shares = shares.map(|(link, bytes)| (link, bytes as f32)).collect();
         let mut seen = FxHashSet::default();
@@ -120,13 +121,24 @@ impl Profile {
         Ok(Self { levels, shares, loads, chain })
     }
 
+    /// The pace of a call that has this profile.
+    pub fn pace(&self, constants: &Constants, call: &Call) -> Pace {
+        Pace::new(constants, call, &self.chain)
+    }
+
+    /// The time of such a call.
+    pub fn time_us(&self, constants: &Constants, call: &Call) -> f64 {
+        let pace = self.pace(constants, call);
+        self.latency_us(&pace) + self.transfer_us(call, &pace)
+    }
+
     /// The launch and the hops.
     pub fn latency_us(&self, pace: &Pace) -> f64 {
         pace.launch_us + pace.latency_us(&self.chain)
     }
 
     pub fn transfer_us(&self, call: &Call, pace: &Pace) -> f64 {
-        let times = |loads: [f64; 3]| [0, 1, 2].map(|medium| loads[medium] * pace.slowness[medium] * call.bytes);
+        let times = |loads: [f64; MEDIA]| -> [f64; MEDIA] { std::array::from_fn(|medium| loads[medium] * pace.slowness[medium] * call.bytes) };
         let level_us = |(level, count): &(Level, f64)| {
             let least = f64::from(level.turns) * f64::from(call.segments) * pace.gap_us;
             count * times(level.loads.map(f64::from)).into_iter().fold(least, f64::max)
@@ -140,21 +152,21 @@ impl Profile {
             stages.resize_with(stages.len().max(at + 1), || Stage { lane: level.lane, ..Stage::default() });
             stages[at].time_us += level_us(run);
             stages[at].share += count * f64::from(level.share);
-            (0..3).for_each(|medium| stages[at].loads[medium] += count * f64::from(level.loads[medium]));
+            (0..MEDIA).for_each(|medium| stages[at].loads[medium] += count * f64::from(level.loads[medium]));
         }
         overlapped_us(&stages, times(self.loads), call.segments)
     }
 }
 
 /// Passes segments through stages. Each medium is one link that is busy for `busy_us` in all, and the stages share it.
-fn overlapped_us(stages: &[Stage], busy_us: [f64; 3], segments: u32) -> f64 {
+fn overlapped_us(stages: &[Stage], busy_us: [f64; MEDIA], segments: u32) -> f64 {
     let links = |stage: &Stage| {
         let part = |medium: usize| stage.loads[medium] / stages.iter().map(|stage| stage.loads[medium]).sum::<f64>();
         let link = |medium: usize| (medium as u32, (busy_us[medium] * part(medium) / stage.share) as f32);
-        [0, 1, 2].into_iter().map(link).filter(|&(_, weight)| weight > 0.0).collect::<Vec<_>>()
+        (0..MEDIA).map(link).filter(|&(_, weight)| weight > 0.0).collect::<Vec<_>>()
     };
     let links = Vec::from_iter(stages.iter().map(links));
-    let mut sharing = Sharing::new(3, 0.0);
+    let mut sharing = Sharing::new(MEDIA, 0.0);
     let mut ended = Vec::new();
     let mut begun = vec![0; stages.len()];
     let mut done = vec![0; stages.len()];

@@ -51,6 +51,31 @@ table!(OfGpu {
     switch_us: TIME,
     switch_efficiency: SHARE,
     switch_ramp_kib: AMOUNT,
+    /// The protocols' `ll128_gap` is multiplied by this on these GPUs' hosts.
+    #[serde(default = "one")]
+    ll128_gap: AMOUNT,
+});
+
+fn one() -> f64 {
+    1.0
+}
+
+table!(OfCompute {
+    /// The share of the peak rate that a very large product of bf16 matrices reaches.
+    matrix_efficiency: SHARE,
+    /// How many times faster such a product is in fp8.
+    fp8_speedup: 1.0..=2.0,
+    /// A product of an m x k and a k x n matrix takes longer by the share `matrix_width * (1/m + 1/k + 1/n)`.
+    matrix_width: AMOUNT,
+    /// The share of the bf16 peak that causal attention reaches.
+    attention_efficiency: SHARE,
+    /// The share of the memory's rate that norms, activation functions, casts and the optimiser reach.
+    memory_efficiency: SHARE,
+    /// The share of a tensor group's call that runs beside the products of matrices.
+    tensor_overlap: SHARE,
+    /// What the CPU takes to launch a layer's forward and backward passes: a dense layer's, and one with experts.
+    layer_us: AMOUNT,
+    expert_layer_us: AMOUNT,
 });
 
 table!(OfFabric {
@@ -103,15 +128,25 @@ table!(OfProtocols {
     matching_launch: AMOUNT,
 });
 
-/// Latencies and efficiencies. The default ones are [fitted](crate::fit) to published nccl-tests tables.
+/// Latencies and efficiencies. The default ones are [fitted](crate::fit) to published nccl-tests tables and steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Constants {
     version: u32,
+    /// The mean error on the measurements that they were last fitted to.
+    pub(crate) fit_error_percent: Option<f64>,
     pub(crate) protocols: OfProtocols,
     gpu: BTreeMap<Gpu, OfGpu>,
     fabric: BTreeMap<Network, OfFabric>,
+    #[serde(default)]
+    compute: BTreeMap<Gpu, OfCompute>,
+    /// The file that they were read from.
+    #[serde(skip)]
+    pub(crate) file: Option<String>,
 }
+
+/// The version of the files that are written.
+const VERSION: u32 = 2;
 
 /// The hardware that a constant describes.
 #[derive(Clone, Copy, PartialEq)]
@@ -119,12 +154,26 @@ pub(crate) enum Owner {
     All,
     Gpu(Gpu),
     Fabric(Network),
+    Compute(Gpu),
 }
 
 impl Gpu {
     /// The GPU whose constants this one shares.
     pub(crate) fn twin(self) -> Self {
-        if matches!(self, Self::H200 | Self::H20) { Self::H100 } else { self }
+        match self {
+            Self::H200 | Self::H20 => Self::H100,
+            Self::Gb300 => Self::Gb200,
+            _ => self,
+        }
+    }
+
+    /// The GPU whose constants of computation this one shares.
+    pub(crate) fn generation(self) -> Self {
+        match self.datasheet().capability {
+            ..90 => Self::A100,
+            90..100 => Self::H100,
+            _ => Self::B200,
+        }
     }
 }
 
@@ -135,9 +184,6 @@ impl Default for Constants {
 }
 
 impl Constants {
-    /// What `tutti sim fit --leave-out` scores on the tables of the default constants: from 1 KiB, and from 64 MiB.
-    pub const ERROR_PERCENT: [f64; 2] = [12.7, 7.4];
-
     /// Where a fit starts, and stays for hardware that no table shows.
     #[cfg(feature = "studies")]
     pub(crate) fn priors() -> Self {
@@ -151,13 +197,22 @@ impl Constants {
     /// If it lacks a constant, or has an impossible one.
     pub fn read(path: &Path) -> Result<Self> {
         let (file, text) = text::read(path)?;
-        Self::parse(&file, &text)
+        Ok(Self { file: Some(file.clone()), ..Self::parse(&file, &text)? })
     }
 
     fn parse(file: &str, text: &str) -> Result<Self> {
-        let mut constants: Self = text::versioned_toml(file, text)?;
+        let mut constants: Self = text::versioned_toml(file, text, VERSION)?;
+        if constants.version == 1 {
+            // Version 1 had neither GB200 nor computation.
+            let mut built_in = Self::default();
+            constants.gpu.extend(built_in.gpu.remove_entry(&Gpu::Gb200));
+            constants.compute = built_in.compute;
+            constants.version = VERSION;
+        }
         for gpu in Gpu::ALL {
             ensure!(constants.gpu.contains_key(&gpu.twin()), "{file}: there is no [gpu.{}]", gpu.twin());
+            let generation = gpu.generation();
+            ensure!(constants.compute.contains_key(&generation), "{file}: there is no [compute.{generation}]");
         }
         for network in Network::ALL {
             ensure!(constants.fabric.contains_key(network), "{file}: there is no [fabric.{network}]");
@@ -182,10 +237,16 @@ impl Constants {
         (&self.gpu[&gpu.twin()], &self.fabric[&network])
     }
 
+    #[cfg(feature = "studies")]
+    pub(crate) fn compute(&self, gpu: Gpu) -> &OfCompute {
+        &self.compute[&gpu.generation()]
+    }
+
     pub(crate) fn knobs(&mut self) -> Vec<(Owner, Knob<'_>)> {
         let gpus = self.gpu.iter_mut().map(|(&gpu, table)| (Owner::Gpu(gpu), table.knobs()));
         let fabrics = self.fabric.iter_mut().map(|(&network, table)| (Owner::Fabric(network), table.knobs()));
-        let tables = [(Owner::All, self.protocols.knobs())].into_iter().chain(gpus).chain(fabrics);
+        let computes = self.compute.iter_mut().map(|(&gpu, table)| (Owner::Compute(gpu), table.knobs()));
+        let tables = [(Owner::All, self.protocols.knobs())].into_iter().chain(gpus).chain(fabrics).chain(computes);
         tables.flat_map(|(owner, knobs)| knobs.into_iter().map(move |knob| (owner, knob))).collect()
     }
 }

@@ -17,6 +17,10 @@ named! {
         B200 = "b200",
         /// Four, linked to each other without a switch.
         Gh200 = "gh200",
+        /// Four in a host, and 72 on the NVSwitches of an NVL72 rack.
+        Gb200 = "gb200",
+        /// A GB200 with more memory and faster NICs.
+        Gb300 = "gb300",
         /// No GPU: ranks are processes with buffers in host memory.
         None = "none",
     }
@@ -52,6 +56,8 @@ pub(crate) struct Datasheet {
     pub memory_gib: f64,
     pub memory_gbyte: f64,
     pub per_node: u32,
+    /// The most GPUs that NVLink joins across hosts, or zero.
+    pub per_rack: u32,
     pub network: Network,
     pub nic_gbit: f64,
 }
@@ -67,6 +73,7 @@ impl Gpu {
             memory_gib: 80.0,
             memory_gbyte: 3350.0,
             per_node: 8,
+            per_rack: 0,
             network: Network::Infiniband,
             nic_gbit: 400.0,
         };
@@ -105,6 +112,15 @@ impl Gpu {
                 nic_gbit: 200.0,
                 ..h100
             },
+            Self::Gb200 => Datasheet {
+                multiprocessors: 152,
+                teraflops: 2500.0,
+                memory_gib: 185.0,
+                per_node: 4,
+                per_rack: 72,
+                ..Self::B200.datasheet()
+            },
+            Self::Gb300 => Datasheet { memory_gib: 278.0, nic_gbit: 800.0, ..Self::Gb200.datasheet() },
             // One core's copies through shared memory stand in for NVLink.
             Self::None => Datasheet {
                 capability: 0,
@@ -115,6 +131,7 @@ impl Gpu {
                 memory_gib: 16.0,
                 memory_gbyte: 20.0,
                 per_node: 1,
+                per_rack: 0,
                 network: Network::Tcp,
                 nic_gbit: 10.0,
             },
@@ -123,12 +140,11 @@ impl Gpu {
 
     /// Whether the host's NVSwitch can reduce and multicast.
     pub(crate) fn has_nvls(self) -> bool {
-        matches!(self, Self::H100 | Self::H200 | Self::H20 | Self::B200)
+        self.datasheet().capability >= 90 && self != Self::Gh200
     }
 
-    /// The share of its NVLinks over which a GPU reaches the others of `together` in its host.
-    pub(crate) fn reach(self, together: u32) -> f64 {
-        if self == Self::Gh200 && together > 1 { (f64::from(together - 1) / 3.0).min(1.0) } else { 1.0 }
+    pub(crate) fn is_blackwell(self) -> bool {
+        self.datasheet().capability >= 100
     }
 
     /// The GPU that a product name such as `NVIDIA H800 80GB` means. A800 and H800 differ only in their links.

@@ -22,6 +22,8 @@
 //! ```
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "studies")]
+mod accuracy;
 mod analytical;
 mod choice;
 mod cluster;
@@ -47,9 +49,12 @@ mod simulator;
 mod sizes;
 mod team;
 mod text;
+pub mod units;
 #[cfg(feature = "studies")]
 pub mod workload;
 
+#[cfg(feature = "studies")]
+pub use accuracy::{Accuracy, Subject};
 pub use choice::{Choice, Library};
 pub use cluster::{Blueprint, Cluster, Routing, Shape};
 pub use constants::Constants;
@@ -61,5 +66,5 @@ pub use loads::BusyLink;
 pub use operation::Operation;
 pub use schedules::{Channels, TreeNode};
 pub use simulator::{Fidelity, Options, Simulator};
-pub use team::{Prediction, Team};
+pub use team::{Prediction, Rival, Team};
 pub use tutti_plan::gpu::Protocol;

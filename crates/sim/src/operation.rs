@@ -27,6 +27,15 @@ named! {
 }
 
 impl Operation {
+    /// The operation with this name, or the one that a program of nccl-tests such as `all_reduce_perf` runs.
+    ///
+    /// # Errors
+    ///
+    /// If there is none.
+    pub fn of_test(name: &str) -> crate::Result<Self> {
+        name.trim().strip_suffix("_perf").unwrap_or(name).parse()
+    }
+
     pub(crate) fn collective(self) -> Option<Collective> {
         Collective::named(self.name())
     }

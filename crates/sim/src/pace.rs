@@ -2,10 +2,11 @@
 
 use std::ops::{Add, Mul};
 
-use tutti_plan::gpu::Protocol;
+use tutti_plan::Machine;
+use tutti_plan::gpu::{Model, Protocol};
 
 use crate::choice::{Decision, Request};
-use crate::cluster::GBYTE;
+use crate::cluster::{GBYTE, MEDIA};
 use crate::graph::{FABRIC_SWITCH, Message, NVSWITCH};
 use crate::schedules::{Method, Pattern};
 use crate::{Cluster, Constants, Gpu, Network, Operation};
@@ -15,8 +16,17 @@ const MOST_SEGMENTS: u64 = 64;
 /// The payload of one of NCCL's slots, by protocol.
 const SLOT_BYTES: [f64; 3] = [32_768.0, 576_000.0, 524_288.0];
 
+/// The slots of one of NCCL's links.
+const SLOTS: f64 = 8.0;
+
+/// Measured rings show LL128's gap only where a channel's message is about this long. It grows up to there.
+const FULL_GAP_BYTES: f64 = 32_768.0;
+
 /// Up to about this size a NIC sends a message without a handshake.
 const EAGER_BYTES: f64 = 8192.0;
+
+/// How Tutti's latency is shared out along a chain: a hop between hosts counts for so many within a host.
+const FAR_OVER_NEAR: f64 = 6.0;
 
 #[derive(Clone, Copy)]
 enum Hop {
@@ -102,6 +112,12 @@ pub(crate) struct Call {
     rails: f64,
     port_rate: f64,
     reach: f64,
+    /// The share of a ring's hops that cross between hosts.
+    far_share: f64,
+    /// The turns that a ring's link makes in a row.
+    ring_turns: f64,
+    /// As in the decision.
+    engine_latency_us: Option<f64>,
     is_messages: bool,
     uses_nvswitch: bool,
     /// Whether streams from several hosts meet in a tree, or in an alltoall.
@@ -128,7 +144,10 @@ impl Call {
                 / channels,
             rails: host_map.rails.into(),
             port_rate: cluster.port_rate.max(1e-9),
-            reach: cluster.gpu.reach(host_map.ranks_per_host),
+            reach: cluster.reach(host_map.ranks_per_host),
+            far_share: f64::from(host_map.hosts()) / f64::from(host_map.ranks()),
+            ring_turns: f64::from(host_map.ranks() - 1) * if operation == Operation::Allreduce { 2.0 } else { 1.0 },
+            engine_latency_us: decision.latency_us,
             is_messages: decision.pattern == Pattern::Messages,
             uses_nvswitch: matches!(decision.pattern, Pattern::Nccl(Method::Nvls | Method::NvlsTree)),
             is_tree: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::NvlsTree)) && host_map.hosts() > 2,
@@ -141,13 +160,48 @@ pub(crate) struct Pace {
     pub launch_us: f64,
     hop_us: [f64; 7],
     /// By medium, how many times longer bytes take than a link's rate says.
-    pub slowness: [f64; 3],
-    /// The least time between two turns of a link between hosts.
+    pub slowness: [f64; MEDIA],
+    /// The least time that a turn of a link between hosts adds to its hop in the chain.
     pub gap_us: f64,
+    /// The fabric's slowness under Simple, which is all that Tutti sends between hosts.
+    plain_slowness: f64,
 }
 
 impl Pace {
-    pub fn new(constants: &Constants, call: &Call) -> Self {
+    /// `chain` is the call's longest chain of hops.
+    pub fn new(constants: &Constants, call: &Call, chain: &Hops) -> Self {
+        let fitted = Self::fitted(constants, call);
+        match call.engine_latency_us {
+            Some(latency_us) => fitted.through_host_memory(call, chain, latency_us),
+            None => fitted,
+        }
+    }
+
+    /// Tutti's GPU engine has not been measured, so its latency and the rates of its thread blocks and its proxy thread
+    /// are its own cost model's. The rates of NVLink and of the fabric stay the fitted ones.
+    fn through_host_memory(self, call: &Call, chain: &Hops, latency_us: f64) -> Self {
+        // The proxy copies each byte into a packet or out of one. A socket's rate is for each way.
+        let proxy_gbyte = match call.network {
+            Network::Tcp => 2.0 * Machine::network(1, 1, 1).wire_rate,
+            _ => Machine::shared_memory(1, 1).write_rate,
+        };
+        let block_rate = Model::block_rate(call.protocol) * GBYTE;
+        let mut hop_us = [0.0; 7];
+        hop_us[Hop::Near as usize] = 1.0;
+        hop_us[Hop::Far as usize] = FAR_OVER_NEAR;
+        let launch_us = self.launch_us.min(latency_us / 2.0);
+        let scale = (latency_us - launch_us) / chain.cost(&hop_us).max(1.0);
+        hop_us = hop_us.map(|share| share * scale);
+        // A rank that forwards holds one block's slice.
+        hop_us[Hop::NearRelay as usize] = call.message_bytes / block_rate;
+        hop_us[Hop::FarRelay as usize] = call.message_bytes / call.port_rate.min(proxy_gbyte * GBYTE);
+        hop_us[Hop::Delay as usize] = 1.0;
+        let [nvlink, _, _, _] = self.slowness;
+        let slowness = [nvlink, self.plain_slowness, 1.0 / (call.channels * block_rate), 1.0 / (proxy_gbyte * GBYTE)];
+        Self { launch_us, hop_us, slowness, gap_us: 0.0, plain_slowness: self.plain_slowness }
+    }
+
+    fn fitted(constants: &Constants, call: &Call) -> Self {
         let (gpu, fabric) = constants.of(call.gpu, call.network);
         let all = &constants.protocols;
         let pick = |by_protocol: [f64; 3]| by_protocol[call.protocol as usize];
@@ -174,19 +228,31 @@ impl Pace {
         let handover_us = pick([far_us * all.relay_hop, far_us * all.relay_hop, fabric.fence_us]);
         let far_rate = call.port_rate * steady * (call.rails / call.channels).min(1.0);
         let launch_us = gpu.launch_us * pick([1.0, all.ll128_launch, all.simple_launch]);
+        let hop_us = [
+            pick([gpu.hop_us, gpu.hop_us * all.ll128_hop, gpu.fence_us]),
+            far_us + fabric.long_us * (call.chunk_bytes / EAGER_BYTES).min(1.0),
+            gpu.switch_us / 2.0,
+            all.near_relay * slice / block_rate,
+            handover_us + slice / far_rate,
+            fabric.hop_us * all.post_hop,
+            1.0,
+        ];
+
+        // A ring goes at the pace of its chain of hops, or at that of the credits on its links between hosts. The chain
+        // is counted in full, so the gap is what the credits add to it. LL128 needs none until its slots are full.
+        let near_turn_us = hop_us[Hop::Near as usize] + hop_us[Hop::NearRelay as usize];
+        let far_turn_us = hop_us[Hop::Far as usize] + hop_us[Hop::FarRelay as usize];
+        let turn_us = near_turn_us + call.far_share * (far_turn_us - near_turn_us);
+        let waiting = (1.0 - SLOTS / call.ring_turns).max(0.0);
+        let filled = (call.chunk_bytes / call.channels / FULL_GAP_BYTES).min(1.0);
+        let credit_us = fabric.gap_us * pick([0.0, all.ll128_gap * gpu.ll128_gap * filled, 1.0]);
+        let gap_us = (credit_us - turn_us).max(0.0) * pick([0.0, waiting, 1.0]);
         Self {
             launch_us: if call.is_messages { gpu.launch_us * all.matching_launch } else { launch_us },
-            hop_us: [
-                pick([gpu.hop_us, gpu.hop_us * all.ll128_hop, gpu.fence_us]),
-                far_us + fabric.long_us * (call.chunk_bytes / EAGER_BYTES).min(1.0),
-                gpu.switch_us / 2.0,
-                all.near_relay * slice / block_rate,
-                handover_us + slice / far_rate,
-                fabric.hop_us * all.post_hop,
-                1.0,
-            ],
-            slowness: [1.0 / nvlink, 1.0 / network, 1.0 / blocks],
-            gap_us: fabric.gap_us * pick([0.0, all.ll128_gap, 1.0]),
+            hop_us,
+            slowness: [1.0 / nvlink, 1.0 / network, 1.0 / blocks, 0.0],
+            gap_us,
+            plain_slowness: 1.0 / fabric.efficiency,
         }
     }
 

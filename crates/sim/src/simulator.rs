@@ -92,7 +92,12 @@ impl<'a> Simulator<'a> {
             "--channels is for Tutti on GPUs"
         );
         ensure!(options.protocol.is_none() || has_kernels, "--protocol is for GPUs");
-        let router = Router::new(cluster)?;
+        let is_tutti = options.library == Library::Tutti;
+        ensure!(
+            !is_tutti || cluster.gpus_per_domain() == cluster.gpus_per_node(),
+            "Tutti does not use NVLink between hosts, so it needs a cluster with separate hosts"
+        );
+        let router = Router::new(cluster, has_kernels && is_tutti)?;
         let tallies = RefCell::new([(); 2].map(|()| Tally::new(router.rates.len())));
         Ok(Self { router, options, host_map: RefCell::default(), graphs: RefCell::default(), tallies })
     }

@@ -13,7 +13,7 @@ use crate::error::{ensure, error};
 use crate::events::{self, Job, Spans};
 use crate::graph::{Census, Fold, Graph, Source};
 use crate::loads::Loads;
-use crate::pace::{Call, Pace};
+use crate::pace::Call;
 use crate::placed::{Instance, Placed};
 use crate::schedules::HostMap;
 use crate::{BusyLink, Channels, Choice, Fidelity, Flow, Gpu, Library, Operation, Protocol, Result, Simulator, flows};
@@ -41,9 +41,22 @@ pub struct Prediction {
     /// That of the first group.
     #[serde(flatten)]
     pub choice: Choice,
+    /// With NCCL's choices, another of them that is much faster. Only [`Team::predict`] looks for one.
+    pub rival: Option<Rival>,
     /// How long the busiest NVLink, and the busiest link of the fabric, are at work.
     #[serde(skip)]
     pub(crate) busy_us: [f64; 2],
+}
+
+/// An algorithm and a protocol that NCCL's cost model passes over, though they are faster.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rival {
+    /// What `NCCL_ALGO` and `NCCL_PROTO` would have to force.
+    #[serde(flatten)]
+    pub choice: Choice,
+    /// What the call would then take.
+    pub time_us: f64,
 }
 
 /// The groups that sit alike.
@@ -114,7 +127,38 @@ impl<'a> Team<'a> {
     ///
     /// As [`Self::choose`], or if it is too large for the fidelity.
     pub fn predict(&self, operation: Operation, bytes: u64) -> Result<Prediction> {
-        self.time(operation, bytes, &self.progress(operation, bytes))
+        let prediction = self.time(operation, bytes, &self.progress(operation, bytes))?;
+        Ok(Prediction { rival: self.rival(operation, &prediction)?, ..prediction })
+    }
+
+    /// The fastest of NCCL's other choices for the slowest groups, if the predicted call takes a fifth longer than it.
+    pub(crate) fn rival(&self, operation: Operation, prediction: &Prediction) -> Result<Option<Rival>> {
+        const WORTH_TELLING: f64 = 1.2;
+        /// Unrolling an algorithm is slow. It is not done if NCCL expects it to take so many times the predicted time.
+        const HOPELESS: f64 = 1.5;
+        let constants = &self.simulator.options.constants;
+        let mut slowest = None::<(Share, f64)>;
+        for share in self.shares(operation, prediction.bytes)?.into_iter().filter(|_| prediction.bytes > 0) {
+            let time_us = self.profile(&share)?.time_us(constants, &share.call);
+            if slowest.as_ref().is_none_or(|&(_, longest_us)| time_us > longest_us) {
+                slowest = Some((share, time_us));
+            }
+        }
+        let Some((chosen, chosen_us)) = slowest else { return Ok(None) };
+        let request = self.request(chosen.part, operation, prediction.bytes);
+        let mut best = None::<Rival>;
+        for (decision, expected_us) in request.alternatives()? {
+            if decision.pattern != chosen.decision.pattern && expected_us > HOPELESS * chosen_us {
+                continue;
+            }
+            let other = self.share(chosen.part, &request, decision);
+            // What the other groups or the flow fidelity add to the call, they add to its rival.
+            let time_us = self.profile(&other)?.time_us(constants, &other.call) * prediction.time_us / chosen_us;
+            if time_us < best.as_ref().map_or(prediction.time_us / WORTH_TELLING, |best| best.time_us) {
+                best = Some(Rival { choice: other.decision.choice(), time_us });
+            }
+        }
+        Ok(best)
     }
 
     /// Refuses a call that is too large for flows, without building it.
@@ -150,7 +194,7 @@ impl<'a> Team<'a> {
         let router = &self.simulator.router;
         let tally = &mut self.simulator.tallies.borrow_mut()[0];
         for (share, profile) in shares.iter().zip(&profiles) {
-            let pace = Pace::new(&options.constants, &share.call);
+            let pace = profile.pace(&options.constants, &share.call);
             let own_us = profile.latency_us(&pace) + profile.transfer_us(&share.call, &pace);
             if own_us > time_us {
                 time_us = own_us;
@@ -158,13 +202,15 @@ impl<'a> Team<'a> {
             }
             let cost = |medium: usize| share.call.bytes * pace.slowness[medium];
             (0..2).for_each(|medium| busy_us[medium] = busy_us[medium].max(profile.loads[medium] * cost(medium)));
+            let proxy = Medium::Proxy as usize;
+            busy_us[1] = busy_us[1].max(profile.loads[proxy] * cost(proxy));
             // Groups of different shapes meet on links too.
             for &(link, load) in profile.shares.iter().filter(|_| shares.len() > 1) {
                 tally.add(link, f64::from(load) * cost(router.medium(link) as usize) / router.rates[link as usize]);
             }
         }
         for (link, link_us) in tally.drain().filter(|&(link, _)| router.medium(link) != Medium::Blocks) {
-            let busiest = &mut busy_us[router.medium(link) as usize];
+            let busiest = &mut busy_us[usize::from(router.medium(link) != Medium::Nvlink)];
             *busiest = busiest.max(link_us);
             time_us = time_us.max(latency_us + link_us);
         }
@@ -172,7 +218,7 @@ impl<'a> Team<'a> {
         let algbw_gb_s = bytes as f64 / time_us / GBYTE;
         let busbw_gb_s = algbw_gb_s * operation.bus_factor(self.ranks().len() as u32);
         let choice = shares.first().map_or_else(|| self.choose(operation, bytes), |it| Ok(it.decision.choice()))?;
-        Ok(Prediction { bytes, time_us, latency_us: latency_us.min(time_us), algbw_gb_s, busbw_gb_s, choice, busy_us })
+        Ok(Prediction { bytes, time_us, latency_us: latency_us.min(time_us), algbw_gb_s, busbw_gb_s, choice, rival: None, busy_us })
     }
 
     /// The links that a predicted call keeps busiest.
@@ -206,14 +252,17 @@ impl<'a> Team<'a> {
     pub(crate) fn load(&self, operation: Operation, bytes: u64, calls: f64, loads: &mut Loads) -> Result<()> {
         let Simulator { router, options, .. } = self.simulator;
         for share in self.shares(operation, bytes)? {
-            let blocks = 1.0 / Pace::new(&options.constants, &share.call).slowness[Medium::Blocks as usize];
+            let profile = self.profile(&share)?;
+            let slowness = profile.pace(&options.constants, &share.call).slowness;
+            let blocks = 1.0 / slowness[Medium::Blocks as usize];
             let has_blocks = blocks.is_finite() && router.cluster.gpu != Gpu::None;
-            for &(link, load) in &self.profile(&share)?.shares {
+            for &(link, load) in &profile.shares {
                 let bytes = f64::from(load) * bytes as f64 * calls;
                 let rate = router.rates[link as usize];
                 match router.medium(link) {
                     Medium::Blocks if has_blocks => loads.add(link, bytes, rate * blocks),
                     Medium::Blocks => {}
+                    Medium::Proxy => loads.add(link, bytes, rate / slowness[Medium::Proxy as usize]),
                     _ => loads.add(link, bytes, rate),
                 }
             }
@@ -230,20 +279,26 @@ impl<'a> Team<'a> {
 
     fn shares(&self, operation: Operation, bytes: u64) -> Result<Vec<Share<'_>>> {
         ensure!(bytes <= MAX_BYTES, "a call of {bytes} bytes is over the limit of {MAX_BYTES}");
-        let cluster = self.simulator.cluster();
-        let options = &self.simulator.options;
         let mut shares = Vec::new();
         for part in &self.parts {
-            let request = Request { cluster, options, host_map: &part.host_map, operation, bytes };
-            let decision = request.decide()?;
-            let source = Source { pattern: &decision.pattern, operation, host_map: &part.host_map, widening: 1 };
-            let first = || Rc::new(Known { census: Census::new(&source), profile: Default::default() });
-            let known =
-                part.known.borrow_mut().entry((operation, decision.pattern.name())).or_insert_with(first).clone();
-            let call = Call::new(&request, &decision, known.census.chunks(), known.census.has_stages());
-            shares.push(Share { part, operation, decision, known, call });
+            let request = self.request(part, operation, bytes);
+            shares.push(self.share(part, &request, request.decide()?));
         }
         Ok(shares)
+    }
+
+    fn request<'b>(&'b self, part: &'b Part, operation: Operation, bytes: u64) -> Request<'b> {
+        let cluster = self.simulator.cluster();
+        Request { cluster, options: &self.simulator.options, host_map: &part.host_map, operation, bytes }
+    }
+
+    fn share<'b>(&self, part: &'b Part, request: &Request, decision: Decision) -> Share<'b> {
+        let operation = request.operation;
+        let source = Source { pattern: &decision.pattern, operation, host_map: &part.host_map, widening: 1 };
+        let first = || Rc::new(Known { census: Census::new(&source), profile: Default::default() });
+        let known = part.known.borrow_mut().entry((operation, decision.pattern.name())).or_insert_with(first).clone();
+        let call = Call::new(request, &decision, known.census.chunks(), known.census.has_stages());
+        Share { part, operation, decision, known, call }
     }
 
     fn lay(&self, share: &Share, fold: Fold) -> Result<(Rc<Graph>, Vec<Instance>)> {
@@ -289,7 +344,8 @@ impl<'a> Team<'a> {
             let limit = Graph::LIMIT;
             ensure!(
                 count <= limit,
-                "{name} has about {count} distinct messages here, and either fidelity takes at most {limit}"
+                "{name} has about {count} distinct messages here, and either fidelity takes at most {limit}; simulate \
+                 fewer GPUs, or name an algorithm with fewer messages, such as a ring, with --algorithm"
             );
             let laid = self.lay(share, fold)?;
             Profile::new(&self.place(share, &laid), &mut self.simulator.tallies.borrow_mut()).map(Rc::new)
@@ -317,12 +373,11 @@ impl<'a> Team<'a> {
     ) -> Result<T> {
         let options = &self.simulator.options;
         let laid = shares.iter().map(|share| self.lay(share, fold)).collect::<Result<Vec<_>>>()?;
-        let jobs = shares.iter().zip(&laid).map(|(share, laid)| Job {
-            placed: self.place(share, laid),
-            call: &share.call,
-            pace: Pace::new(&options.constants, &share.call),
-        });
-        let jobs: Vec<_> = jobs.collect();
+        let mut jobs = Vec::new();
+        for (share, laid) in shares.iter().zip(&laid) {
+            let pace = self.profile(share)?.pace(&options.constants, &share.call);
+            jobs.push(Job { placed: self.place(share, laid), call: &share.call, pace });
+        }
         let spans = events::run(&jobs, &mut self.simulator.tallies.borrow_mut()[0], progress)?;
         read(&jobs, &spans)
     }

@@ -17,6 +17,14 @@ pub(crate) fn read(path: &Path) -> Result<(String, String)> {
     Ok((name, text))
 }
 
+/// The same for another program's log, in which any bytes may stand between the lines that count.
+#[cfg(feature = "studies")]
+pub(crate) fn read_lossy(path: &Path) -> Result<(String, String)> {
+    let name = path.display().to_string();
+    let text = tutti_sys::text::read_lossy(path, MAX_FILE_MIB << 20).map_err(|cause| error!("{name}: {cause}"))?;
+    Ok((name, text))
+}
+
 /// The number and the words of each line that has any.
 pub(crate) fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
     let all = text.split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'));
@@ -25,23 +33,71 @@ pub(crate) fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
 
 /// Reads TOML, naming the line of a mistake.
 fn toml<T: DeserializeOwned>(file: &str, text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|cause| {
-        error!("{}", cause.message().trim_end()).at(file, line_at(text, cause.span().map_or(0, |span| span.start)))
-    })
+    let line = |cause: &toml::de::Error| line_at(text, cause.span().map_or(0, |span| span.start));
+    if let Err(cause) = toml::from_str::<toml::Table>(text) {
+        let line = line(&cause);
+        let found = quoted(text.lines().nth(line - 1).unwrap_or_default().trim());
+        let why = if cause.message().contains("duplicate") {
+            "repeats a key or a section"
+        } else {
+            "is not TOML; write `key = value` or `[section]`, with words in quotes and comments after #"
+        };
+        return Err(error!("{found} {why}").at(file, line));
+    }
+    toml::from_str(text).map_err(|cause| reworded(cause.message()).at(file, line(&cause)))
+}
+
+/// Serde's complaint about a key or a value, in the words of those who edit the file.
+pub(crate) fn reworded(message: &str) -> crate::Error {
+    let message = message.trim_end();
+    let (found, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
+    if let Some(key) = found.strip_prefix("unknown field ") {
+        let key = quoted(key.trim_matches('`'));
+        return error!("{key} is not a known key here; the choices are {}", expected.trim_start_matches("one of "));
+    }
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return error!("the key {key} is missing");
+    }
+    let wanted = match expected {
+        "" => return crate::Error(tutti_sys::text::plain(message)),
+        "u32" | "u64" => "a whole number from 0",
+        "f64" => "a number",
+        "a boolean" => "true or false",
+        "a string" | "path string" => "text in quotes",
+        "a sequence" => "a list",
+        _ => "a section of keys",
+    };
+    error!("this value must be {wanted}")
 }
 
 /// Reads the version first, so that a later one is not blamed for its keys.
-pub(crate) fn versioned_toml<T: DeserializeOwned>(file: &str, text: &str) -> Result<T> {
+pub(crate) fn versioned_toml<T: DeserializeOwned>(file: &str, text: &str, latest: u32) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         version: toml::Spanned<u32>,
     }
     let Versioned { version } = toml(file, text)?;
-    if *version.get_ref() != 1 {
-        let cause = error!("version {version} is not known; this Tutti reads version 1");
+    if !(1..=latest).contains(version.get_ref()) {
+        let cause = error!("version {version} is not known; this Tutti reads up to version {latest}");
         return Err(cause.at(file, line_at(text, version.span().start)));
     }
     toml(file, text)
+}
+
+/// Reads JSON, naming the line of a mistake. `what` is what the file should be.
+pub(crate) fn json<T: DeserializeOwned>(file: &str, text: &str, what: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|cause| {
+        let why = match cause.classify() {
+            serde_json::error::Category::Data => {
+                let message = cause.to_string();
+                reworded(message.rsplit_once(" at line ").map_or(&message, |(start, _)| start)).0
+            }
+            serde_json::error::Category::Eof if text.trim().is_empty() => "it is empty".into(),
+            serde_json::error::Category::Eof => "it is cut short".into(),
+            _ => format!("it stops being JSON at column {}; check the commas, quotes and brackets", cause.column()),
+        };
+        error!("this is not {what}: {why}").at(file, cause.line().max(1))
+    })
 }
 
 /// The last part of a file's path.

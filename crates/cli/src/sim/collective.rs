@@ -3,20 +3,22 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 use tutti_reduce::DataType;
 use tutti_sim::report::{self, Curve, Page, Table};
-use tutti_sim::{Axis, Operation, Options, Protocol, Simulator, Team, TreeNode};
+use tutti_sim::{Axis, BusyLink, Operation, Options, Prediction, Protocol, Simulator, Subject, Team, TreeNode, units};
 
 use super::heading::Heading;
 use super::save;
 use super::setting::{self, Setting, Sizes};
+use super::versus::{Versus, command_line};
 use crate::{Result, output, parsers};
 
 /// Time one collective at several sizes
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Collective {
     /// allreduce, allgather, reduce_scatter, alltoall, broadcast, reduce, sendrecv (round a ring) or send
+    #[arg(value_parser = Operation::of_test)]
     collective: Operation,
     /// Bytes of the larger buffer, as nccl-tests counts them
     #[arg(long, value_delimiter = ',', value_parser = parsers::size, default_value = "1k,16k,256k,4M,64M,1G")]
@@ -30,7 +32,7 @@ pub struct Collective {
     /// ll, ll128 or simple
     #[arg(long, value_parser = setting::protocol)]
     protocol: Option<Protocol>,
-    /// All groups of a kind make the call at once: tensor, data, pipeline, expert or expert_data
+    /// All groups of a kind make the call at once: tensor, data, pipeline, context, expert, expert_data or expert_tensor
     #[arg(long, help_heading = "Groups")]
     group: Option<Axis>,
     #[command(flatten)]
@@ -46,10 +48,24 @@ pub struct Collective {
     /// Write the last size's flows as a trace for Perfetto
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    versus: Versus,
+}
+
+/// The sizes on one cluster.
+struct Answer {
+    title: String,
+    cluster: String,
+    points: Vec<Prediction>,
+    /// For a page, also the powers of two between the sizes.
+    plotted: Vec<Prediction>,
+    links: Vec<BusyLink>,
+    lines: Vec<String>,
+    json: Value,
 }
 
 impl Collective {
-    pub fn answer(&self) -> Result<()> {
+    fn simulate(&self, is_own: bool) -> Result<Answer> {
         let operation = self.collective;
         let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
         let groups = match self.group {
@@ -62,32 +78,63 @@ impl Collective {
         let widening = self.data_type.widening();
         let options =
             Options { algorithm: self.algorithm.clone(), protocol: self.protocol, widening, ..self.setting.options()? };
-        let simulator = Simulator::new(&cluster, options)?;
+        let simulator = Simulator::new(&cluster, options.clone())?;
         let team = simulator.team(groups)?;
-        self.export(&team)?;
-        let points = team.predict_sizes(operation, &Vec::from_iter(self.sizes.iter().map(|&bytes| bytes as u64)))?;
+        if is_own {
+            self.export(&team)?;
+        }
+        let asked: Vec<_> = self.sizes.iter().map(|&bytes| bytes as u64).collect();
+        let is_between = |bytes: &u64| asked.iter().any(|it| it < bytes) && asked.iter().any(|it| it > bytes);
+        let powers = (0..50).map(|power| 1 << power).filter(|bytes| is_between(bytes) && !asked.contains(bytes));
+        let sizes: Vec<_> = powers.filter(|_| self.html.is_some()).chain(asked.iter().copied()).collect();
+        let plotted = team.predict_sizes(operation, &sizes)?;
+        let points = plotted[sizes.len() - asked.len()..].to_vec();
         let links = team.busiest(operation, &points[points.len() - 1])?;
 
-        let title = format!(
-            "{operation} among {ranks} ranks{}",
-            if count > 1 { format!(", in {count} groups at once") } else { String::new() }
-        );
-        let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: false };
-        let lines = heading.lines();
-        let during = format!("the call of {} bytes", points[points.len() - 1].bytes);
+        let at_once = if count > 1 { format!(", in {count} groups at once") } else { String::new() };
+        let notes = report::rival_notes(operation, &points);
+        let heading = Heading::new(&self.setting, &cluster, &options, Subject::Call(operation, count, world), &notes);
+        let json = json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
+        Ok(Answer {
+            title: format!("{operation} among {ranks} ranks{at_once}"),
+            cluster: heading.cluster(),
+            lines: heading.lines(),
+            json: heading.json(json),
+            points,
+            plotted,
+            links,
+        })
+    }
+
+    pub fn answer(&self) -> Result<()> {
+        let healthy = self.setting.healthy().map(|setting| Self { setting, ..self.clone() });
+        let cases = self.versus.cases(self, healthy, Self::simulate)?;
+        let Answer { title, cluster, points, links, .. } = cases.own();
+        let curves = |points: fn(&Answer) -> &Vec<Prediction>| {
+            let name = |name: &String| if name.is_empty() { self.collective.to_string() } else { name.clone() };
+            Vec::from_iter(cases.all.iter().map(|(own, answer)| Curve { name: name(own), points: points(answer).clone() }))
+        };
+        let both = <[Curve; 2]>::try_from(curves(|answer| &answer.points)).ok().map(|both| Table::of_curves(&both));
+        let lines = cases.lines(|answer| &answer.lines);
+        let last = &points[points.len() - 1];
+        let size = report::size(last.bytes as f64);
+        let during = format!("the call of {size}");
         if let Some(file) = &self.html {
-            let curve = Curve { name: operation.to_string(), points: points.clone() };
-            let page = Page::new(&title, &lines).curves(&[curve]).links(&during, &links).finish();
-            save(file, |out| out.write_all(page.as_bytes()))?;
+            let limit_gb_s = links.first().map(|link| last.busbw_gb_s / link.utilization);
+            let page = Page::new(&format!("{title}: {} for {size}", report::time(last.time_us)), cluster);
+            let page = both.iter().fold(page, Page::table).table(&Table::of_predictions(points));
+            let page = page.basis(&lines, &command_line()).curves(&curves(|answer| &answer.plotted), limit_gb_s);
+            save(file, |out| out.write_all(page.links(&during, links).finish().as_bytes()))?;
         }
         if self.setting.json {
-            let answer = json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
-            return heading.print_json(answer);
+            return output::print_json(&cases.json(|answer| &answer.json));
         }
-        let busiest = Table::of_links(&links[..links.len().min(4)]);
-        let busiest = if links.is_empty() { String::new() } else { format!("\nBusiest links in {during}:\n{busiest}") };
-        output::print(&format!("{title}\n{}\n\n{}{busiest}", lines.join("\n"), Table::of_predictions(&points)))
-            .map(drop)
+        let mut text = format!("{title}\n{}\n\n{}", lines.join("\n"), Table::of_predictions(points));
+        text.extend(both.map(|table| format!("\n{table}")));
+        if !links.is_empty() {
+            text += &format!("\nBusiest links in {during}:\n{}", Table::of_links(&links[..links.len().min(4)]));
+        }
+        output::print(&text).map(drop)
     }
 
     fn export(&self, team: &Team) -> Result<()> {
@@ -107,7 +154,7 @@ impl Collective {
 #[derive(Args)]
 pub struct Groups {
     /// Whose groups
-    #[arg(long, default_value = "0")]
+    #[arg(long, default_value = "0", value_parser = units::count)]
     rank: u32,
     #[command(flatten)]
     groups: Sizes,
@@ -134,6 +181,10 @@ impl Groups {
                 groups[axis.name()] = json!({ "ranks": team.ranks(), "index": index, "channels": channels });
                 continue;
             }
+            let is_plain = axis == Axis::ExpertTensor && parallelism.size(axis) == parallelism.size(Axis::Tensor);
+            if is_plain || (axis == Axis::Context && team.ranks().len() == 1) {
+                continue;
+            }
             text += &format!("\n{axis} group, place {index} of {}: {}\n", team.ranks().len(), listed(team.ranks()));
             for (at, ring) in channels.rings.iter().enumerate().filter(|(_, ring)| ring.len() > 1) {
                 text += &format!("  ring {at}: {}\n", listed(ring));
@@ -146,7 +197,7 @@ impl Groups {
                     tree.iter().find(|it| it.rank == rank).map(|own| format!("  tree {at}: {}\n", neighbours(own))),
                 );
             }
-            let host = |rank: u32| rank / cluster.gpus_per_node();
+            let host = |rank: u32| rank / cluster.gpus_per_domain();
             for (at, heads) in channels.nvls.iter().enumerate() {
                 for head in heads.iter().filter(|it| host(it.rank) == host(rank)) {
                     let beyond = if heads.len() > 1 { format!(", {}", neighbours(head)) } else { String::new() };
@@ -155,8 +206,8 @@ impl Groups {
             }
         }
         if self.setting.json {
-            let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: false };
-            return heading.print_json(json!({ "rank": rank, "parallelism": parallelism, "groups": groups }));
+            let heading = Heading::new(&self.setting, &cluster, &self.setting.options()?, Subject::Groups, &[]);
+            return output::print_json(&heading.json(json!({ "rank": rank, "parallelism": parallelism, "groups": groups })));
         }
         output::print(&text).map(drop)
     }

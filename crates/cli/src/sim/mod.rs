@@ -4,7 +4,10 @@ mod collective;
 mod fit;
 mod heading;
 mod setting;
+mod shape;
+mod sweep;
 mod training;
+mod versus;
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -28,8 +31,11 @@ Examples:
   tutti sim collective alltoall --gpu h100 --nodes 32 --as nccl --fidelity flow --routing hashed
   tutti sim workload gpt.txt --gpu h100 --gpus 1024 --html report.html
   tutti sim model llama3-70b --gpu h100 --gpus 1024 --tp 8 --pp 4 --slow-rank 7:1.5
+  tutti sim model --config config.json --gpu h100 --gpus 512 --tp 8 --pp 4 --as nccl --versus '--gpu b200'
+  tutti sim sweep --config config.json --gpu h100 --gpus 16k --global-batch 2k --tokens 15T --as nccl
   tutti sim sweep mixtral-8x7b --gpu b200 --gpus 512
   tutti sim groups --gpu h100 --gpus 64 --tp 8 --pp 2 --rank 9
+  tutti sim fit all_reduce_perf.log all_gather_perf.log --nic-gbit 400G -o mine.toml
   tutti sim fit measured/ -o mine.toml";
 
 /// Gives a question those of the examples that are its own.
@@ -45,7 +51,7 @@ enum Question {
     Groups(collective::Groups),
     Workload(training::File),
     Model(training::Generated),
-    Sweep(training::Sweep),
+    Sweep(sweep::Sweep),
     Fit(fit::Fit),
 }
 

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tutti_sim::{
-    Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape,
+    Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape, units,
 };
 
 use crate::{Result, parsers};
 
-const BUILT: [&str; 12] = [
+const BUILT: [&str; 13] = [
     "host",
     "nodes",
     "gpus_per_node",
+    "nvlink_nodes",
     "nvlink_gbyte",
     "pci_gbyte",
     "nics_per_node",
@@ -24,10 +25,10 @@ const BUILT: [&str; 12] = [
     "core_oversubscription",
 ];
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Cluster")]
 pub struct Setting {
-    /// The kind of GPU, in its usual host: a100, h100, h200, h20, b200, gh200, or none for ranks in host memory
+    /// The kind of GPU, in its usual host: a100, h100, h200, h20, b200, gh200, gb200, gb300, or none for ranks in host memory
     #[arg(long, required_unless_present_any = ["cluster", "host"])]
     gpu: Option<Gpu>,
     /// A cluster file in TOML, or one of SimAI's topology files
@@ -37,43 +38,46 @@ pub struct Setting {
     #[arg(long, value_name = "FILE")]
     host: Option<PathBuf>,
     /// How many GPUs take part [default: all]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_parser = units::positive)]
     pub gpus: Option<u32>,
     /// How many hosts there are [default: enough for the GPUs]
-    #[arg(long)]
+    #[arg(long, value_parser = units::count)]
     nodes: Option<u32>,
-    /// [default: 4 for gh200, else 8]
-    #[arg(long)]
+    /// How many GPUs a host has [default: 4 for gh200, gb200 and gb300, else 8]
+    #[arg(long, value_parser = units::count)]
     gpus_per_node: Option<u32>,
+    /// The hosts that NVLink joins [default: for gb200 and gb300, equal parts of racks of 72 GPUs; else 1]
+    #[arg(long, value_parser = units::count)]
+    nvlink_nodes: Option<u32>,
     /// GB/s each way between a GPU and the others of its host [default: the GPU's]
-    #[arg(long)]
+    #[arg(long, value_parser = units::gbyte)]
     nvlink_gbyte: Option<f64>,
     /// GB/s each way between a GPU and its NICs [default: the GPU's]
-    #[arg(long)]
+    #[arg(long, value_parser = units::gbyte)]
     pci_gbyte: Option<f64>,
     /// infiniband, roce, efa, slingshot or tcp
     #[arg(long)]
     fabric: Option<Network>,
-    /// [default: one for each GPU]
-    #[arg(long)]
+    /// How many NICs a host has [default: one for each GPU]
+    #[arg(long, value_parser = units::count)]
     nics_per_node: Option<u32>,
-    /// The rate of each NIC [default: 200 for a100 and gh200, else 400]
-    #[arg(long)]
+    /// The rate of each NIC, as in 400 or 400G [default: 200 for a100 and gh200, 800 for gb300, else 400]
+    #[arg(long, value_parser = units::gbit)]
     nic_gbit: Option<f64>,
     /// rail, fat_tree, dual_tor or dual_plane [default: rail]
     #[arg(long)]
     fabric_shape: Option<Shape>,
     /// The most ports down from a leaf [default: 64]
-    #[arg(long)]
+    #[arg(long, value_parser = units::count)]
     leaf_ports: Option<u32>,
     /// The most leaves under the same spines [default: 64]
-    #[arg(long)]
+    #[arg(long, value_parser = units::count)]
     pod_leaves: Option<u32>,
     /// A leaf's rate down over its rate up [default: 1]
-    #[arg(long)]
+    #[arg(long, value_parser = units::ratio)]
     oversubscription: Option<f64>,
     /// The same for a spine, where there are several pods [default: 1]
-    #[arg(long)]
+    #[arg(long, value_parser = units::ratio)]
     core_oversubscription: Option<f64>,
     /// adaptive or hashed [default: adaptive]
     #[arg(long)]
@@ -87,7 +91,7 @@ pub struct Setting {
     /// A GPU that computes and moves data slower, as in 7:1.5
     #[arg(long, value_name = "RANK:FACTOR", value_parser = slow_rank, help_heading = "Faults")]
     pub slow_rank: Vec<(u32, f64)>,
-    /// A link with a share of its rate, as in leaf0-spine3:0.5, nic12:0.25 or gpu3:0.5
+    /// A link with a share of its rate, as in leaf0-spine3:0.5, nic12:25% or gpu3:0.5
     #[arg(long, value_name = "LINK:SHARE", value_parser = degraded, help_heading = "Faults")]
     degrade: Vec<(String, f64)>,
     /// A link, NIC or switch that has failed
@@ -97,7 +101,7 @@ pub struct Setting {
     #[arg(long = "as", default_value = "tutti", help_heading = "Simulation")]
     pub library: Library,
     /// The most thread blocks of Tutti's calls, as TUTTI_GPU_CHANNELS sets it
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Simulation")]
+    #[arg(long, value_parser = units::positive, help_heading = "Simulation")]
     channels: Option<u32>,
     /// analytical, or flow for event-driven flows
     #[arg(long, default_value = "analytical", help_heading = "Simulation")]
@@ -110,37 +114,56 @@ pub struct Setting {
     pub json: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Groups")]
 pub struct Sizes {
-    /// The ranks of a tensor group
-    #[arg(long, alias = "tensor", default_value = "1")]
-    tp: u32,
-    /// The stages of the pipeline
-    #[arg(long, alias = "pipeline", default_value = "1")]
-    pp: u32,
-    /// The ranks of an expert group; data groups take up the rest
-    #[arg(long, alias = "expert", default_value = "1")]
-    ep: u32,
+    /// The ranks of a tensor group [default: 1, and a sweep searches it]
+    #[arg(long, alias = "tensor", value_parser = units::positive)]
+    tp: Option<u32>,
+    /// The stages of the pipeline [default: likewise]
+    #[arg(long, alias = "pipeline", value_parser = units::positive)]
+    pp: Option<u32>,
+    /// The ranks of a context group, which share each sample's tokens [default: likewise]
+    #[arg(long, alias = "context", value_parser = units::positive)]
+    cp: Option<u32>,
+    /// The ranks of an expert group; data groups take up the rest [default: likewise]
+    #[arg(long, alias = "expert", value_parser = units::positive)]
+    ep: Option<u32>,
+    /// The ranks that share each expert [default: as many of a tensor group's as leave room for --ep]
+    #[arg(long, value_parser = units::positive)]
+    pub etp: Option<u32>,
 }
 
 impl Sizes {
+    /// The tensor, pipeline, context and expert sizes.
+    pub fn given(&self) -> [Option<u32>; 4] {
+        [self.tp, self.pp, self.cp, self.ep]
+    }
+
+    /// The ranks that have room for all groups.
     pub fn product(&self) -> u32 {
-        self.tp.saturating_mul(self.pp).saturating_mul(self.ep).max(1)
+        let [tensor, stages, context, expert] = self.given().map(|size| size.unwrap_or(1));
+        let for_attention = tensor.saturating_mul(context);
+        let for_experts = self.etp.unwrap_or(tensor).saturating_mul(expert);
+        let (mut common, mut rest) = (for_attention, for_experts);
+        while rest > 0 {
+            (common, rest) = (rest, common % rest);
+        }
+        (for_attention / common).saturating_mul(for_experts).saturating_mul(stages)
     }
 
     pub fn of(&self, world: u32) -> Result<Parallelism> {
-        Ok(Parallelism::new(world, self.tp, self.pp, self.ep)?)
+        Ok(Parallelism::folded(world, self.given().map(|size| size.unwrap_or(1)), self.etp)?)
     }
 }
 
 fn slow_rank(text: &str) -> Result<(u32, f64), String> {
-    let parsed = text.split_once(':').and_then(|(rank, factor)| Some((rank.parse().ok()?, factor.parse().ok()?)));
+    let parsed = text.split_once(':').and_then(|(rank, factor)| Some((units::count(rank).ok()?, units::ratio(factor).ok()?)));
     parsed.ok_or("give a rank and how many times slower it is, as in 7:1.5".into())
 }
 
 fn degraded(text: &str) -> Result<(String, f64), String> {
-    let parsed = text.rsplit_once(':').and_then(|(link, share)| Some((link.into(), share.parse().ok()?)));
+    let parsed = text.rsplit_once(':').and_then(|(link, share)| Some((link.into(), units::share(share).ok()?)));
     parsed.ok_or("give a link and the share of its rate that is left, as in leaf0-spine3:0.5".into())
 }
 
@@ -163,6 +186,9 @@ impl Setting {
             Some(file) => Cluster::read(file)?,
             None => self.blueprint(wanted, least)?.build()?,
         };
+        if self.library == Library::Tutti {
+            cluster = cluster.with_separate_hosts()?;
+        }
         let world = wanted.unwrap_or(cluster.gpus());
         let gpus = cluster.gpus();
         if world > gpus {
@@ -213,6 +239,7 @@ impl Setting {
         Ok(Blueprint {
             nodes: self.nodes.or(gpus.map(|gpus| gpus.div_ceil(each))).unwrap_or(least / shared.unwrap_or(1)),
             gpus_per_node,
+            nvlink_nodes: self.nvlink_nodes,
             network: self.fabric.unwrap_or(usual.network),
             nics_per_node: self.nics_per_node.or(usual.nics_per_node),
             nic_gbit: self.nic_gbit.unwrap_or(usual.nic_gbit),
@@ -238,6 +265,12 @@ impl Setting {
             progress: super::progress,
             ..Options::default()
         })
+    }
+
+    /// The same without its faults, if it has any.
+    pub fn healthy(&self) -> Option<Self> {
+        let has_faults = !self.slow_rank.is_empty() || self.links().next().is_some();
+        has_faults.then(|| Self { slow_rank: Vec::new(), degrade: Vec::new(), fail: Vec::new(), ..self.clone() })
     }
 
     /// Each link with a fault, and the share of its rate that is left.

@@ -1,19 +1,21 @@
-//! Training steps: from a file, from a model's shape, and over all layouts.
+//! Training steps: from one of SimAI's files, and from a model.
 
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tutti_sim::report::{self, Curve, Page, Table};
-use tutti_sim::workload::{Model, Rows, Training, Workload};
-use tutti_sim::{Axis, Cluster, Fidelity, Options, Simulator};
+use tutti_sim::report::{self, Curve, Page, Summary, Table};
+use tutti_sim::workload::{Forecast, Plan, Rows, Step, Training, Workload};
+use tutti_sim::{Cluster, Fidelity, Options, Simulator, Subject, units};
 
 use super::heading::{Heading, printable};
 use super::save;
 use super::setting::{Setting, Sizes};
+use super::shape::{self, Shape};
+use super::versus::{Cases, Versus, command_line};
 use crate::{Result, output};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Output")]
 struct Files {
     /// Write a report
@@ -25,7 +27,7 @@ struct Files {
 }
 
 /// Time the training step in one of SimAI's workload files
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct File {
     /// The workload
     file: PathBuf,
@@ -33,211 +35,145 @@ pub struct File {
     setting: Setting,
     #[command(flatten)]
     files: Files,
+    #[command(flatten)]
+    versus: Versus,
 }
 
-/// Time a transformer's training step, from its shape
-#[derive(Args)]
+/// Time a transformer's training step, from its config.json or its shape
+#[derive(Args, Clone)]
 pub struct Generated {
     #[command(flatten)]
     shape: Shape,
+    /// The layers of each stage, or of each part if they interleave, as in 7,9,9,7 [default: as even as can be]
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',', value_parser = units::count, help_heading = "Training")]
+    #[arg(action = clap::ArgAction::Set)]
+    stage_layers: Option<Vec<u32>>,
     #[command(flatten)]
     groups: Sizes,
     #[command(flatten)]
     setting: Setting,
     #[command(flatten)]
     files: Files,
-}
-
-/// Rank the parallel layouts of a model on a cluster
-#[derive(Args)]
-pub struct Sweep {
     #[command(flatten)]
-    shape: Shape,
-    #[command(flatten)]
-    setting: Setting,
-    /// Write a report
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
-    html: Option<PathBuf>,
+    versus: Versus,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Model")]
-struct Shape {
-    /// gpt3-13b, gpt3-175b, llama3-8b, llama3-70b, llama3-405b, mixtral-8x7b or mixtral-8x22b; flags overrule it
-    #[arg(required_unless_present_all = ["layers", "hidden"])]
-    model: Option<Model>,
-    /// How many layers
-    #[arg(long)]
-    layers: Option<u32>,
-    /// The width of the activations
-    #[arg(long)]
-    hidden: Option<u32>,
-    /// The width of the keys [default: hidden]
-    #[arg(long)]
-    key_value: Option<u32>,
-    /// The width of a feed-forward block or an expert [default: 4 x hidden]
-    #[arg(long, alias = "ffn")]
-    feed_forward: Option<u32>,
-    /// Such a block has three matrices
-    #[arg(long)]
-    gated: bool,
-    /// The experts of a layer [default: 1]
-    #[arg(long)]
-    experts: Option<u32>,
-    /// The experts that a token goes to [default: 1]
-    #[arg(long)]
-    top_k: Option<u32>,
-    /// [default: 50257]
-    #[arg(long)]
-    vocabulary: Option<u32>,
-    /// The tokens of a sample [default: 2048]
-    #[arg(long)]
-    sequence: Option<u32>,
-    /// The samples of a step [default: a microbatch for each GPU]
-    #[arg(long)]
-    global_batch: Option<u32>,
-    /// The samples of a microbatch
-    #[arg(long, default_value_t = Training::default().micro_batch)]
-    micro_batch: u32,
-    /// The parts of the model on each stage
-    #[arg(long, alias = "vpp", default_value_t = Training::default().interleave)]
-    interleave: u32,
-    /// The share of a GPU's peak rate that computation reaches
-    #[arg(long, default_value_t = Training::default().efficiency)]
-    efficiency: f64,
-    /// Compute activations again in the backward pass
-    #[arg(long)]
-    recompute: bool,
-}
-
-impl Shape {
-    fn model(&self) -> Result<(Model, Training)> {
-        let mut model = match (&self.model, self.hidden) {
-            (None, Some(hidden)) => Model {
-                key_value: hidden,
-                feed_forward: hidden.saturating_mul(4),
-                ..Model { name: "custom".into(), .."gpt3-13b".parse()? }
-            },
-            (known, _) => known.clone().ok_or("name a model, or give --layers and --hidden")?,
-        };
-        let flags = [
-            (&mut model.layers, self.layers),
-            (&mut model.hidden, self.hidden),
-            (&mut model.key_value, self.key_value),
-            (&mut model.feed_forward, self.feed_forward),
-            (&mut model.experts, self.experts),
-            (&mut model.top_k, self.top_k),
-            (&mut model.vocabulary, self.vocabulary),
-            (&mut model.sequence, self.sequence),
-        ];
-        flags.into_iter().for_each(|(size, given)| *size = given.unwrap_or(*size));
-        model.is_gated |= self.gated;
-        if self.model.as_ref().is_some_and(|known| *known != model) {
-            model.name.insert_str(0, "modified ");
-        }
-        let Self { global_batch, micro_batch, interleave, efficiency, recompute, .. } = *self;
-        Ok((model, Training { global_batch, micro_batch, interleave, efficiency, recompute }))
-    }
-}
-
-/// A line, and JSON's `model`, that say what a step trains.
-fn trained(model: &Model, training: &Training, world: u32) -> (String, Value) {
-    let weights = model.parameters();
-    let samples = training.samples(world);
-    let mut keys = json!(model);
-    (keys["weights"], keys["global_batch"]) = (json!(weights as u64), json!(samples));
-    (keys["micro_batch"], keys["interleave"]) = (json!(training.micro_batch), json!(training.interleave));
-    (keys["efficiency"], keys["recompute"]) = (json!(training.efficiency), json!(training.recompute));
-    (format!("{:.1} B weights; a step has {samples} samples of {} tokens", weights / 1e9, model.sequence), keys)
+/// One step on one cluster.
+struct Answer {
+    name: String,
+    cluster: String,
+    step: Step,
+    forecast: Option<Forecast>,
+    curves: Vec<Curve>,
+    lines: Vec<String>,
+    json: Value,
 }
 
 impl File {
     pub fn answer(&self) -> Result<()> {
+        let healthy = self.setting.healthy().map(|setting| Self { setting, ..self.clone() });
+        present(&self.versus.cases(self, healthy, Self::simulate)?, &self.setting, &self.files)
+    }
+
+    fn simulate(&self, is_own: bool) -> Result<Answer> {
         let rows = Rows::read(&self.file)?;
         let (cluster, world) = self.setting.cluster(rows.gpus(), rows.least_gpus())?;
         let mut workload = rows.workload(world)?;
         if rows.gpus().is_none() && !self.setting.has_size() {
-            workload
-                .notes
-                .push(format!("the header has no all_gpus, so there are {world}; --gpus sets another number"));
+            let note = format!("the header has no all_gpus, so there are {world}; --gpus sets another number");
+            workload.notes.push(note);
         }
-        step(&workload, None, &cluster, &self.setting, &self.files)
+        simulate(&workload, None, &cluster, &self.setting, Some(&self.files).filter(|_| is_own))
     }
 }
 
 impl Generated {
     pub fn answer(&self) -> Result<()> {
-        let (model, training) = self.shape.model()?;
+        let healthy = self.setting.healthy().map(|setting| Self { setting, ..self.clone() });
+        present(&self.versus.cases(self, healthy, Self::simulate)?, &self.setting, &self.files)
+    }
+
+    fn simulate(&self, is_own: bool) -> Result<Answer> {
+        let model = self.shape.model()?;
         let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
-        let workload = model.workload(cluster.gpu, self.groups.of(world)?, &training)?;
-        step(&workload, Some((&model, &training)), &cluster, &self.setting, &self.files)
+        let training = Training { stage_layers: self.stage_layers.clone(), ..self.shape.training() };
+        let plan = Plan::new(&model, cluster.gpu, self.groups.of(world)?, training)?;
+        let workload = plan.workload(&self.setting.options()?.constants);
+        simulate(&workload, Some((&plan, self.shape.tokens)), &cluster, &self.setting, Some(&self.files).filter(|_| is_own))
     }
 }
 
-fn step(
+/// `model` is the plan and the tokens of its run. Only the case that was asked about has `files`.
+fn simulate(
     workload: &Workload,
-    model: Option<(&Model, &Training)>,
+    model: Option<(&Plan, f64)>,
     cluster: &Cluster,
     setting: &Setting,
-    files: &Files,
-) -> Result<()> {
-    let simulator = Simulator::new(cluster, setting.options()?)?;
+    files: Option<&Files>,
+) -> Result<Answer> {
+    let options = setting.options()?;
     let groups = workload.parallelism;
-    let step = workload.run(&simulator, files.trace.is_some())?;
-    let title = format!("{}: {} a step", printable(&workload.name), report::time(step.total_us));
-    let sizes =
-        [Axis::Tensor, Axis::Pipeline, Axis::Data, Axis::Expert].map(|axis| format!("{axis} {}", groups.size(axis)));
-    let mut lines = vec![format!("{} ranks: {}", groups.world(), sizes.join(", "))];
-    let mut answer = json!(step);
-    if let Some((model, training)) = model {
-        let (line, keys) = trained(model, training, groups.world());
-        let tokens_per_s = model.tokens_per_s(training, groups.world(), step.total_us);
-        lines.push(format!("{line}; {tokens_per_s:.0} tokens a second"));
-        (answer["model"], answer["tokens_per_s"]) = (keys, json!(tokens_per_s));
+    let step = workload.run(&Simulator::new(cluster, options.clone())?, files.is_some_and(|it| it.trace.is_some()))?;
+    let mut curves = Vec::new();
+    if files.is_some_and(|it| it.html.is_some()) {
+        let quick = Simulator::new(cluster, Options { fidelity: Fidelity::Analytical, ..options.clone() })?;
+        curves = Curve::of_step(workload, &step, &quick)?;
     }
-    let heading = Heading { setting, cluster, notes: &workload.notes, is_step: true };
+    let mut json = json!(step);
+    json["name"] = json!(workload.name);
+    json["parallelism"] = json!(groups);
+    let mut lines = vec![format!("{} ranks: {groups}", groups.world())];
+    let forecast = model.map(|(plan, tokens)| plan.forecast(step.total_us, tokens));
+    if let Some(((plan, _), forecast)) = model.zip(forecast) {
+        let compute_us = step.stages.iter().map(|stage| stage.compute_us).sum::<f64>() / step.stages.len() as f64;
+        (lines, json["model"]) = shape::trained(plan, &forecast, compute_us / step.total_us);
+        shape::merge(&mut json, json!(forecast));
+    }
+    let subject = model.map_or(Subject::File, |(plan, _)| Subject::Step(plan));
+    let notes = [workload.notes.clone(), report::step_notes(&step)].concat();
+    let heading = Heading::new(setting, cluster, &options, subject, &notes);
     lines.extend(heading.lines());
-    if let Some(file) = &files.trace {
-        save(file, |out| report::step_trace(&step, out))?;
-    }
-    if let Some(file) = &files.html {
-        let quick = Simulator::new(cluster, Options { fidelity: Fidelity::Analytical, ..setting.options()? })?;
-        let page = Page::new(&title, &lines).step(&step).curves(&Curve::of_step(workload, &step, &quick)?);
-        save(file, |out| out.write_all(page.links("the step", &step.links).finish().as_bytes()))?;
-    }
-    if setting.json {
-        (answer["name"], answer["parallelism"]) = (json!(workload.name), json!(groups));
-        return heading.print_json(answer);
-    }
-    let stage =
-        if step.stages.len() > 1 { format!("Stage {}, the busiest:\n", step.busiest_stage) } else { String::new() };
-    let mut text = format!("{title}\n{}\n\n{stage}{}", lines.join("\n"), Table::of_breakdown(&step));
-    if !step.calls.is_empty() {
-        text += &format!("\n{}\n{}", Table::of_calls(&step), Table::of_links(&step.links[..step.links.len().min(4)]));
-    }
-    output::print(&text).map(drop)
+    let mut json = heading.json(json);
+    let warning = Summary::new("", step.total_us, &step.stages[0], forecast).warning();
+    json["notes"].as_array_mut().into_iter().for_each(|notes| notes.extend(warning.clone().map(Value::from)));
+    Ok(Answer { name: printable(&workload.name), cluster: heading.cluster(), step, forecast, curves, lines, json })
 }
 
-impl Sweep {
-    pub fn answer(&self) -> Result<()> {
-        let (model, training) = self.shape.model()?;
-        let (cluster, world) = self.setting.cluster(None, 1)?;
-        let sweep = model.sweep(&cluster, world, &self.setting.options()?, &training)?;
-        let heading = Heading { setting: &self.setting, cluster: &cluster, notes: &[], is_step: true };
-        let title = format!("{} on {world} GPUs", model.name);
-        let (line, keys) = trained(&model, &training, world);
-        let mut lines = [vec![line], heading.lines()].concat();
-        lines.extend(
-            (sweep.too_large > 0)
-                .then(|| format!("Layouts left out as too large for the GPUs' memory: {}", sweep.too_large)),
-        );
-        if let Some(file) = &self.html {
-            save(file, |out| out.write_all(Page::new(&title, &lines).sweep(&sweep).finish().as_bytes()))?;
-        }
-        if self.setting.json {
-            return heading
-                .print_json(json!({ "model": keys, "layouts": sweep.layouts, "too_large": sweep.too_large }));
-        }
-        output::print(&format!("{title}\n{}\n\n{}", lines.join("\n"), Table::of_sweep(&sweep))).map(drop)
+/// The conclusion as text: what cannot run, the figures, and how two cases compare.
+pub fn conclusion(summaries: &[Summary]) -> String {
+    let warning = |it: &Summary| Some(format!("{}: {}\n", format!("Does not fit {}", it.name).trim_end(), it.warning()?));
+    let mut text: String = summaries.iter().filter_map(warning).collect();
+    text += &Table::of_summaries(summaries).to_string();
+    if let [first, second] = summaries {
+        text += &format!("{}\n", second.against(first));
     }
+    text
+}
+
+fn present(cases: &Cases<Answer>, setting: &Setting, files: &Files) -> Result<()> {
+    let Answer { name, cluster, step, forecast, curves, .. } = cases.own();
+    let title = format!("{name}: {} a step", report::time(step.total_us));
+    let summary = |(name, Answer { step, forecast, .. }): &(String, Answer)| {
+        Summary::new(name, step.total_us, &step.stages[step.busiest_stage], *forecast)
+    };
+    let summaries: Vec<_> = cases.all.iter().map(summary).collect();
+    let lines = cases.lines(|answer| &answer.lines);
+    if let Some(file) = &files.trace {
+        save(file, |out| report::step_trace(step, out))?;
+    }
+    if let Some(file) = &files.html {
+        let page = Page::new(&title, cluster).conclusion(&summaries, cases.own).basis(&lines, &command_line());
+        let page = forecast.iter().fold(page.step(step), |page, forecast| page.memory(&forecast.memory));
+        save(file, |out| out.write_all(page.curves(curves, None).links("the step", &step.links).finish().as_bytes()))?;
+    }
+    if setting.json {
+        return output::print_json(&cases.json(|answer| &answer.json));
+    }
+    let stage = if step.stages.len() > 1 { format!("Stage {}, the busiest:\n", step.busiest_stage) } else { String::new() };
+    let mut text = format!("{title}\n{}\n{}\n\n{stage}{}", conclusion(&summaries), lines.join("\n"), Table::of_breakdown(step));
+    text.extend(forecast.map(|forecast| format!("\n{}", Table::of_memory(&forecast.memory))));
+    if !step.calls.is_empty() {
+        text += &format!("\n{}\n{}", Table::of_calls(step), Table::of_links(&step.links[..step.links.len().min(4)]));
+    }
+    output::print(&text).map(drop)
 }

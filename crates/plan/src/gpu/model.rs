@@ -50,10 +50,24 @@ impl<'a> Model<'a> {
         let priced = |protocol| {
             let model = WithProtocol { model: self, protocol };
             let (crate::Choice { strategy, segment }, _) = select(&model, query, preferences, None);
-            let nanoseconds = LAUNCH_NS + model.cost(&strategy, query);
+            let nanoseconds = self.nanoseconds(&strategy, protocol, query);
             Choice { strategy, protocol, segment, nanoseconds }
         };
         cheapest(self.protocols().map(priced), |choice| choice.nanoseconds)
+    }
+
+    /// What a call should take by a strategy and a protocol.
+    pub fn nanoseconds(&self, strategy: &Strategy, protocol: Protocol, query: &Query) -> f64 {
+        LAUNCH_NS + WithProtocol { model: self, protocol }.cost(strategy, query)
+    }
+
+    /// The bytes a nanosecond that one block moves.
+    pub fn block_rate(protocol: Protocol) -> f64 {
+        match protocol {
+            Protocol::Ll => 6.0,
+            Protocol::Ll128 => 12.0,
+            Protocol::Simple => 60.0,
+        }
     }
 
     /// The protocol of a send and its receive, and the nanoseconds that they should take. `is_direct` says that the two
@@ -111,13 +125,12 @@ impl<'a> Model<'a> {
     /// The links of a level: between hosts, between the GPUs of a host, or within a GPU.
     fn machine(&self, level: usize, protocol: Protocol, speakers: u32) -> Machine {
         let config = self.config;
-        // A hop, and the bytes a nanosecond that one block moves.
-        let (hop_ns, per_block) = match protocol {
-            Protocol::Ll => (3000.0, 6.0),
-            Protocol::Ll128 => (3300.0, 12.0),
-            Protocol::Simple => (5000.0, 60.0),
+        let hop_ns = match protocol {
+            Protocol::Ll => 3000.0,
+            Protocol::Ll128 => 3300.0,
+            Protocol::Simple => 5000.0,
         };
-        let rate = per_block * config.channels as f64;
+        let rate = Self::block_rate(protocol) * config.channels as f64;
         let mut machine = Machine {
             hop_ns,
             send_ns: 250.0,

@@ -50,6 +50,8 @@ pub(crate) struct Decision {
     pub threads: u32,
     /// The most bytes of a chunk in a segment.
     pub segment_bytes: u64,
+    /// For Tutti on GPUs, what the engine's cost model expects the same plan to take with no bytes.
+    pub latency_us: Option<f64>,
 }
 
 /// A call of one group.
@@ -69,6 +71,11 @@ impl Request<'_> {
         }
         ensure!(self.cluster.gpu != Gpu::None, "NCCL needs GPUs");
         nccl::decide(self)
+    }
+
+    /// What NCCL chooses among, each with the microseconds that its cost model expects. None for Tutti.
+    pub fn alternatives(&self) -> Result<Vec<(Decision, f64)>> {
+        if self.options.library == Library::Nccl { nccl::alternatives(self) } else { Ok(Vec::new()) }
     }
 }
 

@@ -73,7 +73,11 @@ impl Method {
         let needs_fabric = matches!(self, CollnetChain | CollnetDirect) || (self == Nvls && !is_alone);
         let obstacles = [
             (!is_able, "it does not compute that collective here"),
-            (matches!(self, Nvls | NvlsTree) && !cluster.gpu.has_nvls(), "these GPUs have no NVSwitch that reduces"),
+            (matches!(self, Nvls | NvlsTree) && !cluster.has_nvls(), "these GPUs have no NVSwitch that reduces"),
+            (
+                matches!(self, Nvls | NvlsTree) && host_map.ranks_per_host > 32 && (has_blocks || !is_alone),
+                "it takes at most 32 ranks in an NVLink domain here",
+            ),
             (
                 matches!(self, Nvls | NvlsTree) && (host_map.ranks_per_host < 3 || host_map.heads() < 2),
                 "it needs three ranks and two rails on a host",
@@ -97,24 +101,21 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         return messages(request);
     }
     let model = Model { request, caps: Caps::of(cluster.gpu) };
-    let methods = Method::ALL.iter().filter(|it| forced.is_none_or(|forced| forced == **it));
-    let able = methods.filter(|method| method.obstacle(operation, cluster, host_map).is_none());
-    let candidates =
-        able.flat_map(|&method| Protocol::ALL.map(|protocol| (method, protocol))).filter(|&(method, protocol)| {
-            (protocol == Simple || matches!(method, Ring | Tree))
-                && options.protocol.map_or(model.allows(protocol), |it| it == protocol)
-        });
-    let best = candidates.min_by(|&one, &other| model.time(one).total_cmp(&model.time(other)));
-    let (method, protocol) =
-        best.ok_or_else(|| error!("only NCCL's ring and tree have protocols other than simple"))?;
-    let (channels, threads) = model.blocks(method, protocol);
-    Ok(Decision {
-        pattern: Pattern::Nccl(method),
-        protocol,
-        channels,
-        threads,
-        segment_bytes: u64::from(channels) << 15,
-    })
+    let best = model.candidates(forced).min_by(|&one, &other| model.time(one).total_cmp(&model.time(other)));
+    best.map(|it| model.decision(it)).ok_or_else(|| error!("only NCCL's ring and tree have protocols other than simple"))
+}
+
+/// All that NCCL could choose for a call, each with the microseconds that its cost model expects.
+pub(super) fn alternatives(request: &Request) -> Result<Vec<(Decision, f64)>> {
+    let Request { cluster, options, operation, .. } = *request;
+    if operation == Alltoall || operation.collective().is_none() {
+        let chosen = messages(request)?;
+        let protocols = [Ll, Simple].into_iter().filter(|_| options.protocol.is_none());
+        return Ok(protocols.map(|protocol| (Decision { protocol, ..chosen.clone() }, 0.0)).collect());
+    }
+    let forced = options.algorithm.as_deref().map(str::parse::<Method>).transpose()?;
+    let model = Model { request, caps: Caps::of(cluster.gpu) };
+    Ok(model.candidates(forced).map(|candidate| (model.decision(candidate), model.time(candidate))).collect())
 }
 
 fn messages(request: &Request) -> Result<Decision> {
@@ -124,7 +125,7 @@ fn messages(request: &Request) -> Result<Decision> {
         if operation == Alltoall { (host_map.ranks(), bytes / u64::from(host_map.ranks())) } else { (1, bytes) };
     let channels = if host_map.ranks_per_host > 1 { MOST_CHANNELS } else { (2 * peers).min(MOST_CHANNELS) };
     let protocol = options.protocol.unwrap_or(if each <= 16 << 10 { Ll } else { Simple });
-    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, segment_bytes: u64::MAX })
+    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, segment_bytes: u64::MAX, latency_us: None })
 }
 
 struct Model<'a> {
@@ -133,6 +134,22 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
+    fn candidates(&self, forced: Option<Method>) -> impl Iterator<Item = (Method, Protocol)> {
+        let Request { cluster, options, host_map, operation, .. } = *self.request;
+        let methods = Method::ALL.iter().filter(move |it| forced.is_none_or(|forced| forced == **it));
+        let able = methods.filter(move |method| method.obstacle(operation, cluster, host_map).is_none());
+        able.flat_map(|&method| Protocol::ALL.map(|protocol| (method, protocol))).filter(move |&(method, protocol)| {
+            (protocol == Simple || matches!(method, Ring | Tree))
+                && options.protocol.map_or(self.allows(protocol), |it| it == protocol)
+        })
+    }
+
+    fn decision(&self, (method, protocol): (Method, Protocol)) -> Decision {
+        let (channels, threads) = self.blocks(method, protocol);
+        let segment_bytes = u64::from(channels) << 15;
+        Decision { pattern: Pattern::Nccl(method), protocol, channels, threads, segment_bytes, latency_us: None }
+    }
+
     /// Between hosts, lines need writes that stay whole and in order. LL128's do not where the NIC is behind the CPU,
     /// as on GH200, and EFA's plugin turns both off on A100.
     fn allows(&self, protocol: Protocol) -> bool {
@@ -146,13 +163,13 @@ impl Model<'_> {
 
     fn search(&self, method: Method) -> Search {
         let Request { cluster, host_map, .. } = *self.request;
-        let nvlink = 0.8 * cluster.nvlink_rate() / GBYTE * cluster.gpu.reach(host_map.ranks_per_host);
+        let nvlink = 0.8 * cluster.nvlink_rate() / GBYTE * cluster.reach(host_map.ranks_per_host);
         let port = 0.96 * cluster.port_rate / GBYTE;
         let rails = f64::from(host_map.rails);
         match method {
             Nvls | NvlsTree => {
-                let channels = f64::from(host_map.heads());
-                let fastest = if cluster.gpu == Gpu::B200 { 90.0 } else { 60.0 };
+                let channels = f64::from(host_map.heads().min(MOST_CHANNELS));
+                let fastest = if cluster.gpu.is_blackwell() { 90.0 } else { 60.0 };
                 Search { channels, within: (nvlink / (channels + 1.0)).min(fastest), between: port }
             }
             _ if host_map.hosts() == 1 => {
@@ -172,8 +189,10 @@ impl Model<'_> {
                 };
                 let within = within.min(most);
                 let between = between.min(most);
-                // A few fast channels are split in two.
-                let split = if between >= 25.0 && host_map.rails <= 4 { 2.0 } else { 1.0 };
+                // Fast channels are split in two. From Hopper on, more than four are split only if they are very fast.
+                let is_ampere = cluster.gpu == Gpu::A100;
+                let least = if is_ampere || host_map.rails <= 4 { 25.0 } else { 50.0 };
+                let split = if between >= least { 2.0 } else { 1.0 };
                 Search { channels: rails * split, within: within / split, between: between / split }
             }
         }
@@ -278,7 +297,7 @@ impl Model<'_> {
     /// The search's channels are doubled, so that each of the two trees has them all.
     fn channels(&self, method: Method) -> u32 {
         match method {
-            Nvls | NvlsTree if self.request.cluster.gpu == Gpu::B200 => MOST_CHANNELS,
+            Nvls | NvlsTree if self.request.cluster.gpu.is_blackwell() => MOST_CHANNELS,
             Nvls | NvlsTree => 16,
             _ => (2 * self.search(Ring).channels as u32).min(MOST_CHANNELS),
         }

@@ -18,7 +18,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         .as_ref()
         .map_err(|cause| error!("{cause}"))?;
     let ranks = host_map.ranks();
-    let nics = host_map.rails * cluster.ganged;
+    let nics = host_map.all_rails * cluster.ganged;
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;
@@ -29,7 +29,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
             Some(query) => on_hosts(&query, &preferences, host_map, nics),
             None => (Pattern::Messages, bytes.max(1)),
         };
-        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes });
+        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes, latency_us: None });
     }
     let protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
     let model = Model { config, protocols, rails: nics };
@@ -49,7 +49,15 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         _ => Route::of_message(!config.uses_proxy),
     };
     let spread = route.spread(config, protocol, bytes.div_ceil(chunks.into()) as usize);
+    let latency_ns = match (&pattern, query) {
+        (Pattern::Tutti(strategy), Some(query)) => model.nanoseconds(strategy, protocol, &Query { bytes: 0, ..query }),
+        _ => {
+            let protocols = Protocol::ALL.map(|other| other == protocol);
+            Model { protocols, ..model }.message(0, !config.uses_proxy).1
+        }
+    };
     Ok(Decision {
+        latency_us: Some(latency_ns / 1000.0),
         pattern,
         protocol,
         channels: spread.channels as u32,

@@ -36,6 +36,8 @@ pub struct Blueprint {
     pub nodes: u32,
     /// The GPUs of a host.
     pub gpus_per_node: u32,
+    /// The hosts that NVLink joins; [`Self::hosts_per_domain`] has the default.
+    pub nvlink_nodes: Option<u32>,
     /// GB/s each way between a GPU and the others of its host.
     pub nvlink_gbyte: f64,
     /// GB/s each way between a GPU and its NICs.
@@ -66,6 +68,7 @@ impl Blueprint {
             gpu,
             nodes: 1,
             gpus_per_node: sheet.per_node,
+            nvlink_nodes: None,
             nvlink_gbyte: sheet.nvlink_gbyte,
             pci_gbyte: sheet.pci_gbyte,
             network: sheet.network,
@@ -84,12 +87,22 @@ impl Blueprint {
         self.nics_per_node.unwrap_or(if self.gpu == Gpu::None { 1 } else { self.gpus_per_node })
     }
 
+    /// The hosts of an NVLink domain. By default a job takes equal parts of racks that it fills at least half, as
+    /// schedulers place it: 32 hosts of GB200 are two domains of 16.
+    pub fn hosts_per_domain(&self) -> u32 {
+        let nodes = self.nodes.max(1);
+        let most = (self.gpu.datasheet().per_rack / self.gpus_per_node.max(1)).clamp(1, nodes);
+        let even = (most.div_ceil(2)..=most).rfind(|&hosts| nodes.is_multiple_of(hosts));
+        self.nvlink_nodes.or(even).unwrap_or(nodes.div_ceil(nodes.div_ceil(most))).min(nodes)
+    }
+
     /// The key, in a cluster file, of the first number that is out of range, and what is wrong with it.
     pub(super) fn fault(&self) -> Option<(&'static str, String)> {
         let most = f64::from(MAX_PER_NODE);
         let numbers = [
             ("gpus_per_node", self.gpus_per_node.into(), 1.0, most),
             ("nodes", self.nodes.into(), 1.0, (MAX_GPUS / self.gpus_per_node.max(1)).into()),
+            ("nvlink_nodes", self.nvlink_nodes.unwrap_or(1).into(), 1.0, (most / f64::from(self.gpus_per_node)).floor()),
             ("nvlink_gbyte", self.nvlink_gbyte, 0.001, 1e6),
             ("pci_gbyte", self.pci_gbyte, 0.001, 1e6),
             ("nics_per_node", self.nics().into(), 1.0, most),
@@ -113,9 +126,10 @@ impl Blueprint {
         if let Some((_, cause)) = self.fault() {
             return Err(crate::Error(cause));
         }
-        let nodes = self.nodes;
-        let per_node = self.gpus_per_node;
-        let nics = self.nics();
+        let joined = self.hosts_per_domain();
+        let nodes = self.nodes.div_ceil(joined);
+        let per_node = self.gpus_per_node * joined;
+        let nics = self.nics() * joined;
         // On the host every link is striped over all NICs.
         let rails = if self.gpu == Gpu::None { 1 } else { nics.min(per_node) };
         let port_rate = self.nic_gbit * GBIT * f64::from(nics) / f64::from(rails);
@@ -130,6 +144,7 @@ impl Blueprint {
             collnet: false,
             nodes,
             per_node,
+            is_mesh: self.gpu == Gpu::Gh200,
             rails,
             ganged: nics / rails,
             port_rate: port_rate.min(self.pci_gbyte * GBYTE),
@@ -137,7 +152,7 @@ impl Blueprint {
             nvlink_delays_us: Vec::new(),
             switches: Vec::new(),
             cables: Vec::new(),
-            slow: Vec::new(),
+            slow: Vec::new(), has_faults: false,
         };
         let mut builder = Builder { cluster: &mut cluster, counts: [0; 3] };
         if nodes > 1 {
@@ -153,6 +168,10 @@ impl Blueprint {
             cluster
                 .notes
                 .push("oversubscription has no effect, because the hosts need no spine; see leaf_ports".into());
+        }
+        if spines > 0 && self.oversubscription != 1.0 && self.shape == Shape::Rail && nodes <= self.leaf_ports {
+            let note = "each rail's hosts fit under one leaf, so oversubscription slows only traffic between rails";
+            cluster.notes.push(format!("{note}; see leaf_ports"));
         }
         if cores == 0 && self.core_oversubscription != 1.0 {
             cluster
@@ -170,7 +189,10 @@ impl fmt::Display for Cluster {
             write!(out, "{name}: ")?;
         }
         let ranks = if self.gpu == Gpu::None { "ranks" } else { self.gpu.name() };
-        write!(out, "{} x {} {ranks}", self.nodes, self.per_node)?;
+        write!(out, "{} x {} {ranks}", self.nodes(), self.gpus_per_node())?;
+        if self.per_node > self.gpus_per_node() {
+            write!(out, ", NVLink joins {}", self.per_node)?;
+        }
         if self.nodes == 1 {
             return Ok(());
         }

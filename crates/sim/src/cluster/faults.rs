@@ -22,6 +22,7 @@ impl Cluster {
         let further = (factor / before).max(1.0);
         self.cables.iter_mut().filter(|cable| cable.ends[0] == port).for_each(|cable| cable.rate /= further);
         self.nvlink[gpu as usize] /= factor;
+        self.has_faults = true;
         self.slow.push((gpu, factor));
         Ok(())
     }
@@ -35,6 +36,7 @@ impl Cluster {
     pub fn degrade(&mut self, link: &str, share: f64) -> Result<()> {
         let is_share = share == 0.0 || (1e-6..=1.0).contains(&share);
         ensure!(is_share, "a degraded link keeps a share of its rate from 0 to 1, not {share}");
+        self.has_faults = true;
         let link = link.trim().to_ascii_lowercase();
         if let Some(gpu) = numbered(&link, "gpu", self.gpus()) {
             ensure!(share > 0.0, "the cluster is disconnected without the NVLinks of {link}");

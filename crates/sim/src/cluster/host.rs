@@ -13,6 +13,8 @@ struct Topology {
     version: u32,
     gpus: Vec<Device>,
     nics: Vec<Nic>,
+    /// Only a report of a real machine has cores. One made from NCCL's XML has none.
+    cores: Option<Vec<serde::de::IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -39,6 +41,7 @@ struct Nic {
 struct Port {
     name: String,
     kind: Option<String>,
+    mbit: Option<u32>,
 }
 
 impl Device {
@@ -49,9 +52,23 @@ impl Device {
             (_, Some(80)) => Some(Gpu::A100),
             (_, Some(90)) if self.c2c_mbyte.is_some() => Some(Gpu::Gh200),
             (_, Some(90)) => Some(Gpu::H100),
-            (_, Some(100)) if self.c2c_mbyte.is_none() => Some(Gpu::B200),
+            (_, Some(100)) if self.c2c_mbyte.is_some() => Some(Gpu::Gb200),
+            (_, Some(100)) => Some(Gpu::B200),
+            (_, Some(103)) if self.c2c_mbyte.is_some() => Some(Gpu::Gb300),
             _ => None,
         }
+    }
+}
+
+impl Nic {
+    /// The rate and the ports of each adapter. A virtual machine lists several adapters under one device. Then their
+    /// rates add up to the device's, which they do not where one port is both an interface and an RDMA device.
+    fn adapters(&self) -> Vec<(Option<u32>, &[Port])> {
+        let sum = self.ports.iter().map(|port| port.mbit.map(u64::from)).sum::<Option<u64>>();
+        if self.ports.len() > 1 && sum.is_some() && sum == self.mbit.map(u64::from) {
+            return self.ports.chunks(1).map(|port| (port[0].mbit, port)).collect();
+        }
+        vec![(self.mbit, &self.ports)]
     }
 }
 
@@ -73,9 +90,13 @@ impl Blueprint {
     /// If the file is not such a report, or the model of its GPUs is not known.
     pub fn of_host(path: &Path, gpu: Option<Gpu>) -> Result<Self> {
         let (file, text) = text::read(path)?;
-        let Topology { version, gpus, nics } = serde_json::from_str(&text)
-            .map_err(|cause| error!("not a report of `tutti topo --json`: {cause}").at(&file, cause.line()))?;
+        let Topology { version, gpus, nics, cores } = text::json(&file, &text, "a report of `tutti topo --json`")?;
         ensure!(version == 1, "{file}: version {version} is not known; this Tutti reads version 1");
+        // Clouds' XML files list only what NCCL cannot find out by itself.
+        ensure!(
+            gpu.is_some() || !gpus.is_empty() || cores.is_none_or(|cores| !cores.is_empty()),
+            "{file}: the file it was made from does not list the GPUs; name their model with --gpu or `gpu`"
+        );
         let gpu = gpu.or(gpus.first().map_or(Some(Gpu::None), Device::model));
         let gpu =
             gpu.ok_or_else(|| error!("{file}: the model of the GPUs is not known; name it with --gpu or `gpu`"))?;
@@ -84,14 +105,15 @@ impl Blueprint {
             host.gpus_per_node = gpus.len() as u32;
             let links: f64 = first.links.iter().filter(|link| link.to != "cpu").map(|link| f64::from(link.count)).sum();
             if links > 0.0 {
-                host.nvlink_gbyte = links * if gpu == Gpu::B200 { 50.0 } else { 25.0 };
+                host.nvlink_gbyte = links * if gpu.is_blackwell() { 50.0 } else { 25.0 };
             }
         }
-        let fastest = nics.iter().map(|nic| nic.mbit).max().flatten();
-        let used: Vec<_> = nics.iter().filter(|nic| nic.mbit == fastest).collect();
+        let adapters: Vec<_> = nics.iter().flat_map(Nic::adapters).collect();
+        let fastest = adapters.iter().map(|&(mbit, _)| mbit).max().flatten();
+        let used: Vec<_> = adapters.iter().filter(|&&(mbit, _)| mbit == fastest).collect();
         host.nics_per_node = (!used.is_empty()).then_some(used.len() as u32);
         host.nic_gbit = fastest.map_or(host.nic_gbit, |mbit| f64::from(mbit) / 1000.0);
-        let ports = || used.iter().flat_map(|nic| &nic.ports);
+        let ports = || used.iter().flat_map(|&&(_, ports)| ports);
         let has_only_sockets =
             ports().next().is_some() && ports().all(|port| port.kind.as_ref().is_some_and(|it| it != "rdma"));
         host.network =

@@ -2,6 +2,8 @@
 //!
 //! A host's NICs are ganged into *rails*: one for each GPU, or for each NIC if those are fewer. One rail of one host is
 //! a *port*, called `nic` in names. Ports and then switches are the *vertices* of the fabric.
+//!
+//! Where NVLink joins several hosts, as in an NVL72 rack, that NVLink domain counts as one host here.
 
 mod blueprint;
 mod faults;
@@ -14,7 +16,7 @@ mod simai;
 use std::path::Path;
 
 pub use blueprint::{Blueprint, Shape};
-pub(crate) use router::{Climb, Medium, Router, Use};
+pub(crate) use router::{Climb, MEDIA, Medium, Router, Use};
 
 use crate::sets::Sets;
 use crate::text::{self, named};
@@ -65,6 +67,8 @@ pub struct Cluster {
     pub collnet: bool,
     nodes: u32,
     per_node: u32,
+    /// Whether a host's GPUs are linked to each other without an NVSwitch.
+    is_mesh: bool,
     pub(crate) rails: u32,
     /// The number of NICs in a port. `port_rate` is the rate of a port that is not degraded.
     pub(crate) ganged: u32,
@@ -77,6 +81,8 @@ pub struct Cluster {
     cables: Vec<Cable>,
     /// GPUs that compute slower, and by what factor.
     pub(crate) slow: Vec<(u32, f64)>,
+    /// Whether a GPU is slow, or a link degraded.
+    pub(crate) has_faults: bool,
 }
 
 impl Cluster {
@@ -109,17 +115,51 @@ impl Cluster {
 
     /// How many hosts there are.
     pub fn nodes(&self) -> u32 {
-        self.nodes
+        self.blueprint().map_or(self.nodes, |plan| plan.nodes)
     }
 
     /// How many GPUs each has.
     pub fn gpus_per_node(&self) -> u32 {
+        self.blueprint().map_or(self.per_node, |plan| plan.gpus_per_node)
+    }
+
+    /// How many GPUs NVLink joins: those of a host, or of a rack.
+    pub fn gpus_per_domain(&self) -> u32 {
         self.per_node
+    }
+
+    /// The same cluster without NVLink between hosts, which Tutti does not use. Faults are not kept.
+    ///
+    /// # Errors
+    ///
+    /// If its fabric is then too large.
+    pub fn with_separate_hosts(self) -> Result<Self> {
+        let Some(plan) = self.blueprint().filter(|plan| plan.hosts_per_domain() > 1) else { return Ok(self) };
+        let mut separate = Blueprint { nvlink_nodes: Some(1), ..plan.clone() }.build()?;
+        separate.notes.push("Tutti does not use NVLink between hosts, so their data crosses the fabric".into());
+        Ok(Self { name: self.name, routing: self.routing, pxn: self.pxn, collnet: self.collnet, ..separate })
     }
 
     /// How many GPUs there are. They are numbered host by host.
     pub fn gpus(&self) -> u32 {
+        self.nodes() * self.gpus_per_node()
+    }
+
+    /// The GPUs, and the empty places of the last NVLink domain.
+    fn places(&self) -> u32 {
         self.nodes * self.per_node
+    }
+
+    /// Whether the NVSwitches can reduce and multicast.
+    pub(crate) fn has_nvls(&self) -> bool {
+        self.gpu.has_nvls() && !self.is_mesh
+    }
+
+    /// The share of its NVLinks over which a GPU reaches the others of `together` in its host.
+    pub(crate) fn reach(&self, together: u32) -> f64 {
+        // A GH200 has links for three others, also in a host that has fewer.
+        let others = if self.gpu == Gpu::Gh200 { 3 } else { self.per_node - 1 };
+        if self.is_mesh && together > 1 { (f64::from(together - 1) / f64::from(others)).min(1.0) } else { 1.0 }
     }
 
     /// Whether flows can collide above the leaves, as far as the routing and the blueprint tell.

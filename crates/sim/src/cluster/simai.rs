@@ -2,6 +2,7 @@
 
 use super::{Cable, Cluster, GBIT, MAX_CABLES, MAX_GPUS, MAX_PER_NODE, Routing};
 use crate::error::{ensure, error};
+use crate::sets::Sets;
 use crate::text::{self, quoted, whole};
 use crate::{Gpu, Network, Result};
 
@@ -24,11 +25,21 @@ enum Node {
     Switch(u32),
 }
 
+/// The links within servers, which are sorted out once all are known.
+struct Nvlinks {
+    /// The server of each NVSwitch, by its id.
+    servers: Vec<Option<u32>>,
+    /// Links from one GPU to another.
+    direct: Vec<Cable>,
+}
+
 pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
     let mut lines = text::lines(text);
     let (top, words) = lines.next().unwrap_or_default();
     let header = header(&words).map_err(|cause| cause.at(file, top))?;
-    let (line, words) = lines.next().ok_or_else(|| error!("the line of switch ids is missing").at(file, top))?;
+    // Without switches, the line of their ids is blank.
+    let ids = if header.ids == header.gpus { Some((top, Vec::new())) } else { lines.next() };
+    let (line, words) = ids.ok_or_else(|| error!("the line of switch ids is missing").at(file, top))?;
     let nodes = nodes(&header, &words).map_err(|cause| cause.at(file, line))?;
     let mut cluster = Cluster {
         name: Some(text::file_name(file)),
@@ -41,6 +52,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         collnet: false,
         nodes: header.gpus / header.per_node,
         per_node: header.per_node,
+        is_mesh: false,
         rails: header.per_node,
         ganged: 1,
         port_rate: 0.0,
@@ -48,21 +60,26 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         nvlink_delays_us: vec![0.0; header.gpus as usize],
         switches: words[header.nvswitches as usize..].iter().map(|id| format!("switch{id}")).collect(),
         cables: Vec::new(),
-        slow: Vec::new(),
+        slow: Vec::new(), has_faults: false,
     };
-    // The line on which each GPU was last seen, and the host of each NVSwitch.
+    // The line on which each GPU was last seen.
     let mut seen = vec![top; header.gpus as usize];
-    let mut hosts = vec![None; nodes.len()];
+    let mut nvlinks = Nvlinks { servers: vec![None; nodes.len()], direct: Vec::new() };
     let mut links = 0;
     for (line, words) in lines {
-        let gpu = link(&mut cluster, &nodes, &mut hosts, &words).map_err(|cause| cause.at(file, line))?;
+        let gpu = link(&mut cluster, &nodes, &mut nvlinks, &words).map_err(|cause| cause.at(file, line))?;
         gpu.into_iter().for_each(|gpu| seen[gpu as usize] = line);
         links += 1;
     }
     if links != header.links {
         return Err(error!("the header declares {} links, but the file has {links}", header.links).at(file, top));
     }
-    if let Some(gpu) = cluster.nvlink.iter().position(|&rate| rate == 0.0).filter(|_| header.per_node > 1) {
+    if cluster.nvlink.iter().all(|&rate| rate == 0.0) {
+        join_directly(&mut cluster, &nvlinks.direct).map_err(|cause| cause.at(file, top))?;
+    } else if !nvlinks.direct.is_empty() {
+        cluster.notes.push("links from GPU to GPU carry nothing, because an NVSwitch joins the GPUs".into());
+    }
+    if let Some(gpu) = cluster.nvlink.iter().position(|&rate| rate == 0.0).filter(|_| cluster.per_node > 1) {
         return Err(error!("the fabric is disconnected: GPU {gpu} has no link to an NVSwitch").at(file, seen[gpu]));
     }
     if let Some([one, other]) = cluster.gap(|_| true) {
@@ -73,6 +90,34 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
     let access = cluster.cables.iter().filter(|cable| cable.ends[0] < header.gpus);
     cluster.port_rate = access.map(|cable| cable.rate).sum::<f64>() / f64::from(header.gpus);
     Ok(cluster)
+}
+
+/// Without NVSwitches, the GPUs that direct links join count as a host, and a GPU without any as a host by itself.
+fn join_directly(cluster: &mut Cluster, direct: &[Cable]) -> Result<()> {
+    let gpus = cluster.gpus();
+    let mut sets = Sets::new(gpus as usize);
+    for cable in direct {
+        sets.join(cable.ends);
+        for gpu in cable.ends.map(|gpu| gpu as usize) {
+            cluster.nvlink[gpu] += cable.rate;
+            cluster.nvlink_delays_us[gpu] = cluster.nvlink_delays_us[gpu].max(cable.delay_us / 2.0);
+        }
+    }
+    let (hosts, count) = sets.numbers();
+    let each = gpus / count as u32;
+    let is_regular = (0..).zip(&hosts).all(|(gpu, &host)| host == gpu / each);
+    ensure!(is_regular, "without NVSwitches, direct links must join sets of consecutive GPUs that are all of one size");
+    ensure!(each <= MAX_PER_NODE, "direct links join {each} GPUs, and at most {MAX_PER_NODE} can be simulated");
+    if each > 1 {
+        cluster.notes.push(format!("direct links join {each} GPUs, and each GPU's links are shared out evenly among them"));
+    } else if cluster.per_node > 1 {
+        cluster.notes.push("there are no NVLinks, so each GPU counts as a host and all data crosses the fabric".into());
+    }
+    cluster.is_mesh = true;
+    cluster.nodes = count as u32;
+    cluster.per_node = each;
+    cluster.rails = each;
+    Ok(())
 }
 
 fn header(words: &[&str]) -> Result<Header> {
@@ -120,7 +165,7 @@ fn quantity(word: &str, what: &str, units: &[(&str, f64)], low: f64) -> Result<f
 }
 
 /// Adds a link. Returns the GPU at its end, if any.
-fn link(cluster: &mut Cluster, nodes: &[Node], hosts: &mut [Option<u32>], words: &[&str]) -> Result<Option<u32>> {
+fn link(cluster: &mut Cluster, nodes: &[Node], nvlinks: &mut Nvlinks, words: &[&str]) -> Result<Option<u32>> {
     let [one, other, rate, delay, loss] = *words else {
         return Err(error!("a link has 5 words, not {}: two ids, a rate, a delay and an error rate", words.len()));
     };
@@ -136,7 +181,7 @@ fn link(cluster: &mut Cluster, nodes: &[Node], hosts: &mut [Option<u32>], words:
     match (nodes[low], nodes[high]) {
         (Node::Gpu(gpu), Node::Nvswitch) => {
             let own = cluster.host(gpu);
-            let host = *hosts[high].get_or_insert(cluster.host(gpu));
+            let host = *nvlinks.servers[high].get_or_insert(cluster.host(gpu));
             ensure!(host == own, "NVSwitch {high} joins GPUs of server {host} and of server {own}");
             cluster.nvlink[gpu as usize] += rate;
             cluster.nvlink_delays_us[gpu as usize] = cluster.nvlink_delays_us[gpu as usize].max(delay_us);
@@ -144,7 +189,9 @@ fn link(cluster: &mut Cluster, nodes: &[Node], hosts: &mut [Option<u32>], words:
         (Node::Gpu(from) | Node::Switch(from), Node::Switch(to)) if from != to => {
             cluster.cables.push(Cable { ends: [from, to], rate, delay_us });
         }
-        _ => return Err(error!("{one} and {other} cannot be linked: a link joins a GPU to a switch, or two switches")),
+        (Node::Gpu(from), Node::Gpu(to)) if from != to => nvlinks.direct.push(Cable { ends: [from, to], rate, delay_us }),
+        _ if one == other => return Err(error!("{one} is linked to itself")),
+        _ => return Err(error!("{one} and {other} cannot be linked: an NVSwitch has links only to GPUs")),
     }
     Ok(Some(low as u32).filter(|&gpu| gpu < cluster.gpus()))
 }

@@ -1,94 +1,100 @@
 //! One HTML file, with no script and nothing to fetch.
 
-use std::collections::BTreeSet;
+use super::{Curve, Summary, Table, charts, escaped};
+use crate::workload::{Memory, Step, Sweep};
+use crate::{Axis, BusyLink, Parallelism};
 
-use super::{Table, charts, escaped};
-use crate::workload::{Step, Sweep, Workload};
-use crate::{Axis, BusyLink, Prediction, Result, Simulator};
-
-/// One collective in one kind of group, over sizes.
-pub struct Curve {
-    /// What the legend says.
-    pub name: String,
-    /// In any order.
-    pub points: Vec<Prediction>,
-}
-
-impl Curve {
-    /// The curves of a step's costliest kinds of call, from 64 KiB to 4 GiB.
-    ///
-    /// # Errors
-    ///
-    /// If one of the calls is too large for the simulator's fidelity.
-    pub fn of_step<'a>(workload: &Workload, step: &Step, simulator: &'a Simulator<'a>) -> Result<Vec<Self>> {
-        let mut seen = BTreeSet::new();
-        let mut curves = Vec::new();
-        for call in step.calls.iter().filter(|call| seen.insert((call.group, call.collective))).take(8) {
-            let stage = if call.group == Axis::Pipeline { 0 } else { step.busiest_stage as u32 };
-            let team = simulator.team(workload.groups(stage, call.group, false))?;
-            let points = (16..=32).map(|power| team.predict(call.collective, 1 << power)).collect::<Result<_>>()?;
-            curves.push(Self { name: format!("{} {}", call.group, call.collective), points });
-        }
-        Ok(curves)
-    }
-}
-
-/// A report in the making.
+/// A report in the making. Its parts stand in the order in which they are added.
 pub struct Page(String);
 
 impl Page {
-    /// Starts with a title, and lines that say what was simulated.
-    pub fn new(title: &str, lines: &[String]) -> Self {
-        let title = escaped(title);
+    /// Starts with a title, and a line below it.
+    pub fn new(title: &str, subtitle: &str) -> Self {
+        let [title, subtitle] = [title, subtitle].map(escaped);
         let style = include_str!("page.css");
-        let lines: String = lines.iter().map(|line| format!("<p>{}</p>\n", escaped(line))).collect();
         Self(format!(
             "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n<meta name=viewport content='width=device-width'>\n\
-             <link rel=icon href='data:,'>\n<title>{title}</title>\n<style>\n{style}</style>\n<h1>{title}</h1>\n{lines}"
+             <link rel=icon href='data:,'>\n<title>{title}</title>\n<style>\n{style}</style>\n<h1>{title}</h1>\n\
+             <p>{subtitle}</p>\n"
         ))
     }
 
-    fn section(mut self, heading: &str, about: &str, body: &str) -> Self {
-        self.0 += &format!("<h2>{heading}</h2>\n<p>{}</p>\n{body}", escaped(about));
+    fn add(mut self, html: &str) -> Self {
+        self.0 += html;
         self
+    }
+
+    fn section(self, heading: &str, about: &str, body: &str) -> Self {
+        self.add(&format!("<h2>{}</h2>\n<p>{}</p>\n{body}", escaped(heading), escaped(about)))
+    }
+
+    /// Adds the figures of the step `own`, and if there are two, both side by side.
+    #[must_use]
+    pub fn conclusion(mut self, summaries: &[Summary], own: usize) -> Self {
+        for summary in summaries {
+            let name = if summaries.len() > 1 { format!(" ({})", summary.name) } else { String::new() };
+            let warning = summary.warning().map(|text| escaped(&format!("Does not fit{name}: {text}.")));
+            self.0.extend(warning.map(|text| format!("<p class=warning>{text}</p>\n")));
+        }
+        let card = |(label, text, _): &(String, String, f64)| format!("<div><b>{}</b>{}</div>", escaped(text), escaped(label));
+        let cards: String = summaries[own].figures.iter().take(5).map(card).collect();
+        self = self.add(&format!("<div class=cards>{cards}</div>\n"));
+        let [first, second] = summaries else { return self };
+        let bars = charts::bars(&[first, second].map(|summary| (summary.name.clone(), &summary.breakdown)));
+        let verdict = format!("<p class=verdict>{}</p>\n", escaped(&second.against(first)));
+        self.add(&verdict).add(&Table::of_summaries(summaries).html()).add(&bars)
+    }
+
+    /// Adds what was simulated, how far to trust it, and the command that made the page.
+    #[must_use]
+    pub fn basis(self, lines: &[String], command: &str) -> Self {
+        let items: String = lines.iter().map(|line| format!("<li>{}\n", escaped(line))).collect();
+        self.add(&format!("<h2>What was simulated</h2>\n<ul>\n{items}</ul>\n<pre>{}</pre>\n", escaped(command)))
     }
 
     /// Adds the step's breakdown, its pipeline and its calls.
     #[must_use]
     pub fn step(mut self, step: &Step) -> Self {
-        let stages = step.stages.iter().enumerate().step_by(step.stages.len().div_ceil(64));
+        let stages = step.stages.iter().enumerate().step_by(step.stages.len().div_ceil(32));
         let bars = charts::bars(&stages.map(|(at, stage)| (format!("stage {at}"), stage)).collect::<Vec<_>>());
         let about = format!(
-            "Calls count only as far as computation does not hide them. The table is of stage {}.",
+            "Calls count only as far as computation does not hide them. The table is of stage {}, the busiest.",
             step.busiest_stage
         );
         self = self.section("Where the step's time goes", &about, &(bars + &Table::of_breakdown(step).html()));
         if step.stages.len() > 1 {
-            let about = format!(
-                "{} microbatches. Gaps are the bubble, and what comes before and after them.",
-                step.microbatches
-            );
+            let about = format!("{} microbatches. In the gaps a stage waits for another.", step.microbatches);
             self = self.section("The pipeline", &about, &charts::timeline(step));
         }
         if step.calls.is_empty() {
             return self;
         }
-        self.section(
-            "Calls",
-            "Calls that overlap share links, and take longer than alone.",
-            &Table::of_calls(step).html(),
-        )
+        let about = "In all, a call counts without the part that a layer's computation hides. Calls that overlap share links.";
+        self.section("Calls", about, &Table::of_calls(step).html())
     }
 
-    /// Adds bandwidth curves, and the table of a lone one.
+    /// Adds what the fullest GPU holds.
     #[must_use]
-    pub fn curves(self, curves: &[Curve]) -> Self {
-        let table = match curves {
-            [] => return self,
-            [only] => Table::of_predictions(&only.points).html(),
-            _ => String::new(),
-        };
-        self.section("Bandwidth", "Point at a dot for its time and algorithm.", &(charts::curves(curves) + &table))
+    pub fn memory(self, memory: &Memory) -> Self {
+        let about = format!("An estimate for a GPU of stage {}, the fullest.", memory.stage);
+        self.section("Memory", &about, &Table::of_memory(memory).html())
+    }
+
+    /// Adds curves of bandwidth and of time. `limit_gb_s` is the bus bandwidth that would fill the busiest link.
+    #[must_use]
+    pub fn curves(self, curves: &[Curve], limit_gb_s: Option<f64>) -> Self {
+        if curves.iter().all(|curve| curve.points.iter().all(|point| point.bytes == 0)) {
+            return self;
+        }
+        let about = "Point at a dot for its time and algorithm.";
+        self.section("Bandwidth by size", about, &charts::bandwidths(curves, limit_gb_s))
+            .section("Time by size", "Both axes are logarithmic.", &charts::times(curves))
+    }
+
+    /// Adds a table.
+    #[must_use]
+    pub fn table(self, table: &Table) -> Self {
+        self.add(&table.html())
     }
 
     /// Adds the busiest links during something.
@@ -98,15 +104,25 @@ impl Page {
         if links.is_empty() { self } else { self.section("Busiest links", &about, &Table::of_links(links).html()) }
     }
 
-    /// Adds the layouts.
+    /// Adds the layouts, and those that were dropped.
     #[must_use]
     pub fn sweep(self, sweep: &Sweep) -> Self {
-        let name = |groups: &crate::Parallelism| {
-            [Axis::Tensor, Axis::Pipeline, Axis::Data, Axis::Expert].map(|it| groups.size(it).to_string()).join(" / ")
+        let name = |at: usize, groups: &Parallelism| {
+            let sizes = [("tp", Axis::Tensor), ("pp", Axis::Pipeline), ("cp", Axis::Context), ("ep", Axis::Expert)];
+            let used = sizes.into_iter().filter(|&(_, axis)| groups.size(axis) > 1);
+            let used: String = used.map(|(flag, axis)| format!("{flag} {}, ", groups.size(axis))).collect();
+            format!("{}. {used}dp {}", at + 1, groups.replicas())
         };
-        let rows: Vec<_> = sweep.layouts.iter().take(16).map(|it| (name(&it.parallelism), &it.breakdown)).collect();
-        let body = charts::bars(&rows) + &Table::of_sweep(sweep).html();
-        self.section("Layouts", "The fastest first, as tensor / pipeline / data / expert.", &body)
+        let first = sweep.layouts.iter().take(16).enumerate();
+        let rows: Vec<_> = first.map(|(at, layout)| (name(at, &layout.parallelism), &layout.breakdown)).collect();
+        let body = format!("{}<div class=ranked>{}</div>\n", charts::bars(&rows), Table::of_layouts(&sweep.layouts).html());
+        let about = "The fastest first. Tensor, pipeline, context, data and expert sizes are tp, pp, cp, dp and ep.";
+        let page = self.section("Layouts", about, &body);
+        if sweep.dropped.is_empty() {
+            return page;
+        }
+        let about = "Each set of sizes was tried with every micro batch, interleaving, recomputation and sharding.";
+        page.section("Layouts that were dropped", about, &Table::of_dropped(&sweep.dropped, 12).html())
     }
 
     /// The file's text.

@@ -40,7 +40,8 @@ named! {
 pub(crate) struct HostMap {
     /// The first member of each host, and the end of the last.
     starts: Vec<u32>,
-    /// The rails that every host uses.
+    /// The rails that every host has beside its members, and how many of them NCCL's channels use.
+    pub all_rails: u32,
     pub rails: u32,
     /// The most members on a host.
     pub ranks_per_host: u32,
@@ -50,7 +51,7 @@ pub(crate) struct HostMap {
 
 impl PartialEq for HostMap {
     fn eq(&self, other: &Self) -> bool {
-        (&self.starts, self.rails) == (&other.starts, other.rails)
+        (&self.starts, self.all_rails) == (&other.starts, other.all_rails)
     }
 }
 
@@ -64,7 +65,9 @@ impl HostMap {
             rails = rails.min(host.chunk_by(|&one, &other| cluster.rail(one) == cluster.rail(other)).count() as u32);
             ranks_per_host = ranks_per_host.max(host.len() as u32);
         }
-        Self { starts, rails, ranks_per_host, config: OnceCell::new() }
+        // A rack has more NICs than NCCL has channels. It takes 16, or 32 if those do not fill the NVLinks.
+        let most = if 16.0 * cluster.port_rate >= 0.8 * cluster.nvlink_rate() { 16 } else { 32 };
+        Self { starts, all_rails: rails, rails: rails.min(most), ranks_per_host, config: OnceCell::new() }
     }
 
     pub fn ranks(&self) -> u32 {

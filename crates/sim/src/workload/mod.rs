@@ -3,6 +3,7 @@
 //! A [`Workload`] comes from one of SimAI's files or from a [`Model`]. The ranks of a stage keep in step, and all its
 //! groups of one kind make each call together.
 
+mod estimate;
 mod model;
 mod pipeline;
 mod simai;
@@ -11,10 +12,11 @@ mod sweep;
 
 use std::rc::Rc;
 
-pub use model::{Model, Training};
+pub(crate) use estimate::Timer;
+pub use model::{Forecast, Latent, Memory, Model, Plan, Precision, Recompute, Sharding, Training};
 pub use simai::Rows;
 pub use step::{Breakdown, CallTotal, Span, Step};
-pub use sweep::{Layout, Sweep};
+pub use sweep::{Dropped, Layout, Search, Sweep};
 
 use crate::{Axis, Operation, Parallelism};
 
@@ -25,12 +27,28 @@ struct Call {
     bytes: u64,
 }
 
+/// How much of a call a stage need not wait for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Overlap {
+    /// The share of the call that can run beside computation, and how long that computation takes.
+    share: f64,
+    window_us: f64,
+    /// The time for which the GPU would be waiting for the CPU anyway.
+    idle_us: f64,
+}
+
+impl Overlap {
+    fn exposed_us(&self, call_us: f64) -> f64 {
+        (call_us - (self.share * call_us).min(self.window_us) - self.idle_us).max(0.0)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Action {
     /// Microseconds.
     Compute(f64),
-    /// A call that the stage waits for.
-    Block(Call),
+    /// A call that the stage waits for, as far as it does not overlap.
+    Block(Call, Overlap),
     /// A call that runs beside computation, after those started earlier in its groups.
     Start(Call),
     /// The same, but only in the step's last microbatch.

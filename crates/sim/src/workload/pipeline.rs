@@ -11,19 +11,34 @@ pub(super) struct Pass {
     pub is_backward: bool,
 }
 
-/// With `interleave` above one, the stages must divide the microbatches.
+/// Microbatches go through a stage's parts in rounds of at least as many as there are stages. This is their number.
+fn rounds(stages: u32, microbatches: u32) -> u32 {
+    (microbatches / stages).max(1)
+}
+
+/// The forward passes that a stage makes before it alternates with backward ones.
+pub(super) fn warm_up(stage: u32, stages: u32, interleave: u32, microbatches: u32) -> u64 {
+    let later = u64::from(stages - 1 - stage);
+    let longest = u64::from(microbatches.div_ceil(rounds(stages, microbatches)));
+    let ahead = if interleave == 1 { later } else { 2 * later + u64::from(interleave - 1) * longest };
+    ahead.min(u64::from(microbatches) * u64::from(interleave))
+}
+
 pub(super) fn passes(stage: u32, stages: u32, interleave: u32, microbatches: u32) -> Vec<Pass> {
-    // Microbatches go through a stage's parts in batches of as many as there are stages.
-    let pass = |number: u32, is_backward: bool| {
-        let microbatch = number / (stages * interleave) * stages + number % stages;
-        let lap = number / stages % interleave;
-        Pass { microbatch, part: stage + stages * if is_backward { interleave - 1 - lap } else { lap }, is_backward }
+    let rounds = rounds(stages, microbatches);
+    let start = move |round: u32| round * (microbatches / rounds) + round.min(microbatches % rounds);
+    let in_order = |is_backward: bool| {
+        let laps = (0..rounds).flat_map(move |round| (0..interleave).map(move |lap| (round, lap)));
+        laps.flat_map(move |(round, lap)| {
+            let part = stage + stages * if is_backward { interleave - 1 - lap } else { lap };
+            (start(round)..start(round + 1)).map(move |microbatch| Pass { microbatch, part, is_backward })
+        })
     };
-    let later = stages - 1 - stage;
-    let total = microbatches * interleave;
-    let ahead = if interleave == 1 { later } else { 2 * later + (interleave - 1) * stages }.min(total);
-    let pair = |number: u32| {
-        [(number < total).then(|| pass(number, false)), number.checked_sub(ahead).map(|it| pass(it, true))]
-    };
-    (0..total + ahead).flat_map(pair).flatten().collect()
+    let mut forward = in_order(false);
+    let mut all: Vec<_> = forward.by_ref().take(warm_up(stage, stages, interleave, microbatches) as usize).collect();
+    for backward in in_order(true) {
+        all.extend(forward.next());
+        all.push(backward);
+    }
+    all
 }

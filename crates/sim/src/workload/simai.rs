@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use super::{Action, Call, Task, Workload};
+use super::{Action, Call, Overlap, Task, Workload};
 use crate::cluster::MAX_GPUS;
 use crate::error::{ensure, error};
 use crate::team::MAX_BYTES;
@@ -127,6 +127,10 @@ fn call(name: &str, bytes: &str, usual: Axis) -> Result<Option<Call>> {
     Ok(if kind == "NONE" { None } else { Some(Call { axis, operation: operation?, bytes: bytes.ceil() as u64 }) })
 }
 
+fn blocking(call: Call) -> Action {
+    Action::Block(call, Overlap::default())
+}
+
 impl Row {
     fn parse(words: &[&str], policy: &str) -> Result<Self> {
         let columns = if policy == "HYBRID_CUSTOMIZED" { 13 } else { 12 };
@@ -210,6 +214,34 @@ impl Rows {
     ///
     /// If the header's sizes do not divide that.
     pub fn workload(&self, world: u32) -> Result<Workload> {
+        let Some(sharded) = self.with_gathers_in_data_groups() else { return self.step(world) };
+        let mut workload = sharded.step(world)?;
+        let note = "with a tensor size of 1, the allgathers are ZeRO-3's: the data group makes them, without prefetching";
+        workload.notes.push(note.into());
+        Ok(workload)
+    }
+
+    /// DeepSpeed's ZeRO-3 files have their gathers of weights where others have the tensor group's calls. A file with
+    /// sequence parallelism has gathers there too, but also reduce-scatters.
+    fn with_gathers_in_data_groups(&self) -> Option<Self> {
+        let has = |operation: Operation| {
+            let mut calls = self.rows.iter().flat_map(Row::calls).flatten();
+            calls.any(|call| call.axis == Axis::Tensor && call.operation == operation && call.bytes > 0)
+        };
+        let is_unsplit = self.header.tensor.map_or(self.header.policy != "MODEL", |tensor| tensor == 1);
+        if !is_unsplit || !has(Operation::Allgather) || has(Operation::ReduceScatter) {
+            return None;
+        }
+        let mut sharded = self.clone();
+        for call in sharded.rows.iter_mut().flat_map(|row| &mut row.phases).filter_map(|(_, call)| call.as_mut()) {
+            if call.axis == Axis::Tensor && call.operation == Operation::Allgather {
+                call.axis = Axis::Data;
+            }
+        }
+        Some(sharded)
+    }
+
+    fn step(&self, world: u32) -> Result<Workload> {
         let header = &self.header;
         let all = 0..self.rows.len();
         let mut notes = Vec::new();
@@ -288,13 +320,13 @@ impl Rows {
     }
 
     fn forward(&self, rows: Range<usize>) -> impl Iterator<Item = Task> {
-        self.rows[rows].iter().flat_map(|row| row.tasks(0, Action::Block))
+        self.rows[rows].iter().flat_map(|row| row.tasks(0, blocking))
     }
 
     fn backward(&self, rows: Range<usize>) -> impl Iterator<Item = Task> {
         rows.rev().filter(|_| self.header.policy != "DISTRIBUTED_INFERENCE").flat_map(|at| {
             self.forward(self.again(at))
-                .chain(self.rows[at].tasks(1, Action::Block))
+                .chain(self.rows[at].tasks(1, blocking))
                 .chain(self.rows[at].tasks(2, if self.is_divided { Action::StartLast } else { Action::Start }))
         })
     }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use super::pipeline::{Pass, passes};
-use super::{Action, Call, Task, Workload};
+use super::{Action, Call, Overlap, Task, Workload};
 use crate::error::ensure;
 use crate::loads::Loads;
 use crate::sharing::Sharing;
@@ -42,7 +42,7 @@ pub struct CallTotal {
     /// One of them, with nothing else under way.
     #[serde(flatten)]
     pub alone: Prediction,
-    /// What they all took in the step, hidden or not.
+    /// What they all took in the step. Of a call that overlaps a layer's computation, only the rest counts.
     pub total_us: f64,
 }
 
@@ -144,6 +144,17 @@ impl Workload {
     ///
     /// If the cluster is too small, or the step or one of its calls too large.
     pub fn run<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<Step> {
+        let (run, stages, spans) = self.play(simulator, trace)?;
+        run.sum_up(stages, spans, true)
+    }
+
+    /// The same without the links and the rivals of calls, which take long to find.
+    pub(crate) fn run_briefly<'a>(&'a self, simulator: &'a Simulator<'a>) -> Result<Step> {
+        let (run, stages, spans) = self.play(simulator, false)?;
+        run.sum_up(stages, spans, false)
+    }
+
+    fn play<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<(Run<'a>, Vec<Stage<'a>>, Vec<Span>)> {
         let world = self.parallelism.world();
         let gpus = simulator.cluster().gpus();
         let count = self.parallelism.size(Axis::Pipeline);
@@ -152,7 +163,7 @@ impl Workload {
         let tasks = each as u64 * u64::from(self.microbatches)
             + (self.before.len() + self.after.len()) as u64 * u64::from(count);
         let (limit, verb) = if trace { (MAX_TRACED, "traced") } else { (MAX_TASKS, "simulated") };
-        ensure!(tasks <= limit, "the step has {tasks} tasks, and at most {limit} can be {verb}");
+        ensure!(tasks <= limit, "the step has {tasks} tasks, and at most {limit} can be {verb}; lower the batch");
 
         let mut run = Run { workload: self, simulator, sharing: Sharing::new(2 * count as usize, 0.0) };
         let mut stages: Vec<_> = (0..count).map(|number| run.stage(number)).collect();
@@ -194,7 +205,7 @@ impl Workload {
             }
         }
         assert!(stages.iter().all(|stage| stage.wait == Wait::End), "1F1B completes");
-        run.sum_up(stages, spans)
+        Ok((run, stages, spans))
     }
 }
 
@@ -249,7 +260,7 @@ impl<'a> Run<'a> {
         let own = (number as usize..parts.len()).step_by(parallelism.size(Axis::Pipeline) as usize);
         let tasks = own.clone().flat_map(|at| parts[at].iter().flatten()).chain(before).chain(after);
         let calls = tasks.filter_map(|task| match task.action {
-            Action::Block(call) | Action::Start(call) | Action::StartLast(call) => Some((call, false)),
+            Action::Block(call, _) | Action::Start(call) | Action::StartLast(call) => Some((call, false)),
             _ => None,
         });
         let send = Call { axis: Axis::Pipeline, operation: Operation::Send, bytes: *boundary_bytes };
@@ -328,8 +339,9 @@ impl<'a> Run<'a> {
                 self.sharing.start((stage.number, 0), 1.0, time_us * stage.slowness, &[]);
                 stage.wait = Wait::Own;
             }
-            Action::Block(call) if self.is_needed(&call) => {
-                self.queue(stage, 0, name.clone(), (call, false));
+            Action::Block(call, overlap) if self.is_needed(&call) => {
+                stage.tracks[0].push_back((name.clone(), Some((call, false))));
+                self.launch(stage, 0, overlap);
                 stage.wait = Wait::Own;
             }
             Action::StartLast(_) if !is_last => {}
@@ -344,16 +356,17 @@ impl<'a> Run<'a> {
     fn queue(&mut self, stage: &mut Stage<'a>, track: usize, name: Rc<str>, key: Key) {
         stage.tracks[track].push_back((name, Some(key)));
         if stage.tracks[track].len() == 1 {
-            self.launch(stage, track);
+            self.launch(stage, track, Overlap::default());
         }
     }
 
-    fn launch(&mut self, stage: &Stage, track: usize) {
+    fn launch(&mut self, stage: &Stage, track: usize, overlap: Overlap) {
         if let Some((_, Some(key))) = stage.tracks[track].front() {
             let Prediction { time_us, busy_us, .. } = stage.calls[key].alone;
             let link = |medium: usize| (2 * stage.number + medium as u32, (busy_us[medium] / time_us).min(1.0) as f32);
             let links: Vec<_> = [0, 1].into_iter().map(link).filter(|&(_, weight)| weight > 0.0).collect();
-            self.sharing.start((stage.number, track), time_us, time_us, &links);
+            let exposed_us = overlap.exposed_us(time_us);
+            self.sharing.start((stage.number, track), exposed_us, exposed_us, if exposed_us > 0.0 { &links } else { &[] });
         }
     }
 
@@ -362,19 +375,19 @@ impl<'a> Run<'a> {
             total.count += 1;
             total.total_us += time_us;
         }
-        self.launch(stage, track);
+        self.launch(stage, track, Overlap::default());
         if track == 0 || (stage.wait == Wait::Background && track != track_of(Axis::Pipeline)) {
             stage.resume(key.map(|(call, _)| call.axis), self.sharing.now);
             self.proceed(stage);
         }
     }
 
-    fn sum_up(&self, mut stages: Vec<Stage>, spans: Vec<Span>) -> Result<Step> {
+    fn sum_up(&self, mut stages: Vec<Stage>, spans: Vec<Span>, is_detailed: bool) -> Result<Step> {
         let total_us = self.sharing.now;
         let mut loads = Loads::new(&self.simulator.router);
         for stage in &mut stages {
             stage.resume(Some(Axis::Pipeline), total_us);
-            for (&(call, is_backward), total) in &stage.calls {
+            for (&(call, is_backward), total) in stage.calls.iter().filter(|_| is_detailed) {
                 stage.teams[&(call.axis, is_backward)].load(
                     call.operation,
                     call.bytes,
@@ -385,6 +398,10 @@ impl<'a> Run<'a> {
         }
         let bubble = |at: &usize| stages[*at].breakdown.exposed_us[&Axis::Pipeline] as f32;
         let busiest_stage = (0..stages.len()).min_by(|one, other| bubble(one).total_cmp(&bubble(other))).unwrap_or(0);
+        let Stage { teams, calls, .. } = &mut stages[busiest_stage];
+        for (&(call, is_backward), total) in calls.iter_mut().filter(|_| is_detailed) {
+            total.alone.rival = teams[&(call.axis, is_backward)].rival(call.operation, &total.alone)?;
+        }
         let mut calls = Vec::<CallTotal>::new();
         for call in std::mem::take(&mut stages[busiest_stage].calls).into_values() {
             // Sends forward and backward are one row.

@@ -1,7 +1,7 @@
 //! Finds the links between two GPUs.
 //!
 //! A *link* here has one direction. Link `2 g` leaves GPU `g` over NVLink and link `2 g + 1` enters it; the fabric's
-//! follow, also in pairs, and last one for each GPU that stands for its thread blocks. Under adaptive routing, all
+//! follow, also in pairs, then one for each GPU's thread blocks, and last one for each GPU's proxy thread. Under adaptive routing, all
 //! cables between two [pools](super::pools) are one link.
 
 mod climb;
@@ -37,7 +37,12 @@ pub(crate) enum Medium {
     Nvlink,
     Fabric,
     Blocks,
+    /// The CPU thread that carries Tutti's data between a GPU's pinned slots and the network, both ways.
+    Proxy,
 }
+
+/// How many kinds of [`Medium`] there are.
+pub(crate) const MEDIA: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Edge {
@@ -56,6 +61,8 @@ pub(crate) struct Router<'a> {
     pub cluster: &'a Cluster,
     /// Bytes a microsecond, for each link.
     pub rates: Vec<f64>,
+    /// Whether data between hosts passes through proxy threads.
+    has_proxies: bool,
     trunks: Vec<Trunk>,
     /// From each vertex to switches.
     edges: Vec<Vec<Edge>>,
@@ -83,7 +90,7 @@ struct Spray {
 }
 
 impl<'a> Router<'a> {
-    pub fn new(cluster: &'a Cluster) -> Result<Self> {
+    pub fn new(cluster: &'a Cluster, has_proxies: bool) -> Result<Self> {
         let firsts = pools::find(cluster);
         let ports = cluster.ports();
         let mut numbers = FxHashMap::default();
@@ -119,8 +126,11 @@ impl<'a> Router<'a> {
             rates[link..link + 2].iter_mut().for_each(|rate| *rate += cable.rate);
         }
         let blocks = rates.len();
-        rates.resize(blocks + cluster.gpus() as usize, 1.0);
+        rates.resize(blocks + cluster.places() as usize, 1.0);
         cluster.slow.iter().for_each(|&(gpu, factor)| rates[blocks + gpu as usize] /= factor);
+        if has_proxies {
+            rates.extend_from_within(blocks..);
+        }
         for list in &mut neighbours {
             list.sort_unstable();
             list.dedup();
@@ -143,6 +153,7 @@ impl<'a> Router<'a> {
         Ok(Self {
             cluster,
             rates,
+            has_proxies,
             trunks,
             edges,
             pools,
@@ -155,19 +166,24 @@ impl<'a> Router<'a> {
     }
 
     fn nvlinks(&self) -> u32 {
-        2 * self.cluster.gpus()
+        2 * self.cluster.places()
     }
 
     pub fn medium(&self, link: u32) -> Medium {
         match link {
             _ if link < self.nvlinks() => Medium::Nvlink,
             _ if link < self.blocks(0).link => Medium::Fabric,
-            _ => Medium::Blocks,
+            _ if link < self.proxy(0).link => Medium::Blocks,
+            _ => Medium::Proxy,
         }
     }
 
     fn blocks(&self, gpu: u32) -> Use {
         Use { link: self.nvlinks() + 2 * self.trunks.len() as u32 + gpu, weight: 1.0 }
+    }
+
+    fn proxy(&self, gpu: u32) -> Use {
+        self.blocks(self.cluster.places() + gpu)
     }
 
     fn trunk(&self, link: u32) -> &Trunk {
@@ -180,6 +196,7 @@ impl<'a> Router<'a> {
             Medium::Nvlink => ([format!("gpu{}", link / 2), "nvlink".into()], 1),
             Medium::Fabric => (self.trunk(link).ends.map(|end| self.cluster.vertex_name(end)), self.trunk(link).cables),
             Medium::Blocks => return (format!("gpu{} thread blocks", link - self.blocks(0).link), 1),
+            Medium::Proxy => return (format!("gpu{} proxy thread", link - self.proxy(0).link), 1),
         };
         ends.rotate_left(link as usize % 2);
         (ends.join(" > "), cables)
@@ -234,6 +251,9 @@ impl<'a> Router<'a> {
         if cluster.host(from) == cluster.host(to) {
             self.within(from, to, uses);
             return Ok(0.0);
+        }
+        if self.has_proxies {
+            uses.extend([self.proxy(from), self.proxy(to)]);
         }
         let (sink, last) = self.port(to, cluster.rail(to));
         let (source, first) = self.port(from, if pxn { sink % cluster.rails } else { cluster.rail(from) });

@@ -1,0 +1,92 @@
+//! The layouts of a model on a cluster.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::{Value, json};
+use tutti_sim::Subject;
+use tutti_sim::report::{self, Page, Summary, Table};
+use tutti_sim::workload::{self, Plan};
+
+use super::heading::Heading;
+use super::save;
+use super::setting::{Setting, Sizes};
+use super::shape::{self, Shape};
+use super::training::conclusion;
+use super::versus::{Versus, command_line};
+use crate::{Result, output};
+
+/// Rank the parallel layouts of a model on a cluster
+#[derive(Args, Clone)]
+pub struct Sweep {
+    #[command(flatten)]
+    shape: Shape,
+    #[command(flatten)]
+    groups: Sizes,
+    #[command(flatten)]
+    setting: Setting,
+    /// Write a report
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    versus: Versus,
+}
+
+struct Answer {
+    title: String,
+    /// The fastest layout, as the flags of `tutti sim model`.
+    best: String,
+    sweep: workload::Sweep,
+    lines: Vec<String>,
+    json: Value,
+}
+
+impl Sweep {
+    fn search(&self) -> Result<Answer> {
+        let model = self.shape.model()?;
+        let (cluster, world) = self.setting.cluster(None, self.groups.product())?;
+        let options = self.setting.options()?;
+        let sweep = model.sweep(&cluster, world, &options, &self.shape.search(&self.groups))?;
+        let best = &sweep.layouts[0];
+        let plan = Plan::new(&model, cluster.gpu, best.parallelism, best.training.clone())?;
+        let notes = plan.workload(&options.constants).notes;
+        let heading = Heading::new(&self.setting, &cluster, &options, Subject::Step(&plan), &notes);
+        let (lines, keys) = shape::trained(&plan, &best.forecast, best.breakdown.compute_us / best.total_us);
+        let mut json = json!(sweep);
+        json["model"] = keys;
+        Ok(Answer {
+            title: format!("{} on {world} GPUs: {} a step", model.name, report::time(best.total_us)),
+            best: plan.flags(),
+            lines: [lines, heading.lines()].concat(),
+            json: heading.json(json),
+            sweep,
+        })
+    }
+
+    pub fn answer(&self) -> Result<()> {
+        let healthy = self.setting.healthy().map(|setting| Self { setting, ..self.clone() });
+        let cases = self.versus.cases(self, healthy, |question, _| question.search())?;
+        let Answer { title, best, sweep, .. } = cases.own();
+        let summary = |(name, answer): &(String, Answer)| {
+            let best = &answer.sweep.layouts[0];
+            Summary::new(name, best.total_us, &best.breakdown, Some(best.forecast))
+        };
+        let summaries: Vec<_> = cases.all.iter().map(summary).collect();
+        let lines = cases.lines(|answer| &answer.lines);
+        let best = format!("The fastest layout is {best}");
+        if let Some(file) = &self.html {
+            let page = Page::new(title, &best).conclusion(&summaries, cases.own).basis(&lines, &command_line());
+            save(file, |out| out.write_all(page.sweep(sweep).finish().as_bytes()))?;
+        }
+        if self.setting.json {
+            return output::print_json(&cases.json(|answer| &answer.json));
+        }
+        let layouts = Table::of_layouts(&sweep.layouts);
+        let mut text = format!("{title}\n{best}\n{}\n{}\n\n{layouts}", conclusion(&summaries), lines.join("\n"));
+        if !sweep.dropped.is_empty() {
+            text += &format!("\n{}", Table::of_dropped(&sweep.dropped, 4));
+            text += "--json lists them all. --tp, --pp, --cp and --ep keep the search to some sizes.\n";
+        }
+        output::print(&text).map(drop)
+    }
+}

@@ -1,0 +1,33 @@
+//! One collective over sizes, for charts and tables.
+
+use std::collections::BTreeSet;
+
+use crate::workload::{Step, Workload};
+use crate::{Axis, Prediction, Result, Simulator};
+
+/// One collective in one kind of group, over sizes.
+pub struct Curve {
+    /// What the legend says.
+    pub name: String,
+    /// In any order.
+    pub points: Vec<Prediction>,
+}
+
+impl Curve {
+    /// The curves of a step's costliest kinds of call, from 64 KiB to 4 GiB.
+    ///
+    /// # Errors
+    ///
+    /// If one of the calls is too large for the simulator's fidelity.
+    pub fn of_step<'a>(workload: &Workload, step: &Step, simulator: &'a Simulator<'a>) -> Result<Vec<Self>> {
+        let mut seen = BTreeSet::new();
+        let mut curves = Vec::new();
+        for call in step.calls.iter().filter(|call| seen.insert((call.group, call.collective))).take(8) {
+            let stage = if call.group == Axis::Pipeline { 0 } else { step.busiest_stage as u32 };
+            let team = simulator.team(workload.groups(stage, call.group, false))?;
+            let points = (16..=32).map(|power| team.time(call.collective, 1 << power, &drop)).collect::<Result<_>>()?;
+            curves.push(Self { name: format!("{} group's {}", call.group, call.collective), points });
+        }
+        Ok(curves)
+    }
+}
