@@ -73,8 +73,10 @@ fn mistakes_are_named_with_their_lines() {
     refused(Cluster::parse("t", &TOPOLOGY.replace("7 8 400", "6 8 400")), "t:9: the fabric is disconnected");
     refused(Cluster::parse("t", &TOPOLOGY.replace("3 10", "3 11")), "t:1: the header declares 11 links");
     refused(Cluster::parse("c", &CLUSTER.replace("version = 1", "version = 2")), "c:1: version 2");
-    refused(Cluster::parse("c", &CLUSTER.replace("= 800", "= -1")), "c:6: nic_gbit must be");
-    refused(Cluster::parse("c", &CLUSTER.replace("kind", "kinds")), "c:8: unknown field `kinds`");
+    refused(Cluster::parse("c", &CLUSTER.replace("= 800", "= -1")), "c:6: nic_gbit: `-1` is not a rate");
+    refused(Cluster::parse("c", &CLUSTER.replace("kind", "kinds")), "c:8: `kinds` is not a known key here");
+    refused(Cluster::parse("c", &CLUSTER.replace("\"roce\"", "roce")), "c:8: `kind = roce` is not TOML");
+    refused(Cluster::parse("c", &CLUSTER.replace("nodes = 4", "")), "the key `nodes` is missing");
 }
 
 #[test]
@@ -95,9 +97,43 @@ fn a_gpu_is_known_by_a_whole_word_of_its_name() {
     let gpu = |name| Cluster::parse("t", &TOPOLOGY.replace("A100", name)).map(|cluster| cluster.gpu);
     let known = ["H20", "h200", "NVIDIA_H800", "A100-SXM4-80GB"].map(|name| gpu(name).unwrap());
     assert_eq!(known, [Gpu::H20, Gpu::H200, Gpu::H100, Gpu::A100]);
-    for name in ["GB200", "RTX_A1000", "none"] {
+    for name in ["GB20", "RTX_A1000", "none"] {
         refused(gpu(name), "not a known type of GPU");
     }
+}
+
+#[test]
+fn a_cluster_files_numbers_may_have_units() {
+    let text = CLUSTER.replace("= 800", "= '800G'").replace("oversubscription = 2", "oversubscription = '2:1'");
+    assert_eq!(Cluster::parse("c", &text).unwrap(), Cluster::parse("c", CLUSTER).unwrap());
+}
+
+#[test]
+fn a_topology_needs_no_nvswitch() {
+    let fabric = "0 4 100Gbps 0ms 0\n1 4 100Gbps 0ms 0\n2 4 100Gbps 0ms 0\n3 4 100Gbps 0ms 0\n";
+    let direct = "0 1 800Gbps 0ms 0\n2 3 800Gbps 0ms 0\n";
+    let send_gbit = |text: String, pair: [u32; 2]| {
+        let cluster = Cluster::parse("t", &text).unwrap();
+        let simulator = Simulator::new(&cluster, nccl("")).unwrap();
+        8.0 * simulator.team(vec![pair.into()]).unwrap().predict(Operation::Send, 1 << 34).unwrap().algbw_gb_s
+    };
+    near(send_gbit(format!("5 2 0 1 4 A100\n4\n{fabric}"), [0, 1]), 100.0, 0.03);
+    near(send_gbit(format!("5 2 0 1 6 A100\n4\n{fabric}{direct}"), [0, 2]), 100.0, 0.03);
+    assert!((500.0..800.0).contains(&send_gbit(format!("5 2 0 1 6 A100\n4\n{fabric}{direct}"), [0, 1])));
+    refused(Cluster::parse("t", &format!("5 2 0 1 5 A100\n4\n{fabric}0 2 800Gbps 0ms 0")), "consecutive GPUs");
+}
+
+#[test]
+fn a_host_from_a_clouds_file_has_all_its_adapters_and_needs_its_gpus_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("host.json");
+    let port = serde_json::json!({ "name": "mlx5", "kind": "rdma", "mbit": 400_000 });
+    let nic = serde_json::json!({ "mbit": 1_600_000, "ports": [port, port, port, port] });
+    let report = serde_json::json!({ "version": 1, "cores": [], "gpus": [], "nics": [nic, nic] });
+    std::fs::write(&file, report.to_string()).unwrap();
+    refused(Blueprint::of_host(&file, None), "does not list the GPUs; name their model with --gpu");
+    let host = Blueprint::of_host(&file, Some(Gpu::B200)).unwrap();
+    assert_eq!((host.nics(), host.nic_gbit), (8, 400.0));
 }
 
 #[test]

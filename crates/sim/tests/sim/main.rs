@@ -2,9 +2,13 @@
 
 mod calls;
 mod files;
+mod fits;
+mod models;
+mod properties;
 mod reference;
 mod steps;
 mod stored;
+mod sweeps;
 
 use tutti_sim::{Blueprint, Cluster, Fidelity, Gpu, Library, Operation, Options, Prediction, Simulator};
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tutti_sim::fit::Tables;
+use tutti_sim::fit::{Measurements, Score, Setup};
 use tutti_sim::workload::Rows;
 use tutti_sim::{Cluster, Constants, Operation, Options, Simulator};
 
@@ -20,30 +20,29 @@ fn files(folder: &str) -> impl Iterator<Item = PathBuf> {
     data(folder).into_iter().flat_map(|folder| folder.read_dir().unwrap()).map(|entry| entry.unwrap().path())
 }
 
-#[test]
-fn the_constants_match_the_measured_tables() {
-    let Some(folder) = data("measured") else { return };
-    let mean = Tables::read(&folder).unwrap().scores(&Constants::default()).pop().unwrap();
-    assert!(mean.error < 12.0 && mean.large_error.unwrap() < 7.0, "{mean:?}");
+/// The errors of the built-in constants, in percent, with the summaries last.
+fn errors(path: PathBuf, only: &[String]) -> Vec<Score> {
+    Measurements::read(&[path], &Setup::default(), only).unwrap().scores(&Constants::default()).unwrap()
 }
 
 #[test]
-fn a_fit_finds_a_cluster_that_is_slower_than_its_priors() {
-    let (folder, cluster) = (tempfile::tempdir().unwrap(), h100(1));
-    let row = |power: u32| {
-        format!("{},{}\n", 1_u64 << power, 1.5 * predict(&cluster, nccl(""), Operation::Allgather, 1 << power).time_us)
-    };
-    std::fs::write(folder.path().join("a.csv"), format!("bytes,time_us\n{}", [12, 20, 28, 32].map(row).concat()))
-        .unwrap();
-    std::fs::write(
-        folder.path().join("index.csv"),
-        "Name;collective;gpu;nodes;gpus_per_node\r\n \r\na;allgather;h100;1;8",
-    )
-    .unwrap();
-    let tables = Tables::read(folder.path()).unwrap();
-    near(tables.scores(&Constants::default())[0].error, 100.0 / 3.0, 1e-6);
-    std::fs::write(folder.path().join("fit.toml"), tables.fit().to_toml()).unwrap();
-    assert!(tables.scores(&Constants::read(&folder.path().join("fit.toml")).unwrap())[0].error < 2.0);
+fn the_constants_match_the_measured_tables() {
+    let Some(folder) = data("measured") else { return };
+    let mean = errors(folder.clone(), &[]).pop().unwrap();
+    assert!(mean.error < 6.75 && mean.large_error.unwrap() < 4.5, "{mean:?}");
+    let racks = errors(folder, &["gb".into()]);
+    assert!(racks.len() == 8 && racks[7].error < 15.0, "{racks:?}");
+}
+
+#[test]
+fn the_constants_match_the_published_steps() {
+    let Some(file) = data("steps/published.csv") else { return };
+    let mut summaries = errors(file, &[]);
+    summaries.retain(|score| score.cluster.is_none());
+    assert_eq!(summaries.len(), 5);
+    for Score { name, error, .. } in summaries {
+        assert!(error < if name.contains("experts") { 25.0 } else { 6.0 }, "{name}: {error}");
+    }
 }
 
 #[test]
@@ -70,9 +69,3 @@ fn simais_files_run() {
     }
 }
 
-#[test]
-fn answers_state_the_error_that_the_manual_does() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/simulator.md")).unwrap();
-    let [all, large] = Constants::ERROR_PERCENT;
-    assert!(manual.contains(&format!("leaves it out | {all} % | {large} % |")));
-}

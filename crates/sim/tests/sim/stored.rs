@@ -15,6 +15,7 @@ fn a_cluster_file_of_version_1_is_read_whole() {
         gpu: Gpu::H200,
         nodes: 12,
         gpus_per_node: 4,
+        nvlink_nodes: None,
         nvlink_gbyte: 375.0,
         pci_gbyte: 50.5,
         network: Network::Roce,
@@ -38,9 +39,29 @@ fn a_host_of_version_1_is_read_whole() {
     assert_eq!(Blueprint::of_host(&sample("host-1.json"), None).unwrap(), expected);
 }
 
+/// The keys of a file of constants, and those that are written once it has been read.
+fn stored_and_read(name: &str) -> [toml::Table; 2] {
+    let file = sample(name);
+    let texts = [std::fs::read_to_string(&file).unwrap(), Constants::read(&file).unwrap().to_toml()];
+    texts.map(|text| toml::from_str(&text).unwrap())
+}
+
 #[test]
-fn constants_of_version_1_are_read_whole() {
-    let file = sample("constants-1.toml");
-    let [stored, read] = [std::fs::read_to_string(&file).unwrap(), Constants::read(&file).unwrap().to_toml()];
-    assert_eq!(toml::from_str::<toml::Table>(&read).unwrap(), toml::from_str(&stored).unwrap());
+fn constants_of_version_1_are_read_whole_and_get_the_built_in_ones_that_they_lack() {
+    let [mut expected, read] = stored_and_read("constants-1.toml");
+    let built_in: toml::Table = toml::from_str(&Constants::default().to_toml()).unwrap();
+    let gpus = expected["gpu"].as_table_mut().unwrap();
+    for (_, gpu) in gpus.iter_mut() {
+        gpu.as_table_mut().unwrap().insert("ll128_gap".into(), 1.0.into());
+    }
+    gpus.insert("gb200".into(), built_in["gpu"]["gb200"].clone());
+    expected.insert("compute".into(), built_in["compute"].clone());
+    expected.insert("version".into(), 2.into());
+    assert_eq!(read, expected);
+}
+
+#[test]
+fn constants_of_version_2_are_read_whole() {
+    let [stored, read] = stored_and_read("constants-2.toml");
+    assert_eq!(read, stored);
 }
