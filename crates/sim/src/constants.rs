@@ -50,6 +50,7 @@ table!(OfGpu {
     /// A trip through the NVSwitch when it reduces or multicasts, and the share of NVLink's rate then.
     switch_us: TIME,
     switch_efficiency: SHARE,
+    /// Like `ramp_kib`, for 8 GPUs. Each GPU fills a pipeline of its own, so it grows with their number.
     switch_ramp_kib: AMOUNT,
     /// The protocols' `ll128_gap` is multiplied by this on these GPUs' hosts.
     #[serde(default = "one")]
@@ -73,6 +74,8 @@ table!(OfCompute {
     memory_efficiency: SHARE,
     /// The share of a tensor group's call that runs beside the products of matrices.
     tensor_overlap: SHARE,
+    /// The share of an expert group's alltoall that runs beside another microbatch's computation.
+    expert_overlap: SHARE,
     /// What the CPU takes to launch a layer's forward and backward passes: a dense layer's, and one with experts.
     layer_us: AMOUNT,
     expert_layer_us: AMOUNT,
@@ -118,7 +121,7 @@ table!(OfProtocols {
     ll128_gap: SHARE,
     /// The largest message that a forwarding rank passes on in one slice.
     slice_kib: AMOUNT,
-    /// The share of a slice's time for which a rank holds it before forwarding it within a host.
+    /// The share of a slice's time for which a rank holds it before forwarding it within a host, under Simple.
     near_relay: SHARE,
     /// The share of the network's rate that remains in an alltoall.
     alltoall_efficiency: SHARE,

@@ -2,10 +2,9 @@
 
 use std::ops::{Add, Mul};
 
-use tutti_plan::Machine;
 use tutti_plan::gpu::{Model, Protocol};
 
-use crate::choice::{Decision, Request};
+use crate::choice::{Decision, Engine, Request};
 use crate::cluster::{GBYTE, MEDIA};
 use crate::graph::{FABRIC_SWITCH, Message, NVSWITCH};
 use crate::schedules::{Method, Pattern};
@@ -16,6 +15,9 @@ const MOST_SEGMENTS: u64 = 64;
 /// The payload of one of NCCL's slots, by protocol.
 const SLOT_BYTES: [f64; 3] = [32_768.0, 576_000.0, 524_288.0];
 
+/// LL128's hop in a chain as a share of its hop in a ring, as in NCCL's own table of latencies.
+const CHAIN_LL128_HOP: f64 = 1.25 / 1.9;
+
 /// The slots of one of NCCL's links.
 const SLOTS: f64 = 8.0;
 
@@ -24,6 +26,9 @@ const FULL_GAP_BYTES: f64 = 32_768.0;
 
 /// Up to about this size a NIC sends a message without a handshake.
 const EAGER_BYTES: f64 = 8192.0;
+
+/// An estimate of what one core copies from main memory, which is where a GPU leaves its data.
+const COPY_GBYTE: f64 = 12.0;
 
 /// How Tutti's latency is shared out along a chain: a hop between hosts counts for so many within a host.
 const FAR_OVER_NEAR: f64 = 6.0;
@@ -111,15 +116,18 @@ pub(crate) struct Call {
     /// The rails of a host, and the bytes a microsecond of each.
     rails: f64,
     port_rate: f64,
+    /// The same of all its rails together.
+    host_rate: f64,
     reach: f64,
-    /// The share of a ring's hops that cross between hosts.
-    far_share: f64,
+    ranks_per_host: f64,
     /// The turns that a ring's link makes in a row.
     ring_turns: f64,
     /// As in the decision.
-    engine_latency_us: Option<f64>,
+    engine: Option<Engine>,
     is_messages: bool,
     uses_nvswitch: bool,
+    /// Whether data goes up and down a chain in each host.
+    has_chains: bool,
     /// Whether streams from several hosts meet in a tree, or in an alltoall.
     is_tree: bool,
     is_alltoall: bool,
@@ -144,12 +152,14 @@ impl Call {
                 / channels,
             rails: host_map.rails.into(),
             port_rate: cluster.port_rate.max(1e-9),
+            host_rate: cluster.port_rate.max(1e-9) * f64::from(cluster.rails),
+            ranks_per_host: host_map.ranks_per_host.into(),
             reach: cluster.reach(host_map.ranks_per_host),
-            far_share: f64::from(host_map.hosts()) / f64::from(host_map.ranks()),
             ring_turns: f64::from(host_map.ranks() - 1) * if operation == Operation::Allreduce { 2.0 } else { 1.0 },
-            engine_latency_us: decision.latency_us,
+            engine: decision.engine,
             is_messages: decision.pattern == Pattern::Messages,
             uses_nvswitch: matches!(decision.pattern, Pattern::Nccl(Method::Nvls | Method::NvlsTree)),
+            has_chains: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::CollnetChain)),
             is_tree: matches!(decision.pattern, Pattern::Nccl(Method::Tree | Method::NvlsTree)) && host_map.hosts() > 2,
             is_alltoall: operation == Operation::Alltoall,
         }
@@ -163,45 +173,47 @@ pub(crate) struct Pace {
     pub slowness: [f64; MEDIA],
     /// The least time that a turn of a link between hosts adds to its hop in the chain.
     pub gap_us: f64,
-    /// The fabric's slowness under Simple, which is all that Tutti sends between hosts.
-    plain_slowness: f64,
+    /// The slowness of NVLink and of the fabric once pipelines are full. Tutti sends only Simple between hosts.
+    steady_slowness: [f64; 2],
 }
 
 impl Pace {
     /// `chain` is the call's longest chain of hops.
     pub fn new(constants: &Constants, call: &Call, chain: &Hops) -> Self {
-        let fitted = Self::fitted(constants, call);
-        match call.engine_latency_us {
-            Some(latency_us) => fitted.through_host_memory(call, chain, latency_us),
+        let fitted = Self::fitted(constants, call, chain);
+        match call.engine {
+            Some(engine) => fitted.through_host_memory(call, chain, engine),
             None => fitted,
         }
     }
 
     /// Tutti's GPU engine has not been measured, so its latency and the rates of its thread blocks and its proxy thread
     /// are its own cost model's. The rates of NVLink and of the fabric stay the fitted ones.
-    fn through_host_memory(self, call: &Call, chain: &Hops, latency_us: f64) -> Self {
-        // The proxy copies each byte into a packet or out of one. A socket's rate is for each way.
+    fn through_host_memory(self, call: &Call, chain: &Hops, engine: Engine) -> Self {
+        let latency_us = engine.latency_us;
+        // Over an RDMA fabric the proxy only copies each byte into a packet or out of one.
         let proxy_gbyte = match call.network {
-            Network::Tcp => 2.0 * Machine::network(1, 1, 1).wire_rate,
-            _ => Machine::shared_memory(1, 1).write_rate,
+            Network::Tcp => Model::proxy_rate(),
+            _ => COPY_GBYTE,
         };
-        let block_rate = Model::block_rate(call.protocol) * GBYTE;
+        let block_rate = engine.block_gbyte * GBYTE;
         let mut hop_us = [0.0; 7];
         hop_us[Hop::Near as usize] = 1.0;
         hop_us[Hop::Far as usize] = FAR_OVER_NEAR;
         let launch_us = self.launch_us.min(latency_us / 2.0);
         let scale = (latency_us - launch_us) / chain.cost(&hop_us).max(1.0);
         hop_us = hop_us.map(|share| share * scale);
-        // A rank that forwards holds one block's slice.
-        hop_us[Hop::NearRelay as usize] = call.message_bytes / block_rate;
-        hop_us[Hop::FarRelay as usize] = call.message_bytes / call.port_rate.min(proxy_gbyte * GBYTE);
+        // A rank that forwards holds a slice of each block, and those share the proxy and the rails.
+        let held_bytes = call.message_bytes * call.channels;
+        hop_us[Hop::NearRelay as usize] = held_bytes / (engine.blocks * block_rate);
+        hop_us[Hop::FarRelay as usize] = held_bytes / call.host_rate.min(proxy_gbyte * GBYTE);
         hop_us[Hop::Delay as usize] = 1.0;
-        let [nvlink, _, _, _] = self.slowness;
-        let slowness = [nvlink, self.plain_slowness, 1.0 / (call.channels * block_rate), 1.0 / (proxy_gbyte * GBYTE)];
-        Self { launch_us, hop_us, slowness, gap_us: 0.0, plain_slowness: self.plain_slowness }
+        let [nvlink, fabric] = self.steady_slowness;
+        let slowness = [nvlink, fabric, 1.0 / (engine.blocks * block_rate), 1.0 / (proxy_gbyte * GBYTE)];
+        Self { launch_us, hop_us, slowness, gap_us: 0.0, ..self }
     }
 
-    fn fitted(constants: &Constants, call: &Call) -> Self {
+    fn fitted(constants: &Constants, call: &Call, chain: &Hops) -> Self {
         let (gpu, fabric) = constants.of(call.gpu, call.network);
         let all = &constants.protocols;
         let pick = |by_protocol: [f64; 3]| by_protocol[call.protocol as usize];
@@ -210,11 +222,12 @@ impl Pace {
         let ramp = |kib: f64, bytes: f64| 1.0 + (kib * kib_bytes / bytes.max(1.0)).sqrt();
 
         let (peak, ramp_kib) = if call.uses_nvswitch {
-            (gpu.switch_efficiency, gpu.switch_ramp_kib)
+            (gpu.switch_efficiency, gpu.switch_ramp_kib * call.ranks_per_host / 8.0)
         } else {
             (gpu.efficiency, gpu.ramp_kib)
         };
-        let nvlink = peak * pick([all.ll_efficiency, 0.9375, 1.0]) * call.reach / ramp(ramp_kib, call.bytes);
+        let steady_nvlink = peak * pick([all.ll_efficiency, 0.9375, 1.0]) * call.reach;
+        let nvlink = steady_nvlink / ramp(ramp_kib, call.bytes);
         let steady = fabric.efficiency * pick([fabric.ll_efficiency, fabric.ll128_efficiency, 1.0]);
         let meeting = when(call.is_tree, fabric.tree_efficiency) * when(call.is_alltoall, all.alltoall_efficiency);
         let network = steady * meeting / ramp(fabric.ramp_kib, call.bytes / call.rails);
@@ -227,12 +240,15 @@ impl Pace {
         let far_us = fabric.hop_us * pick([1.0, all.ll128_network_hop, all.ll128_network_hop]);
         let handover_us = pick([far_us * all.relay_hop, far_us * all.relay_hop, fabric.fence_us]);
         let far_rate = call.port_rate * steady * (call.rails / call.channels).min(1.0);
+        // Over NVLink, each warp passes its lines on as they arrive, so only Simple holds a slice. Half a block's threads
+        // work on the way up a chain, and half on the way down.
+        let near_relay_us = pick([0.0, 0.0, all.near_relay]) * slice / (block_rate * when(call.has_chains, 0.5));
         let launch_us = gpu.launch_us * pick([1.0, all.ll128_launch, all.simple_launch]);
         let hop_us = [
-            pick([gpu.hop_us, gpu.hop_us * all.ll128_hop, gpu.fence_us]),
+            pick([gpu.hop_us, gpu.hop_us * all.ll128_hop * when(call.has_chains, CHAIN_LL128_HOP), gpu.fence_us]),
             far_us + fabric.long_us * (call.chunk_bytes / EAGER_BYTES).min(1.0),
             gpu.switch_us / 2.0,
-            all.near_relay * slice / block_rate,
+near_relay_us,
             handover_us + slice / far_rate,
             fabric.hop_us * all.post_hop,
             1.0,
@@ -240,9 +256,8 @@ impl Pace {
 
         // A ring goes at the pace of its chain of hops, or at that of the credits on its links between hosts. The chain
         // is counted in full, so the gap is what the credits add to it. LL128 needs none until its slots are full.
-        let near_turn_us = hop_us[Hop::Near as usize] + hop_us[Hop::NearRelay as usize];
-        let far_turn_us = hop_us[Hop::Far as usize] + hop_us[Hop::FarRelay as usize];
-        let turn_us = near_turn_us + call.far_share * (far_turn_us - near_turn_us);
+        let hops = chain.0[Hop::Near as usize] + chain.0[Hop::Far as usize];
+        let turn_us = chain.cost(&hop_us) / f64::from(hops.max(1.0));
         let waiting = (1.0 - SLOTS / call.ring_turns).max(0.0);
         let filled = (call.chunk_bytes / call.channels / FULL_GAP_BYTES).min(1.0);
         let credit_us = fabric.gap_us * pick([0.0, all.ll128_gap * gpu.ll128_gap * filled, 1.0]);
@@ -252,7 +267,7 @@ impl Pace {
             hop_us,
             slowness: [1.0 / nvlink, 1.0 / network, 1.0 / blocks, 0.0],
             gap_us,
-            plain_slowness: 1.0 / fabric.efficiency,
+            steady_slowness: [1.0 / steady_nvlink, 1.0 / fabric.efficiency],
         }
     }
 

@@ -23,6 +23,9 @@ pub struct Fit {
     /// Score each table by a fit that leaves out its cluster, and each step by one that leaves out its model
     #[arg(long)]
     leave_out: bool,
+    /// Fit nothing, and only score the constants
+    #[arg(long, conflicts_with_all = ["output", "leave_out", "from_priors"])]
+    check: bool,
     /// Start from these constants [default: the built-in ones]
     #[arg(long, value_name = "FILE")]
     constants: Option<PathBuf>,
@@ -76,7 +79,8 @@ impl Fit {
         let measured = Measurements::read(&self.measurements, &setup, &self.only)?;
         let given = self.constants.as_deref().map(Constants::read).transpose()?.unwrap_or_default();
         let unfitted = measured.unfitted(&given);
-        let constants = measured.fit(if self.from_priors { &unfitted } else { &given }, super::progress)?;
+        let start = if self.from_priors { &unfitted } else { &given };
+        let constants = if self.check { given.clone() } else { measured.fit(start, super::progress)? };
         if let Some(file) = &self.output {
             super::save(file, |out| write!(out, "# Written by `tutti sim fit`.\n{}", constants.to_toml()))?;
         }

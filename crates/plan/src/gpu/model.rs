@@ -1,7 +1,8 @@
 //! The cost model for GPUs, by which every rank picks the same algorithm and protocol for a call.
 
 use super::route::FEW_PEERS;
-use super::{GpuConfig, Protocol, Route, SLOTS};
+use super::{GpuConfig, Protocol, Route, SLOTS, Width};
+use crate::Collective::{Allreduce, Broadcast, Reduce};
 use crate::{
     ALGORITHMS, Algorithm, Collective, Constraints, CostModel, Hierarchy, Machine, Preferences, Query, Shape, Stage,
     Strategy, Task, select,
@@ -15,6 +16,9 @@ const LONGEST_WIDE_STAR: u64 = 1 << 20;
 const SWITCH_NS: f64 = 150_000.0;
 /// From queueing a launch until its first move.
 const LAUNCH_NS: f64 = 6_000.0;
+/// The GB/s that the slowest NVLinks reach, an A100's. On a faster link, a call changes to an algorithm that moves
+/// fewer bytes somewhat early. That costs less than changing late.
+const NVLINK_RATE: f64 = 200.0;
 
 /// What a call gets.
 pub struct Choice {
@@ -70,6 +74,12 @@ impl<'a> Model<'a> {
         }
     }
 
+    /// The bytes a nanosecond that a rank's proxy thread carries over TCP, counting both ways. A socket's rate is for
+    /// each way.
+    pub fn proxy_rate() -> f64 {
+        2.0 * Machine::network(1, 1, 1).wire_rate
+    }
+
     /// The protocol of a send and its receive, and the nanoseconds that they should take. `is_direct` says that the two
     /// ranks reach each other's memory.
     pub fn message(&self, bytes: usize, is_direct: bool) -> (Protocol, f64) {
@@ -103,13 +113,17 @@ impl<'a> Model<'a> {
         level: usize,
     ) -> Algorithm {
         let is_proxied = level == 0 || !self.config.peer_access.is_full;
-        let needs_few_peers = is_proxied && query.ranks > FEW_PEERS && query.bytes > LONGEST_WIDE_STAR;
+        // With a root, a tree does as well as a star at every size.
+        let has_better = query.bytes > LONGEST_WIDE_STAR || matches!(query.collective, Broadcast | Reduce);
+        let needs_few_peers = is_proxied && query.ranks > FEW_PEERS && has_better;
         let priced = |algorithm: &'static Algorithm| {
             let traits = algorithm.traits();
             // With two ranks every algorithm is one direct exchange, so prefer those that are written as one.
             let is_unfit =
                 if traits.is_star { query.ranks > WIDEST_STAR } else { traits.joins_chunks || query.ranks == 2 };
-            (is_unfit || (needs_few_peers && traits.meets_all), self.price(algorithm, query, machine), algorithm)
+            // Narrow links are the lesser evil: an alltoall has no algorithm that avoids both.
+            let drawbacks = (is_unfit, needs_few_peers && traits.meets_all);
+            (drawbacks, self.price(algorithm, query, machine), algorithm)
         };
         let (_, _, best) = cheapest(able.map(priced), |it| (it.0, it.1));
         best.clone()
@@ -117,7 +131,7 @@ impl<'a> Model<'a> {
 
     fn price(&self, algorithm: &Algorithm, query: &Query, machine: &Machine) -> f64 {
         // The host's formula has a rank write its input once for all readers, but the kernel writes it for each.
-        let is_broadcast = matches!(query.collective, Collective::Allreduce | Collective::Broadcast);
+        let is_broadcast = matches!(query.collective, Allreduce | Broadcast);
         let copies = if is_broadcast && algorithm.traits().repeats_input { query.ranks.max(3) - 2 } else { 0 };
         algorithm.cost(query, machine) + f64::from(copies) * query.bytes as f64 / machine.write_rate
     }
@@ -144,15 +158,20 @@ impl<'a> Model<'a> {
         };
         if level == 0 {
             let network = Machine::network(speakers, speakers, self.rails);
-            machine = Machine { hop_ns: hop_ns + network.hop_ns, slice_bytes: machine.slice_bytes, ..network };
+            // Speakers take turns at the rails, so a pipeline fills as fast as if one of them had the rails to itself.
+            let slots = config.proxied(Width::Wide);
+            let slice_bytes = (slots.channels * slots.bytes) as u64 / u64::from(speakers.max(1));
+            machine = Machine { hop_ns: hop_ns + network.hop_ns, slice_bytes, ..network };
             machine.write_rate = rate;
             machine.read_rate = rate;
             machine.local_rate = rate;
+            // All of a rank's bytes also pass its one proxy thread, however many rails there are.
+            machine.wire_rate = 1.0 / (1.0 / network.wire_rate + 2.0 / Self::proxy_rate());
         } else if !config.peer_access.is_full {
             machine.hop_ns = hop_ns + 10_000.0;
             machine.wire_rate = 8.0;
         } else if level == 1 {
-            machine.wire_rate = if config.peer_access.has_long_stores { 300.0 } else { 20.0 };
+            machine.wire_rate = if config.peer_access.has_long_stores { NVLINK_RATE } else { 20.0 };
         }
         if config.is_gated {
             // In each round of the processes, a rank gets at most what its links hold.

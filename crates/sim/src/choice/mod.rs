@@ -50,8 +50,19 @@ pub(crate) struct Decision {
     pub threads: u32,
     /// The most bytes of a chunk in a segment.
     pub segment_bytes: u64,
-    /// For Tutti on GPUs, what the engine's cost model expects the same plan to take with no bytes.
-    pub latency_us: Option<f64>,
+    /// For Tutti on GPUs.
+    pub engine: Option<Engine>,
+}
+
+/// What the cost model of Tutti's GPU engine expects of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Engine {
+    /// What the same plan takes with no bytes.
+    pub latency_us: f64,
+    /// The GB/s of a thread block.
+    pub block_gbyte: f64,
+    /// The blocks that the call's links allow. A short call uses fewer, but its latency includes their time.
+    pub blocks: f64,
 }
 
 /// A call of one group.

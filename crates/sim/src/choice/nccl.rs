@@ -125,7 +125,7 @@ fn messages(request: &Request) -> Result<Decision> {
         if operation == Alltoall { (host_map.ranks(), bytes / u64::from(host_map.ranks())) } else { (1, bytes) };
     let channels = if host_map.ranks_per_host > 1 { MOST_CHANNELS } else { (2 * peers).min(MOST_CHANNELS) };
     let protocol = options.protocol.unwrap_or(if each <= 16 << 10 { Ll } else { Simple });
-    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, segment_bytes: u64::MAX, latency_us: None })
+    Ok(Decision { pattern: Pattern::Messages, protocol, channels, threads: 640, segment_bytes: u64::MAX, engine: None })
 }
 
 struct Model<'a> {
@@ -147,7 +147,7 @@ impl Model<'_> {
     fn decision(&self, (method, protocol): (Method, Protocol)) -> Decision {
         let (channels, threads) = self.blocks(method, protocol);
         let segment_bytes = u64::from(channels) << 15;
-        Decision { pattern: Pattern::Nccl(method), protocol, channels, threads, segment_bytes, latency_us: None }
+        Decision { pattern: Pattern::Nccl(method), protocol, channels, threads, segment_bytes, engine: None }
     }
 
     /// Between hosts, lines need writes that stay whole and in order. LL128's do not where the NIC is behind the CPU,

@@ -4,7 +4,7 @@ use tutti_plan::gpu::{GpuConfig, GpuLocation, Limits, Model, PeerAccess, Protoco
 use tutti_plan::segments::{Dimensions, Segmentation, Sizes};
 use tutti_plan::{ALGORITHMS, Algorithm, Placement, Preferences, Query, Task, select};
 
-use super::{Decision, Request};
+use super::{Decision, Engine, Request};
 use crate::error::{ensure, error};
 use crate::schedules::{HostMap, Method, Pattern};
 use crate::text::quoted;
@@ -18,7 +18,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         .as_ref()
         .map_err(|cause| error!("{cause}"))?;
     let ranks = host_map.ranks();
-    let nics = host_map.all_rails * cluster.ganged;
+    let nics = cluster.rails * cluster.ganged;
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;
@@ -29,7 +29,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
             Some(query) => on_hosts(&query, &preferences, host_map, nics),
             None => (Pattern::Messages, bytes.max(1)),
         };
-        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes, latency_us: None });
+        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes, engine: None });
     }
     let protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
     let model = Model { config, protocols, rails: nics };
@@ -49,6 +49,8 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         _ => Route::of_message(!config.uses_proxy),
     };
     let spread = route.spread(config, protocol, bytes.div_ceil(chunks.into()) as usize);
+    let block_gbyte = Model::block_rate(protocol);
+    let most_blocks = route.spread(config, protocol, usize::MAX).channels;
     let latency_ns = match (&pattern, query) {
         (Pattern::Tutti(strategy), Some(query)) => model.nanoseconds(strategy, protocol, &Query { bytes: 0, ..query }),
         _ => {
@@ -57,7 +59,7 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         }
     };
     Ok(Decision {
-        latency_us: Some(latency_ns / 1000.0),
+        engine: Some(Engine { latency_us: latency_ns / 1000.0, block_gbyte, blocks: most_blocks as f64 }),
         pattern,
         protocol,
         channels: spread.channels as u32,

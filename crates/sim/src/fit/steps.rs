@@ -1,7 +1,7 @@
 //! Measured training steps, and the constants of computation that fit them.
 //!
-//! Each generation of GPU is fitted by itself. Its dense models set all constants but the CPU's time for a layer with
-//! experts, which its mixtures of experts then set. Every model has the same weight, however many runs it has.
+//! Each generation of GPU is fitted by itself. Its dense models set all constants but those of layers with experts,
+//! which its mixtures of experts then set. Every model has the same weight, however many runs it has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,7 +16,7 @@ use crate::text::{quoted, same_name};
 use crate::workload::{Model, Plan, Precision, Recompute, Sharding, Timer, Training};
 use crate::{Blueprint, Cluster, Constants, Gpu, Library, Options, Parallelism, Result, Simulator};
 
-const TRIALS: [u32; 2] = [2500, 200];
+const TRIALS: [u32; 2] = [2500, 500];
 
 pub(super) struct Run {
     name: String,
@@ -149,7 +149,7 @@ fn fit_alike(runs: &[&Run], start: &Constants, has_experts: bool) -> Result<Cons
         scales.push(simulated_us / timers[at].estimate_us(&workload)? / runs[at].measured_us);
     }
     let runs_of = |model: &Model| runs.iter().filter(|run| run.model.name == model.name).count() as f64;
-    let is_free = |owner: Owner, name: &str| owner == runs[0].owner() && (name == "expert_layer_us") == has_experts;
+    let is_free = |owner: Owner, name: &str| owner == runs[0].owner() && name.starts_with("expert_") == has_experts;
     let loss = |at: usize, constants: &Constants, _: Option<&[Owner]>| {
         let ratio = scales[at] * timers[at].estimate_us(&plans[at].workload(constants))?;
         Ok(Some(ratio.ln().abs() / runs_of(&runs[at].model)))

@@ -40,8 +40,7 @@ named! {
 pub(crate) struct HostMap {
     /// The first member of each host, and the end of the last.
     starts: Vec<u32>,
-    /// The rails that every host has beside its members, and how many of them NCCL's channels use.
-    pub all_rails: u32,
+    /// The rails that NCCL's channels use on every host.
     pub rails: u32,
     /// The most members on a host.
     pub ranks_per_host: u32,
@@ -51,7 +50,7 @@ pub(crate) struct HostMap {
 
 impl PartialEq for HostMap {
     fn eq(&self, other: &Self) -> bool {
-        (&self.starts, self.all_rails) == (&other.starts, other.all_rails)
+        (&self.starts, self.rails) == (&other.starts, other.rails)
     }
 }
 
@@ -67,7 +66,7 @@ impl HostMap {
         }
         // A rack has more NICs than NCCL has channels. It takes 16, or 32 if those do not fill the NVLinks.
         let most = if 16.0 * cluster.port_rate >= 0.8 * cluster.nvlink_rate() { 16 } else { 32 };
-        Self { starts, all_rails: rails, rails: rails.min(most), ranks_per_host, config: OnceCell::new() }
+        Self { starts, rails: rails.min(most), ranks_per_host, config: OnceCell::new() }
     }
 
     pub fn ranks(&self) -> u32 {

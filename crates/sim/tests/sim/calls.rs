@@ -201,16 +201,31 @@ fn channels_use_every_rail() {
 
 #[test]
 fn thread_blocks_that_limit_a_call_are_its_busiest_link() {
-    let cluster = h100(4);
+    let cluster = h100(1);
     let busiest = |channels| {
         let simulator = Simulator::new(&cluster, Options { channels, ..Options::default() }).unwrap();
         let (team, prediction) = (simulator.everyone(), simulator.everyone().predict(Allreduce, GIB).unwrap());
         (team.busiest(Allreduce, &prediction).unwrap().remove(0), prediction.time_us)
     };
-    let [(few, few_us), (many, many_us)] = [Some(4), Some(32)].map(busiest);
-    assert_eq!((few.name.as_str(), few.count), ("gpu0 thread blocks", 32));
+    let [(few, few_us), (many, many_us)] = [Some(2), Some(32)].map(busiest);
+    assert_eq!((few.name.as_str(), few.count), ("gpu0 thread blocks", 8));
     assert!((0.9..=1.0).contains(&few.utilization) && !many.name.contains("blocks") && many_us < few_us / 2.0);
     refused(Simulator::new(&cluster, Options { channels: Some(4), ..nccl("") }), "for Tutti on GPUs");
+}
+
+#[test]
+fn tuttis_data_between_hosts_passes_the_proxy_thread_and_every_rail() {
+    let sent = |nic_gbit| {
+        let cluster = Blueprint { nodes: 2, nic_gbit, ..Blueprint::of(Gpu::H100) }.build().unwrap();
+        let simulator = Simulator::new(&cluster, Options::default()).unwrap();
+        let team = simulator.team(vec![vec![0, 8]]).unwrap();
+        let prediction = team.predict(Operation::Send, GIB).unwrap();
+        (prediction.algbw_gb_s, team.busiest(Operation::Send, &prediction).unwrap().remove(0).name)
+    };
+    let [(slow_gb_s, slow), (fast_gb_s, fast)] = [8.0, 400.0].map(sent);
+    near(slow_gb_s, 8.0, 0.03);
+    near(fast_gb_s, 12.0, 0.01);
+    assert!(slow.contains("nic") && fast == "gpu0 proxy thread", "{slow}, {fast}");
 }
 
 #[test]

@@ -11,17 +11,19 @@ fn one_of<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 fn blueprint(random: &mut Rng) -> Blueprint {
     let usual = Blueprint::of(one_of(random, &[Gpu::A100, Gpu::H100, Gpu::H100, Gpu::B200, Gpu::Gh200, Gpu::Gb200]));
     let gpus_per_node = usual.gpus_per_node.min(one_of(random, &[1, 2, 4, 8, 8, 8]));
-    let networks = [Network::Infiniband, Network::Infiniband, Network::Roce, Network::Efa, Network::Slingshot];
+    let networks = [Network::Infiniband, Network::Infiniband, Network::Roce, Network::Efa, Network::Slingshot, Network::Tcp];
+    let nic_gbit = one_of(random, &[25.0, 100.0, 200.0, 400.0]);
     Blueprint {
         nodes: one_of(random, &[1, 2, 2, 3, 4, 5, 8, 12, 16, 24]).max(2 / gpus_per_node),
         gpus_per_node,
         nvlink_gbyte: usual.nvlink_gbyte / one_of(random, &[1.0, 1.0, 2.0]),
         network: one_of(random, &networks),
         nics_per_node: Some(gpus_per_node.min(one_of(random, &[1, 2, 4, 8, 8]))),
-        nic_gbit: one_of(random, &[25.0, 100.0, 200.0, 400.0]),
+        nic_gbit,
         shape: one_of(random, &[Shape::Rail, Shape::Rail, Shape::FatTree]),
         leaf_ports: one_of(random, &[8, 64]),
-        oversubscription: one_of(random, &[1.0, 1.0, 4.0]),
+        // Tutti's selector counts on 25 Gbit/s for each NIC.
+        oversubscription: one_of(random, &[1.0, 1.0, 4.0_f64]).min(nic_gbit / 25.0),
         ..usual
     }
 }

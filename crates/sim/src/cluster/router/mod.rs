@@ -1,8 +1,8 @@
 //! Finds the links between two GPUs.
 //!
 //! A *link* here has one direction. Link `2 g` leaves GPU `g` over NVLink and link `2 g + 1` enters it; the fabric's
-//! follow, also in pairs, then one for each GPU's thread blocks, and last one for each GPU's proxy thread. Under adaptive routing, all
-//! cables between two [pools](super::pools) are one link.
+//! follow, also in pairs, then one for each GPU's thread blocks, and last one for each GPU's proxy thread. Under
+//! adaptive routing, all cables between two [pools](super::pools) are one link.
 
 mod climb;
 
@@ -254,11 +254,31 @@ impl<'a> Router<'a> {
         }
         if self.has_proxies {
             uses.extend([self.proxy(from), self.proxy(to)]);
+            return self.striped([from, to], salt, uses);
         }
         let (sink, last) = self.port(to, cluster.rail(to));
         let (source, first) = self.port(from, if pxn { sink % cluster.rails } else { cluster.rail(from) });
         self.within(from, first, uses);
         self.within(last, to, uses);
+        self.across([source, sink], salt, uses)
+    }
+
+    /// A proxy thread deals a message out over all its host's rails in equal stripes.
+    fn striped(&self, ends: [u32; 2], salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
+        let rails = self.cluster.rails;
+        let start = uses.len();
+        let mut delay_us = 0.0_f64;
+        for rail in 0..rails {
+            let ports = ends.map(|gpu| self.port(gpu, rail).0);
+            // Each pair of ranks has connections of its own.
+            delay_us = delay_us.max(self.across(ports, scramble((salt, ends)) as u32, uses)?);
+        }
+        uses[start..].iter_mut().for_each(|it| it.weight /= rails as f32);
+        Ok(delay_us)
+    }
+
+    /// Adds the fabric's links from one port to another, and returns the delay of the cables.
+    fn across(&self, [source, sink]: [u32; 2], salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
         let distances = self.distances(sink);
         let depth = self.depth(source, sink)?;
         let onward = |at: u32, left: Option<u8>, next: &mut Vec<Edge>| match left {
@@ -273,7 +293,7 @@ impl<'a> Router<'a> {
         };
         let hops = (0..=depth).rev().map(Some).chain([None]);
         let start = uses.len();
-        match cluster.routing {
+        match self.cluster.routing {
             Routing::Adaptive => self.spray(source, hops, onward, uses),
             Routing::Hashed => {
                 let mut next = Vec::new();

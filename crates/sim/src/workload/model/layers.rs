@@ -134,6 +134,12 @@ impl Kernels<'_> {
         } else {
             tasks.extend(blocks.iter().flat_map(|&(kind, work)| self.block_tasks(kind, way, work)));
         }
+        let overlap = Overlap { share: self.constants.expert_overlap, window_us: compute_us(&tasks) / 2.0, idle_us: 0.0 };
+        for task in &mut tasks {
+            if let Action::Block(Call { axis: Axis::Expert, .. }, own) = &mut task.action {
+                *own = overlap;
+            }
+        }
         let idle_us = launch_us * if way == Way::Backward { 1.0 - FORWARD_LAUNCHES } else { FORWARD_LAUNCHES } - compute_us(&tasks);
         if idle_us > 0.0 {
             let calls = tasks.iter().filter(|task| matches!(task.action, Action::Block(..))).count();

@@ -1,10 +1,14 @@
 //! Groups that make a call at the same time, and what the call then takes.
 
+mod rival;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+
+pub use rival::Rival;
 
 use crate::analytical::Profile;
 use crate::choice::{Decision, Request};
@@ -46,17 +50,6 @@ pub struct Prediction {
     /// How long the busiest NVLink, and the busiest link of the fabric, are at work.
     #[serde(skip)]
     pub(crate) busy_us: [f64; 2],
-}
-
-/// An algorithm and a protocol that NCCL's cost model passes over, though they are faster.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Rival {
-    /// What `NCCL_ALGO` and `NCCL_PROTO` would have to force.
-    #[serde(flatten)]
-    pub choice: Choice,
-    /// What the call would then take.
-    pub time_us: f64,
 }
 
 /// The groups that sit alike.
@@ -129,36 +122,6 @@ impl<'a> Team<'a> {
     pub fn predict(&self, operation: Operation, bytes: u64) -> Result<Prediction> {
         let prediction = self.time(operation, bytes, &self.progress(operation, bytes))?;
         Ok(Prediction { rival: self.rival(operation, &prediction)?, ..prediction })
-    }
-
-    /// The fastest of NCCL's other choices for the slowest groups, if the predicted call takes a fifth longer than it.
-    pub(crate) fn rival(&self, operation: Operation, prediction: &Prediction) -> Result<Option<Rival>> {
-        const WORTH_TELLING: f64 = 1.2;
-        /// Unrolling an algorithm is slow. It is not done if NCCL expects it to take so many times the predicted time.
-        const HOPELESS: f64 = 1.5;
-        let constants = &self.simulator.options.constants;
-        let mut slowest = None::<(Share, f64)>;
-        for share in self.shares(operation, prediction.bytes)?.into_iter().filter(|_| prediction.bytes > 0) {
-            let time_us = self.profile(&share)?.time_us(constants, &share.call);
-            if slowest.as_ref().is_none_or(|&(_, longest_us)| time_us > longest_us) {
-                slowest = Some((share, time_us));
-            }
-        }
-        let Some((chosen, chosen_us)) = slowest else { return Ok(None) };
-        let request = self.request(chosen.part, operation, prediction.bytes);
-        let mut best = None::<Rival>;
-        for (decision, expected_us) in request.alternatives()? {
-            if decision.pattern != chosen.decision.pattern && expected_us > HOPELESS * chosen_us {
-                continue;
-            }
-            let other = self.share(chosen.part, &request, decision);
-            // What the other groups or the flow fidelity add to the call, they add to its rival.
-            let time_us = self.profile(&other)?.time_us(constants, &other.call) * prediction.time_us / chosen_us;
-            if time_us < best.as_ref().map_or(prediction.time_us / WORTH_TELLING, |best| best.time_us) {
-                best = Some(Rival { choice: other.decision.choice(), time_us });
-            }
-        }
-        Ok(best)
     }
 
     /// Refuses a call that is too large for flows, without building it.
