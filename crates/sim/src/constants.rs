@@ -160,6 +160,18 @@ pub(crate) enum Owner {
     Compute(Gpu),
 }
 
+/// The name of its section in a file.
+impl std::fmt::Display for Owner {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::All => out.write_str("protocols"),
+            Self::Gpu(gpu) => write!(out, "gpu.{gpu}"),
+            Self::Fabric(network) => write!(out, "fabric.{network}"),
+            Self::Compute(gpu) => write!(out, "compute.{gpu}"),
+        }
+    }
+}
+
 impl Gpu {
     /// The GPU whose constants this one shares.
     pub(crate) fn twin(self) -> Self {
@@ -234,6 +246,19 @@ impl Constants {
     /// The text of a file of these constants.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("tables of numbers are TOML")
+    }
+
+    /// A sentence on the constants that are over twice or under half those of `earlier`, if any are.
+    pub fn large_changes(&self, earlier: &Self) -> Option<String> {
+        let [mut own, mut earlier] = [self.clone(), earlier.clone()];
+        let mut changes = Vec::new();
+        for ((owner, (name, _, after)), (_, (_, _, before))) in own.knobs().into_iter().zip(earlier.knobs()) {
+            if !(0.5..=2.0).contains(&(*after / *before)) {
+                changes.push(format!("{owner}.{name} from {before} to {after}"));
+            }
+        }
+        let advice = "check that the cluster is as the table says";
+        (!changes.is_empty()).then(|| format!("the fit moved {}; {advice}", changes.join(", ")))
     }
 
     pub(crate) fn of(&self, gpu: Gpu, network: Network) -> (&OfGpu, &OfFabric) {

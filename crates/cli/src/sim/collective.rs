@@ -92,7 +92,7 @@ impl Collective {
         let links = team.busiest(operation, &points[points.len() - 1])?;
 
         let at_once = if count > 1 { format!(", in {count} groups at once") } else { String::new() };
-        let notes = report::rival_notes(operation, &points);
+        let notes = report::rival_notes(operation, &plotted);
         let heading = Heading::new(&self.setting, &cluster, &options, Subject::Call(operation, count, world), &notes);
         let json = json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
         Ok(Answer {

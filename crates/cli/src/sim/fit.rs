@@ -87,11 +87,12 @@ impl Fit {
         // The given constants may have seen what is left out.
         let scores =
             if self.leave_out { measured.held_out_scores(&unfitted, super::progress)? } else { measured.scores(&constants)? };
+        let mut notes = measured.notes.clone();
+        notes.extend(constants.large_changes(&given));
         if self.json {
-            let notes = &measured.notes;
             return output::print_json(&json!({ "leave_out": self.leave_out, "scores": scores, "constants": constants, "notes": notes }));
         }
-        let notes: String = measured.notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
+        let notes: String = notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
         output::print(&format!("{}{notes}", Table::of_scores(&scores))).map(drop)
     }
 }

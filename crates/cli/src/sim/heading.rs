@@ -33,6 +33,11 @@ impl<'a> Heading<'a> {
         printable(&format!("{}; calls by {library}, {} fidelity", self.cluster, self.setting.fidelity))
     }
 
+    /// How far to trust the answer, in sentences.
+    pub fn accuracy(&self) -> Vec<String> {
+        self.accuracy.lines.clone()
+    }
+
     pub fn lines(&self) -> Vec<String> {
         let setting = self.setting;
         let mut lines = vec![self.cluster()];
@@ -40,7 +45,7 @@ impl<'a> Heading<'a> {
         lines.extend(setting.links().map(|(link, share)| {
             if share > 0.0 { format!("{link} has {share} of its rate") } else { format!("{link} has failed") }
         }));
-        lines.extend(self.accuracy.lines.iter().cloned());
+        lines.extend(self.accuracy());
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         lines.iter().map(|line| printable(line)).collect()
     }

@@ -38,6 +38,7 @@ struct Answer {
     best: String,
     sweep: workload::Sweep,
     lines: Vec<String>,
+    accuracy: Vec<String>,
     json: Value,
 }
 
@@ -58,6 +59,7 @@ impl Sweep {
             title: format!("{} on {world} GPUs: {} a step", model.name, report::time(best.total_us)),
             best: plan.flags(),
             lines: [lines, heading.lines()].concat(),
+            accuracy: heading.accuracy(),
             json: heading.json(json),
             sweep,
         })
@@ -66,7 +68,7 @@ impl Sweep {
     pub fn answer(&self) -> Result<()> {
         let healthy = self.setting.healthy().map(|setting| Self { setting, ..self.clone() });
         let cases = self.versus.cases(self, healthy, |question, _| question.search())?;
-        let Answer { title, best, sweep, .. } = cases.own();
+        let Answer { title, best, sweep, accuracy, .. } = cases.own();
         let summary = |(name, answer): &(String, Answer)| {
             let best = &answer.sweep.layouts[0];
             Summary::new(name, best.total_us, &best.breakdown, Some(best.forecast))
@@ -75,7 +77,7 @@ impl Sweep {
         let lines = cases.lines(|answer| &answer.lines);
         let best = format!("The fastest layout is {best}");
         if let Some(file) = &self.html {
-            let page = Page::new(title, &best).conclusion(&summaries, cases.own).basis(&lines, &command_line());
+            let page = Page::new(title, &best).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
             save(file, |out| out.write_all(page.sweep(sweep).finish().as_bytes()))?;
         }
         if self.setting.json {

@@ -66,6 +66,7 @@ struct Answer {
     forecast: Option<Forecast>,
     curves: Vec<Curve>,
     lines: Vec<String>,
+    accuracy: Vec<String>,
     json: Value,
 }
 
@@ -136,7 +137,8 @@ fn simulate(
     let mut json = heading.json(json);
     let warning = Summary::new("", step.total_us, &step.stages[0], forecast).warning();
     json["notes"].as_array_mut().into_iter().for_each(|notes| notes.extend(warning.clone().map(Value::from)));
-    Ok(Answer { name: printable(&workload.name), cluster: heading.cluster(), step, forecast, curves, lines, json })
+    let name = printable(&workload.name);
+    Ok(Answer { name, cluster: heading.cluster(), accuracy: heading.accuracy(), step, forecast, curves, lines, json })
 }
 
 /// The conclusion as text: what cannot run, the figures, and how two cases compare.
@@ -151,7 +153,7 @@ pub fn conclusion(summaries: &[Summary]) -> String {
 }
 
 fn present(cases: &Cases<Answer>, setting: &Setting, files: &Files) -> Result<()> {
-    let Answer { name, cluster, step, forecast, curves, .. } = cases.own();
+    let Answer { name, cluster, step, forecast, curves, accuracy, .. } = cases.own();
     let title = format!("{name}: {} a step", report::time(step.total_us));
     let summary = |(name, Answer { step, forecast, .. }): &(String, Answer)| {
         Summary::new(name, step.total_us, &step.stages[step.busiest_stage], *forecast)
@@ -162,7 +164,7 @@ fn present(cases: &Cases<Answer>, setting: &Setting, files: &Files) -> Result<()
         save(file, |out| report::step_trace(step, out))?;
     }
     if let Some(file) = &files.html {
-        let page = Page::new(&title, cluster).conclusion(&summaries, cases.own).basis(&lines, &command_line());
+        let page = Page::new(&title, cluster).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
         let page = forecast.iter().fold(page.step(step), |page, forecast| page.memory(&forecast.memory));
         save(file, |out| out.write_all(page.curves(curves, None).links("the step", &step.links).finish().as_bytes()))?;
     }

@@ -28,9 +28,9 @@ impl Page {
         self.add(&format!("<h2>{}</h2>\n<p>{}</p>\n{body}", escaped(heading), escaped(about)))
     }
 
-    /// Adds the figures of the step `own`, and if there are two, both side by side.
+    /// Adds the figures of the step `own` and the sentences on their `accuracy`. Two steps then stand side by side.
     #[must_use]
-    pub fn conclusion(mut self, summaries: &[Summary], own: usize) -> Self {
+    pub fn conclusion(mut self, summaries: &[Summary], own: usize, accuracy: &[String]) -> Self {
         for summary in summaries {
             let name = if summaries.len() > 1 { format!(" ({})", summary.name) } else { String::new() };
             let warning = summary.warning().map(|text| escaped(&format!("Does not fit{name}: {text}.")));
@@ -39,6 +39,7 @@ impl Page {
         let card = |(label, text, _): &(String, String, f64)| format!("<div><b>{}</b>{}</div>", escaped(text), escaped(label));
         let cards: String = summaries[own].figures.iter().take(5).map(card).collect();
         self = self.add(&format!("<div class=cards>{cards}</div>\n"));
+        self.0.extend(accuracy.iter().map(|line| format!("<p class=accuracy>{}.</p>\n", escaped(line))));
         let [first, second] = summaries else { return self };
         let bars = charts::bars(&[first, second].map(|summary| (summary.name.clone(), &summary.breakdown)));
         let verdict = format!("<p class=verdict>{}</p>\n", escaped(&second.against(first)));

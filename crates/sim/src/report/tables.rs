@@ -194,6 +194,7 @@ impl Table {
             rows.extend(alike.iter().take(most).map(|set| [set.parallelism.to_string(), set.why.clone()]));
             let cause = match alike[0].cause {
                 "slower" => "are estimated to be slower still",
+                "context" => "gain as little by short parts of a sample",
                 "memory" => "need more memory still",
                 _ => "do not divide the model or the batch",
             };

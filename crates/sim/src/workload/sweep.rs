@@ -16,6 +16,10 @@ use crate::{Axis, Cluster, Options, Parallelism, Result, Simulator};
 const SIMULATED: usize = 16;
 /// A context group leaves each rank at least so many tokens of a sample. With fewer, attention cannot hide its calls.
 const LEAST_CONTEXT: u32 = 1024;
+/// The same in the published runs that the model of kernels was checked with. A layout that leaves fewer is ranked
+/// only if it beats all others by more than the model's error.
+const CHECKED_CONTEXT: u32 = 4096;
+const CLEAR_GAIN: f64 = 1.05;
 const MICRO_BATCHES: [u32; 5] = [1, 2, 4, 8, 16];
 const MOST_INTERLEAVE: u32 = 32;
 /// The GPUs of all the simulators that work side by side, which keeps them to about 2 GiB.
@@ -71,7 +75,7 @@ pub struct Dropped {
     /// The sizes of the groups.
     #[serde(flatten)]
     pub parallelism: Parallelism,
-    /// `slower`, `memory` or `shape`.
+    /// `slower`, `context`, `memory` or `shape`.
     pub cause: &'static str,
     /// The same in words.
     pub why: String,
@@ -200,6 +204,20 @@ impl<'a> Sweeper<'a> {
         }
     }
 
+    /// Takes out the plans whose context groups are larger than was checked, unless they clearly gain by it.
+    fn drop_short_contexts(&self, plans: &mut Vec<(Plan, f64)>) -> Vec<Dropped> {
+        let context = |plan: &Plan| plan.groups.size(Axis::Context);
+        let tokens = |plan: &Plan| self.model.sequence / context(plan);
+        let is_short = |plan: &Plan| context(plan) > 1 && tokens(plan) < CHECKED_CONTEXT;
+        let best_us = plans.iter().filter(|(plan, _)| !is_short(plan)).map(|it| it.1).fold(f64::INFINITY, f64::min);
+        let short = plans.extract_if(.., |(plan, estimate_us)| is_short(plan) && CLEAR_GAIN * *estimate_us > best_us);
+        let dropped = |(plan, estimate_us): (Plan, f64)| {
+            let why = format!("at {:.2} s, gains too little to leave a rank only {} tokens", estimate_us / 1e6, tokens(&plan));
+            Dropped { parallelism: plan.groups, cause: "context", why, distance: estimate_us }
+        };
+        short.map(dropped).collect()
+    }
+
     fn simulate<'b>(&self, simulator: &'b Simulator<'b>, plan: &Plan) -> Result<Layout> {
         let mut step = plan.workload(&self.options.constants).run_briefly(simulator)?;
         Ok(Layout {
@@ -264,6 +282,7 @@ impl Model {
                 Err(set) => dropped.push(set),
             }
         }
+        dropped.extend(sweeper.drop_short_contexts(&mut plans));
         dropped.sort_by(|one, other| one.cause.cmp(other.cause).then(one.distance.total_cmp(&other.distance)));
         if plans.is_empty() {
             let nearest = dropped.first().map_or("no sizes divide them".into(), |it| format!("with {}, {}", it.parallelism, it.why));
@@ -280,7 +299,7 @@ impl Model {
         let slower = plans[layouts.len()..].iter().map(|(plan, estimate_us)| Dropped {
             parallelism: plan.groups,
             cause: "slower",
-            why: format!("a step is estimated at {:.2} s", estimate_us / 1e6),
+            why: format!("not among the fastest: a step is estimated at {:.2} s", estimate_us / 1e6),
             distance: *estimate_us,
         });
         dropped.splice(..0, slower);

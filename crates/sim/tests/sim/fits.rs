@@ -78,6 +78,16 @@ fn a_fit_finds_a_slower_cluster_and_answers_name_its_file() {
     assert!(accuracy.error_percent.is_none() && accuracy.lines[0].contains("mine.toml, not the built-in ones; their fit was"));
 }
 
+#[test]
+fn a_fit_names_the_constants_that_it_moved_far() {
+    let rows = measured(Operation::Allgather, 3.0).map(|(bytes, time_us)| format!("{bytes},{time_us}\n"));
+    let table = format!("bytes,time_us\n{}", rows.concat());
+    let measured = read(&[("index.csv", INDEX), ("a.csv", &table)], &Setup::default()).unwrap();
+    let built_in = Constants::default();
+    assert!(measured.fit(&built_in, |_, _| {}).unwrap().large_changes(&built_in).unwrap().starts_with("the fit moved"));
+    assert_eq!(built_in.large_changes(&built_in), None);
+}
+
 const INDEX: &str = "Name;collective;gpu;nodes;gpus_per_node\r\n \r\na;all_gather_perf;h100;2;8";
 
 #[test]

@@ -43,6 +43,16 @@ fn a_sweep_turns_to_each_choice_where_it_is_needed() {
 }
 
 #[test]
+fn a_context_group_leaves_a_rank_few_tokens_only_for_a_clear_gain() {
+    let model: Model = "llama3-8b".parse().unwrap();
+    let roomy = sweep(&model, 64, &batch(256)).unwrap();
+    assert!(roomy.layouts.iter().all(|it| it.parallelism.size(Axis::Context) <= 2));
+    assert!(roomy.dropped.iter().any(|set| set.cause == "context" && set.why.contains("only 2048 tokens")));
+    // One sample cannot fill a pipeline.
+    assert_eq!(sweep(&model, 64, &batch(1)).unwrap().layouts[0].parallelism.size(Axis::Context), 8);
+}
+
+#[test]
 fn a_sweep_keeps_to_what_is_given() {
     let search = Search { sizes: [None, Some(2), None, None], recompute: Some(Recompute::Selective), ..batch(64) };
     let layouts = sweep(&"mixtral-8x7b".parse().unwrap(), 32, &search).unwrap().layouts;

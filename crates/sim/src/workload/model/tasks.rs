@@ -10,7 +10,7 @@ use super::plan::{HOLDERS, Held};
 use super::{Memory, Plan, Sharding};
 use crate::Operation::{Allgather, Allreduce, ReduceScatter};
 use crate::workload::{Action, Part, Task, Workload};
-use crate::{Axis, Constants};
+use crate::{Axis, Constants, Gpu};
 
 /// The bytes that Adam reads and writes for a weight, with the norm of the gradients.
 const ADAM_BYTES: f64 = 34.0;
@@ -120,6 +120,10 @@ impl Plan<'_> {
         }
         if tensor > model.key_heads() {
             notes.push(format!("tensor {tensor} leaves a rank less than one head of keys, so ranks hold copies of them"));
+        }
+        if self.gpu == Gpu::A100 && self.training.efficiency.is_none() {
+            let note = "the built-in constants of A100 are from runs without FlashAttention, which is faster";
+            notes.push(format!("{note}; --efficiency or `tutti sim fit` gives your software's"));
         }
         if self.training.sharding == Sharding::Full && !self.gathers_layers() {
             notes.push("in a pipeline, full sharding keeps whole weights and gradients during a step".into());
