@@ -50,6 +50,19 @@ pub(crate) struct Decision {
     pub threads: u32,
     /// The most bytes of a chunk in a segment.
     pub segment_bytes: u64,
+    /// For Tutti on GPUs.
+    pub engine: Option<Engine>,
+}
+
+/// What the cost model of Tutti's GPU engine expects of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Engine {
+    /// What the same plan takes with no bytes.
+    pub latency_us: f64,
+    /// The GB/s of a thread block.
+    pub block_gbyte: f64,
+    /// The blocks that the call's links allow. A short call uses fewer, but its latency includes their time.
+    pub blocks: f64,
 }
 
 /// A call of one group.
@@ -69,6 +82,11 @@ impl Request<'_> {
         }
         ensure!(self.cluster.gpu != Gpu::None, "NCCL needs GPUs");
         nccl::decide(self)
+    }
+
+    /// What NCCL chooses among, each with the microseconds that its cost model expects. None for Tutti.
+    pub fn alternatives(&self) -> Result<Vec<(Decision, f64)>> {
+        if self.options.library == Library::Nccl { nccl::alternatives(self) } else { Ok(Vec::new()) }
     }
 }
 
