@@ -5,22 +5,24 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::workload::{Model, Plan, Precision};
-use crate::{Blueprint, Cluster, Gpu, Library, Network, Operation, Options};
+use crate::{Axis, Blueprint, Cluster, Gpu, Library, Network, Operation, Options};
 
 /// What `tutti sim fit --leave-out` scores on published tables, from 1 KiB and from 64 MiB: of hosts, and of racks.
-const CALL_ERRORS: [[f64; 2]; 2] = [[12.7, 7.4], [30.0, 30.0]];
+const CALL_ERRORS: [[f64; 2]; 2] = [[12.1, 7.7], [14.6, 12.2]];
 /// The most GPUs of a published table, and of a published step.
 const MOST_IN_CALLS: u32 = 2048;
 const MOST_IN_STEPS: u32 = 3072;
 /// The longest sequence of a published step, on A100 and on later GPUs.
 const LONGEST_SEQUENCES: [u32; 2] = [2048, 8192];
-/// What the same command scores on published steps: the mean for dense models, and the median with experts.
-const STEP_ERRORS: [(StepKind, f64); 5] = [
-    (StepKind { has_experts: false, gpu: Gpu::A100, precision: Precision::Bf16 }, 1.0),
-    (StepKind { has_experts: false, gpu: Gpu::H100, precision: Precision::Fp8 }, 2.0),
-    (StepKind { has_experts: false, gpu: Gpu::B200, precision: Precision::Fp8 }, 3.0),
-    (StepKind { has_experts: true, gpu: Gpu::H100, precision: Precision::Fp8 }, 4.0),
-    (StepKind { has_experts: true, gpu: Gpu::B200, precision: Precision::Fp8 }, 5.0),
+/// What the same command scores on published steps: the mean for dense models, and the median with experts. No step in
+/// bf16 on H100 is fitted, so that figure is by `--check`.
+const STEP_ERRORS: [(StepKind, f64); 6] = [
+    (StepKind { has_experts: false, gpu: Gpu::A100, precision: Precision::Bf16 }, 4.2),
+    (StepKind { has_experts: false, gpu: Gpu::H100, precision: Precision::Bf16 }, 7.9),
+    (StepKind { has_experts: false, gpu: Gpu::H100, precision: Precision::Fp8 }, 4.7),
+    (StepKind { has_experts: false, gpu: Gpu::B200, precision: Precision::Fp8 }, 9.3),
+    (StepKind { has_experts: true, gpu: Gpu::H100, precision: Precision::Fp8 }, 9.8),
+    (StepKind { has_experts: true, gpu: Gpu::B200, precision: Precision::Fp8 }, 17.1),
 ];
 
 /// Steps that have one figure for their error.
@@ -111,7 +113,8 @@ fn doubts_of_call(cluster: &Cluster, options: &Options, operation: Operation, gr
         Operation::Allgather | Operation::ReduceScatter => !is_rack,
         _ => false,
     };
-    let is_forced = options.protocol.is_some() || options.algorithm.as_ref().is_some_and(|it| !it.eq_ignore_ascii_case("ring"));
+    let is_forced =
+        options.protocol.is_some() || options.algorithm.as_ref().is_some_and(|it| !it.eq_ignore_ascii_case("ring"));
     let all = [
         (!is_measured, "collective", format!("{operation} on such a cluster")),
         (is_forced, "forced", "this forced algorithm or protocol".into()),
@@ -121,12 +124,16 @@ fn doubts_of_call(cluster: &Cluster, options: &Options, operation: Operation, gr
     all.into_iter().filter(|_| options.library == Library::Nccl).collect()
 }
 
-fn doubts_of_step(plan: &Plan, kind: StepKind) -> Doubts {
+fn doubts_of_step(cluster: &Cluster, plan: &Plan, kind: StepKind) -> Doubts {
+    let crosses_hosts = |ranks: u32| ranks > cluster.gpus_per_domain();
+    let gathers_far = plan.gathers_layers() && crosses_hosts(plan.groups.world());
     let longest = LONGEST_SEQUENCES[usize::from(plan.gpu != Gpu::A100)];
     vec![
         (STEP_ERRORS.iter().all(|&(known, _)| known != kind), "steps", kind.to_string()),
         (plan.groups.world() > MOST_IN_STEPS, "scale", format!("steps on over {MOST_IN_STEPS} GPUs")),
         (plan.model.sequence > longest, "sequence", format!("sequences of over {longest} tokens on {}", plan.gpu)),
+        (crosses_hosts(plan.groups.size(Axis::Tensor)), "tensor", "tensor groups across hosts".into()),
+        (gathers_far, "sharding", "full sharding across hosts".into()),
         (plan.model.latent.is_some(), "latent_attention", "latent attention".into()),
         (plan.training.efficiency.is_some(), "efficiency", "the given efficiency".into()),
     ]
@@ -142,13 +149,15 @@ impl Accuracy {
             Subject::Groups => Vec::new(),
             Subject::Call(operation, groups, gpus) => doubts_of_call(cluster, options, operation, groups, gpus),
             Subject::File => vec![(true, "steps", "the steps in SimAI's files".into())],
-            Subject::Step(plan) => doubts_of_step(plan, kind(plan)),
+            Subject::Step(plan) => doubts_of_step(cluster, plan, kind(plan)),
         });
         doubts.retain(|&(holds, ..)| holds);
         accuracy.unchecked = doubts.iter().map(|&(_, key, _)| key).collect();
         if let Some(file) = &accuracy.constants {
             let fit = options.constants.fit_error_percent.map(|error| format!("; their fit was {error} % off"));
-            accuracy.lines.push(format!("The constants are from {file}, not the built-in ones{}", fit.unwrap_or_default()));
+            accuracy
+                .lines
+                .push(format!("The constants are from {file}, not the built-in ones{}", fit.unwrap_or_default()));
         }
         if !doubts.is_empty() {
             let words: Vec<_> = doubts.into_iter().map(|(_, _, words)| words).collect();
@@ -161,13 +170,17 @@ impl Accuracy {
             let [all, large] = CALL_ERRORS[usize::from(cluster.gpus_per_domain() > cluster.gpus_per_node())];
             accuracy.error_percent = Some(all);
             accuracy.large_error_percent = Some(large);
-            accuracy.lines.push(format!("Mean error of a call against measured clusters: {all} %, and {large} % from 64 MiB"));
+            accuracy
+                .lines
+                .push(format!("Mean error of a call against measured clusters: {all} %, and {large} % from 64 MiB"));
         }
         if let Subject::Step(plan) = subject {
             let kind = kind(plan);
             let measure = if kind.has_experts { "Median" } else { "Mean" };
-            accuracy.step_error_percent = STEP_ERRORS.iter().find(|&&(known, _)| known == kind).map(|&(_, error)| error);
-            accuracy.lines.extend(accuracy.step_error_percent.map(|error| format!("{measure} error against published {kind}: {error} %")));
+            accuracy.step_error_percent =
+                STEP_ERRORS.iter().find(|&&(known, _)| known == kind).map(|&(_, error)| error);
+            let line = |error| format!("{measure} error against Megatron-LM's and NeMo's published {kind}: {error} %");
+            accuracy.lines.extend(accuracy.step_error_percent.map(line));
         }
         accuracy
     }

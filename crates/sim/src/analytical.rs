@@ -138,7 +138,9 @@ impl Profile {
     }
 
     pub fn transfer_us(&self, call: &Call, pace: &Pace) -> f64 {
-        let times = |loads: [f64; MEDIA]| -> [f64; MEDIA] { std::array::from_fn(|medium| loads[medium] * pace.slowness[medium] * call.bytes) };
+        let times = |loads: [f64; MEDIA]| -> [f64; MEDIA] {
+            std::array::from_fn(|medium| loads[medium] * pace.slowness[medium] * call.bytes)
+        };
         let level_us = |(level, count): &(Level, f64)| {
             let least = f64::from(level.turns) * f64::from(call.segments) * pace.gap_us;
             count * times(level.loads.map(f64::from)).into_iter().fold(least, f64::max)

@@ -61,7 +61,11 @@ impl Parallelism {
     /// # Errors
     ///
     /// If a size is zero, or the sizes do not divide the world.
-    pub fn folded(world: u32, [tensor, pipeline, context, expert]: [u32; 4], expert_tensor: Option<u32>) -> Result<Self> {
+    pub fn folded(
+        world: u32,
+        [tensor, pipeline, context, expert]: [u32; 4],
+        expert_tensor: Option<u32>,
+    ) -> Result<Self> {
         let sizes = format!("tensor {tensor} x pipeline {pipeline} x context {context}");
         let product = u128::from(tensor) * u128::from(pipeline) * u128::from(context);
         ensure!(product > 0 && world > 0, "no size may be zero, but they are {sizes} in a world of {world}");

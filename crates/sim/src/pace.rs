@@ -248,7 +248,7 @@ impl Pace {
             pick([gpu.hop_us, gpu.hop_us * all.ll128_hop * when(call.has_chains, CHAIN_LL128_HOP), gpu.fence_us]),
             far_us + fabric.long_us * (call.chunk_bytes / EAGER_BYTES).min(1.0),
             gpu.switch_us / 2.0,
-near_relay_us,
+            near_relay_us,
             handover_us + slice / far_rate,
             fabric.hop_us * all.post_hop,
             1.0,

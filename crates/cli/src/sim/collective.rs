@@ -94,7 +94,8 @@ impl Collective {
         let at_once = if count > 1 { format!(", in {count} groups at once") } else { String::new() };
         let notes = report::rival_notes(operation, &plotted);
         let heading = Heading::new(&self.setting, &cluster, &options, Subject::Call(operation, count, world), &notes);
-        let json = json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
+        let json =
+            json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });
         Ok(Answer {
             title: format!("{operation} among {ranks} ranks{at_once}"),
             cluster: heading.cluster(),
@@ -112,7 +113,9 @@ impl Collective {
         let Answer { title, cluster, points, links, .. } = cases.own();
         let curves = |points: fn(&Answer) -> &Vec<Prediction>| {
             let name = |name: &String| if name.is_empty() { self.collective.to_string() } else { name.clone() };
-            Vec::from_iter(cases.all.iter().map(|(own, answer)| Curve { name: name(own), points: points(answer).clone() }))
+            Vec::from_iter(
+                cases.all.iter().map(|(own, answer)| Curve { name: name(own), points: points(answer).clone() }),
+            )
         };
         let both = <[Curve; 2]>::try_from(curves(|answer| &answer.points)).ok().map(|both| Table::of_curves(&both));
         let lines = cases.lines(|answer| &answer.lines);
@@ -207,7 +210,9 @@ impl Groups {
         }
         if self.setting.json {
             let heading = Heading::new(&self.setting, &cluster, &self.setting.options()?, Subject::Groups, &[]);
-            return output::print_json(&heading.json(json!({ "rank": rank, "parallelism": parallelism, "groups": groups })));
+            return output::print_json(
+                &heading.json(json!({ "rank": rank, "parallelism": parallelism, "groups": groups })),
+            );
         }
         output::print(&text).map(drop)
     }

@@ -75,7 +75,16 @@ impl Fit {
     pub fn answer(&self) -> Result<()> {
         let Unsaid { collective, gpu, nodes, gpus_per_node, fabric, nics_per_node, nic_gbit, .. } = self.setup;
         let algorithm = self.setup.algorithm.clone();
-        let setup = Setup { operation: collective, gpu, nodes, gpus_per_node, network: fabric, nics_per_node, nic_gbit, algorithm };
+        let setup = Setup {
+            operation: collective,
+            gpu,
+            nodes,
+            gpus_per_node,
+            network: fabric,
+            nics_per_node,
+            nic_gbit,
+            algorithm,
+        };
         let measured = Measurements::read(&self.measurements, &setup, &self.only)?;
         let given = self.constants.as_deref().map(Constants::read).transpose()?.unwrap_or_default();
         let unfitted = measured.unfitted(&given);
@@ -85,12 +94,17 @@ impl Fit {
             super::save(file, |out| write!(out, "# Written by `tutti sim fit`.\n{}", constants.to_toml()))?;
         }
         // The given constants may have seen what is left out.
-        let scores =
-            if self.leave_out { measured.held_out_scores(&unfitted, super::progress)? } else { measured.scores(&constants)? };
+        let scores = if self.leave_out {
+            measured.held_out_scores(&unfitted, super::progress)?
+        } else {
+            measured.scores(&constants)?
+        };
         let mut notes = measured.notes.clone();
         notes.extend(constants.large_changes(&given));
         if self.json {
-            return output::print_json(&json!({ "leave_out": self.leave_out, "scores": scores, "constants": constants, "notes": notes }));
+            return output::print_json(
+                &json!({ "leave_out": self.leave_out, "scores": scores, "constants": constants, "notes": notes }),
+            );
         }
         let notes: String = notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
         output::print(&format!("{}{notes}", Table::of_scores(&scores))).map(drop)

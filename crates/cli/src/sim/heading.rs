@@ -19,7 +19,13 @@ pub fn printable(text: &str) -> String {
 
 impl<'a> Heading<'a> {
     /// `notes` are beside the cluster's.
-    pub fn new(setting: &'a Setting, cluster: &'a Cluster, options: &Options, subject: Subject, notes: &[String]) -> Self {
+    pub fn new(
+        setting: &'a Setting,
+        cluster: &'a Cluster,
+        options: &Options,
+        subject: Subject,
+        notes: &[String],
+    ) -> Self {
         let mut notes = [&cluster.notes, notes].concat();
         if setting.library == Library::Tutti && cluster.gpu != Gpu::None && cluster.nodes() > 1 {
             notes.push("Tutti carries GPU data between hosts through host memory; --as nccl predicts NCCL".into());

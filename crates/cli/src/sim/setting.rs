@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tutti_sim::{
-    Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape, units,
+    Blueprint, Cluster, Constants, Fidelity, Gpu, Library, Network, Options, Parallelism, Protocol, Routing, Shape,
+    units,
 };
 
 use crate::{Result, parsers};
@@ -158,7 +159,8 @@ impl Sizes {
 }
 
 fn slow_rank(text: &str) -> Result<(u32, f64), String> {
-    let parsed = text.split_once(':').and_then(|(rank, factor)| Some((units::count(rank).ok()?, units::ratio(factor).ok()?)));
+    let parsed =
+        text.split_once(':').and_then(|(rank, factor)| Some((units::count(rank).ok()?, units::ratio(factor).ok()?)));
     parsed.ok_or("give a rank and how many times slower it is, as in 7:1.5".into())
 }
 

@@ -120,7 +120,16 @@ impl Shape {
     pub fn search(&self, groups: &Sizes) -> Search {
         let Self { micro_batch, interleave, recompute, sharding, tokens, .. } = *self;
         let training = self.training();
-        Search { training, sizes: groups.given(), expert_tensor: groups.etp, micro_batch, interleave, recompute, sharding, tokens }
+        Search {
+            training,
+            sizes: groups.given(),
+            expert_tensor: groups.etp,
+            micro_batch,
+            interleave,
+            recompute,
+            sharding,
+            tokens,
+        }
     }
 }
 
@@ -138,7 +147,11 @@ pub fn trained(plan: &Plan, forecast: &Forecast, computing: f64) -> (Vec<String>
     let lines = vec![
         format!("{:.1} B weights; a step has {samples} samples of {} tokens", weights / 1e9, model.sequence),
         format!("{} ranks: {groups}; {training}", groups.world()),
-        format!("While it computes, a GPU reaches {:.0} % of its peak of {} TFLOP/s", 100.0 * efficiency, plan.peak_teraflops()),
+        format!(
+            "While it computes, a GPU reaches {:.0} % of its peak of {} TFLOP/s",
+            100.0 * efficiency,
+            plan.peak_teraflops()
+        ),
     ];
     (lines, keys)
 }

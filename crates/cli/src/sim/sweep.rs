@@ -77,7 +77,8 @@ impl Sweep {
         let lines = cases.lines(|answer| &answer.lines);
         let best = format!("The fastest layout is {best}");
         if let Some(file) = &self.html {
-            let page = Page::new(title, &best).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
+            let page =
+                Page::new(title, &best).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
             save(file, |out| out.write_all(page.sweep(sweep).finish().as_bytes()))?;
         }
         if self.setting.json {

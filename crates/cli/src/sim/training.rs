@@ -100,7 +100,13 @@ impl Generated {
         let training = Training { stage_layers: self.stage_layers.clone(), ..self.shape.training() };
         let plan = Plan::new(&model, cluster.gpu, self.groups.of(world)?, training)?;
         let workload = plan.workload(&self.setting.options()?.constants);
-        simulate(&workload, Some((&plan, self.shape.tokens)), &cluster, &self.setting, Some(&self.files).filter(|_| is_own))
+        simulate(
+            &workload,
+            Some((&plan, self.shape.tokens)),
+            &cluster,
+            &self.setting,
+            Some(&self.files).filter(|_| is_own),
+        )
     }
 }
 
@@ -143,7 +149,8 @@ fn simulate(
 
 /// The conclusion as text: what cannot run, the figures, and how two cases compare.
 pub fn conclusion(summaries: &[Summary]) -> String {
-    let warning = |it: &Summary| Some(format!("{}: {}\n", format!("Does not fit {}", it.name).trim_end(), it.warning()?));
+    let warning =
+        |it: &Summary| Some(format!("{}: {}\n", format!("Does not fit {}", it.name).trim_end(), it.warning()?));
     let mut text: String = summaries.iter().filter_map(warning).collect();
     text += &Table::of_summaries(summaries).to_string();
     if let [first, second] = summaries {
@@ -164,15 +171,18 @@ fn present(cases: &Cases<Answer>, setting: &Setting, files: &Files) -> Result<()
         save(file, |out| report::step_trace(step, out))?;
     }
     if let Some(file) = &files.html {
-        let page = Page::new(&title, cluster).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
+        let page =
+            Page::new(&title, cluster).conclusion(&summaries, cases.own, accuracy).basis(&lines, &command_line());
         let page = forecast.iter().fold(page.step(step), |page, forecast| page.memory(&forecast.memory));
         save(file, |out| out.write_all(page.curves(curves, None).links("the step", &step.links).finish().as_bytes()))?;
     }
     if setting.json {
         return output::print_json(&cases.json(|answer| &answer.json));
     }
-    let stage = if step.stages.len() > 1 { format!("Stage {}, the busiest:\n", step.busiest_stage) } else { String::new() };
-    let mut text = format!("{title}\n{}\n{}\n\n{stage}{}", conclusion(&summaries), lines.join("\n"), Table::of_breakdown(step));
+    let stage =
+        if step.stages.len() > 1 { format!("Stage {}, the busiest:\n", step.busiest_stage) } else { String::new() };
+    let mut text =
+        format!("{title}\n{}\n{}\n\n{stage}{}", conclusion(&summaries), lines.join("\n"), Table::of_breakdown(step));
     text.extend(forecast.map(|forecast| format!("\n{}", Table::of_memory(&forecast.memory))));
     if !step.calls.is_empty() {
         text += &format!("\n{}\n{}", Table::of_calls(step), Table::of_links(&step.links[..step.links.len().min(4)]));

@@ -32,7 +32,9 @@ pub fn command_line() -> String {
 fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
     let added = shlex::split(flags).ok_or("--versus has a quote that is not closed")?;
     if !added.first().is_some_and(|first| first.starts_with('-')) {
-        return Err("--versus takes flags in quotes, as in --versus \"--gpu b200\" or --versus \"--cluster b.toml\"".into());
+        return Err(
+            "--versus takes flags in quotes, as in --versus \"--gpu b200\" or --versus \"--cluster b.toml\"".into()
+        );
     }
     let shared = ["--html", "--trace", "--flows", "--json", "--versus", "--sizes", "--tokens"];
     if let Some(flag) = shared.iter().find(|flag| added.iter().any(|word| word.split('=').next() == Some(flag))) {
@@ -60,12 +62,16 @@ impl Versus {
         let own = answer(question, true)?;
         if let Some((flags, other)) = flags.zip(other) {
             let other = answer(&other, false).map_err(|cause| format!("in --versus: {cause}"))?;
-            return Ok(Cases { all: vec![("as given".into(), own), (format!("with {}", printable(flags)), other)], own: 0 });
+            return Ok(Cases {
+                all: vec![("as given".into(), own), (format!("with {}", printable(flags)), other)],
+                own: 0,
+            });
         }
         Ok(match healthy {
-            Some(healthy) => {
-                Cases { all: vec![("without faults".into(), answer(&healthy, false)?), ("with the faults".into(), own)], own: 1 }
-            }
+            Some(healthy) => Cases {
+                all: vec![("without faults".into(), answer(&healthy, false)?), ("with the faults".into(), own)],
+                own: 1,
+            },
             None => Cases { all: vec![(String::new(), own)], own: 0 },
         })
     }

@@ -85,6 +85,7 @@ fn an_error_is_stated_only_for_what_was_checked() {
         ("collective allreduce --gpu b200 --gpus-per-node 72 --sizes 1M", "links"),
         ("collective broadcast --gpu h100 --sizes 1M", "collective"),
         ("collective alltoall --gpu gb200 --nodes 32 --sizes 1M", "collective"),
+        ("model llama3-8b --gpu h100 --gpus 16 --sharding full", "sharding"),
         ("model llama3-8b --gpu gb200 --gpus 8", "steps"),
         ("model llama3-8b --gpu h100 --gpus 8 --cp 8 --sequence 128k", "sequence"),
         ("model llama3-8b --gpu h100 --gpus 8 --efficiency 55%", "efficiency"),
@@ -129,8 +130,15 @@ fn a_report_opens_with_its_conclusion_and_compares_two_cases() {
     let faulty = json(model().args(["--slow-rank", "3:2"]));
     assert_eq!(faulty["versus"]["total_us"], healthy["total_us"]);
     let parts = [
-        "step time", "share of peak", "memory of a GPU", "days for 15 trillion tokens", "GPU-hours", "Not checked",
-        "With the faults, the run takes", "tutti sim model llama3-8b --gpu h100", "time of a step (",
+        "step time",
+        "share of peak",
+        "memory of a GPU",
+        "days for 15 trillion tokens",
+        "GPU-hours",
+        "Not checked",
+        "With the faults, the run takes",
+        "tutti sim model llama3-8b --gpu h100",
+        "time of a step (",
     ];
     let places = parts.map(|part| page().rfind("</style>").map(|start| page()[start..].find(part).expect(part)));
     assert!(places[..8].is_sorted(), "{places:?}");

@@ -102,7 +102,8 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     }
     let model = Model { request, caps: Caps::of(cluster.gpu) };
     let best = model.candidates(forced).min_by(|&one, &other| model.time(one).total_cmp(&model.time(other)));
-    best.map(|it| model.decision(it)).ok_or_else(|| error!("only NCCL's ring and tree have protocols other than simple"))
+    best.map(|it| model.decision(it))
+        .ok_or_else(|| error!("only NCCL's ring and tree have protocols other than simple"))
 }
 
 /// All that NCCL could choose for a call, each with the microseconds that its cost model expects.

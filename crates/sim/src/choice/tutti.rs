@@ -29,7 +29,14 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
             Some(query) => on_hosts(&query, &preferences, host_map, nics),
             None => (Pattern::Messages, bytes.max(1)),
         };
-        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes, engine: None });
+        return Ok(Decision {
+            pattern,
+            protocol: Protocol::Simple,
+            channels: 1,
+            threads: 1,
+            segment_bytes,
+            engine: None,
+        });
     }
     let protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
     let model = Model { config, protocols, rails: nics };

@@ -102,7 +102,12 @@ impl Blueprint {
         let numbers = [
             ("gpus_per_node", self.gpus_per_node.into(), 1.0, most),
             ("nodes", self.nodes.into(), 1.0, (MAX_GPUS / self.gpus_per_node.max(1)).into()),
-            ("nvlink_nodes", self.nvlink_nodes.unwrap_or(1).into(), 1.0, (most / f64::from(self.gpus_per_node)).floor()),
+            (
+                "nvlink_nodes",
+                self.nvlink_nodes.unwrap_or(1).into(),
+                1.0,
+                (most / f64::from(self.gpus_per_node)).floor(),
+            ),
             ("nvlink_gbyte", self.nvlink_gbyte, 0.001, 1e6),
             ("pci_gbyte", self.pci_gbyte, 0.001, 1e6),
             ("nics_per_node", self.nics().into(), 1.0, most),
@@ -152,7 +157,8 @@ impl Blueprint {
             nvlink_delays_us: Vec::new(),
             switches: Vec::new(),
             cables: Vec::new(),
-            slow: Vec::new(), has_faults: false,
+            slow: Vec::new(),
+            has_faults: false,
         };
         let mut builder = Builder { cluster: &mut cluster, counts: [0; 3] };
         if nodes > 1 {

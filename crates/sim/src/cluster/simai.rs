@@ -60,7 +60,8 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
         nvlink_delays_us: vec![0.0; header.gpus as usize],
         switches: words[header.nvswitches as usize..].iter().map(|id| format!("switch{id}")).collect(),
         cables: Vec::new(),
-        slow: Vec::new(), has_faults: false,
+        slow: Vec::new(),
+        has_faults: false,
     };
     // The line on which each GPU was last seen.
     let mut seen = vec![top; header.gpus as usize];
@@ -109,7 +110,9 @@ fn join_directly(cluster: &mut Cluster, direct: &[Cable]) -> Result<()> {
     ensure!(is_regular, "without NVSwitches, direct links must join sets of consecutive GPUs that are all of one size");
     ensure!(each <= MAX_PER_NODE, "direct links join {each} GPUs, and at most {MAX_PER_NODE} can be simulated");
     if each > 1 {
-        cluster.notes.push(format!("direct links join {each} GPUs, and each GPU's links are shared out evenly among them"));
+        cluster
+            .notes
+            .push(format!("direct links join {each} GPUs, and each GPU's links are shared out evenly among them"));
     } else if cluster.per_node > 1 {
         cluster.notes.push("there are no NVLinks, so each GPU counts as a host and all data crosses the fabric".into());
     }
@@ -189,7 +192,9 @@ fn link(cluster: &mut Cluster, nodes: &[Node], nvlinks: &mut Nvlinks, words: &[&
         (Node::Gpu(from) | Node::Switch(from), Node::Switch(to)) if from != to => {
             cluster.cables.push(Cable { ends: [from, to], rate, delay_us });
         }
-        (Node::Gpu(from), Node::Gpu(to)) if from != to => nvlinks.direct.push(Cable { ends: [from, to], rate, delay_us }),
+        (Node::Gpu(from), Node::Gpu(to)) if from != to => {
+            nvlinks.direct.push(Cable { ends: [from, to], rate, delay_us })
+        }
         _ if one == other => return Err(error!("{one} is linked to itself")),
         _ => return Err(error!("{one} and {other} cannot be linked: an NVSwitch has links only to GPUs")),
     }

@@ -43,6 +43,20 @@ pub struct Setup {
     pub algorithm: Option<String>,
 }
 
+impl Setup {
+    /// One of its hosts.
+    pub(super) fn host(&self, gpu: Gpu) -> Blueprint {
+        let usual = Blueprint::of(gpu);
+        Blueprint {
+            gpus_per_node: self.gpus_per_node.unwrap_or(usual.gpus_per_node),
+            network: self.network.unwrap_or(usual.network),
+            nics_per_node: self.nics_per_node,
+            nic_gbit: self.nic_gbit.unwrap_or(usual.nic_gbit),
+            ..usual
+        }
+    }
+}
+
 pub(super) struct Table {
     name: String,
     /// Tables of one site are left out of a fit together.
@@ -59,15 +73,8 @@ impl Table {
     fn new(name: String, setup: &Setup, file: &str, mut measured: Vec<(usize, u64, f64)>) -> Result<Self> {
         let operation = setup.operation.ok_or_else(|| error!("it does not name its collective; give --collective"))?;
         let gpu = setup.gpu.ok_or_else(|| error!("it does not name its GPUs; give --gpu"))?;
-        let usual = Blueprint::of(gpu);
-        let blueprint = Blueprint {
-            nodes: setup.nodes.ok_or_else(|| error!("it does not list its hosts; give --nodes"))?,
-            gpus_per_node: setup.gpus_per_node.unwrap_or(usual.gpus_per_node),
-            network: setup.network.unwrap_or(usual.network),
-            nics_per_node: setup.nics_per_node,
-            nic_gbit: setup.nic_gbit.unwrap_or(usual.nic_gbit),
-            ..usual
-        };
+        let nodes = setup.nodes.ok_or_else(|| error!("it does not list its hosts; give --nodes"))?;
+        let blueprint = Blueprint { nodes, ..setup.host(gpu) };
         // A rack's time is mostly its NVLinks', so it says little about the fabric or about other hosts' protocols.
         let is_rack = blueprint.hosts_per_domain() > 1;
         let mut owners = vec![Owner::Gpu(gpu.twin())];
@@ -130,12 +137,17 @@ fn setup_of_run(run: &log::Run, file: &str, given: &Setup, notes: &mut Vec<Strin
     if let Some((ranks, gpu)) = ranks.zip(setup.gpu) {
         let most = setup.gpus_per_node.unwrap_or(gpu.datasheet().per_node).max(1);
         let nodes = *setup.nodes.get_or_insert_with(|| {
-            notes.push(format!("{file} lists no hosts, so its {ranks} ranks are taken to fill them; --nodes says otherwise"));
+            notes.push(format!(
+                "{file} lists no hosts, so its {ranks} ranks are taken to fill them; --nodes says otherwise"
+            ));
             ranks.div_ceil(most)
         });
         let each = *setup.gpus_per_node.get_or_insert(ranks / nodes.max(1));
         let product = u64::from(nodes) * u64::from(each);
-        ensure!(product == u64::from(ranks), "its bus bandwidth is that of {ranks} ranks, not of {nodes} hosts of {each}");
+        ensure!(
+            product == u64::from(ranks),
+            "its bus bandwidth is that of {ranks} ranks, not of {nodes} hosts of {each}"
+        );
     }
     if setup.nodes > Some(1) && (given.nic_gbit.is_none() || given.network.is_none()) {
         notes.push(format!("{file} does not name its NICs; --fabric, --nics-per-node and --nic-gbit do"));

@@ -78,7 +78,8 @@ impl Run {
     /// so the time is the number that gives the bandwidth after it.
     fn add_row(&mut self, line: usize, bytes: u64, words: &[&str]) -> Option<()> {
         let numbers = |at: usize| words.get(at..at + 3)?.iter().map(|it| it.parse().ok()).collect::<Option<Vec<f64>>>();
-        let agrees = |row: &[f64]| row[0] > 0.0 && (bytes as f64 / row[0] / 1e3 - row[1]).abs() <= 0.011 + 0.02 * row[1];
+        let agrees =
+            |row: &[f64]| row[0] > 0.0 && (bytes as f64 / row[0] / 1e3 - row[1]).abs() <= 0.011 + 0.02 * row[1];
         let (at, row) = (0..3).find_map(|at| Some((at, numbers(at).filter(|row| agrees(row))?)))?;
         self.rows.push((line, bytes, row[0]));
         self.traits = (at == 2).then(|| (words[0] != "none", words[1] != "-1"));

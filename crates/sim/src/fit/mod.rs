@@ -68,12 +68,16 @@ impl Measurements {
                 let mut logs: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
                 logs.retain(|file| has_ending(file, &["log", "out", "txt"]));
                 logs.sort();
-                ensure!(!logs.is_empty(), "{} has no index.csv, and no file that ends in .log, .out or .txt", path.display());
+                ensure!(
+                    !logs.is_empty(),
+                    "{} has no index.csv, and no file that ends in .log, .out or .txt",
+                    path.display()
+                );
                 for file in logs {
                     all.tables.extend(calls::read_log(&file, setup, &mut all.notes)?);
                 }
             } else if has_ending(path, &["csv", "tsv"]) {
-                all.steps.extend(steps::read(path)?);
+                all.steps.extend(steps::read(path, setup)?);
             } else {
                 all.tables.extend(calls::read_log(path, setup, &mut all.notes)?);
             }

@@ -44,7 +44,9 @@ pub(super) fn read(path: &Path, needed: &[&str]) -> Result<(String, Vec<Row>)> {
         };
         let header = records.by_ref().take(MOST_TITLES).map(|cells| cells.iter().map(key).collect()).find(is_header);
         let Some(names) = header else { continue };
-        if let Some(name) = (0..names.len()).take(1000).find(|&at| !names[at].is_empty() && names[..at].contains(&names[at])) {
+        if let Some(name) =
+            (0..names.len()).take(1000).find(|&at| !names[at].is_empty() && names[..at].contains(&names[at]))
+        {
             return Err(error!("{file}: the header has the column {} twice", quoted(&names[name])));
         }
         let mut rows = Vec::new();
@@ -68,24 +70,35 @@ fn number(name: &str, cell: &str, is_whole: bool) -> Result<f64> {
     let bare: String = cell.chars().filter(|&letter| !letter.is_whitespace() && letter != '\'').collect();
     let is_grouped = |digits: &str, mark: char| {
         let mut groups = digits.split(mark);
-        groups.next().is_some_and(|first| (1..=3).contains(&first.len()) && first != "0") && groups.all(|it| it.len() == 3)
+        groups.next().is_some_and(|first| (1..=3).contains(&first.len()) && first != "0")
+            && groups.all(|it| it.len() == 3)
     };
     let plain = match (bare.rfind('.'), bare.rfind(',')) {
-        (Some(point), Some(comma)) if point < comma && is_grouped(&bare[..comma], '.') => bare.replace('.', "").replace(',', "."),
+        (Some(point), Some(comma)) if point < comma && is_grouped(&bare[..comma], '.') => {
+            bare.replace('.', "").replace(',', ".")
+        }
         (Some(point), Some(_)) if is_grouped(&bare[..point], ',') => bare.replace(',', ""),
         (None, Some(_)) if is_grouped(&bare, ',') => {
             let is_clear = is_whole || bare.matches(',').count() > 1;
-            ensure!(is_clear, "in {name}, the comma of {} may mark decimals or thousands; write a point or nothing", quoted(cell));
+            ensure!(
+                is_clear,
+                "in {name}, the comma of {} may mark decimals or thousands; write a point or nothing",
+                quoted(cell)
+            );
             bare.replace(',', "")
         }
         (None, Some(_)) => bare.replace(',', "."),
-        (Some(_), None) if is_grouped(&bare, '.') && (bare.matches('.').count() > 1 || (is_whole && !bare.ends_with(".000"))) => {
+        (Some(_), None)
+            if is_grouped(&bare, '.') && (bare.matches('.').count() > 1 || (is_whole && !bare.ends_with(".000"))) =>
+        {
             bare.replace('.', "")
         }
         _ => bare,
     };
     let value = plain.parse::<f64>().ok().filter(|it| (0.0..1e18).contains(it) && (!is_whole || it.fract() == 0.0));
-    value.ok_or_else(|| error!("{name} must be a {}number from 0, not {}", if is_whole { "whole " } else { "" }, quoted(cell)))
+    value.ok_or_else(|| {
+        error!("{name} must be a {}number from 0, not {}", if is_whole { "whole " } else { "" }, quoted(cell))
+    })
 }
 
 impl Row {

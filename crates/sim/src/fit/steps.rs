@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::Score;
+use super::calls::Setup;
 use super::search::search;
 use super::sheet::{self, Row};
 use crate::accuracy::StepKind;
@@ -70,18 +71,18 @@ fn training(row: &Row) -> Result<Training> {
 }
 
 impl Run {
-    fn new(row: &Row, step_s: f64) -> Result<Self> {
+    fn new(row: &Row, setup: &Setup, step_s: f64) -> Result<Self> {
         ensure!((1e-6..1e6).contains(&step_s), "{step_s} is not a time in seconds");
         let name = row.text("gpu").unwrap_or_default();
         let gpu = Gpu::in_name(name).ok_or_else(|| error!("{} is not a known GPU", quoted(name)))?;
         let gpus: u32 = row.needed("gpus", Row::whole)?;
-        let usual = Blueprint::of(gpu);
+        let host = setup.host(gpu);
         let size = |name| row.whole(name).map(|size| size.unwrap_or(1));
         let model = model(row)?;
         let run = Self {
             name: format!("{}, line {}", model.name, row.line),
             model,
-            cluster: Blueprint { nodes: gpus.div_ceil(usual.gpus_per_node), ..usual }.build()?,
+            cluster: Blueprint { nodes: gpus.div_ceil(host.gpus_per_node.max(1)), ..host }.build()?,
             groups: Parallelism::folded(gpus, [size("tp")?, size("pp")?, size("cp")?, size("ep")?], row.whole("etp")?)?,
             training: training(row)?,
             measured_us: 1e6 * step_s,
@@ -99,7 +100,10 @@ impl Run {
     }
 
     fn simulator(&self, constants: &Constants) -> Result<Simulator<'_>> {
-        Simulator::new(&self.cluster, Options { library: Library::Nccl, constants: constants.clone(), ..Options::default() })
+        Simulator::new(
+            &self.cluster,
+            Options { library: Library::Nccl, constants: constants.clone(), ..Options::default() },
+        )
     }
 
     pub fn score(&self, constants: &Constants) -> Result<Score> {
@@ -110,10 +114,12 @@ impl Run {
 }
 
 /// The runs of a file that have a time.
-pub(super) fn read(path: &Path) -> Result<Vec<Run>> {
-    let (file, rows) = sheet::read(path, &["model", "layers", "hidden", "gpu", "gpus", "global_batch", "seq", "step_s"])
-        .map_err(|cause| error!("{cause}. That is for steps; for tables of calls, give the folder of their index.csv"))?;
-    let run = |row: &Row| row.real("step_s")?.map(|step_s| Run::new(row, step_s)).transpose();
+pub(super) fn read(path: &Path, setup: &Setup) -> Result<Vec<Run>> {
+    let (file, rows) =
+        sheet::read(path, &["model", "layers", "hidden", "gpu", "gpus", "global_batch", "seq", "step_s"]).map_err(
+            |cause| error!("{cause}. That is for steps; for tables of calls, give the folder of their index.csv"),
+        )?;
+    let run = |row: &Row| row.real("step_s")?.map(|step_s| Run::new(row, setup, step_s)).transpose();
     rows.iter().filter_map(|row| run(row).map_err(|cause| cause.at(&file, row.line)).transpose()).collect()
 }
 

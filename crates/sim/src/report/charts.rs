@@ -30,7 +30,10 @@ fn ticks(most: f64) -> Vec<(f64, String)> {
     let unit = 10_f64.powf((most / 8.0).log10().floor());
     let step = [1.0, 2.0, 5.0, 10.0].into_iter().map(|it| it * unit).find(|step| 8.0 * step >= most).unwrap_or(most);
     let digits = (-step.log10().floor()).max(0.0) as usize;
-    (0..=(most / step) as u32).map(|at| f64::from(at) * step).map(|value| (value, format!("{value:.digits$}"))).collect()
+    (0..=(most / step) as u32)
+        .map(|at| f64::from(at) * step)
+        .map(|value| (value, format!("{value:.digits$}")))
+        .collect()
 }
 
 /// Grid lines down to `bottom`, and below them an axis of time from zero at `left` to `most_us`.
@@ -58,13 +61,16 @@ pub(super) fn bars(rows: &[(String, &Breakdown)]) -> String {
     let mut names = std::collections::BTreeMap::new();
     for (at, (title, breakdown)) in rows.iter().enumerate() {
         let top = ROW * at as f64;
-        let shown: String = title.chars().take(letters).chain((title.chars().count() > letters).then_some('…')).collect();
+        let shown: String =
+            title.chars().take(letters).chain((title.chars().count() > letters).then_some('…')).collect();
         body += &label(left - 8.0, top + 14.0, "end", &shown);
         let mut x = left;
         for (colour, (name, time_us)) in parts(breakdown).into_iter().enumerate().filter(|(_, part)| part.1 > 0.0) {
             let width = (RIGHT - left) * time_us / longest_us;
             let hint = format!("{name}: {}, {}", time(time_us), percent(time_us / total(breakdown)));
-            body += &format!("<rect class=c{colour} x='{x:.1}' y='{top}' width='{width:.1}' height='18'><title>{hint}</title></rect>");
+            body += &format!(
+                "<rect class=c{colour} x='{x:.1}' y='{top}' width='{width:.1}' height='18'><title>{hint}</title></rect>"
+            );
             x += width;
             names.insert(colour, name);
         }
@@ -107,12 +113,22 @@ pub(super) fn timeline(step: &Step) -> String {
     let mut html = legend([(6, "forward".into()), (0, "backward".into())]);
     html += &passes(step, "time in the step", step.total_us.max(1e-3));
     let early = step.passes[step.passes.len() - 1].get(MOST_PASSES).map(|([start_us, _], _)| start_us.max(1e-3));
-    html.extend(early.filter(|&end_us| end_us < 0.7 * step.total_us).map(|end_us| passes(step, "the start of the step, enlarged", end_us)));
+    html.extend(
+        early
+            .filter(|&end_us| end_us < 0.7 * step.total_us)
+            .map(|end_us| passes(step, "the start of the step, enlarged", end_us)),
+    );
     html
 }
 
 /// Curves over the logarithm of the size. `height` and `marks` place a point and the grid lines, from 0 to 1.
-fn plot(curves: &[Curve], title: &str, marks: &[(f64, String)], height: impl Fn(&Prediction) -> f64, limit: Option<f64>) -> String {
+fn plot(
+    curves: &[Curve],
+    title: &str,
+    marks: &[(f64, String)],
+    height: impl Fn(&Prediction) -> f64,
+    limit: Option<f64>,
+) -> String {
     const BOTTOM: f64 = 300.0;
     let powers = || points(curves).map(|point| (point.bytes as f64).log2());
     let low = powers().fold(63.0, f64::min).floor();
@@ -120,7 +136,8 @@ fn plot(curves: &[Curve], title: &str, marks: &[(f64, String)], height: impl Fn(
     let x = |power: f64| LEFT + (RIGHT - LEFT) * (power - low) / (high - low);
     let y = |height: f64| BOTTOM - (BOTTOM - 30.0) * height;
 
-    let mut body = label(0.0, 14.0, "start", title) + &label(x(f64::midpoint(low, high)), BOTTOM + 38.0, "middle", "size of the call");
+    let mut body = label(0.0, 14.0, "start", title)
+        + &label(x(f64::midpoint(low, high)), BOTTOM + 38.0, "middle", "size of the call");
     for (height, text) in marks {
         body += &format!("<path class=grid d='M{LEFT} {:.1}H{RIGHT}'/>", y(*height));
         body += &label(LEFT - 8.0, y(*height) + 4.0, "end", text);
@@ -144,8 +161,17 @@ fn plot(curves: &[Curve], title: &str, marks: &[(f64, String)], height: impl Fn(
         for point in points {
             let (x, y) = place(point);
             let Prediction { bytes, time_us, choice, .. } = point;
-            let hint = format!("{name}, {}: {} by {}, {}", size(*bytes as f64), time(*time_us), choice.algorithm, choice.protocol.name());
-            body += &format!("<circle class=c{colour} cx='{x:.1}' cy='{y:.1}' r='{radius}'><title>{}</title></circle>", escaped(&hint));
+            let hint = format!(
+                "{name}, {}: {} by {}, {}",
+                size(*bytes as f64),
+                time(*time_us),
+                choice.algorithm,
+                choice.protocol.name()
+            );
+            body += &format!(
+                "<circle class=c{colour} cx='{x:.1}' cy='{y:.1}' r='{radius}'><title>{}</title></circle>",
+                escaped(&hint)
+            );
         }
     }
     legend(curves.iter().map(|curve| curve.name.clone()).enumerate()) + &picture(title, BOTTOM + AXIS, &body)

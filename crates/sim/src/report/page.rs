@@ -36,7 +36,8 @@ impl Page {
             let warning = summary.warning().map(|text| escaped(&format!("Does not fit{name}: {text}.")));
             self.0.extend(warning.map(|text| format!("<p class=warning>{text}</p>\n")));
         }
-        let card = |(label, text, _): &(String, String, f64)| format!("<div><b>{}</b>{}</div>", escaped(text), escaped(label));
+        let card =
+            |(label, text, _): &(String, String, f64)| format!("<div><b>{}</b>{}</div>", escaped(text), escaped(label));
         let cards: String = summaries[own].figures.iter().take(5).map(card).collect();
         self = self.add(&format!("<div class=cards>{cards}</div>\n"));
         self.0.extend(accuracy.iter().map(|line| format!("<p class=accuracy>{}.</p>\n", escaped(line))));
@@ -70,7 +71,8 @@ impl Page {
         if step.calls.is_empty() {
             return self;
         }
-        let about = "In all, a call counts without the part that a layer's computation hides. Calls that overlap share links.";
+        let about =
+            "In all, a call counts without the part that a layer's computation hides. Calls that overlap share links.";
         self.section("Calls", about, &Table::of_calls(step).html())
     }
 
@@ -88,8 +90,11 @@ impl Page {
             return self;
         }
         let about = "Point at a dot for its time and algorithm.";
-        self.section("Bandwidth by size", about, &charts::bandwidths(curves, limit_gb_s))
-            .section("Time by size", "Both axes are logarithmic.", &charts::times(curves))
+        self.section("Bandwidth by size", about, &charts::bandwidths(curves, limit_gb_s)).section(
+            "Time by size",
+            "Both axes are logarithmic.",
+            &charts::times(curves),
+        )
     }
 
     /// Adds a table.
@@ -116,7 +121,8 @@ impl Page {
         };
         let first = sweep.layouts.iter().take(16).enumerate();
         let rows: Vec<_> = first.map(|(at, layout)| (name(at, &layout.parallelism), &layout.breakdown)).collect();
-        let body = format!("{}<div class=ranked>{}</div>\n", charts::bars(&rows), Table::of_layouts(&sweep.layouts).html());
+        let body =
+            format!("{}<div class=ranked>{}</div>\n", charts::bars(&rows), Table::of_layouts(&sweep.layouts).html());
         let about = "The fastest first. Tensor, pipeline, context, data and expert sizes are tp, pp, cp, dp and ep.";
         let page = self.section("Layouts", about, &body);
         if sweep.dropped.is_empty() {

@@ -27,10 +27,24 @@ impl Summary {
     pub fn new(name: &str, total_us: f64, breakdown: &Breakdown, forecast: Option<Forecast>) -> Self {
         let mut figures = vec![("step time".into(), time(total_us), total_us)];
         let counted = |label: String, value: f64| (label, amount(value), value);
-        if let Some(Forecast { tokens_per_s, teraflops, utilization, memory_gib, memory, days, gpu_hours, tokens: count }) = forecast {
+        if let Some(Forecast {
+            tokens_per_s,
+            teraflops,
+            utilization,
+            memory_gib,
+            memory,
+            days,
+            gpu_hours,
+            tokens: count,
+        }) = forecast
+        {
             figures.extend([
                 ("share of peak (MFU)".into(), percent(utilization), utilization),
-                ("memory of a GPU".into(), format!("{:.0} of {} GiB", memory_gib.ceil(), memory.capacity_gib), memory_gib),
+                (
+                    "memory of a GPU".into(),
+                    format!("{:.0} of {} GiB", memory_gib.ceil(), memory.capacity_gib),
+                    memory_gib,
+                ),
                 counted(format!("days for {}", tokens(count)), days),
                 counted("GPU-hours for them".into(), gpu_hours),
                 counted("tokens a second".into(), tokens_per_s),
@@ -48,7 +62,8 @@ impl Summary {
         let memory = self.forecast?.memory;
         let remedy = "recompute, shard or split the model more; `tutti sim sweep` finds layouts that fit";
         let needed_gib = memory.total_gib().ceil();
-        (!memory.fits()).then(|| format!("a GPU would need about {needed_gib} GiB, and has {}: {remedy}", memory.capacity_gib))
+        (!memory.fits())
+            .then(|| format!("a GPU would need about {needed_gib} GiB, and has {}: {remedy}", memory.capacity_gib))
     }
 
     /// A sentence on how this differs from `other`. Batches may differ, so a model's steps are compared by the run.
@@ -58,7 +73,9 @@ impl Summary {
             None => ("a step", self.figures[0].2 / other.figures[0].2),
         };
         let change = match (ratio - 1.0).abs() {
-            apart if apart >= 0.0005 => format!("{} {}", percent(apart), if ratio > 1.0 { "longer" } else { "less time" }),
+            apart if apart >= 0.0005 => {
+                format!("{} {}", percent(apart), if ratio > 1.0 { "longer" } else { "less time" })
+            }
             _ => "the same time".into(),
         };
         let mut letters = self.name.chars();
@@ -91,5 +108,7 @@ pub fn rival_notes(operation: Operation, predictions: &[Prediction]) -> Vec<Stri
 /// The same for the calls that take over a hundredth of a step.
 pub fn step_notes(step: &Step) -> Vec<String> {
     let costly = step.calls.iter().filter(|call| call.total_us > 0.01 * step.total_us);
-    costly.filter_map(|call| rival_note(&format!("the {} group's {}", call.group, call.collective), &call.alone)).collect()
+    costly
+        .filter_map(|call| rival_note(&format!("the {} group's {}", call.group, call.collective), &call.alone))
+        .collect()
 }

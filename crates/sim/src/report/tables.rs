@@ -37,13 +37,25 @@ impl Table {
         items: impl IntoIterator<Item = T>,
         row: impl Fn(T) -> [String; N],
     ) -> Self {
-        Self { headings: headings.map(String::from).into(), rows: items.into_iter().map(|item| row(item).into()).collect() }
+        Self {
+            headings: headings.map(String::from).into(),
+            rows: items.into_iter().map(|item| row(item).into()).collect(),
+        }
     }
 
     /// A row for each size.
     pub fn of_predictions(predictions: &[Prediction]) -> Self {
-        let headings =
-            &["bytes", "size", "time (µs)", "algbw (GB/s)", "busbw (GB/s)", "channels", "threads", "<protocol", "<algorithm"];
+        let headings = &[
+            "bytes",
+            "size",
+            "time (µs)",
+            "algbw (GB/s)",
+            "busbw (GB/s)",
+            "channels",
+            "threads",
+            "<protocol",
+            "<algorithm",
+        ];
         Self::new(headings, predictions, |Prediction { bytes, time_us, algbw_gb_s, busbw_gb_s, choice, .. }| {
             let [time, algbw, busbw] = [time_us, algbw_gb_s, busbw_gb_s].map(|value| format!("{value:.2}"));
             let [channels, threads] = [choice.channels, choice.threads].map(|count| count.to_string());
@@ -115,7 +127,9 @@ impl Table {
         for (at, summary) in summaries.iter().enumerate() {
             headings.push(summary.name.trim_start_matches('<').into());
             headings.extend((at > 0).then(|| "change".into()));
-            for ((row, (_, text, value)), (_, _, first)) in rows.iter_mut().zip(&summary.figures).zip(&summaries[0].figures) {
+            for ((row, (_, text, value)), (_, _, first)) in
+                rows.iter_mut().zip(&summary.figures).zip(&summaries[0].figures)
+            {
                 row.push(text.clone());
                 row.extend((at > 0).then(|| change(*first, *value)));
             }
@@ -149,8 +163,23 @@ impl Table {
     /// A row for each layout. The sizes are headed by their flags.
     pub fn of_layouts(layouts: &[Layout]) -> Self {
         let headings = &[
-            "#", "tp", "pp", "cp", "dp", "ep", "etp", "interleave", "micro batch", "<recompute", "<sharding", "step",
-            "tokens/s", "of peak", "calls", "bubble", "GiB",
+            "#",
+            "tp",
+            "pp",
+            "cp",
+            "dp",
+            "ep",
+            "etp",
+            "interleave",
+            "micro batch",
+            "<recompute",
+            "<sharding",
+            "step",
+            "tokens/s",
+            "of peak",
+            "calls",
+            "bubble",
+            "GiB",
         ];
         let mut table = Self::new(headings, layouts.iter().enumerate(), |(at, layout)| {
             let Layout { parallelism: groups, training, forecast, breakdown, total_us, .. } = layout;
@@ -177,7 +206,8 @@ impl Table {
             ]
         });
         let is_folded = |it: &Layout| {
-            it.parallelism.size(Axis::Expert) > 1 || it.parallelism.size(Axis::ExpertTensor) != it.parallelism.size(Axis::Tensor)
+            it.parallelism.size(Axis::Expert) > 1
+                || it.parallelism.size(Axis::ExpertTensor) != it.parallelism.size(Axis::Tensor)
         };
         if !layouts.iter().any(is_folded) {
             for cells in table.rows.iter_mut().chain([&mut table.headings]) {

@@ -181,7 +181,16 @@ impl<'a> Team<'a> {
         let algbw_gb_s = bytes as f64 / time_us / GBYTE;
         let busbw_gb_s = algbw_gb_s * operation.bus_factor(self.ranks().len() as u32);
         let choice = shares.first().map_or_else(|| self.choose(operation, bytes), |it| Ok(it.decision.choice()))?;
-        Ok(Prediction { bytes, time_us, latency_us: latency_us.min(time_us), algbw_gb_s, busbw_gb_s, choice, rival: None, busy_us })
+        Ok(Prediction {
+            bytes,
+            time_us,
+            latency_us: latency_us.min(time_us),
+            algbw_gb_s,
+            busbw_gb_s,
+            choice,
+            rival: None,
+            busy_us,
+        })
     }
 
     /// The links that a predicted call keeps busiest.

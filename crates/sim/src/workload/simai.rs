@@ -216,7 +216,8 @@ impl Rows {
     pub fn workload(&self, world: u32) -> Result<Workload> {
         let Some(sharded) = self.with_gathers_in_data_groups() else { return self.step(world) };
         let mut workload = sharded.step(world)?;
-        let note = "with a tensor size of 1, the allgathers are ZeRO-3's: the data group makes them, without prefetching";
+        let note =
+            "with a tensor size of 1, the allgathers are ZeRO-3's: the data group makes them, without prefetching";
         workload.notes.push(note.into());
         Ok(workload)
     }

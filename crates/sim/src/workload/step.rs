@@ -366,7 +366,12 @@ impl<'a> Run<'a> {
             let link = |medium: usize| (2 * stage.number + medium as u32, (busy_us[medium] / time_us).min(1.0) as f32);
             let links: Vec<_> = [0, 1].into_iter().map(link).filter(|&(_, weight)| weight > 0.0).collect();
             let exposed_us = overlap.exposed_us(time_us);
-            self.sharing.start((stage.number, track), exposed_us, exposed_us, if exposed_us > 0.0 { &links } else { &[] });
+            self.sharing.start(
+                (stage.number, track),
+                exposed_us,
+                exposed_us,
+                if exposed_us > 0.0 { &links } else { &[] },
+            );
         }
     }
 

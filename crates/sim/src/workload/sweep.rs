@@ -124,10 +124,14 @@ impl<'a> Sweeper<'a> {
             let splits = if model.experts > 1 && tensor > 1 { vec![tensor, 1] } else { vec![tensor] };
             let splits = given_or(search.expert_tensor, splits);
             for stages in given_or(stages, divisors(world / tensor, model.layers)) {
-                for context in given_or(context, divisors(world / tensor / stages, (model.sequence / LEAST_CONTEXT).max(1))) {
+                for context in
+                    given_or(context, divisors(world / tensor / stages, (model.sequence / LEAST_CONTEXT).max(1)))
+                {
                     for expert in given_or(expert, divisors(model.experts, world)) {
                         let sizes = [tensor, stages, context, expert];
-                        sets.extend(splits.iter().filter_map(|&split| Parallelism::folded(world, sizes, Some(split)).ok()));
+                        sets.extend(
+                            splits.iter().filter_map(|&split| Parallelism::folded(world, sizes, Some(split)).ok()),
+                        );
                     }
                 }
             }
@@ -143,8 +147,10 @@ impl<'a> Sweeper<'a> {
         let interleaves = if stages == 1 { vec![1] } else { given_or(search.interleave, 1..=most) };
         // Full sharding in a pipeline is no different from sharding the optimiser.
         let shardings = [Sharding::Optimizer, Sharding::None, Sharding::Full];
-        let shardings = given_or(search.sharding, shardings.into_iter().filter(|&it| it != Sharding::Full || stages == 1));
-        let global_batch = search.training.global_batch.or(Some(self.world.saturating_mul(search.micro_batch.unwrap_or(1))));
+        let shardings =
+            given_or(search.sharding, shardings.into_iter().filter(|&it| it != Sharding::Full || stages == 1));
+        let global_batch =
+            search.training.global_batch.or(Some(self.world.saturating_mul(search.micro_batch.unwrap_or(1))));
         let mut all = Vec::new();
         for micro_batch in given_or(search.micro_batch, MICRO_BATCHES) {
             for &interleave in &interleaves {
@@ -177,7 +183,8 @@ impl<'a> Sweeper<'a> {
             // Megatron-LM interleaves only whole rounds of microbatches.
             let microbatches = plan.microbatches();
             if plan.training.interleave > 1 && !microbatches.is_multiple_of(groups.size(Axis::Pipeline)) {
-                obstacle.get_or_insert(format!("interleaving needs stages that divide the {microbatches} microbatches"));
+                obstacle
+                    .get_or_insert(format!("interleaving needs stages that divide the {microbatches} microbatches"));
                 continue;
             }
             // More recomputation is never faster, so the least that fits is the best.
@@ -197,9 +204,11 @@ impl<'a> Sweeper<'a> {
         let capacity_gib = self.cluster.gpu.datasheet().memory_gib;
         match best {
             Some(best) => Ok(Ok(best)),
-            None if least_gib.is_finite() => {
-                dropped("memory", format!("needs at least {:.0} GiB of a GPU's {capacity_gib}", least_gib.ceil()), least_gib)
-            }
+            None if least_gib.is_finite() => dropped(
+                "memory",
+                format!("needs at least {:.0} GiB of a GPU's {capacity_gib}", least_gib.ceil()),
+                least_gib,
+            ),
             None => dropped("shape", obstacle.unwrap_or_default(), 0.0),
         }
     }
@@ -212,7 +221,11 @@ impl<'a> Sweeper<'a> {
         let best_us = plans.iter().filter(|(plan, _)| !is_short(plan)).map(|it| it.1).fold(f64::INFINITY, f64::min);
         let short = plans.extract_if(.., |(plan, estimate_us)| is_short(plan) && CLEAR_GAIN * *estimate_us > best_us);
         let dropped = |(plan, estimate_us): (Plan, f64)| {
-            let why = format!("at {:.2} s, gains too little to leave a rank only {} tokens", estimate_us / 1e6, tokens(&plan));
+            let why = format!(
+                "at {:.2} s, gains too little to leave a rank only {} tokens",
+                estimate_us / 1e6,
+                tokens(&plan)
+            );
             Dropped { parallelism: plan.groups, cause: "context", why, distance: estimate_us }
         };
         short.map(dropped).collect()
@@ -276,7 +289,9 @@ impl Model {
         let sweeper = Sweeper { model: self, cluster, world, options, search };
         let mut plans = Vec::new();
         let mut dropped = Vec::new();
-        for found in sweeper.on_all_cores("the search", &sweeper.sets()?, |simulator, &groups| sweeper.best(simulator, groups))? {
+        for found in sweeper
+            .on_all_cores("the search", &sweeper.sets()?, |simulator, &groups| sweeper.best(simulator, groups))?
+        {
             match found {
                 Ok(plan) => plans.push(plan),
                 Err(set) => dropped.push(set),
@@ -285,16 +300,23 @@ impl Model {
         dropped.extend(sweeper.drop_short_contexts(&mut plans));
         dropped.sort_by(|one, other| one.cause.cmp(other.cause).then(one.distance.total_cmp(&other.distance)));
         if plans.is_empty() {
-            let nearest = dropped.first().map_or("no sizes divide them".into(), |it| format!("with {}, {}", it.parallelism, it.why));
+            let nearest = dropped
+                .first()
+                .map_or("no sizes divide them".into(), |it| format!("with {}, {}", it.parallelism, it.why));
             return Err(error!("no layout fits {world} GPUs: {}", nearest.replace(", needs", ", the smallest needs")));
         }
         let too_large = dropped.iter().filter(|set| set.cause == "memory").count();
         plans.sort_by(|one, other| one.1.total_cmp(&other.1));
         let mut layouts = Vec::<Layout>::new();
         // Faults and contention are not in the formula, so they can put an estimate ahead of all that were simulated.
-        while plans.get(layouts.len()).is_some_and(|(_, estimate_us)| layouts.iter().all(|it| it.total_us > *estimate_us)) {
+        while plans
+            .get(layouts.len())
+            .is_some_and(|(_, estimate_us)| layouts.iter().all(|it| it.total_us > *estimate_us))
+        {
             let batch = &plans[layouts.len()..plans.len().min(layouts.len() + SIMULATED)];
-            layouts.extend(sweeper.on_all_cores("the layouts", batch, |simulator, (plan, _)| sweeper.simulate(simulator, plan))?);
+            layouts.extend(
+                sweeper.on_all_cores("the layouts", batch, |simulator, (plan, _)| sweeper.simulate(simulator, plan))?,
+            );
         }
         let slower = plans[layouts.len()..].iter().map(|(plan, estimate_us)| Dropped {
             parallelism: plan.groups,

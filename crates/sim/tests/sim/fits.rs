@@ -17,7 +17,8 @@ fn log() -> String {
     let mut text = String::from("# nThread 1 nGpus 1 minBytes 4096 maxBytes 4294967296\n# Using devices\n");
     for rank in 0..16 {
         let host = rank / 8;
-        text += &format!("#  Rank {rank} Group 0 Pid 7 on node{host} device {} [0x18] NVIDIA H100 80GB HBM3\n", rank % 8);
+        text +=
+            &format!("#  Rank {rank} Group 0 Pid 7 on node{host} device {} [0x18] NVIDIA H100 80GB HBM3\n", rank % 8);
     }
     text += "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n";
     for (bytes, time_us) in measured(Operation::Allreduce, 1.5) {
@@ -54,7 +55,10 @@ fn a_log_gives_its_collective_and_its_cluster_however_it_was_saved() {
         assert!(scores[0].cluster.as_ref().unwrap().starts_with("2 x 8 h100"), "{scores:?}");
         near(scores[0].error, 100.0 / 3.0, 1e-3);
     }
-    assert_eq!(read(&[("run.log", &plain.repeat(2))], &Setup::default()).unwrap().scores(&Constants::default()).unwrap().len(), 3);
+    assert_eq!(
+        read(&[("run.log", &plain.repeat(2))], &Setup::default()).unwrap().scores(&Constants::default()).unwrap().len(),
+        3
+    );
 }
 
 #[test]
@@ -74,8 +78,12 @@ fn a_fit_finds_a_slower_cluster_and_answers_name_its_file() {
     let folder = tempfile::tempdir().unwrap();
     let constants = reread(&measured.fit(&Constants::default(), |_, _| {}).unwrap(), &folder.path().join("mine.toml"));
     assert!(first_error(&measured, &constants) < 5.0);
-    let accuracy = Accuracy::of(&h100(2), &Options { constants, ..nccl("") }, Subject::Call(Operation::Allreduce, 1, 16));
-    assert!(accuracy.error_percent.is_none() && accuracy.lines[0].contains("mine.toml, not the built-in ones; their fit was"));
+    let accuracy =
+        Accuracy::of(&h100(2), &Options { constants, ..nccl("") }, Subject::Call(Operation::Allreduce, 1, 16));
+    assert!(
+        accuracy.error_percent.is_none()
+            && accuracy.lines[0].contains("mine.toml, not the built-in ones; their fit was")
+    );
 }
 
 #[test]
@@ -92,7 +100,8 @@ const INDEX: &str = "Name;collective;gpu;nodes;gpus_per_node\r\n \r\na;all_gathe
 
 #[test]
 fn a_table_is_read_as_a_spreadsheet_saves_it() {
-    let rows = measured(Operation::Allgather, 1.5).map(|(bytes, time_us)| format!("{bytes}.0;{time_us:.4}\r\n").replace('.', ","));
+    let rows = measured(Operation::Allgather, 1.5)
+        .map(|(bytes, time_us)| format!("{bytes}.0;{time_us:.4}\r\n").replace('.', ","));
     let table = format!("Hall B, in May\r\n\r\nBytes;Time (µs)\r\n{}", rows.concat());
     let measured = read(&[("index.csv", INDEX), ("a.csv", &table)], &Setup::default()).unwrap();
     near(first_error(&measured, &Constants::default()), 100.0 / 3.0, 1e-3);
@@ -108,6 +117,13 @@ fn a_fit_to_times_in_another_unit_is_refused() {
         let measured = read(&[("index.csv", INDEX), ("a.csv", &table)], &Setup::default()).unwrap();
         refused(measured.fit(&Constants::default(), |_, _| {}), "Check the unit of the times");
     }
+}
+
+#[test]
+fn steps_are_simulated_with_the_nics_that_are_given() {
+    let text = "model,layers,hidden,gpu,gpus,global_batch,seq,step_s\nm,4,4096,H100,16,16,2048,1\n";
+    let measured = read(&[("steps.csv", text)], &Setup { nic_gbit: Some(100.0), ..Setup::default() }).unwrap();
+    assert!(measured.scores(&Constants::default()).unwrap()[0].cluster.as_ref().unwrap().contains("8 x 100 Gbit/s"));
 }
 
 #[test]

@@ -54,7 +54,9 @@ fn each_kind_of_config_has_the_weights_that_its_makers_state() {
             assert_eq!(Model { name: preset.name.clone(), sequence: preset.sequence, ..model }, preset);
         }
     }
-    for (name, billions) in [("gpt3-175b", 175.0), ("llama3-70b", 70.6), ("llama3-405b", 405.8), ("qwen3-30b-a3b", 30.5)] {
+    for (name, billions) in
+        [("gpt3-175b", 175.0), ("llama3-70b", 70.6), ("llama3-405b", 405.8), ("qwen3-30b-a3b", 30.5)]
+    {
         near(name.parse::<Model>().unwrap().parameters(), billions * 1e9, 0.005);
     }
 }
@@ -62,13 +64,19 @@ fn each_kind_of_config_has_the_weights_that_its_makers_state() {
 #[test]
 fn a_config_that_cannot_be_used_is_refused_with_its_cause() {
     for (change, cause) in [
-        (json!({ "model_type": "mamba" }), "c.json: the model_type `mamba` is not known; the known ones are gpt2, llama"),
+        (
+            json!({ "model_type": "mamba" }),
+            "c.json: the model_type `mamba` is not known; the known ones are gpt2, llama",
+        ),
         (json!({ "model_type": null }), "`model_type` is missing"),
         (json!({ "hidden_size": null }), "the key `hidden_size` is missing"),
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads` must not be 0"),
         (json!({ "num_hidden_layers": 1.5 }), "`num_hidden_layers` must be a whole number"),
         (json!({ "num_hidden_layers": 4_000_000_000_u32 }), "layers must be from 1 to 4096"),
-        (json!({ "model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3 }), "top_k must be from 1 to 2"),
+        (
+            json!({ "model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3 }),
+            "top_k must be from 1 to 2",
+        ),
     ] {
         refused(parsed(&with(llama(), &change)), cause);
     }
@@ -180,14 +188,16 @@ fn sharding_shares_out_the_state_and_changes_the_calls() {
     near(optimizer, 6.0 + 12.0 / 16.0, 1e-9);
     assert!((18.0 / 16.0..1.8).contains(&full), "{full}");
 
-    let calls = |step: Step| [Allreduce, ReduceScatter, Allgather].map(|it| (bytes(&step, Axis::Data, it) / weights).round());
+    let calls =
+        |step: Step| [Allreduce, ReduceScatter, Allgather].map(|it| (bytes(&step, Axis::Data, it) / weights).round());
     // FSDP gathers for both passes of each of the two microbatches.
     assert_eq!(trials.map(|trial| calls(trial.step())), [[4.0, 0.0, 0.0], [0.0, 4.0, 2.0], [0.0, 8.0, 8.0]]);
 }
 
 #[test]
 fn without_sequence_parallelism_a_tensor_group_makes_allreduces() {
-    let [with, without] = [true, false].map(|is_on| Trial::new("llama3-8b", 8, [8, 1, 1, 1]).with(|it| it.is_sequence_parallel = is_on));
+    let [with, without] =
+        [true, false].map(|is_on| Trial::new("llama3-8b", 8, [8, 1, 1, 1]).with(|it| it.is_sequence_parallel = is_on));
     assert!(without.memory().activations_gib > 2.0 * with.memory().activations_gib);
     let activations = 32.0 * 2.0 * 8192.0 * 4096.0;
     assert_eq!(bytes(&without.step(), Axis::Tensor, Allreduce), (32.0 * 4.0 + 1.0) * activations);
@@ -229,7 +239,8 @@ fn stages_may_have_unequal_layers() {
     refused(trial(Some(vec![8, 8, 8, 9])).plan(), "adds up to 33, but the model has 32 layers");
     refused(trial(Some(vec![16, 16])).plan(), "has 2 numbers");
 
-    let parts = Trial::new("llama3-405b", 16, [1, 16, 1, 1]).with(|it| it.interleave = 8).plan().unwrap().stage_layers();
+    let parts =
+        Trial::new("llama3-405b", 16, [1, 16, 1, 1]).with(|it| it.interleave = 8).plan().unwrap().stage_layers();
     assert_eq!(parts, [vec![0], vec![1; 126], vec![0]].concat());
 }
 

@@ -11,7 +11,8 @@ fn one_of<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 fn blueprint(random: &mut Rng) -> Blueprint {
     let usual = Blueprint::of(one_of(random, &[Gpu::A100, Gpu::H100, Gpu::H100, Gpu::B200, Gpu::Gh200, Gpu::Gb200]));
     let gpus_per_node = usual.gpus_per_node.min(one_of(random, &[1, 2, 4, 8, 8, 8]));
-    let networks = [Network::Infiniband, Network::Infiniband, Network::Roce, Network::Efa, Network::Slingshot, Network::Tcp];
+    let networks =
+        [Network::Infiniband, Network::Infiniband, Network::Roce, Network::Efa, Network::Slingshot, Network::Tcp];
     let nic_gbit = one_of(random, &[25.0, 100.0, 200.0, 400.0]);
     Blueprint {
         nodes: one_of(random, &[1, 2, 2, 3, 4, 5, 8, 12, 16, 24]).max(2 / gpus_per_node),

@@ -73,7 +73,11 @@ fn names_stay_text() {
     let name = "<script>\"&'</script>";
     let step = run(&h100(1), "", &[&LAYER.replace("layer", name)]);
     let summaries = [(); 2].map(|()| Summary::new(name, step.total_us, &step.stages[0], None));
-    let page = Page::new(name, name).conclusion(&summaries, 0, &[name.into()]).basis(&[name.into()], name).step(&step).finish();
+    let page = Page::new(name, name)
+        .conclusion(&summaries, 0, &[name.into()])
+        .basis(&[name.into()], name)
+        .step(&step)
+        .finish();
     assert!(!page.contains("<script") && page.contains("&lt;script&gt;&quot;&amp;"));
     let mut trace = Vec::new();
     report::step_trace(&step, &mut trace).unwrap();

@@ -6,7 +6,11 @@ use tutti_sim::{Axis, Constants, Simulator};
 use crate::{h100, nccl, refused};
 
 fn batch(samples: u32) -> Search {
-    Search { training: Training { global_batch: Some(samples), ..Training::default() }, tokens: 1e12, ..Search::default() }
+    Search {
+        training: Training { global_batch: Some(samples), ..Training::default() },
+        tokens: 1e12,
+        ..Search::default()
+    }
 }
 
 fn sweep(model: &Model, gpus: u32, search: &Search) -> tutti_sim::Result<Sweep> {
@@ -36,7 +40,9 @@ fn a_sweep_turns_to_each_choice_where_it_is_needed() {
     let large: Model = "llama3-70b".parse().unwrap();
     let unsplit = best(&large, 64, &Search { sizes: [Some(1); 4], ..batch(64) }).training;
     assert_eq!((unsplit.sharding, unsplit.recompute), (Sharding::Full, Recompute::Full));
-    assert!(best(&large, 64, &Search { sizes: [Some(8), Some(8), Some(1), None], ..batch(16) }).training.interleave > 1);
+    assert!(
+        best(&large, 64, &Search { sizes: [Some(8), Some(8), Some(1), None], ..batch(16) }).training.interleave > 1
+    );
     let long = Model { sequence: 131_072, ..large };
     assert!(best(&long, 128, &batch(8)).parallelism.size(Axis::Context) > 1);
     assert!(best(&Model { sequence: 512, ..Model::new(12, 1024) }, 8, &batch(512)).training.micro_batch > 1);
@@ -56,6 +62,10 @@ fn a_context_group_leaves_a_rank_few_tokens_only_for_a_clear_gain() {
 fn a_sweep_keeps_to_what_is_given() {
     let search = Search { sizes: [None, Some(2), None, None], recompute: Some(Recompute::Selective), ..batch(64) };
     let layouts = sweep(&"mixtral-8x7b".parse().unwrap(), 32, &search).unwrap().layouts;
-    assert!(layouts.iter().all(|it| it.parallelism.size(Axis::Pipeline) == 2 && it.training.recompute == Recompute::Selective));
+    assert!(
+        layouts
+            .iter()
+            .all(|it| it.parallelism.size(Axis::Pipeline) == 2 && it.training.recompute == Recompute::Selective)
+    );
     assert!(layouts.iter().any(|it| it.parallelism.size(Axis::Expert) > 1));
 }

@@ -18,7 +18,9 @@ struct Config(Map<String, Value>);
 fn whole(key: &str, value: &Value) -> Result<u32> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
     let whole = number.filter(|it| it.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(it));
-    whole.map(|it| it as u32).ok_or_else(|| error!("`{key}` must be a whole number, not {}", quoted(&value.to_string())))
+    whole
+        .map(|it| it as u32)
+        .ok_or_else(|| error!("`{key}` must be a whole number, not {}", quoted(&value.to_string())))
 }
 
 impl Config {
@@ -98,11 +100,14 @@ impl Config {
         model.feed_forward = self.size(&["moe_intermediate_size"])?;
         let step = self.optional(&["decoder_sparse_step"])?.unwrap_or(1);
         let listed = match self.0.get("mlp_only_layers") {
-            Some(Value::Array(layers)) => layers.iter().map(|it| whole("mlp_only_layers", it)).collect::<Result<_>>()?,
+            Some(Value::Array(layers)) => {
+                layers.iter().map(|it| whole("mlp_only_layers", it)).collect::<Result<_>>()?
+            }
             None | Some(Value::Null) => std::collections::BTreeSet::new(),
             Some(_) => return Err(error!("`mlp_only_layers` must be a list")),
         };
-        model.dense_layers = (0..model.layers).filter(|at| listed.contains(at) || !(at + 1).is_multiple_of(step)).collect();
+        model.dense_layers =
+            (0..model.layers).filter(|at| listed.contains(at) || !(at + 1).is_multiple_of(step)).collect();
         Ok(())
     }
 

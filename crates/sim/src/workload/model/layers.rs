@@ -59,7 +59,8 @@ impl Kernels<'_> {
         let tensor = plan.groups.size(Axis::Tensor);
         // Queries, keys and values are read and written once, to be laid out by head and to get their positions.
         let layout = self.streaming(4.0 * plan.tokens() * plan.model.attention_widths(tensor).iter().sum::<f64>());
-        let products = plan.model.attention(tensor).into_iter().map(|it| self.product(plan.tokens(), it, plan.is_fp8()));
+        let products =
+            plan.model.attention(tensor).into_iter().map(|it| self.product(plan.tokens(), it, plan.is_fp8()));
         products.fold(self.around_block() + layout + self.attention(), |sum, work| sum + work)
     }
 
@@ -103,7 +104,8 @@ impl Kernels<'_> {
             let split = |operation| wait(Axis::ExpertTensor, operation, routed * plan.size(Axis::ExpertTensor));
             vec![route, split(Allgather), compute, split(ReduceScatter), route]
         } else {
-            let overlap = Overlap { share: self.constants.tensor_overlap, window_us: work.matrices_us / 2.0, idle_us: 0.0 };
+            let overlap =
+                Overlap { share: self.constants.tensor_overlap, window_us: work.matrices_us / 2.0, idle_us: 0.0 };
             let [before, after] = self.tensor_calls(kind, way).map(|it| it.map(|call| Action::Block(call, overlap)));
             vec![before, compute, after]
         };
@@ -114,7 +116,8 @@ impl Kernels<'_> {
             // rank's pieces of attention has nothing to wait for.
             let [_, key, value] = plan.model.attention_widths(plan.groups.size(Axis::Tensor));
             let ranks = plan.size(Axis::Context);
-            let calls = [Allgather, ReduceScatter].map(|it| call(Axis::Context, it, 2.0 * plan.tokens() * ranks * (key + value)));
+            let calls = [Allgather, ReduceScatter]
+                .map(|it| call(Axis::Context, it, 2.0 * plan.tokens() * ranks * (key + value)));
             let calls = if way == Way::Backward { &calls[..] } else { &calls[..1] };
             tasks.extend(beside(plan, name, calls, work.attention_us * (ranks - 1.0) / ranks));
         }
@@ -129,18 +132,24 @@ impl Kernels<'_> {
         if way == Way::Backward {
             for &(kind, work) in blocks.iter().rev() {
                 let again = Work { attention_us: work.attention_us, cheap_us: work.cheap_us, ..Work::default() };
-                tasks.extend(self.block_tasks(kind, way, self.backward(work) + if is_selective { again } else { Work::default() }));
+                tasks.extend(self.block_tasks(
+                    kind,
+                    way,
+                    self.backward(work) + if is_selective { again } else { Work::default() },
+                ));
             }
         } else {
             tasks.extend(blocks.iter().flat_map(|&(kind, work)| self.block_tasks(kind, way, work)));
         }
-        let overlap = Overlap { share: self.constants.expert_overlap, window_us: compute_us(&tasks) / 2.0, idle_us: 0.0 };
+        let overlap =
+            Overlap { share: self.constants.expert_overlap, window_us: compute_us(&tasks) / 2.0, idle_us: 0.0 };
         for task in &mut tasks {
             if let Action::Block(Call { axis: Axis::Expert, .. }, own) = &mut task.action {
                 *own = overlap;
             }
         }
-        let idle_us = launch_us * if way == Way::Backward { 1.0 - FORWARD_LAUNCHES } else { FORWARD_LAUNCHES } - compute_us(&tasks);
+        let idle_us = launch_us * if way == Way::Backward { 1.0 - FORWARD_LAUNCHES } else { FORWARD_LAUNCHES }
+            - compute_us(&tasks);
         if idle_us > 0.0 {
             let calls = tasks.iter().filter(|task| matches!(task.action, Action::Block(..))).count();
             for task in &mut tasks {

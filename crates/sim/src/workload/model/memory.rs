@@ -59,7 +59,8 @@ impl Plan<'_> {
         let block = |[up, down]: [Matrix; 2]| 2.0 * up.outputs + cheap_bytes * down.inputs;
         let widths: f64 = model.attention_widths(self.groups.size(Axis::Tensor)).iter().sum();
         let attention = 2.0 * (widths + model.attended() / self.size(Axis::Tensor));
-        let shared = 2.0 * (2.0 + cheap_bytes) * outer + self.tokens() * (attention + block(self.shared_block(has_experts)));
+        let shared =
+            2.0 * (2.0 + cheap_bytes) * outer + self.tokens() * (attention + block(self.shared_block(has_experts)));
         if !has_experts {
             return shared;
         }

@@ -88,7 +88,8 @@ impl<'a> Plan<'a> {
     /// The flags of `tutti sim model` for what a sweep chooses.
     pub fn flags(&self) -> String {
         let [tensor, stages, context, expert, split] =
-            [Axis::Tensor, Axis::Pipeline, Axis::Context, Axis::Expert, Axis::ExpertTensor].map(|it| self.groups.size(it));
+            [Axis::Tensor, Axis::Pipeline, Axis::Context, Axis::Expert, Axis::ExpertTensor]
+                .map(|it| self.groups.size(it));
         let Training { interleave, micro_batch, recompute, sharding, .. } = self.training;
         let experts = if self.model.experts > 1 { format!(" --ep {expert} --etp {split}") } else { String::new() };
         format!(
@@ -123,7 +124,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether weights are gathered layer by layer in every pass. In a pipeline, FSDP keeps them for the whole step.
-    pub(super) fn gathers_layers(&self) -> bool {
+    pub(crate) fn gathers_layers(&self) -> bool {
         self.training.sharding == Sharding::Full && self.groups.size(Axis::Pipeline) == 1
     }
 

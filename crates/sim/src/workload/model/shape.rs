@@ -105,7 +105,10 @@ impl std::str::FromStr for Model {
     fn from_str(text: &str) -> Result<Self> {
         let Some((name, sizes)) = KNOWN.into_iter().find(|(name, _)| same_name(name, text)) else {
             let names = KNOWN.map(|(name, _)| name).join(", ");
-            return Err(error!("{} is not a known model; give a config.json with --config, or one of {names}", quoted(text)));
+            return Err(error!(
+                "{} is not a known model; give a config.json with --config, or one of {names}",
+                quoted(text)
+            ));
         };
         let [layers, hidden, key_value, feed_forward, experts, top_k, vocabulary, sequence] = sizes;
         let is_gated = !name.starts_with("gpt");
@@ -207,7 +210,9 @@ impl Model {
         let hidden = f64::from(self.hidden);
         let [query, key, value] = self.attention_widths(tensor);
         let out = Matrix { inputs: self.attended() / f64::from(tensor), outputs: hidden };
-        let Some(latent) = self.latent else { return vec![Matrix { inputs: hidden, outputs: query + key + value }, out] };
+        let Some(latent) = self.latent else {
+            return vec![Matrix { inputs: hidden, outputs: query + key + value }, out];
+        };
         let positions = f64::from(latent.position) * f64::from(self.heads) / f64::from(tensor);
         let rank = f64::from(latent.key_value_rank);
         let compressed = latent.query_rank.map_or(0.0, f64::from) + rank + f64::from(latent.position);

@@ -88,7 +88,8 @@ impl Plan<'_> {
 
     /// The optimiser, and the gathers of its new weights. Those run beside the next step's first forward passes.
     fn update(&self, kernels: &Kernels, parts: &[Rc<Part>]) -> Vec<Task> {
-        let held = self.held_by_stages().into_iter().fold([0.0_f64; 2], |most, it| [most[0].max(it[0]), most[1].max(it[1])]);
+        let held =
+            self.held_by_stages().into_iter().fold([0.0_f64; 2], |most, it| [most[0].max(it[0]), most[1].max(it[1])]);
         let update_us = kernels.bytes_us(ADAM_BYTES * self.owned(held));
         let mut tasks = vec![task("optimiser", Action::Join), task("optimiser", Action::Compute(update_us))];
         if self.training.sharding != Sharding::None && !self.gathers_layers() {
@@ -119,7 +120,9 @@ impl Plan<'_> {
             notes.push(format!("tensor {tensor} does not divide the {} heads, which Megatron-LM refuses", model.heads));
         }
         if tensor > model.key_heads() {
-            notes.push(format!("tensor {tensor} leaves a rank less than one head of keys, so ranks hold copies of them"));
+            notes.push(format!(
+                "tensor {tensor} leaves a rank less than one head of keys, so ranks hold copies of them"
+            ));
         }
         if self.gpu == Gpu::A100 && self.training.efficiency.is_none() {
             let note = "the built-in constants of A100 are from runs without FlashAttention, which is faster";
@@ -140,7 +143,8 @@ impl Plan<'_> {
             parallelism: self.groups,
             notes: self.notes(),
             microbatches: self.microbatches,
-            boundary_bytes: (2.0 * self.tokens() * f64::from(self.model.hidden) / self.size(Axis::Tensor)).ceil() as u64,
+            boundary_bytes: (2.0 * self.tokens() * f64::from(self.model.hidden) / self.size(Axis::Tensor)).ceil()
+                as u64,
             before: Vec::new(),
             after: self.update(&kernels, &parts),
             parts,

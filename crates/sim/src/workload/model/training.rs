@@ -109,7 +109,10 @@ impl Training {
 impl std::fmt::Display for Training {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { precision, micro_batch, interleave, recompute, sharding, .. } = self;
-        write!(out, "{precision}, micro batch {micro_batch}, interleave {interleave}, recompute {recompute}, sharding {sharding}")?;
+        write!(
+            out,
+            "{precision}, micro batch {micro_batch}, interleave {interleave}, recompute {recompute}, sharding {sharding}"
+        )?;
         if !self.is_sequence_parallel {
             out.write_str(", no sequence parallelism")?;
         }
