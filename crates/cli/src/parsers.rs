@@ -1,7 +1,8 @@
 //! The words of a command line: sizes, counts and names.
 
-use tutti_plan::{ALGORITHMS, Algorithm, Collective};
+use tutti_plan::{ALGORITHMS, Algorithm, Coding, Collective, WireFormat};
 use tutti_reduce::{DataType, Operation};
+use tutti_runtime::{Call, compression_obstacle};
 pub use tutti_settings::size;
 
 /// The most ranks in a job.
@@ -87,6 +88,17 @@ pub fn algorithm(text: &str) -> Result<Algorithm, String> {
 
 pub fn data_type(text: &str) -> Result<DataType, String> {
     DataType::named(text).ok_or_else(|| unknown(text, DataType::ALL.map(DataType::name)))
+}
+
+pub fn compression(text: &str) -> Result<WireFormat, String> {
+    let named = WireFormat::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(text.trim()));
+    named.ok_or_else(|| unknown(text, WireFormat::ALL.map(WireFormat::name)))
+}
+
+/// The coding of a sum or a copy of `data_type`, unless such a call would be refused.
+pub fn coding(format: WireFormat, collective: Collective, data_type: DataType) -> Result<Coding, String> {
+    let call = Call::new(collective, data_type, Operation::Sum, 0);
+    compression_obstacle(format, &call).map_or(Ok(tutti_runtime::coding(format, data_type)), Err)
 }
 
 pub fn operation(text: &str) -> Result<Operation, String> {

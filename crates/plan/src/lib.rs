@@ -26,6 +26,7 @@ mod algorithms;
 mod collective;
 mod compress;
 mod cost;
+pub mod file;
 pub mod gpu;
 mod hierarchy;
 mod layout;

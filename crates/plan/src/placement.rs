@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use crate::{
     ALGORITHMS, Algorithm, AlgorithmSpec, BadLayout, Cluster, Coding, Collective, Constraints, CostModel, Hierarchy,
-    Layout, Machine, Query, Rank, Shape, Stage, Strategy, cheapest_algorithm,
+    Layout, Machine, Query, Rank, Shape, Stage, Strategy, WireFormat, cheapest_algorithm,
 };
 
 /// All that ranks know alike about where they are.
@@ -124,9 +124,10 @@ impl Placement {
         }
     }
 
-    /// [`Cluster::choose_for_int8`], if there are several hosts.
+    /// [`Cluster::choose_for_int8`], if that is the format and there are several hosts.
     pub fn choose_for_int8(&self, query: &Query, coding: Coding) -> Option<Strategy> {
-        Some(self.across_hosts()?.choose_for_int8(query, coding))
+        let cluster = self.across_hosts().filter(|_| coding.format == WireFormat::Int8)?;
+        Some(cluster.choose_for_int8(query, coding))
     }
 
     /// A number for the team in which `rank` runs a stage when rank 0 is the root, if it runs it.

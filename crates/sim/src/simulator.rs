@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use tutti_plan::gpu::Protocol;
+use tutti_plan::{Coding, WireFormat};
 
 use crate::analytical::Tally;
-use crate::cluster::Router;
+use crate::cluster::{GBYTE, Router};
 use crate::error::ensure;
 use crate::graph::{Fold, Graph, Source};
 use crate::schedules::HostMap;
@@ -33,12 +34,16 @@ pub struct Options {
     pub fidelity: Fidelity,
     /// Overrules the library's algorithm.
     pub algorithm: Option<String>,
+    /// A schedule file's algorithm, which outranks that. Every call must fit it.
+    pub schedule: Option<tutti_plan::Algorithm>,
     /// Overrules the library's protocol.
     pub protocol: Option<Protocol>,
     /// The most thread blocks of one of Tutti's calls on GPUs, as `TUTTI_GPU_CHANNELS` sets it.
     pub channels: Option<u32>,
     /// Bytes of an element's running sum for each of its own: 2 for 16-bit floats, which Tutti sums as f32.
     pub widening: u32,
+    /// How Tutti's calls in host memory travel between hosts.
+    pub coding: Coding,
     /// The physics.
     pub constants: Constants,
     /// Hears now and then what is being done, and the share of it that is done.
@@ -54,9 +59,11 @@ impl Default for Options {
             library,
             fidelity,
             algorithm: None,
+            schedule: None,
             protocol: None,
             channels: None,
             widening: 1,
+            coding: Coding::PLAIN,
             constants,
             progress: |_, _| {},
         }
@@ -92,7 +99,22 @@ impl<'a> Simulator<'a> {
             "--channels is for Tutti on GPUs"
         );
         ensure!(options.protocol.is_none() || has_kernels, "--protocol is for GPUs");
-        let router = Router::new(cluster)?;
+        let is_tutti = options.library == Library::Tutti;
+        ensure!(options.schedule.is_none() || is_tutti, "--schedule is for Tutti, not for --as nccl");
+        ensure!(
+            !is_tutti || cluster.gpus_per_domain() == cluster.gpus_per_node(),
+            "Tutti does not use NVLink between hosts, so it needs a cluster with separate hosts"
+        );
+        let format = options.coding.format;
+        ensure!(
+            format == WireFormat::Plain || (is_tutti && !has_kernels),
+            "--compression is for Tutti's calls in host memory, so it needs --gpu none"
+        );
+        ensure!(
+            format != WireFormat::Int8 || (options.algorithm.is_none() && options.schedule.is_none()),
+            "a call in int8 takes neither --algorithm nor --schedule"
+        );
+        let router = Router::new(cluster, has_kernels && is_tutti)?;
         let tallies = RefCell::new([(); 2].map(|()| Tally::new(router.rates.len())));
         Ok(Self { router, options, host_map: RefCell::default(), graphs: RefCell::default(), tallies })
     }
@@ -131,6 +153,18 @@ impl<'a> Simulator<'a> {
             known.push(Rc::new(host_map));
             known[known.len() - 1].clone()
         })
+    }
+
+    /// How long a message between hosts keeps its links busy, as a share of what the plain one would: for elements, and
+    /// for running sums. Where a host's cores code more slowly than its links carry, they set the pace.
+    pub(crate) fn wire_shares(&self, host_map: &HostMap) -> [f32; 2] {
+        let narrow = self.options.coding;
+        let wide =
+            if self.options.widening > 1 { Coding { element_bytes: 4, exponent_bits: 8, ..narrow } } else { narrow };
+        let link_rate = self.cluster().port_rate * f64::from(self.cluster().rails);
+        // Each rank both encodes and decodes.
+        let codec_rate = narrow.codec_rate() / 2.0 * GBYTE * f64::from(host_map.ranks_per_host);
+        [narrow, wide].map(|coding| coding.share().max(link_rate / codec_rate) as f32)
     }
 
     pub(crate) fn graph(&self, source: &Source, fold: Fold) -> Result<Rc<Graph>> {

@@ -114,3 +114,22 @@ fn every_command_has_examples_in_its_help() {
     }
     assert!(seen.iter().any(|command| command == " sim sweep"), "{seen:?}");
 }
+
+#[test]
+fn compression_is_proved_priced_and_simulated() {
+    let plan = printed(&mut tutti("plan allreduce --hosts 16x2 --bytes 64M --compression int8"));
+    assert!(plan.contains(" [int8]") && plan.ends_with(", 2 quantisations.\n"), "{plan}");
+    refused(&mut tutti("plan scan --hosts 2x2 --compression int8"), "int8 compression is only for allreduce");
+
+    let simulated = |flags: &str| {
+        let cluster = "--gpu none --nodes 4 --gpus-per-node 1 --fabric tcp --sizes 256M --json";
+        let answer = printed(&mut tutti(&format!("sim collective allreduce {cluster} {flags}")));
+        serde_json::from_str::<serde_json::Value>(&answer).unwrap()["results"][0]["time_us"].as_f64().unwrap()
+    };
+    let gain = |flags: &str, format: &str| simulated(flags) / simulated(&format!("{flags} --compression {format}"));
+    assert!((3.3..3.8).contains(&gain("--nic-gbit 1", "int8")));
+    assert!((1.35..1.45).contains(&gain("--nic-gbit 1 -d bf16", "lossless")));
+    // The codec is then slower than the link.
+    assert!(gain("--nic-gbit 100", "int8") < 1.0);
+    refused(&mut tutti("sim collective allreduce --gpu h100 --nodes 2 --compression int8"), "in host memory");
+}

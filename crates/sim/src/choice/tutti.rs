@@ -2,9 +2,9 @@
 
 use tutti_plan::gpu::{GpuConfig, GpuLocation, Limits, Model, PeerAccess, Protocol, Route, THREADS, Widening};
 use tutti_plan::segments::{Dimensions, Segmentation, Sizes};
-use tutti_plan::{ALGORITHMS, Algorithm, Placement, Preferences, Query, Task, select};
+use tutti_plan::{ALGORITHMS, Algorithm, Choice, Coding, Placement, Preferences, Query, Task, WireFormat, select};
 
-use super::{Decision, Request};
+use super::{Decision, Engine, Request};
 use crate::error::{ensure, error};
 use crate::schedules::{HostMap, Method, Pattern};
 use crate::text::quoted;
@@ -18,18 +18,36 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         .as_ref()
         .map_err(|cause| error!("{cause}"))?;
     let ranks = host_map.ranks();
-    let nics = host_map.rails * cluster.ganged;
+    let nics = cluster.rails * cluster.ganged;
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;
+    if let Some(file) = &options.schedule {
+        let collective = operation.collective().ok_or_else(|| error!("{file} is for a collective, not {operation}"))?;
+        if let Some(why) = file.misfit(&Task { collective, ranks, rank: 0, root: 0 }) {
+            return Err(error!("{file} {why}"));
+        }
+    }
+    let algorithm = options.schedule.clone().or(algorithm);
     let preferences = Preferences { algorithm, ..Preferences::default() };
+
+    let format = options.coding.format;
+    let is_served = operation.collective().map_or(format == WireFormat::Plain, |collective| format.serves(collective));
+    ensure!(is_served, "{operation} cannot take {format} compression");
 
     if cluster.gpu == Gpu::None {
         let (pattern, segment_bytes) = match query {
-            Some(query) => on_hosts(&query, &preferences, host_map, nics),
+            Some(query) => on_hosts(&query, &preferences, options.coding, host_map, nics),
             None => (Pattern::Messages, bytes.max(1)),
         };
-        return Ok(Decision { pattern, protocol: Protocol::Simple, channels: 1, threads: 1, segment_bytes });
+        return Ok(Decision {
+            pattern,
+            protocol: Protocol::Simple,
+            channels: 1,
+            threads: 1,
+            segment_bytes,
+            engine: None,
+        });
     }
     let protocols = Protocol::ALL.map(|protocol| options.protocol.is_none_or(|wanted| wanted == protocol));
     let model = Model { config, protocols, rails: nics };
@@ -49,7 +67,17 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
         _ => Route::of_message(!config.uses_proxy),
     };
     let spread = route.spread(config, protocol, bytes.div_ceil(chunks.into()) as usize);
+    let block_gbyte = Model::block_rate(protocol);
+    let most_blocks = route.spread(config, protocol, usize::MAX).channels;
+    let latency_ns = match (&pattern, query) {
+        (Pattern::Tutti(strategy), Some(query)) => model.nanoseconds(strategy, protocol, &Query { bytes: 0, ..query }),
+        _ => {
+            let protocols = Protocol::ALL.map(|other| other == protocol);
+            Model { protocols, ..model }.message(0, !config.uses_proxy).1
+        }
+    };
     Ok(Decision {
+        engine: Some(Engine { latency_us: latency_ns / 1000.0, block_gbyte, blocks: most_blocks as f64 }),
         pattern,
         protocol,
         channels: spread.channels as u32,
@@ -87,11 +115,20 @@ fn config(gpu: Gpu, host_map: &HostMap, channels: Option<u32>) -> Result<GpuConf
 }
 
 /// The host engine's strategy, with a CPU for each rank, and the bytes of a chunk in one of its segments.
-fn on_hosts(query: &Query, preferences: &Preferences, host_map: &HostMap, rails: u32) -> (Pattern, u64) {
+fn on_hosts(
+    query: &Query,
+    preferences: &Preferences,
+    coding: Coding,
+    host_map: &HostMap,
+    rails: u32,
+) -> (Pattern, u64) {
     let hosts: Vec<_> = (0..query.ranks).map(|rank| host_map.host(rank)).collect();
     let placement =
         Placement::new(&[&hosts], host_map.ranks_per_host, rails).expect("a label for each rank is a layout");
-    let (choice, _) = select(&placement, query, preferences, None);
+    let choice = match placement.choose_for_int8(query, coding) {
+        Some(strategy) => Choice { strategy, segment: None },
+        None => select(&placement, query, preferences, None).0,
+    };
     let task = Task { collective: query.collective, ranks: query.ranks, rank: 0, root: 0 };
     let schedule = choice.strategy.schedule(&task, placement.layout(&choice.strategy));
     let sizes = Sizes {

@@ -20,6 +20,8 @@ pub(crate) struct Source<'a> {
     pub host_map: &'a HostMap,
     /// Bytes of a running result for each byte of element.
     pub widening: u32,
+    /// What compression leaves of a message between hosts: of elements, and of running results.
+    pub wire_shares: [f32; 2],
 }
 
 impl Source<'_> {
@@ -217,8 +219,11 @@ impl Builder<'_> {
                 Switch(link, _) => self.switch(like.lane, link),
                 _ => continue,
             };
-            let widening = if destination.form() == Form::Partial { self.source.widening } else { 1 };
-            let share = like.share * widening as f32;
+            let is_wide = destination.form() == Form::Partial;
+            let mut share = like.share * if is_wide { self.source.widening as f32 } else { 1.0 };
+            if end < ranks && self.source.host_map.host(end) != self.source.host_map.host(member) {
+                share *= self.source.wire_shares[usize::from(is_wide)];
+            }
             let queued = self.queued;
             self.graph.messages.push(Message {
                 ends: [member, end],
