@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use tutti_plan::{Choice, CostModel, Reason};
+use tutti_plan::{Choice, Coding, Reason};
 use tutti_sys::text::table;
 
 use serde_json::{Value, json};
