@@ -48,7 +48,7 @@ def test_a_root_with_a_strided_array_keeps_what_the_others_get(comm):
 def test_a_residual_makes_up_for_earlier_calls(comm):
     data, (result, residual, total) = noise(comm.rank), np.zeros((3, 6000), np.float32)
     for _ in range(30):
-        comm.background.allreduce(data, result, compression="int8", residual=residual).wait()
+        comm.start.allreduce(data, result, compression="int8", residual=residual).wait()
         total += result
     assert abs(total - 30 * (noise(0) + noise(1))).max() <= 4 / 245
 
