@@ -77,3 +77,15 @@ fn tune_races_files() {
     refused(&mut run("tune scan -n 2 --schedule pair.xml --dry-run"), "not among the collectives to tune");
     refused(&mut run("tune -n 3 --ranks-per-host 3 --schedule pair.xml --dry-run"), "is for 2 ranks");
 }
+
+#[test]
+fn the_simulator_gives_a_file_the_time_of_its_algorithm() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |words: &str| within(folder.path(), words);
+    printed(&mut run("plan allreduce -n 4 --algorithm rabenseifner --output a.txt"));
+    let sim = |words: &str| run(&format!("sim collective allreduce --gpu none --nodes 2 --sizes 64M {words}"));
+    let [from_file, built_in] = ["--schedule a.txt", "--algorithm rabenseifner"]
+        .map(|flag| json(&mut sim(&format!("--gpus-per-node 2 {flag}")))["results"][0]["time_us"].as_f64().unwrap());
+    assert_eq!(from_file, built_in);
+    refused(&mut sim("--gpus-per-node 3 --schedule a.txt"), "file:a.txt is for 4 ranks, not 6");
+}
