@@ -33,6 +33,8 @@ pub struct Options {
     pub fidelity: Fidelity,
     /// Overrules the library's algorithm.
     pub algorithm: Option<String>,
+    /// A schedule file's algorithm, which outranks that. Every call must fit it.
+    pub schedule: Option<tutti_plan::Algorithm>,
     /// Overrules the library's protocol.
     pub protocol: Option<Protocol>,
     /// The most thread blocks of one of Tutti's calls on GPUs, as `TUTTI_GPU_CHANNELS` sets it.
@@ -54,6 +56,7 @@ impl Default for Options {
             library,
             fidelity,
             algorithm: None,
+            schedule: None,
             protocol: None,
             channels: None,
             widening: 1,
@@ -93,6 +96,7 @@ impl<'a> Simulator<'a> {
         );
         ensure!(options.protocol.is_none() || has_kernels, "--protocol is for GPUs");
         let is_tutti = options.library == Library::Tutti;
+        ensure!(options.schedule.is_none() || is_tutti, "--schedule is for Tutti, not for --as nccl");
         ensure!(
             !is_tutti || cluster.gpus_per_domain() == cluster.gpus_per_node(),
             "Tutti does not use NVLink between hosts, so it needs a cluster with separate hosts"

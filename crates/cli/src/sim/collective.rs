@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 use tutti_reduce::DataType;
+use tutti_settings::ScheduleFiles;
 use tutti_sim::report::{self, Curve, Page, Table};
 use tutti_sim::{Axis, BusyLink, Operation, Options, Prediction, Protocol, Simulator, Subject, Team, TreeNode, units};
 
@@ -29,6 +30,9 @@ pub struct Collective {
     /// One of Tutti's, or with `--as nccl`: ring, tree, nvls, nvls_tree, collnet_direct, collnet_chain or pat
     #[arg(long)]
     algorithm: Option<String>,
+    /// A schedule file, in Tutti's format or MSCCL's, in place of an algorithm
+    #[arg(long, value_name = "FILE", conflicts_with = "algorithm")]
+    schedule: Option<String>,
     /// ll, ll128 or simple
     #[arg(long, value_parser = setting::protocol)]
     protocol: Option<Protocol>,
@@ -78,6 +82,8 @@ impl Collective {
         let widening = self.data_type.widening();
         let options =
             Options { algorithm: self.algorithm.clone(), protocol: self.protocol, widening, ..self.setting.options()? };
+        let schedule = self.schedule.as_ref().map(|path| ScheduleFiles::default().load(path)).transpose()?;
+        let options = Options { schedule, ..options };
         let simulator = Simulator::new(&cluster, options.clone())?;
         let team = simulator.team(groups)?;
         if is_own {

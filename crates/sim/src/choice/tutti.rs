@@ -22,6 +22,13 @@ pub(super) fn decide(request: &Request) -> Result<Decision> {
     let query = |collective| Query { collective, ranks, bytes, widening: options.widening() };
     let query = operation.collective().map(query);
     let algorithm = options.algorithm.as_deref().map(|name| forced(name, request)).transpose()?;
+    if let Some(file) = &options.schedule {
+        let collective = operation.collective().ok_or_else(|| error!("{file} is for a collective, not {operation}"))?;
+        if let Some(why) = file.misfit(&Task { collective, ranks, rank: 0, root: 0 }) {
+            return Err(error!("{file} {why}"));
+        }
+    }
+    let algorithm = options.schedule.clone().or(algorithm);
     let preferences = Preferences { algorithm, ..Preferences::default() };
 
     if cluster.gpu == Gpu::None {
