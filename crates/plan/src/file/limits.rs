@@ -8,6 +8,8 @@ pub const MAX_BYTES: usize = 32 << 20;
 pub const MAX_RANKS: u32 = 1024;
 /// The most steps in one round. A direct alltoall among the most ranks has a quarter of this.
 const MAX_STEPS_IN_ROUND: usize = 8192;
+/// The most rounds and steps of all ranks together.
+const MAX_ROUNDS_AND_STEPS: usize = 1 << 20;
 /// The most reads and writes of a chunk, by all steps of all ranks.
 const MAX_ACCESSES: u64 = 1 << 22;
 /// The most chunks in the outputs and scratch buffers of all ranks.
@@ -41,6 +43,13 @@ pub(super) fn check_round(steps: usize) -> Result<(), String> {
     Ok(())
 }
 
+pub(super) fn check_rounds_and_steps(count: usize) -> Result<(), String> {
+    if count > MAX_ROUNDS_AND_STEPS {
+        return Err(format!("there are more than {MAX_ROUNDS_AND_STEPS} rounds and steps, which is the limit"));
+    }
+    Ok(())
+}
+
 /// `chunks` is the number in the output or in a scratch buffer, whichever has more.
 pub(super) fn check_cells(ranks: u32, chunks: u32, scratch_buffers: u8) -> Result<(), String> {
     let cells = u64::from(ranks) * u64::from(chunks) * (1 + u64::from(scratch_buffers));
@@ -70,7 +79,10 @@ pub(super) fn check_schedules(schedules: &[Schedule]) -> Result<(), String> {
     let first = &schedules[0];
     check_cells(schedules.len() as u32, first.chunks.max(first.scratch_chunks), first.scratch)?;
     let mut accesses = Accesses::default();
+    let mut rounds_and_steps = 0;
     for round in schedules.iter().flat_map(|schedule| &schedule.lanes).flatten() {
+        rounds_and_steps += 1 + round.steps.len();
+        check_rounds_and_steps(rounds_and_steps)?;
         check_round(round.steps.len())?;
         for step in &round.steps {
             accesses.add(step.span.len.into(), (step.sources.len() + step.destinations.len()) as u64)?;

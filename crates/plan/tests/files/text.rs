@@ -213,6 +213,7 @@ fn what_could_hang_or_give_a_wrong_number_is_refused() {
 fn what_is_past_a_limit_is_refused() {
     let cases = [
         (" ".repeat(file::MAX_BYTES + 1), "it is larger than 32 MiB"),
+        (pair("barrier", 1, &"round\n".repeat(600_000)), "more than 1048576 rounds and steps"),
         (pair("allreduce", 3_000_000, ""), "hold 6000000 chunks, and the limit is 4194304"),
         (pair("allreduce", 10_000, "round\nchunk 0: input -> scratch 254 (raw)"), "hold 5120000 chunks"),
         (pair("allreduce", 2_000_000, "round\nchunks 0-1999999: input + input -> output"), "more than 4194304 times"),

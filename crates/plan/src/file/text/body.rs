@@ -40,13 +40,13 @@ impl Body {
         if words.word("lane") {
             return begin_lane(lanes, words);
         }
+        limits::check_rounds_and_steps(self.lines.len() + 1)?;
         if words.word("round") {
             if lanes.is_empty() {
                 lanes.push(Lane::new());
             }
             let lane = lanes.len() - 1;
             let round = lanes[lane].len();
-            self.accesses.add(0, 0)?;
             lanes[lane].push(Round { after: round_line(words, round)?, ..Round::new([]) });
             self.lines.push((Site { rank, lane, round, turn: 0, step: None }, line));
             return Ok(());
