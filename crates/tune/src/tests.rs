@@ -4,7 +4,7 @@ use std::sync::Arc;
 use tutti_plan::CostModel;
 
 use tutti_plan::Choice;
-use tutti_plan::{Collective, Hierarchy, Placement, Query, Stage, Strategy};
+use tutti_plan::{Algorithm, Collective, Hierarchy, Placement, Query, Stage, Strategy, Task, file};
 use tutti_runtime::{Selection, Settings, Tuning};
 use tutti_settings::Links;
 
@@ -47,7 +47,7 @@ impl<'a> Pretence<'a> {
 
     fn truth(&self, Event { teams, query }: Event, choice: &Choice) -> f64 {
         let quirk = |name: &str, level: usize| 1.0 + self.random((name, level));
-        let stage = |stage: &Stage, algorithm: &tutti_plan::Algorithm, query: Query| {
+        let stage = |stage: &Stage, algorithm: &Algorithm, query: Query| {
             let machine = match stage.level {
                 0 => tutti_plan::Machine::network(1, 1, 1),
                 _ => tutti_plan::Machine::shared_memory(1, 1),
@@ -56,6 +56,10 @@ impl<'a> Pretence<'a> {
         };
         let time = match &choice.strategy {
             Strategy::Flat(algorithm) if teams != EVERYBODY => stage(&self.stages[teams - 1].1, algorithm, query),
+            // Schedule files are far quicker than the cost model thinks for short calls, and slow for the others.
+            Strategy::Flat(it) if it.proved().is_some() => {
+                self.placement.cost(&choice.strategy, &query) * if query.bytes <= 4096 { 0.01 } else { 10.0 }
+            }
             Strategy::Flat(it) => self.placement.cost(&choice.strategy, &query) * quirk(it.name(), 0),
             Strategy::Layered(hierarchy) => {
                 let times = hierarchy.stages().iter().map(|(it, algorithm)| stage(it, algorithm, it.query(&query)));
@@ -202,4 +206,22 @@ fn a_job_is_cut_into_groups_of_each_shape() {
     ] {
         assert!(shown(labels, hosts, ranks).unwrap_err().contains(cause), "{cause}");
     }
+}
+
+#[test]
+fn a_schedule_file_is_always_timed_and_is_chosen_where_it_wins() {
+    let collective = Collective::Allreduce;
+    let ring = Algorithm::named("ring").unwrap();
+    let files = [16, 5].map(|ranks| {
+        let text = file::write(&Task { collective, ranks, rank: 0, root: 0 }, |task| ring.schedule(task)).unwrap();
+        Algorithm::from_proved("file:ring.txt", file::read(&text).unwrap())
+    });
+    let selection = selection(1, 16);
+    let candidates = Candidates { selection: &selection, is_reproducible: false, files: &files };
+    let mut watch = Pretence::new(&selection, 1);
+    let tuned = Search::new(candidates).tune(&mut watch, collective, &sizes(), f64::INFINITY).unwrap();
+    let is_file = |choice: &Choice| choice.strategy == Strategy::Flat(files[0].clone());
+    assert!(is_file(&tuned.choices[0]) && !is_file(tuned.choices.last().unwrap()));
+    let outcomes = Vec::from_iter(tuned.races.iter().map(|race| (race.bytes, race.file.1 < race.rival.1)));
+    assert_eq!(outcomes, [128, 1 << 10, 8 << 10, 64 << 10, 512 << 10, 4 << 20].map(|bytes| (bytes, bytes <= 4096)));
 }

@@ -2,7 +2,7 @@
 
 use super::{Algorithm, Traits};
 use crate::cost::{Counts, Load, Work};
-use crate::{Form, Operand, Proved, Schedule, Task};
+use crate::{Form, Operand, Proved, Rank, Schedule, Task};
 
 /// Schedules for one collective, number of ranks and root.
 pub(super) struct Given {
@@ -36,7 +36,9 @@ impl Given {
         let is_direct =
             (0..).zip(schedules).all(|(rank, own)| *own == direct.schedule(&Task { rank, ..proved.task() }));
         let folds_in_rank_order = if proved.proof().is_in_rank_order { |_| true } else { |_| false };
-        let traits = Traits { is_direct, folds_in_rank_order, ..Traits::UNKNOWN };
+        let is_neighbourly =
+            (0..).zip(schedules).all(|(rank, own)| has_only_neighbours(own, rank, schedules.len() as u32));
+        let traits = Traits { is_direct, is_neighbourly, folds_in_rank_order, ..Traits::UNKNOWN };
 
         let mut busiest = Tally::default();
         let mut total = Tally::default();
@@ -51,6 +53,15 @@ impl Given {
         let chunk = load.share(self.proved.schedules()[0].chunks);
         Counts { hops: self.proved.proof().hops.into(), path: self.busiest.work(chunk), total: self.total.work(chunk) }
     }
+}
+
+/// Whether all its peers are next to `rank` on the ring of all ranks.
+fn has_only_neighbours(schedule: &Schedule, rank: Rank, ranks: u32) -> bool {
+    let is_neighbour = |peer: Rank| (peer + 1) % ranks == rank || (rank + 1) % ranks == peer;
+    schedule.lanes.iter().flatten().flat_map(|round| &round.steps).all(|step| {
+        let mut peers = step.sources.iter().chain(&step.destinations).filter_map(|operand| operand.peer());
+        step.repeat_stride.peers == 0 && peers.all(is_neighbour)
+    })
 }
 
 impl Tally {

@@ -2,7 +2,7 @@
 
 use tutti_plan::Collective::{self, *};
 use tutti_plan::{
-    ALGORITHMS, Algorithm, Constraints, Machine, Placement, Query, Schedule, Span, Strategy, Task, file,
+    ALGORITHMS, Algorithm, Constraints, CostModel, Machine, Placement, Query, Schedule, Span, Strategy, Task, file,
     verify_schedules,
 };
 
@@ -83,6 +83,16 @@ fn a_file_has_the_traits_and_about_the_cost_of_its_algorithm() {
             assert!((0.75..1.25).contains(&ratio), "{name} of {bytes}: {ratio}");
         }
     }
+}
+
+#[test]
+fn a_ring_in_a_file_is_known_to_cross_between_hosts_only_now_and_then() {
+    let placement = Placement::new(&[&[0, 0, 0, 0, 1, 1, 1, 1]], 4, 1).unwrap();
+    let query = Query { collective: Allreduce, ranks: 8, bytes: 1 << 24, widening: 1 };
+    let read = Algorithm::from_proved("file", file::read(&written("ring", Allreduce, 8)).unwrap());
+    let [from_file, built_in] =
+        [read, Algorithm::named("ring").unwrap()].map(|it| placement.cost(&Strategy::Flat(it), &query));
+    assert!((from_file / built_in - 1.0).abs() < 0.01, "{from_file} and {built_in}");
 }
 
 #[test]
