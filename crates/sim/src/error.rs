@@ -13,6 +13,12 @@ impl Error {
     pub(crate) fn at(self, file: &str, line: usize) -> Self {
         Self(format!("{file}:{line}: {self}"))
     }
+
+    /// The same after the file's name, unless it starts with that.
+    #[cfg(feature = "studies")]
+    pub(crate) fn within(self, file: &str) -> Self {
+        if self.0.starts_with(&format!("{file}:")) { self } else { Self(format!("{file}: {self}")) }
+    }
 }
 
 impl fmt::Display for Error {

@@ -45,24 +45,30 @@ enum Hop {
     Post,
     /// A microsecond in cables.
     Delay,
+    /// A message that a rank must have before it passes one on to another host.
+    Input,
 }
+
+/// How many kinds of [`Hop`] there are.
+pub(crate) const HOPS: usize = 8;
 
 /// How many of each [`Hop`] a chain of messages has.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Hops(pub [f32; 7]);
+pub(crate) struct Hops(pub [f32; HOPS]);
 
 impl Hops {
     /// `ends` are the message's GPUs.
     pub fn of(message: &Message, ends: [u32; 2], cluster: &Cluster, delay_us: f64) -> Self {
         let mut hops = Self::default();
         let mut count = |hop: Hop, amount: f32| hops.0[hop as usize] = amount;
-        let relays = f32::from(u8::from(message.is_relayed));
+        let relays = f32::from(message.inputs.min(1));
         count(Hop::Delay, delay_us as f32);
         if ends.contains(&NVSWITCH) {
             count(Hop::Nvswitch, 1.0);
         } else if ends.contains(&FABRIC_SWITCH) || cluster.host(ends[0]) != cluster.host(ends[1]) {
             count(Hop::Far, 1.0);
             count(Hop::FarRelay, relays);
+            count(Hop::Input, message.inputs.into());
             count(Hop::Post, message.queued);
         } else {
             count(Hop::Near, 1.0);
@@ -77,10 +83,10 @@ impl Hops {
 
     /// By typical costs, to find the longest chain once for all sizes and protocols.
     pub fn typical_us(&self) -> f64 {
-        self.cost(&[1.5, 8.0, 4.0, 0.5, 8.0, 1.0, 1.0])
+        self.cost(&[1.5, 8.0, 4.0, 0.5, 8.0, 1.0, 1.0, 0.0])
     }
 
-    fn cost(&self, costs: &[f64; 7]) -> f64 {
+    fn cost(&self, costs: &[f64; HOPS]) -> f64 {
         self.0.iter().zip(costs).map(|(&count, cost)| f64::from(count) * cost).sum()
     }
 }
@@ -168,7 +174,7 @@ impl Call {
 
 pub(crate) struct Pace {
     pub launch_us: f64,
-    hop_us: [f64; 7],
+    hop_us: [f64; HOPS],
     /// By medium, how many times longer bytes take than a link's rate says.
     pub slowness: [f64; MEDIA],
     /// The least time that a turn of a link between hosts adds to its hop in the chain.
@@ -197,7 +203,7 @@ impl Pace {
             _ => COPY_GBYTE,
         };
         let block_rate = engine.block_gbyte * GBYTE;
-        let mut hop_us = [0.0; 7];
+        let mut hop_us = [0.0; HOPS];
         hop_us[Hop::Near as usize] = 1.0;
         hop_us[Hop::Far as usize] = FAR_OVER_NEAR;
         let launch_us = self.launch_us.min(latency_us / 2.0);
@@ -207,6 +213,7 @@ impl Pace {
         let held_bytes = call.message_bytes * call.channels;
         hop_us[Hop::NearRelay as usize] = held_bytes / (engine.blocks * block_rate);
         hop_us[Hop::FarRelay as usize] = held_bytes / call.host_rate.min(proxy_gbyte * GBYTE);
+        hop_us[Hop::Input as usize] = held_bytes / (proxy_gbyte * GBYTE);
         hop_us[Hop::Delay as usize] = 1.0;
         let [nvlink, fabric] = self.steady_slowness;
         let slowness = [nvlink, fabric, 1.0 / (engine.blocks * block_rate), 1.0 / (proxy_gbyte * GBYTE)];
@@ -252,6 +259,7 @@ impl Pace {
             handover_us + slice / far_rate,
             fabric.hop_us * all.post_hop,
             1.0,
+            0.0,
         ];
 
         // A ring goes at the pace of its chain of hops, or at that of the credits on its links between hosts. The chain

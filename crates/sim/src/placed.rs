@@ -6,7 +6,7 @@ use tutti_plan::MAX_LANES;
 use crate::Result;
 use crate::cluster::{Climb, Router, Use};
 use crate::graph::{FABRIC_SWITCH, Graph, Message};
-use crate::pace::Hops;
+use crate::pace::{HOPS, Hops};
 
 /// One group in one [order](crate::schedules::HostMap::turned).
 pub(crate) struct Instance {
@@ -64,7 +64,7 @@ impl Placed<'_> {
     /// for several turns takes their mean.
     pub fn hops(&self, instance: &Instance) -> Result<Vec<Hops>> {
         let mut uses = Vec::new();
-        let mut sums = [([0.0_f64; 7], 0.0_f64); MAX_LANES];
+        let mut sums = [([0.0_f64; HOPS], 0.0_f64); MAX_LANES];
         let mut all = Vec::with_capacity(self.graph.messages.len());
         for message in &self.graph.messages {
             uses.clear();

@@ -14,7 +14,7 @@ use crate::{Result, output};
 /// Fit the physical constants to the output of nccl-tests, or to measured training steps
 #[derive(Args)]
 pub struct Fit {
-    /// Outputs of nccl-tests, folders of them, folders with an index.csv, or CSV files of steps
+    /// Outputs of nccl-tests, folders of them, folders with an index.csv, or CSV files of a table or of steps
     #[arg(required = true)]
     measurements: Vec<PathBuf>,
     /// Write the constants, for --constants

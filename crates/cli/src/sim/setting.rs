@@ -10,7 +10,8 @@ use tutti_sim::{
 
 use crate::{Result, parsers};
 
-const BUILT: [&str; 13] = [
+/// The flags that a cluster file stands in for.
+pub const BUILT: [&str; 13] = [
     "host",
     "nodes",
     "gpus_per_node",

@@ -1,9 +1,12 @@
 //! The second case of a comparison: the same command with other flags, or without its faults.
 
+use std::ffi::OsString;
+
 use clap::{Args, FromArgMatches};
 use serde_json::Value;
 
 use super::heading::printable;
+use super::setting::BUILT;
 use crate::Result;
 
 #[derive(Args, Clone)]
@@ -28,6 +31,23 @@ pub fn command_line() -> String {
     format!("tutti {quoted}")
 }
 
+/// A command without the flags that describe its cluster, and their values.
+fn without_cluster(words: Vec<OsString>) -> Vec<OsString> {
+    let mut kept = Vec::new();
+    let mut words = words.into_iter();
+    while let Some(word) = words.next() {
+        let text = word.to_string_lossy();
+        let name =
+            text.strip_prefix("--").and_then(|flag| flag.split('=').next()).unwrap_or_default().replace('-', "_");
+        if !BUILT.iter().chain(&["gpu", "fabric", "routing"]).any(|flag| *flag == name) {
+            kept.push(word);
+        } else if !text.contains('=') {
+            words.next();
+        }
+    }
+    kept
+}
+
 /// The running question, in which `flags` overrule its own.
 fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
     let added = shlex::split(flags).ok_or("--versus has a quote that is not closed")?;
@@ -41,7 +61,11 @@ fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
         return Err(format!("{flag} is for both cases, so give it outside --versus").into());
     }
     // After `tutti sim`, the question's name stands where a program's does.
-    let words = std::env::args_os().skip(2).chain(added.into_iter().map(Into::into));
+    let mut words: Vec<_> = std::env::args_os().skip(2).collect();
+    if added.iter().any(|word| matches!(word.split('=').next(), Some("--cluster" | "--topology"))) {
+        words = without_cluster(words);
+    }
+    words.extend(added.into_iter().map(Into::into));
     let parser = Q::augment_args(clap::Command::new("sim")).args_override_self(true).disable_help_flag(true);
     parser.try_get_matches_from(words).and_then(|matches| Q::from_arg_matches(&matches)).map_err(|cause| {
         let text = cause.to_string();

@@ -145,5 +145,8 @@ fn a_report_opens_with_its_conclusion_and_compares_two_cases() {
 
     let other = json(model().args(["--versus", "--gpu b200"]));
     assert_eq!((&other["total_us"], &other["versus"]["cluster"]["gpu"]), (&healthy["total_us"], &json!("b200")));
+    std::fs::write(folder.path().join("c.toml"), "version = 1\nnodes = 2\nhost.gpu = 'b200'").unwrap();
+    let filed = json(model().args(["--nic-gbit=100", "--versus", "--cluster c.toml"]));
+    assert_eq!(filed["versus"]["total_us"], other["versus"]["total_us"]);
     refused(model().args(["--versus", "--gpu z80"]), "in --versus");
 }

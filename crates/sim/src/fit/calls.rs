@@ -168,7 +168,7 @@ pub(super) fn read_log(path: &Path, given: &Setup, notes: &mut Vec<String>) -> R
         let line = run.rows[0].0;
         let name = if is_alone { stem(&file) } else { format!("{}:{line}", stem(&file)) };
         let table = setup_of_run(&run, &file, given, notes).and_then(|setup| Table::new(name, &setup, &file, run.rows));
-        tables.push(table.map_err(|cause| error!("{file}: {cause}"))?);
+        tables.push(table.map_err(|cause| cause.within(&file))?);
     }
     notes.dedup();
     Ok(tables)
@@ -197,10 +197,15 @@ fn read_named(index: &Path, name: &str, setup: &Setup, notes: &mut Vec<String>) 
     if !sheet.exists() && log.exists() {
         return read_log(&log, setup, notes);
     }
-    let (file, rows) = sheet::read(&sheet, &["bytes", "time_us"])?;
+    Ok(vec![read_sheet(&sheet, name.into(), setup)?])
+}
+
+/// The table in a CSV file.
+pub(super) fn read_sheet(path: &Path, name: String, setup: &Setup) -> Result<Table> {
+    let (file, rows) = sheet::read(path, &["bytes", "time_us"])?;
     let point = |row: &Row| Ok((row.line, row.needed("bytes", Row::whole)?, row.needed("time_us", Row::real)?));
     let points = rows.iter().map(|row| point(row).map_err(|cause: crate::Error| cause.at(&file, row.line)));
-    Ok(vec![Table::new(name.into(), setup, &file, points.collect::<Result<_>>()?)?])
+    Table::new(name, setup, &file, points.collect::<Result<_>>()?)
 }
 
 /// The tables of the runs that an `index.csv` lists.

@@ -46,7 +46,7 @@ pub struct Measurements {
 }
 
 impl Measurements {
-    /// Reads outputs of nccl-tests, folders of them, folders with an `index.csv`, and CSV files of steps.
+    /// Reads outputs of nccl-tests, folders of them, folders with an `index.csv`, and CSV files of a table or of steps.
     ///
     /// `setup` has what the outputs of nccl-tests do not say. If `only` is not empty, the runs of an index whose names
     /// start with one of its entries are read, whether they are marked as scored or not.
@@ -77,13 +77,29 @@ impl Measurements {
                     all.tables.extend(calls::read_log(&file, setup, &mut all.notes)?);
                 }
             } else if has_ending(path, &["csv", "tsv"]) {
-                all.steps.extend(steps::read(path, setup)?);
+                all.add_sheet(path, setup)?;
             } else {
                 all.tables.extend(calls::read_log(path, setup, &mut all.notes)?);
             }
         }
         ensure!(!all.tables.is_empty() || !all.steps.is_empty(), "there is no measurement to fit");
         Ok(all)
+    }
+
+    /// Adds a CSV file, whose header tells whether it has a table or steps.
+    fn add_sheet(&mut self, path: &Path, setup: &Setup) -> Result<()> {
+        let file = path.display().to_string();
+        let has_column = |name| sheet::has_column(path, name);
+        if has_column("bytes")? {
+            self.tables.push(calls::read_sheet(path, stem(&file), setup).map_err(|cause| cause.within(&file))?);
+        } else if has_column("step_s")? {
+            self.steps.extend(steps::read(path, setup, &mut self.notes)?);
+        } else {
+            return Err(error!(
+                "{file}: no header has the column bytes, as a table's has, or step_s, as that of steps"
+            ));
+        }
+        Ok(())
     }
 
     /// The score of each table and their mean, then those of the steps and of each kind of step.

@@ -10,6 +10,7 @@ use crate::{Error, Result};
 
 /// The header is looked for in so many rows, below any titles.
 const MOST_TITLES: usize = 50;
+const DELIMITERS: [u8; 4] = *b",;\t|";
 
 /// A row, whose cells are found by the header's names.
 pub(super) struct Row {
@@ -23,13 +24,20 @@ fn key(name: &str) -> String {
     name.replace(['µ', 'μ'], "u").chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_ascii_lowercase()
 }
 
+/// Whether a row that may be the header has a column.
+pub(super) fn has_column(path: &Path, name: &str) -> Result<bool> {
+    let (_, text) = text::read(path)?;
+    let lines = text.split(['\r', '\n']).filter(|line| !line.is_empty()).take(MOST_TITLES);
+    Ok(lines.flat_map(|line| line.split(DELIMITERS.map(char::from))).any(|cell| key(cell) == key(name)))
+}
+
 /// A file's name and its rows. Its header has all the `needed` columns.
 pub(super) fn read(path: &Path, needed: &[&str]) -> Result<(String, Vec<Row>)> {
     let (file, text) = text::read(path)?;
     // The reader counts lines by their line feeds.
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut fewest_missing = needed.to_vec();
-    for delimiter in *b",;\t|" {
+    for delimiter in DELIMITERS {
         let mut builder = csv::ReaderBuilder::new();
         builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
         // Text in memory, in rows of any length, cannot fail to be read.

@@ -73,7 +73,7 @@ fn training(row: &Row) -> Result<Training> {
 impl Run {
     fn new(row: &Row, setup: &Setup, step_s: f64) -> Result<Self> {
         ensure!((1e-6..1e6).contains(&step_s), "{step_s} is not a time in seconds");
-        let name = row.text("gpu").unwrap_or_default();
+        let name = row.text("gpu").ok_or_else(|| error!("the row has no gpu"))?;
         let gpu = Gpu::in_name(name).ok_or_else(|| error!("{} is not a known GPU", quoted(name)))?;
         let gpus: u32 = row.needed("gpus", Row::whole)?;
         let host = setup.host(gpu);
@@ -114,13 +114,18 @@ impl Run {
 }
 
 /// The runs of a file that have a time.
-pub(super) fn read(path: &Path, setup: &Setup) -> Result<Vec<Run>> {
-    let (file, rows) =
-        sheet::read(path, &["model", "layers", "hidden", "gpu", "gpus", "global_batch", "seq", "step_s"]).map_err(
-            |cause| error!("{cause}. That is for steps; for tables of calls, give the folder of their index.csv"),
-        )?;
-    let run = |row: &Row| row.real("step_s")?.map(|step_s| Run::new(row, setup, step_s)).transpose();
-    rows.iter().filter_map(|row| run(row).map_err(|cause| cause.at(&file, row.line)).transpose()).collect()
+pub(super) fn read(path: &Path, setup: &Setup, notes: &mut Vec<String>) -> Result<Vec<Run>> {
+    let needed = ["model", "layers", "hidden", "gpu", "gpus", "global_batch", "seq", "step_s"];
+    let (file, rows) = sheet::read(path, &needed)?;
+    let mut runs = Vec::new();
+    for row in &rows {
+        let run = row.real("step_s").and_then(|time| time.map(|step_s| Run::new(row, setup, step_s)).transpose());
+        runs.extend(run.map_err(|cause| cause.at(&file, row.line))?);
+    }
+    if runs.len() < rows.len() {
+        notes.push(format!("{file} has {} rows without step_s, which are left out", rows.len() - runs.len()));
+    }
+    Ok(runs)
 }
 
 /// Adds the mean of each kind of dense step, and the median of those with experts.

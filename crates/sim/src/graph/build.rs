@@ -192,8 +192,8 @@ impl Builder<'_> {
     /// Adds a step, if it has links. Each of its sends counts as `posts` messages.
     fn step(&mut self, step: &Step, turn: u32, like: Message, posts: f32) {
         let is_link = |operand: &tutti_plan::Operand| matches!(operand, Peer(..) | Switch(..));
-        let is_relayed = step.sources.iter().any(is_link);
-        if !is_relayed && !step.destinations.iter().any(is_link) {
+        let inputs = step.sources.iter().filter(|it| is_link(it)).count().min(u8::MAX.into()) as u8;
+        if inputs == 0 && !step.destinations.iter().any(is_link) {
             return;
         }
         let own = self.graph.round_of.len() as u32;
@@ -225,7 +225,7 @@ impl Builder<'_> {
                 steps: [own, theirs],
                 share,
                 queued,
-                is_relayed,
+                inputs,
                 ..like
             });
             self.queued += posts;

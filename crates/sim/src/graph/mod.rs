@@ -30,8 +30,8 @@ pub(crate) struct Message {
     /// The messages that its sender posts before it in its round.
     pub queued: f32,
     pub lane: u8,
-    /// Whether it carries what its step receives.
-    pub is_relayed: bool,
+    /// How many messages its step receives, and passes on in it.
+    pub inputs: u8,
 }
 
 /// One turn of one member's round.

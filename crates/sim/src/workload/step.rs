@@ -154,16 +154,23 @@ impl Workload {
         run.sum_up(stages, spans, false)
     }
 
-    fn play<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<(Run<'a>, Vec<Stage<'a>>, Vec<Span>)> {
-        let world = self.parallelism.world();
-        let gpus = simulator.cluster().gpus();
+    /// The number of its tasks, unless they are too many.
+    pub(crate) fn admit(&self, trace: bool) -> Result<u64> {
         let count = self.parallelism.size(Axis::Pipeline);
-        ensure!(world <= gpus, "the workload has {world} ranks, but the cluster has {gpus} GPUs");
         let each: usize = self.parts.iter().map(|part| 2 + part[0].len() + part[1].len()).sum();
         let tasks = each as u64 * u64::from(self.microbatches)
             + (self.before.len() + self.after.len()) as u64 * u64::from(count);
         let (limit, verb) = if trace { (MAX_TRACED, "traced") } else { (MAX_TASKS, "simulated") };
         ensure!(tasks <= limit, "the step has {tasks} tasks, and at most {limit} can be {verb}; lower the batch");
+        Ok(tasks)
+    }
+
+    fn play<'a>(&'a self, simulator: &'a Simulator<'a>, trace: bool) -> Result<(Run<'a>, Vec<Stage<'a>>, Vec<Span>)> {
+        let world = self.parallelism.world();
+        let gpus = simulator.cluster().gpus();
+        let count = self.parallelism.size(Axis::Pipeline);
+        ensure!(world <= gpus, "the workload has {world} ranks, but the cluster has {gpus} GPUs");
+        let tasks = self.admit(trace)?;
 
         let mut run = Run { workload: self, simulator, sharing: Sharing::new(2 * count as usize, 0.0) };
         let mut stages: Vec<_> = (0..count).map(|number| run.stage(number)).collect();

@@ -284,7 +284,7 @@ impl Model {
     /// If there is none.
     pub fn sweep(&self, cluster: &Cluster, world: u32, options: &Options, search: &Search) -> Result<Sweep> {
         self.check()?;
-        search.training.check()?;
+        search.training.check(cluster.gpu)?;
         ensure!(search.training.stage_layers.is_none(), "a sweep shares out the layers itself");
         let sweeper = Sweeper { model: self, cluster, world, options, search };
         let mut plans = Vec::new();
@@ -314,6 +314,7 @@ impl Model {
             .is_some_and(|(_, estimate_us)| layouts.iter().all(|it| it.total_us > *estimate_us))
         {
             let batch = &plans[layouts.len()..plans.len().min(layouts.len() + SIMULATED)];
+            batch.iter().try_for_each(|(plan, _)| plan.workload(&options.constants).admit(false).map(drop))?;
             layouts.extend(
                 sweeper.on_all_cores("the layouts", batch, |simulator, (plan, _)| sweeper.simulate(simulator, plan))?,
             );

@@ -239,7 +239,7 @@ fn a_reduction_in_the_fabric_climbs_to_the_tier_that_joins_its_ranks() {
     for (options, routing) in [(nccl("nvls"), Routing::Adaptive), (by_flows(nccl("nvls")), Routing::Hashed)] {
         let call = |nodes, ratio, bytes| predict(&cluster(nodes, ratio, routing), options.clone(), Allreduce, bytes);
         // A cable up and one down, for the spines and again for the cores.
-        let [leaf, spine, core] = [2, 4, 8].map(|nodes| call(nodes, 1.0, 1024).time_us);
+        let [leaf, spine, core] = [2, 4, 8].map(|nodes| call(nodes, 1.0, 1024).latency_us);
         near(spine - leaf, 1.0, 0.01);
         near(core - spine, 1.0, 0.01);
         // A leaf sends up one copy for its two ports.

@@ -105,6 +105,10 @@ fn a_table_is_read_as_a_spreadsheet_saves_it() {
     let table = format!("Hall B, in May\r\n\r\nBytes;Time (µs)\r\n{}", rows.concat());
     let measured = read(&[("index.csv", INDEX), ("a.csv", &table)], &Setup::default()).unwrap();
     near(first_error(&measured, &Constants::default()), 100.0 / 3.0, 1e-3);
+    let setup =
+        Setup { operation: Some(Operation::Allgather), gpu: Some(Gpu::H100), nodes: Some(2), ..Setup::default() };
+    near(first_error(&read(&[("a.csv", &table)], &setup).unwrap(), &Constants::default()), 100.0 / 3.0, 1e-3);
+    refused(read(&[("a.csv", &table)], &Setup::default()), "a.csv: it does not name its collective; give --collective");
     let cut = read(&[("index.csv", INDEX), ("a.csv", "bytes,time_us\n1024,\n")], &Setup::default());
     refused(cut, "a.csv:2: the row has no time_us");
 }

@@ -90,10 +90,10 @@ fn names_stay_text() {
 #[test]
 fn rows_that_do_not_repeat_exactly_still_fill_the_pipeline() {
     let numbered = |at| LAYER.replace("layer", &format!("layer{at}"));
-    let unlike = |at| format!("layer -1 10000000 ALLGATHER {at} 20000000 NONE 0 0 ALLREDUCE 8 0");
+    let unlike = |at| format!("layer -1 10000000 ALLTOALL {at} 20000000 NONE 0 0 ALLREDUCE 8 0");
     for (rows, syncs) in [(Vec::from_iter((0..8).map(numbered)), 0), (Vec::from_iter((0..8).map(unlike)), 8)] {
         let step = run(&h100(1), "pp: 4 ga: 8", &Vec::from_iter(rows.iter().map(String::as_str)));
-        near(step.total_us, 30_000.0 * (8.0 + 3.0), 0.005);
+        near(step.total_us, 30_000.0 * (8.0 + 3.0), 0.002);
         assert_eq!(step.calls.iter().filter(|it| it.group == Axis::Data).map(|it| it.count).sum::<u64>(), syncs);
     }
 }

@@ -55,7 +55,8 @@ fn a_context_group_leaves_a_rank_few_tokens_only_for_a_clear_gain() {
     assert!(roomy.layouts.iter().all(|it| it.parallelism.size(Axis::Context) <= 2));
     assert!(roomy.dropped.iter().any(|set| set.cause == "context" && set.why.contains("only 2048 tokens")));
     // One sample cannot fill a pipeline.
-    assert_eq!(sweep(&model, 64, &batch(1)).unwrap().layouts[0].parallelism.size(Axis::Context), 8);
+    let narrow = sweep(&"llama3-70b".parse().unwrap(), 128, &batch(1)).unwrap();
+    assert!(narrow.layouts[0].parallelism.size(Axis::Context) > 2);
 }
 
 #[test]

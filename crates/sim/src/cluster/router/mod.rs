@@ -5,6 +5,7 @@
 //! adaptive routing, all cables between two [pools](super::pools) are one link.
 
 mod climb;
+mod stripes;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -75,6 +76,7 @@ pub(crate) struct Router<'a> {
     /// Each pool's distance from the nearest leaf.
     heights: OnceCell<Vec<u8>>,
     spray: RefCell<Spray>,
+    stripes: RefCell<stripes::Stripes>,
 }
 
 /// Room to work out one adaptive route.
@@ -162,6 +164,7 @@ impl<'a> Router<'a> {
             distances,
             heights: OnceCell::new(),
             spray,
+            stripes: RefCell::default(),
         })
     }
 
@@ -261,20 +264,6 @@ impl<'a> Router<'a> {
         self.within(from, first, uses);
         self.within(last, to, uses);
         self.across([source, sink], salt, uses)
-    }
-
-    /// A proxy thread deals a message out over all its host's rails in equal stripes.
-    fn striped(&self, ends: [u32; 2], salt: u32, uses: &mut Vec<Use>) -> Result<f64> {
-        let rails = self.cluster.rails;
-        let start = uses.len();
-        let mut delay_us = 0.0_f64;
-        for rail in 0..rails {
-            let ports = ends.map(|gpu| self.port(gpu, rail).0);
-            // Each pair of ranks has connections of its own.
-            delay_us = delay_us.max(self.across(ports, scramble((salt, ends)) as u32, uses)?);
-        }
-        uses[start..].iter_mut().for_each(|it| it.weight /= rails as f32);
-        Ok(delay_us)
     }
 
     /// Adds the fabric's links from one port to another, and returns the delay of the cables.

@@ -44,7 +44,7 @@ impl<'a> Plan<'a> {
     /// If a size is out of range, or the groups do not divide the model or the batch.
     pub fn new(model: &'a Model, gpu: Gpu, groups: Parallelism, training: Training) -> Result<Self> {
         model.check()?;
-        training.check()?;
+        training.check(gpu)?;
         let Model { layers, hidden, experts, sequence, .. } = *model;
         let [tensor, stages, context, expert] =
             [Axis::Tensor, Axis::Pipeline, Axis::Context, Axis::Expert].map(|axis| groups.size(axis));
@@ -52,8 +52,6 @@ impl<'a> Plan<'a> {
         let micro = u64::from(training.micro_batch);
         let interleave = training.interleave;
         let global = training.samples(groups.world());
-        let has_fp8 = gpu.datasheet().capability >= 90;
-        ensure!(training.precision != Precision::Fp8 || has_fp8, "--gpu {gpu} cannot compute in fp8; use bf16");
         ensure!(hidden.is_multiple_of(tensor), "tensor {tensor} does not divide the hidden size of {hidden}");
         ensure!(experts.is_multiple_of(expert), "expert {expert} does not divide the {experts} experts");
         ensure!(sequence.is_multiple_of(context), "context {context} does not divide the sequence of {sequence}");

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::Result;
 use crate::error::ensure;
 use crate::text::named;
+use crate::{Gpu, Result};
 
 named! {
     /// The type in which the layers' matrices are multiplied.
@@ -90,7 +90,9 @@ impl Training {
         self.global_batch.map_or(u64::from(world) * u64::from(self.micro_batch), u64::from)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self, gpu: Gpu) -> Result<()> {
+        let has_fp8 = gpu.datasheet().capability >= 90;
+        ensure!(self.precision != Precision::Fp8 || has_fp8, "--gpu {gpu} cannot compute in fp8; use bf16");
         let sizes = [
             ("micro_batch", self.micro_batch, 1 << 16),
             ("global_batch", self.global_batch.unwrap_or(1), 1 << 30),
