@@ -30,7 +30,8 @@ pub const BUILT: [&str; 13] = [
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Cluster")]
 pub struct Setting {
-    /// The kind of GPU, in its usual host: a100, h100, h200, h20, b200, gh200, gb200, gb300, or none for ranks in host memory
+    /// The kind of GPU, in its usual host: a100, h100, h200, h20, b200, gh200, gb200, gb300, or none for ranks in
+    /// host memory
     #[arg(long, required_unless_present_any = ["cluster", "host"])]
     gpu: Option<Gpu>,
     /// A cluster file in TOML, or one of SimAI's topology files

@@ -57,10 +57,10 @@ fn an_answer_says_what_was_simulated_and_how_far_to_trust_it() {
                  --leaf-ports 8 --oversubscription 4 --slow-rank 3:1.5 --degrade nic1:0.5 --fail nic2";
     let answer = json(&mut tutti(words));
     let cluster = json!({
-        "name": null, "gpu": "h100", "nodes": 2, "gpus_per_node": 8, "nvlink_nodes": 1, "nvlink_gbyte": 450.0, "pci_gbyte": 63.0,
+        "name": null, "gpu": "h100", "nodes": 2, "gpus_per_node": 8, "nvlink_gbyte": 450.0, "pci_gbyte": 63.0,
         "nics_per_node": 8, "nic_gbit": 400.0, "fabric": "infiniband", "fabric_shape": "fat_tree", "leaf_ports": 8,
         "pod_leaves": 64, "oversubscription": 4.0, "core_oversubscription": 1.0, "routing": "adaptive", "pxn": true,
-        "collnet": false,
+        "collnet": false, "nvlink_nodes": 1,
     });
     let links = json!([{ "link": "nic1", "share": 0.5 }, { "link": "nic2", "share": 0.0 }]);
     assert_eq!(answer["cluster"], cluster);

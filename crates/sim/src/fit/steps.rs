@@ -3,6 +3,7 @@
 //! Each generation of GPU is fitted by itself. Its dense models set all constants but those of layers with experts,
 //! which its mixtures of experts then set. Every model has the same weight, however many runs it has.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -185,11 +186,14 @@ pub(super) fn held_out_scores(runs: &[Run], start: &Constants, progress: fn(&str
     for (at, run) in runs.iter().enumerate() {
         progress("leaving out each model", at as f64 / runs.len() as f64);
         let key = (run.cluster.gpu.generation(), &run.model.name);
-        if !fitted.contains_key(&key) {
-            let others = runs.iter().filter(|other| other.owner() == run.owner() && other.model.name != run.model.name);
-            fitted.insert(key, fit(&Vec::from_iter(others), start, |_, _| {})?);
-        }
-        scores.push(run.score(&fitted[&key])?);
+        let constants = match fitted.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let others = runs.iter().filter(|it| it.owner() == run.owner() && it.model.name != run.model.name);
+                unknown.insert(fit(&Vec::from_iter(others), start, |_, _| {})?)
+            }
+        };
+        scores.push(run.score(constants)?);
     }
     Ok(scores)
 }

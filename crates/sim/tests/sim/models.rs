@@ -30,9 +30,14 @@ fn llama() -> Value {
 
 #[test]
 fn each_kind_of_config_has_the_weights_that_its_makers_state() {
-    let gpt = json!({ "model_type": "gpt2", "n_layer": 48, "n_embd": 1600, "n_head": 25, "n_inner": null, "vocab_size": 50257 });
+    let gpt = json!({
+        "model_type": "gpt2", "n_layer": 48, "n_embd": 1600, "n_head": 25, "n_inner": null, "vocab_size": 50257,
+    });
     let mixtral = json!({ "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": null });
-    let qwen = json!({ "head_dim": 128, "moe_intermediate_size": 1536, "num_experts": 128, "num_experts_per_tok": 8, "mlp_only_layers": [] });
+    let qwen = json!({
+        "head_dim": 128, "moe_intermediate_size": 1536, "num_experts": 128, "num_experts_per_tok": 8,
+        "mlp_only_layers": [],
+    });
     let deepseek = json!({
         "moe_intermediate_size": 2048, "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8,
         "first_k_dense_replace": 3, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,

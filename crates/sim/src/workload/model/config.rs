@@ -47,7 +47,8 @@ impl Config {
         };
         KINDS.into_iter().find(|kind| same_name(kind, name.trim())).ok_or_else(|| {
             let name = quoted(name);
-            error!("the model_type {name} is not known; the known ones are {choices}. For another, give its shape with --layers and --hidden")
+            let advice = "For another, give its shape with --layers and --hidden";
+            error!("the model_type {name} is not known; the known ones are {choices}. {advice}")
         })
     }
 
