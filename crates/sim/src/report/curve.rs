@@ -27,7 +27,7 @@ impl Curve {
             let team = simulator.team(workload.groups(stage, call.group, false))?;
             let points = (16..=32).map(|power| team.time(call.collective, 1 << power, &drop));
             let points = points.collect::<Result<Vec<_>>>()?;
-            let name = format!("{} group's {}", call.group, call.collective);
+            let name = format!("{} group's {}", super::group(call.group), call.collective);
             // One line stands for curves that would hide each other.
             let is_near = |(one, other): (&Prediction, &Prediction)| (one.time_us / other.time_us - 1.0).abs() < 0.005;
             match curves.iter_mut().find(|curve| curve.points.iter().zip(&points).all(is_near)) {

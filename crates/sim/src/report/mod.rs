@@ -13,6 +13,8 @@ pub use page::Page;
 pub use summary::{Summary, rival_notes, step_notes};
 pub use tables::Table;
 
+use crate::Axis;
+
 /// A time to three digits or more, in a unit that suits it.
 pub fn time(us: f64) -> String {
     let (value, unit) = [(1e6, "s"), (1e3, "ms")]
@@ -37,6 +39,15 @@ fn amount(value: f64) -> String {
     let digits = format!("{value:.0}");
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
+}
+
+/// A kind of group in words.
+fn group(axis: Axis) -> &'static str {
+    match axis {
+        Axis::ExpertData => "experts' data",
+        Axis::ExpertTensor => "experts' tensor",
+        _ => axis.name(),
+    }
 }
 
 fn percent(share: f64) -> String {

@@ -109,6 +109,8 @@ pub fn rival_notes(operation: Operation, predictions: &[Prediction]) -> Vec<Stri
 pub fn step_notes(step: &Step) -> Vec<String> {
     let costly = step.calls.iter().filter(|call| call.total_us > 0.01 * step.total_us);
     costly
-        .filter_map(|call| rival_note(&format!("the {} group's {}", call.group, call.collective), &call.alone))
+        .filter_map(|call| {
+            rival_note(&format!("the {} group's {}", super::group(call.group), call.collective), &call.alone)
+        })
         .collect()
 }

@@ -86,7 +86,7 @@ impl Table {
         let headings = &["<group", "<collective", "size", "calls", "alone", "in all", "busbw (GB/s)", "<algorithm"];
         Self::new(headings, step.calls.iter().take(20), |call| {
             let Prediction { bytes, time_us, busbw_gb_s, choice, .. } = &call.alone;
-            let group = call.group.to_string();
+            let group = super::group(call.group).to_string();
             let collective = call.collective.to_string();
             let count = call.count.to_string();
             let algorithm = format!("{}, {}", choice.algorithm, choice.protocol.name());
