@@ -1,5 +1,7 @@
 """Collectives that compress between hosts, and the hook for DDP."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -80,6 +82,7 @@ def test_the_hook_averages_and_its_error_does_not_add_up(rank, is_sparse):
         model = DistributedDataParallel(layers, bucket_cap_mb=0.004)
         if hook:
             model.register_comm_hook(hook, int8_hook)
+        assert copy.deepcopy(model).module[1].weight.equal(layers[1].weight)
         total = 0
         for _ in range(40):
             model.zero_grad()

@@ -132,7 +132,11 @@ impl Policy {
         if !is_used && is_reporter && self.selection.tuning.should_warn(call.collective) {
             let (query, order_matters) = checked.query(call);
             let why = self.selection.misfit(first, &query, checked.task.root, order_matters);
-            let why = why.unwrap_or_else(|| "needs every rank to know all counts".into());
+            let why = match why {
+                Some(why) => why,
+                None if call.compression == WireFormat::Int8 => "cannot run a call in int8".into(),
+                None => "needs every rank to know all counts".into(),
+            };
             let collective = call.collective;
             self.settings.log(Level::Warn, format_args!("{collective} runs {strategy}, since {first} {why}"));
         }

@@ -73,10 +73,15 @@ def _meet(store: Store, rank: int, size: int, timeout: timedelta, is_alone: bool
         settings["interfaces"] = os.environ["GLOO_SOCKET_IFNAME"]
 
     relatives = [] if is_alone else list(_groups)
-    if rank == 0:
-        core = _lead(store, size, settings, relatives)
-    else:
-        core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings, relatives)
+    try:
+        if rank == 0:
+            core = _lead(store, size, settings, relatives)
+        else:
+            core = _native.Communicator.join(_collect(store, rank, patience), rank, size, settings, relatives)
+    except TimedOutError as error:
+        # With the words that PyTorch's store has for this, for which programs look.
+        longer = f", and a start-up waits at least {patience:g} s" if patience > limit else ""
+        raise TimedOutError(f"{error} (timeout after {limit * 1000:.0f}ms{longer})", error.rank) from None
     if not is_alone:
         _groups.add(core)
     core.set_timeout(limit)

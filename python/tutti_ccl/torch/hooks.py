@@ -1,9 +1,12 @@
 """A communication hook with which `DistributedDataParallel` sends gradients between hosts in int8."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tutti_ccl._errors import UsageError
 from tutti_ccl.torch import _backend_of
 
 __all__ = ["Int8State", "int8_hook"]
@@ -17,9 +20,16 @@ class Int8State:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, error_feedback: bool = True) -> None:
-        self._backend = _backend_of(group)
+        _backend_of(group)
+        self._group = None if group is dist.group.WORLD else group
         self._error_feedback = error_feedback
         self._residuals: dict[int, tuple[list[int], Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts without residuals, since its model's parameters lie elsewhere."""
+        if self._group is not None:
+            raise UsageError("an Int8State can be copied or pickled only if it is for the default group")
+        return vars(self) | {"_residuals": {}}
 
     def _residual(self, bucket: dist.GradBucket) -> Tensor | None:
         if not self._error_feedback:
@@ -35,10 +45,10 @@ class Int8State:
 
 def int8_hook(state: Int8State, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Averages a bucket of gradients. Register it with `model.register_comm_hook(Int8State(), int8_hook)`."""
-    gradients = bucket.buffer()
+    gradients, backend = bucket.buffer(), _backend_of(state._group)
     if gradients.is_sparse:
-        work = state._backend.allreduce([gradients / state._backend.size()], dist.AllreduceOptions())
+        work = backend.allreduce([gradients / backend.size()], dist.AllreduceOptions())
     else:
-        work = state._backend._average_in_int8([gradients], state._residual(bucket))
+        work = backend._average_in_int8([gradients], state._residual(bucket))
     future: torch.futures.Future[list[Tensor]] = work.get_future()
     return future.then(lambda done: done.value()[0])

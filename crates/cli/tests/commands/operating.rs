@@ -194,3 +194,21 @@ fn a_stored_trace_is_summed_up_however_it_was_saved_and_other_files_are_refused(
     refused(&mut summary(&stored.replacen("\n{", "\n?", 1)), "line 2 is not an event");
     refused(&mut tutti("trace nonesuch"), "No such file");
 }
+
+#[test]
+fn the_last_calls_of_a_rank_that_makes_no_more_reach_the_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace.json");
+    let mut settings = Settings::default();
+    settings.set("trace", path.to_str().unwrap()).unwrap();
+    let comm = Communicator::from_env(&settings).unwrap();
+    for _ in 0..20 {
+        // SAFETY: the buffer outlives the call.
+        unsafe { comm.run(&Call::allreduce(DataType::U32, Operation::Sum, &mut [1_u32])) }.unwrap();
+    }
+    let is_whole = || std::fs::read_to_string(&path).unwrap().matches(r#""ph":"E""#).count() == 20;
+    assert!((0..600).any(|_| {
+        std::thread::sleep(Duration::from_millis(50));
+        is_whole()
+    }));
+}

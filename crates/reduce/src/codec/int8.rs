@@ -20,6 +20,8 @@ const INFINITY: i32 = 127;
 const NEGATIVE_INFINITY: i32 = -127;
 const NAN: i32 = -128;
 const IS_EXTREME: u16 = 0x8000;
+/// The greatest residual that is still added, as a share of the block's greatest magnitude. A steady one is under 1/250.
+const MOST_RESIDUAL: f32 = 1.0 / 16.0;
 const MAGNITUDE: u32 = u32::MAX >> 1;
 
 /// A type that can be quantised. The conversions have no branches, so that they vectorise.
@@ -164,6 +166,10 @@ fn widen<T: Element>(block: &[u8]) -> [f32; BLOCK] {
 
 #[inline(always)]
 fn encode_with_residual<T: Element>(mut values: [f32; BLOCK], residual: &mut [f32; BLOCK], coded: &mut Coded) {
+    // What was lost of far greater values, such as those of a step that overflowed or was clipped, would drown these.
+    if f32::from_bits(greatest_magnitude(residual)) > MOST_RESIDUAL * f32::from_bits(greatest_magnitude(&values)) {
+        *residual = [0.0; BLOCK];
+    }
     for (value, lost) in values.iter_mut().zip(*residual) {
         // A residual never makes a finite element infinite.
         let sum = *value + lost;

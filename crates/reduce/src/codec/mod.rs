@@ -66,7 +66,7 @@ impl Codec {
     /// Codes the elements in `plain`, and returns how many bytes of `coded` that took.
     ///
     /// In int8, each element of a `residual` is added to its element first. It is then replaced by what the coding
-    /// lost of that sum.
+    /// lost of that sum. A block's residual is dropped if the block has become far smaller than the one that left it.
     ///
     /// # Panics
     ///

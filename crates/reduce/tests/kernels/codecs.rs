@@ -152,6 +152,21 @@ fn a_residual_holds_what_was_lost_so_that_repeated_calls_lose_nothing() {
 }
 
 #[test]
+fn what_was_lost_of_a_spike_does_not_reach_the_next_call() {
+    let mut random = Rng::with_seed(6);
+    let codec = Codec::int8(DataType::F32, Isa::best()).unwrap();
+    let mut residual = vec![0.0; 77];
+    let mut coded = [(); 2].map(|()| vec![0; codec.most_bytes(77)]);
+    for spike in [1e3, 1e19, 1e37] {
+        let [great, usual] = [spike, 1.0].map(|scale| Vec::from_iter((0..77).map(|_| scale * bell(&mut random))));
+        codec.encode(&bytes_of(DataType::F32, &great), Some(&mut residual), &mut coded[0]);
+        codec.encode(&bytes_of(DataType::F32, &usual), Some(&mut residual), &mut coded[0]);
+        codec.encode(&bytes_of(DataType::F32, &usual), None, &mut coded[1]);
+        assert_eq!(coded[0], coded[1]);
+    }
+}
+
+#[test]
 fn damaged_bytes_are_refused_or_decoded_without_a_panic() {
     let mut random = Rng::with_seed(5);
     for make in [Codec::lossless, Codec::int8] {

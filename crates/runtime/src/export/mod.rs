@@ -1,4 +1,4 @@
-//! The exporter thread. It writes the metrics, and adds each rank's delays to the trace.
+//! The exporter thread. It writes the metrics, and adds each rank's delays and its last calls to the trace.
 //!
 //! It runs only if a setting asks for one of these. The rank's own threads could not do it, since they may be stuck.
 
@@ -96,7 +96,7 @@ pub fn flush() {
 impl Export {
     /// Nothing if the `settings` ask for no export.
     pub fn start(settings: &Arc<Settings>, group: Option<&Arc<Group>>) -> Result<Option<Self>> {
-        if settings.metrics.is_none() && (settings.trace.is_none() || group.is_none()) {
+        if settings.metrics.is_none() && settings.trace.is_none() {
             return Ok(None);
         }
         let exporter = CURRENT.get_or_create(Exporter::start)?;
@@ -176,6 +176,7 @@ impl MetricsFile {
 
 impl State {
     fn export(&mut self) {
+        trace::flush_all();
         let mut open = HashMap::new();
         for source in self.sources.values() {
             source.add_to_trace();

@@ -1,20 +1,23 @@
 //! Records a rank's calls for a timeline. In it a rank is a process, and each of its communicators a thread.
 
+mod batch;
 mod file;
 pub mod summary;
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
+use batch::Batch;
+pub use batch::flush_all;
 pub use file::prepare;
 use rustix::time::ClockId;
 use serde_json::{Value, json};
-use tutti_settings::{Level, Settings};
-use tutti_sys::clock::{self, Moment, nanoseconds};
+use tutti_settings::Settings;
+use tutti_sys::clock::{self, nanoseconds};
 use tutti_sys::error::Error;
 use tutti_sys::hash::mix;
+use tutti_sys::thread::unpoisoned;
 
 use crate::call::Work;
 use crate::completion::Completion;
@@ -22,10 +25,6 @@ use crate::group::Group;
 use crate::health::call_log::Side;
 use crate::health::process_block::Identity;
 use crate::signature::Signature;
-
-/// Events are written when there are this many bytes of them, or when the last were written this long ago.
-const BATCH_BYTES: usize = 64 << 10;
-const BATCH_TIME: Duration = Duration::from_millis(100);
 
 /// Microseconds of Unix time, as in logs. A double holds them to a quarter of one.
 fn now() -> f64 {
@@ -59,13 +58,9 @@ pub fn add_delay(path: &Path, group: &Group, identity: &Identity) {
 
 /// The events of one call log of one rank.
 pub struct Trace {
-    /// Absent once it could not be written.
-    path: Option<PathBuf>,
-    settings: Arc<Settings>,
+    batch: Arc<Mutex<Batch>>,
     /// The numbers of the timeline's process and thread.
     place: (u32, u32),
-    lines: String,
-    written: Moment,
     /// Collectives that have not ended, by number. The first is under way.
     collectives: VecDeque<(u64, Signature, Option<Completion>)>,
     /// Sends and receives that have not ended, which may overlap anything.
@@ -77,15 +72,14 @@ pub struct Trace {
 impl Trace {
     /// One for the file that `settings` name, if they name any.
     pub fn new(settings: &Arc<Settings>, group: Option<&Group>, side: Side) -> Option<Self> {
-        let path = settings.trace.as_ref()?.into();
-        let settings = settings.clone();
+        let batch = Batch::new(settings.trace.as_ref()?.into(), settings.clone());
         let (job, job_rank) = group.map_or((0, 0), |group| (group.origin.lineage.job, group.origin.lineage.rank));
         let alone = || (mix(nanoseconds(ClockId::Realtime), std::process::id().into()), 0, 1);
         let (context_id, rank, size) = group.map_or_else(alone, |group| (group.shm.context_id, group.rank, group.size));
         // Zero means the kernel to Perfetto.
         let place = (job_rank + 1, (mix(mix(context_id, rank.into()), side as u64) >> 34) as u32 | 1 << 30);
-        let (lines, written, collectives, messages, counts) = Default::default();
-        let mut this = Self { path: Some(path), settings, place, lines, written, collectives, messages, counts };
+        let (collectives, messages, counts) = Default::default();
+        let mut this = Self { batch, place, collectives, messages, counts };
         let kind = if context_id == job { "world" } else { "communicator" };
         let memory = if side == Side::Device { ", device" } else { "" };
         let thread = format!("{kind} {:08x}: rank {rank} of {size}{memory}", context_id >> 32);
@@ -98,7 +92,7 @@ impl Trace {
     fn record(&mut self, phase: &str, name: &str, mut event: Value) {
         (event["ph"], event["name"], event["ts"]) = (phase.into(), name.into(), now().into());
         (event["pid"], event["tid"]) = (self.place.0.into(), self.place.1.into());
-        self.lines.extend([&event.to_string(), ",\n"]);
+        unpoisoned(self.batch.lock()).lines.extend([&event.to_string(), ",\n"]);
     }
 
     fn record_message(&mut self, phase: &str, number: u64, name: &str, arguments: Value) {
@@ -169,9 +163,7 @@ impl Trace {
             };
             self.record_message("e", number, name, arguments);
         }
-        if self.lines.len() >= BATCH_BYTES || self.written.age().is_none_or(|age| age >= BATCH_TIME) {
-            self.flush();
-        }
+        unpoisoned(self.batch.lock()).flush_if_due();
     }
 
     /// Ends all work with `error`.
@@ -189,13 +181,7 @@ impl Trace {
     }
 
     pub fn flush(&mut self) {
-        let lines = std::mem::take(&mut self.lines);
-        let Some(path) = self.path.as_ref().filter(|_| !lines.is_empty()) else { return };
-        self.written.mark();
-        if let Err(error) = file::append(path, &lines) {
-            self.settings.log(Level::Warn, format_args!("the trace ends here: cannot add to {path:?}: {error}"));
-            self.path = None;
-        }
+        unpoisoned(self.batch.lock()).flush();
     }
 }
 
