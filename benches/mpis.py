@@ -104,7 +104,7 @@ def intel_times(wrapper: list[str], sizes: str) -> dict[tuple[str, int], float]:
     """The slowest rank's microseconds, by benchmark and size."""
     command = [*wrapper, "mpiexec", "-n", "2", *launcher_flags("impi"), "IMB-MPI1", "-msglen", sizes, *INTEL_BENCHMARKS]
     variables = {"I_MPI_FABRICS": "shm", "LD_LIBRARY_PATH": f"{installed('impi')}/lib"}
-    times = {}
+    times: dict[tuple[str, int], float] = {}
     for table in output_under("impi", variables, command).split("# Benchmarking ")[1:]:
         rows = [row for row in map(str.split, table.splitlines()) if len(row) == 5 and row[0].isdigit()]
         times |= {(table.split()[0], int(row[0])): float(row[3]) for row in rows}

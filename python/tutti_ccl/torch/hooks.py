@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 
 from tutti_ccl._errors import UsageError
 from tutti_ccl.torch import _backend_of
@@ -31,7 +32,7 @@ class Int8State:
             raise UsageError("an Int8State can be copied or pickled only if it is for the default group")
         return vars(self) | {"_residuals": {}}
 
-    def _residual(self, bucket: dist.GradBucket) -> Tensor | None:
+    def _residual(self, bucket: GradBucket) -> Tensor | None:
         if not self._error_feedback:
             return None
         # DDP deals the parameters into buckets anew after the first step.
@@ -43,7 +44,7 @@ class Int8State:
         return known[1]
 
 
-def int8_hook(state: Int8State, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def int8_hook(state: Int8State, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Averages a bucket of gradients. Register it with `model.register_comm_hook(Int8State(), int8_hook)`."""
     gradients, backend = bucket.buffer(), _backend_of(state._group)
     if gradients.is_sparse:
