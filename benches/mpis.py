@@ -43,13 +43,16 @@ RIVALS: dict[str, list[tuple[str, Variables]]] = {
     ],
     "libfabric": [("mpich", MPICH_OFI | {"TUTTI_TRANSPORTS": "ofi", "TUTTI_OFI_PROVIDER": "tcp"})],
 }
-ON_LOOPBACK = {
+COMMON = {
     "TUTTI_INTERFACES": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
     "UCX_TLS": "self,sm",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    # `tutti compare` binds the ranks itself.
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
 INTEL_BENCHMARKS = [
@@ -80,12 +83,12 @@ def output_under(mpi: str, variables: Variables, command: list[str]) -> str:
         "OMPI_CC": "cc",
         "MPICH_CC": "cc",
     }
-    environment = os.environ | ON_LOOPBACK | own | variables
+    environment = os.environ | COMMON | own | variables
     return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def launcher_flags(mpi: str) -> list[str]:
-    return ["--oversubscribe", "--bind-to", "none"] if mpi == "openmpi" else ["-hosts", "127.0.0.1"]
+    return [] if mpi == "openmpi" else ["-hosts", "127.0.0.1"]
 
 
 def race(path: str, passed: list[str]) -> dict[str, Any]:

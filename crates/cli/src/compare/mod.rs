@@ -133,8 +133,10 @@ impl Arguments {
         for cpu in run::bind::thread_each(self.ranks)?.iter().filter_map(|cpus| cpus.first()) {
             command.arg(format!("--launched-on={cpu}"));
         }
+        // Open MPI would take its own arguments a second time, even from behind the program's name.
+        command.args(std::env::args_os().skip(2).take_while(|argument| argument != "--"));
         // What MPI prints must not get into the table.
-        command.args(std::env::args_os().skip(2)).stdin(Stdio::null()).stdout(std::io::stderr());
+        command.stdin(Stdio::null()).stdout(std::io::stderr());
         let status = command.status().map_err(|cause| format!("cannot start {}: {cause}", launcher.display()))?;
         match std::fs::read(times(library)) {
             Ok(times) if status.success() => Ok(serde_json::from_slice(&times)?),
