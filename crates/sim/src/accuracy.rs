@@ -1,11 +1,12 @@
 //! How far an answer can be trusted. An error is stated only where measurements like the question were checked.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::Serialize;
 
-use crate::workload::{Model, Plan, Precision};
-use crate::{Axis, Blueprint, Cluster, Gpu, Library, Network, Operation, Options};
+use crate::workload::{CHECKED_CONTEXT, Model, Plan, Precision};
+use crate::{Axis, Blueprint, Cluster, Constants, Gpu, Library, Network, Operation, Options};
 
 /// What `tutti sim fit --leave-out` scores on published tables, from 1 KiB and from 64 MiB: of hosts, and of racks.
 const CALL_ERRORS: [[f64; 2]; 2] = [[12.1, 7.7], [14.6, 12.2]];
@@ -14,6 +15,18 @@ const MOST_IN_CALLS: u32 = 2048;
 const MOST_IN_STEPS: u32 = 3072;
 /// The longest sequence of a published step, on A100 and on later GPUs.
 const LONGEST_SEQUENCES: [u32; 2] = [2048, 8192];
+/// What else the published steps span.
+const LEAST_IN_STEPS: u32 = 8;
+const SHORTEST_SEQUENCE: u32 = 2048;
+const LAYERS: RangeInclusive<u32> = 24..=128;
+const HIDDEN: RangeInclusive<u32> = 2048..=25600;
+const MOST_STAGES: u32 = 64;
+const MOST_MICRO_BATCH: u32 = 16;
+/// Their stages differ by one layer at most. Moving one more off the last stage is taken to be alike.
+const MOST_UNEVEN: u32 = 2;
+/// The billions of weights of the smallest published model: dense on A100, dense on later GPUs, and with experts. A
+/// model that has half of them is taken to be alike.
+const LEAST_WEIGHTS: [f64; 3] = [1.7, 8.0, 30.0];
 /// What the same command scores on published steps: the mean for dense models, and the median with experts. No step in
 /// bf16 on H100 is fitted, so that figure is by `--check`.
 const STEP_ERRORS: [(StepKind, f64); 6] = [
@@ -29,8 +42,8 @@ const STEP_ERRORS: [(StepKind, f64); 6] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StepKind {
     pub has_experts: bool,
-    gpu: Gpu,
-    precision: Precision,
+    pub gpu: Gpu,
+    pub precision: Precision,
 }
 
 impl StepKind {
@@ -44,6 +57,44 @@ impl fmt::Display for StepKind {
         let steps = if self.has_experts { "steps with experts" } else { "dense steps" };
         write!(out, "{steps} in {} on {}", self.precision, self.gpu)
     }
+}
+
+/// Calls that have one figure for the error of a fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CallKind {
+    pub collective: Operation,
+    pub gpu: Gpu,
+    pub fabric: Option<Network>,
+}
+
+impl CallKind {
+    pub fn of(cluster: &Cluster, collective: Operation, gpus: u32) -> Self {
+        Self { collective, gpu: cluster.gpu, fabric: (gpus > cluster.gpus_per_domain()).then_some(cluster.network) }
+    }
+}
+
+impl fmt::Display for CallKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} on {} over {}", self.collective, self.gpu, self.fabric.map_or("NVLink", Network::name))
+    }
+}
+
+/// The words for each kind of call or step that constants were fitted to, the same with its count, and the error on it.
+fn fits(constants: &Constants) -> Vec<(String, String, f64)> {
+    let fit = |kind: String, count: usize, noun: &str, error: f64| {
+        let counted = format!("{count} {noun}{} of {kind}", if count == 1 { "" } else { "s" });
+        (kind, counted, error)
+    };
+    let calls = constants.fitted_calls.iter().map(|it| {
+        let kind = CallKind { collective: it.collective, gpu: it.gpu, fabric: it.fabric };
+        fit(kind.to_string(), it.tables, "table", it.error_percent)
+    });
+    let steps = constants.fitted_steps.iter().map(|it| {
+        let precision = if it.is_fp8 { Precision::Fp8 } else { Precision::Bf16 };
+        let kind = StepKind { has_experts: it.has_experts, gpu: it.gpu, precision };
+        fit(kind.to_string(), it.runs, "run", it.error_percent)
+    });
+    calls.chain(steps).collect()
 }
 
 /// What a question is about.
@@ -73,6 +124,8 @@ pub struct Accuracy {
     pub unchecked: Vec<&'static str>,
     /// The file of constants, unless they are the built-in ones.
     pub constants: Option<String>,
+    /// The error of their fit on its own measurements of this kind of call or step.
+    pub fit_error_percent: Option<f64>,
     /// The same in sentences.
     #[serde(skip)]
     pub lines: Vec<String>,
@@ -128,11 +181,29 @@ fn doubts_of_step(cluster: &Cluster, plan: &Plan, kind: StepKind) -> Doubts {
     let crosses_hosts = |ranks: u32| ranks > cluster.gpus_per_domain();
     let gathers_far = plan.gathers_layers() && crosses_hosts(plan.groups.world());
     let longest = LONGEST_SEQUENCES[usize::from(plan.gpu != Gpu::A100)];
+    let Model { layers, hidden, heads, sequence, .. } = *plan.model;
+    let [tensor, stages, context] = [Axis::Tensor, Axis::Pipeline, Axis::Context].map(|axis| plan.groups.size(axis));
+    let least = LEAST_WEIGHTS[if kind.has_experts { 2 } else { usize::from(plan.gpu != Gpu::A100) }] / 2.0;
+    let is_usual_shape = LAYERS.contains(&layers) && HIDDEN.contains(&hidden);
+    let parts = plan.stage_layers();
+    let spread = parts.iter().max().unwrap_or(&0) - parts.iter().min().unwrap_or(&0);
+    let is_split_short = context > 1 && sequence / context < CHECKED_CONTEXT;
+    let is_large_micro = plan.training.micro_batch > MOST_MICRO_BATCH;
     vec![
         (STEP_ERRORS.iter().all(|&(known, _)| known != kind), "steps", kind.to_string()),
         (plan.groups.world() > MOST_IN_STEPS, "scale", format!("steps on over {MOST_IN_STEPS} GPUs")),
         (plan.model.sequence > longest, "sequence", format!("sequences of over {longest} tokens on {}", plan.gpu)),
-        (crosses_hosts(plan.groups.size(Axis::Tensor)), "tensor", "tensor groups across hosts".into()),
+        (plan.groups.world() < LEAST_IN_STEPS, "scale", format!("steps on under {LEAST_IN_STEPS} GPUs")),
+        (sequence < SHORTEST_SEQUENCE, "sequence", format!("sequences of under {SHORTEST_SEQUENCE} tokens")),
+        (plan.model.parameters() < 1e9 * least, "weights", format!("such models of under {least} B weights")),
+        (!is_usual_shape, "shape", format!("{layers} layers of hidden size {hidden}")),
+        (spread > MOST_UNEVEN, "stage_layers", format!("stages that differ by over {MOST_UNEVEN} layers")),
+        (stages > MOST_STAGES, "pipeline", format!("pipelines of over {MOST_STAGES} stages")),
+        (plan.microbatches() < stages, "microbatches", "fewer microbatches than stages".into()),
+        (is_large_micro, "micro_batch", format!("microbatches of over {MOST_MICRO_BATCH} samples")),
+        (is_split_short, "context", format!("context groups that leave a rank under {CHECKED_CONTEXT} tokens")),
+        (!heads.is_multiple_of(tensor), "heads", "tensor groups that do not divide the heads".into()),
+        (crosses_hosts(tensor), "tensor", "tensor groups across hosts".into()),
         (gathers_far, "sharding", "full sharding across hosts".into()),
         (plan.model.latent.is_some(), "latent_attention", "latent attention".into()),
         (plan.training.efficiency.is_some(), "efficiency", "the given efficiency".into()),
@@ -140,6 +211,29 @@ fn doubts_of_step(cluster: &Cluster, plan: &Plan, kind: StepKind) -> Doubts {
 }
 
 impl Accuracy {
+    /// Says what the constants of a file were fitted to. Their error counts only for the `asked` kind of call or step.
+    fn tell_of_fit(&mut self, file: &str, options: &Options, asked: Option<String>, doubts: &mut Doubts) {
+        let fits = fits(&options.constants);
+        let counted: Vec<_> = fits.iter().map(|(_, counted, _)| counted.as_str()).collect();
+        self.lines.push(format!("The constants are from {file}, not the built-in ones"));
+        self.lines.push(if counted.is_empty() {
+            "That file does not say what they were fitted to".into()
+        } else {
+            format!("They were fitted to {}", counted.join(", "))
+        });
+        let Some(asked) = asked else { return };
+        // The fit's measurements take the place of the published ones.
+        doubts.retain(|&(_, key, _)| !matches!(key, "steps" | "collective"));
+        match fits.iter().find(|(kind, ..)| *kind == asked) {
+            None => doubts.push((true, "fit", format!("{asked} with these constants"))),
+            Some((_, counted, error)) if doubts.is_empty() && options.library == Library::Nccl => {
+                self.fit_error_percent = Some(*error);
+                self.lines.push(format!("The fit is {error} % off on its own {counted}; expect more on others"));
+            }
+            Some(_) => {}
+        }
+    }
+
     /// That of an answer about `subject`.
     pub fn of(cluster: &Cluster, options: &Options, subject: Subject) -> Self {
         let mut accuracy = Self { constants: options.constants.file.clone(), ..Self::default() };
@@ -152,13 +246,15 @@ impl Accuracy {
             Subject::Step(plan) => doubts_of_step(cluster, plan, kind(plan)),
         });
         doubts.retain(|&(holds, ..)| holds);
-        accuracy.unchecked = doubts.iter().map(|&(_, key, _)| key).collect();
-        if let Some(file) = &accuracy.constants {
-            let fit = options.constants.fit_error_percent.map(|error| format!("; their fit was {error} % off"));
-            accuracy
-                .lines
-                .push(format!("The constants are from {file}, not the built-in ones{}", fit.unwrap_or_default()));
+        if let Some(file) = &options.constants.file {
+            let asked = match subject {
+                Subject::Call(operation, _, gpus) => Some(CallKind::of(cluster, operation, gpus).to_string()),
+                Subject::Step(plan) => Some(kind(plan).to_string()),
+                Subject::Groups | Subject::File => None,
+            };
+            accuracy.tell_of_fit(file, options, asked, &mut doubts);
         }
+        accuracy.unchecked = doubts.iter().map(|&(_, key, _)| key).collect();
         if !doubts.is_empty() {
             let words: Vec<_> = doubts.into_iter().map(|(_, _, words)| words).collect();
             accuracy.lines.push(format!("Not checked against measurements: {}", words.join(", ")));

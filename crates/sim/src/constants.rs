@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::ensure;
-use crate::{Gpu, Network, Result, text};
+use crate::{Gpu, Network, Operation, Result, text};
 
 const TIME: RangeInclusive<f64> = 0.01..=1000.0;
 const SHARE: RangeInclusive<f64> = 0.005..=1.0;
@@ -131,13 +131,40 @@ table!(OfProtocols {
     matching_launch: AMOUNT,
 });
 
+/// Tables of one kind that a fit was given, and its mean error on them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FittedCalls {
+    pub collective: Operation,
+    pub gpu: Gpu,
+    /// None within an NVLink domain.
+    pub fabric: Option<Network>,
+    pub tables: usize,
+    pub error_percent: f64,
+}
+
+/// The same for steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FittedSteps {
+    pub gpu: Gpu,
+    pub has_experts: bool,
+    pub is_fp8: bool,
+    pub runs: usize,
+    pub error_percent: f64,
+}
+
 /// Latencies and efficiencies. The default ones are [fitted](crate::fit) to published nccl-tests tables and steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Constants {
     version: u32,
-    /// The mean error on the measurements that they were last fitted to.
+    /// The mean error of the last fit in a file of version 2, which does not say what was fitted.
     pub(crate) fit_error_percent: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fitted_calls: Vec<FittedCalls>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fitted_steps: Vec<FittedSteps>,
     pub(crate) protocols: OfProtocols,
     gpu: BTreeMap<Gpu, OfGpu>,
     fabric: BTreeMap<Network, OfFabric>,
@@ -149,7 +176,7 @@ pub struct Constants {
 }
 
 /// The version of the files that are written.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// The hardware that a constant describes.
 #[derive(Clone, Copy, PartialEq)]
@@ -222,8 +249,8 @@ impl Constants {
             let mut built_in = Self::default();
             constants.gpu.extend(built_in.gpu.remove_entry(&Gpu::Gb200));
             constants.compute = built_in.compute;
-            constants.version = VERSION;
         }
+        constants.version = VERSION;
         for gpu in Gpu::ALL {
             ensure!(constants.gpu.contains_key(&gpu.twin()), "{file}: there is no [gpu.{}]", gpu.twin());
             let generation = gpu.generation();

@@ -156,4 +156,21 @@ impl Gpu {
         };
         name.to_ascii_lowercase().split(|letter: char| !letter.is_ascii_alphanumeric()).find_map(model)
     }
+
+    /// Whether a product name of this GPU means its PCIe card, as `H100 PCIe` and `H100 NVL` do.
+    #[cfg(feature = "studies")]
+    pub(crate) fn is_card_in(self, name: &str) -> bool {
+        has_word(name, "pcie") || (has_word(name, "nvl") && matches!(self, Self::H100 | Self::H200))
+    }
+
+    /// Whether a product name means this GPU with its usual links.
+    #[cfg(feature = "studies")]
+    pub(crate) fn is_exactly(self, name: &str) -> bool {
+        has_word(name, self.name()) && !self.is_card_in(name)
+    }
+}
+
+#[cfg(feature = "studies")]
+fn has_word(name: &str, word: &str) -> bool {
+    name.split(|letter: char| !letter.is_ascii_alphanumeric()).any(|own| own.eq_ignore_ascii_case(word))
 }

@@ -31,6 +31,8 @@ mod constants;
 mod error;
 mod events;
 #[cfg(feature = "studies")]
+pub mod files;
+#[cfg(feature = "studies")]
 pub mod fit;
 mod flows;
 mod graph;

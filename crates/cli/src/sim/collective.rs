@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use tutti_plan::WireFormat;
 use tutti_reduce::DataType;
 use tutti_settings::ScheduleFiles;
+use tutti_sim::files::Output;
 use tutti_sim::report::{self, Curve, Page, Table};
 use tutti_sim::{Axis, BusyLink, Operation, Options, Prediction, Protocol, Simulator, Subject, Team, TreeNode, units};
 
 use super::heading::Heading;
 use super::save;
 use super::setting::{self, Setting, Sizes};
-use super::versus::{Versus, command_line};
+use super::versus::{Question, Versus, command_line};
 use crate::{Result, output, parsers};
 
 /// Time one collective at several sizes
@@ -72,6 +73,16 @@ struct Answer {
     json: Value,
 }
 
+impl Question for Collective {
+    fn inputs(&self) -> Vec<PathBuf> {
+        self.setting.inputs().chain(self.schedule.as_ref().map(PathBuf::from)).collect()
+    }
+
+    fn outputs(&self) -> Vec<Output<'_>> {
+        vec![("--html", self.html.as_deref()), ("--flows", self.flows.as_deref()), ("--trace", self.trace.as_deref())]
+    }
+}
+
 impl Collective {
     fn simulate(&self, is_own: bool) -> Result<Answer> {
         let operation = self.collective;
@@ -104,7 +115,10 @@ impl Collective {
         let links = team.busiest(operation, &points[points.len() - 1])?;
 
         let at_once = if count > 1 { format!(", in {count} groups at once") } else { String::new() };
-        let notes = report::rival_notes(operation, &plotted);
+        let mut notes = report::rival_notes(operation, &plotted);
+        if let Some(axis) = self.group {
+            notes.extend(cluster.straddling(self.groups.of(world)?, axis));
+        }
         let heading = Heading::new(&self.setting, &cluster, &options, Subject::Call(operation, count, world), &notes);
         let json =
             json!({ "collective": operation, "ranks": ranks, "group_count": count, "results": points, "links": links });

@@ -86,6 +86,8 @@ impl Fit {
             algorithm,
         };
         let measured = Measurements::read(&self.measurements, &setup, &self.only)?;
+        let inputs = Vec::from_iter(measured.files.iter().chain(&self.constants).cloned());
+        tutti_sim::files::check_outputs(&[("--output", self.output.as_deref())], &inputs)?;
         let given = self.constants.as_deref().map(Constants::read).transpose()?.unwrap_or_default();
         let unfitted = measured.unfitted(&given);
         let start = if self.from_priors { &unfitted } else { &given };

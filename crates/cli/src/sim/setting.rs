@@ -34,8 +34,8 @@ pub struct Setting {
     /// host memory
     #[arg(long, required_unless_present_any = ["cluster", "host"])]
     gpu: Option<Gpu>,
-    /// A cluster file in TOML, or one of SimAI's topology files
-    #[arg(long, visible_alias = "topology", value_name = "FILE", conflicts_with_all = BUILT)]
+    /// A cluster file in TOML, or one of SimAI's topology files; flags overrule a cluster file's numbers
+    #[arg(long, visible_alias = "topology", value_name = "FILE")]
     cluster: Option<PathBuf>,
     /// Hosts like the one in a file of `tutti topo --json`
     #[arg(long, value_name = "FILE")]
@@ -187,7 +187,7 @@ impl Setting {
     pub fn cluster(&self, stated: Option<u32>, least: u32) -> Result<(Cluster, u32)> {
         let wanted = self.gpus.or(stated.filter(|_| self.nodes.is_none()));
         let mut cluster = match &self.cluster {
-            Some(file) => Cluster::read(file)?,
+            Some(file) => self.overruled(Cluster::read(file)?)?,
             None => self.blueprint(wanted, least)?.build()?,
         };
         if self.library == Library::Tutti {
@@ -240,10 +240,40 @@ impl Setting {
         let gpus_per_node = self.gpus_per_node.unwrap_or(usual.gpus_per_node);
         let each = gpus_per_node.max(1);
         let shared = (1..=each.min(least).min(1024)).rfind(|&it| each.is_multiple_of(it) && least.is_multiple_of(it));
-        Ok(Blueprint {
-            nodes: self.nodes.or(gpus.map(|gpus| gpus.div_ceil(each))).unwrap_or(least / shared.unwrap_or(1)),
-            gpus_per_node,
-            nvlink_nodes: self.nvlink_nodes,
+        let nodes = gpus.map_or(least / shared.unwrap_or(1), |gpus| gpus.div_ceil(each));
+        Ok(self.with_numbers(Blueprint { nodes, ..usual }))
+    }
+
+    /// The cluster of a file, in which the flags overrule the numbers.
+    fn overruled(&self, cluster: Cluster) -> Result<Cluster> {
+        if self.host.is_some() {
+            return Err(
+                "--host and --cluster both describe the hosts; name the host's file as `topo` in the cluster file"
+                    .into(),
+            );
+        }
+        if let Some(own) = cluster.blueprint() {
+            let changed = self.with_numbers(own.clone());
+            return Ok(if changed == *own { cluster } else { cluster.rebuilt(&changed)? });
+        }
+        let counts =
+            [self.nodes, self.gpus_per_node, self.nvlink_nodes, self.nics_per_node, self.leaf_ports, self.pod_leaves];
+        let rates =
+            [self.nvlink_gbyte, self.pci_gbyte, self.nic_gbit, self.oversubscription, self.core_oversubscription];
+        if counts.iter().any(Option::is_some) || rates.iter().any(Option::is_some) || self.fabric_shape.is_some() {
+            return Err(
+                "a SimAI topology lists every link, so flags cannot change its hosts, rates or shape; edit the file"
+                    .into(),
+            );
+        }
+        Ok(cluster)
+    }
+
+    fn with_numbers(&self, usual: Blueprint) -> Blueprint {
+        Blueprint {
+            nodes: self.nodes.unwrap_or(usual.nodes),
+            gpus_per_node: self.gpus_per_node.unwrap_or(usual.gpus_per_node),
+            nvlink_nodes: self.nvlink_nodes.or(usual.nvlink_nodes),
             network: self.fabric.unwrap_or(usual.network),
             nics_per_node: self.nics_per_node.or(usual.nics_per_node),
             nic_gbit: self.nic_gbit.unwrap_or(usual.nic_gbit),
@@ -255,7 +285,18 @@ impl Setting {
             core_oversubscription: self.core_oversubscription.unwrap_or(usual.core_oversubscription),
             oversubscription: self.oversubscription.unwrap_or(usual.oversubscription),
             ..usual
-        })
+        }
+    }
+
+    /// The same for a job of another size.
+    pub fn with_gpus(&self, gpus: u32) -> Self {
+        Self { gpus: Some(gpus), ..self.clone() }
+    }
+
+    /// The files that it reads.
+    pub fn inputs(&self) -> impl Iterator<Item = PathBuf> {
+        let cluster = self.cluster.iter().flat_map(|file| Cluster::files(file));
+        cluster.chain(self.host.clone()).chain(self.constants.clone())
     }
 
     pub fn options(&self) -> Result<Options> {

@@ -79,6 +79,11 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The file that it reads.
+    pub fn input(&self) -> Option<PathBuf> {
+        self.config.as_deref().map(Model::file)
+    }
+
     pub fn model(&self) -> Result<Model> {
         let known = self.config.as_deref().map(Model::read).transpose()?.or(self.model.clone());
         let custom = self.layers.zip(self.hidden).map(|(layers, hidden)| Model::new(layers, hidden));

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
+use tutti_sim::files::Output;
 use tutti_sim::report::{self, Curve, Page, Summary, Table};
 use tutti_sim::workload::{Forecast, Plan, Rows, Step, Training, Workload};
 use tutti_sim::{Cluster, Fidelity, Options, Simulator, Subject, units};
@@ -12,7 +13,7 @@ use super::heading::{Heading, printable};
 use super::save;
 use super::setting::{Setting, Sizes};
 use super::shape::{self, Shape};
-use super::versus::{Cases, Versus, command_line};
+use super::versus::{Cases, Question, Versus, command_line};
 use crate::{Result, output};
 
 #[derive(Args, Clone)]
@@ -68,6 +69,32 @@ struct Answer {
     lines: Vec<String>,
     accuracy: Vec<String>,
     json: Value,
+}
+
+impl Files {
+    fn outputs(&self) -> Vec<Output<'_>> {
+        vec![("--html", self.html.as_deref()), ("--trace", self.trace.as_deref())]
+    }
+}
+
+impl Question for File {
+    fn inputs(&self) -> Vec<PathBuf> {
+        self.setting.inputs().chain([self.file.clone()]).collect()
+    }
+
+    fn outputs(&self) -> Vec<Output<'_>> {
+        self.files.outputs()
+    }
+}
+
+impl Question for Generated {
+    fn inputs(&self) -> Vec<PathBuf> {
+        self.setting.inputs().chain(self.shape.input()).collect()
+    }
+
+    fn outputs(&self) -> Vec<Output<'_>> {
+        self.files.outputs()
+    }
 }
 
 impl File {
@@ -137,7 +164,7 @@ fn simulate(
         shape::merge(&mut json, json!(forecast));
     }
     let subject = model.map_or(Subject::File, |(plan, _)| Subject::Step(plan));
-    let notes = [workload.notes.clone(), report::step_notes(&step)].concat();
+    let notes = [workload.notes.clone(), cluster.straddling_in_step(groups), report::step_notes(&step)].concat();
     let heading = Heading::new(setting, cluster, &options, subject, &notes);
     lines.extend(heading.lines());
     let mut json = heading.json(json);

@@ -1,9 +1,12 @@
 //! The second case of a comparison: the same command with other flags, or without its faults.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{Args, FromArgMatches};
 use serde_json::Value;
+use tutti_sim::files::{self, Output};
+use tutti_sim::workload::Model;
 
 use super::heading::printable;
 use super::setting::BUILT;
@@ -14,6 +17,14 @@ pub struct Versus {
     /// Compare with the same command and these flags, as in --versus "--nic-gbit 800" [default: without its faults]
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, help_heading = "Output")]
     versus: Option<String>,
+}
+
+/// A command that can have a second case.
+pub trait Question: Args + FromArgMatches {
+    /// The files that it reads.
+    fn inputs(&self) -> Vec<PathBuf>;
+    /// The files that it writes.
+    fn outputs(&self) -> Vec<Output<'_>>;
 }
 
 /// The case that was asked about, and the one that it is compared with.
@@ -31,15 +42,15 @@ pub fn command_line() -> String {
     format!("tutti {quoted}")
 }
 
-/// A command without the flags that describe its cluster, and their values.
-fn without_cluster(words: Vec<OsString>) -> Vec<OsString> {
+/// A command without some flags and their values.
+fn without(words: Vec<OsString>, flags: &[&str]) -> Vec<OsString> {
     let mut kept = Vec::new();
     let mut words = words.into_iter();
     while let Some(word) = words.next() {
         let text = word.to_string_lossy();
         let name =
             text.strip_prefix("--").and_then(|flag| flag.split('=').next()).unwrap_or_default().replace('-', "_");
-        if !BUILT.iter().chain(&["gpu", "fabric", "routing"]).any(|flag| *flag == name) {
+        if !flags.contains(&name.as_str()) {
             kept.push(word);
         } else if !text.contains('=') {
             words.next();
@@ -48,8 +59,27 @@ fn without_cluster(words: Vec<OsString>) -> Vec<OsString> {
     kept
 }
 
+/// A command without what the `added` flags take the place of.
+fn without_replaced(mut words: Vec<OsString>, added: &[String]) -> Vec<OsString> {
+    let has = |flag: &str| added.iter().any(|word| word.split('=').next() == Some(flag));
+    if has("--cluster") || has("--topology") {
+        words = without(without(words, &BUILT), &["gpu", "fabric", "routing"]);
+    }
+    if has("--algorithm") || has("--schedule") {
+        words = without(words, &["algorithm", "schedule"]);
+    }
+    let is_model = |word: &OsString| word.to_string_lossy().parse::<Model>().is_ok();
+    if has("--config") {
+        words = without(words, &["config"]);
+        if let Some(at) = words.iter().position(is_model) {
+            words.remove(at);
+        }
+    }
+    words
+}
+
 /// The running question, in which `flags` overrule its own.
-fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
+fn with_flags<Q: Question>(flags: &str) -> Result<Q> {
     let added = shlex::split(flags).ok_or("--versus has a quote that is not closed")?;
     if !added.first().is_some_and(|first| first.starts_with('-')) {
         return Err(
@@ -61,10 +91,7 @@ fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
         return Err(format!("{flag} is for both cases, so give it outside --versus").into());
     }
     // After `tutti sim`, the question's name stands where a program's does.
-    let mut words: Vec<_> = std::env::args_os().skip(2).collect();
-    if added.iter().any(|word| matches!(word.split('=').next(), Some("--cluster" | "--topology"))) {
-        words = without_cluster(words);
-    }
+    let mut words = without_replaced(std::env::args_os().skip(2).collect(), &added);
     words.extend(added.into_iter().map(Into::into));
     let parser = Q::augment_args(clap::Command::new("sim")).args_override_self(true).disable_help_flag(true);
     parser.try_get_matches_from(words).and_then(|matches| Q::from_arg_matches(&matches)).map_err(|cause| {
@@ -75,7 +102,7 @@ fn with_flags<Q: Args + FromArgMatches>(flags: &str) -> Result<Q> {
 
 impl Versus {
     /// Answers a question, and the one that it is compared with. `healthy` is the question without its faults.
-    pub fn cases<Q: Args + FromArgMatches, T>(
+    pub fn cases<Q: Question, T>(
         &self,
         question: &Q,
         healthy: Option<Q>,
@@ -83,6 +110,8 @@ impl Versus {
     ) -> Result<Cases<T>> {
         let flags = self.versus.as_deref();
         let other = flags.map(with_flags::<Q>).transpose()?;
+        let inputs = Vec::from_iter(other.iter().chain([question]).flat_map(Q::inputs));
+        files::check_outputs(&question.outputs(), &inputs)?;
         let own = answer(question, true)?;
         if let Some((flags, other)) = flags.zip(other) {
             let other = answer(&other, false).map_err(|cause| format!("in --versus: {cause}"))?;

@@ -65,7 +65,7 @@ fn an_answer_says_what_was_simulated_and_how_far_to_trust_it() {
     let links = json!([{ "link": "nic1", "share": 0.5 }, { "link": "nic2", "share": 0.0 }]);
     assert_eq!(answer["cluster"], cluster);
     assert_eq!(answer["faults"], json!({ "slow_ranks": [{ "rank": 3, "factor": 1.5 }], "links": links }));
-    assert_eq!(answer["accuracy"]["unchecked"], json!(["tutti_on_gpus", "congestion", "faults"]));
+    assert_eq!(answer["accuracy"]["unchecked"], json!(["tutti_on_gpus", "congestion", "faults", "weights", "shape"]));
     assert_eq!([&answer["name"], &answer["model"]["global_batch"]], [&json!("modified llama3-8b"), &json!(32)]);
     let [rate, total_us] = ["tokens_per_s", "total_us"].map(|key| answer[key].as_f64().unwrap());
     assert!((rate * total_us / 1e6 - 32.0 * 8192.0).abs() < 1e-3);
@@ -89,6 +89,13 @@ fn an_error_is_stated_only_for_what_was_checked() {
         ("model llama3-8b --gpu gb200 --gpus 8", "steps"),
         ("model llama3-8b --gpu h100 --gpus 8 --cp 8 --sequence 128k", "sequence"),
         ("model llama3-8b --gpu h100 --gpus 8 --efficiency 55%", "efficiency"),
+        ("model llama3-8b --gpu h100 --gpus 1", "scale"),
+        ("model llama3-8b --gpu h100 --gpus 8 --sequence 16", "sequence"),
+        ("model --layers 24 --hidden 2048 --gpu h100 --gpus 8", "weights"),
+        ("model llama3-70b --gpu h100 --gpus 8 --layers 8", "shape"),
+        ("model llama3-8b --gpu h100 --gpus 8 --pp 4 --stage-layers 32,0,0,0", "stage_layers"),
+        ("model llama3-8b --gpu h100 --gpus 8 --pp 8 --global-batch 2", "microbatches"),
+        ("model llama3-8b --gpu h100 --gpus 8 --cp 8", "context"),
     ] {
         let accuracy = accuracy(words);
         assert_eq!(accuracy["unchecked"], json!([unchecked]), "{words}");
@@ -149,4 +156,93 @@ fn a_report_opens_with_its_conclusion_and_compares_two_cases() {
     let filed = json(model().args(["--nic-gbit=100", "--versus", "--cluster c.toml"]));
     assert_eq!(filed["versus"]["total_us"], other["versus"]["total_us"]);
     refused(model().args(["--versus", "--gpu z80"]), "in --versus");
+}
+
+#[test]
+fn a_sweep_says_when_fewer_gpus_are_faster_or_fit() {
+    let sweep = |gpus: u32| tutti(&format!("sim sweep llama3-8b --gpu h100 --global-batch 64 --as nccl --gpus {gpus}"));
+    let round = json(&mut sweep(32));
+    let fewer = json(sweep(40).args(["--tp", "8"]))["fewer_gpus"].take();
+    assert!(round["fewer_gpus"].is_null() && fewer["gpus"] == 32, "{fewer}");
+    assert_eq!(fewer["layout"], json(sweep(32).args(["--tp", "8"]))["layouts"][0]);
+    assert!(printed(sweep(40).args(["--tp", "8"])).contains("Fewer GPUs are faster: --gpus 32 takes"));
+    refused(sweep(40).args(["--pp", "1"]), "Fewer GPUs fit: --gpus 32 takes");
+}
+
+#[test]
+fn groups_that_straddle_racks_are_noted_and_no_link_is_busier_than_it_can_be() {
+    let words = "sim model qwen3-235b-a22b --ep 32 --sharding full --recompute --gpu gb200 --as nccl";
+    let step = |flags: &str| json(&mut tutti(&format!("{words} {flags}")));
+    let split = step("--gpus 288");
+    assert!(split["notes"].to_string().contains("3 of the 9 expert groups straddle two racks of 72 GPUs"));
+    assert!(split["links"][0]["utilization"].as_f64().unwrap() <= 1.0, "{}", split["links"]);
+    assert!(!step("--gpus 256")["notes"].to_string().contains("straddle"));
+}
+
+#[test]
+fn a_fit_to_steps_states_its_error_only_for_such_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |words: &str| json(tutti(&format!("sim {words}")).current_dir(&folder));
+    let model = "model --layers 24 --hidden 4096 --gpus 8 --as nccl";
+    let step_s = run(&format!("{model} --gpu h100"))["total_us"].as_f64().unwrap() / 1e6;
+    let steps = format!("model,layers,hidden,gpu,gpus,global_batch,seq,step_s\nm,24,4096,h100,8,8,2048,{step_s}\n");
+    std::fs::write(folder.path().join("steps.csv"), steps).unwrap();
+    run("fit steps.csv -o s.toml");
+    let accuracy = |flags: &str| run(&format!("{model} --constants s.toml {flags}"))["accuracy"].take();
+    assert!(accuracy("--gpu h100")["fit_error_percent"].is_f64());
+    for other in ["--gpu b200", "--gpu h100 --precision fp8"].map(accuracy) {
+        assert!(other["fit_error_percent"].is_null() && other["unchecked"] == json!(["fit"]), "{other}");
+    }
+}
+
+#[test]
+fn flags_overrule_a_cluster_file_and_a_second_case_replaces_what_it_conflicts_with() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    write("c.toml", "version = 1\nname = 'B'\nnodes = 2\nhost.gpu = 'h100'\nfabric.routing = 'hashed'");
+    write("m.json", GPT);
+    let versus = |flags| {
+        let mut command = tutti("sim model llama3-8b --cluster c.toml --tp 2 --as nccl --versus");
+        json(command.arg(flags).current_dir(&folder))
+    };
+    let mut both = versus("--nic-gbit 800");
+    both["cluster"]["nic_gbit"] = json!(800.0);
+    assert_eq!(both["versus"]["cluster"], both["cluster"]);
+    assert_eq!(versus("--config m.json")["versus"]["model"]["layers"], 2);
+}
+
+const GPT: &str = r#"{"model_type": "gpt2", "n_layer": 2, "n_embd": 256, "n_head": 2, "vocab_size": 1024}"#;
+
+#[test]
+fn no_output_overwrites_an_input() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        ("config.json", GPT),
+        ("c.toml", "version = 1\nnodes = 2\nhost.topo = 'host.json'"),
+        ("host.json", "host"),
+        ("other", "other"),
+        ("index.csv", "name,collective,gpu,nodes,gpus_per_node\na,allreduce,h100,1,8"),
+        ("a.csv", "bytes,time_us\n1024,20"),
+    ];
+    files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+    std::os::unix::fs::symlink("config.json", folder.path().join("link")).unwrap();
+    for words in [
+        "model --config config.json --gpu h100 --html ./config.json",
+        "model --config . --gpu h100 --trace link",
+        "model llama3-8b --gpu h100 --versus=--cluster=c.toml --html c.toml",
+        "sweep llama3-8b --cluster c.toml --html host.json",
+        "workload other --gpu h100 --trace other",
+        "collective allreduce --host host.json --flows host.json",
+        "collective allreduce --gpu h100 --schedule other --trace other",
+        "collective allreduce --gpu h100 --constants other --html other",
+        "fit . -o a.csv",
+        "fit . -o index.csv",
+        "fit . --constants other -o other",
+    ] {
+        refused(tutti(&format!("sim {words}")).current_dir(&folder), "would overwrite the input");
+    }
+    refused(tutti("sim model llama3-8b --gpu h100 --html new --trace ./new").current_dir(&folder), "would both write");
+    for (name, text) in files {
+        assert_eq!(std::fs::read_to_string(folder.path().join(name)).unwrap(), text);
+    }
 }

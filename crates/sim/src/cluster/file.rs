@@ -55,6 +55,11 @@ fn read<T>(key: &str, value: Option<Number>, parse: fn(&str) -> Result<T>) -> Re
     text.map(|text| parse(&text).map_err(|cause| error!("{key}: {cause}"))).transpose()
 }
 
+/// The report of a host that a cluster file names.
+pub(super) fn topo(text: &str) -> Option<PathBuf> {
+    toml::from_str::<File>(text).ok()?.host.topo
+}
+
 pub(super) fn parse(file: &str, text: &str) -> Result<Cluster> {
     let File { name, nodes, host, fabric, .. } = text::versioned_toml(file, text, 1)?;
     let blame = |key: &str, cause: Error| {

@@ -13,14 +13,14 @@ mod pools;
 mod router;
 mod simai;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use blueprint::{Blueprint, Shape};
 pub(crate) use router::{Climb, MEDIA, Medium, Router, Use};
 
 use crate::sets::Sets;
 use crate::text::{self, named};
-use crate::{Gpu, Network, Result};
+use crate::{Axis, Gpu, Network, Parallelism, Result};
 
 pub(crate) const MAX_GPUS: u32 = 1 << 20;
 const MAX_PER_NODE: u32 = 1024;
@@ -108,6 +108,51 @@ impl Cluster {
         }
     }
 
+    /// The files that [`Self::read`] opens: the given one, and the report of a host that it may name.
+    pub fn files(path: &Path) -> Vec<PathBuf> {
+        // A pipe can be read only once.
+        let text = path.is_file().then(|| text::read(path).ok()).flatten();
+        let topo = text.and_then(|(_, text)| file::topo(&text)).map(|topo| path.with_file_name(topo));
+        topo.into_iter().chain([path.to_path_buf()]).collect()
+    }
+
+    /// The cluster of another blueprint, with this one's name, routing, PXN and CollNet. Faults are not kept.
+    ///
+    /// # Errors
+    ///
+    /// If a number is out of range.
+    pub fn rebuilt(&self, blueprint: &Blueprint) -> Result<Self> {
+        let Self { routing, pxn, collnet, .. } = *self;
+        Ok(Self { name: self.name.clone(), routing, pxn, collnet, ..blueprint.build()? })
+    }
+
+    /// A note if groups of one kind are small enough for an NVLink domain, but some of them lie in two.
+    pub fn straddling(&self, parallelism: Parallelism, axis: Axis) -> Option<String> {
+        let groups = parallelism.groups(axis, 0..parallelism.world());
+        let is_split = |group: &&Vec<u32>| self.host(group[0]) != self.host(group[group.len() - 1]);
+        let split = groups.iter().filter(is_split).count();
+        let all = groups.len();
+        let (places, advice) = if self.per_node > self.gpus_per_node() {
+            ("racks", "; --nvlink-nodes sets the hosts that the job has in a rack")
+        } else {
+            ("hosts", "")
+        };
+        (0 < split && split < all).then(|| {
+            format!(
+                "{split} of the {all} {axis} groups straddle two {places} of {} GPUs, so their calls cross the fabric{advice}",
+                self.per_node
+            )
+        })
+    }
+
+    /// The same for each kind of group that makes calls in every layer.
+    pub fn straddling_in_step(&self, parallelism: Parallelism) -> Vec<String> {
+        let is_apart = parallelism.size(Axis::ExpertTensor) != parallelism.size(Axis::Tensor);
+        let axes =
+            [Axis::Tensor, Axis::Context, Axis::Expert].into_iter().chain(is_apart.then_some(Axis::ExpertTensor));
+        axes.filter_map(|axis| self.straddling(parallelism, axis)).collect()
+    }
+
     /// What it was built from, unless that is one of SimAI's files.
     pub fn blueprint(&self) -> Option<&Blueprint> {
         self.blueprint.as_ref()
@@ -135,9 +180,9 @@ impl Cluster {
     /// If its fabric is then too large.
     pub fn with_separate_hosts(self) -> Result<Self> {
         let Some(plan) = self.blueprint().filter(|plan| plan.hosts_per_domain() > 1) else { return Ok(self) };
-        let mut separate = Blueprint { nvlink_nodes: Some(1), ..plan.clone() }.build()?;
+        let mut separate = self.rebuilt(&Blueprint { nvlink_nodes: Some(1), ..plan.clone() })?;
         separate.notes.push("Tutti does not use NVLink between hosts, so their data crosses the fabric".into());
-        Ok(Self { name: self.name, routing: self.routing, pxn: self.pxn, collnet: self.collnet, ..separate })
+        Ok(separate)
     }
 
     /// How many GPUs there are. They are numbered host by host.

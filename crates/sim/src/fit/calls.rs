@@ -3,12 +3,13 @@
 //! A table's loss is its mean relative error, plus that from 64 MiB.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::search::search;
 use super::sheet::{self, Row};
 use super::{Score, log, stem};
+use crate::accuracy::CallKind;
 use crate::analytical::Profile;
 use crate::constants::Owner;
 use crate::error::{ensure, error};
@@ -59,6 +60,8 @@ impl Setup {
 
 pub(super) struct Table {
     name: String,
+    pub file: PathBuf,
+    pub kind: CallKind,
     /// Tables of one site are left out of a fit together.
     site: String,
     cluster: String,
@@ -95,7 +98,8 @@ impl Table {
         // A name such as `h100_site_2x8_ar` starts with its site's.
         let is_word = |word: &&str| !word.starts_with(|first: char| first.is_ascii_digit());
         let site = name.split('_').take_while(is_word).collect::<Vec<_>>().join("_");
-        Ok(Self { name, site, cluster: cluster.to_string(), owners, is_rack, rows })
+        let kind = CallKind::of(&cluster, operation, cluster.gpus());
+        Ok(Self { name, file: file.into(), kind, site, cluster: cluster.to_string(), owners, is_rack, rows })
     }
 
     fn errors(&self, constants: &Constants) -> (f64, Option<f64>) {
@@ -126,7 +130,16 @@ fn setup_of_run(run: &log::Run, file: &str, given: &Setup, notes: &mut Vec<Strin
     setup.operation = run.named.or(given.operation).or(log::program(&text::file_name(file))).or(run.implied());
     if let Some(name) = run.gpu.as_ref().filter(|_| given.gpu.is_none()) {
         let unknown = || error!("{} is not a known GPU; name the nearest with --gpu", quoted(name));
-        setup.gpu = Some(Gpu::in_name(name).ok_or_else(unknown)?);
+        let gpu = Gpu::in_name(name).ok_or_else(unknown)?;
+        ensure!(
+            !gpu.is_card_in(name),
+            "{} is a PCIe card, which lacks the NVSwitch of the simulated {gpu}; --gpu {gpu} takes it for that",
+            quoted(name)
+        );
+        setup.gpu = Some(gpu);
+    }
+    if let Some((name, gpu)) = run.gpu.as_ref().zip(setup.gpu).filter(|(name, gpu)| !gpu.is_exactly(name)) {
+        notes.push(format!("{file} ran on {}, which is simulated as {gpu}, with that GPU's NVLink", quoted(name)));
     }
     if given.nodes.is_none() || given.gpus_per_node.is_none() {
         let listed = run.placement()?;

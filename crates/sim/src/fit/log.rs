@@ -23,6 +23,9 @@ pub(super) struct Run {
     /// Its highest algorithm bandwidth, and the bus bandwidth beside that.
     bandwidths: [f64; 2],
     has_ended: bool,
+    /// Whether a count of wrong values follows the bandwidths, and whether one is above zero.
+    counts_wrong: bool,
+    has_failed: bool,
 }
 
 /// The collective of a word such as `./build/all_reduce_perf` or `all_gather_perf.2x8.log`.
@@ -82,6 +85,9 @@ impl Run {
             |row: &[f64]| row[0] > 0.0 && (bytes as f64 / row[0] / 1e3 - row[1]).abs() <= 0.011 + 0.02 * row[1];
         let (at, row) = (0..3).find_map(|at| Some((at, numbers(at).filter(|row| agrees(row))?)))?;
         self.rows.push((line, bytes, row[0]));
+        let is_wrong =
+            |column: &usize| words.get(at + column).is_some_and(|it| it.parse::<u64>().is_ok_and(|it| it > 0));
+        self.has_failed |= self.counts_wrong && !words.contains(&"NCCL") && [3, 7].iter().any(is_wrong);
         self.traits = (at == 2).then(|| (words[0] != "none", words[1] != "-1"));
         if row[1] > self.bandwidths[0] {
             self.bandwidths = [row[1], row[2]];
@@ -110,6 +116,8 @@ fn row_bytes(words: &[&str]) -> Option<u64> {
 pub(super) fn parse(file: &str, text: &str) -> Result<Vec<Run>> {
     let mut runs = Vec::new();
     let mut run = Run::default();
+    let failed =
+        |line| error!("nccl-tests found wrong values in this run, so its times cannot be trusted").at(file, line);
     for (line, words) in text::lines(text) {
         let words = unlabelled(&words);
         if let Some(bytes) = row_bytes(&words) {
@@ -120,7 +128,13 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Vec<Run>> {
                 }
                 run.damaged += 1;
             }
+            if run.has_failed {
+                return Err(failed(line));
+            }
             continue;
+        }
+        if words.contains(&"bounds") && words.contains(&"FAILED") {
+            return Err(failed(line));
         }
         let named = words.iter().find_map(|word| program(word));
         let is_end = words.iter().any(|word| word.starts_with("concluded"));
@@ -130,6 +144,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Vec<Run>> {
         }
         run.named = named.filter(|_| !is_end || !run.rows.is_empty()).or(run.named);
         run.has_ended |= words.contains(&"Avg") && !run.rows.is_empty();
+        run.counts_wrong |= words.contains(&"#wrong");
         run.add_rank(&words);
     }
     runs.extend(Some(run).filter(|run| !run.rows.is_empty()));

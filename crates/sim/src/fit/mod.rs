@@ -6,14 +6,18 @@ mod search;
 mod sheet;
 mod steps;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 pub use calls::Setup;
 
+use crate::accuracy::{CallKind, StepKind};
+use crate::constants::{FittedCalls, FittedSteps, Owner};
 use crate::error::{ensure, error};
 use crate::text::{self, quoted};
+use crate::workload::Precision;
 use crate::{Constants, Result};
 
 /// A fit is refused if its mean error, or that of one table, is above this. Published ones stay below half of it.
@@ -43,6 +47,8 @@ pub struct Measurements {
     steps: Vec<steps::Run>,
     /// What had to be assumed or left out.
     pub notes: Vec<String>,
+    /// The files that they were read from.
+    pub files: Vec<PathBuf>,
 }
 
 impl Measurements {
@@ -61,6 +67,7 @@ impl Measurements {
         };
         for path in paths {
             let index = if path.is_dir() { path.join("index.csv") } else { path.clone() };
+            all.files.push(index.clone());
             if index.ends_with("index.csv") && index.exists() {
                 all.tables.extend(calls::read_index(&index, setup, only, &mut all.notes)?);
             } else if path.is_dir() {
@@ -82,6 +89,7 @@ impl Measurements {
                 all.tables.extend(calls::read_log(path, setup, &mut all.notes)?);
             }
         }
+        all.files.extend(all.tables.iter().map(|table| table.file.clone()));
         ensure!(!all.tables.is_empty() || !all.steps.is_empty(), "there is no measurement to fit");
         Ok(all)
     }
@@ -134,8 +142,31 @@ impl Measurements {
                 cluster.as_deref().unwrap_or_default()
             ));
         }
-        fitted.fit_error_percent = Some((10.0 * mean).round() / 10.0);
+        self.record(&scores, &mut fitted);
         Ok(fitted)
+    }
+
+    /// Writes down what was fitted, in place of earlier fits whose constants have moved. The tables' scores are first.
+    fn record(&self, scores: &[Score], fitted: &mut Constants) {
+        let (of_tables, of_steps) = scores.split_at(self.tables.len());
+        fitted.fit_error_percent = None;
+        // Every call and every step depends on constants that tables move.
+        if !self.tables.is_empty() {
+            fitted.fitted_calls.clear();
+            fitted.fitted_steps.clear();
+        }
+        fitted
+            .fitted_steps
+            .retain(|it| self.steps.iter().all(|run| run.owner() != Owner::Compute(it.gpu.generation())));
+        for (kind, tables, error_percent) in means(self.tables.iter().map(|table| table.kind), of_tables) {
+            let CallKind { collective, gpu, fabric } = kind;
+            fitted.fitted_calls.push(FittedCalls { collective, gpu, fabric, tables, error_percent });
+        }
+        for (kind, runs, error_percent) in means(self.steps.iter().map(steps::Run::kind), of_steps) {
+            let StepKind { has_experts, gpu, precision } = kind;
+            let is_fp8 = precision == Precision::Fp8;
+            fitted.fitted_steps.push(FittedSteps { gpu, has_experts, is_fp8, runs, error_percent });
+        }
     }
 
     /// As [`Self::scores`], each by constants that were fitted without any table of its cluster, or step of its model.
@@ -163,6 +194,14 @@ impl Measurements {
         }
         unfitted
     }
+}
+
+/// Each kind, the number of its scores, and their mean to one decimal.
+fn means<K: Ord>(kinds: impl Iterator<Item = K>, scores: &[Score]) -> Vec<(K, usize, f64)> {
+    let mut errors = BTreeMap::<K, Vec<f64>>::new();
+    kinds.zip(scores).for_each(|(kind, score)| errors.entry(kind).or_default().push(score.error));
+    let mean = |errors: &[f64]| (10.0 * errors.iter().sum::<f64>() / errors.len() as f64).round() / 10.0;
+    errors.into_iter().map(|(kind, errors)| (kind, errors.len(), mean(&errors))).collect()
 }
 
 fn stem(file: &str) -> String {

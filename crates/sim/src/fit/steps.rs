@@ -76,6 +76,11 @@ impl Run {
         ensure!((1e-6..1e6).contains(&step_s), "{step_s} is not a time in seconds");
         let name = row.text("gpu").ok_or_else(|| error!("the row has no gpu"))?;
         let gpu = Gpu::in_name(name).ok_or_else(|| error!("{} is not a known GPU", quoted(name)))?;
+        ensure!(
+            !gpu.is_card_in(name),
+            "{} is a PCIe card, which is slower than the {gpu} with NVLink; write {gpu} to take it for that",
+            quoted(name)
+        );
         let gpus: u32 = row.needed("gpus", Row::whole)?;
         let host = setup.host(gpu);
         let size = |name| row.whole(name).map(|size| size.unwrap_or(1));
@@ -94,6 +99,10 @@ impl Run {
 
     fn plan(&self) -> Result<Plan<'_>> {
         Plan::new(&self.model, self.cluster.gpu, self.groups, self.training.clone())
+    }
+
+    pub fn kind(&self) -> StepKind {
+        StepKind::of(&self.model, self.cluster.gpu, self.training.precision)
     }
 
     pub fn owner(&self) -> Owner {
@@ -133,8 +142,7 @@ pub(super) fn read(path: &Path, setup: &Setup, notes: &mut Vec<String>) -> Resul
 pub(super) fn with_summaries(runs: &[Run], mut scores: Vec<Score>) -> Vec<Score> {
     let mut kinds = BTreeMap::<StepKind, Vec<f64>>::new();
     for (run, score) in runs.iter().zip(&scores) {
-        let kind = StepKind::of(&run.model, run.cluster.gpu, run.training.precision);
-        kinds.entry(kind).or_default().push(score.error);
+        kinds.entry(run.kind()).or_default().push(score.error);
     }
     for (kind, mut errors) in kinds {
         errors.sort_by(f64::total_cmp);

@@ -108,9 +108,14 @@ pub fn rival_notes(operation: Operation, predictions: &[Prediction]) -> Vec<Stri
 /// The same for the calls that take over a hundredth of a step.
 pub fn step_notes(step: &Step) -> Vec<String> {
     let costly = step.calls.iter().filter(|call| call.total_us > 0.01 * step.total_us);
+    let overloaded = step.links.first().filter(|link| link.utilization > 1.001).map(|link| {
+        let least = time(link.utilization * step.total_us);
+        format!("stages share {} but do not contend for it here, so the real step takes at least {least}", link.name)
+    });
     costly
         .filter_map(|call| {
             rival_note(&format!("the {} group's {}", super::group(call.group), call.collective), &call.alone)
         })
+        .chain(overloaded)
         .collect()
 }

@@ -4,6 +4,7 @@
 //! groups of one kind make each call together.
 
 mod estimate;
+mod fewer;
 mod model;
 mod pipeline;
 mod simai;
@@ -13,9 +14,11 @@ mod sweep;
 use std::rc::Rc;
 
 pub(crate) use estimate::Timer;
+pub use fewer::Fewer;
 pub use model::{Forecast, Latent, Memory, Model, Plan, Precision, Recompute, Sharding, Training};
 pub use simai::Rows;
 pub use step::{Breakdown, CallTotal, Span, Step};
+pub(crate) use sweep::CHECKED_CONTEXT;
 pub use sweep::{Dropped, Layout, Search, Sweep};
 
 use crate::{Axis, Operation, Parallelism};

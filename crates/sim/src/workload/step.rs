@@ -1,7 +1,8 @@
 //! Runs a workload's stages side by side, event by event.
 //!
 //! Each distinct call is timed once, with all of a stage's groups making it. Calls that are under way together then
-//! share the stage's NVLinks and its fabric, each in proportion to how busy it would keep them alone.
+//! share the stage's NVLinks and its fabric, each in proportion to how busy it would keep them alone. A stage
+//! ends no sooner than these two have carried all its calls, also those that ran beside computation.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -18,6 +19,8 @@ use crate::{Axis, BusyLink, Operation, Prediction, Result, Simulator, Team};
 /// The most tasks that all stages run in a step, and the most that are traced.
 const MAX_TASKS: u64 = 50_000_000;
 const MAX_TRACED: u64 = 2_000_000;
+/// The ratio by which equal times may differ through rounding.
+const ROUNDING: f64 = 1.0 + 1e-5;
 
 /// Where a stage's time goes, in microseconds. The parts add up to the step.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -96,6 +99,8 @@ enum Wait {
     Own,
     Neighbour,
     Background,
+    /// For links that were given more beside computation than they could carry.
+    Links,
     End,
 }
 
@@ -225,6 +230,17 @@ impl Stage<'_> {
         self.since = now;
     }
 
+    /// How long the busier of its two links needs for all calls so far, and the kind of call that needs most of that.
+    fn link_time(&self) -> Option<(f64, Key)> {
+        let of_medium = |medium: usize| {
+            let busy_us = |total: &CallTotal| total.count as f64 * total.alone.busy_us[medium].min(total.alone.time_us);
+            let collectives = self.calls.iter().filter(|(key, _)| key.0.axis != Axis::Pipeline);
+            let (&heaviest, _) = collectives.max_by(|one, other| busy_us(one.1).total_cmp(&busy_us(other.1)))?;
+            Some((self.calls.values().map(busy_us).sum::<f64>(), heaviest))
+        };
+        [0, 1].into_iter().filter_map(of_medium).max_by(|one, other| one.0.total_cmp(&other.0))
+    }
+
     fn has_background(&self) -> bool {
         Axis::ALL.iter().any(|&axis| axis != Axis::Pipeline && !self.tracks[track_of(axis)].is_empty())
     }
@@ -306,7 +322,8 @@ impl<'a> Run<'a> {
                 match if stage.section == 0 { &workload.before } else { &workload.after }.get(stage.task) {
                     Some(task) => self.perform(stage, task, true),
                     None if stage.section == 0 => (stage.section, stage.task) = (1, 0),
-                    None => stage.wait = if stage.has_background() { Wait::Background } else { Wait::End },
+                    None if stage.has_background() => stage.wait = Wait::Background,
+                    None => self.finish(stage),
                 }
                 continue;
             };
@@ -332,6 +349,17 @@ impl<'a> Run<'a> {
             stage.times[stage.section - 1].0[1] = now;
             stage.section += 1;
             stage.task = 0;
+        }
+    }
+
+    /// Ends a stage, once its links have had the time for all its calls.
+    fn finish(&mut self, stage: &mut Stage<'a>) {
+        let now = self.sharing.now;
+        stage.wait = Wait::End;
+        if let Some((link_us, key)) = stage.link_time().filter(|&(link_us, _)| link_us > now * ROUNDING) {
+            stage.tracks[0].push_back(("calls that the links had no time for".into(), Some(key)));
+            self.sharing.start((stage.number, 0), 1.0, link_us - now, &[]);
+            stage.wait = Wait::Links;
         }
     }
 
@@ -384,7 +412,7 @@ impl<'a> Run<'a> {
 
     fn end(&mut self, stage: &mut Stage<'a>, track: usize, key: Option<Key>, time_us: f64) {
         if let Some(total) = key.and_then(|key| stage.calls.get_mut(&key)) {
-            total.count += 1;
+            total.count += u64::from(track > 0 || stage.wait != Wait::Links);
             total.total_us += time_us;
         }
         self.launch(stage, track, Overlap::default());

@@ -18,7 +18,7 @@ const SIMULATED: usize = 16;
 const LEAST_CONTEXT: u32 = 1024;
 /// The same in the published runs that the model of kernels was checked with. A layout that leaves fewer is ranked
 /// only if it beats all others by more than the model's error.
-const CHECKED_CONTEXT: u32 = 4096;
+pub(crate) const CHECKED_CONTEXT: u32 = 4096;
 const CLEAR_GAIN: f64 = 1.05;
 const MICRO_BATCHES: [u32; 5] = [1, 2, 4, 8, 16];
 const MOST_INTERLEAVE: u32 = 32;

@@ -78,12 +78,36 @@ fn a_fit_finds_a_slower_cluster_and_answers_name_its_file() {
     let folder = tempfile::tempdir().unwrap();
     let constants = reread(&measured.fit(&Constants::default(), |_, _| {}).unwrap(), &folder.path().join("mine.toml"));
     assert!(first_error(&measured, &constants) < 5.0);
-    let accuracy =
-        Accuracy::of(&h100(2), &Options { constants, ..nccl("") }, Subject::Call(Operation::Allreduce, 1, 16));
-    assert!(
-        accuracy.error_percent.is_none()
-            && accuracy.lines[0].contains("mine.toml, not the built-in ones; their fit was")
-    );
+    let options = Options { constants, ..nccl("") };
+    let accuracy = |operation, gpus| Accuracy::of(&h100(2), &options, Subject::Call(operation, 1, gpus));
+    let own = accuracy(Operation::Allreduce, 16);
+    assert!(own.error_percent.is_none() && own.fit_error_percent.is_some() && own.lines[0].contains("mine.toml"));
+    for other in [accuracy(Operation::Allgather, 16), accuracy(Operation::Allreduce, 8)] {
+        assert_eq!((other.fit_error_percent, other.unchecked), (None, vec!["fit"]));
+        assert_eq!(other.lines[1], "They were fitted to 1 table of allreduce on h100 over infiniband");
+    }
+}
+
+#[test]
+fn a_run_with_wrong_values_is_refused() {
+    let counted = log().replacen(" 0\n", " 7\n", 1);
+    for text in [counted, log() + "# Out of bounds values : 7 FAILED\n"] {
+        refused(read(&[("run.log", &text)], &Setup::default()), "nccl-tests found wrong values");
+    }
+}
+
+#[test]
+fn a_gpu_with_other_links_is_not_silently_taken_for_the_usual_one() {
+    let on =
+        |name, gpu| read(&[("run.log", &log().replace("H100 80GB HBM3", name))], &Setup { gpu, ..Setup::default() });
+    let is_noted = |name, gpu| on(name, gpu).unwrap().notes.iter().any(|note| note.contains("simulated as h100"));
+    for card in ["H100 PCIe", "H100 NVL", "A100-PCIE-40GB"] {
+        refused(on(card, None), "is a PCIe card");
+        assert!(is_noted(card, Some(Gpu::H100)));
+    }
+    assert!(is_noted("H800", None) && !is_noted("H100 80GB HBM3", None));
+    let steps = "model,layers,hidden,gpu,gpus,global_batch,seq,step_s\nm,4,4096,H100 PCIe,8,8,2048,1\n";
+    refused(read(&[("steps.csv", steps)], &Setup::default()), "is a PCIe card");
 }
 
 #[test]

@@ -250,11 +250,16 @@ fn stages_may_have_unequal_layers() {
 }
 
 #[test]
-fn interleaved_steps_complete_for_any_number_of_microbatches() {
+fn interleaved_steps_need_a_microbatch_for_each_stage_and_then_complete() {
     for (stages, interleave) in [(2, 2), (4, 3), (8, 4)] {
         for samples in 1..=2 * stages + 1 {
             let trial = Trial::new("llama3-8b", 8, [8 / stages, stages, 1, 1]);
-            let step = trial.with(|it| (it.interleave, it.global_batch) = (interleave, Some(samples))).step();
+            let trial = trial.with(|it| (it.interleave, it.global_batch) = (interleave, Some(samples)));
+            if samples < stages {
+                refused(trial.plan(), "interleaving needs a microbatch for each of the");
+                continue;
+            }
+            let step = trial.step();
             assert!(step.passes.iter().all(|passes| passes.len() as u32 == 2 * samples * interleave));
         }
     }
@@ -264,4 +269,32 @@ fn interleaved_steps_complete_for_any_number_of_microbatches() {
 fn more_ranks_than_heads_of_keys_are_noted() {
     let [fitting, over] = [8, 16].map(|tensor| Trial::new("llama3-8b", tensor, [tensor, 1, 1, 1]).notes());
     assert!(fitting.is_empty() && over[0].contains("less than one head"), "{fitting:?} {over:?}");
+}
+
+#[test]
+fn heads_of_keys_divide_the_heads() {
+    refused(parsed(&decoder("llama", [32, 4096, 32, 5, 14336, 32000])), "the 5 heads of keys do not divide the 32");
+    refused(parsed(&decoder("llama", [32, 4096, 32, 64, 14336, 32000])), "the 64 heads of keys");
+    for (name, hidden, key_value) in [("llama3-8b", 128, 128), ("llama3-8b", 6144, 1024), ("gpt3-13b", 4096, 4096)] {
+        let mut model: Model = name.parse().unwrap();
+        model.set_hidden(hidden);
+        assert_eq!(model.key_value, key_value);
+    }
+}
+
+#[test]
+fn a_language_model_is_found_inside_another_model() {
+    let nested = |inner: Value| parsed(&json!({ "model_type": "llava", "text_config": inner }));
+    let model = nested(llama()).unwrap();
+    assert!(model.notes[0].contains("only the language model"));
+    assert_eq!(Model { notes: Vec::new(), ..model }, parsed(&llama()).unwrap());
+    refused(nested(json!({ "model_type": "llama" })), "in `text_config`, the key `num_hidden_layers` is missing");
+}
+
+#[test]
+fn pythons_infinity_matters_only_in_a_key_that_is_used() {
+    let text = llama().to_string();
+    let unused = text.replacen('{', r#"{"x": [Infinity, -Infinity, NaN], "y": "\" NaN \\", "#, 1);
+    assert_eq!(Model::parse("c.json", &unused), parsed(&llama()));
+    refused(Model::parse("c.json", &text.replace("14336", "Infinity")), "`intermediate_size` must be a whole number");
 }

@@ -90,7 +90,7 @@ fn answers_state_the_errors_that_the_manual_does() {
         let model = model.parse().unwrap();
         for &precision in Precision::ALL {
             let training = Training { precision, ..Training::default() };
-            let plan = Plan::new(&model, gpu, Parallelism::new(2, 1, 1, 1).unwrap(), training);
+            let plan = Plan::new(&model, gpu, Parallelism::new(8, 1, 1, 1).unwrap(), training);
             if let Some(error) = plan.ok().and_then(|plan| accuracy(gpu, Subject::Step(&plan)).step_error_percent) {
                 assert!(manual.contains(&format!("| **{error} %** |")), "{gpu} {precision}");
                 stated += 1;

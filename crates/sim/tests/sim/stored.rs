@@ -56,12 +56,19 @@ fn constants_of_version_1_are_read_whole_and_get_the_built_in_ones_that_they_lac
     }
     gpus.insert("gb200".into(), built_in["gpu"]["gb200"].clone());
     expected.insert("compute".into(), built_in["compute"].clone());
-    expected.insert("version".into(), 2.into());
+    expected.insert("version".into(), 3.into());
     assert_eq!(read, expected);
 }
 
 #[test]
 fn constants_of_version_2_are_read_whole() {
-    let [stored, read] = stored_and_read("constants-2.toml");
+    let [mut expected, read] = stored_and_read("constants-2.toml");
+    expected.insert("version".into(), 3.into());
+    assert_eq!(read, expected);
+}
+
+#[test]
+fn constants_of_version_3_are_read_whole() {
+    let [stored, read] = stored_and_read("constants-3.toml");
     assert_eq!(read, stored);
 }

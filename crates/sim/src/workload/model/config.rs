@@ -1,6 +1,6 @@
 //! Hugging Face's `config.json`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
@@ -13,6 +13,9 @@ const KINDS: [&str; 8] = ["gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3
 /// A file gives the longest context, but models are pretrained on samples of at most about this length.
 const USUAL_SEQUENCE: u32 = 8192;
 
+/// Where a model that also sees or hears has its language model.
+const NESTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
+
 struct Config(Map<String, Value>);
 
 fn whole(key: &str, value: &Value) -> Result<u32> {
@@ -23,7 +26,36 @@ fn whole(key: &str, value: &Value) -> Result<u32> {
         .ok_or_else(|| error!("`{key}` must be a whole number, not {}", quoted(&value.to_string())))
 }
 
+/// Puts quotes round the numbers that Python writes but JSON lacks, so that they matter only in a key that is used.
+fn with_quoted_infinities(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    let mut rest = text;
+    let [mut is_text, mut is_escaped] = [false; 2];
+    while let Some(letter) = rest.chars().next() {
+        if let Some(word) = ["-Infinity", "Infinity", "NaN"].into_iter().find(|it| !is_text && rest.starts_with(it)) {
+            out.extend(["\"", word, "\""]);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        is_text ^= letter == '"' && !is_escaped;
+        is_escaped = letter == '\\' && !is_escaped;
+        out.push(letter);
+        rest = &rest[letter.len_utf8()..];
+    }
+    out
+}
+
 impl Config {
+    /// The key and the keys of the language model inside another kind of model.
+    fn nested(&self) -> Option<(&'static str, Self)> {
+        let (nest, keys) = NESTS.into_iter().find_map(|nest| Some((nest, self.0.get(nest)?.as_object()?)))?;
+        let mut keys = keys.clone();
+        if let Some(is_tied) = self.0.get("tie_word_embeddings") {
+            keys.entry("tie_word_embeddings").or_insert_with(|| is_tied.clone());
+        }
+        Some((nest, Self(keys)))
+    }
+
     /// The first of some keys that is there and not null.
     fn optional(&self, keys: &[&str]) -> Result<Option<u32>> {
         keys.iter().find_map(|&key| Some(whole(key, self.0.get(key).filter(|it| !it.is_null())?))).transpose()
@@ -141,9 +173,13 @@ impl Model {
     ///
     /// If the kind of model is not known, or a key is missing or out of range.
     pub fn read(path: &Path) -> Result<Self> {
-        let path = if path.is_dir() { path.join("config.json") } else { path.into() };
-        let (file, text) = text::read(&path)?;
+        let (file, text) = text::read(&Self::file(path))?;
         Self::parse(&file, &text)
+    }
+
+    /// The file that [`Self::read`] opens.
+    pub fn file(path: &Path) -> PathBuf {
+        if path.is_dir() { path.join("config.json") } else { path.into() }
     }
 
     /// As [`Self::read`], for a text that errors call `file`.
@@ -152,12 +188,18 @@ impl Model {
     ///
     /// With the file and the cause.
     pub fn parse(file: &str, text: &str) -> Result<Self> {
-        let Value::Object(keys) = text::json(file, text, "a config.json")? else {
+        let Value::Object(keys) = text::json(file, &with_quoted_infinities(text), "a config.json")? else {
             return Err(error!("{file}: this is not a config.json: it has no keys"));
         };
-        let config = Config(keys);
+        let outer = Config(keys);
+        let (nest, config) = match outer.nested().filter(|_| outer.kind().is_err()) {
+            Some((nest, inner)) => (Some(nest), inner),
+            None => (None, outer),
+        };
         let model = config.model().and_then(|model| model.check().map(|()| model));
-        let model = model.map_err(|cause| error!("{file}: {cause}"))?;
+        let place = nest.map(|nest| format!("in `{nest}`, ")).unwrap_or_default();
+        let mut model = model.map_err(|cause| error!("{file}: {place}{cause}"))?;
+        model.notes.extend(nest.map(|nest| format!("only the language model in `{nest}` is simulated")));
         Ok(Self { name: format!("{} {:.1}B", config.kind()?, model.parameters() / 1e9), ..model })
     }
 }

@@ -80,6 +80,11 @@ impl<'a> Plan<'a> {
         };
         let parts = sizes.into_iter().map(next).collect();
         let microbatches = (global / u64::from(data) / micro) as u32;
+        ensure!(
+            interleave == 1 || microbatches >= stages,
+            "interleaving needs a microbatch for each of the {stages} stages, but a step has {microbatches}; \
+             raise the global batch, or do not interleave"
+        );
         Ok(Self { model, gpu, groups, training, microbatches, parts })
     }
 

@@ -157,9 +157,14 @@ impl Model {
     }
 
     /// Changes the width of the activations. Queries that were as wide stay so, in heads of the same width.
+    /// Heads of keys that were shared become as many of them as divide the new heads.
     pub fn set_hidden(&mut self, hidden: u32) {
         if self.query == self.hidden {
-            self.heads = (hidden / (self.query / self.heads.max(1)).max(1)).max(1);
+            let head = (self.query / self.heads.max(1)).max(1);
+            let most = if self.key_value == self.query { 0 } else { self.key_value / head };
+            let fitting = (1..=most).rev().map(|key_heads| key_heads * head).find(|&it| hidden.is_multiple_of(it));
+            self.key_value = fitting.unwrap_or(hidden);
+            self.heads = (hidden / head).max(1);
             self.query = hidden;
         }
         self.hidden = hidden;
@@ -181,6 +186,9 @@ impl Model {
         for (name, size, most) in sizes {
             ensure!((1..=most).contains(&size), "{name} must be from 1 to {most}, not {size}");
         }
+        let Self { heads, query, key_value, .. } = *self;
+        let key_heads = f64::from(key_value) * f64::from(heads) / f64::from(query);
+        ensure!(query.is_multiple_of(key_value), "the {key_heads} heads of keys do not divide the {heads} heads");
         Ok(())
     }
 

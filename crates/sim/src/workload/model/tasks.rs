@@ -119,6 +119,13 @@ impl Plan<'_> {
         if !model.heads.is_multiple_of(tensor) {
             notes.push(format!("tensor {tensor} does not divide the {} heads, which Megatron-LM refuses", model.heads));
         }
+        let stages = self.groups.size(Axis::Pipeline);
+        if self.training.interleave > 1 && !self.microbatches.is_multiple_of(stages) {
+            notes.push(format!(
+                "the {stages} stages do not divide the {} microbatches, which Megatron-LM's usual interleaving needs",
+                self.microbatches
+            ));
+        }
         if tensor > model.key_heads() {
             notes.push(format!(
                 "tensor {tensor} leaves a rank less than one head of keys, so ranks hold copies of them"
