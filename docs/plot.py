@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the output of `tutti compare --json`. It needs matplotlib.
+"""Draws docs/speed.svg from the output of `tutti compare --json` or `benches/mpis.py --save`. It needs matplotlib.
 
 python docs/plot.py times.json
 """

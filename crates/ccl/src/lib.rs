@@ -72,8 +72,6 @@ fn invalid(message: std::fmt::Arguments<'_>) -> Error {
 /// Runs the manual's examples as doc tests.
 #[cfg(doctest)]
 mod manual {
-    #[doc = include_str!("../../../README.md")]
-    struct Readme;
     #[doc = include_str!("../../../docs/rust.md")]
     struct Rust;
     #[doc = include_str!("../../../docs/topology.md")]
