@@ -256,6 +256,14 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
                 "output is in ordinary host memory",
             ),
             (vec![queued(call.clone()), queued(Call { operation: Operation::MinLoc, ..call.clone() })], "minloc"),
+            (
+                vec![queued(Call {
+                    compression: tutti_runtime::WireFormat::Int8,
+                    data_type: tutti_runtime::DataType::F32,
+                    ..call.clone()
+                })],
+                "cannot take int8 compression, which is for host memory",
+            ),
             (vec![queued(Call { root: 2, ..plain(&rank, Broadcast, 4) })], "root is 2"),
             (vec![queued(Call { input: rank.desk.at(4), ..plain(&rank, Allgather, 4) })], "overlap"),
             (vec![send(&rank, 0, 4, rank.me)], "1 sends to itself and 0 receives"),
