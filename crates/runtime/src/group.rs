@@ -205,6 +205,9 @@ impl Group {
 
     /// Tells the others that this rank is done with the communicator.
     pub fn leave(&self) {
+        if !self.shm.own().is_out() {
+            self.status_block.bequeath_delay(&self.shm.memory.own.arena);
+        }
         if let Some(remote) = &self.remote {
             remote.leave();
         }

@@ -190,7 +190,7 @@ fn shared_terms_are_spelled_one_way() {
     assert_eq!(one, terms([other[0], other[1], other[2], ("timeout", "5")]));
     assert_eq!(
         one,
-        "algorithm=auto hierarchy=false levels=auto network_algorithm=auto host_algorithm=allreduce:chain segment=1048576 reproducible=false copy=auto"
+        "algorithm=auto hierarchy=false levels=auto network_algorithm=auto host_algorithm=allreduce:chain segment=1048576 reproducible=false compression=off copy=auto"
     );
 }
 

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 /// Says that the calling test, or a part of it, cannot run here. `.ci/test` counts these lines.
 pub fn skip(why: &str) {
-    let line = format!("\nskipped {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
+    let line = format!("\nskipped {}: {why}\n", std::thread::current().name().unwrap_or("a_thread_of_a_test"));
     // The test harness would hide what `eprint!` writes.
     std::io::stderr().write_all(line.as_bytes()).expect("standard error is open");
 }

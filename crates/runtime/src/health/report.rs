@@ -56,7 +56,8 @@ pub struct RankReport {
     pub host: Activity,
     /// Its calls on device memory.
     pub device: Activity,
-    /// How long in all it has kept others waiting in this communicator.
+    /// How long in all it has kept others waiting in this communicator. The job's first communicator also has the
+    /// delays in those that the rank has left.
     pub delayed_others: Duration,
     /// For what share of each recent period it has kept others waiting in any communicator, the latest first.
     pub recent_shares: Vec<f32>,
@@ -112,7 +113,7 @@ impl RankReport {
             host: Activity::read(status_block, &snapshot, Side::Host),
             device: Activity::read(status_block, &snapshot, Side::Device),
             error: snapshot.cause.map(|cause| cause.message),
-            delayed_others: status_block.delayed_others(),
+            delayed_others: status_block.delayed_others_with_inherited(),
             recent_shares: status_block.ledger(arena).recent_shares(now()),
         };
         // Last, in case the status block was reused meanwhile.

@@ -48,6 +48,8 @@ pub struct StatusBlock {
     pub delays_by_kind: AtomicU32,
     /// The nanoseconds for which it has kept others waiting in this communicator. They add to it.
     delayed_others: AtomicU64,
+    /// In the job's first communicator, the same for the others that the rank has left.
+    inherited_delay: AtomicU64,
     /// Renewed while the rank takes part in shrinking the communicator.
     pub shrinking: Moment,
     /// These change on every call, so they lie apart from what peers read on every call.
@@ -89,6 +91,23 @@ impl StatusBlock {
 
     pub fn delayed_others(&self) -> Duration {
         Duration::from_nanos(self.delayed_others.load(Ordering::Relaxed))
+    }
+
+    /// The same, with that in the job's other communicators which the rank has left, if this is the job's first.
+    pub fn delayed_others_with_inherited(&self) -> Duration {
+        self.delayed_others() + Duration::from_nanos(self.inherited_delay.load(Ordering::Relaxed))
+    }
+
+    /// For a rank that leaves the communicator. Its block in the job's first communicator keeps its delay, so that its
+    /// total never falls.
+    pub fn bequeath_delay(&self, arena: &Arena) {
+        let place = |block: &Self| (block.job.load(Ordering::Relaxed), block.job_rank.load(Ordering::Relaxed));
+        let is_first = |block: &Self| block.context_id.load(Ordering::Relaxed) == place(self).0;
+        let delay = self.delayed_others.load(Ordering::Relaxed);
+        if delay > 0 && !is_first(self) {
+            let first = arena.status_blocks::<Self>().filter(|block| is_first(block) && place(block) == place(self));
+            first.for_each(|block| _ = block.inherited_delay.fetch_add(delay, Ordering::Relaxed));
+        }
     }
 
     /// What the ledger knows collective number `sequence` by.
