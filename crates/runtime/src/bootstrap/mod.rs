@@ -104,7 +104,7 @@ fn meet(
                 })
             })?;
         }
-        Ok(())
+        root.as_ref().map_or(Ok(()), root::Root::check)
     })?;
     let joined = session.attend(rendezvous_point, listening, None);
     root.into_iter().for_each(root::Root::join);

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -53,9 +53,15 @@ const ONLY_HERE: &str = "; without TUTTI_SECRET only this user's processes on th
 pub struct Root {
     thread: JoinHandle<()>,
     later: Sender<Arc<Socket>>,
+    failure: Arc<OnceLock<Report>>,
 }
 
 impl Root {
+    /// Fails with the root's error, if it has ended with one. A rank that has not reached it by then never will.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().filter(|_| self.thread.is_finished()).map_or(Ok(()), |report| Err(report.clone().into()))
+    }
+
     /// Has it take clients from `listener` too, from its next client on.
     pub fn add_listener(&self, listener: Arc<Socket>) {
         // A root that has all its clients needs none.
@@ -75,13 +81,15 @@ pub fn start(listeners: Vec<Arc<Socket>>, key: Key, is_secret: bool, time_limit:
     listeners.into_iter().try_for_each(|listener| driver.listen(listener))?;
     let machine = meeting::Root::new(time_limit, MAX_RANKS);
     let mut rounds = Rounds { driver, machine, later, is_secret, timeout: Duration::ZERO };
+    let failure = Arc::<OnceLock<Report>>::default();
+    let kept = failure.clone();
     let thread = spawn("tutti-meeting", move || {
         if let Err(error) = serve(&mut rounds) {
-            rounds.machine.fail(&error.report());
+            rounds.machine.fail(kept.get_or_init(|| error.report()));
         }
         rounds.driver.finish(&mut rounds.machine, rounds.timeout);
     })?;
-    Ok(Root { thread, later: sender })
+    Ok(Root { thread, later: sender, failure })
 }
 
 /// The top of the tree, as a sequence of calls that wait.
