@@ -48,21 +48,22 @@ impl Strategy {
         }
     }
 
-    /// [`Self::unroll`], with `format` for the transfers between hosts.
+    /// [`Self::compressed_schedule`] in the form that engines run. Only a hierarchy needs the layout.
     ///
     /// # Errors
     ///
-    /// Also if the format is int8, and the strategy does not suit that.
-    pub fn unroll_compressed(
-        &self,
-        task: Task,
-        layout: Option<&Layout>,
-        format: WireFormat,
-    ) -> Result<Unrolled, String> {
-        if format == WireFormat::Int8 && !self.suits_int8(task.collective) {
-            return Err(format!("{self} cannot run {} in int8", task.collective));
+    /// If the format is int8 and the strategy does not suit that, or if it is an algorithm that does not
+    /// [cover](crate::Algorithm::covers) the task.
+    pub fn unroll(&self, task: Task, layout: Option<&Layout>, format: WireFormat) -> Result<Unrolled, String> {
+        let Task { collective, ranks, root, .. } = task;
+        if format == WireFormat::Int8 && !self.suits_int8(collective) {
+            return Err(format!("{self} cannot run {collective} in int8"));
         }
-        self.check_covers(&task)?;
+        if let Self::Flat(algorithm) = self
+            && !algorithm.covers(&task)
+        {
+            return Err(format!("{algorithm} has no schedule for {collective} on {ranks} ranks with root {root}"));
+        }
         Ok(Unrolled::new(self.compressed_schedule(&task, layout, format), task))
     }
 }

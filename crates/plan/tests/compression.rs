@@ -58,7 +58,7 @@ fn what_is_chosen_for_int8_is_proved_and_quantises_only_between_hosts() {
             let strategy = placement.choose_for_int8(&query, in_f32(Int8)).unwrap();
             let unroll = |rank| {
                 let task = Task { collective, ranks, rank, root };
-                strategy.unroll_compressed(task, placement.layout(&strategy), Int8).unwrap()
+                strategy.unroll(task, placement.layout(&strategy), Int8).unwrap()
             };
             let unrolled = Vec::from_iter((0..ranks).map(unroll));
             let schedules = Vec::from_iter(unrolled.iter().map(|it| it.schedule().clone()));
@@ -85,7 +85,7 @@ fn a_ring_quantises_too_often_and_one_shot_gives_ranks_other_bits() {
     assert_eq!(in_int8("one_shot", Allreduce, 3).unwrap_err().kind, FlawKind::Divergent);
 
     let task = Task { collective: Allreduce, ranks: 5, rank: 0, root: 0 };
-    let refusal = Strategy::Flat(Algorithm::named("ring").unwrap()).unroll_compressed(task, None, Int8).err();
+    let refusal = Strategy::Flat(Algorithm::named("ring").unwrap()).unroll(task, None, Int8).err();
     assert_eq!(refusal.unwrap(), "ring cannot run allreduce in int8");
 }
 

@@ -148,10 +148,7 @@ impl Sizes {
         let [tensor, stages, context, expert] = self.given().map(|size| size.unwrap_or(1));
         let for_attention = tensor.saturating_mul(context);
         let for_experts = self.etp.unwrap_or(tensor).saturating_mul(expert);
-        let (mut common, mut rest) = (for_attention, for_experts);
-        while rest > 0 {
-            (common, rest) = (rest, common % rest);
-        }
+        let common = greatest_common_divisor(for_attention, for_experts);
         (for_attention / common).saturating_mul(for_experts).saturating_mul(stages)
     }
 
@@ -323,4 +320,8 @@ impl Setting {
         let degraded = self.degrade.iter().map(|(link, share)| (link.as_str(), *share));
         degraded.chain(self.fail.iter().map(|link| (link.as_str(), 0.0)))
     }
+}
+
+fn greatest_common_divisor(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }

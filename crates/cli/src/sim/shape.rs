@@ -163,7 +163,9 @@ pub fn trained(plan: &Plan, forecast: &Forecast, computing: f64) -> (Vec<String>
 
 /// Adds the keys of one object to another.
 pub fn merge(object: &mut Value, more: Value) {
-    if let (Value::Object(object), Value::Object(more)) = (object, more) {
+    if let Value::Object(object) = object
+        && let Value::Object(more) = more
+    {
         object.extend(more);
     }
 }

@@ -111,7 +111,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let [most, least] = greatest(&world, [own, !own])?;
     let prepared = if most == !least { prepared } else { Err("the ranks were given different arguments".into()) };
     prepared.as_ref().err().filter(|_| is_writer).inspect(|error| output::tell(format_args!("{error}")));
-    let ([0], Ok((points, files, store))) = (greatest(&world, [prepared.is_err().into()])?, prepared) else {
+    let has_any_rank_failed = greatest(&world, [prepared.is_err().into()])? != [0];
+    let Some((points, files, store)) = prepared.ok().filter(|_| !has_any_rank_failed) else {
         return Ok(ExitCode::FAILURE);
     };
 

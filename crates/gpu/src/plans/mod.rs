@@ -163,7 +163,10 @@ impl<'a> Selected<'a> {
         let config = planner.config;
         let collective = call.collective;
         let choice = planner.choose(call);
-        let unrolled = choice.strategy.unroll(planner.task(call), Some(&config.layout)).map_err(Error::argument)?;
+        let unrolled = choice
+            .strategy
+            .unroll(planner.task(call), Some(&config.layout), tutti_plan::WireFormat::Plain)
+            .map_err(Error::argument)?;
         let length = match &call.blocks {
             Some(blocks) => blocks.longest(),
             None if collective.has_blocks() => call.count,

@@ -73,7 +73,8 @@ fn pytorch_binds_to_the_preloaded_library_which_has_all_of_nccls_symbols() {
     };
     let mut command = isolated(built().join("tutti"));
     let nccl = succeed(command.args(["run", "--as-nccl"]).arg(python).arg(format!("{CRATE}/tests/python/binding.py")));
-    let (theirs, ours) = (exports(nccl.trim().as_ref()), exports(&built().join(LIBRARY)));
+    let theirs = exports(nccl.trim().as_ref());
+    let ours = exports(&built().join(LIBRARY));
     let missing: Vec<_> = theirs.difference(&ours).filter(|name| name.starts_with("nccl")).collect();
     assert!(theirs.contains("ncclAllReduce") && missing.is_empty(), "{missing:?}");
 }

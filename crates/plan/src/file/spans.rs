@@ -10,7 +10,11 @@ const MOST_GAPS: usize = 4;
 /// A buffer has `chunks` chunks. The list's are distinct and below `limit`, which is more than `chunks` where an
 /// alltoall's scratch is larger than its input.
 pub(super) fn fit(list: &[u32], chunks: u32, limit: u32) -> Option<Span> {
-    let (Some(&lowest), Some(&highest)) = (list.iter().min(), list.iter().max()) else { return Some(Span::EMPTY) };
+    if list.is_empty() {
+        return Some(Span::EMPTY);
+    }
+    let lowest = *list.iter().min()?;
+    let highest = *list.iter().max()?;
     if highest < chunks
         && let Some(span) = fit_in(list, Window::ALL, chunks)
     {

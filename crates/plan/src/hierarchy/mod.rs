@@ -19,7 +19,7 @@ pub use algorithm_spec::AlgorithmSpec;
 pub use choice::{Cluster, Constraints};
 pub use stages::{Shape, Stage};
 
-use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task, Unrolled};
+use crate::{Algorithm, Collective, Layout, Rank, Schedule, Task};
 use composer::Composer;
 
 /// How one collective runs over one layout.
@@ -140,26 +140,6 @@ impl Strategy {
             Self::Flat(algorithm) => algorithm.schedule(task),
             Self::Layered(hierarchy) => hierarchy.schedule(task, layout.expect("a hierarchy comes from a layout")),
         }
-    }
-
-    /// One rank's schedule in the form that engines run. Only a hierarchy needs the layout.
-    ///
-    /// # Errors
-    ///
-    /// If it is an algorithm that does not [cover](Algorithm::covers) the task.
-    pub fn unroll(&self, task: Task, layout: Option<&Layout>) -> Result<Unrolled, String> {
-        self.check_covers(&task)?;
-        Ok(Unrolled::new(self.schedule(&task, layout), task))
-    }
-
-    pub(crate) fn check_covers(&self, task: &Task) -> Result<(), String> {
-        if let Self::Flat(algorithm) = self
-            && !algorithm.covers(task)
-        {
-            let Task { collective, ranks, root, .. } = task;
-            return Err(format!("{algorithm} has no schedule for {collective} on {ranks} ranks with root {root}"));
-        }
-        Ok(())
     }
 }
 

@@ -18,7 +18,7 @@ pub fn written(name: &str, collective: Collective, ranks: u32) -> String {
 
 /// All that an engine sees of a schedule, apart from its sizes.
 fn meaning(strategy: &Strategy, task: Task, placement: &Placement) -> Vec<String> {
-    let unrolled = strategy.unroll(task, placement.layout(strategy)).unwrap();
+    let unrolled = strategy.unroll(task, placement.layout(strategy), tutti_plan::WireFormat::Plain).unwrap();
     let schedule = unrolled.schedule();
     let chunks = |span: Span| Vec::from_iter(span.iter(schedule.chunks));
     let mut lines = Vec::from_iter((0..schedule.chunks).map(|chunk| schedule.block(chunk).to_string()));

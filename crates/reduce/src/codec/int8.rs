@@ -130,8 +130,9 @@ pub(super) fn encode<T: Element>(plain: &[u8], mut residual: Option<&mut [f32]>,
 
 #[inline(never)]
 fn encode_rest<T: Element>(plain: &[u8], residual: &mut [f32], coded: &mut Coded) {
-    let (mut block, mut padded) = ([T::zeroed(); BLOCK], [0.0; BLOCK]);
+    let mut block = [T::zeroed(); BLOCK];
     bytes_of_mut(&mut block)[..plain.len()].copy_from_slice(plain);
+    let mut padded = [0.0; BLOCK];
     padded[..residual.len()].copy_from_slice(residual);
     encode_with_residual::<T>(block.map(T::widen), &mut padded, coded);
     residual.copy_from_slice(&padded[..residual.len()]);

@@ -195,7 +195,7 @@ impl Plans {
             *self = Self { trials: std::mem::take(&mut self.trials), ..Self::default() };
         }
         let layout = policy.selection.placement.layout(&strategy);
-        let unrolled = strategy.unroll_compressed(checked.task, layout, wire).map_err(Error::argument)?;
+        let unrolled = strategy.unroll(checked.task, layout, wire).map_err(Error::argument)?;
         if is_posted {
             links.open_board()?;
         }
