@@ -142,6 +142,36 @@ fn what_a_rank_sent_arrives_after_it_has_left() {
 }
 
 #[test]
+fn a_thread_with_another_host_id_frees_no_unread_message_when_it_leaves() {
+    // A process of its own has few slots, so that the allreduces below use them all.
+    processes(1, &[], |_| {
+        let together = Barrier::new(3);
+        placed(&[0, 0, 1], &settings(&[("algorithm", "one_shot")]), |comm| {
+            let rank = comm.rank();
+            let mut output = [0; 500];
+            let broadcast = call(Collective::Broadcast, 500, &[7; 500], &mut output);
+            if rank != 1 {
+                run(&comm, &broadcast).unwrap();
+            }
+            let comm = Some(comm).filter(|_| rank != 2);
+            together.wait();
+            if rank == 0 {
+                placed(&[0, 0], &settings(&[]), |other| {
+                    for _ in 0..300 {
+                        allreduce(&other.split(Some(0), 0).unwrap().unwrap(), &[1; 50_000]).unwrap();
+                    }
+                });
+            }
+            together.wait();
+            if let Some(comm) = comm.filter(|_| rank == 1) {
+                run(&comm, &broadcast).unwrap();
+            }
+            assert_eq!(output, [7; 500]);
+        });
+    });
+}
+
+#[test]
 fn many_hosts_need_few_sockets() {
     processes(128, &[], |mut settings| {
         settings.set("host_id", &(settings.rank.unwrap() / 4).to_string()).unwrap();

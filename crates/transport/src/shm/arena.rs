@@ -155,14 +155,14 @@ impl SlotPool {
     pub fn take(
         &self,
         arena: &Arena,
-        context_id: u64,
+        claimant: u64,
         readers: u16,
         numa_placement: Option<NumaPlacement>,
     ) -> Option<u16> {
         let first = self.next.load(Ordering::Relaxed);
         let limit = self.limit.load(Ordering::Relaxed);
         let mut all = (first..first + limit).map(|at| (at % limit) as u16);
-        let take = |&at: &u16| arena.slot(at).0.take(context_id, readers);
+        let take = |&at: &u16| arena.slot(at).0.take(claimant, readers);
         let on_node = numa_placement.and_then(|NumaPlacement { node, of }| {
             let spans = limit / SLOTS_A_SPAN;
             let may_grow = self.leases.count(spans, node) * of < spans;
@@ -178,8 +178,8 @@ impl SlotPool {
     }
 
     /// Frees the slots that a finished communicator left unread.
-    pub fn reclaim(&self, arena: &Arena, context_id: u64) {
-        (0..self.limit.load(Ordering::Relaxed) as u16).for_each(|index| arena.slot(index).0.reclaim(context_id));
+    pub fn reclaim(&self, arena: &Arena, claimant: u64) {
+        (0..self.limit.load(Ordering::Relaxed) as u16).for_each(|index| arena.slot(index).0.reclaim(claimant));
     }
 }
 

@@ -30,6 +30,9 @@ pub struct Directory {
     pub memory: Arc<LocalMemory>,
     /// The same on all members, and different for every communicator.
     pub context_id: u64,
+    /// Marks the slots that hold the members' messages. It differs between the hosts of a communicator, because threads
+    /// of one process can have different host ids. They then share an arena, but leave at different times.
+    pub(super) claimant: u64,
     /// The ranks on this host, in order, this one included.
     pub members: Vec<Member>,
     /// Whether all of them are threads of this process.
@@ -50,6 +53,7 @@ impl Directory {
             own: Member { rank: 0, process: memory.own.clone(), status_block: status_block.offset, id },
             memory,
             context_id: 0,
+            claimant: 0,
             members: Vec::new(),
             one_process: false,
             is_dense: false,
@@ -73,6 +77,7 @@ impl Directory {
             self.numa_placements = members.iter().map(|member| numa_placement(member.rank)).collect();
         }
         self.context_id = context_id;
+        self.claimant = context_id.wrapping_add(members.first().map_or(0, |first| first.rank.into()));
         self.own.rank = rank;
         self.one_process = threads == members.len();
         self.is_dense = members.last().is_some_and(|last| last.rank as usize + 1 == members.len());
@@ -212,6 +217,6 @@ impl Drop for Directory {
     fn drop(&mut self) {
         self.own.presence().leave();
         let records = std::mem::take(unpoisoned(self.records.get_mut()));
-        self.memory.retire(std::mem::take(&mut self.members), self.context_id, records);
+        self.memory.retire(std::mem::take(&mut self.members), self.claimant, records);
     }
 }

@@ -33,7 +33,7 @@ struct AllocatorState {
 /// The memory of a communicator that this rank has left, which slower members may still read.
 struct DeferredFree {
     members: Vec<Member>,
-    context_id: u64,
+    claimant: u64,
     records: Vec<Allocation>,
 }
 
@@ -89,16 +89,16 @@ impl LocalMemory {
         Ok((status_block, id))
     }
 
-    /// Frees `records`, and the slots claimed under `context_id`, once all `members` have left or died.
-    pub(super) fn retire(&self, members: Vec<Member>, context_id: u64, records: Vec<Allocation>) {
+    /// Frees `records`, and the slots of `claimant`, once all `members` have left or died.
+    pub(super) fn retire(&self, members: Vec<Member>, claimant: u64, records: Vec<Allocation>) {
         let mut state = unpoisoned(self.state.lock());
-        state.deferred.push(DeferredFree { members, context_id, records });
+        state.deferred.push(DeferredFree { members, claimant, records });
         self.sweep(&mut state);
     }
 
     fn sweep(&self, AllocatorState { allocator, deferred }: &mut AllocatorState) {
         for done in deferred.extract_if(.., |deferred| deferred.members.iter().all(Member::is_out)) {
-            self.slots.reclaim(&self.own.arena, done.context_id);
+            self.slots.reclaim(&self.own.arena, done.claimant);
             done.records.into_iter().for_each(|record| allocator.free(record));
         }
     }

@@ -15,15 +15,15 @@ pub struct Publisher {
     /// The ranks on this host, in order, this one included.
     pub members: Vec<Member>,
     memory: Arc<LocalMemory>,
-    context_id: u64,
+    claimant: u64,
     records: Vec<Allocation>,
 }
 
 impl Publisher {
     /// For a directory that has its members.
     pub fn new(directory: &Directory) -> Self {
-        let Directory { members, memory, context_id, .. } = directory;
-        Self { members: members.clone(), memory: memory.clone(), context_id: *context_id, records: Vec::new() }
+        let Directory { members, memory, claimant, .. } = directory;
+        Self { members: members.clone(), memory: memory.clone(), claimant: *claimant, records: Vec::new() }
     }
 
     /// As [`Directory::publish`].
@@ -36,7 +36,7 @@ impl Publisher {
 impl Drop for Publisher {
     fn drop(&mut self) {
         if !self.records.is_empty() {
-            self.memory.retire(std::mem::take(&mut self.members), self.context_id, std::mem::take(&mut self.records));
+            self.memory.retire(std::mem::take(&mut self.members), self.claimant, std::mem::take(&mut self.records));
         }
     }
 }

@@ -10,17 +10,17 @@ const READER_BITS: u32 = 16;
 const READERS: u64 = (1 << READER_BITS) - 1;
 
 /// A slot's state. The low `READER_BITS` count the readers that have yet to finish, and zero means idle. The bits above
-/// hold the context id of the communicator that claimed it.
+/// name the claimant: the ranks that one communicator has on one host.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct Claim(AtomicU64);
 
 impl Claim {
-    /// Takes the slot, if it is idle, for one message to `readers` ranks of the communicator `context_id`.
+    /// Takes the slot, if it is idle, for one message to `readers` ranks of `claimant`.
     #[inline]
-    pub fn take(&self, context_id: u64, readers: u16) -> bool {
+    pub fn take(&self, claimant: u64, readers: u16) -> bool {
         let seen = self.0.load(Ordering::Relaxed);
-        let claimed = context_id << READER_BITS | u64::from(readers);
+        let claimed = claimant << READER_BITS | u64::from(readers);
         // Pairs with `release`: every read of the last message precedes our writes.
         seen & READERS == 0 && self.0.compare_exchange(seen, claimed, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
@@ -41,10 +41,10 @@ impl Claim {
         }
     }
 
-    /// Frees the slot if it holds an unread message of the communicator `context_id`, all of whose ranks have gone.
-    pub fn reclaim(&self, context_id: u64) {
+    /// Frees the slot if it holds an unread message of `claimant`, all of whose ranks have gone.
+    pub fn reclaim(&self, claimant: u64) {
         let seen = self.0.load(Ordering::Relaxed);
-        if seen & READERS != 0 && seen & !READERS == context_id << READER_BITS {
+        if seen & READERS != 0 && seen & !READERS == claimant << READER_BITS {
             // Failure means that another thread of this process has freed it.
             let _ = self.0.compare_exchange(seen, 0, Ordering::Release, Ordering::Relaxed);
         }

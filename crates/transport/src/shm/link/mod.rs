@@ -187,7 +187,7 @@ impl Link {
         depth: usize,
         resting: Option<usize>,
     ) -> Option<Slot> {
-        let take = |slot: &Slot| slot.claim.take(directory.context_id, readers as u16);
+        let take = |slot: &Slot| slot.claim.take(directory.claimant, readers as u16);
         while let Some(resting) = resting
             && readers == 1
             && let Some((index, ours)) = self.warm.pop(resting)
@@ -206,14 +206,14 @@ impl Link {
 
     #[inline(never)]
     fn claim_cold(&mut self, directory: &Directory, readers: usize, depth: usize) -> Option<Slot> {
-        let take = |slot: &Slot| slot.claim.take(directory.context_id, readers as u16);
+        let take = |slot: &Slot| slot.claim.take(directory.claimant, readers as u16);
         let turn = self.turn;
         let peer = self.peer;
         self.turn = if turn + 1 < depth.min(CELLS) { turn + 1 } else { 0 };
         let slot = self.familiar[turn].map(|index| self.slot(directory, index, true)).filter(take).or_else(|| {
             self.familiar[turn] = directory.memory.slots.take(
                 &directory.memory.own.arena,
-                directory.context_id,
+                directory.claimant,
                 readers as u16,
                 directory.numa_placement(peer),
             );
