@@ -94,6 +94,9 @@ functions! {
         cuStreamEndCapture(Handle, *mut Handle);
         cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
         cuGraphAddHostNode(*mut Handle, Handle, *const Handle, usize, *const HostCall);
+        cuUserObjectCreate(*mut Handle, *mut c_void, extern "C" fn(*mut c_void), c_uint, c_uint);
+        cuUserObjectRelease(Handle, c_uint);
+        cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
         cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
         cuGraphLaunch(Handle, Handle);
         cuGraphDestroy(Handle);

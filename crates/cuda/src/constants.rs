@@ -35,6 +35,7 @@ crate::abi::constants! {
     CU_STREAM_CAPTURE_STATUS_ACTIVE: c_int = 1;
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
     CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
+    CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
     CU_EVENT_DISABLE_TIMING: c_uint = 2;
     CU_EVENT_RECORD_DEFAULT: c_uint = 0;
     CU_EVENT_WAIT_DEFAULT: c_uint = 0;

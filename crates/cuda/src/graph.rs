@@ -1,6 +1,7 @@
 //! Graphs, and adding to one that is being captured.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use crate::abi::Handle;
 use crate::api::{HostCall, call, get};
@@ -60,6 +61,25 @@ impl Capture {
         self.tips.extend(after.map(|node| node.0));
         // SAFETY: passed on from the caller.
         unsafe { get!(cuGraphAddEventRecordNode(self.graph, self.tips.as_ptr(), self.tips.len(), event.0)) }.map(Node)
+    }
+
+    /// Keeps `value` until the graph and all its copies have been destroyed, and their launches have finished.
+    ///
+    /// # Safety
+    /// The capture has not ended. Dropping the value must not use CUDA.
+    pub unsafe fn keep<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Result<()> {
+        extern "C" fn destroy<T>(value: *mut c_void) {
+            // SAFETY: the driver gives back the pointer from `into_raw`, once.
+            drop(unsafe { Arc::from_raw(value.cast::<T>()) });
+        }
+        let value = Arc::into_raw(value).cast_mut().cast();
+        // SAFETY: the object starts with one reference, which is released once the graph has its own.
+        unsafe {
+            let object = get!(cuUserObjectCreate(value, destroy::<T>, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+            let object = object.inspect_err(|_| destroy::<T>(value))?;
+            let retained = call!(cuGraphRetainUserObject(self.graph, object, 1, 0));
+            retained.and(call!(cuUserObjectRelease(object, 1))).map(drop)
+        }
     }
 
     /// Has each launch of the graph call `function` on a thread of the driver's. The call waits for no other node, and

@@ -23,6 +23,7 @@ impl<T> Shape for *mut T {
     }
 }
 
+impl Shape for extern "C" fn(*mut c_void) {}
 impl Shape for u8 {}
 impl Shape for i32 {}
 impl Shape for u32 {}

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use tutti_cuda::{Device, Imported, IpcHandle};
@@ -279,6 +279,7 @@ impl<'a> Attachment<'a> {
 
 /// All ranks call it together. `channels` is a limit on the blocks, besides the setting's.
 pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>) -> Result<(GpuConfig, Links)> {
+    warn_of_schedule_files(communicator);
     let lease = Lease::new()?;
     let attachment =
         Attachment::new(communicator, device, GpuInfo::new(device, &lease, channels, communicator.settings())?)?;
@@ -331,4 +332,13 @@ pub fn attach(communicator: &Communicator, device: Device, channels: Option<u32>
 /// it.
 pub fn wait_for_all(communicator: &Communicator) -> Result<()> {
     exchange(communicator, 0_u8).map(drop)
+}
+
+fn warn_of_schedule_files(communicator: &Communicator) {
+    static WARNED: Once = Once::new();
+    let settings = communicator.settings();
+    if communicator.rank() == 0 && !settings.schedules.is_empty() {
+        let warning = "TUTTI_SCHEDULES is set, but calls in GPU memory run only the built-in algorithms";
+        WARNED.call_once(|| settings.log(Level::Warn, format_args!("{warning}")));
+    }
 }

@@ -6,13 +6,13 @@ use bytemuck::{Zeroable, cast_slice};
 use tutti_cuda::{Capture, OwnedStream, Stream};
 use tutti_runtime::{Error, ErrorKind, Result, Signature, Work};
 
+use crate::captured::Captured;
 use crate::engine::Engine;
 use crate::group::Group;
 use crate::layout::{Address, Item, Launch, Link, STAGED_PROGRAM_WORDS};
 use crate::links::End;
 use crate::plans::Resources;
 use crate::queue::{GraphSoFar, Queue, WorkMemory};
-use crate::wake::GraphWaker;
 use crate::{cuda_error, deferred_free, messages, unpoisoned};
 
 /// The resources for the launch with this id.
@@ -140,7 +140,7 @@ impl Queue {
     /// Makes `stream` wait for the last launch, and then copy what is new to the GPU.
     fn wait_and_upload(&mut self, engine: &Engine, stream: Stream) -> tutti_cuda::Result<()> {
         stream.wait(&engine.done)?;
-        // SAFETY: the arena keeps its words for good, and the FIFO until the launch that follows has finished.
+        // SAFETY: the arena keeps its memory for good, and the FIFO its words until the launch that follows has finished.
         self.memory.uploads.drain(..).try_for_each(|stored| unsafe { stored.upload(stream) })
     }
 
@@ -158,8 +158,12 @@ impl Queue {
             return stream.wait(&self.last_captured);
         }
         // SAFETY: the stream is being captured.
-        let waker = engine.needs_proxy().then(|| unsafe { GraphWaker::add(capture, &engine.waker) }).transpose()?;
-        self.graph = Some(GraphSoFar { id: capture.id, record: None, waker });
+        let captured = unsafe { Captured::attach(capture, &engine.waker) }?;
+        if engine.needs_proxy() {
+            // SAFETY: as above.
+            unsafe { captured.wake_at_replay(capture) }?;
+        }
+        self.graph = Some(GraphSoFar { id: capture.id, record: None, captured });
         stream.wait_at_replay(&engine.done)
     }
 
@@ -170,9 +174,7 @@ impl Queue {
         let Some(graph) = &mut self.graph else { return Ok(()) };
         // SAFETY: the stream is being captured, and the last record is of the same capture.
         graph.record = Some(unsafe { capture.record_aside(&engine.done, graph.record) }?);
-        if let Some(waker) = graph.waker {
-            waker.launches.fetch_add(1, Release);
-        }
+        graph.captured.add_launch(&mut self.memory.reservations);
         Ok(())
     }
 

@@ -7,6 +7,7 @@
 
 mod attach;
 mod call;
+mod captured;
 mod compile;
 mod counts;
 mod deferred_free;

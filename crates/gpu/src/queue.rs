@@ -1,15 +1,16 @@
 //! The state that a rank keeps from one launch to the next. [`Queue::launch`] uses it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use tutti_cuda::{Device, Event, Node, OwnedStream};
 use tutti_runtime::Result;
 
+use crate::captured::Captured;
 use crate::cuda_error;
 use crate::layout::{Address, Item, Report};
 use crate::plans::Plans;
-use crate::storage::{Arena, Fifo, Stored};
-use crate::wake::GraphWaker;
+use crate::storage::{Arena, Fifo, Reservation, Stored};
 
 /// State that only the enqueueing thread uses, under the engine's `queue` lock.
 pub struct Queue {
@@ -30,7 +31,7 @@ pub struct GraphSoFar {
     pub id: u64,
     /// The node that records the engine's event after the last launch.
     pub record: Option<Node>,
-    pub waker: Option<&'static GraphWaker>,
+    pub captured: Arc<Captured>,
 }
 
 /// Where programs and work items are kept for the kernel.
@@ -39,6 +40,8 @@ pub struct WorkMemory {
     fifo: Fifo,
     /// What must be copied to the GPU before the next launch.
     pub uploads: Vec<Stored>,
+    /// What has been stored for the launch that is being captured.
+    pub reservations: Vec<Reservation>,
 }
 
 impl WorkMemory {
@@ -54,12 +57,16 @@ impl WorkMemory {
         self.arena.keep(words).map(|stored| self.on_device(stored))
     }
 
-    /// Puts words where the launch with this id can read them. If blocks read them only once, that is quickest from the
-    /// host's memory.
+    /// Puts words where the launch with this id can read them. A captured launch has id 0. If blocks read the words
+    /// only once, that is quickest from the host's memory.
     pub fn store(&mut self, report: &Report, words: &[u64], id: u64, is_read_once: bool) -> Result<Address> {
         match id {
             _ if words.is_empty() => Ok(0),
-            0 => self.keep(words),
+            0 => {
+                let (stored, reservation) = self.arena.reserve(words)?;
+                self.reservations.push(reservation);
+                Ok(self.on_device(stored))
+            }
             _ => {
                 let stored = self.fifo.push(words, id, report.finished_launch.load(Acquire))?;
                 Ok(if is_read_once { stored.on_host } else { self.on_device(stored) })
@@ -72,7 +79,12 @@ impl Queue {
     pub fn new(device: Device) -> Result<Self> {
         Ok(Self {
             plans: Plans::default(),
-            memory: WorkMemory { arena: Arena::new(device)?, fifo: Fifo::new(device)?, uploads: Vec::new() },
+            memory: WorkMemory {
+                arena: Arena::new(device)?,
+                fifo: Fifo::new(device)?,
+                uploads: Vec::new(),
+                reservations: Vec::new(),
+            },
             items: Vec::new(),
             uploader: None,
             join: Event::new(device).map_err(cuda_error)?,

@@ -1,13 +1,14 @@
 //! The memory from which kernels read their work. The host writes to pinned memory, and each block of that has a copy
 //! in GPU memory.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
 
 use tutti_cuda::{Device, DeviceMemory, PinnedMemory, Stream};
 use tutti_runtime::Result;
 
-use crate::cuda_error;
 use crate::layout::Address;
+use crate::{cuda_error, unpoisoned};
 
 /// A block holds about 8,000 work items.
 const BLOCK_WORDS: usize = 128 << 10;
@@ -56,7 +57,7 @@ impl Block {
         Ok(Self { host, device: DeviceMemory::new(device, bytes).map_err(cuda_error)?, words })
     }
 
-    /// No kernel or copy may be using those words.
+    /// No kernel may be using those words, nor any copy whose result matters.
     fn write(&mut self, at: usize, words: &[u64]) -> Stored {
         assert!(at + words.len() <= self.words);
         let start = self.host.as_ptr().cast::<u64>().wrapping_add(at);
@@ -67,26 +68,66 @@ impl Block {
     }
 }
 
-/// Words that stay as long as the communicator: programs, and the work of graphs.
+/// A range of words in one of an [`Arena`]'s blocks.
+#[derive(Clone, Copy)]
+struct Extent {
+    block: usize,
+    at: usize,
+    words: usize,
+}
+
+/// The extents that can be used again, by their length.
+type FreeLists = Arc<Mutex<HashMap<usize, Vec<Extent>>>>;
+
+/// Keeps words in an [`Arena`] until it is dropped.
+pub struct Reservation {
+    extent: Extent,
+    free: FreeLists,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        unpoisoned(self.free.lock()).entry(self.extent.words).or_default().push(self.extent);
+    }
+}
+
+/// Words that outlast a launch: programs, and the work of graphs.
 pub struct Arena {
     device: Device,
     blocks: Vec<Block>,
     used: usize,
+    free: FreeLists,
 }
 
 impl Arena {
     pub fn new(device: Device) -> Result<Self> {
-        Ok(Self { device, blocks: vec![Block::new(device, BLOCK_WORDS)?], used: 0 })
+        Ok(Self { device, blocks: vec![Block::new(device, BLOCK_WORDS)?], used: 0, free: FreeLists::default() })
     }
 
-    pub fn keep(&mut self, words: &[u64]) -> Result<Stored> {
-        if self.blocks.last().is_none_or(|last| self.used + words.len() > last.words) {
-            self.blocks.push(Block::new(self.device, words.len().max(BLOCK_WORDS))?);
+    fn allocate(&mut self, words: usize) -> Result<Extent> {
+        if self.blocks.last().is_none_or(|last| self.used + words > last.words) {
+            self.blocks.push(Block::new(self.device, words.max(BLOCK_WORDS))?);
             self.used = 0;
         }
-        let stored = self.blocks.last_mut().expect("there is a block").write(self.used, words);
-        self.used += words.len();
-        Ok(stored)
+        let extent = Extent { block: self.blocks.len() - 1, at: self.used, words };
+        self.used += words;
+        Ok(extent)
+    }
+
+    /// Keeps `words` for the life of the communicator.
+    pub fn keep(&mut self, words: &[u64]) -> Result<Stored> {
+        let extent = self.allocate(words.len())?;
+        Ok(self.blocks[extent.block].write(extent.at, words))
+    }
+
+    /// Keeps `words` until the reservation is dropped. An upload of the extent's earlier words may still be queued, but
+    /// the upload of these follows it.
+    pub fn reserve(&mut self, words: &[u64]) -> Result<(Stored, Reservation)> {
+        let length = words.len().next_power_of_two();
+        let reused = unpoisoned(self.free.lock()).get_mut(&length).and_then(Vec::pop);
+        let extent = reused.map_or_else(|| self.allocate(length), Ok)?;
+        let stored = self.blocks[extent.block].write(extent.at, words);
+        Ok((stored, Reservation { extent, free: self.free.clone() }))
     }
 }
 

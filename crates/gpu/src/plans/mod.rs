@@ -52,10 +52,16 @@ pub struct Names {
     given: usize,
     signatures: HashMap<u32, Signature>,
     lasting: usize,
+    /// The names of captured calls, by their signatures' hashes. A call that is captured again keeps its name.
+    captured: HashMap<u64, u32>,
 }
 
 impl Names {
     pub fn give(&mut self, signature: Signature, is_lasting: bool) -> u32 {
+        let key = signature.hash();
+        if let Some(&name) = self.captured.get(&key).filter(|name| self.signatures.get(name) == Some(&signature)) {
+            return name;
+        }
         let (count, first, most) = match is_lasting {
             true => (&mut self.lasting, PASSING_NAMES, (1 << NAME_BITS) - PASSING_NAMES),
             false => (&mut self.given, 0, PASSING_NAMES),
@@ -63,6 +69,9 @@ impl Names {
         let name = (first + *count % most) as u32;
         *count += 1;
         self.signatures.insert(name, signature);
+        if is_lasting {
+            self.captured.insert(key, name);
+        }
         name
     }
 

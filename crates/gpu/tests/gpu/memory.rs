@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use tutti_cuda::Graph;
 use tutti_runtime::Collective::{Allreduce, Alltoall, Barrier};
 use tutti_runtime::{Call, DataType, Operation};
 
@@ -56,5 +57,34 @@ fn threads_allocate_nothing_while_a_peers_kernel_waits_for_them() {
             rank.run(&calls.map(queued)).unwrap();
             check_messages(&rank, &[10, 50_000]);
         });
+    });
+}
+
+#[test]
+fn the_memory_of_a_destroyed_graph_is_used_again_and_that_of_a_live_one_is_not() {
+    if !has_mock() {
+        return;
+    }
+    processes_with(&[2], &[], |mut process| {
+        let desk = Desk::new(process.rank);
+        let rank = process.join(&desk, &[]);
+        let capture = |count| {
+            let work = Vec::from_iter((0..16).map(|_| queued(plain(&rank, Allreduce, count))));
+            Graph::capture(*desk.stream, || rank.enqueue(&work).unwrap()).unwrap()
+        };
+        let kept = capture(2);
+        let free = desk.buffer.device().free_memory().unwrap();
+        // Together these have three times as many work items as fit in the memory that a communicator starts with.
+        (0..1600).for_each(|_| drop(capture(1)));
+        assert_eq!(desk.buffer.device().free_memory().unwrap(), free);
+
+        for (graph, expected) in [(kept, [1 << 16, 1 << 16, 1]), (capture(3), [1_u32 << 16; 3])] {
+            desk.write(0, &1_u32.to_ne_bytes().repeat(3));
+            // SAFETY: the graph works on the desk's buffer.
+            unsafe { graph.launch(*desk.stream) }.unwrap();
+            drop(graph);
+            drop(capture(1));
+            assert_eq!(desk.read(0, 12), expected.map(u32::to_ne_bytes).as_flattened());
+        }
     });
 }

@@ -2,15 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
-use std::ffi::{CString, c_int, c_void};
-use std::sync::Mutex;
+use std::ffi::{CString, c_int, c_uint, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 use super::queue::{Queue, Work};
 use super::status::*;
 use super::stream::{Event, Record, Stream, StreamHandle};
+use super::user_object::UserObject;
 use super::{Out, answer, export, handle};
 use crate::lock;
 
@@ -76,6 +77,7 @@ pub struct Capture {
     mode: c_int,
     thread: ThreadId,
     nodes: Mutex<Vec<Node>>,
+    objects: Mutex<Vec<Arc<UserObject>>>,
     /// The one that began it comes first.
     streams: Mutex<Vec<&'static Stream>>,
     is_invalid: AtomicBool,
@@ -173,6 +175,7 @@ extern "C" fn cuStreamBeginCapture_v2(stream: StreamHandle, mode: c_int) -> c_in
             mode,
             thread: thread::current().id(),
             nodes: Mutex::default(),
+            objects: Mutex::default(),
             streams: vec![stream].into(),
             is_invalid: false.into(),
         });
@@ -260,22 +263,48 @@ unsafe extern "C" fn cuGraphAddHostNode(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGraphInstantiateWithFlags(out: Out<'_, &Vec<Node>>, graph: &Capture, _flags: u64) -> c_int {
-    answer(out, || Ok(handle(lock(&graph.nodes).clone())))
+unsafe extern "C" fn cuGraphRetainUserObject(
+    graph: &Capture,
+    object: *const UserObject,
+    references: c_uint,
+    flags: c_uint,
+) -> c_int {
+    assert_eq!((references, flags), (1, 0), "the mock makes one new reference at a time");
+    // SAFETY: the caller has a reference, and the graph gets another.
+    lock(&graph.objects).push(unsafe {
+        Arc::increment_strong_count(object);
+        Arc::from_raw(object)
+    });
+    0
+}
+
+/// A `CUgraphExec`.
+struct Executable {
+    nodes: Vec<Node>,
+    objects: Mutex<Vec<Arc<UserObject>>>,
 }
 
 #[unsafe(no_mangle)]
-#[allow(clippy::ptr_arg, reason = "a handle is one word")]
-extern "C" fn cuGraphLaunch(nodes: &Vec<Node>, stream: StreamHandle) -> c_int {
-    export(|| nodes.iter().try_for_each(|node| stream.get()?.submit(node.action.clone())))
+extern "C" fn cuGraphInstantiateWithFlags(out: Out<'_, &Executable>, graph: &Capture, _flags: u64) -> c_int {
+    let objects = lock(&graph.objects).clone().into();
+    answer(out, || Ok(handle(Executable { nodes: lock(&graph.nodes).clone(), objects })))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGraphDestroy(_graph: usize) -> c_int {
+extern "C" fn cuGraphLaunch(graph: &Executable, stream: StreamHandle) -> c_int {
+    let release = Action::Work(Work::Release(lock(&graph.objects).clone()));
+    let actions = graph.nodes.iter().map(|node| node.action.clone());
+    export(|| actions.chain([release]).try_for_each(|action| stream.get()?.submit(action)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphDestroy(graph: &Capture) -> c_int {
+    lock(&graph.objects).clear();
     0
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGraphExecDestroy(_graph: usize) -> c_int {
+extern "C" fn cuGraphExecDestroy(graph: &Executable) -> c_int {
+    lock(&graph.objects).clear();
     0
 }

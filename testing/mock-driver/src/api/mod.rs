@@ -12,6 +12,7 @@ mod module;
 mod queue;
 mod status;
 mod stream;
+mod user_object;
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;

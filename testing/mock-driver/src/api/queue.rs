@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 use std::time::Duration;
 
 use super::device;
+use super::user_object::UserObject;
 use crate::gpu::{self, Launch};
 use crate::lock;
 
@@ -18,10 +19,26 @@ pub type Done = Arc<OnceLock<()>>;
 #[derive(Clone)]
 pub enum Work {
     Kernel(Launch),
-    Copy { to: usize, from: usize, bytes: usize },
-    Fill { to: usize, byte: u8, bytes: usize },
-    WaitForValue { word: usize, value: u32 },
-    Host { function: extern "C" fn(*mut c_void), argument: usize },
+    Copy {
+        to: usize,
+        from: usize,
+        bytes: usize,
+    },
+    Fill {
+        to: usize,
+        byte: u8,
+        bytes: usize,
+    },
+    WaitForValue {
+        word: usize,
+        value: u32,
+    },
+    Host {
+        function: extern "C" fn(*mut c_void),
+        argument: usize,
+    },
+    /// Keeps a graph's objects alive until the work before it has run.
+    Release(Vec<Arc<UserObject>>),
     Nothing,
 }
 
@@ -55,6 +72,7 @@ impl Work {
                 }
             }
             Self::Host { function, argument } => function(pointer(argument).cast()),
+            Self::Release(objects) => drop(objects),
             Self::Nothing => {}
         }
     }
