@@ -74,3 +74,9 @@ def test_a_communicator_from_mpi4py():
             print(f"refused by {error.rank}", flush=True)
     """
     assert run(BIN / "mpiexec", "-n", 3, sys.executable, "-c", program).count("refused by 0") == 3
+
+
+def test_a_pod_of_an_indexed_job_runs_alone_only_if_told_to():
+    program = [sys.executable, "-c", "import tutti_ccl; print('size', tutti_ccl.Communicator.from_env().size)"]
+    assert "JOB_COMPLETION_INDEX is set" in run(*program, check=False, JOB_COMPLETION_INDEX="0")
+    assert run(*program, JOB_COMPLETION_INDEX="3", TUTTI_WORLD_SIZE="1") == "size 1\n"

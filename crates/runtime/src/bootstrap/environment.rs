@@ -42,12 +42,15 @@ fn has_inner_launcher() -> bool {
     std::env::var(tutti_launch::OUTER_MARKS).is_ok_and(|outer| outer != tutti_launch::marks())
 }
 
-/// The pods of Kubernetes' indexed jobs may be ranks, or may be independent.
-fn warn_of_indexed_job(settings: &Settings) {
-    if std::env::var_os("JOB_COMPLETION_INDEX").is_some() {
-        let remedy = "set TUTTI_RANK and TUTTI_WORLD_SIZE to join the pods, or TUTTI_WORLD_SIZE=1 to silence this";
-        settings.log(Level::Warn, format_args!("JOB_COMPLETION_INDEX is set, but this is a job of one rank: {remedy}"));
+/// The pods of Kubernetes' indexed jobs may be ranks, or may be independent. Ranks that ran alone would reduce nothing.
+fn refuse_indexed_job() -> Result<()> {
+    if std::env::var_os("JOB_COMPLETION_INDEX").is_none() {
+        return Ok(());
     }
+    Err(refuse(
+        "JOB_COMPLETION_INDEX is set, so this may be one of several ranks; set TUTTI_RANK and TUTTI_WORLD_SIZE to \
+         join the pods, or TUTTI_WORLD_SIZE=1 to run each alone",
+    ))
 }
 
 /// A scheduler may start a rank before the name of rank 0's host is known.
@@ -85,10 +88,7 @@ impl Membership {
                 }
                 (Some(job), _) => Ok(Self::launched(job)),
                 (None, Some(_)) => Err(refuse("TUTTI_WORLD_SIZE is set, but TUTTI_RANK is not")),
-                (None, None) => {
-                    warn_of_indexed_job(settings);
-                    Ok(Self::given(0, 1))
-                }
+                (None, None) => refuse_indexed_job().map(|()| Self::given(0, 1)),
             },
         }
     }
