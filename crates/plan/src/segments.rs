@@ -12,6 +12,9 @@ use crate::{BufferExtent, Operand, Rank, Schedule, Span, Strategy, Task, WireFor
 pub const SCRATCH_BYTES: usize = 2 << 20;
 /// A chunk's share of a segment: a few slices, so that what one round wrote is still in cache for the next.
 const CHUNK_SEGMENT_BYTES: usize = 256 << 10;
+/// A chunk's share where a reduction across hosts needs no scratch memory. Uncut, its send would fill the sockets'
+/// buffers far ahead of its receive, and the data would leave the cache. Each segment waits for one hop, so it is long.
+const NETWORK_SEGMENT_BYTES: usize = 512 << 10;
 /// How many segments a hierarchy has in flight if it can: one for each of the three stages, and one that waits so
 /// that the network never does.
 const STAGED_SEGMENTS_IN_FLIGHT: usize = 4;
@@ -104,6 +107,8 @@ pub struct Sizes {
     pub wide_bytes: usize,
     /// The bytes of the larger buffer that the user or the tuning table wants in a segment.
     pub segment_bytes: Option<usize>,
+    /// Whether the communicator has ranks on more than one host.
+    pub spans_hosts: bool,
 }
 
 /// Where a stretch of elements starts in each kind of buffer.
@@ -191,7 +196,7 @@ impl Segmentation {
     /// Cuts a call.
     pub fn new(dimensions: &Dimensions, sizes: Sizes) -> Self {
         let &Dimensions { task, scratch_buffers, least_in_flight, .. } = dimensions;
-        let Sizes { elements, blocks, element_bytes, wide_bytes, segment_bytes } = sizes;
+        let Sizes { elements, blocks, element_bytes, wide_bytes, segment_bytes, spans_hosts } = sizes;
         let chunks = dimensions.chunks as usize;
         let scratch_chunks = dimensions.scratch_chunks as usize;
         let parts = task.parts(dimensions.chunks);
@@ -209,13 +214,18 @@ impl Segmentation {
         let in_flight =
             if dimensions.is_layered && has_room_for_stages { STAGED_SEGMENTS_IN_FLIGHT } else { least_in_flight };
 
-        // Segments gain nothing if the schedule keeps nothing between rounds. For alltoallv this also means that ranks
+        // Segments gain little if the schedule keeps nothing between rounds. For alltoallv this also means that ranks
         // need not agree on the longest block.
-        let is_uncut = scratch_buffers == 0 && in_flight == 1 && (chunks == 1 || task.collective.has_blocks());
+        let keeps_nothing = scratch_buffers == 0 && in_flight == 1 && (chunks == 1 || task.collective.has_blocks());
         // Int8 gets as many bytes on the wire in each round as plain data does.
         let is_quantised = dimensions.wire == WireFormat::Int8;
         let usual = if is_quantised { CHUNK_SEGMENT_BYTES } else { CHUNK_SEGMENT_BYTES / wide_bytes };
-        let wanted = asked.unwrap_or(if is_uncut { longest } else { usual });
+        let wanted = match asked {
+            Some(asked) => asked,
+            None if !keeps_nothing => usual,
+            None if spans_hosts && task.collective.reduces() && !is_quantised => NETWORK_SEGMENT_BYTES / element_bytes,
+            None => longest,
+        };
         let segment = longest.min(wanted).min(affordable(in_flight) / wide_bytes).max(1);
         let segments = longest.div_ceil(segment).max(1);
         let in_flight = if segments == 1 { 1 } else { in_flight };

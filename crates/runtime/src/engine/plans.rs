@@ -148,6 +148,7 @@ impl Plans {
             element_bytes: checked.element_size,
             wide_bytes: context.format.widest(),
             segment_bytes: segment,
+            spans_hosts: !is_on_one_host,
         };
         let segmentation = Segmentation::new(&self.programs[program].dimensions, sizes);
         policy.log_choice(call, &checked, signature, &self.programs[program].strategy, segmentation.segments);

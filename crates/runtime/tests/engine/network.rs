@@ -172,6 +172,20 @@ fn a_thread_with_another_host_id_frees_no_unread_message_when_it_leaves() {
 }
 
 #[test]
+fn a_long_reduction_between_hosts_is_cut_into_segments() {
+    for (hosts, segments) in [([0, 0], 1), ([0, 1], 5)] {
+        placed(&hosts, &settings(&[("algorithm", "one_shot")]), |comm| {
+            let input = Vec::from_iter(0..(1 << 19) + 1);
+            let mut output = vec![0; input.len()];
+            let sum = call(Collective::Allreduce, input.len(), &input, &mut output);
+            assert_eq!(comm.explain(&sum).unwrap().segments, segments);
+            run(&comm, &sum).unwrap();
+            assert!(output.iter().zip(input).all(|(&sum, own)| sum == 2 * own));
+        });
+    }
+}
+
+#[test]
 fn many_hosts_need_few_sockets() {
     processes(128, &[], |mut settings| {
         settings.set("host_id", &(settings.rank.unwrap() / 4).to_string()).unwrap();

@@ -137,6 +137,7 @@ fn on_hosts(
         element_bytes: 1,
         wide_bytes: query.widening as usize,
         segment_bytes: choice.segment,
+        spans_hosts: placement.hosts() > 1,
     };
     let segmentation = Segmentation::new(&Dimensions::new(&choice.strategy, task, &schedule), sizes);
     (Pattern::Tutti(choice.strategy), segmentation.segment as u64)
