@@ -36,8 +36,8 @@ def connect(host: int, rails: int, mbit: int) -> None:
         inside(SWITCH, "ip", f"link set {port} up master bridge{rail}")
         inside(namespace, "ip", f"address add {address(host, rail)}/24 dev eth{rail}")
         inside(namespace, "ip", f"link set eth{rail} up")
-        # The bucket holds four milliseconds of traffic, so that a late timer loses none.
-        inside(namespace, "tc", f"qdisc add dev eth{rail} root tbf rate {mbit}mbit burst {500 * mbit} latency 50ms")
+        # A smaller bucket loses traffic to late timers, and a larger one lets a call outrun the link.
+        inside(namespace, "tc", f"qdisc add dev eth{rail} root tbf rate {mbit}mbit burst 512kb latency 50ms")
 
 
 def run(hosts: list[int], rails: int, command: list[str]) -> int:
