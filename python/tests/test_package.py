@@ -7,9 +7,10 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tutti_ccl
-from jobs import BIN, PACKAGE, run
+from jobs import BIN, PACKAGE, fork, run
 from tutti_ccl import _native
 
 
@@ -80,3 +81,16 @@ def test_a_pod_of_an_indexed_job_runs_alone_only_if_told_to():
     program = [sys.executable, "-c", "import tutti_ccl; print('size', tutti_ccl.Communicator.from_env().size)"]
     assert "JOB_COMPLETION_INDEX is set" in run(*program, check=False, JOB_COMPLETION_INDEX="0")
     assert run(*program, JOB_COMPLETION_INDEX="3", TUTTI_WORLD_SIZE="1") == "size 1\n"
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_the_narrow_floats_of_ml_dtypes_are_reduced(name):
+    dtype = getattr(pytest.importorskip("ml_dtypes"), name)
+
+    def body(_place):
+        comm = tutti_ccl.Communicator.from_env()
+        x = np.array([0.5, 1, -2], dtype)
+        comm.allreduce(x, x)
+        assert x.tolist() == [1, 2, -4]
+
+    fork(2, body)

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 use super::{Array, Keeper, Span, digest};
-use crate::element::Element;
+use crate::element::{Element, Kind};
 
 /// An exported buffer. It is boxed because exporters may point into it.
 pub struct Export(Box<ffi::Py_buffer>);
@@ -35,7 +35,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, element: Option<Element>) -> PyResult<R
     Ok(describe(export, element))
 }
 
-/// For a NumPy array of a type that the buffer protocol cannot name, such as a date.
+/// For a NumPy array of a type that the buffer protocol cannot name, such as a date, or the bfloat16 of `ml_dtypes`.
 pub fn borrow_as_bytes(object: &Bound<'_, PyAny>) -> Option<Result<Array, String>> {
     let py = object.py();
     let dtype = object.getattr(intern!(py, "dtype")).ok()?;
@@ -43,7 +43,12 @@ pub fn borrow_as_bytes(object: &Bound<'_, PyAny>) -> Option<Result<Array, String
         return Some(Err(HOLDS_OBJECTS.into()));
     }
     let size: usize = dtype.getattr(intern!(py, "itemsize")).ok()?.extract().ok()?;
-    let element = Element::opaque(dtype.getattr(intern!(py, "descr")).ok()?.to_string(), size);
+    let name = dtype.getattr(intern!(py, "name")).ok()?.to_string();
+    let is_native = dtype.getattr(intern!(py, "isnative")).ok()?.is_truthy().ok()?;
+    let element = match Element::named(&name, size) {
+        number @ Element { kind: Kind::Number, .. } if is_native => number,
+        _ => Element::opaque((name, dtype.getattr(intern!(py, "descr")).ok()?.to_string()), size),
+    };
     borrow(&object.call_method1(intern!(py, "view"), (format!("V{size}"),)).ok()?, Some(element)).ok()
 }
 
