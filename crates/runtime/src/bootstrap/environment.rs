@@ -44,7 +44,7 @@ fn has_inner_launcher() -> bool {
 
 /// The pods of Kubernetes' indexed jobs may be ranks, or may be independent. Ranks that ran alone would reduce nothing.
 fn refuse_indexed_job() -> Result<()> {
-    if std::env::var_os("JOB_COMPLETION_INDEX").is_none() {
+    if std::env::var_os("JOB_COMPLETION_INDEX").is_none_or(|index| index.is_empty()) {
         return Ok(());
     }
     Err(refuse(
