@@ -5,11 +5,13 @@ This runs inside every `import torch`, so it is a package of its own that loads 
 
 import os
 import warnings
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 OLDEST_TORCH = (2, 11)
 DEVICES = ["cpu", "cuda"]
+_needs_real_gloo = ContextVar("needs_real_gloo", default=False)
 
 
 def autoload() -> None:
@@ -69,6 +71,8 @@ def _replace_gloo_class() -> None:
 
     class StandIn(type):
         def __call__(cls, *arguments: Any, **named: Any) -> Any:
+            if _needs_real_gloo.get():
+                return original(*arguments, **named)
             from tutti_ccl.torch import _gloo
 
             return _gloo.create(*arguments, **named)
@@ -82,3 +86,24 @@ def _replace_gloo_class() -> None:
     stand_in = StandIn("ProcessGroupGloo", (), {})
     for module in dist, dist.distributed_c10d, torch._C._distributed_c10d:
         vars(module)["ProcessGroupGloo"] = stand_in
+    _keep_gloo_for_debugging()
+
+
+def _keep_gloo_for_debugging() -> None:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch compares the ranks' calls through a second group of its own.
+
+    That group stays Gloo's. PyTorch holds it only from C++, so a backend in Python would be collected while in use.
+    """
+    import torch.distributed as dist
+
+    create = dist.distributed_c10d._create_process_group_wrapper
+
+    @wraps(create)
+    def create_with_gloo(*arguments: Any, **named: Any) -> Any:
+        token = _needs_real_gloo.set(True)
+        try:
+            return create(*arguments, **named)
+        finally:
+            _needs_real_gloo.reset(token)
+
+    vars(dist.distributed_c10d)["_create_process_group_wrapper"] = create_with_gloo

@@ -1,5 +1,6 @@
 """How PyTorch finds the backend, under its own name and under Gloo's."""
 
+import gc
 import os
 import sys
 import threading
@@ -54,6 +55,23 @@ def test_gloo_is_untouched():
 
 def test_in_place_of_gloo():
     assert torchrun("gloo", TUTTI_AS_GLOO="1").count("gloo gives 2.0 by ['tutti']") == 2
+
+
+@pytest.mark.parametrize("as_gloo", ["no", "yes"])
+@pytest.mark.parametrize("backend", ["gloo", "tutti"])
+def test_pytorchs_detailed_debugging_works(backend, as_gloo):
+    def body(place):
+        os.environ["TUTTI_AS_GLOO"] = as_gloo
+        hook.register()
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        start(place, backend)
+        group = dist.new_group()
+        gc.collect()
+        dist.all_reduce(x := data(place.rank), group=group)
+        same(x, data(0) + data(1))
+        dist.destroy_process_group()
+
+    fork(2, body)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])
